@@ -1,0 +1,87 @@
+"""The host's side of the search worker."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import anyio
+
+from aiotune.engine.ledger import Ledger
+from aiotune.errors import InputError, TuningError
+from aiotune.jsonvalue import Config
+from aiotune.process.child import Child, ChildDied, RemoteError
+from aiotune.process.parcel import Parcel
+from aiotune.process.pool import Pool
+
+_ATTEMPTS = 2
+_ASK_SECONDS = 120.0
+_MAX_AHEAD = 256
+_TOLD_AT_ONCE = 2000
+
+
+@dataclass
+class _Progress:
+    proposed: deque[Config] = field(default_factory=deque)
+    told: "weakref.WeakKeyDictionary[Child, int]" = field(default_factory=weakref.WeakKeyDictionary)
+
+
+class Advisor:
+    """Gets configs to try. A search worker is only a cache: a new one is told everything again."""
+
+    def __init__(
+        self, pool: Pool, searcher: Parcel, strategy: str, notify: Callable[[str], None]
+    ) -> None:
+        self._pool = pool
+        self._searcher = searcher
+        self._strategy = strategy
+        self._notify = notify
+        self._progress: dict[Ledger, _Progress] = {}
+
+    async def warm(self) -> None:
+        await self._pool.warm(1)
+
+    async def propose(self, ledger: Ledger, room: int) -> Config | None:
+        """The next config, or None if there are no more. `room` of them could start now."""
+        proposed = self._progress.setdefault(ledger, _Progress()).proposed
+        if not proposed:
+            # Late in a run a few more results change little, so ask ahead and save round trips.
+            proposed += await self._ask(ledger, max(room, min(ledger.started // 25, _MAX_AHEAD)))
+        return proposed.popleft() if proposed else None
+
+    async def _ask(self, ledger: Ledger, wanted: int) -> list[Config]:
+        for attempt in range(_ATTEMPTS):
+            async with self._pool.lease(fresh=attempt > 0) as child:
+                try:
+                    with anyio.fail_after(_ASK_SECONDS):
+                        return await self._exchange(child, ledger, wanted)
+                except RemoteError as error:
+                    reason = error.explain()
+                    if error.was(InputError):
+                        raise InputError(f"{ledger.task.name}: {reason}") from None
+                    child.kill()
+                except (ChildDied, TimeoutError) as error:
+                    reason = str(error) or f"no answer in {_ASK_SECONDS:g} s"
+        if self._strategy != "xgb":
+            raise TuningError(f"{ledger.task.name}: the search keeps failing: {reason}")
+        self._strategy = "random"
+        self._notify(
+            "The cost model keeps failing, so the search goes on at random. Run `aiotune doctor`. "
+            f"The failure: {reason}"
+        )
+        return await self._ask(ledger, wanted)
+
+    async def _exchange(self, child: Child, ledger: Ledger, wanted: int) -> list[Config]:
+        name, told = ledger.task.name, self._progress[ledger].told
+        if child not in told:
+            pending = list(ledger.pending.values())
+            await child.call(self._searcher, "start", name, self._strategy, pending)
+            told[child] = 0
+        while True:
+            trials = ledger.trials[told[child] : told[child] + _TOLD_AT_ONCE]
+            told[child] += len(trials)
+            last = len(trials) < _TOLD_AT_ONCE
+            results = [(trial.config, ledger.loss(trial)) for trial in trials]
+            configs = await child.call(self._searcher, "exchange", name, results, wanted * last)
+            if last:
+                return list(configs)

@@ -1,0 +1,103 @@
+"""What happens in a run, as a numbered list that any number of readers follow."""
+
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from aiotune.trial import Trial
+
+_BURST = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    number: int
+    """From 1, with no gaps."""
+    elapsed: float
+    """Seconds since the run was started."""
+
+
+@dataclass(frozen=True, slots=True)
+class RunStarted(Event):
+    """The tasks are ready and the records read."""
+
+    resumed: dict[str, int]
+    """For each task, how many trials the records supplied."""
+    best: dict[str, float | None]
+    """For each task, the best cost among those."""
+
+
+@dataclass(frozen=True, slots=True)
+class TrialFinished(Event):
+    """A config was measured, and its record written."""
+
+    task: str
+    trial: Trial
+    best: float | None
+    """The task's best cost, this trial included."""
+
+
+@dataclass(frozen=True, slots=True)
+class Notice(Event):
+    """Something that a person should read. It is also logged, as a warning of `aiotune`."""
+
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class RunFinished(Event):
+    """Every run's last event."""
+
+    reason: str
+    """`trials`, `seconds`, `exhausted`, `early_stopping`, `cancelled` or `failed`."""
+    error: str | None
+
+
+class EventLog:
+    def __init__(self) -> None:
+        self._events: list[Event] = []
+        self._start = time.monotonic()
+        self._grown: anyio.Event | None = None
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._start
+
+    @property
+    def finished(self) -> bool:
+        return bool(self._events) and isinstance(self._events[-1], RunFinished)
+
+    def emit(self, kind: type[Event], *fields: Any) -> None:
+        self._events.append(kind(len(self._events) + 1, self.elapsed, *fields))
+        if self._grown is not None:
+            self._grown.set()
+            self._grown = None
+
+    async def after(self, number: int) -> Event | None:
+        """The event that follows `number`, once there is one. None after the last."""
+        if number % _BURST == 0:
+            await anyio.lowlevel.checkpoint()  # A reader far behind must not hog the loop.
+        while number >= len(self._events):
+            if self.finished:
+                return None
+            self._grown = self._grown or anyio.Event()
+            await self._grown.wait()
+        return self._events[number]
+
+
+class Cursor(AsyncIterator[Event]):
+    """A position and nothing more. Unlike a generator, it can be dropped at any point."""
+
+    def __init__(self, log: EventLog, after: int) -> None:
+        self._log = log
+        self._number = after
+
+    async def __anext__(self) -> Event:
+        event = await self._log.after(self._number)
+        if event is None:
+            raise StopAsyncIteration
+        self._number = event.number
+        return event

@@ -1,0 +1,63 @@
+"""Says why a task has no working candidate."""
+
+import textwrap
+from collections.abc import Iterable
+
+from aiotune.engine.ledger import Ledger
+from aiotune.jsonvalue import show
+from aiotune.trial import Status, Trial, cause_of
+
+_CAUSES_SHOWN = 5
+_LINES_SHOWN = 8
+_VERBS = {
+    Status.INVALID: "had an invalid config",
+    Status.BUILD_ERROR: "failed to build",
+    Status.RUN_ERROR: "failed to run",
+    Status.CRASHED: "crashed",
+    Status.TIMEOUT: "timed out",
+    Status.WRONG_ANSWER: "gave a wrong answer",
+}
+
+
+def by_cause(trials: Iterable[Trial]) -> list[list[Trial]]:
+    """The failures among `trials`, the commonest cause first."""
+    groups: dict[tuple[Status, str], list[Trial]] = {}
+    for trial in trials:
+        if trial.status is not Status.OK:
+            groups.setdefault(cause_of(trial), []).append(trial)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def explain(ledger: Ledger, reason: str, *, gave_up: bool, command: str | None) -> str:
+    name, groups, total = ledger.task.name, by_cause(ledger.trials), len(ledger.trials)
+    if not groups:
+        ends = {"seconds": "within the time budget", "trials": "within the budget of trials"}
+        return f"{name}: no candidate was measured {ends.get(reason, 'before the run ended')}."
+    first = groups[0][0]
+    if ledger.baseline_failed and ledger.default is not None:
+        lines = [
+            f"{name}: the default, which the other candidates are checked against, "
+            f"{_VERBS.get(ledger.default.status, 'works only at times')}:",
+            _detail(ledger.default),
+        ]
+    elif len(groups) == 1:
+        who = f"all of the {'first ' if gave_up else ''}{total} candidates"
+        verb = _VERBS[first.status]
+        heading = f"{who} {verb}, for the same reason" if total > 1 else f"its one candidate {verb}"
+        lines = [f"{name}: {heading}:", _detail(first)]
+    else:
+        lines = [f"{name}: none of the {total} candidates worked."]
+        for group in groups[:_CAUSES_SHOWN]:
+            lines += [f"{len(group)} {_VERBS[group[0].status]}:", _detail(group[0])]
+        if rest := groups[_CAUSES_SHOWN:]:
+            lines.append(f"{sum(map(len, rest))} more failed, for {len(rest)} other reasons.")
+    if first.status is Status.BUILD_ERROR:
+        lines.append(f"The space defines {', '.join(first.config)}.")
+    if command is not None:
+        lines.append(f"To see it again: {command}")
+    return "\n".join(lines)
+
+
+def _detail(trial: Trial) -> str:
+    error = "\n".join((trial.error or "").splitlines()[:_LINES_SHOWN])
+    return textwrap.indent(f"{error}\n({trial.status} at {show(trial.config)})", "  ")

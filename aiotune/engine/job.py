@@ -1,0 +1,95 @@
+"""The stages of one run: prepare, tune, conclude."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import anyio
+
+from aiotune.engine import failures
+from aiotune.engine.advisor import Advisor
+from aiotune.engine.events import EventLog, RunStarted
+from aiotune.engine.journal import Journal
+from aiotune.engine.ledger import Ledger
+from aiotune.engine.options import Options
+from aiotune.engine.preparation import prepare
+from aiotune.engine.result import Result, without_trials
+from aiotune.engine.scheduler import Scheduler
+from aiotune.errors import AiotuneError, TuningError
+from aiotune.process.child import ChildDied, RemoteError
+from aiotune.process.pool import Pool
+from aiotune.runners.runner import Runner
+from aiotune.tasks.task import Task
+
+_WIND_DOWN_SECONDS = 0.15
+_EXPLAIN_SECONDS = 2.0
+_TOO_EARLY = "the run ended while its tasks and records were still being read."
+
+
+class Job:
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        options: Options,
+        records: Path | None,
+        runner: Runner,
+        searchers: Pool,
+    ) -> None:
+        self._tasks = tasks
+        self._options = options
+        self._records = records
+        self._runner = runner
+        self._searchers = searchers
+        self.events = EventLog()
+        self._scheduler: Scheduler | None = None
+        self._ledgers: list[Ledger] = []
+        self.journal = Journal(records, self.events)
+        seconds = options.seconds or math.inf
+        self._deadline = anyio.current_time() + seconds - min(_WIND_DOWN_SECONDS, seconds / 10)
+
+    async def tune(self) -> str:
+        with anyio.CancelScope(deadline=self._deadline):
+            prepared = await anyio.to_thread.run_sync(
+                prepare,
+                *(self._tasks, self._options, self._runner.device, self._records),
+                abandon_on_cancel=True,
+            )
+            ledgers = self._ledgers = prepared.ledgers
+            resumed = {ledger.task.name: len(ledger.trials) for ledger in ledgers}
+            best = {ledger.task.name: ledger.best_cost() for ledger in ledgers}
+            self.events.emit(RunStarted, resumed, best)
+            for notice in prepared.notices:
+                self.journal.notify(notice)
+            for record in prepared.corrections:
+                self.journal.add(record)
+            advisor = Advisor(
+                self._searchers, prepared.searcher, self._options.strategy, self.journal.notify
+            )
+            self._scheduler = Scheduler(
+                ledgers, self._options, self._deadline, self._runner, advisor, self.journal
+            )
+            return await self._scheduler.run()
+        return "seconds"
+
+    async def conclude(self, reason: str) -> Result:
+        results = [ledger.result(await self._explain(ledger, reason)) for ledger in self._ledgers]
+        results = results or [
+            without_trials(task, f"{task.name}: {_TOO_EARLY}") for task in self._tasks
+        ]
+        if reason != "cancelled" and all(result.config is None for result in results):
+            raise TuningError("\n\n".join(str(result.error) for result in results))
+        return Result(results, reason, self.events.elapsed)
+
+    async def _explain(self, ledger: Ledger, reason: str) -> str | None:
+        if ledger.best is not None or self._scheduler is None:
+            return None
+        command = None
+        if reason != "cancelled" and (groups := failures.by_cause(ledger.trials)):
+            # The failures matter more than the command, so nothing here may hide them.
+            mishaps = OSError, AiotuneError, ChildDied, RemoteError
+            with anyio.move_on_after(_EXPLAIN_SECONDS), contextlib.suppress(*mishaps):
+                policy = self._scheduler.policies[ledger]
+                command = await self._runner.command_to_repeat(ledger.plan, groups[0][0], policy)
+        gave_up = self._scheduler.has_given_up(ledger)
+        return failures.explain(ledger, reason, gave_up=gave_up, command=command)

@@ -1,0 +1,85 @@
+"""The truth about one task in one run: what has been tried, and what leads."""
+
+import copy
+
+from aiotune.engine.result import TaskResult
+from aiotune.jsonvalue import Config, canonical
+from aiotune.records.record import Subject
+from aiotune.tasks.task import Plan, Task
+from aiotune.trial import Status, Trial, cause_of
+
+
+class Ledger:
+    def __init__(self, task: Task, plan: Plan, subject: Subject) -> None:
+        self.task = task
+        self.plan = plan
+        self.subject = subject
+        self.trials: list[Trial] = []
+        self.pending: dict[str, Config] = {}
+        self.best: Trial | None = None
+        self.default: Trial | None = None
+        self.since_best = 0
+        self.alike_failures = 0
+        """How many trials of this run have failed, while all have and for one reason."""
+        self.exhausted = False
+        self.baseline_failed = False
+        self._known: set[str] = set()
+        self._default_key = canonical(task.default)
+        self._causes: set[tuple[Status, str]] = set()
+
+    @property
+    def started(self) -> int:
+        return len(self.trials) + len(self.pending)
+
+    @property
+    def needs_default(self) -> bool:
+        return self.task.default is not None and self.default is None
+
+    def best_cost(self) -> float | None:
+        return None if self.best is None else self.best.cost
+
+    def loss(self, trial: Trial) -> float | None:
+        return -trial.cost if trial.cost is not None and self.task.maximize else trial.cost
+
+    def claim(self, config: Config) -> str | None:
+        """Mark a config as under way, and return its key. None if it was claimed before."""
+        key = canonical(config)
+        if key in self._known:
+            return None
+        self._known.add(key)
+        self.pending[key] = config
+        return key
+
+    def restore(self, key: str, trial: Trial) -> None:
+        """Take in a trial, from records or from this run."""
+        self._known.add(key)
+        self.trials.append(trial)
+        self.since_best += 1
+        if key == self._default_key:
+            self.default = trial
+        if self.subject.prefers(trial, self.best):
+            self.best, self.since_best, self.alike_failures = trial, 0, 0
+
+    def settle(self, key: str, trial: Trial) -> None:
+        """Take in the outcome of a claimed config."""
+        del self.pending[key]
+        self.restore(key, trial)
+        if self.best is None and trial.status is not Status.INVALID:
+            self._causes.add(cause_of(trial))
+            self.alike_failures = self.alike_failures + 1 if len(self._causes) == 1 else 0
+
+    def result(self, error: str | None) -> TaskResult:
+        best, cost = self.best, self.best_cost()
+        default_cost = None if self.default is None else self.default.cost
+        check = "reference" if self.plan.baseline is None else "default"
+        return TaskResult(
+            self.task.name,
+            self.task.workload,
+            config=None if best is None else copy.deepcopy(best.config),
+            cost=cost,
+            speedup=default_cost / cost if self.task.timed and cost and default_cost else None,
+            check=check if best is not None and best.checked else "unchecked",
+            default_cost=default_cost,
+            error=error,
+            trials=self.trials,
+        )

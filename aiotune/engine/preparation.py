@@ -1,0 +1,56 @@
+"""All that a run does before any worker starts. This blocks, so it runs in a thread."""
+
+import os
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from aiotune import machine
+from aiotune.engine.ledger import Ledger
+from aiotune.engine.options import Options
+from aiotune.engine.resume import resume
+from aiotune.errors import InputError
+from aiotune.process.parcel import Parcel
+from aiotune.records.record import Record, Subject
+from aiotune.tasks.task import Task
+from aiotune.worker.searcher import Searcher
+
+_THREAD_VARIABLES = ("OMP", "OPENBLAS", "MKL", "NUMBA")
+
+
+@dataclass
+class Prepared:
+    ledgers: list[Ledger]
+    searcher: Parcel
+    notices: list[str] = field(default_factory=list)
+    corrections: list[Record] = field(default_factory=list)
+
+
+def prepare(tasks: Sequence[Task], options: Options, device: str, records: Path | None) -> Prepared:
+    ledgers = [_ledger(task, options, device) for task in tasks]
+    seed = secrets.randbits(64) if options.seed is None else int(options.seed)
+    spaces = {task.name: task.search_space() for task in tasks}
+    prepared = Prepared(ledgers, Parcel.of(Searcher(spaces, seed), "A space"))
+    prepared.notices += [f"{one.task.name}: {note}" for one in ledgers for note in one.plan.notes]
+    if records is not None:
+        prepared.corrections = resume(records, ledgers, options, prepared.notices.append)
+    return prepared
+
+
+def _ledger(task: Task, options: Options, device: str) -> Ledger:
+    try:
+        task.check_space()
+        plan = task.plan()
+    except InputError as error:
+        raise InputError(f"{task.name}: {error}") from error.__cause__
+    fingerprint = dict(plan.fingerprint)
+    if task.timed:
+        counts = {name: os.environ.get(f"{name}_NUM_THREADS") for name in _THREAD_VARIABLES}
+        limits = [f"{name}={count}" for name, count in counts.items() if count]
+        fingerprint["threads"] = " ".join([str(machine.usable_cores()), *limits])
+        fingerprint["caches"] = "cold" if options.timing.flush_cache else "warm"
+    subject = Subject(
+        task.name, task.workload, device, fingerprint, task.maximize, task.timed, task.flops
+    )
+    return Ledger(task, plan, subject)

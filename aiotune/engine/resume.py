@@ -1,0 +1,73 @@
+"""Takes from the records what a run need not measure again. This blocks."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from aiotune.engine.ledger import Ledger
+from aiotune.engine.options import Options
+from aiotune.jsonvalue import canonical
+from aiotune.records import log
+from aiotune.records.record import TRIAL, WINNER, Record, Subject
+from aiotune.records.standings import Standings
+from aiotune.trial import Status
+
+_PARTS = {
+    "arguments": "other arguments (random ones need a fixed seed)",
+    "check": "another reference, default or tolerance",
+    "source": "other code or data",
+    "toolchain": "another compiler or Python",
+}
+
+
+def resume(
+    folder: Path, ledgers: Sequence[Ledger], options: Options, warn: Callable[[str], None]
+) -> list[Record]:
+    """Fill the ledgers. Returns the records to add, so that `Best` agrees with them."""
+    log.create_folder(folder)
+    by_task = {ledger.subject.task: ledger for ledger in ledgers}
+    usable: dict[Ledger, dict[str, Record]] = {ledger: {} for ledger in ledgers}
+    outdated: dict[Ledger, Subject] = {}
+    standings = Standings()
+    for record in log.read(folder, warn):
+        if (ledger := by_task.get(record.subject.task)) is None:
+            continue
+        standings.add(record)
+        if record.subject.variant != ledger.subject.variant:
+            outdated[ledger] = record.subject
+        elif record.kind == TRIAL:
+            key = canonical(record.trial.config)
+            earlier = usable[ledger].get(key)
+            if earlier is None or earlier.trial.cost is None:
+                usable[ledger].pop(key, None)
+                usable[ledger][key] = record
+    corrections = []
+    for ledger, records in usable.items():
+        if not records and ledger in outdated:
+            warn(_explain_outdated(ledger.subject, outdated[ledger]))
+        _restore(ledger, records, options)
+        leader = standings.leader(ledger.subject)
+        if ledger.best and leader and not _agree(leader, ledger):
+            corrections.append(Record(ledger.subject, ledger.best, WINNER))
+    return corrections
+
+
+def _restore(ledger: Ledger, records: dict[str, Record], options: Options) -> None:
+    admitted = {key: one for key, one in records.items() if ledger.task.admits(one.trial.config)}
+    # Where nothing ever worked, the cause may have been a missing library or file, since supplied.
+    worked = any(record.trial.cost is not None for record in admitted.values())
+    for key, record in admitted.items():
+        doubtful = record.trial.status in (Status.BUILD_ERROR, Status.RUN_ERROR) and not worked
+        build, run = record.limits or (options.build_timeout, options.run_timeout)
+        if not doubtful and options.build_timeout <= build and options.run_timeout <= run:
+            ledger.restore(key, record.trial)
+
+
+def _agree(leader: Record, ledger: Ledger) -> bool:
+    return leader.subject.variant == ledger.subject.variant and leader.trial == ledger.best
+
+
+def _explain_outdated(now: Subject, then: Subject) -> str:
+    parts = [part for part, value in now.fingerprint.items() if then.fingerprint.get(part) != value]
+    reasons = [_PARTS.get(part, f"other {part}") for part in parts] or ["another kind of task"]
+    why = f"on {then.device}" if then.device != now.device else f"with {' and '.join(reasons)}"
+    return f"{now.name}: earlier records are not reused, as they were measured {why}."

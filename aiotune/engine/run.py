@@ -1,0 +1,66 @@
+"""The caller's handle on one tuning job."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import anyio
+
+from aiotune.engine.events import Cursor, Event, RunFinished
+from aiotune.engine.job import Job
+from aiotune.engine.result import Result
+from aiotune.errors import AiotuneError, require_count
+from aiotune.process.shield import uninterrupted
+
+
+class Run:
+    """A job that `Engine.start` began. It goes on whether or not anyone waits for it."""
+
+    def __init__(self, job: Job) -> None:
+        self._events = job.events
+        self._scope = anyio.CancelScope()
+        self._outcome: Result | BaseException | None = None
+        # Not in a task group of the caller's, which would tie the engine to one task and wrap the
+        # caller's own exceptions in a group. The engine owns it, and waits for it when it closes.
+        self._task = asyncio.create_task(self._drive(job))
+
+    @property
+    def done(self) -> bool:
+        return self._events.finished
+
+    def events(self, after: int = 0) -> AsyncIterator[Event]:
+        """The events numbered above `after`, past and to come, through to `RunFinished`."""
+        require_count("after", after, 0)
+        return Cursor(self._events, after)
+
+    def cancel(self) -> None:
+        """Stop soon. Finished trials are kept, and `result` gives the best of them."""
+        self._scope.cancel()
+
+    async def result(self) -> Result:
+        """Wait for the end. Cancelling this wait does not cancel the run."""
+        await asyncio.wait([self._task])
+        if isinstance(self._outcome, Result):
+            return self._outcome
+        raise self._outcome or AiotuneError("The run was stopped with its event loop.")
+
+    async def _drive(self, job: Job) -> None:
+        reason, error = "cancelled", None
+        try:
+            try:
+                with self._scope:
+                    reason = await job.tune()
+            finally:
+                await uninterrupted(job.journal.flush())
+            self._outcome = await job.conclude(reason)
+        except Exception as failure:
+            self._outcome = _first_leaf(failure)
+            reason, error = "failed", str(self._outcome)
+        finally:
+            self._events.emit(RunFinished, reason, error)
+
+
+def _first_leaf(error: BaseException) -> BaseException:
+    """Candidates of one task hit a fault of the task together; one report of it is enough."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

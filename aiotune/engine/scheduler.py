@@ -1,0 +1,129 @@
+"""The tuning loop: choose a task, get a config, measure it, record it."""
+
+import functools
+from collections.abc import Sequence
+
+import anyio
+from anyio.abc import TaskGroup
+
+from aiotune.engine.advisor import Advisor
+from aiotune.engine.journal import Journal
+from aiotune.engine.ledger import Ledger
+from aiotune.engine.options import Options
+from aiotune.jsonvalue import Config, canonical
+from aiotune.records.record import Record
+from aiotune.runners.runner import BaselineFailed, Policy, Runner
+from aiotune.trial import Status, Trial
+
+# A task is given up when this many candidates, and one more for each worker, all fail alike. Those
+# extra ones were chosen before any failure was known.
+_ALIKE_FAILURES = 14
+
+
+class Scheduler:
+    """Keeps the runner full. Tasks share the trials in proportion to their weights."""
+
+    def __init__(
+        self,
+        ledgers: Sequence[Ledger],
+        options: Options,
+        deadline: float,
+        runner: Runner,
+        advisor: Advisor,
+        journal: Journal,
+    ) -> None:
+        self._ledgers = ledgers
+        self._options = options
+        self._runner = runner
+        self._advisor = advisor
+        self._journal = journal
+        self._changed = anyio.Event()
+        policy = functools.partial(
+            Policy, options.timing, options.build_timeout, options.run_timeout, deadline
+        )
+        self.policies = {ledger: policy(ledger.best_cost, journal.notify) for ledger in ledgers}
+
+    async def run(self) -> str:
+        """Tune until nothing is left to do, and return why that is."""
+        beside_builds = functools.partial(self._runner.beside_builds, self._journal.notify)
+        if self._next() is not None:
+            async with beside_builds():
+                await self._runner.warm([one.plan for one in self._ledgers if self._wants(one)])
+                await self._advisor.warm()
+        async with anyio.create_task_group() as candidates:
+            while True:
+                if self._next() is not None:
+                    # This waits out the timings in the queue, so the search sees their results.
+                    async with beside_builds():
+                        await self._fill(candidates)
+                elif any(ledger.pending for ledger in self._ledgers):
+                    self._changed = anyio.Event()
+                    await self._changed.wait()
+                else:
+                    break
+        if self._trials_left() <= 0:
+            return "trials"
+        return "early_stopping" if any(map(self._has_stalled, self._ledgers)) else "exhausted"
+
+    def has_given_up(self, ledger: Ledger) -> bool:
+        return ledger.alike_failures >= _ALIKE_FAILURES + self._runner.workers
+
+    async def _fill(self, candidates: TaskGroup) -> None:
+        while (ledger := self._next()) is not None:
+            config = ledger.task.default
+            if not ledger.needs_default:
+                room = self._runner.capacity(ledger.plan) - len(ledger.pending)
+                share = max(1, room // sum(map(self._wants, self._ledgers)))
+                config = await self._advisor.propose(ledger, share)
+            if config is None:
+                ledger.exhausted = True
+            elif key := ledger.claim(config):
+                candidates.start_soon(self._measure, ledger, key, config)
+
+    def _next(self) -> Ledger | None:
+        """The task whose turn it is, if a candidate can start now."""
+        busy = [ledger for ledger in self._ledgers if ledger.pending]
+        load = sum(len(ledger.pending) / self._runner.capacity(ledger.plan) for ledger in busy)
+        if load > 0.999 or self._trials_left() <= 0:
+            return None
+        waiting = filter(self._wants, self._ledgers)
+        ledger = min(waiting, key=lambda one: one.started / one.task.weight, default=None)
+        # The default goes first and alone: the others are dropped early, or checked, against it.
+        return None if ledger is None or (ledger.needs_default and ledger.pending) else ledger
+
+    def _wants(self, ledger: Ledger) -> bool:
+        stopped = ledger.exhausted or ledger.baseline_failed or self.has_given_up(ledger)
+        return not stopped and not self._has_stalled(ledger)
+
+    def _has_stalled(self, ledger: Ledger) -> bool:
+        """Counts candidates under way too, so that a resumed run stops at the same trial."""
+        patience = self._options.patience
+        return patience is not None and ledger.since_best + len(ledger.pending) >= patience
+
+    def _trials_left(self) -> float:
+        if self._options.trials is None:
+            return float("inf")
+        return self._options.trials - sum(ledger.started for ledger in self._ledgers)
+
+    async def _measure(self, ledger: Ledger, key: str, config: Config) -> None:
+        try:
+            trial = await self._runner.measure(ledger.plan, config, self.policies[ledger])
+        except BaselineFailed as failure:
+            ledger.baseline_failed = True
+            trial = failure.trial
+            if key != canonical(trial.config):
+                del ledger.pending[key]
+                self._journal.notify(
+                    f"{ledger.task.name}: stopped, as the default that outputs are checked "
+                    f"against fails: {trial.error}"
+                )
+        if key in ledger.pending:
+            self._record(ledger, key, trial)
+        self._changed.set()
+
+    def _record(self, ledger: Ledger, key: str, trial: Trial) -> None:
+        ledger.settle(key, trial)
+        options = self._options
+        timed_out = trial.status is Status.TIMEOUT
+        limits = (float(options.build_timeout), float(options.run_timeout)) if timed_out else None
+        self._journal.add(Record(ledger.subject, trial, limits=limits), ledger.best_cost())

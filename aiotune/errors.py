@@ -1,0 +1,48 @@
+"""The exception tree. A failing candidate is data (a `Trial`), never an exception."""
+
+from collections.abc import Iterable
+
+
+class AiotuneError(Exception):
+    """The base of every exception that aiotune defines."""
+
+
+class InputError(AiotuneError, ValueError):
+    """A space, task, option or file cannot be used as given."""
+
+
+class TuningError(AiotuneError):
+    """No task has a working candidate, or the search could not go on."""
+
+
+class InvalidConfig(AiotuneError):
+    """Raise this from a `Function` or an `Objective` to give its config the status `invalid`."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing if no choice is close."""
+    import difflib
+
+    by_folded = {choice.casefold(): choice for choice in choices}
+    close = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    return f" Did you mean {by_folded[close[0]]!r}?" if close else ""
+
+
+def require_count(name: str, value: object, minimum: int) -> None:
+    """Refuse an option that is not a whole number of at least `minimum`."""
+    import numbers
+
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise InputError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def require_amount(name: str, value: object, *, zero: bool = False) -> None:
+    """Refuse an option that is not a finite, positive number (or zero, where that is allowed)."""
+    import numbers
+
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        amount = float(value)
+        if 0 < amount < float("inf") or (zero and amount == 0):
+            return
+    bound = "zero or more" if zero else "above zero"
+    raise InputError(f"{name} must be a finite number, {bound}, not {value!r}.")

@@ -1,0 +1,197 @@
+"""The host's handle on one worker process."""
+
+import asyncio
+import contextlib
+import json
+import os
+import pickle
+import signal
+import sys
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from aiotune.errors import AiotuneError
+from aiotune.process import frames
+from aiotune.process.parcel import Parcel
+
+_HERE = Path(__file__).resolve()
+_BOOTSTRAP = (
+    "import sys; sys.path.insert(0, sys.argv.pop()); import aiotune; del sys.path[0]; "
+    "from aiotune.process.serve import main; main()"
+)
+_OUTPUT_KEPT = 2000
+_CHUNK = 1 << 20
+_EXIT_SECONDS = 5.0
+
+
+class ChildDied(Exception):
+    """The worker ended in the middle of a call. The text says how, then what it last printed."""
+
+
+class RemoteError(Exception):
+    """A method raised in the worker, or its object could not be loaded there."""
+
+    def __init__(self, reply: Mapping[str, Any]) -> None:
+        super().__init__(reply["error"])
+        self._types: list[str] = reply["types"]
+        self._loaded: bool = reply["loaded"]
+
+    def was(self, kind: type[Exception]) -> bool:
+        return kind.__name__ in self._types
+
+    def explain(self) -> str:
+        text = str(self) if self.was(AiotuneError) else f"{self._types[0]}: {self}"
+        return text if self._loaded else f"a worker process cannot unpickle it: {text}"
+
+
+class Child:
+    """Serves one call at a time. A call that is interrupted kills it, with all that it started."""
+
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
+        assert process.stdin and process.stdout and process.stderr
+        self._process = process
+        self._requests, self._replies = process.stdin, process.stdout
+        self._output = b""
+        self._drainer = asyncio.create_task(self._drain(process.stderr))
+        self._parcels: dict[int, weakref.ref[Parcel]] = {}
+        self._next_key = 0
+        self._killed = False
+        self._memory_when_loaded = 0
+        self.memory_growth = 0
+        self.calls = 0
+
+    @classmethod
+    async def spawn(cls, scratch: Path, environment: Mapping[str, str]) -> "Child":
+        """Start a worker. Never cancel this: asyncio would kill the supervisor alone, and hang."""
+        worker = [sys.executable, "-P", "-c", _BOOTSTRAP, str(_HERE.parents[2])]
+        supervisor = [sys.executable, "-I", "-S", str(_HERE.with_name("supervisor.py"))]
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *supervisor,
+                str(os.getpid()),
+                str(scratch),
+                *worker,
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.PIPE,
+                env=environment,
+                start_new_session=True,  # Ctrl-C is for the host, which decides what to keep.
+            )
+        except OSError as error:
+            raise AiotuneError(f"Cannot start a worker with {sys.executable}: {error}") from error
+        return cls(process)
+
+    @property
+    def usable(self) -> bool:
+        return not self._killed and self._process.returncode is None
+
+    @property
+    def output(self) -> str:
+        """The end of what the worker printed during its latest call."""
+        return self._output.decode(errors="replace").strip()
+
+    def holds(self, parcel: Parcel) -> bool:
+        return self._key(parcel) is not None
+
+    async def call(self, parcel: Parcel, method: str, *arguments: Any) -> Any:
+        """Call a method of the worker's copy of the parcel's object."""
+        dropped = [key for key, held in self._parcels.items() if held() is None]
+        for old in dropped:
+            del self._parcels[old]
+        key, setting = self._key(parcel), None
+        if key is None:
+            key = self._next_key = self._next_key + 1
+            setting = (parcel.folder, parcel.path)
+        self._output = b""
+        try:
+            request = pickle.dumps((key, setting, dropped, method, arguments))
+            reply = await self._exchange(request, parcel.pickled if setting else None)
+        except (asyncio.IncompleteReadError, ConnectionError):
+            raise ChildDied(await self._post_mortem()) from None
+        except BaseException:
+            self.kill()  # Half a frame may be on the wire.
+            raise
+        self.calls += 1
+        if setting:
+            self._memory_when_loaded = reply["memory"] - self.memory_growth
+            if reply.get("loaded", True):
+                self._parcels[key] = weakref.ref(parcel)
+        self.memory_growth = reply["memory"] - self._memory_when_loaded
+        if "error" in reply:
+            raise RemoteError(reply)
+        return reply["value"]
+
+    def kill(self) -> None:
+        """Have the supervisor end the whole tree. Needs no await, so nothing can cancel it."""
+        if not self._killed:
+            self._killed = True
+            self._signal(signal.SIGTERM)
+            self._requests.transport.abort()
+
+    async def wait(self) -> None:
+        """After `kill`, wait until the tree is gone and our descriptors are closed."""
+        with anyio.move_on_after(_EXIT_SECONDS):
+            # `Process.wait` never returns while unread output is waiting.
+            while await self._replies.read(_CHUNK):
+                pass
+            await self._process.wait()
+            await asyncio.wait([self._drainer])
+        self._signal(signal.SIGKILL)
+        self._drainer.cancel()
+        self._process._transport.close()  # type: ignore[attr-defined]
+
+    def _key(self, parcel: Parcel) -> int | None:
+        return next((key for key, held in self._parcels.items() if held() is parcel), None)
+
+    def _signal(self, number: int) -> None:
+        if self._process.returncode is None:
+            # Not `send_signal`: it polls, and may take the exit status from asyncio's watcher.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._process.pid, number)
+
+    async def _exchange(self, request: bytes, pickled: bytes | None) -> Any:
+        self._write(frames.pack(request))
+        if pickled is not None:
+            self._write(frames.HEADER.pack(len(pickled)))
+            for start in range(0, len(pickled), _CHUNK):
+                self._write(pickled[start : start + _CHUNK])
+                await self._requests.drain()
+        (size,) = frames.HEADER.unpack(await self._replies.readexactly(frames.HEADER.size))
+        if size <= frames.MAX_REPLY:
+            with contextlib.suppress(ValueError):
+                return json.loads(await self._replies.readexactly(size))
+        self.kill()
+        raise ChildDied("the worker's reply was corrupt")
+
+    def _write(self, data: bytes) -> None:
+        if self._requests.is_closing():  # uvloop would raise RuntimeError.
+            raise BrokenPipeError
+        self._requests.write(data)
+
+    async def _post_mortem(self) -> str:
+        try:
+            with anyio.move_on_after(_EXIT_SECONDS):
+                await self._process.wait()
+                await asyncio.wait([self._drainer])
+        finally:
+            code = self._process.returncode
+            self.kill()
+        return f"{_describe_exit(code)}\n{self.output}".strip()
+
+    async def _drain(self, stream: asyncio.StreamReader) -> None:
+        with contextlib.suppress(ConnectionError):
+            while chunk := await stream.read(_CHUNK):
+                self._output = (self._output + chunk[-_OUTPUT_KEPT:])[-_OUTPUT_KEPT:]
+
+
+def _describe_exit(code: int | None) -> str:
+    if code is None:
+        return "the worker closed its connection"
+    if code >= 0:
+        return f"the worker exited with status {code}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"killed by {names.get(-code, f'signal {-code}')} ({signal.strsignal(-code)})"

@@ -1,0 +1,125 @@
+"""The winners in a records folder, for use in production."""
+
+import copy
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+from aiotune import machine
+from aiotune.errors import InputError
+from aiotune.jsonvalue import Config, canonical, to_json
+from aiotune.records import log
+from aiotune.records.record import Record
+from aiotune.records.standings import Standings
+
+T = TypeVar("T")
+
+_logger = logging.getLogger("aiotune")
+
+
+@dataclass(frozen=True)
+class Winner:
+    """The best recorded config of one task and workload."""
+
+    name: str
+    workload: dict[str, Any]
+    config: Config
+    cost: float
+    device: str
+    timed: bool
+    """Whether `cost` is seconds per call."""
+    flops: float | None
+    checked: bool
+
+
+class Best:
+    """Looks up winners by task name and workload. Iterating gives each `Winner`."""
+
+    def __init__(self, winners: Iterable[Winner] = ()) -> None:
+        self._winners: dict[str, dict[str, Winner]] = {}
+        for winner in winners:
+            self._winners.setdefault(winner.name, {})[canonical(winner.workload)] = winner
+
+    @classmethod
+    def load(
+        cls,
+        records: str | os.PathLike[str],
+        *,
+        device: str | None = None,
+        missing_ok: bool = False,
+    ) -> "Best":
+        """Read a records folder, or one file of it.
+
+        Each task's winner is that of its latest source, flags and arguments. Records from `device`
+        (by default this machine's CPU) come first; another device's are used with a warning.
+        """
+        path, device = Path(records).expanduser(), device or machine.cpu_name()
+        if not path.exists():
+            if missing_ok:
+                return cls()
+            raise InputError(f"There are no records at {path}: it does not exist.")
+        standings = Standings()
+        for record in log.read(path, _logger.warning):
+            standings.add(record)
+        winners = [_winner(record) for record in standings.leaders(device)]
+        if foreign := {one.name: one.device for one in winners if one.device != device}:
+            where = ", ".join(f"{name} on {other}" for name, other in foreign.items())
+            _logger.warning("Using winners that were not tuned on %s: %s.", device, where)
+        return cls(winners)
+
+    @overload
+    def get(self, name: str, workload: Mapping[str, Any] | None = None) -> Config | None: ...
+
+    @overload
+    def get(
+        self, name: str, workload: Mapping[str, Any] | None = None, default: T = ...
+    ) -> Config | T: ...
+
+    def get(self, name: str, workload: Mapping[str, Any] | None = None, default: Any = None) -> Any:
+        """A copy of the winning config, or `default`. A task with one workload needs none given."""
+        winners = self._winners.get(name)
+        if winners is None:
+            return default
+        if workload is not None:
+            winner = winners.get(_key(workload))
+        elif len(winners) == 1:
+            (winner,) = winners.values()
+        elif (winner := winners.get("{}")) is None:
+            raise InputError(f"{name} was tuned for several workloads. Give one of {[*winners]}.")
+        if winner is None:
+            return default
+        return {
+            knob: copy.deepcopy(value) if type(value) in (list, dict) else value
+            for knob, value in winner.config.items()
+        }
+
+    def __iter__(self) -> Iterator[Winner]:
+        return (winner for winners in self._winners.values() for winner in winners.values())
+
+    def __len__(self) -> int:
+        return sum(map(len, self._winners.values()))
+
+
+def _key(workload: Mapping[str, Any]) -> str:
+    try:
+        return canonical(workload)
+    except TypeError:  # NumPy integers, as from a shape, are rare enough for a slower path.
+        return canonical(to_json(workload, "workload"))
+
+
+def _winner(record: Record) -> Winner:
+    subject, trial = record.subject, record.trial
+    assert trial.cost is not None
+    return Winner(
+        subject.name,
+        subject.workload,
+        trial.config,
+        trial.cost,
+        subject.device,
+        subject.timed,
+        subject.flops,
+        trial.checked,
+    )

@@ -1,0 +1,91 @@
+"""A records folder: one JSON Lines file per run. All of this blocks, so it runs off the loop."""
+
+import codecs
+import io
+import os
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from aiotune.errors import InputError
+from aiotune.records.record import FORMAT_VERSION, NewerFormat, Record, parse
+
+MAX_LINE = 16 << 20
+
+
+class LogWriter:
+    """Appends to a file of its own, so it needs no lock. The file appears with its first line."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._path: Path | None = None
+        self._unwritten = bytearray()
+
+    def append(self, records: Sequence[Record]) -> None:
+        """If this raises OSError, the next call carries on from the byte where it stopped."""
+        self._unwritten += "".join(record.to_line() for record in records).encode()
+        if not self._unwritten:
+            return
+        if self._path is None:
+            # Names sort by time, which is the order in which files are read.
+            stamp = datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
+            self._path = self._folder / f"{stamp}-{secrets.token_hex(3)}.jsonl"
+        if not self._folder.exists():
+            self._folder.mkdir(parents=True, exist_ok=True)
+        with open(self._path, "ab", buffering=0) as file:
+            while self._unwritten:
+                del self._unwritten[: file.write(self._unwritten)]
+
+
+def create_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except FileExistsError:
+        raise InputError(f"records must be a folder, but {folder} is a file.") from None
+    except OSError as error:
+        raise InputError(f"Cannot create the records folder {folder}: {error.strerror}.") from None
+
+
+def read(path: Path, warn: Callable[[str], None]) -> Iterator[Record]:
+    """The records of a folder or of one file, oldest first. Damage is reported and skipped."""
+    try:
+        names = sorted(os.listdir(path)) if path.is_dir() else None
+        # Hidden files are left by editors, and by macOS beside whatever it copies.
+        logs = [path / name for name in names or () if name.endswith(".jsonl") and name[0] != "."]
+        for file in [path] if names is None else filter(Path.is_file, logs):
+            yield from _read_file(file, warn)
+    except OSError as error:
+        raise InputError(f"Cannot read records from {error.filename}: {error.strerror}.") from None
+
+
+def _read_file(path: Path, warn: Callable[[str], None]) -> Iterator[Record]:
+    damage: list[str] = []
+    damaged = 0
+    subject = None
+    with path.open("rb") as raw:
+        wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        with io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", errors="replace") as text:
+            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE), ""), 1):
+                if len(line) == MAX_LINE:
+                    raise InputError(f"{path}, line {number} is over {MAX_LINE >> 20} MB long.")
+                if not (content := line.strip().lstrip("\ufeff")):
+                    continue
+                try:
+                    record = parse(content, subject)
+                except NewerFormat as newer:
+                    raise InputError(
+                        f"{path}, line {number} is in record format {newer}, but this aiotune "
+                        f"reads up to format {FORMAT_VERSION}. Upgrade aiotune."
+                    ) from None
+                except ValueError as error:
+                    # An unfinished last line is what a kill, or a run still going, leaves.
+                    if line.endswith("\n"):
+                        damage = damage or [f"line {number} was skipped: {error}"]
+                        damaged += 1
+                else:
+                    subject = record.subject
+                    yield record
+    if damaged:
+        more = f" So were {damaged - 1} more." if damaged > 1 else ""
+        warn(f"{path}, {damage[0]}.{more}")

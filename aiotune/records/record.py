@@ -1,0 +1,136 @@
+"""One line of a records file."""
+
+import json
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from aiotune.jsonvalue import canonical
+from aiotune.trial import Status, Trial
+
+FORMAT_VERSION = 1
+TRIAL, WINNER = "trial", "winner"
+
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+class NewerFormat(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What was tuned, and where. Every line repeats it, so that each stands alone."""
+
+    name: str
+    workload: dict[str, Any]
+    device: str
+    fingerprint: Mapping[str, str]
+    maximize: bool = False
+    timed: bool = True
+    flops: float | None = None
+
+    @cached_property
+    def task(self) -> tuple[str, str]:
+        return self.name, canonical(self.workload)
+
+    @cached_property
+    def variant(self) -> tuple[str, str]:
+        """Within a task, trials of one variant can be compared and reused."""
+        return self.device, canonical(self.fingerprint)
+
+    @cached_property
+    def encoded(self) -> str:
+        return _encode({name: getattr(self, name) for name in self.__dataclass_fields__})
+
+    def prefers(self, trial: Trial, other: Trial | None) -> bool:
+        """Whether `trial` works and beats `other`."""
+        if trial.cost is None or other is None or other.cost is None:
+            return trial.cost is not None
+        return trial.cost > other.cost if self.maximize else trial.cost < other.cost
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    subject: Subject
+    trial: Trial
+    kind: str = TRIAL
+    limits: tuple[float, float] | None = None
+    """For a timeout: the build and run limits, since higher ones may let the config finish."""
+    time: float = field(default_factory=time.time)
+
+    def to_line(self) -> str:
+        trial = self.trial
+        fields = {
+            "config": trial.config,
+            "status": trial.status,
+            "cost": trial.cost,
+            "error": trial.error,
+            "samples": trial.samples,
+            "checked": trial.checked,
+            "limits": self.limits,
+            "time": round(self.time, 3),
+        }
+        start = f'{{"version":{FORMAT_VERSION},"kind":"{self.kind}","task":{self.subject.encoded},'
+        return f"{start}{_encode(fields)[1:]}\n"
+
+
+def parse(line: str | bytes, previous: Subject | None = None) -> Record:
+    """Raises ValueError if the line is damaged. `previous` is shared if it is the same subject."""
+    try:
+        fields = json.loads(line)
+        if _typed(fields, "version", int) > FORMAT_VERSION:
+            raise NewerFormat(fields["version"])
+        limits = fields.get("limits")
+        return Record(
+            _subject(_typed(fields, "task", dict), previous),
+            _trial(fields),
+            _typed(fields, "kind", str),
+            None if limits is None else (float(limits[0]), float(limits[1])),
+            _typed(fields, "time", int | float),
+        )
+    except json.JSONDecodeError:
+        raise ValueError("it is not JSON") from None
+    except (LookupError, TypeError, AttributeError, RecursionError, OverflowError):
+        raise ValueError("it is not an aiotune record") from None
+
+
+def _subject(fields: dict[str, Any], previous: Subject | None) -> Subject:
+    values = (
+        _typed(fields, "name", str),
+        _typed(fields, "workload", dict),
+        _typed(fields, "device", str),
+        _typed(fields, "fingerprint", dict),
+        _typed(fields, "maximize", bool),
+        _typed(fields, "timed", bool),
+        _typed(fields, "flops", int | float | None),
+    )
+    subject = Subject(*values)
+    # `==` takes 1 for 1.0 and for True, which are other workloads.
+    same = subject == previous and repr(subject.workload) == repr(previous.workload)
+    return previous if same and previous is not None else subject
+
+
+def _trial(fields: dict[str, Any]) -> Trial:
+    status = Status(fields["status"])
+    cost = _typed(fields, "cost", int | float if status is Status.OK else type(None))
+    if cost is not None and not math.isfinite(cost):
+        raise ValueError("its cost is not finite")
+    return Trial(
+        _typed(fields, "config", dict),
+        status,
+        cost,
+        _typed(fields, "error", str | None),
+        _typed(fields, "samples", int),
+        _typed(fields, "checked", bool),
+    )
+
+
+def _typed(fields: dict[str, Any], name: str, kind: Any) -> Any:
+    value = fields.get(name)
+    if not isinstance(value, kind):
+        raise ValueError(f"its {name!r} is {'wrong' if name in fields else 'missing'}")
+    return value

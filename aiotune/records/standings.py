@@ -1,0 +1,35 @@
+"""Which record leads for each task."""
+
+from collections.abc import Iterator
+
+from aiotune.records.record import TRIAL, WINNER, Record, Subject
+
+
+class Standings:
+    """Folds records, oldest first. Costs are compared only within one variant of one task."""
+
+    def __init__(self) -> None:
+        # Within a task, the variant that last had a working trial stands last.
+        self._tasks: dict[tuple[str, str], dict[tuple[str, str], Record]] = {}
+
+    def add(self, record: Record) -> None:
+        if record.trial.cost is None or record.kind not in (TRIAL, WINNER):
+            return
+        subject = record.subject
+        variants = self._tasks.setdefault(subject.task, {})
+        leader = variants.pop(subject.variant, record)
+        wins = record.kind == WINNER or subject.prefers(record.trial, leader.trial)
+        variants[subject.variant] = record if wins else leader
+
+    def leaders(self, device: str) -> Iterator[Record]:
+        """For each task, the leader of its latest variant on `device`, or else on any other."""
+        return (self._leader(variants, device) for variants in self._tasks.values())
+
+    def leader(self, subject: Subject) -> Record | None:
+        variants = self._tasks.get(subject.task)
+        return self._leader(variants, subject.device) if variants else None
+
+    @staticmethod
+    def _leader(variants: dict[tuple[str, str], Record], device: str) -> Record:
+        latest_first = list(reversed(variants.values()))
+        return next((one for one in latest_first if one.subject.device == device), latest_first[0])

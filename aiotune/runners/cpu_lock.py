@@ -1,0 +1,80 @@
+"""Keeps everything else off the CPU while a candidate is timed, across processes too."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+import anyio
+
+LOCK_FOLDER_VARIABLE = "AIOTUNE_LOCK_DIR"
+
+_POLL_SECONDS = 0.005
+_QUIET_SECONDS = 2.0
+
+
+class CpuLock:
+    """A reader-writer lock that serves in order of arrival.
+
+    That order makes groups by itself: a batch builds together, queues to be timed one by one, and
+    the next batch queues behind that. Whoever is next holds a second file, the gate, so that a
+    stream of builds from another process cannot starve a timing. The system frees both files when
+    a process dies.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._gate = str(folder / "cpu.gate")
+        self._lock = str(folder / "cpu.lock")
+        self._queue = anyio.Lock(fast_acquire=True)
+        self._released: anyio.Event | None = None
+        self._holders = 0
+
+    @contextlib.asynccontextmanager
+    async def hold(self, notify: Callable[[str], None], *, alone: bool) -> AsyncIterator[None]:
+        async with self._queue:
+            gate = await self._take(self._gate, fcntl.LOCK_EX, notify)
+            try:
+                mode = fcntl.LOCK_EX if alone else fcntl.LOCK_SH
+                held = await self._take(self._lock, mode, notify)
+            finally:
+                _release(gate)
+        self._holders += 1
+        try:
+            yield
+        finally:
+            _release(held)
+            self._holders -= 1
+            if self._released is not None and not self._holders:
+                self._released.set()
+
+    async def _take(self, path: str, mode: int, notify: Callable[[str], None]) -> int:
+        file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            waited = 0.0
+            while not _try_lock(file, mode):
+                if self._holders and path == self._lock:
+                    # Our own holders will say when they are done; polling would disturb them.
+                    self._released = anyio.Event()
+                    await self._released.wait()
+                    continue
+                await anyio.sleep(_POLL_SECONDS)
+                if waited < _QUIET_SECONDS <= (waited := waited + _POLL_SECONDS):
+                    notify(f"Waiting for another tuning run, which holds the CPU lock {path}.")
+        except BaseException:
+            _release(file)
+            raise
+        return file
+
+
+def _try_lock(file: int, mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _release(file: int) -> None:
+    fcntl.flock(file, fcntl.LOCK_UN)  # Closing would not do, if the host has forked meanwhile.
+    os.close(file)

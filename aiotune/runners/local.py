@@ -1,0 +1,222 @@
+"""Measures on this machine: builds on every core, then timing alone."""
+
+import dataclasses
+import itertools
+import statistics
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from aiotune.errors import AiotuneError, InputError
+from aiotune.jsonvalue import Config
+from aiotune.process.child import Child, ChildDied, RemoteError
+from aiotune.process.parcel import Parcel
+from aiotune.process.pool import ONE_THREAD, Pool
+from aiotune.runners import keepsakes
+from aiotune.runners.cpu_lock import LOCK_FOLDER_VARIABLE, CpuLock
+from aiotune.runners.runner import BaselineFailed, Policy
+from aiotune.tasks.task import Plan
+from aiotune.trial import Failure, Status, Trial
+from aiotune.worker.sampling import Allowance
+
+_MAX_TIMINGS_PER_WORKER = 2000
+_MAX_BUILD_ROUNDS = 4
+_GROUP_SECONDS = 1.0
+_IMPORT_SECONDS = 10.0
+
+
+@dataclass
+class _TaskState:
+    folder: Path
+    opening: anyio.Lock = field(default_factory=anyio.Lock)
+    ready: "weakref.WeakSet[Child]" = field(default_factory=weakref.WeakSet)
+    kinds: Any = None
+    """What the bench told the builder."""
+    baseline_artifact: str | None = None
+    by_binary: dict[str, Trial] = field(default_factory=dict)
+    worked: int = 0
+    build_seconds: float = 0.0
+
+
+class LocalRunner:
+    def __init__(self, device: str, workers: int, scratch: Path, locks: Path) -> None:
+        self.device = device
+        self.workers = workers
+        self._scratch = scratch
+        self._cpu = CpuLock(locks)
+        # A candidate that tunes something itself must not wait for the lock that we hold for it.
+        nested = {LOCK_FOLDER_VARIABLE: str(scratch)}
+        self._builders = Pool(workers, scratch, ONE_THREAD | {"TMPDIR": str(scratch)})
+        self._timer = Pool(1, scratch, nested, max_calls=_MAX_TIMINGS_PER_WORKER)
+        self._evaluators = Pool(workers, scratch, nested)
+        self.pools = (self._builders, self._timer, self._evaluators)
+        self._states: weakref.WeakKeyDictionary[Plan, _TaskState] = weakref.WeakKeyDictionary()
+        self._veterans: weakref.WeakSet[Child] = weakref.WeakSet()
+        """Workers that have run a candidate."""
+        self._names = itertools.count()
+        self._spent: list[str] = []
+        """Folders for the next build to remove, which keeps file work off the event loop."""
+
+    def capacity(self, plan: Plan) -> int:
+        """Several rounds of builds per group keep the cores busy, but delay results."""
+        if plan.builder is None:
+            return 1 if plan.alone else self.workers
+        state = self._state(plan)
+        earned = 1 + state.worked // (2 * self.workers)
+        affordable = int(_GROUP_SECONDS / max(state.build_seconds, 1e-3))
+        return self.workers * max(1, min(earned, affordable, _MAX_BUILD_ROUNDS))
+
+    def beside_builds(self, notify: Callable[[str], None]) -> AbstractAsyncContextManager[None]:
+        return self._cpu.hold(notify, alone=False)
+
+    async def warm(self, plans: Sequence[Plan]) -> None:
+        await self._timer.warm(sum(plan.alone for plan in plans))
+        await self._evaluators.warm(2 * sum(not plan.alone for plan in plans))
+        await self._builders.warm(2 * sum(plan.builder is not None for plan in plans))
+
+    async def measure(self, plan: Plan, config: Config, policy: Policy) -> Trial:
+        state = self._state(plan)
+        if plan.builder is None:
+            async with self._cpu.hold(policy.notify, alone=plan.alone):
+                return await self._run(plan, config, None, policy)
+        folder = self._new_folder(state)
+        try:
+            async with self.beside_builds(policy.notify):
+                await self._learn_kinds(plan, policy)
+                built = await self._build(plan, config, folder, policy)
+            async with self._cpu.hold(policy.notify, alone=True):
+                if twin := state.by_binary.get(built["digest"]):
+                    return dataclasses.replace(twin, config=config, samples=0)
+                trial = await self._run(plan, config, built["artifact"], policy)
+            state.by_binary[built["digest"]] = trial
+            state.worked += trial.status is Status.OK
+            return trial
+        except Failure as failure:
+            trial = Trial(config, failure.status, error=str(failure))
+            if config == plan.baseline:
+                raise BaselineFailed(trial) from None
+            return trial
+        finally:
+            self._spent.append(folder)
+
+    async def command_to_repeat(self, plan: Plan, trial: Trial, policy: Policy) -> str:
+        folder = await anyio.to_thread.run_sync(keepsakes.new_folder, plan)
+        if plan.builder is None or trial.status is not Status.BUILD_ERROR:
+            return await anyio.to_thread.run_sync(keepsakes.save_case, plan, trial.config, folder)
+        await self._learn_kinds(plan, policy)
+        async with self._builders.lease() as child:
+            arguments = trial.config, self._state(plan).kinds, str(folder)
+            return str(await child.call(plan.builder, "command_to_repeat", *arguments))
+
+    def _state(self, plan: Plan) -> _TaskState:
+        if plan not in self._states:
+            state = self._states[plan] = _TaskState(self._scratch / f"task-{next(self._names)}")
+            weakref.finalize(plan, self._spent.append, str(state.folder))
+        return self._states[plan]
+
+    def _new_folder(self, state: _TaskState) -> str:
+        return str(state.folder / str(next(self._names)))
+
+    async def _learn_kinds(self, plan: Plan, policy: Policy) -> None:
+        """Arguments may be made in the run worker, so a builder has to wait for that."""
+        state = self._state(plan)
+        if state.kinds is None:
+            async with state.opening:
+                if state.kinds is None:
+                    async with self._timer.lease() as child:
+                        await self._open(plan, child, policy)
+
+    async def _build(self, plan: Plan, config: Config, folder: str, policy: Policy) -> Any:
+        assert plan.builder is not None
+        state = self._state(plan)
+        async with self._builders.lease() as child:
+            spent, self._spent[:] = self._spent.copy(), []
+            start = anyio.current_time()
+            arguments = config, state.kinds, folder, spent
+            built = await _call(child, plan.builder, "build", arguments, "build", policy)
+        state.build_seconds += 0.3 * (anyio.current_time() - start - state.build_seconds)
+        return built
+
+    async def _run(self, plan: Plan, config: Config, artifact: str | None, policy: Policy) -> Trial:
+        pool = self._timer if plan.alone else self._evaluators
+        fresh = False
+        while True:
+            async with pool.lease(fresh=fresh) as child:
+                used = child in self._veterans
+                await self._prepare(plan, child, policy)
+                self._veterans.add(child)
+                seconds = min(policy.run_timeout, policy.deadline - anyio.current_time())
+                arguments = config, artifact, Allowance(policy.timing, policy.best(), seconds)
+                try:
+                    reply = await _call(child, plan.bench, "measure", arguments, "run", policy)
+                except Failure as failure:
+                    # An earlier candidate may have damaged the worker; a fresh one settles it.
+                    if fresh := used and not fresh and failure.status is Status.CRASHED:
+                        continue
+                    return Trial(config, failure.status, error=str(failure))
+            samples = reply["samples"]
+            cost = statistics.median(samples)
+            return Trial(config, Status.OK, cost, None, len(samples), reply["checked"])
+
+    async def _prepare(self, plan: Plan, child: Child, policy: Policy) -> None:
+        """Bring a worker to where it can measure this task. No candidate's timeout counts this."""
+        state = self._state(plan)
+        if child in state.ready:
+            return
+        if not child.holds(plan.bench):
+            await self._open(plan, child, policy)
+        if plan.baseline is not None:
+            try:
+                if plan.builder is not None and state.baseline_artifact is None:
+                    built = await self._build(plan, plan.baseline, self._new_folder(state), policy)
+                    state.baseline_artifact = built["artifact"]
+                arguments = plan.baseline, state.baseline_artifact
+                await _call(child, plan.bench, "calibrate", arguments, "run", policy)
+            except Failure as failure:
+                trial = Trial(plan.baseline, failure.status, error=str(failure))
+                raise BaselineFailed(trial) from None
+        state.ready.add(child)
+
+    async def _open(self, plan: Plan, child: Child, policy: Policy) -> None:
+        limit = policy.build_timeout + policy.run_timeout + _IMPORT_SECONDS
+        doing = "loading the task, making args and running reference"
+        try:
+            with anyio.fail_after(limit):
+                self._state(plan).kinds = await child.call(plan.bench, "open")
+        except TimeoutError:
+            raise InputError(
+                f"{plan.name}: {doing} took more than {limit:g} s. Raise build_timeout if they "
+                "need longer."
+            ) from None
+        except ChildDied as death:
+            raise InputError(f"{plan.name}: a worker died {doing}: {death}") from None
+        except RemoteError as error:
+            raise InputError(f"{plan.name}: {error.explain()}") from None
+
+
+async def _call(
+    child: Child, parcel: Parcel, method: str, arguments: Sequence[Any], stage: str, policy: Policy
+) -> Any:
+    """One step of one candidate, under its stage's timeout. Raises `Failure` if it fails."""
+    limit = policy.build_timeout if stage == "build" else policy.run_timeout
+    try:
+        with anyio.fail_after(limit):
+            reply = await child.call(parcel, method, *arguments)
+    except TimeoutError:
+        message = f"the {stage} took more than {limit:g} s, the limit set by {stage}_timeout"
+        raise Failure(Status.TIMEOUT, f"{message}\n{child.output}".strip()) from None
+    except ChildDied as death:
+        status = Status.BUILD_ERROR if stage == "build" else Status.CRASHED
+        raise Failure(status, str(death)) from None
+    except RemoteError as error:  # Ours, not the candidate's: a full disk, say.
+        raise AiotuneError(f"A {stage} worker failed: {error.explain()}") from None
+    if reply["status"] == Status.OK:
+        return reply
+    if reply.get("corrupted"):
+        child.kill()
+    raise Failure(Status(reply["status"]), reply["error"])

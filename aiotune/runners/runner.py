@@ -1,0 +1,57 @@
+"""What the engine needs of a place to measure."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from aiotune.jsonvalue import Config
+from aiotune.tasks.task import Plan
+from aiotune.timing import Timing
+from aiotune.trial import Trial
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How one task's candidates are measured."""
+
+    timing: Timing
+    build_timeout: float
+    run_timeout: float
+    deadline: float
+    """When the run ends, by `anyio.current_time`."""
+    best: Callable[[], float | None]
+    """Asked at the moment of timing, since the best may change while a candidate waits."""
+    notify: Callable[[str], None]
+
+
+class BaselineFailed(Exception):
+    """The default, which the other candidates are checked against, does not work."""
+
+    def __init__(self, trial: Trial) -> None:
+        super().__init__(trial.error)
+        self.trial = trial
+
+
+class Runner(Protocol):
+    @property
+    def device(self) -> str:
+        """Costs from different devices are never compared."""
+
+    @property
+    def workers(self) -> int: ...
+
+    def capacity(self, plan: Plan) -> int:
+        """How many of this task's candidates should be under way at once, just now."""
+
+    def beside_builds(self, notify: Callable[[str], None]) -> AbstractAsyncContextManager[None]:
+        """A time for other work on the CPU, such as search, when it disturbs no timing."""
+
+    async def warm(self, plans: Sequence[Plan]) -> None:
+        """Start what these tasks will need."""
+
+    async def measure(self, plan: Plan, config: Config, policy: Policy) -> Trial:
+        """Build, check and time. A candidate's failure is returned; a task's is raised."""
+
+    async def command_to_repeat(self, plan: Plan, trial: Trial, policy: Policy) -> str:
+        """A shell line that shows a failure again."""

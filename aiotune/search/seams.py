@@ -1,0 +1,62 @@
+"""What a strategy needs of a space, and what the engine needs of a strategy."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import TYPE_CHECKING, Any, Protocol
+
+from aiotune.jsonvalue import Config
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Point = Hashable
+"""A space's own compact form of a config. Strategies only compare and store points."""
+
+
+@dataclass(frozen=True)
+class Features:
+    """What the cost model sees. A point may own several rows, whose scores are summed."""
+
+    rows: "NDArray[np.float32]"
+    owners: "NDArray[np.intp] | None" = None
+    """For each row, which point it describes. None means one row per point."""
+
+
+class SearchSpace(Protocol):
+    """A space as the search sees it: batched, and with valid points only.
+
+    Nothing here assumes knobs, so a space of generated schedules fits as well.
+    """
+
+    def sample(self, n: int, rng: Random) -> Sequence[Point]:
+        """Up to `n` random points, which may repeat."""
+
+    def mutate(self, parents: Sequence[Any], rng: Random) -> Sequence[Point]:
+        """Points a small step from any of `parents`."""
+
+    def features(self, points: Sequence[Any]) -> Features: ...
+
+    def walk(self) -> Iterator[Point]:
+        """Every point once, lazily. A space that cannot be walked yields nothing."""
+
+    def to_config(self, point: Any) -> Config: ...
+
+    def to_point(self, config: Config) -> Point | None:
+        """None if the config is not of this space."""
+
+
+Outcome = tuple[Point, float | None]
+"""A point and its loss, where less is better and None is a failure."""
+
+
+class Strategy(Protocol):
+    def ask(self, n: int) -> list[Point]:
+        """Up to `n` points never asked for or told. Fewer only when the space has no more."""
+
+    def tell(self, outcomes: Sequence[Outcome]) -> None:
+        """Take results in any order, also for points that this strategy did not propose."""
+
+    def exclude(self, points: Sequence[Point]) -> None:
+        """Never propose these: someone is measuring them."""

@@ -1,0 +1,81 @@
+"""A condition on some knobs, given as an expression or as a function."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from aiotune.errors import InputError, did_you_mean
+from aiotune.jsonvalue import show
+from aiotune.space.expression import Expression
+
+
+class Constraint:
+    """Knows which knobs it reads, so that it can be tested as soon as those have values."""
+
+    def __init__(self, given: str | Callable[..., Any], knobs: Collection[str]) -> None:
+        self._test: Callable[[Mapping[str, Any]], Any]
+        if isinstance(given, str):
+            self._test = expression = Expression(given)
+            self.names, self.label = expression.names, repr(expression.text)
+        elif callable(given):
+            self._test = call = _Call(given, knobs)
+            self.names, self.label = call.names, call.label
+        else:
+            raise InputError(
+                f"A constraint is a string, such as 'a <= b', or a function, not {given!r}."
+            )
+        for name in self.names:
+            if name not in knobs:
+                raise InputError(
+                    f"Constraint {self.label} uses {name!r}, which is not a knob."
+                    f"{did_you_mean(name, knobs)} The knobs are {', '.join(knobs)}."
+                )
+
+    def holds(self, config: Mapping[str, Any]) -> bool:
+        """Whether `config`, which need only have this constraint's knobs, passes."""
+        try:
+            verdict = self._test(config)
+            if verdict is None and isinstance(self._test, _Call):
+                raise TypeError("it returned None, not True or False")
+            return bool(verdict)
+        except ZeroDivisionError:
+            return False  # `n % tile == 0` is not true of a tile of 0.
+        except Exception as error:
+            values = show({name: config[name] for name in self.names})
+            where = f" at {values}" if values else ""
+            raise InputError(
+                f"Constraint {self.label} failed{where}: {type(error).__name__}: {error}"
+            ) from error
+
+
+class _Call:
+    """Passes a function the knobs that its parameters name."""
+
+    def __init__(self, function: Callable[..., Any], knobs: Collection[str]) -> None:
+        self.function = function
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except (TypeError, ValueError):
+            raise InputError(f"Constraint {function!r} does not name its parameters.") from None
+        named = [
+            parameter
+            for parameter in parameters
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            and (parameter.name in knobs or parameter.default is parameter.empty)
+        ]
+        self._positional = [item.name for item in named if item.kind is item.POSITIONAL_ONLY]
+        self._keywords = [item.name for item in named if item.kind is not item.POSITIONAL_ONLY]
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            self._keywords += [name for name in knobs if name not in self._keywords]
+            self._keywords = [name for name in self._keywords if name not in self._positional]
+        self.names = self._positional + self._keywords
+        title = getattr(function, "__name__", type(function).__name__).strip("<>")
+        self.label = f"{title}({', '.join(self.names)})"
+        if code := getattr(function, "__code__", None):
+            self.label += f" on line {code.co_firstlineno}"
+
+    def __call__(self, config: Mapping[str, Any]) -> Any:
+        return self.function(
+            *[config[name] for name in self._positional],
+            **{name: config[name] for name in self._keywords},
+        )

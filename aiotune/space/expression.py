@@ -1,0 +1,227 @@
+"""Python-like expressions over knobs, turned into closures without `eval`.
+
+There are no attributes, loops or definitions, and each operator bounds the size of its result, so
+an expression from a stranger's file can neither reach the interpreter nor run for long.
+"""
+
+import ast
+import math
+import operator
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from aiotune.errors import InputError, did_you_mean
+
+MAX_LENGTH = 10_000
+MAX_DEPTH = 100
+MAX_BITS = 4096
+
+Evaluator = Callable[[Mapping[str, Any]], Any]
+
+
+class _Refused(Exception):
+    pass
+
+
+def _within(bits: int) -> None:
+    if bits > MAX_BITS:
+        raise ValueError(f"the result would have more than {MAX_BITS} bits")
+
+
+def _multiply(left: Any, right: Any) -> Any:
+    if isinstance(left, int) and isinstance(right, int):
+        _within(left.bit_length() + right.bit_length())
+    elif isinstance(left, str | list) or isinstance(right, str | list):
+        raise TypeError("only numbers can be multiplied")
+    return left * right
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(base, int) and isinstance(exponent, int):
+        _within((abs(base).bit_length() - 1) * exponent if base else 0)
+    return base**exponent
+
+
+def _shift(value: int, by: int) -> int:
+    _within(int.bit_length(value) + by)
+    return value << by
+
+
+def _modulo(left: Any, right: Any) -> Any:
+    if isinstance(left, str):
+        raise TypeError("strings cannot be formatted")
+    return left % right
+
+
+def _product(values: Any) -> Any:
+    product = 1
+    for value in values:
+        product = _multiply(product, value)
+    return product
+
+
+_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: _multiply,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: _modulo,
+    ast.Pow: _power,
+    ast.LShift: _shift,
+    ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+    ast.Not: operator.not_,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+    ast.In: lambda item, items: item in items,
+    ast.NotIn: lambda item, items: item not in items,
+}
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "abs": abs,
+    "all": all,
+    "any": any,
+    "ceil": math.ceil,
+    "float": float,
+    "floor": math.floor,
+    "gcd": math.gcd,
+    "int": int,
+    "len": len,
+    "log2": math.log2,
+    "max": max,
+    "min": min,
+    "prod": _product,
+    "round": lambda value: round(value),
+    "sqrt": math.sqrt,
+    "sum": sum,
+}
+
+
+class Expression:
+    """Parsed text, called with a config.
+
+    >>> Expression("1 < a * b <= 6")({"a": 2, "b": 3})
+    True
+    """
+
+    def __init__(self, text: str) -> None:
+        self.text = text.strip()
+        self.names: list[str] = []
+        if len(text) > MAX_LENGTH:
+            raise InputError(f"An expression is longer than {MAX_LENGTH:,} characters.")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                # In brackets, an expression may run over several lines.
+                tree = ast.parse(f"({self.text}\n)" if self.text else "", mode="eval")
+            if isinstance(tree.body, ast.Tuple):
+                raise _Refused("it holds several expressions. Join them with `and`.")
+            self.evaluate = self._translate(tree.body, 0)
+        except (SyntaxError, ValueError) as error:
+            raise InputError(f"Cannot read {self.text!r}: {self._explain(error)}") from None
+        except (RecursionError, MemoryError):
+            raise InputError(f"{self.text[:40]!r}... is nested too deeply.") from None
+        except _Refused as error:
+            raise InputError(f"Cannot use {self.text!r}: {error}") from None
+
+    def __call__(self, config: Mapping[str, Any]) -> Any:
+        return self.evaluate(config)
+
+    def __reduce__(self) -> tuple[type["Expression"], tuple[str]]:
+        return Expression, (self.text,)
+
+    def _explain(self, error: Exception) -> str:
+        if any(sign in self.text for sign in ("&&", "||")):
+            return "expressions are written as in Python, with `and`, `or` and `not`."
+        return f"{getattr(error, 'msg', error)}."
+
+    def _translate(self, node: ast.expr, depth: int) -> Evaluator:
+        if depth > MAX_DEPTH:
+            raise _Refused(f"it is nested more than {MAX_DEPTH} deep.")
+
+        def inner(child: ast.expr) -> Evaluator:
+            return self._translate(child, depth + 1)
+
+        match node:
+            case ast.Constant(value=int() | float() | str() | None):
+                constant = node.value
+                return lambda config: constant
+            case ast.Name(id=name):
+                if name not in self.names:
+                    self.names.append(name)
+                return operator.itemgetter(name)
+            case ast.List(elts=items) | ast.Tuple(elts=items) | ast.Set(elts=items):
+                # All are lists, as the values of knobs are, so that `tile == (4, 8)` can be true.
+                parts = [inner(item) for item in items]
+                return lambda config: [part(config) for part in parts]
+            case ast.UnaryOp():
+                unary, operand = _OPERATORS[type(node.op)], inner(node.operand)
+                return lambda config: unary(operand(config))
+            case ast.BinOp() if type(node.op) in _OPERATORS:
+                return _binary(_OPERATORS[type(node.op)], inner(node.left), inner(node.right))
+            case ast.Subscript():
+                return _binary(operator.getitem, inner(node.value), inner(node.slice))
+            case ast.Slice():
+                ends = (node.lower, node.upper, node.step)
+                bounds = [inner(end or ast.Constant(None)) for end in ends]
+                return lambda config: slice(*[bound(config) for bound in bounds])
+            case ast.BoolOp():
+                return _boolean(isinstance(node.op, ast.Or), [inner(part) for part in node.values])
+            case ast.Compare():
+                tests = [_OPERATORS[type(sign)] for sign in node.ops]
+                return _chain(tests, [inner(side) for side in (node.left, *node.comparators)])
+            case ast.IfExp():
+                test, yes, no = inner(node.test), inner(node.body), inner(node.orelse)
+                return lambda config: yes(config) if test(config) else no(config)
+            case ast.Call(func=ast.Name(id=name), keywords=[]):
+                if name not in _FUNCTIONS:
+                    raise _Refused(
+                        f"there is no function {name!r}.{did_you_mean(name, _FUNCTIONS)} "
+                        f"The functions are {', '.join(_FUNCTIONS)}."
+                    )
+                function, arguments = _FUNCTIONS[name], [inner(item) for item in node.args]
+                return lambda config: function(*[argument(config) for argument in arguments])
+        raise _Refused(f"`{ast.unparse(node)}` is not allowed. For this, give a function instead.")
+
+
+def _binary(function: Callable[..., Any], left: Evaluator, right: Evaluator) -> Evaluator:
+    return lambda config: function(left(config), right(config))
+
+
+def _boolean(decisive: bool, parts: list[Evaluator]) -> Evaluator:
+    def evaluate(config: Mapping[str, Any]) -> Any:
+        for part in parts:
+            value = part(config)
+            if bool(value) is decisive:
+                break
+        return value
+
+    return evaluate
+
+
+def _chain(tests: list[Callable[..., Any]], sides: list[Evaluator]) -> Evaluator:
+    if len(tests) == 1:
+        return _binary(tests[0], *sides)
+
+    def evaluate(config: Mapping[str, Any]) -> bool:
+        left = sides[0](config)
+        for test, side in zip(tests, sides[1:], strict=True):
+            right = side(config)
+            if not test(left, right):
+                return False
+            left = right
+        return True
+
+    return evaluate

@@ -1,0 +1,274 @@
+"""The values of one knob, addressed by position so that they need never be listed."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Set
+from itertools import islice
+from typing import Any
+
+from aiotune.errors import InputError, require_count
+from aiotune.jsonvalue import canonical, to_json
+
+MAX_LISTED_VALUES = 1_000_000
+MAX_FACTORED = 10**12
+MAX_PARTS = 256
+
+
+class Knob(ABC):
+    """A sequence of distinct JSON values, which may be too long for `len`."""
+
+    size: int
+
+    @abstractmethod
+    def value(self, position: int) -> Any:
+        """The value at a position below `size`. The caller may change it."""
+
+    @abstractmethod
+    def position(self, value: Any) -> int | None:
+        """Where a value is, or None if it is not one of the knob's."""
+
+    def near(self, position: int) -> list[int]:
+        """The positions of a few values most like this one."""
+        steps = [sign << power for power in range(0, self.size.bit_length(), 2) for sign in (1, -1)]
+        return [position + step for step in steps if 0 <= position + step < self.size]
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, position: int) -> Any:
+        return self.value(range(self.size)[position])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.value, range(self.size))
+
+    def __contains__(self, value: object) -> bool:
+        return self.position(list(value) if isinstance(value, tuple) else value) is not None
+
+
+class Listed(Knob):
+    def __init__(self, values: Iterable[Any]) -> None:
+        distinct = {canonical(value): value for value in values}
+        self._values = list(distinct.values())
+        self._positions = {key: position for position, key in enumerate(distinct)}
+        self._nested = any(isinstance(value, list | dict) for value in self._values)
+        self.size = len(self._values)
+
+    def value(self, position: int) -> Any:
+        value = self._values[position]
+        return copy.deepcopy(value) if self._nested else value
+
+    def position(self, value: Any) -> int | None:
+        return self._positions.get(str(value) if type(value) is int else canonical(value))
+
+    def __repr__(self) -> str:
+        return repr(self._values)
+
+
+class Stepped(Knob):
+    def __init__(self, values: range) -> None:
+        self._range = values
+        self.size = (values[-1] - values.start) // values.step + 1 if values else 0
+
+    def value(self, position: int) -> int:
+        return self._range[position]
+
+    def position(self, value: Any) -> int | None:
+        return self._range.index(value) if type(value) is int and value in self._range else None
+
+    def __repr__(self) -> str:
+        return repr(self._range)
+
+
+class Split(Knob):
+    """A position is one digit per prime: which way its power is shared among the parts."""
+
+    def __init__(self, n: int, parts: int) -> None:
+        self._n, self._parts = n, parts
+        self._primes = _factorise(n)
+        self.size = math.prod(_ways(power, parts) for power in self._primes.values())
+
+    def value(self, position: int) -> list[int]:
+        factors = [1] * self._parts
+        for prime, left in self._primes.items():
+            position, digit = divmod(position, _ways(left, self._parts))
+            for part in range(self._parts - 1):
+                while digit >= (skipped := _ways(left, self._parts - part - 1)):
+                    digit -= skipped
+                    left -= 1
+                    factors[part] *= prime
+            factors[-1] *= prime**left
+        return factors
+
+    def position(self, value: Any) -> int | None:
+        if not isinstance(value, list) or len(value) != self._parts:
+            return None
+        if any(type(factor) is not int or factor < 1 for factor in value):
+            return None
+        if math.prod(value) != self._n:
+            return None
+        position = 0
+        for prime, power in reversed(self._primes.items()):
+            position *= _ways(power, self._parts)
+            for part, factor in enumerate(value[:-1]):
+                while factor % prime == 0:
+                    position += _ways(power, self._parts - part - 1)
+                    power -= 1
+                    factor //= prime
+        return position
+
+    def near(self, position: int) -> list[int]:
+        """Move one prime from one part to another."""
+        factors = self.value(position)
+        moves = []
+        for prime in self._primes:
+            for giver in (part for part, factor in enumerate(factors) if factor % prime == 0):
+                for taker in (part for part in range(self._parts) if part != giver):
+                    moved = factors.copy()
+                    moved[giver] //= prime
+                    moved[taker] *= prime
+                    moves.append(self.position(moved))
+        return [move for move in moves if move is not None]
+
+    def __repr__(self) -> str:
+        return f"split({self._n}, {self._parts})"
+
+
+class Permutation(Knob):
+    """Orders in lexicographic sequence; a position is the order's Lehmer code."""
+
+    def __init__(self, items: Listed) -> None:
+        self.items = items
+        self.size = math.factorial(items.size)
+
+    def value(self, position: int) -> list[Any]:
+        left = list(self.items)
+        order = []
+        while left:
+            choice, position = divmod(position, math.factorial(len(left) - 1))
+            order.append(left.pop(choice))
+        return order
+
+    def position(self, value: Any) -> int | None:
+        if not isinstance(value, list) or len(value) != self.items.size:
+            return None
+        left: list[int | None] = list(range(self.items.size))
+        position = 0
+        for item in map(self.items.position, value):
+            if item not in left:
+                return None
+            position = position * len(left) + left.index(item)
+            left.remove(item)
+        return position
+
+    def near(self, position: int) -> list[int]:
+        """Swap two items that stand side by side."""
+        order = self.value(position)
+        swaps = (
+            self.position([*order[:at], order[at + 1], order[at], *order[at + 2 :]])
+            for at in range(len(order) - 1)
+        )
+        return [swap for swap in swaps if swap is not None]
+
+    def __repr__(self) -> str:
+        return f"permutation({self.items!r})"
+
+
+def pow2(lo: int, hi: int) -> list[int]:
+    """The powers of two from `lo` to `hi`, both included.
+
+    >>> pow2(8, 64)
+    [8, 16, 32, 64]
+    """
+    require_count("pow2's lo", lo, 0)
+    require_count("pow2's hi", hi, 1)
+    powers = [1 << power for power in range(int(hi).bit_length()) if 1 << power >= lo]
+    if not powers:
+        raise InputError(f"pow2({lo}, {hi}) is empty: no power of two lies between them.")
+    return powers
+
+
+def divisors(n: int) -> list[int]:
+    """The numbers that divide `n`, in rising order.
+
+    >>> divisors(12)
+    [1, 2, 3, 4, 6, 12]
+    """
+    require_count("divisors' n", n, 1)
+    found = [1]
+    for prime, power in _factorise(int(n)).items():
+        found = [divisor * prime**times for divisor in found for times in range(power + 1)]
+    return sorted(found)
+
+
+def split(n: int, parts: int) -> Knob:
+    """Every way to write `n` as an ordered product of `parts` factors, such as a loop's tiles.
+
+    >>> list(split(4, 2))
+    [[1, 4], [2, 2], [4, 1]]
+    """
+    require_count("split's n", n, 1)
+    require_count("split's parts", parts, 1)
+    if parts > MAX_PARTS:
+        raise InputError(f"split makes at most {MAX_PARTS} parts, not {parts}.")
+    return Split(int(n), int(parts))
+
+
+def permutation(items: Iterable[Any]) -> Knob:
+    """Every order of `items`, such as the order of loops.
+
+    >>> list(permutation("ij"))
+    [['i', 'j'], ['j', 'i']]
+    """
+    given = to_json(list(islice(items, MAX_PARTS + 1)), "permutation")
+    if len(given) > MAX_PARTS:
+        raise InputError(f"permutation orders at most {MAX_PARTS} items.")
+    distinct = Listed(given)
+    if not given or distinct.size < len(given):
+        raise InputError(f"permutation needs one or more distinct items, not {given!r}.")
+    return Permutation(distinct)
+
+
+def as_knob(name: str, values: Any) -> Knob:
+    """What the user gave for a knob, checked."""
+    knob: Knob
+    if isinstance(values, Knob):
+        knob = values
+    elif isinstance(values, range):
+        knob = Stepped(values)
+    elif isinstance(values, Set):
+        raise InputError(f"Knob {name!r} is a set, which has no order. Give sorted(...) of it.")
+    elif isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise InputError(
+            f"Knob {name!r} needs a list, tuple or range of values. To fix it, write [{values!r}]."
+        )
+    else:
+        listed = list(islice(values, MAX_LISTED_VALUES + 1))
+        if len(listed) > MAX_LISTED_VALUES:
+            raise InputError(
+                f"Knob {name!r} lists more than {MAX_LISTED_VALUES:,} values. Use a range."
+            )
+        knob = Listed(to_json(listed, f"Knob {name!r}"))
+    if knob.size == 0:
+        raise InputError(f"Knob {name!r} has no values, so the space is empty.")
+    return knob
+
+
+def _ways(power: int, parts: int) -> int:
+    return math.comb(power + parts - 1, power)
+
+
+def _factorise(n: int) -> dict[int, int]:
+    if n > MAX_FACTORED:
+        raise InputError(f"{n} is too large to factorise; the limit is {MAX_FACTORED:,}.")
+    primes: Counter[int] = Counter()
+    prime = 2
+    while prime * prime <= n:
+        while n % prime == 0:
+            primes[prime] += 1
+            n //= prime
+        prime += 1
+    if n > 1:
+        primes[n] += 1
+    return dict(primes)

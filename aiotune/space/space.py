@@ -1,0 +1,101 @@
+"""The configs that a task may take."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from random import Random
+from typing import Any
+
+from aiotune.errors import InputError, did_you_mean
+from aiotune.jsonvalue import Config, to_json
+from aiotune.space.constraint import Constraint
+from aiotune.space.knobs import Knob, as_knob
+from aiotune.space.solver import TooSparse, groups, walk
+
+Condition = str | Callable[..., Any]
+
+MAX_KNOBS = 1000
+MAX_CONSTRAINTS = 1000
+PATIENCE = 10.0
+"""Seconds spent looking for one more valid config before giving up."""
+
+
+class Space:
+    """Named knobs, and constraints on them. The product is never listed.
+
+    >>> space = Space({"a": [1, 2], "b": range(3)}, where=["a <= b"])
+    >>> space.size
+    6
+    >>> list(space)
+    [{'a': 1, 'b': 1}, {'a': 1, 'b': 2}, {'a': 2, 'b': 2}]
+    """
+
+    def __init__(
+        self, knobs: Mapping[str, Iterable[Any]], where: Condition | Iterable[Condition] = ()
+    ) -> None:
+        if not isinstance(knobs, Mapping) or not all(isinstance(name, str) for name in knobs):
+            raise InputError(f"A space is a dict from knob names to their values, not {knobs!r}.")
+        if not knobs:
+            raise InputError("The space is empty: it has no knobs.")
+        conditions = [where] if isinstance(where, str) or not isinstance(where, Iterable) else where
+        conditions = list(conditions)
+        if len(knobs) > MAX_KNOBS or len(conditions) > MAX_CONSTRAINTS:
+            raise InputError(
+                f"A space has at most {MAX_KNOBS} knobs and {MAX_CONSTRAINTS} constraints."
+            )
+        self.knobs: Mapping[str, Knob] = {name: as_knob(name, knobs[name]) for name in knobs}
+        self.constraints = [Constraint(condition, self.knobs) for condition in conditions]
+        for constraint in self.constraints:
+            if not constraint.names and not constraint.holds({}):
+                raise InputError(f"The space is unsatisfiable: {constraint.label} is never true.")
+
+    @property
+    def size(self) -> int:
+        """The size of the product of the knobs, before constraints."""
+        return math.prod(knob.size for knob in self.knobs.values())
+
+    def __contains__(self, config: object) -> bool:
+        return (
+            isinstance(config, Mapping)
+            and config.keys() == self.knobs.keys()
+            and all(config[name] in knob for name, knob in self.knobs.items())
+            and all(constraint.holds(config) for constraint in self.constraints)
+        )
+
+    def __iter__(self) -> Iterator[Config]:
+        """Each valid config once, made as it is asked for."""
+        for positions in walk(groups(self.knobs, self.constraints), PATIENCE):
+            yield {name: knob.value(positions[name]) for name, knob in self.knobs.items()}
+
+    def __repr__(self) -> str:
+        where = ", ".join(constraint.label for constraint in self.constraints)
+        return f"Space({self.knobs!r}, where=[{where}])"
+
+
+def as_space(given: Space | Mapping[str, Iterable[Any]]) -> Space:
+    return given if isinstance(given, Space) else Space(given)
+
+
+def require_satisfiable(space: Space, seconds: float) -> None:
+    """Raise if a short search proves the space empty. A harder one is left to the search worker."""
+    for group in groups(space.knobs, space.constraints):
+        with contextlib.suppress(TooSparse):
+            group.dive(Random(0), seconds)
+
+
+def require_config(space: Space, given: Any, what: str) -> Config:
+    """`given` with its knobs in order. A value may lie outside its knob; a constraint must hold."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"{what} is a dict from knob names to values, not {given!r}.")
+    config = to_json(given, what)
+    for name in config:
+        if name not in space.knobs:
+            raise InputError(
+                f"{what} sets {name!r}, which is not a knob.{did_you_mean(name, space.knobs)}"
+            )
+    if missing := [name for name in space.knobs if name not in config]:
+        raise InputError(f"{what} gives no value for {', '.join(missing)}.")
+    for constraint in space.constraints:
+        if not constraint.holds(config):
+            raise InputError(f"{what} breaks the constraint {constraint.label}.")
+    return {name: config[name] for name in space.knobs}

@@ -1,0 +1,108 @@
+"""A task that builds and times a C or C++ function."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Unpack
+
+from aiotune.errors import InputError
+from aiotune.process.parcel import Parcel
+from aiotune.tasks import toolchain
+from aiotune.tasks.csource import CSource
+from aiotune.tasks.fingerprint import digest
+from aiotune.tasks.kernel import Args, Kernel, KernelOptions
+from aiotune.tasks.task import Plan, SpaceLike
+from aiotune.worker.compiler import CBuilder
+from aiotune.worker.markers import InOut, Out
+
+_FUNCTION = re.compile(r"[^\W\d][\w:]*(<[\w:<>,*\s]*>)?")
+
+
+class CKernel(Kernel):
+    """Builds `source` once per config, with the knobs as `-D` macros, and times `function`.
+
+    Arrays arrive as pointers to aligned row-major copies, and numbers as whatever type the
+    function declares. Without `flags`, it is built with -O3, for this CPU, and with OpenMP if it
+    uses that.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        function: str,
+        space: SpaceLike,
+        *,
+        args: Args = (),
+        reference: Callable[..., Any] | None = None,
+        flags: str | Sequence[str | os.PathLike[str]] | None = None,
+        compiler: str | os.PathLike[str] | Sequence[str] | None = None,
+        language: Literal["c", "c++"] | None = None,
+        **options: Unpack[KernelOptions],
+    ) -> None:
+        if not isinstance(function, str) or not _FUNCTION.fullmatch(function):
+            raise InputError(f"function must be the name of a C or C++ function, not {function!r}.")
+        super().__init__(space, function, args, reference, **options)
+        if language not in (None, "c", "c++"):
+            raise InputError(f"{self.name}: language is 'c' or 'c++', not {language!r}.")
+        for knob in self.space.knobs:
+            if not knob.isidentifier():
+                raise InputError(f"{self.name}: knob {knob!r} cannot be the name of a C macro.")
+        if not callable(args):
+            self._check_arguments(args)
+        self._source = CSource(source)
+        self._function = function
+        self._flags = None if flags is None else _words(flags, f"{self.name}: flags")
+        self._compiler = None if compiler is None else _words(compiler, f"{self.name}: compiler")
+        self._language = language
+
+    def plan(self) -> Plan:
+        from aiotune.worker.library import LibraryBench
+
+        text = self._source.read()
+        cplusplus = self._language == "c++"
+        if self._language is None:
+            named = any("++" in os.path.basename(word) for word in self._compiler or ())
+            asked = any(re.match(r"-std=\w+\+\+", flag) for flag in self._flags or ())
+            cplusplus = named or asked or self._source.is_cplusplus(text)
+        compiler = toolchain.find(self._compiler, cplusplus=cplusplus)
+        included = self._source.dependencies(text, self._flags or ())
+        openmp = any(map(toolchain.USES_OPENMP.search, [text, *included]))
+        flags = compiler.default_flags(openmp=openmp) if self._flags is None else self._flags
+        notes = []
+        if openmp and not any("openmp" in flag for flag in flags):
+            why = "this compiler lacks it" if self._flags is None else "flags= has no -fopenmp"
+            notes.append(f"the source uses OpenMP, but {why}, so it runs on one thread.")
+        builder = CBuilder(
+            compiler.command, flags, self._function, text, self._source.path, cplusplus
+        )
+        fingerprint = {
+            "source": digest((text, included, self._function, cplusplus)),
+            "flags": digest(flags),
+            "toolchain": digest(compiler.identity),
+        }
+        return Plan(
+            self.name,
+            fingerprint | self._fingerprint(),
+            bench=Parcel.of(LibraryBench(self._checking()), "The task"),
+            builder=Parcel.of(builder, "The task"),
+            baseline=self._baseline,
+            notes=tuple(notes),
+        )
+
+    def _check_arguments(self, args: Sequence[Any]) -> None:
+        from aiotune.worker.library import kind_of
+
+        for at, value in enumerate(args):
+            if not isinstance(value, Out | InOut):
+                kind_of(value, at)
+
+
+def _words(given: Any, what: str) -> list[str]:
+    """A list of words, or one string as a shell would split it."""
+    try:
+        if isinstance(given, os.PathLike) or (isinstance(given, str) and os.path.isfile(given)):
+            return [os.fspath(given)]
+        return shlex.split(given) if isinstance(given, str) else [*map(os.fspath, given)]
+    except (TypeError, ValueError):
+        raise InputError(f"{what} must be a list of strings, not {given!r}.") from None

@@ -1,0 +1,91 @@
+"""A C or C++ source, given as text or as a file, and the files that it draws in."""
+
+import codecs
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from aiotune.errors import InputError, did_you_mean
+
+MAX_SOURCE_BYTES = 64 << 20
+
+_CPLUSPLUS_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".C", ".hpp")
+_FILE_NAME = re.compile(r"[^\n{};#]+\.(c|h|cpp|cc|cxx|c\+\+|hpp)", re.IGNORECASE)
+_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\r\n]+)', re.MULTILINE)
+_COMMENT = re.compile(rb"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_CPLUSPLUS = re.compile(
+    rb"\btemplate\s*<|\bnamespace\s+\w+\s*[{;]|\w::\w|#\s*include\s*<\w+>|_cast\s*<|\bconstexpr\b"
+)
+_FOLDER_FLAG = re.compile(r"(?:-I|-iquote|-isystem)(.*)")
+
+
+class CSource:
+    def __init__(self, given: str | os.PathLike[str]) -> None:
+        self.path: Path | None = None
+        self._text = b""
+        if isinstance(given, os.PathLike) or (
+            isinstance(given, str) and len(given) < 4096 and _FILE_NAME.fullmatch(given)
+        ):
+            self.path = Path(os.path.abspath(os.path.expanduser(given)))
+        elif isinstance(given, str):
+            self._text = given.encode()
+        else:
+            raise InputError(f"source must be a Path or C text, not {type(given).__name__}.")
+        self.read()
+
+    def read(self) -> bytes:
+        """The source as it is now, in a form that a compiler takes."""
+        text = self._text if self.path is None else _read(self.path)
+        if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            text = text.decode("utf-16", errors="replace").encode()
+        text = text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+        if not text.strip():
+            raise InputError(f"{self.path or 'The source'} is empty.")
+        return text
+
+    def is_cplusplus(self, text: bytes) -> bool:
+        if self.path is not None and self.path.suffix in (".c", *_CPLUSPLUS_SUFFIXES):
+            return self.path.suffix != ".c"
+        code = _COMMENT.sub(b"", text)
+        unguarded = b'extern "C"' in code and b"__cplusplus" not in code
+        return unguarded or bool(_CPLUSPLUS.search(code))
+
+    def dependencies(self, text: bytes, flags: Sequence[str]) -> list[bytes]:
+        """The contents of the user's headers, and of the files that `flags` name.
+
+        Every `#include` counts, whatever condition it stands under, since knobs decide those.
+        """
+        folders = list(_include_folders(flags))
+        found = {Path(flag).resolve(): _read(Path(flag)) for flag in flags if os.path.isfile(flag)}
+        waiting = [(self.path.parent if self.path else Path(), text)]
+        waiting += [(path.parent, content) for path, content in found.items()]
+        while waiting:
+            home, content = waiting.pop()
+            for name in map(os.fsdecode, _INCLUDE.findall(content)):
+                places = (folder / name for folder in (home, *folders))
+                path = next(filter(os.path.isfile, places), None)
+                if path is not None and (path := path.resolve()) not in found:
+                    found[path] = _read(path)
+                    waiting.append((path.parent, found[path]))
+        return list(found.values())
+
+
+def _include_folders(flags: Sequence[str]) -> Iterator[Path]:
+    for flag, following in zip(flags, [*flags[1:], ""], strict=False):
+        if match := _FOLDER_FLAG.fullmatch(flag):
+            yield Path(match[1] or following)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_SOURCE_BYTES + 1)
+    except FileNotFoundError:
+        beside = os.listdir(path.parent) if path.parent.is_dir() else []
+        raise InputError(f"{path} does not exist.{did_you_mean(path.name, beside)}") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) > MAX_SOURCE_BYTES:
+        raise InputError(f"{path} is larger than {MAX_SOURCE_BYTES >> 20} MB.")
+    return content

@@ -1,0 +1,153 @@
+"""Digests of code and data that are the same in every process.
+
+Pickle bytes are not: they change with object identity, hash seeds and file paths. So values are
+walked. The user's own functions count by their bytecode and all that they refer to; installed
+libraries count by name and version.
+"""
+
+import functools
+import hashlib
+import os
+import platform
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from aiotune.process.references import closure_of, codes_in, globals_of
+
+_ATOMS = (type(None), bool, int, float, complex, str, range, slice, type(...))
+_CLASS_NOISE = {"__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "_abc_impl"}
+
+
+def digest(value: object) -> str:
+    state = hashlib.sha256()
+    # Holds each value as well, so that its id is not given to another meanwhile.
+    seen: dict[int, tuple[int, object]] = {}
+    stack = [iter([value])]
+    while stack:
+        for item in stack[-1]:
+            if type(item) in _ATOMS:
+                state.update(_spell(item))
+            elif isinstance(item, bytes | bytearray | memoryview):
+                state.update(b"bytes %d;" % len(item))
+                state.update(item)
+            elif id(item) in seen:
+                state.update(b"again %d;" % seen[id(item)][0])
+            else:
+                # Whether two equal tuples are one object is an accident of how code was loaded.
+                if not isinstance(item, tuple | frozenset | types.CodeType):
+                    seen[id(item)] = len(seen), item
+                state.update(b"(")
+                stack.append(iter(_parts(item)))
+                break
+        else:
+            state.update(b")")
+            stack.pop()
+    return state.hexdigest()[:16]
+
+
+def python_version() -> str:
+    return f"{platform.python_implementation()} {sys.version_info[0]}.{sys.version_info[1]}"
+
+
+def _spell(atom: object) -> bytes:
+    return f"{hex(atom) if type(atom) is int else repr(atom)};".encode(errors="backslashreplace")
+
+
+def _parts(value: Any) -> Iterable[object]:
+    """What decides how a value behaves."""
+    if type(value) in (tuple, list):
+        return iter(value)
+    if type(value) in (set, frozenset):
+        return sorted(map(digest, value))
+    if type(value) is dict or isinstance(value, types.MappingProxyType):
+        return value.items()
+    if isinstance(value, types.ModuleType):
+        return value.__name__, _version(value.__name__)
+    if isinstance(value, types.CodeType):
+        code = value.co_code, value.co_exceptiontable, value.co_consts
+        return *code, value.co_names, value.co_varnames
+    if isinstance(value, types.FunctionType):
+        return _function_parts(value)
+    if isinstance(value, type):
+        if _is_library(value.__module__):
+            return value.__module__, value.__qualname__, _version(value.__module__)
+        members = sorted(item for item in vars(value).items() if item[0] not in _CLASS_NOISE)
+        return value.__name__, value.__bases__, members
+    return _object_parts(value)
+
+
+def _function_parts(function: types.FunctionType) -> Iterator[object]:
+    cells = list(closure_of(function).values())
+    if _is_library(function.__globals__.get("__name__")):
+        module = function.__globals__["__name__"]
+        # A decorator's wrapper is a library's function that holds the user's.
+        yield module, function.__qualname__, _version(module), [*filter(callable, cells)]
+        return
+    # Dunder globals, such as `__file__`, say where code lives and not what it does.
+    used = {name: one for name, one in globals_of(function).items() if not name.startswith("__")}
+    yield function.__code__, function.__defaults__, function.__kwdefaults__, cells, used
+    modules = [value for value in (*cells, *used.values()) if _is_users_module(value)]
+    names = sorted({name for code in codes_in(function.__code__) for name in code.co_names})
+    for module in modules:  # Grows as submodules are met, for `package.module.function`.
+        members = [(name, vars(module)[name]) for name in names if name in vars(module)]
+        modules += [one for _, one in members if _is_users_module(one) and one not in modules]
+        yield members
+
+
+def _object_parts(value: Any) -> Iterable[object]:
+    kind = type(value)
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and isinstance(value, numpy.ndarray | numpy.generic):
+        if value.dtype.hasobject:
+            return value.shape, value.tolist()
+        content = numpy.ascontiguousarray(value).reshape(-1).view(numpy.uint8)
+        return str(value.dtype), value.shape, value.flags.f_contiguous, memoryview(content)
+    if isinstance(value, types.MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, property):
+        return value.fget, value.fset
+    if callable(value) and hasattr(kind, "__get__") and hasattr(value, "__wrapped__"):
+        # Numba's and `functools.cache`'s wrappers also hold caches, which change nothing.
+        options = getattr(value, "targetoptions", {})
+        return kind, value.__wrapped__, sorted(options.items())
+    if isinstance(value, classmethod):
+        return (value.__func__,)
+    if kind.__module__.startswith("torch") and hasattr(value, "detach"):
+        # A tensor's pickle holds the address of its storage.
+        return kind, str(value.dtype), value.detach().cpu().double().numpy()
+    try:
+        recipe = value.__reduce_ex__(4)
+    except Exception:
+        return (kind,)
+    if isinstance(recipe, str):
+        return kind, recipe
+    return kind, *recipe[:3], *(list(items or ()) for items in recipe[3:5])
+
+
+def _is_users_module(value: object) -> bool:
+    return isinstance(value, types.ModuleType) and not _is_library(value.__name__)
+
+
+def _is_library(module: str | None) -> bool:
+    top = str(module).partition(".")[0]
+    file = getattr(sys.modules.get(top), "__file__", None)
+    if top == "aiotune" or (file is None and top in sys.stdlib_module_names):
+        return True
+    return file is not None and _is_installed(file)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_installed(file: str) -> bool:
+    roots = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
+    return os.path.realpath(file).startswith(tuple(os.path.realpath(r) + os.sep for r in roots))
+
+
+def _version(module: str) -> str:
+    top = module.partition(".")[0]
+    if top == "aiotune":
+        return ""  # Upgrading the tuner does not change what was measured.
+    return str(getattr(sys.modules.get(top), "__version__", ""))

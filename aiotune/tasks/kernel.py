@@ -1,0 +1,75 @@
+"""What timed tasks with arguments share: how their outputs are checked."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Unpack
+
+from aiotune.errors import InputError, require_amount
+from aiotune.jsonvalue import Config
+from aiotune.tasks.callables import require_parameters
+from aiotune.tasks.fingerprint import digest
+from aiotune.tasks.task import SpaceLike, Task, TaskOptions
+from aiotune.worker.markers import Out
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
+
+    from aiotune.worker.kernel import Checking
+
+Args = Sequence[Any] | Callable[["Generator"], Sequence[Any]]
+
+
+class KernelOptions(TaskOptions, total=False):
+    rtol: float | None
+    atol: float | None
+
+
+class Kernel(Task):
+    def __init__(
+        self,
+        space: SpaceLike,
+        own_name: str,
+        args: Args,
+        reference: Callable[..., Any] | None,
+        **options: Unpack[KernelOptions],
+    ) -> None:
+        self._rtol, self._atol = options.pop("rtol", None), options.pop("atol", None)
+        super().__init__(space, own_name, **options)  # type: ignore[misc]
+        for word, tolerance in (("rtol", self._rtol), ("atol", self._atol)):
+            if tolerance is not None:
+                require_amount(f"{self.name}: {word}", tolerance, zero=True)
+        inputs = None
+        if callable(args):
+            require_parameters(args, f"{self.name}: args, a function of a NumPy generator,", 1)
+        elif isinstance(args, tuple | list):
+            args = tuple(args)
+            inputs = sum(not isinstance(one, Out) for one in args)
+        else:
+            raise InputError(
+                f"{self.name}: args must be a tuple, or a function that makes one, not "
+                f"{type(args).__name__}. For one argument, write args=(x,)."
+            )
+        if reference is not None:
+            if not callable(reference):
+                raise InputError(
+                    f"{self.name}: reference must be a function that returns the expected result, "
+                    f"not {type(reference).__name__}."
+                )
+            require_parameters(reference, f"{self.name}: reference, given all but out(),", inputs)
+        self._args = args
+        self._reference = reference
+
+    @property
+    def _baseline(self) -> Config | None:
+        return self.default if self._reference is None else None
+
+    def _checking(self) -> "Checking":
+        from aiotune.worker.check import Tolerance
+        from aiotune.worker.kernel import Checking
+
+        return Checking(self._args, self._reference, Tolerance(self._rtol, self._atol))
+
+    def _fingerprint(self) -> dict[str, str]:
+        return {
+            "arguments": digest(self._args),
+            "check": digest((self._reference, self._baseline, self._rtol, self._atol)),
+        }

@@ -1,0 +1,55 @@
+"""A task whose cost is the number that a function returns."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Unpack
+
+from aiotune.process.parcel import Parcel
+from aiotune.tasks.callables import name_of, require_parameters
+from aiotune.tasks.fingerprint import digest, python_version
+from aiotune.tasks.task import Plan, SpaceLike, Task, TaskOptions
+from aiotune.worker.objective import ObjectiveBench
+
+
+class Objective(Task):
+    """Minimises, or maximises, what `fn(**config)` returns. `fn` may be `async`.
+
+    It is called once per config, several at a time. With `noisy=True` it is sampled like a timing
+    instead: alone, and the more often the closer it is to the best.
+    """
+
+    timed = False
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        space: SpaceLike,
+        *,
+        maximize: bool = False,
+        noisy: bool = False,
+        **options: Unpack[TaskOptions],
+    ) -> None:
+        super().__init__(space, name_of(fn), **options)
+        require_parameters(fn, self.name, 0, self.space.knobs)
+        self.maximize = bool(maximize)
+        self._function = fn
+        self._noisy = bool(noisy)
+
+    def plan(self) -> Plan:
+        function = self._function
+        if inspect.iscoroutinefunction(function):
+            function = functools.partial(_run_to_end, function)
+        bench = Parcel.of(ObjectiveBench(function, self.maximize, self._noisy), "The objective")
+        fingerprint = {
+            "source": digest(self._function),
+            "options": digest((self.maximize, self._noisy)),
+            "toolchain": python_version(),
+        }
+        return Plan(self.name, fingerprint, bench, alone=self._noisy)
+
+
+def _run_to_end(function: Callable[..., Any], /, **config: Any) -> Any:
+    import asyncio
+
+    return asyncio.run(function(**config))

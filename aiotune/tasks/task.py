@@ -1,0 +1,94 @@
+"""What every task has, and what it hands to a runner."""
+
+import functools
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict, Unpack
+
+from aiotune.errors import InputError, did_you_mean, require_amount
+from aiotune.jsonvalue import Config, to_json
+from aiotune.process.parcel import Parcel
+from aiotune.search.knob_space import KnobSpace
+from aiotune.search.seams import SearchSpace
+from aiotune.space.space import Space, as_space, require_config, require_satisfiable
+
+SpaceLike = Space | Mapping[str, Iterable[Any]]
+
+_SATISFIABILITY_SECONDS = 1.0
+
+
+class TaskOptions(TypedDict, total=False):
+    name: str | None
+    workload: Mapping[str, Any] | None
+    weight: float
+    default: Mapping[str, Any] | None
+    flops: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A task fixed at the start of a run, in the parts that go to each kind of worker."""
+
+    name: str
+    fingerprint: Mapping[str, str]
+    """Digests of all that a result depends on. A record is reused only if every one matches."""
+    bench: Parcel
+    builder: Parcel | None = None
+    baseline: Config | None = None
+    """The config whose outputs are taken as right, if there is no reference."""
+    alone: bool = True
+    """Whether a measurement needs the CPU to itself."""
+    notes: tuple[str, ...] = ()
+    """Things the user should know before tuning starts."""
+
+
+class Task(ABC):
+    """Something to tune. The kinds are `CKernel`, `Function` and `Objective`."""
+
+    maximize = False
+    timed = True
+    """Whether a cost is seconds per call."""
+
+    def __init__(self, space: SpaceLike, own_name: str, **options: Unpack[TaskOptions]) -> None:
+        if unknown := options.keys() - TaskOptions.__annotations__:
+            word = min(unknown)
+            known = [*TaskOptions.__annotations__, *inspect.signature(type(self)).parameters]
+            raise TypeError(
+                f"{type(self).__name__} has no argument {word!r}.{did_you_mean(word, known)}"
+            )
+        name, workload = options.get("name"), options.get("workload")
+        self.name = own_name if name is None else name
+        if not isinstance(self.name, str) or not self.name.strip():
+            raise InputError(f"name must be a string that is not empty, not {name!r}.")
+        self.space = as_space(space)
+        if not isinstance(workload, Mapping | None):
+            raise InputError(f"{self.name}: workload must be a dict, not {workload!r}.")
+        self.workload: dict[str, Any] = to_json(workload or {}, f"{self.name}: workload")
+        require_amount(f"{self.name}: weight", weight := options.get("weight", 1.0))
+        self.weight = float(weight)
+        if (flops := options.get("flops")) is not None:
+            require_amount(f"{self.name}: flops", flops, zero=True)
+        self.flops = float(flops) if flops else None
+        self.default: Config | None = None
+        if (default := options.get("default")) is not None:
+            self.default = require_config(self.space, default, f"{self.name}: default")
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r}>"
+
+    @abstractmethod
+    def plan(self) -> Plan:
+        """Read files, find tools and pickle. It blocks, so the engine calls it in a thread."""
+
+    def check_space(self) -> None:
+        require_satisfiable(self.space, _SATISFIABILITY_SECONDS)
+
+    def search_space(self) -> Callable[[], SearchSpace]:
+        """Makes the space inside the search worker."""
+        return functools.partial(KnobSpace, self.space)
+
+    def admits(self, config: Config) -> bool:
+        """Whether a recorded config is still one of this task's."""
+        return config in self.space or config == self.default

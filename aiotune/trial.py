@@ -1,0 +1,54 @@
+"""The outcome of one candidate."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+
+from aiotune.jsonvalue import Config
+
+
+class Status(StrEnum):
+    """How a candidate ended. Each member equals its string."""
+
+    OK = "ok"
+    INVALID = "invalid"
+    BUILD_ERROR = "build_error"
+    RUN_ERROR = "run_error"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+    WRONG_ANSWER = "wrong_answer"
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """One config and what became of it. A failure has an `error` and no `cost`."""
+
+    config: Config
+    status: Status
+    cost: float | None = None
+    """Seconds per call, or the number that an `Objective` returned."""
+    error: str | None = None
+    """The first line names the cause; any others give detail."""
+    samples: int = 0
+    """How many measurements stand behind `cost`. Zero if an identical binary supplied it."""
+    checked: bool = False
+    """Whether its outputs were compared with expected ones."""
+
+
+class Failure(Exception):
+    """Carries a failed candidate's status up to the place where it becomes a `Trial`."""
+
+    def __init__(self, status: Status, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+_NUMBER = re.compile(r"(?<![\w.:])(0x[0-9a-f]+|[-+]?\d+(\.\d+)?(e[-+]?\d+)?|nan|-?inf)\b")
+
+
+def cause_of(trial: Trial) -> tuple[Status, str]:
+    """A key shared by failures that have one reason, though their numbers differ."""
+    return trial.status, _NUMBER.sub("#", (trial.error or "").partition("\n")[0])

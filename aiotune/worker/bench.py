@@ -1,0 +1,69 @@
+"""The run worker's object: one task, ready to measure its candidates."""
+
+import os
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from aiotune.errors import InvalidConfig
+from aiotune.jsonvalue import Config
+from aiotune.trial import Failure, Status
+from aiotune.worker.sampling import Allowance
+
+Reply = dict[str, Any]
+
+_MAX_ERROR = 2000
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+
+
+class Bench(ABC):
+    """The host calls `open` once in each worker, then `measure` for each candidate."""
+
+    @property
+    def checks(self) -> bool:
+        """Whether there is an expected result to hold candidates against."""
+        return False
+
+    def open(self) -> Any:
+        """Make what all candidates share. Returns what the task's builder needs to know."""
+        return None
+
+    def calibrate(self, config: Config, artifact: str | None) -> Reply:
+        """Take this config's outputs as the right ones."""
+        return _reply(lambda: self.take_as_reference(config, artifact))
+
+    def measure(self, config: Config, artifact: str | None, allowance: Allowance) -> Reply:
+        return _reply(lambda: self.sample(config, artifact, allowance)) | {"checked": self.checks}
+
+    @abstractmethod
+    def sample(self, config: Config, artifact: str | None, allowance: Allowance) -> list[float]:
+        """Check the candidate and return its samples, or raise."""
+
+    def take_as_reference(self, config: Config, artifact: str | None) -> list[float]:
+        raise TypeError(f"{type(self).__name__} has no outputs to check")
+
+
+class Corrupted(Failure):
+    """The candidate wrote where it should not, so its worker can no longer be trusted."""
+
+
+def describe(error: BaseException) -> str:
+    """The exception on the first line, then the user's part of its traceback."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)]
+    headline = f"{type(error).__name__}: {error}".removesuffix(": ")[: _MAX_ERROR // 2]
+    return f"{headline}\n{''.join(traceback.format_list(theirs[-4:]))}".rstrip()[:_MAX_ERROR]
+
+
+def _reply(work: Callable[[], list[float]]) -> Reply:
+    try:
+        return {"status": Status.OK, "samples": work()}
+    except Failure as failure:
+        corrupted = isinstance(failure, Corrupted)
+        return {"status": failure.status, "error": str(failure), "corrupted": corrupted}
+    except InvalidConfig as refusal:
+        return {"status": Status.INVALID, "error": str(refusal)[:_MAX_ERROR] or "InvalidConfig"}
+    except BaseException as error:  # A candidate's `sys.exit()` is its failure, not our end.
+        return {"status": Status.RUN_ERROR, "error": describe(error)}

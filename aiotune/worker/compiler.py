@@ -1,0 +1,148 @@
+"""The build worker's object: compiles one C or C++ candidate into a shared library."""
+
+import hashlib
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from aiotune.jsonvalue import Config
+from aiotune.trial import Status
+
+_MAX_DIAGNOSTICS = 2000
+_CALL_SITE = "(the call that aiotune adds)"
+_ERROR_LINE = re.compile(r"\berror\b[^:]*:|undefined reference|cannot find", re.IGNORECASE)
+_SCALARS = {"int64": "__INT64_TYPE__", "uint64": "__UINT64_TYPE__", "float64": "double"}
+
+# The call is compiled with the kernel, so the compiler checks the count of arguments, converts
+# scalars, and finds static and C++ functions. The volatile pointer keeps it from being inlined.
+_CALL = """
+#line 1 "{site}"
+#ifdef __cplusplus
+struct aiotune_pointer {{
+    void *aiotune_address;
+    template <class aiotune_type> operator aiotune_type *() const {{
+        return static_cast<aiotune_type *>(aiotune_address);
+    }}
+}};
+static aiotune_pointer aiotune_cast(void *aiotune_address) {{
+    aiotune_pointer aiotune_result = {{aiotune_address}};
+    return aiotune_result;
+}}
+extern "C"
+#else
+#pragma GCC diagnostic error "-Wint-conversion"
+#define aiotune_cast(aiotune_address) aiotune_address
+#endif
+__attribute__((visibility("default"))) void aiotune_call(void **, long);
+void aiotune_call(void **aiotune_args, long aiotune_calls) {{
+    __typeof__(&{function}) volatile aiotune_kernel = &{function};
+    (void)aiotune_cast(aiotune_args);
+    while (aiotune_calls--) aiotune_kernel({arguments});
+}}
+"""
+
+
+@dataclass(frozen=True)
+class CBuilder:
+    compiler: Sequence[str]
+    flags: Sequence[str]
+    function: str
+    source: bytes
+    """As it was when tuning began, so that an edit meanwhile cannot mix two versions."""
+    path: Path | None
+    cplusplus: bool
+
+    def build(
+        self, config: Config, kinds: Sequence[str], folder: str, spent: Sequence[str] = ()
+    ) -> dict[str, Any]:
+        """Build in `folder`, after removing the `spent` folders of earlier candidates."""
+        for old in spent:
+            shutil.rmtree(old, ignore_errors=True)
+        os.makedirs(folder)
+        # One path for all candidates, since debug information holds it and binaries are compared.
+        unit = Path(folder).parent / self._file_name
+        if not unit.exists():
+            draft = Path(folder, self._file_name)
+            name = json.dumps(str(self.path or self._file_name), ensure_ascii=False)
+            heading = os.fsencode(f"#line 1 {name}\n")
+            draft.write_bytes(heading + self.source + self._call(kinds))
+            draft.replace(unit)
+        library = Path(folder, "kernel.dylib" if sys.platform == "darwin" else "kernel.so")
+        quoted = ["-iquote", str(self.path.parent)] if self.path else []
+        try:
+            done = subprocess.run(
+                self._command(config, [*quoted, str(unit)], library),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+        except (OSError, ValueError) as error:
+            return {"status": Status.BUILD_ERROR, "error": f"cannot run the compiler: {error}"}
+        if done.returncode != 0 or not library.exists():
+            output = done.stdout.decode(errors="replace").replace(folder, ".")
+            return {"status": Status.BUILD_ERROR, "error": self._explain(output, done.returncode)}
+        digest = hashlib.sha256(library.read_bytes()).hexdigest()
+        return {"status": Status.OK, "artifact": str(library), "digest": digest}
+
+    def command_to_repeat(self, config: Config, kinds: Sequence[str], folder: str) -> str:
+        """A shell line that builds `config` from the user's own file, using files in `folder`."""
+        unit = Path(folder, self._file_name)
+        unit.write_bytes((b"" if self.path else self.source) + self._call(kinds))
+        sources = ["-include", str(self.path), str(unit)] if self.path else [str(unit)]
+        return shlex.join(self._command(config, sources, Path(folder, "kernel.so")))
+
+    @property
+    def _file_name(self) -> str:
+        return "source.cpp" if self.cplusplus else "source.c"
+
+    def _command(self, config: Config, sources: list[str], library: Path) -> list[str]:
+        # Hidden symbols: else a kernel named `step` calls libc's, and C++ statics are shared
+        # between candidates.
+        shared = ["-shared", "-fPIC", "-fvisibility=hidden"]
+        if sys.platform == "darwin":
+            shared += ["-install_name", library.name]
+        macros = [macro for name, value in config.items() for macro in _macros(name, value)]
+        return [*self.compiler, *shared, *macros, *sources, *self.flags, "-lm", "-o", str(library)]
+
+    def _call(self, kinds: Sequence[str]) -> bytes:
+        arguments = ", ".join(
+            f"aiotune_cast(aiotune_args[{at}])"
+            if kind == "pointer"
+            else f"*({_SCALARS[kind]} *)aiotune_args[{at}]"
+            for at, kind in enumerate(kinds)
+        )
+        return _CALL.format(site=_CALL_SITE, function=self.function, arguments=arguments).encode()
+
+    def _explain(self, output: str, code: int) -> str:
+        """The first error, then what followed it."""
+        lines = output.strip().splitlines() or [f"the compiler made no library (status {code})"]
+        first = next((at for at, line in enumerate(lines) if _ERROR_LINE.search(line)), 0)
+        if lines[first].startswith(_CALL_SITE):
+            reason = lines[first].partition("error: ")[2].replace("aiotune_kernel", self.function)
+            return (
+                f"cannot call {self.function}: {reason}\nCheck that the source is complete, that "
+                "function= names a function in it, and that args= match its parameters."
+            )
+        return "\n".join(lines[first:])[:_MAX_DIAGNOSTICS]
+
+
+def _macros(name: str, value: Any) -> Iterator[str]:
+    """A list defines `NAME` as `a,b` and `NAME_0`, `NAME_1`. None leaves the name undefined."""
+    if value is not None:
+        yield f"-D{name}={_literal(value)}"
+    if isinstance(value, list | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _macros(f"{name}_{key}", item)
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, list | dict):
+        return ",".join(map(_literal, value.values() if isinstance(value, dict) else value))
+    return str(int(value) if isinstance(value, bool) else value)

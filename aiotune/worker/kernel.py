@@ -1,0 +1,179 @@
+"""Checks and times a candidate that is called with arguments, be it C or Python."""
+
+import dataclasses
+import functools
+import statistics
+import time
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiotune import machine
+from aiotune.errors import InputError
+from aiotune.jsonvalue import Config
+from aiotune.trial import Failure
+from aiotune.worker.arguments import Arguments
+from aiotune.worker.bench import Bench, describe
+from aiotune.worker.check import Expected, ExpectedArray, Tolerance
+from aiotune.worker.sampling import Allowance, Sampler
+
+Candidate = Callable[[int], Any]
+"""Calls the kernel that many times, and returns what the last call did."""
+
+_MAX_FLUSH = 512 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Checking:
+    """What a kernel is called with, and how its results are judged."""
+
+    args: Sequence[Any] | Callable[["np.random.Generator"], Sequence[Any]]
+    reference: Callable[..., Any] | None
+    tolerance: Tolerance
+
+
+class KernelBench(Bench):
+    compiled: ClassVar[bool]
+    """Whether candidates arrive as machine code. If not, a first call may be a JIT compiling."""
+
+    def __init__(self, checking: Checking) -> None:
+        self._checking = checking
+        self._outputs: list[ExpectedArray] = []
+        self._poisons: list[Any] | None = None
+        self._returned: Expected | None = None
+        self._cold_costs: deque[float] = deque(maxlen=8)
+
+    @abstractmethod
+    def load(self, config: Config, artifact: str | None) -> Candidate: ...
+
+    def open(self) -> Any:
+        given, reference = self._checking.args, self._checking.reference
+        if callable(given):
+            given = _call_users("args", given, np.random.default_rng(0))
+            if not isinstance(given, tuple | list):
+                raise InputError(f"args must return a tuple, not {type(given).__name__}.")
+        self.arguments = Arguments(given, row_major=self.compiled)
+        single = any(map(_is_single_precision, self.arguments.values))
+        self._tolerance = dataclasses.replace(self._checking.tolerance, single_inputs=single)
+        if reference is not None:
+            self._expect(_call_users("reference", reference, *self.arguments.inputs()))
+
+    def take_as_reference(self, config: Config, artifact: str | None) -> list[float]:
+        candidate = self.load(config, artifact)
+        self.arguments.reset(None)
+        returned = candidate(1)
+        self.arguments.audit()
+        outputs = self.arguments.outputs()
+        if outputs or returned is not None:
+            self._expect(outputs or returned)
+        try:
+            # An element that it left unwritten, or a race, would pass for the truth otherwise.
+            return [self._verify(candidate)]
+        except Failure as failure:
+            raise Failure(failure.status, f"two calls disagree: {failure}") from None
+
+    @property
+    def checks(self) -> bool:
+        return bool(self._outputs) or self._returned is not None
+
+    def sample(self, config: Config, artifact: str | None, allowance: Allowance) -> list[float]:
+        sampler = Sampler(allowance)
+        candidate = self.load(config, artifact)
+        first = self._verify(candidate)
+        if self.compiled and self._first_call_decides(first, sampler, allowance):
+            return [first]
+        run = functools.partial(self._time, candidate, allowance.timing.flush_cache)
+        samples = sampler.timings(run, earlier=[first] if self.compiled else [])
+        cost = statistics.median(samples)
+        self._cold_costs.append(max(first - cost, 0.0))
+        if (allowance.best is None or cost < allowance.best) and sampler.has_time_for(cost):
+            self._verify(candidate)  # A new leader may be fast because it works only once.
+        else:
+            self.arguments.audit()
+        return samples
+
+    def _first_call_decides(self, first: float, sampler: Sampler, allowance: Allowance) -> bool:
+        if allowance.timing.repeat is None and not sampler.has_time_for(first):
+            return True
+        # Page faults and tables filled on first use slow a first call. Earlier ones show how much.
+        return bool(self._cold_costs) and sampler.is_behind([first - max(self._cold_costs)])
+
+    def _verify(self, candidate: Candidate) -> float:
+        """Call once on fresh arguments, check all that it did, and return the seconds it took."""
+        self.arguments.reset(self._poisons)
+        start = time.perf_counter()
+        returned = candidate(1)
+        seconds = time.perf_counter() - start
+        self.arguments.audit()
+        for expected, got in zip(self._outputs, self.arguments.outputs(), strict=False):
+            expected.check(got)
+        if self._returned is not None:
+            self._returned.check(returned)
+        return seconds
+
+    def _time(self, candidate: Candidate, flush_cache: bool, calls: int) -> float:
+        one_by_one = flush_cache or self.arguments.need_refreshing
+        seconds = 0.0
+        for _ in range(calls if one_by_one else 1):
+            self.arguments.refresh()
+            if flush_cache:
+                _evict_caches()
+            start = time.perf_counter()
+            candidate(1 if one_by_one else calls)
+            seconds += time.perf_counter() - start
+        return seconds
+
+    def _expect(self, answer: Any) -> None:
+        if answer is None:
+            raise InputError("reference returned None. It must return the expected result.")
+        outputs = self.arguments.outputs()
+        if outputs:
+            self._outputs = list(self._match(answer, outputs))
+            pairs = zip(self._outputs, outputs, strict=True)
+            self._poisons = [expected.poison(output.dtype) for expected, output in pairs]
+        elif self.compiled:
+            raise InputError("There is nothing to check: mark an argument with out() or inout().")
+        else:
+            self._returned = Expected(answer, "the return value", self._tolerance)
+
+    def _match(self, answer: Any, outputs: list[NDArray[Any]]) -> Iterator[ExpectedArray]:
+        several = isinstance(answer, tuple | list)
+        answers = answer if several and (len(outputs) > 1 or len(answer) == 1) else [answer]
+        if len(answers) != len(outputs):
+            raise InputError(
+                f"reference returned {len(answers)} value(s), but args has {len(outputs)} marked "
+                "with out() or inout()."
+            )
+        for at, values, output in zip(self.arguments.output_places, answers, outputs, strict=True):
+            values = np.asarray(values)
+            flat = values.ndim <= 1 or output.ndim <= 1
+            if values.shape != output.shape and not (flat and values.size == output.size):
+                raise InputError(
+                    f"reference returned shape {values.shape} for args[{at}], whose shape is "
+                    f"{output.shape}."
+                )
+            yield ExpectedArray(values.reshape(output.shape), f"args[{at}]", self._tolerance)
+
+
+def _call_users(role: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:
+        raise InputError(f"{role} raised {describe(error)}") from None
+
+
+def _is_single_precision(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.char in "efF"
+
+
+@functools.cache
+def _eviction_buffer() -> NDArray[np.uint64]:
+    return np.ones(min(2 * machine.largest_cache(), _MAX_FLUSH) // 8, np.uint64)
+
+
+def _evict_caches() -> None:
+    _eviction_buffer().max()  # Only read, so that the kernel does not pay for our write-backs.

@@ -1,0 +1,37 @@
+"""Measures a function by the number that it returns."""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from aiotune.jsonvalue import Config
+from aiotune.trial import Failure, Status
+from aiotune.worker.bench import Bench
+from aiotune.worker.sampling import Allowance, Sampler
+
+
+@dataclass
+class ObjectiveBench(Bench):
+    function: Callable[..., Any]
+    maximize: bool
+    noisy: bool
+
+    def sample(self, config: Config, artifact: str | None, allowance: Allowance) -> list[float]:
+        if not self.noisy:
+            return [_as_cost(self.function(**config))]
+        return Sampler(allowance).values(
+            lambda: _as_cost(self.function(**copy.deepcopy(config))), -1 if self.maximize else 1
+        )
+
+
+def _as_cost(value: Any) -> float:
+    try:
+        cost = math.nan if isinstance(value, str | bytes) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        cost = math.nan
+    if not math.isfinite(cost):
+        shown = repr(value)[:200]
+        raise Failure(Status.RUN_ERROR, f"the objective returned {shown}, not a finite number")
+    return cost

@@ -1,0 +1,60 @@
+"""Runs one saved candidate in this very process, where gdb, pdb or valgrind can watch it.
+
+Usage: python -m aiotune.worker.reproduce FILE, with the file that a `TuningError` names.
+"""
+
+import faulthandler
+import os
+import pickle
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from aiotune.jsonvalue import Config, show
+from aiotune.process.parcel import Parcel
+from aiotune.timing import Timing
+from aiotune.trial import Failure, Status
+from aiotune.worker.sampling import Allowance
+
+
+@dataclass(frozen=True)
+class Case:
+    bench: Parcel
+    builder: Parcel | None
+    baseline: Config | None
+    config: Config
+
+    def run(self, scratch: str) -> list[float]:
+        sys.path[:] = [*self.bench.path, *sys.path]
+        os.chdir(self.bench.folder)
+        bench = pickle.loads(self.bench.pickled)
+        kinds = bench.open()
+
+        def build(config: Config, name: str) -> str | None:
+            if self.builder is None:
+                return None
+            built = pickle.loads(self.builder.pickled).build(config, kinds, f"{scratch}/{name}")
+            if built["status"] != Status.OK:
+                raise Failure(Status.BUILD_ERROR, built["error"])
+            return str(built["artifact"])
+
+        if self.baseline is not None:
+            bench.take_as_reference(self.baseline, build(self.baseline, "default"))
+        allowance = Allowance(Timing(repeat=1), best=None, seconds=float("inf"))
+        return list(bench.sample(self.config, build(self.config, "candidate"), allowance))
+
+
+def main(file: str) -> None:
+    faulthandler.enable()
+    case: Case = pickle.loads(Path(file).read_bytes())
+    print(f"Running {show(case.config)}", flush=True)
+    with tempfile.TemporaryDirectory(dir=Path(file).resolve().parent) as scratch:
+        try:
+            print(f"ok: {case.run(scratch)[0]:g}")
+        except Failure as failure:
+            sys.exit(f"{failure.status}: {failure}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,33 @@
+"""The search worker's object: a strategy for each task of one run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from random import Random
+
+from aiotune.jsonvalue import Config
+from aiotune.search.seams import SearchSpace, Strategy
+from aiotune.search.strategies import STRATEGIES
+
+
+class Searcher:
+    """Speaks configs to the host and points to the strategies. All its state can be told again."""
+
+    def __init__(self, spaces: Mapping[str, Callable[[], SearchSpace]], seed: int) -> None:
+        self._spaces = spaces
+        self._seed = seed
+        self._searches: dict[str, tuple[SearchSpace, Strategy]] = {}
+
+    def start(self, task: str, strategy: str, pending: Sequence[Config]) -> None:
+        """Begin a task's search afresh. `pending` are out already, with no result yet."""
+        space = self._spaces[task]()
+        search = STRATEGIES[strategy](space, Random(self._seed))
+        search.exclude([point for point in map(space.to_point, pending) if point is not None])
+        self._searches[task] = space, search
+
+    def exchange(
+        self, task: str, results: Sequence[tuple[Config, float | None]], wanted: int
+    ) -> list[Config]:
+        """Tell the losses of some configs, then ask for `wanted` more."""
+        space, search = self._searches[task]
+        outcomes = [(space.to_point(config), loss) for config, loss in results]
+        search.tell([(point, loss) for point, loss in outcomes if point is not None])
+        return [space.to_config(point) for point in search.ask(wanted)]
