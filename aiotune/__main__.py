@@ -1,0 +1,5 @@
+import sys
+
+from aiotune.cli import main
+
+sys.exit(main())

@@ -1,0 +1,148 @@
+"""`aiotune doctor`: try what tuning needs, and say how to get what is missing."""
+
+import asyncio
+import dataclasses
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from importlib import metadata
+
+from aiotune import __version__, machine
+from aiotune.cli import FAILED, text
+from aiotune.cli.output import Line, print_json, print_lines
+from aiotune.errors import AiotuneError
+from aiotune.tasks import toolchain
+
+_PROBE_SECONDS = 60
+_EXTRA = re.compile(r"""([\w.-]+)([^;]*);.*extra == ["']([\w-]+)["']""")
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    name: str
+    ok: bool
+    detail: str
+    fix: str | None = None
+    required: bool = False
+
+
+def run(flags: Namespace) -> int:
+    findings = [
+        Finding("aiotune", True, f"{__version__}, on Python {platform.python_version()}"),
+        _workers(),
+        *_compilers(),
+        _package("xgboost", "the cost model", required=True),
+        _package("uvloop", "a faster event loop for this command"),
+        *_extras(),
+        *_devices(),
+    ]
+    if flags.json:
+        print_json([dataclasses.asdict(finding) for finding in findings])
+    else:
+        print_lines(line for finding in findings for line in _lines(finding))
+    return FAILED if any(one.required and not one.ok for one in findings) else 0
+
+
+def _lines(finding: Finding) -> Iterator[Line]:
+    lack = ("MISSING", "bold red") if finding.required else ("absent", "yellow")
+    word, style = ("ok", "green") if finding.ok else lack
+    yield [(f"{word:8}", style), (f"{finding.name:14}", "bold"), (finding.detail, "")]
+    if finding.fix is not None:
+        yield [(f"{'':22}fix: {finding.fix}", "cyan")]
+
+
+def _workers() -> Finding:
+    try:
+        from aiotune import Objective, tune
+
+        task = Objective(lambda x: x, {"x": [1]})
+        asyncio.run(tune(task, strategy="grid", seconds=_PROBE_SECONDS))
+    except AiotuneError as error:
+        fix = "check that TMPDIR is writable, and that no other run holds the CPU"
+        return Finding("workers", False, str(error), fix, required=True)
+    return Finding("workers", True, "they start and answer", required=True)
+
+
+def _compilers() -> Iterator[Finding]:
+    for name, cplusplus in (("C compiler", False), ("C++ compiler", True)):
+        try:
+            compiler = toolchain.find(None, cplusplus=cplusplus)
+            works = compiler.builds("int probe(void) { return 0; }\n")
+            detail = f"{compiler.command[0]}: {compiler.version}"
+            detail += "" if works else " cannot build a shared library"
+        except AiotuneError as error:
+            works, detail = False, str(error).partition(" Set ")[0]
+        variable = "CXX" if cplusplus else "CC"
+        fix = (
+            f"unset or correct {variable}" if os.environ.get(variable) else toolchain.install_hint()
+        )
+        yield Finding(name, works, detail, None if works else fix, required=not cplusplus)
+        if works and not cplusplus:
+            yield _openmp(compiler)
+
+
+def _openmp(compiler: toolchain.Compiler) -> Finding:
+    if compiler.has_openmp:
+        return Finding("OpenMP", True, "-fopenmp works")
+    on_mac = "brew install llvm libomp, and set CC=$(brew --prefix llvm)/bin/clang"
+    fix = on_mac if sys.platform == "darwin" else "install libomp-dev for clang, or set CC=gcc"
+    return Finding("OpenMP", False, "kernels that use it will run on one thread", fix)
+
+
+def _package(name: str, purpose: str, *, required: bool = False) -> Finding:
+    """Imported in another process, since a broken library may crash the one that tries."""
+    done = _try([sys.executable, "-P", "-c", f"import {name}; print({name}.__version__)"])
+    if done.returncode == 0:
+        return Finding(name, True, f"{done.stdout.strip()}, {purpose}", required=required)
+    reason = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
+    fix = _pip("--force-reinstall", name) if _version(name) else _pip(name)
+    if sys.platform == "darwin" and "libomp" in done.stderr:
+        fix = "brew install libomp"
+    return Finding(name, False, f"{purpose}: {reason}", fix, required)
+
+
+def _extras() -> Iterator[Finding]:
+    extras: dict[str, dict[str, str]] = {}
+    for requirement in (_version("aiotune") and metadata.requires("aiotune")) or ():
+        if match := _EXTRA.match(requirement):
+            package, bounds, extra = match.groups()
+            extras.setdefault(extra, {})[package] = package + bounds.strip()
+    for extra, packages in extras.items():
+        missing = [wanted for package, wanted in packages.items() if not _version(package)]
+        detail = ", ".join(f"{one} {_version(one) or 'is not installed'}" for one in packages)
+        yield Finding(f"extra {extra}", not missing, detail, _pip(*missing) if missing else None)
+
+
+def _devices() -> Iterator[Finding]:
+    cores = text.count(machine.usable_cores(), "core")
+    yield Finding("CPU", True, f"{machine.cpu_name()}, {cores}")
+    if shutil.which("nvidia-smi"):
+        done = _try(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"])
+        if done.returncode != 0:
+            yield Finding("GPU", False, "nvidia-smi finds none", "install or reload the driver")
+        for name in done.stdout.splitlines() if done.returncode == 0 else ():
+            yield Finding("GPU", True, f"{name} (a Function must synchronise it by itself)")
+
+
+def _try(command: list[str]) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return subprocess.CompletedProcess(command, 1, "", str(error))
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _pip(*words: str) -> str:
+    return shlex.join([sys.executable, "-m", "pip", "install", *words])

@@ -1,0 +1,57 @@
+"""Progress for a pipe or a log: a line for each new best and each new kind of failure."""
+
+import contextlib
+import sys
+from typing import Self
+
+from aiotune.cli import text
+from aiotune.cli.tally import Tally
+from aiotune.engine.events import Event, Notice, RunStarted, TrialFinished
+from aiotune.jsonvalue import show
+from aiotune.trial import cause_of
+
+_HEARTBEAT_SECONDS = 5.0
+_MAX_CAUSES = 50
+
+
+class PlainProgress:
+    def __init__(self, tally: Tally) -> None:
+        self._tally = tally
+        self._causes: set[object] = set()
+        self._last_status = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def take(self, event: Event) -> None:
+        bests = {name: row.best for name, row in self._tally.rows.items()}
+        self._tally.take(event)
+        if isinstance(event, Notice):
+            self._say(event, event.message)
+        elif isinstance(event, RunStarted) and self._tally.resumed:
+            self._say(event, f"resumed {text.count(self._tally.resumed, 'trial')} from the records")
+        elif isinstance(event, TrialFinished):
+            self._report(event, improved=event.best != bests[event.task])
+            if event.elapsed - self._last_status >= _HEARTBEAT_SECONDS:
+                self._last_status = event.elapsed
+                self._say(event, self._tally.status(event.elapsed))
+
+    def _report(self, event: TrialFinished, *, improved: bool) -> None:
+        row, trial = self._tally.rows[event.task], event.trial
+        if improved:
+            news = f"best {row.score(event.best)} at {show(trial.config)}"
+        elif trial.error is not None and len(self._causes) < _MAX_CAUSES:
+            if (cause := (event.task, cause_of(trial))) in self._causes:
+                return
+            self._causes.add(cause)
+            news = f"{trial.status} at {show(trial.config)}: {trial.error.partition(chr(10))[0]}"
+        else:
+            return
+        self._say(event, f"{event.task} trial {row.trials}: {news}")
+
+    def _say(self, event: Event, line: str) -> None:
+        with contextlib.suppress(BrokenPipeError):  # Losing the reader must not end the run.
+            print(f"[{text.clock(event.elapsed)}] {text.printable(line)}", file=sys.stderr)

@@ -1,0 +1,72 @@
+"""What a person reads when a run ends."""
+
+from collections.abc import Iterator, Sequence
+
+from aiotune.cli import text
+from aiotune.cli.output import Line
+from aiotune.engine.failures import by_cause
+from aiotune.engine.result import Result, TaskResult
+from aiotune.jsonvalue import show
+from aiotune.tasks.task import Task
+
+_CAUSES_SHOWN = 3
+_REASONS = {
+    "trials": "The budget of trials is spent.",
+    "seconds": "The time is up.",
+    "exhausted": "Nothing is left to try.",
+    "early_stopping": "The best stopped improving.",
+    "cancelled": "Interrupted: that is the best so far.",
+}
+
+
+def summarise(
+    tasks: Sequence[Task], result: Result, measured: int, records: str | None
+) -> Iterator[Line]:
+    for task in tasks:
+        yield from _task_lines(task, result[task.name])
+    if len(tasks) > 1 and all(task.timed and result[task.name].cost for task in tasks):
+        yield _total_line(tasks, result)
+    resumed = sum(len(one.trials) for one in result.values()) - measured
+    done = f"Measured {text.count(measured, 'config')} in {result.seconds:.1f} s"
+    reused = f", and reused {resumed:,}" if resumed else ""
+    yield [(f"{done}{reused}. {_REASONS[result.reason]}", "dim")]
+    if records is not None:
+        again = " The same command resumes." if result.reason == "cancelled" else ""
+        yield [(f"Records are in {records}.{again}", "dim")]
+
+
+def _task_lines(task: Task, result: TaskResult) -> Iterator[Line]:
+    if result.config is None or result.cost is None:
+        yield [(result.error or f"{task.name}: no working candidate", "red")]
+        return
+    headline = [(f"{task.name}: ", "bold")]
+    headline.append((text.score(result.cost, timed=task.timed, flops=task.flops), "bold green"))
+    if result.config == task.default:
+        headline.append((", the default is the best", ""))
+    elif result.speedup is not None:
+        headline.append((f", {result.speedup:.2f}x speed-up over the default", ""))
+    elif result.default_cost is not None:
+        headline.append((f", against the default's {result.default_cost:.6g}", ""))
+    yield headline
+    yield [(f"  {show(result.config)}", "cyan")]
+    if task.timed and result.check == "unchecked":
+        yield [("  unchecked: give reference= or default= to have outputs checked", "yellow")]
+    groups = by_cause(result.trials)
+    for group in groups[:_CAUSES_SHOWN]:
+        cause = (group[0].error or "").partition("\n")[0]
+        yield [(f"  {len(group):,} of {len(result.trials):,} {group[0].status}: {cause}", "yellow")]
+    if rest := groups[_CAUSES_SHOWN:]:
+        yield [(f"  {sum(map(len, rest)):,} more failed for other reasons", "yellow")]
+
+
+def _total_line(tasks: Sequence[Task], result: Result) -> Line:
+    def weighted(values: Sequence[float | None]) -> float | None:
+        terms = [task.weight * value for task, value in zip(tasks, values, strict=True) if value]
+        return sum(terms) if len(terms) == len(tasks) else None
+
+    cost = weighted([result[task.name].cost for task in tasks]) or 0.0
+    flops = weighted([task.flops for task in tasks])
+    line = [("weighted total: ", "bold"), (text.score(cost, timed=True, flops=flops), "bold green")]
+    if default := weighted([result[task.name].default_cost for task in tasks]):
+        line.append((f", {default / cost:.2f}x speed-up over the defaults", ""))
+    return line

@@ -1,0 +1,69 @@
+"""The state of a run, as its events tell it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from aiotune.cli import text
+from aiotune.engine.events import Event, RunStarted, TrialFinished
+from aiotune.engine.options import Options
+from aiotune.tasks.task import Task
+from aiotune.trial import Trial
+
+_COUNTABLE = 10**6
+
+
+@dataclass
+class Row:
+    task: Task
+    trials: int = 0
+    failures: int = 0
+    latest: Trial | None = None
+    best: float | None = None
+
+    def score(self, cost: float | None) -> str:
+        if cost is None:
+            return "-"
+        return text.score(cost, timed=self.task.timed, flops=self.task.flops)
+
+
+class Tally:
+    def __init__(self, tasks: Sequence[Task], options: Options) -> None:
+        self.rows = {task.name: Row(task) for task in tasks}
+        self.resumed = 0
+        self.measured = 0
+        self._seconds = options.seconds
+        size = sum(task.space.size for task in tasks)
+        exact = size <= _COUNTABLE and not any(task.space.constraints for task in tasks)
+        limits = [limit for limit in (options.trials, size if exact else None) if limit is not None]
+        self._limit = min(limits, default=None)
+
+    def take(self, event: Event) -> None:
+        if isinstance(event, RunStarted):
+            self.resumed = sum(event.resumed.values())
+            for name, row in self.rows.items():
+                row.trials, row.best = event.resumed[name], event.best[name]
+        elif isinstance(event, TrialFinished):
+            row = self.rows[event.task]
+            self.measured += 1
+            row.trials += 1
+            row.failures += event.trial.cost is None
+            row.latest, row.best = event.trial, event.best
+
+    def seconds_left(self, elapsed: float) -> float | None:
+        left = math.inf if self._seconds is None else self._seconds - elapsed
+        if self._limit is not None and self.measured:
+            to_go = min(self._limit - self.resumed - self.measured, 10**12)
+            left = min(left, to_go * elapsed / self.measured)
+        return None if left == math.inf else max(left, 0.0)
+
+    def status(self, elapsed: float) -> str:
+        done = self.resumed + self.measured
+        of_limit = self._limit is not None and self._seconds is None and done <= self._limit
+        parts = [f"{done:,}/{self._limit:,} trials" if of_limit else text.count(done, "trial")]
+        parts.append(f"{sum(row.failures for row in self.rows.values()):,} failed")
+        left = self.seconds_left(elapsed)
+        parts.append(
+            f"{text.clock(elapsed)} so far" if left is None else f"{text.clock(left)} left"
+        )
+        return ", ".join(parts)

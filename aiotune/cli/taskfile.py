@@ -1,0 +1,57 @@
+"""Loads the tasks of a user's Python file."""
+
+import codecs
+import os
+import sys
+import traceback
+import types
+from pathlib import Path
+
+from aiotune.engine.options import as_tasks
+from aiotune.errors import InputError, did_you_mean
+from aiotune.tasks.task import Task
+
+# No worker can import this name, so the file's functions travel by value and it runs only once.
+_MODULE = "__aiotune_tasks__"
+
+
+def load_tasks(given: str) -> list[Task]:
+    path = Path(given).absolute()
+    module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
+    module.__file__ = str(path)
+    source = _read(path, given)
+    sys.path.insert(0, str(path.parent))
+    sys.argv = [given]
+    try:
+        exec(compile(source, str(path), "exec"), vars(module))  # noqa: S102
+    except (Exception, SystemExit) as error:
+        raise InputError(_explain(error, path, given)) from None
+    if "tasks" not in vars(module):
+        found = [name for name, value in vars(module).items() if isinstance(value, Task)]
+        example = ", ".join(found) or "aiotune.CKernel(...)"
+        raise InputError(f"{given} has no `tasks` variable. Add a line: tasks = [{example}]")
+    return as_tasks(module.tasks)
+
+
+def _read(path: Path, given: str) -> bytes | str:
+    try:
+        if path.suffix.lower() != ".py" and path.is_file():
+            raise InputError(f"{given} is not a Python file. Give one with a `tasks` variable.")
+        source = path.read_bytes()
+    except FileNotFoundError:
+        beside = os.listdir(path.parent) if path.parent.is_dir() else []
+        raise InputError(f"{given} does not exist.{did_you_mean(path.name, beside)}") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {given}: {error.strerror}.") from None
+    wide = source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return source.decode("utf-16", errors="replace") if wide else source
+
+
+def _explain(error: BaseException, path: Path, given: str) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [at for at, frame in enumerate(frames) if frame.filename == str(path)]
+    if isinstance(error, InputError) and theirs:
+        return f"{given}, line {frames[theirs[-1]].lineno}: {error}"
+    shown = traceback.format_list(frames[theirs[0] :]) if theirs else []
+    detail = "".join([*shown, *traceback.format_exception_only(error)]).rstrip()
+    return f"{given} could not be loaded:\n{detail}"

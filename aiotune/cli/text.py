@@ -1,0 +1,41 @@
+"""Numbers and users' text, as a terminal shows them."""
+
+import re
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """A name or a compiler's output must not steer the terminal."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def figure(value: float) -> str:
+    """Three significant digits, with no exponent for ordinary sizes."""
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1), ("ms", 1e3), ("us", 1e6)):
+        if seconds * scale >= 0.9995:
+            return f"{figure(seconds * scale)} {unit}"
+    return f"{figure(seconds * 1e9)} ns"
+
+
+def clock(seconds: float) -> str:
+    minutes, second = divmod(round(max(seconds, 0)), 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"
+
+
+def score(cost: float, *, timed: bool, flops: float | None) -> str:
+    """A cost, with its GFLOP/s where that is known."""
+    if not timed:
+        return f"{cost:.6g}"
+    if not flops or cost <= 0:
+        return duration(cost)
+    return f"{duration(cost)} ({figure(flops / cost / 1e9)} GFLOP/s)"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
