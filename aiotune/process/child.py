@@ -130,7 +130,8 @@ class Child:
         if not self._killed:
             self._killed = True
             self._signal(signal.SIGTERM)
-            self._requests.transport.abort()
+            if not self._requests.is_closing():
+                self._requests.transport.abort()
 
     async def wait(self) -> None:
         """After `kill`, wait until the tree is gone and our descriptors are closed."""

@@ -5,6 +5,7 @@ walked. The user's own functions count by their bytecode and all that they refer
 libraries count by name and version.
 """
 
+import copyreg
 import functools
 import hashlib
 import os
@@ -14,7 +15,7 @@ import sys
 import sysconfig
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from aiotune.process.references import closure_of, codes_in, globals_of
 
@@ -60,7 +61,7 @@ def _spell(atom: object) -> bytes:
 def _parts(value: Any) -> Iterable[object]:
     """What decides how a value behaves."""
     if type(value) in (tuple, list):
-        return iter(value)
+        return cast(Iterable[object], value)
     if type(value) in (set, frozenset):
         return sorted(map(digest, value))
     if type(value) is dict or isinstance(value, types.MappingProxyType):
@@ -120,7 +121,8 @@ def _object_parts(value: Any) -> Iterable[object]:
         # A tensor's pickle holds the address of its storage.
         return kind, str(value.dtype), value.detach().cpu().double().numpy()
     try:
-        recipe = value.__reduce_ex__(4)
+        reduce = copyreg.dispatch_table.get(kind)
+        recipe = reduce(value) if reduce else value.__reduce_ex__(4)
     except Exception:
         return (kind,)
     if isinstance(recipe, str):

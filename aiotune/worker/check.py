@@ -126,7 +126,7 @@ class Expected:
                 raise _wrong(f"{self._label} is {reprlib.repr(got)}, which lacks the parts {keys}")
             for key, part in self._parts.items():
                 part.check(parts[key])
-        elif (equal := got == self._value) is not True and not np.all(equal):
+        elif np.ndim(equal := got == self._value) or not equal:
             shown = f"{reprlib.repr(got)}, not {reprlib.repr(self._value)}"
             raise _wrong(f"{self._label} is wrong\nIt is {shown}")
 

@@ -1,0 +1,44 @@
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT, aiotune, python
+
+import aiotune as at
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.mark.parametrize(
+    ("name", "trials"), [("matmul.py", 6), ("resnet18_convs.py", 33), ("numba_transpose.py", 2)]
+)
+def test_examples_tune_with_no_failure(name, trials):
+    if "numba" in name:
+        pytest.importorskip("numba")
+    done = aiotune("tune", EXAMPLES / name, "--trials", trials, "--seed", 0, "--json")
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout)
+    assert all(task["check"] == "reference" and task["speedup"] >= 1 for task in results)
+    records = "".join(path.read_text() for path in Path().glob("tuning/*"))
+    assert records.count('"status":"ok"') == trials
+
+
+def test_the_python_example_runs_as_a_script():
+    assert "the default's speed" in python(EXAMPLES / "nearest.py").stdout
+
+
+async def test_the_matmul_is_right_for_sides_that_no_tile_divides():
+    example = runpy.run_path(str(EXAMPLES / "matmul.py"))["tasks"][0]
+    rng = np.random.default_rng(0)
+    a, b = rng.random((37, 131), np.float32), rng.random((131, 203), np.float32)
+    task = at.CKernel(
+        EXAMPLES / "matmul.c",
+        function="matmul",
+        space=example.space,
+        args=(at.out((37, 203), np.float32), a, b, 37, 203, 131, 3),
+        reference=lambda a, b, *sizes: a @ b,
+    )
+    result = await at.tune(task, trials=16, strategy="random", seed=0, timing=at.Timing(repeat=1))
+    assert [trial.error for trial in result["matmul"].trials] == [None] * 16

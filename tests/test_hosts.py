@@ -1,0 +1,80 @@
+"""The ways in which people start Python, and what the host process imports."""
+
+import pytest
+from helpers import python, write
+
+import aiotune as at
+
+SCRIPT = """
+import asyncio, functools, sys
+import aiotune as at
+print("top level ran")
+offset = 3
+@functools.cache
+def fib(n):
+    return n if n < 2 else fib(n - 1) + fib(n - 2)
+def make(scale):
+    return lambda x: abs(fib(x) * scale - offset - 13)
+space = at.Space({"x": range(40)}, lambda x: x >= offset)
+result = asyncio.run(at.tune(at.Objective(make(2), space, name="f")))
+print(result["f"].config, sorted({"xgboost", "numpy"} & set(sys.modules)))
+"""
+
+
+@pytest.mark.parametrize("way", ["file", "-c", "stdin", "uvloop"])
+def test_closures_work_with_no_main_guard_and_the_host_stays_light(way):
+    script = SCRIPT.replace("asyncio", "uvloop") if way == "uvloop" else SCRIPT
+    words = {"-c": ["-c", script], "stdin": ["-"]}.get(way) or [write("script.py", script)]
+    done = python("-W", "error", *words, input=script)
+    assert (done.stdout, done.stderr) == ("top level ran\n{'x': 6} []\n", "")
+
+
+def test_importing_the_package_and_every_name_brings_in_nothing_heavy():
+    done = python("-c", "from aiotune import *; import sys; print(*sys.modules)")
+    loaded = set(done.stdout.split())
+    assert "aiotune.engine.engine" in loaded
+    assert not loaded & {"numpy", "xgboost", "rich"}
+
+
+def test_the_public_names_are_those_listed():
+    assert sorted(name for names in at._HOMES.values() for name in names) == sorted(at.__all__)
+    with pytest.raises(AttributeError):
+        at.Tune  # noqa: B018
+
+
+def test_modules_beside_the_script_or_loaded_from_a_file_reach_the_workers(tmp_path):
+    (tmp_path / "far").mkdir()
+    write(tmp_path / "sibling.py", "def cost(x): return x")
+    write(tmp_path / "far/plugin.py", "def helper(x): return -x\ndef cost(x): return helper(x)")
+    write("struct.py", "raise ImportError('the working folder shadowed the standard library')")
+    script = f"""
+        import asyncio, importlib.util, sys
+        import aiotune as at, sibling
+        spec = importlib.util.spec_from_file_location("plugin", {str(tmp_path / "far/plugin.py")!r})
+        plugin = sys.modules["plugin"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(plugin)
+        tasks = [at.Objective(m.cost, {{"x": [1, 2]}}, name=m.__name__) for m in (sibling, plugin)]
+        print([task.cost for task in asyncio.run(at.tune(tasks)).values()])
+    """
+    done = python(write(tmp_path / "script.py", script))
+    assert (done.stdout, done.stderr) == ("[1.0, -2.0]\n", "")
+
+
+def test_a_loaded_library_is_named_as_the_thing_that_cannot_travel():
+    script = """
+        import asyncio, ctypes, aiotune as at
+        libc = ctypes.CDLL(None)
+        asyncio.run(at.tune(at.Objective(lambda x: libc.abs(x), {"x": [1]})))
+    """
+    assert "lambda's global `libc` (a ctypes.CDLL)" in python(write("script.py", script)).stderr
+
+
+class Fragile:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+async def test_an_object_that_pickles_but_does_not_load_is_reported():
+    fragile = Fragile()
+    with pytest.raises(at.InputError, match="cannot unpickle it: ValueError"):
+        await at.tune(at.Objective(lambda x: fragile, {"x": [1]}))

@@ -1,0 +1,123 @@
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from helpers import STRAY_SECONDS, Diary, python, statuses, write
+
+import aiotune as at
+from aiotune.records import log
+
+
+def noting(diary, space, scale=1, **options):
+    def cost(x):
+        diary.write(x)
+        return x * scale
+
+    return at.Objective(cost, space, **options)
+
+
+async def test_the_same_call_finishes_the_job_and_then_measures_nothing(tmp_path):
+    diary = Diary(tmp_path / "calls")
+    task = noting(diary, {"x": range(1000)}, default={"x": 5})
+    first = await at.tune(task, trials=12, records="r")
+    more = await at.tune(task, trials=30, records="r")
+    assert more["cost"].trials[:12] == first["cost"].trials
+    assert len(diary.lines()) == len(set(diary.lines())) == 30
+    files = {path: path.read_bytes() for path in Path("r").iterdir()}
+    assert (await at.tune(task, trials=30, records="r")) == more
+    assert len(diary.lines()) == 30
+    assert {path: path.read_bytes() for path in Path("r").iterdir()} == files
+
+
+async def test_widening_measures_only_the_new_and_narrowing_moves_the_winner(tmp_path):
+    diary = Diary(tmp_path / "calls")
+    await at.tune(noting(diary, {"x": [2, 3]}), records="r")
+    wider = await at.tune(noting(diary, {"x": [4, 3, 2, 1]}), records="r")
+    assert sorted(diary.lines()[2:]) == ["1", "4"]
+    assert at.Best.load("r").get("cost") == wider["cost"].config == {"x": 1}
+    narrower = await at.tune(noting(diary, at.Space({"x": range(5)}, "x > 2")), records="r")
+    assert (len(diary.lines()), len(narrower["cost"].trials)) == (4, 2)
+    assert at.Best.load("r").get("cost") == narrower["cost"].config == {"x": 3}
+
+
+async def test_changed_code_is_measured_afresh_and_going_back_costs_nothing(tmp_path, caplog):
+    diary, space = Diary(tmp_path / "calls"), {"x": [1, 2]}
+    await at.tune(noting(diary, space), records="r")
+    await at.tune(noting(diary, space, scale=-1), records="r")
+    assert "not reused, as they were measured with other code" in caplog.text
+    assert at.Best.load("r").get("cost") == {"x": 2}
+    await at.tune(noting(diary, space), records="r")
+    assert at.Best.load("r").get("cost") == {"x": 1}
+    assert len(diary.lines()) == 4
+
+
+async def test_a_crash_is_not_run_again_and_a_timeout_only_with_more_time(tmp_path):
+    diary = Diary(tmp_path / "calls")
+
+    def cost(x):
+        diary.write(x)
+        return os.abort() if x == 1 else time.sleep(x) or 1
+
+    task = at.Objective(cost, {"x": [0, 1, 2]})
+    first = await at.tune(task, run_timeout=1, records="r")
+    assert statuses(first["cost"], "x") == {0: "ok", 1: "crashed", 2: "timeout"}
+    calls = len(diary.lines())
+    assert await at.tune(task, run_timeout=1, records="r") == first
+    for _ in range(2):
+        patient = await at.tune(task, run_timeout=STRAY_SECONDS, records="r")
+        assert statuses(patient["cost"], "x") == {0: "ok", 1: "crashed", 2: "ok"}
+    assert diary.lines()[calls:] == ["2"]
+
+
+async def test_a_task_that_never_worked_is_tried_again_once_its_file_exists(tmp_path):
+    needed = str(tmp_path / "data")
+    tasks = [
+        at.Objective(lambda x: os.path.getsize(needed), {"x": [1]}, name="needy"),
+        at.Objective(lambda x: x, {"x": [1]}),
+    ]
+    assert (await at.tune(tasks, records="r"))["needy"].cost is None
+    write(needed, "abc")
+    assert (await at.tune(tasks, records="r"))["needy"].cost == 3
+
+
+async def test_a_trial_is_on_disk_before_it_is_announced():
+    def check(event):
+        if isinstance(event, at.TrialFinished):
+            seen.append(event.trial in [record.trial for record in log.read(Path("r"), print)])
+
+    seen = []
+    await at.tune(at.Objective(lambda x: x, {"x": range(9)}), records="r", on_event=check)
+    assert seen == [True] * 9
+
+
+async def test_trials_that_could_not_be_written_are_written_once_they_can(caplog):
+    def meddle(event):
+        if isinstance(event, at.RunStarted):
+            shutil.rmtree("r")
+            Path("r").touch()
+        elif isinstance(event, at.Notice):
+            Path("r").unlink()
+
+    await at.tune(at.Objective(lambda x: x, {"x": range(9)}), records="r", on_event=meddle)
+    assert "Cannot write records" in caplog.text
+    assert sorted(record.trial.cost for record in log.read(Path("r"), print)) == list(range(9))
+
+
+def test_a_killed_host_loses_and_repeats_no_announced_trial():
+    script = """
+        import asyncio, time, aiotune as at
+        task = at.Objective(lambda x: time.sleep(0.02) or x, {"x": range(60)})
+        show = lambda e: isinstance(e, at.TrialFinished) and print(e.trial.config["x"], flush=True)
+        asyncio.run(at.tune(task, trials=60, records="r", on_event=show))
+    """
+    command = [sys.executable, write("job.py", script)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as host:
+        before = [int(host.stdout.readline()) for _ in range(10)]
+        host.kill()
+    after = [int(line) for line in python("job.py").stdout.split()]
+    assert after
+    assert not set(before) & set(after)
+    assert sorted(record.trial.cost for record in log.read(Path("r"), print)) == list(range(60))
