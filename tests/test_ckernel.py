@@ -338,3 +338,26 @@ def test_bad_tasks_are_refused_when_made(options, message):
 async def test_a_broken_reference_is_blamed_and_not_the_candidates(reference, message):
     with pytest.raises(at.InputError, match=message):
         await only(twice(reference=reference))
+
+
+@pytest.mark.parametrize("knob", ["K", "NDEBUG"])
+async def test_heavy_headers_are_precompiled_and_still_see_a_knob_that_touches_them(
+    knob, temporary_folder
+):
+    if not toolchain.find(None, cplusplus=True).is_gcc:
+        pytest.skip("only GCC precompiles headers")
+    source = """
+        // A comment first.
+        #include <vector>
+        #include <cassert>
+        void twice(float *y, const float *x) {
+            std::vector<float> two(1, 2);
+            assert(!two.empty() && (two[0] = 3));
+            for (int i = 0; i < 64; i++) y[i] = x[i] * two[0];
+        }
+    """
+    task = twice(source, {knob: [1, 2]}, reference=lambda x: x * (2 if knob == "NDEBUG" else 3))
+    async with at.Engine(workers=1) as engine:
+        result = await engine.start(task).result()
+        assert len(list(temporary_folder.rglob("*.gch"))) == 1
+    assert statuses(result["twice"], knob) == {1: "ok", 2: "ok"}

@@ -30,8 +30,8 @@ def sample(clock, per_call, best=None, seconds=30, **timing):
 
 
 def test_the_closer_to_the_best_the_more_samples(clock):
-    noisy = [0.0100, 0.0107, 0.0103, 0.0112, 0.0101, 0.0109]
-    counts = [len(sample(clock, noisy, best=0.01 / ratio)[0]) for ratio in (10, 2, 1.4, 1.15, 1)]
+    noisy = [0.0100, 0.0117, 0.0103, 0.0112, 0.0101, 0.0119]
+    counts = [len(sample(clock, noisy, best=0.01 / ratio)[0]) for ratio in (10, 2, 1.3, 1.05, 0.9)]
     assert counts[:4] == [1, 2, 3, 5]
     assert counts[4] > 5
 

@@ -1,7 +1,7 @@
 """The host's side of the search worker."""
 
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -36,14 +36,17 @@ class Advisor:
         self._searcher = searcher
         self._strategy = strategy
         self._notify = notify
-        self._progress: dict[Ledger, _Progress] = {}
+        self._progress: defaultdict[Ledger, _Progress] = defaultdict(_Progress)
 
     async def warm(self) -> None:
         await self._pool.warm(1)
 
+    def has_proposals(self, ledger: Ledger) -> bool:
+        return bool(self._progress[ledger].proposed)
+
     async def propose(self, ledger: Ledger, room: int) -> Config | None:
         """The next config, or None if there are no more. `room` of them could start now."""
-        proposed = self._progress.setdefault(ledger, _Progress()).proposed
+        proposed = self._progress[ledger].proposed
         if not proposed:
             # Late in a run a few more results change little, so ask ahead and save round trips.
             proposed += await self._ask(ledger, max(room, min(ledger.started // 25, _MAX_AHEAD)))

@@ -8,11 +8,12 @@ from aiotune.engine.events import EventLog, Notice, TrialFinished
 from aiotune.records.log import LogWriter
 from aiotune.records.record import TRIAL, Record
 
+_GATHER_SECONDS = 0.002
 _logger = logging.getLogger("aiotune")
 
 
 class Journal:
-    """Whatever piles up during one write goes into the next, so quick trials share the cost."""
+    """What arrives during a write, or just after, goes into the next: quick trials share one."""
 
     def __init__(self, folder: Path | None, events: EventLog) -> None:
         self._folder = folder
@@ -47,6 +48,7 @@ class Journal:
     async def _write_all(self, writer: LogWriter) -> None:
         while self._waiting:
             await self._write_batch(writer)
+            await asyncio.sleep(_GATHER_SECONDS)
 
     async def _write_batch(self, writer: LogWriter) -> None:
         batch, self._waiting = self._waiting, []

@@ -52,11 +52,16 @@ class Scheduler:
                 await self._advisor.warm()
         async with anyio.create_task_group() as candidates:
             while True:
-                if self._next() is not None:
-                    # This waits out the timings in the queue, so the search sees their results.
+                ledger = self._next()
+                if ledger and not ledger.plan.alone and self._advisor.has_proposals(ledger):
+                    await self._launch(ledger, candidates)
+                elif ledger:
+                    # This waits out the timings in the queue, so the search sees their results
+                    # and the next candidates start as one group.
                     async with beside_builds():
-                        await self._fill(candidates)
-                elif any(ledger.pending for ledger in self._ledgers):
+                        while ledger := self._next():
+                            await self._launch(ledger, candidates)
+                elif any(one.pending for one in self._ledgers):
                     self._changed = anyio.Event()
                     await self._changed.wait()
                 else:
@@ -68,17 +73,16 @@ class Scheduler:
     def has_given_up(self, ledger: Ledger) -> bool:
         return ledger.alike_failures >= _ALIKE_FAILURES + self._runner.workers
 
-    async def _fill(self, candidates: TaskGroup) -> None:
-        while (ledger := self._next()) is not None:
-            config = ledger.task.default
-            if not ledger.needs_default:
-                room = self._runner.capacity(ledger.plan) - len(ledger.pending)
-                share = max(1, room // sum(map(self._wants, self._ledgers)))
-                config = await self._advisor.propose(ledger, share)
-            if config is None:
-                ledger.exhausted = True
-            elif key := ledger.claim(config):
-                candidates.start_soon(self._measure, ledger, key, config)
+    async def _launch(self, ledger: Ledger, candidates: TaskGroup) -> None:
+        config = ledger.task.default
+        if not ledger.needs_default:
+            room = self._runner.capacity(ledger.plan) - len(ledger.pending)
+            share = max(1, room // sum(map(self._wants, self._ledgers)))
+            config = await self._advisor.propose(ledger, share)
+        if config is None:
+            ledger.exhausted = True
+        elif key := ledger.claim(config):
+            candidates.start_soon(self._measure, ledger, key, config)
 
     def _next(self) -> Ledger | None:
         """The task whose turn it is, if a candidate can start now."""

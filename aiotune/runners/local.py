@@ -30,6 +30,10 @@ _GROUP_SECONDS = 1.0
 _IMPORT_SECONDS = 10.0
 
 
+class _Died(Failure):
+    """The worker died, which need not be the fault of its candidate."""
+
+
 @dataclass
 class _TaskState:
     folder: Path
@@ -134,11 +138,18 @@ class LocalRunner:
     async def _build(self, plan: Plan, config: Config, folder: str, policy: Policy) -> Any:
         assert plan.builder is not None
         state = self._state(plan)
-        async with self._builders.lease() as child:
-            spent, self._spent[:] = self._spent.copy(), []
-            start = anyio.current_time()
-            arguments = config, state.kinds, folder, spent
-            built = await _call(child, plan.builder, "build", arguments, "build", policy)
+        spent, self._spent[:] = self._spent.copy(), []
+        arguments = config, state.kinds, folder, spent
+        for fresh in (False, True):
+            async with self._builders.lease(fresh=fresh) as child:
+                start = anyio.current_time()
+                try:
+                    built = await _call(child, plan.builder, "build", arguments, "build", policy)
+                except _Died as death:
+                    if fresh:
+                        raise Failure(Status.BUILD_ERROR, str(death)) from None
+                else:
+                    break
         state.build_seconds += 0.3 * (anyio.current_time() - start - state.build_seconds)
         return built
 
@@ -156,7 +167,7 @@ class LocalRunner:
                     reply = await _call(child, plan.bench, "measure", arguments, "run", policy)
                 except Failure as failure:
                     # An earlier candidate may have damaged the worker; a fresh one settles it.
-                    if fresh := used and not fresh and failure.status is Status.CRASHED:
+                    if fresh := used and not fresh and isinstance(failure, _Died):
                         continue
                     return Trial(config, failure.status, error=str(failure))
             samples = reply["samples"]
@@ -211,8 +222,7 @@ async def _call(
         message = f"the {stage} took more than {limit:g} s, the limit set by {stage}_timeout"
         raise Failure(Status.TIMEOUT, f"{message}\n{child.output}".strip()) from None
     except ChildDied as death:
-        status = Status.BUILD_ERROR if stage == "build" else Status.CRASHED
-        raise Failure(status, str(death)) from None
+        raise _Died(Status.CRASHED, str(death)) from None
     except RemoteError as error:  # Ours, not the candidate's: a full disk, say.
         raise AiotuneError(f"A {stage} worker failed: {error.explain()}") from None
     if reply["status"] == Status.OK:

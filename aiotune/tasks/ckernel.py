@@ -9,7 +9,7 @@ from typing import Any, Literal, Unpack
 from aiotune.errors import InputError
 from aiotune.process.parcel import Parcel
 from aiotune.tasks import toolchain
-from aiotune.tasks.csource import CSource
+from aiotune.tasks.csource import CSource, heavy_prelude
 from aiotune.tasks.fingerprint import digest
 from aiotune.tasks.kernel import Args, Kernel, KernelOptions
 from aiotune.tasks.task import Plan, SpaceLike
@@ -73,8 +73,10 @@ class CKernel(Kernel):
         if openmp and not any("openmp" in flag for flag in flags):
             why = "this compiler lacks it" if self._flags is None else "flags= has no -fopenmp"
             notes.append(f"the source uses OpenMP, but {why}, so it runs on one thread.")
+        # Only GCC notices a macro that makes a precompiled header wrong.
+        prelude = heavy_prelude(text) if compiler.is_gcc else b""
         builder = CBuilder(
-            compiler.command, flags, self._function, text, self._source.path, cplusplus
+            compiler.command, flags, self._function, text, self._source.path, cplusplus, prelude
         )
         fingerprint = {
             "source": digest((text, included, self._function, cplusplus)),

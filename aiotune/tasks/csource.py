@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 from aiotune.errors import InputError, did_you_mean
@@ -17,6 +18,11 @@ _COMMENT = re.compile(rb"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _CPLUSPLUS = re.compile(
     rb"\btemplate\s*<|\bnamespace\s+\w+\s*[{;]|\w::\w|#\s*include\s*<\w+>|_cast\s*<|\bconstexpr\b"
 )
+# Standard headers only, since they all bear being included twice.
+_SYSTEM_INCLUDE = re.compile(
+    rb"#\s*include\s*<(\w+|(std\w+|\w+intrin|arm_\w+|assert|float|limits|math|omp|string|time)\.h)>"
+)
+_HEAVY_HEADER = re.compile(rb"intrin\.h|arm_|<(?!cstd|cstring|cassert)\w+>")
 _FOLDER_FLAG = re.compile(r"(?:-I|-iquote|-isystem)(.*)")
 
 
@@ -69,6 +75,13 @@ class CSource:
                     found[path] = _read(path)
                     waiting.append((path.parent, found[path]))
         return list(found.values())
+
+
+def heavy_prelude(text: bytes) -> bytes:
+    """The system headers that open a source, if one of them takes long to parse."""
+    lines = [line.strip() for line in _COMMENT.sub(b" ", text).splitlines()]
+    prelude = b"\n".join(takewhile(_SYSTEM_INCLUDE.fullmatch, filter(None, lines)))
+    return prelude + b"\n" if _HEAVY_HEADER.search(prelude) else b""
 
 
 def _include_folders(flags: Sequence[str]) -> Iterator[Path]:

@@ -38,6 +38,10 @@ class Compiler:
         """The same on every machine that has this compiler, wherever it is installed."""
         return (self.version or f"{self.command[0]} {self.stamp}", *self.command[1:])
 
+    @property
+    def is_gcc(self) -> bool:
+        return "Free Software Foundation" in (_probe(self, ("--version",), "") or "")
+
     def default_flags(self, *, openmp: bool) -> list[str]:
         natives = (flag for flag in ("-march=native", "-mcpu=native") if self._takes(flag))
         flags = ["-O3", *islice(natives, 1)]

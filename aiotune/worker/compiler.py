@@ -1,5 +1,6 @@
 """The build worker's object: compiles one C or C++ candidate into a shared library."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -19,6 +20,8 @@ from aiotune.trial import Status
 _MAX_DIAGNOSTICS = 2000
 _CALL_SITE = "(the call that aiotune adds)"
 _ERROR_LINE = re.compile(r"\berror\b[^:]*:|undefined reference|cannot find", re.IGNORECASE)
+# Without hidden symbols a kernel named `step` calls libc's, and candidates share C++ statics.
+_CODE_FLAGS = ("-fPIC", "-fvisibility=hidden")
 _SCALARS = {"int64": "__INT64_TYPE__", "uint64": "__UINT64_TYPE__", "float64": "double"}
 
 # The call is compiled with the kernel, so the compiler checks the count of arguments, converts
@@ -43,7 +46,11 @@ extern "C"
 #endif
 __attribute__((visibility("default"))) void aiotune_call(void **, long);
 void aiotune_call(void **aiotune_args, long aiotune_calls) {{
+#ifdef __cplusplus
+    auto volatile aiotune_kernel = &{function};
+#else
     __typeof__(&{function}) volatile aiotune_kernel = &{function};
+#endif
     (void)aiotune_cast(aiotune_args);
     while (aiotune_calls--) aiotune_kernel({arguments});
 }}
@@ -59,6 +66,8 @@ class CBuilder:
     """As it was when tuning began, so that an edit meanwhile cannot mix two versions."""
     path: Path | None
     cplusplus: bool
+    prelude: bytes = b""
+    """The source's opening `#include` lines, if they are worth precompiling."""
 
     def build(
         self, config: Config, kinds: Sequence[str], folder: str, spent: Sequence[str] = ()
@@ -66,7 +75,7 @@ class CBuilder:
         """Build in `folder`, after removing the `spent` folders of earlier candidates."""
         for old in spent:
             shutil.rmtree(old, ignore_errors=True)
-        os.makedirs(folder)
+        os.makedirs(folder, exist_ok=True)
         # One path for all candidates, since debug information holds it and binaries are compared.
         unit = Path(folder).parent / self._file_name
         if not unit.exists():
@@ -78,11 +87,8 @@ class CBuilder:
         library = Path(folder, "kernel.dylib" if sys.platform == "darwin" else "kernel.so")
         quoted = ["-iquote", str(self.path.parent)] if self.path else []
         try:
-            done = subprocess.run(
-                self._command(config, [*quoted, str(unit)], library),
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-            )
+            sources = [*quoted, *self._precompiled(unit.parent), str(unit)]
+            done = _run(self._command(config, sources, library))
         except (OSError, ValueError) as error:
             return {"status": Status.BUILD_ERROR, "error": f"cannot run the compiler: {error}"}
         if done.returncode != 0 or not library.exists():
@@ -102,10 +108,23 @@ class CBuilder:
     def _file_name(self) -> str:
         return "source.cpp" if self.cplusplus else "source.c"
 
+    def _precompiled(self, folder: Path) -> list[str]:
+        """Parse heavy headers once a task. If a knob touches them, GCC falls back to their text."""
+        if not self.prelude:
+            return []
+        header, draft = folder / "prelude.h", folder / "prelude.draft"
+        with contextlib.suppress(FileExistsError):
+            with header.open("xb") as file:  # One worker precompiles; the others carry on without.
+                file.write(self.prelude)
+            language = "c++-header" if self.cplusplus else "c-header"
+            inputs = ["-c", "-x", language, str(header), "-o", str(draft)]
+            flags = [flag for flag in self.flags if not flag.startswith(("-l", "-Wl,"))]
+            if _run([*self.compiler, *_CODE_FLAGS, *flags, *inputs]).returncode == 0:
+                draft.replace(f"{header}.gch")
+        return ["-include", str(header)] if os.path.exists(f"{header}.gch") else []
+
     def _command(self, config: Config, sources: list[str], library: Path) -> list[str]:
-        # Hidden symbols: else a kernel named `step` calls libc's, and C++ statics are shared
-        # between candidates.
-        shared = ["-shared", "-fPIC", "-fvisibility=hidden"]
+        shared = ["-shared", *_CODE_FLAGS]
         if sys.platform == "darwin":
             shared += ["-install_name", library.name]
         macros = [macro for name, value in config.items() for macro in _macros(name, value)]
@@ -131,6 +150,10 @@ class CBuilder:
                 "function= names a function in it, and that args= match its parameters."
             )
         return "\n".join(lines[first:])[:_MAX_DIAGNOSTICS]
+
+
+def _run(command: list[str]) -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
 
 def _macros(name: str, value: Any) -> Iterator[str]:

@@ -100,7 +100,8 @@ class KernelBench(Bench):
         if allowance.timing.repeat is None and not sampler.has_time_for(first):
             return True
         # Page faults and tables filled on first use slow a first call. Earlier ones show how much.
-        return bool(self._cold_costs) and sampler.is_behind([first - max(self._cold_costs)])
+        cold = statistics.median_high(self._cold_costs) if self._cold_costs else first
+        return sampler.is_behind([first - cold])
 
     def _verify(self, candidate: Candidate) -> float:
         """Call once on fresh arguments, check all that it did, and return the seconds it took."""

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 from aiotune.timing import Timing
 
-MAX_SAMPLES = 21
+MAX_SAMPLES = 15
 _MIN_SAMPLES = 5
-_PRECISION = 0.01
+_PRECISION = 0.015
 _ENOUGH_SECONDS = 0.25
 _DEFAULT_SAMPLE_MS = 0.5
 # How many times slower than the best a candidate's fastest sample may be, by samples so far. Noise
 # only ever adds time, so the fastest sample is the fair one to judge by.
-_LEEWAY = {1: 3.0, 2: 1.6, 3: 1.3, 4: 1.2}
-_FINAL_LEEWAY = 1.1
+_LEEWAY = {1: 2.5, 2: 1.4, 3: 1.2, 4: 1.1}
+_FINAL_LEEWAY = 1.02
 _HICCUP_SECONDS = 0.001
 
 
