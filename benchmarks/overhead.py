@@ -1,0 +1,79 @@
+"""What the engine itself costs, shown with an objective that costs nothing. Records are written."""
+
+import argparse
+import asyncio
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import pairwise
+
+from common import print_machine, spread
+
+SPACE = {name: range(100) for name in ("a", "b", "c", "d")}
+TENTHS = 10
+
+
+def measure(strategy, trials, loop):
+    """In a fresh process, so that imports and the start of workers count."""
+    import aiotune as at
+
+    marks = {}
+    count = 0
+
+    def note(event):
+        nonlocal count
+        if isinstance(event, at.TrialFinished):
+            count += 1
+            if count == 1 or count % (trials // TENTHS) == 0:
+                marks[count] = time.perf_counter() - start
+
+    run = asyncio.run if loop == "asyncio" else __import__("uvloop").run
+    with tempfile.TemporaryDirectory() as records:
+        start = time.perf_counter()
+        task = at.Objective(lambda a, b, c, d: abs(a - b) + c * d, SPACE)
+        run(at.tune(task, trials=trials, strategy=strategy, records=records, on_event=note))
+        seconds = time.perf_counter() - start
+    assert count == trials
+    times = list(marks.values())
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return {
+        "first": times[0],
+        "rate": trials / seconds,
+        "us": [(b - a) / (trials // TENTHS) * 1e6 for a, b in pairwise(times)],
+        "megabytes": peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024),
+    }
+
+
+def run_apart(*words):
+    command = [sys.executable, __file__, "--only", *map(str, words)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs=3, help=argparse.SUPPRESS)
+    if only := parser.parse_args().only:
+        print(json.dumps(measure(only[0], int(only[1]), only[2])))
+        return
+    print_machine()
+    for strategy, loop in (("random", "asyncio"), ("random", "uvloop"), ("xgb", "asyncio")):
+        runs = [run_apart(strategy, 5000, loop) for _ in range(5)]
+        print(
+            f"{strategy} on {loop}, 5,000 trials: {spread([run['rate'] for run in runs], 0)} a "
+            f"second, the first after {spread([run['first'] for run in runs])} s",
+            flush=True,
+        )
+    for strategy in ("random", "xgb"):
+        run = run_apart(strategy, 100_000, "asyncio")
+        print(
+            f"{strategy}, 100,000 trials: host peak {run['megabytes']:.0f} MB; us a trial, by "
+            f"tenth of the run: {' '.join(f'{us:.0f}' for us in run['us'])}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

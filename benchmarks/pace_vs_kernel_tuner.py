@@ -1,0 +1,125 @@
+"""Configs per second, against Kernel Tuner, on one C matmul and the same 144 configs.
+
+Each tuner runs in a fresh process, with its default timing, the same compiler and flags, and with
+every output checked. The clock covers the tuning call; imports are left out.
+"""
+
+import argparse
+import asyncio
+import json
+import math
+import subprocess
+import sys
+import time
+import warnings
+
+import numpy as np
+from common import print_machine, spread
+
+N = 512
+KNOBS = {"TI": [4, 8, 16, 32, 64, 128], "TJ": [16, 32, 64, 128, 256, 512], "TK": [4, 8, 16, 32]}
+CONFIGS = math.prod(map(len, KNOBS.values()))
+FLAGS = ["-O3", "-march=native"]
+# Kernel Tuner needs a C function to time itself. aiotune ignores what it returns.
+SOURCE = """
+#include <time.h>
+#define N 512
+extern "C" float matmul(float *c, const float *a, const float *b) {
+    struct timespec start, end;
+    clock_gettime(CLOCK_MONOTONIC, &start);
+    for (int i = 0; i < N * N; i++) c[i] = 0;
+    for (int i0 = 0; i0 < N; i0 += TI)
+        for (int k0 = 0; k0 < N; k0 += TK)
+            for (int j0 = 0; j0 < N; j0 += TJ)
+                for (int i = i0; i < i0 + TI; i++)
+                    for (int k = k0; k < k0 + TK; k++)
+                        for (int j = j0; j < j0 + TJ; j++)
+                            c[i * N + j] += a[i * N + k] * b[k * N + j];
+    clock_gettime(CLOCK_MONOTONIC, &end);
+    return (end.tv_sec - start.tv_sec) * 1e3f + (end.tv_nsec - start.tv_nsec) / 1e6f;
+}
+"""
+
+
+def with_kernel_tuner(a, b):
+    from kernel_tuner import tune_kernel
+
+    warnings.filterwarnings("ignore", "None of the tunable parameters specify thread block")
+
+    start = time.perf_counter()
+    results, _ = tune_kernel(
+        "matmul",
+        SOURCE,
+        (N, N),
+        [np.zeros_like(a), a, b],
+        KNOBS,
+        answer=[a @ b, None, None],
+        atol=1e-2,
+        lang="C",
+        compiler="g++",
+        compiler_options=FLAGS,
+        quiet=True,
+    )
+    seconds = time.perf_counter() - start
+    return seconds, [([one[knob] for knob in KNOBS], one["time"]) for one in results]
+
+
+def with_aiotune(a, b, strategy):
+    from aiotune import CKernel, out, tune
+
+    start = time.perf_counter()
+    task = CKernel(
+        SOURCE,
+        function="matmul",
+        space=KNOBS,
+        args=(out((N, N), np.float32), a, b),
+        reference=lambda a, b: a @ b,
+        compiler="g++",
+        flags=FLAGS,
+    )
+    trials = asyncio.run(tune(task, strategy=strategy))["matmul"].trials
+    seconds = time.perf_counter() - start
+    return seconds, [([*trial.config.values()], trial.cost * 1e3) for trial in trials]
+
+
+def run_apart(tuner):
+    done = subprocess.run(
+        [sys.executable, __file__, "--only", tuner], stdout=subprocess.PIPE, check=True
+    )
+    seconds, results = json.loads(done.stdout.splitlines()[-1])
+    times = {tuple(config): ms for config, ms in results}
+    assert len(times) == CONFIGS
+    return seconds, times
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", help=argparse.SUPPRESS)
+    flags = parser.parse_args()
+    if flags.only:
+        a, b = np.random.default_rng(0).random((2, N, N), dtype=np.float32)
+        peer = flags.only == "peer"
+        print(json.dumps(with_kernel_tuner(a, b) if peer else with_aiotune(a, b, flags.only)))
+        return
+    print_machine()
+    rounds = [{one: run_apart(one) for one in ("peer", "grid", "xgb")} for _ in range(flags.rounds)]
+    # The peer times every config fully, so its fastest figure over all rounds judges the winners.
+    truth = {key: min(one["peer"][1][key] for one in rounds) for key in rounds[0]["peer"][1]}
+    for tuner, label in (
+        ("peer", "Kernel Tuner"),
+        ("grid", "aiotune grid"),
+        ("xgb", "aiotune xgb"),
+    ):
+        each = [one[tuner][0] / CONFIGS * 1e3 for one in rounds]
+        pace = [one["peer"][0] / one[tuner][0] for one in rounds]
+        winners = [min(one[tuner][1], key=one[tuner][1].get) for one in rounds]
+        quality = [min(truth.values()) / truth[winner] for winner in winners]
+        print(
+            f"{label}: {spread(each, 1)} ms a config, pace {spread(pace)}, "
+            f"winner's share of the best speed {spread(quality)}"
+        )
+
+
+if __name__ == "__main__":
+    main()
