@@ -1,0 +1,78 @@
+"""Everyday commands. Each makes or updates the project's own environment, in .venv, first.
+
+python3 scripts/dev.py example [FLAGS]      tune the matmul example
+python3 scripts/dev.py test [FLAGS]         run the tests
+python3 scripts/dev.py lint                 ruff, mypy and import-linter
+python3 scripts/dev.py bench NAME [FLAGS]   run benchmarks/NAME.py
+"""
+
+import hashlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+VENV = ROOT / ".venv"
+BIN = VENV / "bin"
+PYTHON = BIN / "python"
+OLDEST_PYTHON = (3, 11)
+
+
+def run(*command):
+    status = subprocess.run(command, cwd=ROOT).returncode
+    if status != 0:
+        sys.exit(status if status > 0 else 128 - status)
+
+
+def install(group=None):
+    """Install the project and a dependency group, unless that is done already."""
+    import tomllib
+
+    project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
+    wanted = hashlib.sha256(os.fsencode(ROOT) + project.encode()).hexdigest()
+    stamp = VENV / f"installed-{group or 'project'}"
+    if PYTHON.exists() and stamp.exists() and stamp.read_text() == wanted:
+        return
+    print(f"Installing into {VENV} ...", file=sys.stderr, flush=True)
+    if not PYTHON.exists() and subprocess.run([sys.executable, "-m", "venv", VENV]).returncode:
+        shutil.rmtree(VENV, ignore_errors=True)
+        sys.exit("Cannot make an environment. On Debian and Ubuntu: sudo apt install python3-venv")
+    packages = tomllib.loads(project)["dependency-groups"][group] if group else []
+    run(PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", "--editable", ".", *packages)
+    stamp.write_text(wanted)
+
+
+def tool(*command):
+    # Ctrl-C is the tool's to handle: we wait, so that its last words are not lost.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    run(*command)
+
+
+def main(command="", *rest):
+    if sys.version_info < OLDEST_PYTHON:
+        sys.exit(f"aiotune needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
+    if command == "example":
+        install()
+        flags = rest or ("--seconds", "15", "--no-records")
+        tool(PYTHON, "-m", "aiotune", "tune", "examples/matmul.py", *flags)
+    elif command == "test":
+        install("test")
+        tool(PYTHON, "-m", "pytest", *rest)
+    elif command == "lint":
+        install("lint")
+        tool(BIN / "ruff", "check", ".")
+        tool(BIN / "ruff", "format", "--check", ".")
+        tool(BIN / "mypy")
+        tool(BIN / "lint-imports", "--no-cache")
+    elif command == "bench" and rest:
+        install("bench")
+        tool(PYTHON, f"benchmarks/{rest[0]}.py", *rest[1:])
+    else:
+        sys.exit(__doc__)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
