@@ -36,6 +36,8 @@ class Trial:
     """How many measurements stand behind `cost`. Zero if an identical binary supplied it."""
     checked: bool = False
     """Whether its outputs were compared with expected ones."""
+    seconds: float = 0.0
+    """What it cost to try: its time in workers, where parallel work counts by its share."""
 
 
 class Failure(Exception):

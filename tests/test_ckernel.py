@@ -361,3 +361,23 @@ async def test_heavy_headers_are_precompiled_and_still_see_a_knob_that_touches_t
         result = await engine.start(task).result()
         assert len(list(temporary_folder.rglob("*.gch"))) == 1
     assert statuses(result["twice"], knob) == {1: "ok", 2: "ok"}
+
+
+async def test_knobs_that_the_source_ignores_are_pointed_out(caplog):
+    await only(twice(space={"K": [2], "TLIE": range(9)}))
+    assert "every config so far builds to the same binary" in caplog.text
+
+
+def test_a_library_in_the_flags_and_a_header_in_a_knob_are_part_of_the_source():
+    task = twice(space={"HEADER": ['"fast.h"']}, flags=["-L", ".", "-lmine"])
+    sources = []
+    for name in ("libmine.a", "fast.h", "libmine.a", "fast.h"):
+        write(name, str(len(sources)))
+        sources.append(task.plan().fingerprint["source"])
+    assert len(set(sources)) == 4
+
+
+async def test_a_value_equal_to_the_defaults_is_not_taken_for_the_default():
+    source = DOUBLE.replace("{ for", "{ int size[K]; for")
+    result = await only(twice(source, {"K": [2.0, 3, 4, 5]}, reference=None, default={"K": 2}))
+    assert len(result.trials) == 5

@@ -125,3 +125,19 @@ def test_functions_that_cannot_be_called_as_asked_are_refused():
         at.Function(lambda x, block: 0, {"tile": [1]}, args=(1,))
     with pytest.raises(TypeError, match="Did you mean 'reference'"):
         at.Function(lambda k: 0, {"k": [1]}, referense=len)
+
+
+async def test_a_candidate_earns_no_tolerance_by_returning_a_narrower_type():
+    def narrow(x, dtype):
+        return x.astype(dtype)
+
+    space = {"dtype": ["f8", "f4", "f2"]}
+    for given, passing in (("f8", ["f8"]), ("f4", ["f8", "f4"])):
+        args = (np.linspace(1, 2, 99, dtype=given),)
+        result = await only(at.Function(narrow, space, args=args, reference=lambda x: x))
+        assert [one.config["dtype"] for one in result.trials if one.status == "ok"] == passing
+
+
+async def test_work_that_is_only_promised_is_not_timed():
+    with pytest.raises(at.TuningError, match="returned a generator"):
+        await only(at.Function(lambda k: (time.sleep(1) for _ in range(k)), {"k": [1]}))

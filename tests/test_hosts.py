@@ -1,5 +1,8 @@
 """The ways in which people start Python, and what the host process imports."""
 
+import importlib
+import sys
+
 import pytest
 from helpers import python, write
 
@@ -78,3 +81,46 @@ async def test_an_object_that_pickles_but_does_not_load_is_reported():
     fragile = Fragile()
     with pytest.raises(at.InputError, match="cannot unpickle it: ValueError"):
         await at.tune(at.Objective(lambda x: fragile, {"x": [1]}))
+
+
+async def test_a_warm_engine_notices_an_edited_module_and_a_changed_environment(monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    source = "import os\ndef cost(x): return {} + int(os.environ.get('EXTRA', 0))"
+    write("edited.py", source.format(1))
+    module = importlib.import_module("edited")
+    async with at.Engine() as engine:
+
+        async def cost():
+            return (await engine.start(at.Objective(module.cost, {"x": [1]})).result())["cost"].cost
+
+        assert await cost() == 1
+        write("edited.py", source.format(20))
+        importlib.reload(module)
+        assert await cost() == 20
+        monkeypatch.setenv("EXTRA", "300")
+        assert await cost() == 320
+
+
+def test_a_constraint_that_blocks_does_not_keep_the_process_alive():
+    script = """
+        import asyncio, time, aiotune as at
+        stuck = lambda x: time.sleep(45) or print("waited for", flush=True)
+        asyncio.run(at.tune(at.Objective(lambda x: x, at.Space({"x": [1]}, stuck)), seconds=0.5))
+    """
+    done = python(write("script.py", script))
+    assert "still being read" in done.stderr
+    assert done.stdout == ""
+
+
+def test_a_traceback_names_the_users_file_and_line():
+    script = """
+        import asyncio, aiotune as at
+        def broken(x):
+            return x / 0
+        asyncio.run(at.tune(at.Objective(broken, {"x": [1]})))
+    """
+    error = python(write("script.py", script)).stderr.partition("TuningError: ")[2]
+    assert 'script.py", line 4, in broken' in error
+    assert "return x / 0" in error

@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 from helpers import STRAY_SECONDS, Diary, python, statuses, write
 
 import aiotune as at
@@ -121,3 +122,37 @@ def test_a_killed_host_loses_and_repeats_no_announced_trial():
     assert after
     assert not set(before) & set(after)
     assert sorted(record.trial.cost for record in log.read(Path("r"), print)) == list(range(60))
+
+
+async def test_best_follows_a_space_that_has_moved_away_from_all_its_records(tmp_path):
+    diary = Diary(tmp_path / "calls")
+    for values in ([1, 2, 3], [6, 5, 4]):
+        await at.tune(noting(diary, {"x": values}), records="r")
+    assert at.Best.load("r").get("cost") == {"x": 4}
+
+
+async def test_best_drops_a_winner_that_a_new_reference_proves_wrong():
+    await at.tune(at.Function(lambda k: k, {"k": [1, 2]}), records="r")
+    with pytest.raises(at.TuningError):
+        await at.tune(at.Function(lambda k: k, {"k": [1, 2]}, reference=lambda: 3), records="r")
+    assert len(at.Best.load("r")) == 0
+
+
+async def test_a_wider_space_or_a_new_default_is_tried_after_early_stopping(tmp_path):
+    diary = Diary(tmp_path / "calls")
+    options = {"records": "r", "early_stopping": 3, "strategy": "grid", "workers": 1}
+    assert (await at.tune(noting(diary, {"x": range(10, 30)}), **options))["cost"].cost == 10
+    assert (await at.tune(noting(diary, {"x": range(5, 30)}), **options))["cost"].cost == 5
+    again = await at.tune(noting(diary, {"x": range(5, 30)}, default={"x": 20}), **options)
+    assert again["cost"].default_cost == 20
+
+
+async def test_a_task_that_was_given_up_stays_so_and_says_why(tmp_path):
+    diary = Diary(tmp_path / "calls")
+    task = at.Function(lambda k: diary.write(k) or 0, {"k": range(99)}, reference=lambda: 1)
+    with pytest.raises(at.TuningError):
+        await at.tune(task, records="r")
+    calls = diary.lines()
+    with pytest.raises(at.TuningError, match="come from the records"):
+        await at.tune(task, records="r")
+    assert diary.lines() == calls

@@ -36,7 +36,7 @@ class Engine:
     ) -> None:
         if workers is not None:
             require_count("workers", workers, 1)
-        if not isinstance(records, str | os.PathLike | None):
+        if records == "" or not isinstance(records, str | os.PathLike | None):
             raise InputError(f"records must be the path of a folder, not {records!r}.")
         self._records = None if records is None else Path(records).expanduser().absolute()
         self._workers = workers

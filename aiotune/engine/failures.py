@@ -30,15 +30,15 @@ def by_cause(trials: Iterable[Trial]) -> list[list[Trial]]:
 
 def explain(ledger: Ledger, reason: str, *, gave_up: bool, command: str | None) -> str:
     name, groups, total = ledger.task.name, by_cause(ledger.trials), len(ledger.trials)
-    if not groups:
+    if not groups and not ledger.baseline_failure:
         ends = {"seconds": "within the time budget", "trials": "within the budget of trials"}
         return f"{name}: no candidate was measured {ends.get(reason, 'before the run ended')}."
-    first = groups[0][0]
-    if ledger.baseline_failed and ledger.default is not None:
+    first = ledger.baseline_failure or groups[0][0]
+    if baseline := ledger.baseline_failure:
         lines = [
             f"{name}: the default, which the other candidates are checked against, "
-            f"{_VERBS.get(ledger.default.status, 'works only at times')}:",
-            _detail(ledger.default),
+            f"{_VERBS[baseline.status]}:",
+            _detail(baseline),
         ]
     elif len(groups) == 1:
         who = f"all of the {'first ' if gave_up else ''}{total} candidates"
@@ -53,6 +53,8 @@ def explain(ledger: Ledger, reason: str, *, gave_up: bool, command: str | None) 
             lines.append(f"{sum(map(len, rest))} more failed, for {len(rest)} other reasons.")
     if first.status is Status.BUILD_ERROR:
         lines.append(f"The space defines {', '.join(first.config)}.")
+    if total and not ledger.measured:
+        lines.append("These come from the records. To measure afresh, use another records folder.")
     if command is not None:
         lines.append(f"To see it again: {command}")
     return "\n".join(lines)

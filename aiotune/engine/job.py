@@ -19,11 +19,12 @@ from aiotune.engine.scheduler import Scheduler
 from aiotune.errors import AiotuneError, TuningError
 from aiotune.process.child import ChildDied, RemoteError
 from aiotune.process.pool import Pool
+from aiotune.process.thread import in_daemon_thread
 from aiotune.runners.runner import Runner
 from aiotune.tasks.task import Task
 
 _WIND_DOWN_SECONDS = 0.15
-_EXPLAIN_SECONDS = 2.0
+_EXPLAIN_SECONDS = 1.0
 _TOO_EARLY = "the run ended while its tasks and records were still being read."
 
 
@@ -50,11 +51,10 @@ class Job:
 
     async def tune(self) -> str:
         with anyio.CancelScope(deadline=self._deadline):
-            prepared = await anyio.to_thread.run_sync(
-                prepare,
-                *(self._tasks, self._options, self._runner.device, self._records),
-                abandon_on_cancel=True,
-            )
+            arguments = self._tasks, self._options, self._runner.device, self._records
+            prepared = await in_daemon_thread(lambda: prepare(*arguments))
+            self._runner.adopt(prepared.setting)
+            self._searchers.adopt(prepared.setting)
             ledgers = self._ledgers = prepared.ledgers
             resumed = {ledger.task.name: len(ledger.trials) for ledger in ledgers}
             best = {ledger.task.name: ledger.best_cost() for ledger in ledgers}
@@ -66,14 +66,13 @@ class Job:
             advisor = Advisor(
                 self._searchers, prepared.searcher, self._options.strategy, self.journal.notify
             )
-            self._scheduler = Scheduler(
-                ledgers, self._options, self._deadline, self._runner, advisor, self.journal
-            )
+            self._scheduler = Scheduler(ledgers, self._options, self._runner, advisor, self.journal)
             return await self._scheduler.run()
         return "seconds"
 
     async def conclude(self, reason: str) -> Result:
-        results = [ledger.result(await self._explain(ledger, reason)) for ledger in self._ledgers]
+        by = min(anyio.current_time(), self._deadline) + _EXPLAIN_SECONDS
+        results = [one.result(await self._explain(one, reason, by)) for one in self._ledgers]
         results = results or [
             without_trials(task, f"{task.name}: {_TOO_EARLY}") for task in self._tasks
         ]
@@ -81,14 +80,14 @@ class Job:
             raise TuningError("\n\n".join(str(result.error) for result in results))
         return Result(results, reason, self.events.elapsed)
 
-    async def _explain(self, ledger: Ledger, reason: str) -> str | None:
+    async def _explain(self, ledger: Ledger, reason: str, deadline: float) -> str | None:
         if ledger.best is not None or self._scheduler is None:
             return None
         command = None
         if reason != "cancelled" and (groups := failures.by_cause(ledger.trials)):
             # The failures matter more than the command, so nothing here may hide them.
             mishaps = OSError, AiotuneError, ChildDied, RemoteError
-            with anyio.move_on_after(_EXPLAIN_SECONDS), contextlib.suppress(*mishaps):
+            with anyio.CancelScope(deadline=deadline), contextlib.suppress(*mishaps):
                 policy = self._scheduler.policies[ledger]
                 command = await self._runner.command_to_repeat(ledger.plan, groups[0][0], policy)
         gave_up = self._scheduler.has_given_up(ledger)

@@ -18,11 +18,14 @@ class Ledger:
         self.pending: dict[str, Config] = {}
         self.best: Trial | None = None
         self.default: Trial | None = None
+        self.measured = 0
         self.since_best = 0
         self.alike_failures = 0
-        """How many trials of this run have failed, while all have and for one reason."""
+        """How many trials have failed, while all have and for one reason."""
         self.exhausted = False
-        self.baseline_failed = False
+        self.baseline_failure: Trial | None = None
+        self.owes_winner = False
+        """Whether the records' leader has left the space, and nothing has yet taken its place."""
         self._known: set[str] = set()
         self._default_key = canonical(task.default)
         self._causes: set[tuple[Status, str]] = set()
@@ -50,23 +53,24 @@ class Ledger:
         self.pending[key] = config
         return key
 
-    def restore(self, key: str, trial: Trial) -> None:
-        """Take in a trial, from records or from this run."""
+    def restore(self, key: str, trial: Trial, *, same_space: bool = True) -> None:
+        """Take in a trial. One from another space says nothing of when to stop in this one."""
         self._known.add(key)
         self.trials.append(trial)
-        self.since_best += 1
+        self.since_best += same_space
         if key == self._default_key:
             self.default = trial
         if self.subject.prefers(trial, self.best):
             self.best, self.since_best, self.alike_failures = trial, 0, 0
+        elif self.best is None and same_space and trial.status is not Status.INVALID:
+            self._causes.add(cause_of(trial))
+            self.alike_failures = self.alike_failures + 1 if len(self._causes) == 1 else 0
 
     def settle(self, key: str, trial: Trial) -> None:
         """Take in the outcome of a claimed config."""
         del self.pending[key]
+        self.measured += 1
         self.restore(key, trial)
-        if self.best is None and trial.status is not Status.INVALID:
-            self._causes.add(cause_of(trial))
-            self.alike_failures = self.alike_failures + 1 if len(self._causes) == 1 else 0
 
     def result(self, error: str | None) -> TaskResult:
         best, cost = self.best, self.best_cost()

@@ -12,6 +12,7 @@ from aiotune.engine.options import Options
 from aiotune.engine.resume import resume
 from aiotune.errors import InputError
 from aiotune.process.parcel import Parcel
+from aiotune.process.setting import Setting
 from aiotune.records.record import Record, Subject
 from aiotune.tasks.task import Task
 from aiotune.worker.searcher import Searcher
@@ -23,6 +24,7 @@ _THREAD_VARIABLES = ("OMP", "OPENBLAS", "MKL", "NUMBA")
 class Prepared:
     ledgers: list[Ledger]
     searcher: Parcel
+    setting: Setting = field(default_factory=Setting.now)
     notices: list[str] = field(default_factory=list)
     corrections: list[Record] = field(default_factory=list)
 
@@ -50,7 +52,6 @@ def _ledger(task: Task, options: Options, device: str) -> Ledger:
         limits = [f"{name}={count}" for name, count in counts.items() if count]
         fingerprint["threads"] = " ".join([str(machine.usable_cores()), *limits])
         fingerprint["caches"] = "cold" if options.timing.flush_cache else "warm"
-    subject = Subject(
-        task.name, task.workload, device, fingerprint, task.maximize, task.timed, task.flops
-    )
+    traits = task.maximize, task.timed, task.flops, task.space_digest()
+    subject = Subject(task.name, task.workload, device, fingerprint, *traits)
     return Ledger(task, plan, subject)

@@ -46,7 +46,9 @@ def resume(
             warn(_explain_outdated(ledger.subject, outdated[ledger]))
         _restore(ledger, records, options)
         leader = standings.leader(ledger.subject)
-        if ledger.best and leader and not _agree(leader, ledger):
+        if ledger.best is None:
+            ledger.owes_winner = leader is not None
+        elif leader is None or not _agree(leader, ledger):
             corrections.append(Record(ledger.subject, ledger.best, WINNER))
     return corrections
 
@@ -59,7 +61,9 @@ def _restore(ledger: Ledger, records: dict[str, Record], options: Options) -> No
         doubtful = record.trial.status in (Status.BUILD_ERROR, Status.RUN_ERROR) and not worked
         build, run = record.limits or (options.build_timeout, options.run_timeout)
         if not doubtful and options.build_timeout <= build and options.run_timeout <= run:
-            ledger.restore(key, record.trial)
+            ledger.restore(
+                key, record.trial, same_space=record.subject.space == ledger.subject.space
+            )
 
 
 def _agree(leader: Record, ledger: Ledger) -> bool:

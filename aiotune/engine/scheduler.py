@@ -11,7 +11,7 @@ from aiotune.engine.journal import Journal
 from aiotune.engine.ledger import Ledger
 from aiotune.engine.options import Options
 from aiotune.jsonvalue import Config, canonical
-from aiotune.records.record import Record
+from aiotune.records.record import WINNER, Record
 from aiotune.runners.runner import BaselineFailed, Policy, Runner
 from aiotune.trial import Status, Trial
 
@@ -27,7 +27,6 @@ class Scheduler:
         self,
         ledgers: Sequence[Ledger],
         options: Options,
-        deadline: float,
         runner: Runner,
         advisor: Advisor,
         journal: Journal,
@@ -39,7 +38,7 @@ class Scheduler:
         self._journal = journal
         self._changed = anyio.Event()
         policy = functools.partial(
-            Policy, options.timing, options.build_timeout, options.run_timeout, deadline
+            Policy, options.timing, options.build_timeout, options.run_timeout
         )
         self.policies = {ledger: policy(ledger.best_cost, journal.notify) for ledger in ledgers}
 
@@ -96,8 +95,10 @@ class Scheduler:
         return None if ledger is None or (ledger.needs_default and ledger.pending) else ledger
 
     def _wants(self, ledger: Ledger) -> bool:
-        stopped = ledger.exhausted or ledger.baseline_failed or self.has_given_up(ledger)
-        return not stopped and not self._has_stalled(ledger)
+        if ledger.baseline_failure is not None:
+            return False
+        done = ledger.exhausted or self.has_given_up(ledger) or self._has_stalled(ledger)
+        return ledger.needs_default or not done
 
     def _has_stalled(self, ledger: Ledger) -> bool:
         """Counts candidates under way too, so that a resumed run stops at the same trial."""
@@ -113,12 +114,11 @@ class Scheduler:
         try:
             trial = await self._runner.measure(ledger.plan, config, self.policies[ledger])
         except BaselineFailed as failure:
-            ledger.baseline_failed = True
-            trial = failure.trial
+            trial = ledger.baseline_failure = failure.trial
             if key != canonical(trial.config):
                 del ledger.pending[key]
                 self._journal.notify(
-                    f"{ledger.task.name}: stopped, as the default that outputs are checked "
+                    f"{ledger.task.name}: stopped, as the config that outputs are checked "
                     f"against fails: {trial.error}"
                 )
         if key in ledger.pending:
@@ -131,3 +131,6 @@ class Scheduler:
         timed_out = trial.status is Status.TIMEOUT
         limits = (float(options.build_timeout), float(options.run_timeout)) if timed_out else None
         self._journal.add(Record(ledger.subject, trial, limits=limits), ledger.best_cost())
+        if ledger.owes_winner and ledger.best is not None:
+            ledger.owes_winner = False
+            self._journal.add(Record(ledger.subject, ledger.best, WINNER))

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import io
+import marshal
 import os
 import sys
 import threading
@@ -51,6 +52,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, ctypes.CDLL):  # It would dump, and then fail to load.
             raise TypeError("a loaded library belongs to one process")
+        if isinstance(value, types.CodeType):  # cloudpickle would drop the file's name.
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, types.ModuleType):
             self._examine(value.__name__)
         elif isinstance(value, types.FunctionType | type | _LRU_CACHE):

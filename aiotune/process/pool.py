@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import anyio
 
 from aiotune.process.child import Child
+from aiotune.process.setting import Setting
 
 T = TypeVar("T")
 
@@ -35,6 +36,8 @@ class Pool:
         self._slots = anyio.Semaphore(size, fast_acquire=True)
         self._children: set[Child] = set()
         self._idle: list[Child] = []
+        self._setting: Setting | None = None
+        self._outdated: set[Child] = set()
         # Spawning and reaping are tasks of their own, which a caller's cancellation cannot reach.
         self._chores: set[asyncio.Task[Any]] = set()
 
@@ -57,6 +60,12 @@ class Pool:
         while len(self._children) < min(count, self.size):
             await asyncio.shield(self._start(self._spawn()))
 
+    def adopt(self, setting: Setting) -> None:
+        """Replace the workers, as they fall free, if they were started in another setting."""
+        if self._setting is not None and setting.outdates(self._setting):
+            self._outdated = set(self._children)
+        self._setting = setting
+
     def _kill(self) -> None:
         for child in list(self._children):
             self._retire(child)
@@ -73,7 +82,7 @@ class Pool:
         while True:
             while self._idle:
                 child = self._idle.pop()
-                if child.usable and not (fresh and child.calls):
+                if child.usable and child not in self._outdated and not (fresh and child.calls):
                     return child
                 self._retire(child)
                 if fresh:

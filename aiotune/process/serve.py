@@ -16,21 +16,25 @@ def main() -> NoReturn:
     requests, replies = _take_standard_streams()
     standard_library = [entry for entry in sys.path if "-packages" not in entry]
     objects: dict[int, Any] = {}
+    folders: dict[int, str] = {}
     me = os.getpid()
     while (frame := frames.read(requests)) is not None:
         key, setting, dropped, method, arguments = pickle.loads(frame)
         for old in dropped:
             objects.pop(old, None)
+            folders.pop(old, None)
         reply: dict[str, Any]
         try:
             if setting is not None:
                 pickled = frames.read(requests) or b""
-                folder, path = setting
+                folders[key], path = setting
                 # The standard library first, so that a user's `random.py` cannot replace it.
                 sys.path[:] = dict.fromkeys([*standard_library, *path, *sys.path])
-                os.chdir(folder)
+                os.chdir(folders[key])
                 objects[key] = pickle.loads(pickled)
                 del pickled
+            elif len(folders) > 1:
+                os.chdir(folders[key])
             reply = {"value": getattr(objects[key], method)(*arguments)}
         except Exception as error:
             reply = {

@@ -32,6 +32,8 @@ class Subject:
     maximize: bool = False
     timed: bool = True
     flops: float | None = None
+    space: str = ""
+    """A digest of the space. It does not bear on reuse, but a new space restarts early stopping."""
 
     @cached_property
     def task(self) -> tuple[str, str]:
@@ -71,6 +73,7 @@ class Record:
             "error": trial.error,
             "samples": trial.samples,
             "checked": trial.checked,
+            "seconds": trial.seconds,
             "limits": self.limits,
             "time": round(self.time, 3),
         }
@@ -107,6 +110,7 @@ def _subject(fields: dict[str, Any], previous: Subject | None) -> Subject:
         _typed(fields, "maximize", bool),
         _typed(fields, "timed", bool),
         _typed(fields, "flops", int | float | None),
+        _typed(fields, "space", str),
     )
     subject = Subject(*values)
     # `==` takes 1 for 1.0 and for True, which are other workloads.
@@ -126,6 +130,7 @@ def _trial(fields: dict[str, Any]) -> Trial:
         _typed(fields, "error", str | None),
         _typed(fields, "samples", int),
         _typed(fields, "checked", bool),
+        _typed(fields, "seconds", int | float),
     )
 
 

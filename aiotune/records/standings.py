@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from aiotune.records.record import TRIAL, WINNER, Record, Subject
+from aiotune.trial import Status
 
 
 class Standings:
@@ -13,6 +14,8 @@ class Standings:
         self._tasks: dict[tuple[str, str], dict[tuple[str, str], Record]] = {}
 
     def add(self, record: Record) -> None:
+        if record.trial.status is Status.WRONG_ANSWER:
+            self._disqualify(record)
         if record.trial.cost is None or record.kind not in (TRIAL, WINNER):
             return
         subject = record.subject
@@ -23,11 +26,18 @@ class Standings:
 
     def leaders(self, device: str) -> Iterator[Record]:
         """For each task, the leader of its latest variant on `device`, or else on any other."""
-        return (self._leader(variants, device) for variants in self._tasks.values())
+        return (self._leader(variants, device) for variants in self._tasks.values() if variants)
 
     def leader(self, subject: Subject) -> Record | None:
         variants = self._tasks.get(subject.task)
         return self._leader(variants, subject.device) if variants else None
+
+    def _disqualify(self, record: Record) -> None:
+        """A config that a later check finds wrong must not be served on an earlier one's word."""
+        variants = self._tasks.get(record.subject.task, {})
+        for variant, leader in list(variants.items()):
+            if leader.trial.config == record.trial.config and variant != record.subject.variant:
+                del variants[variant]
 
     @staticmethod
     def _leader(variants: dict[tuple[str, str], Record], device: str) -> Record:

@@ -12,14 +12,15 @@ from typing import Any
 
 import anyio
 
-from aiotune.errors import AiotuneError, InputError
-from aiotune.jsonvalue import Config
+from aiotune.errors import InputError
+from aiotune.jsonvalue import Config, canonical
 from aiotune.process.child import Child, ChildDied, RemoteError
-from aiotune.process.parcel import Parcel
 from aiotune.process.pool import ONE_THREAD, Pool
+from aiotune.process.setting import Setting
 from aiotune.runners import keepsakes
 from aiotune.runners.cpu_lock import LOCK_FOLDER_VARIABLE, CpuLock
 from aiotune.runners.runner import BaselineFailed, Policy
+from aiotune.runners.step import Bill, WorkerDied, take_step
 from aiotune.tasks.task import Plan
 from aiotune.trial import Failure, Status, Trial
 from aiotune.worker.sampling import Allowance
@@ -28,10 +29,7 @@ _MAX_TIMINGS_PER_WORKER = 2000
 _MAX_BUILD_ROUNDS = 4
 _GROUP_SECONDS = 1.0
 _IMPORT_SECONDS = 10.0
-
-
-class _Died(Failure):
-    """The worker died, which need not be the fault of its candidate."""
+_SUSPICIOUS_TWINS = 8
 
 
 @dataclass
@@ -43,6 +41,7 @@ class _TaskState:
     """What the bench told the builder."""
     baseline_artifact: str | None = None
     by_binary: dict[str, Trial] = field(default_factory=dict)
+    twins: int = 0
     worked: int = 0
     build_seconds: float = 0.0
 
@@ -78,35 +77,28 @@ class LocalRunner:
     def beside_builds(self, notify: Callable[[str], None]) -> AbstractAsyncContextManager[None]:
         return self._cpu.hold(notify, alone=False)
 
+    def adopt(self, setting: Setting) -> None:
+        for pool in self.pools:
+            pool.adopt(setting)
+
     async def warm(self, plans: Sequence[Plan]) -> None:
         await self._timer.warm(sum(plan.alone for plan in plans))
         await self._evaluators.warm(2 * sum(not plan.alone for plan in plans))
         await self._builders.warm(2 * sum(plan.builder is not None for plan in plans))
 
     async def measure(self, plan: Plan, config: Config, policy: Policy) -> Trial:
-        state = self._state(plan)
-        if plan.builder is None:
-            async with self._cpu.hold(policy.notify, alone=plan.alone):
-                return await self._run(plan, config, None, policy)
-        folder = self._new_folder(state)
+        bill = Bill()
         try:
-            async with self.beside_builds(policy.notify):
-                await self._learn_kinds(plan, policy)
-                built = await self._build(plan, config, folder, policy)
-            async with self._cpu.hold(policy.notify, alone=True):
-                if twin := state.by_binary.get(built["digest"]):
-                    return dataclasses.replace(twin, config=config, samples=0)
-                trial = await self._run(plan, config, built["artifact"], policy)
-            state.by_binary[built["digest"]] = trial
-            state.worked += trial.status is Status.OK
-            return trial
+            if plan.builder is None:
+                async with self._cpu.hold(policy.notify, alone=plan.alone):
+                    trial = await self._run(plan, config, None, policy, bill)
+            else:
+                trial = await self._build_and_run(plan, config, policy, bill)
         except Failure as failure:
             trial = Trial(config, failure.status, error=str(failure))
-            if config == plan.baseline:
+            if canonical(config) == canonical(plan.baseline):
                 raise BaselineFailed(trial) from None
-            return trial
-        finally:
-            self._spent.append(folder)
+        return dataclasses.replace(trial, seconds=round(bill.seconds, 6))
 
     async def command_to_repeat(self, plan: Plan, trial: Trial, policy: Policy) -> str:
         folder = await anyio.to_thread.run_sync(keepsakes.new_folder, plan)
@@ -126,6 +118,29 @@ class LocalRunner:
     def _new_folder(self, state: _TaskState) -> str:
         return str(state.folder / str(next(self._names)))
 
+    async def _build_and_run(self, plan: Plan, config: Config, policy: Policy, bill: Bill) -> Trial:
+        state = self._state(plan)
+        folder = self._new_folder(state)
+        try:
+            async with self.beside_builds(policy.notify):
+                await self._learn_kinds(plan, policy)
+                built = await self._build(plan, config, folder, policy, bill)
+            async with self._cpu.hold(policy.notify, alone=True):
+                if twin := state.by_binary.get(built["digest"]):
+                    state.twins += 1
+                    if state.twins == _SUSPICIOUS_TWINS and len(state.by_binary) == 1:
+                        policy.notify(
+                            f"{plan.name}: every config so far builds to the same binary. Check "
+                            f"that the source uses the knobs {', '.join(config)}."
+                        )
+                    return dataclasses.replace(twin, config=config, samples=0)
+                trial = await self._run(plan, config, built["artifact"], policy, bill)
+        finally:
+            self._spent.append(folder)
+        state.by_binary[built["digest"]] = trial
+        state.worked += trial.status is Status.OK
+        return trial
+
     async def _learn_kinds(self, plan: Plan, policy: Policy) -> None:
         """Arguments may be made in the run worker, so a builder has to wait for that."""
         state = self._state(plan)
@@ -135,25 +150,31 @@ class LocalRunner:
                     async with self._timer.lease() as child:
                         await self._open(plan, child, policy)
 
-    async def _build(self, plan: Plan, config: Config, folder: str, policy: Policy) -> Any:
+    async def _build(
+        self, plan: Plan, config: Config, folder: str, policy: Policy, bill: Bill
+    ) -> Any:
         assert plan.builder is not None
         state = self._state(plan)
         spent, self._spent[:] = self._spent.copy(), []
         arguments = config, state.kinds, folder, spent
         for fresh in (False, True):
             async with self._builders.lease(fresh=fresh) as child:
-                start = anyio.current_time()
                 try:
-                    built = await _call(child, plan.builder, "build", arguments, "build", policy)
-                except _Died as death:
+                    with bill.share_of(self._builders):
+                        built = await take_step(
+                            child, plan.builder, "build", arguments, "build", policy
+                        )
+                except WorkerDied as death:
                     if fresh:
                         raise Failure(Status.BUILD_ERROR, str(death)) from None
                 else:
                     break
-        state.build_seconds += 0.3 * (anyio.current_time() - start - state.build_seconds)
+        state.build_seconds += 0.3 * (bill.seconds * self.workers - state.build_seconds)
         return built
 
-    async def _run(self, plan: Plan, config: Config, artifact: str | None, policy: Policy) -> Trial:
+    async def _run(
+        self, plan: Plan, config: Config, artifact: str | None, policy: Policy, bill: Bill
+    ) -> Trial:
         pool = self._timer if plan.alone else self._evaluators
         fresh = False
         while True:
@@ -161,13 +182,16 @@ class LocalRunner:
                 used = child in self._veterans
                 await self._prepare(plan, child, policy)
                 self._veterans.add(child)
-                seconds = min(policy.run_timeout, policy.deadline - anyio.current_time())
-                arguments = config, artifact, Allowance(policy.timing, policy.best(), seconds)
+                allowance = Allowance(policy.timing, policy.best(), policy.run_timeout)
+                arguments = config, artifact, allowance
                 try:
-                    reply = await _call(child, plan.bench, "measure", arguments, "run", policy)
+                    with bill.share_of(pool):
+                        reply = await take_step(
+                            child, plan.bench, "measure", arguments, "run", policy
+                        )
                 except Failure as failure:
                     # An earlier candidate may have damaged the worker; a fresh one settles it.
-                    if fresh := used and not fresh and isinstance(failure, _Died):
+                    if fresh := used and not fresh and isinstance(failure, WorkerDied):
                         continue
                     return Trial(config, failure.status, error=str(failure))
             samples = reply["samples"]
@@ -184,10 +208,12 @@ class LocalRunner:
         if plan.baseline is not None:
             try:
                 if plan.builder is not None and state.baseline_artifact is None:
-                    built = await self._build(plan, plan.baseline, self._new_folder(state), policy)
+                    built = await self._build(
+                        plan, plan.baseline, self._new_folder(state), policy, Bill()
+                    )
                     state.baseline_artifact = built["artifact"]
                 arguments = plan.baseline, state.baseline_artifact
-                await _call(child, plan.bench, "calibrate", arguments, "run", policy)
+                await take_step(child, plan.bench, "calibrate", arguments, "run", policy)
             except Failure as failure:
                 trial = Trial(plan.baseline, failure.status, error=str(failure))
                 raise BaselineFailed(trial) from None
@@ -208,25 +234,3 @@ class LocalRunner:
             raise InputError(f"{plan.name}: a worker died {doing}: {death}") from None
         except RemoteError as error:
             raise InputError(f"{plan.name}: {error.explain()}") from None
-
-
-async def _call(
-    child: Child, parcel: Parcel, method: str, arguments: Sequence[Any], stage: str, policy: Policy
-) -> Any:
-    """One step of one candidate, under its stage's timeout. Raises `Failure` if it fails."""
-    limit = policy.build_timeout if stage == "build" else policy.run_timeout
-    try:
-        with anyio.fail_after(limit):
-            reply = await child.call(parcel, method, *arguments)
-    except TimeoutError:
-        message = f"the {stage} took more than {limit:g} s, the limit set by {stage}_timeout"
-        raise Failure(Status.TIMEOUT, f"{message}\n{child.output}".strip()) from None
-    except ChildDied as death:
-        raise _Died(Status.CRASHED, str(death)) from None
-    except RemoteError as error:  # Ours, not the candidate's: a full disk, say.
-        raise AiotuneError(f"A {stage} worker failed: {error.explain()}") from None
-    if reply["status"] == Status.OK:
-        return reply
-    if reply.get("corrupted"):
-        child.kill()
-    raise Failure(Status(reply["status"]), reply["error"])

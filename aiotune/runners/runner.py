@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from aiotune.jsonvalue import Config
+from aiotune.process.setting import Setting
 from aiotune.tasks.task import Plan
 from aiotune.timing import Timing
 from aiotune.trial import Trial
@@ -18,8 +19,6 @@ class Policy:
     timing: Timing
     build_timeout: float
     run_timeout: float
-    deadline: float
-    """When the run ends, by `anyio.current_time`."""
     best: Callable[[], float | None]
     """Asked at the moment of timing, since the best may change while a candidate waits."""
     notify: Callable[[str], None]
@@ -46,6 +45,9 @@ class Runner(Protocol):
 
     def beside_builds(self, notify: Callable[[str], None]) -> AbstractAsyncContextManager[None]:
         """A time for other work on the CPU, such as search, when it disturbs no timing."""
+
+    def adopt(self, setting: Setting) -> None:
+        """From now on, measure with the host's environment and modules as they are in this."""
 
     async def warm(self, plans: Sequence[Plan]) -> None:
         """Start what these tasks will need."""

@@ -13,12 +13,12 @@ class Constraint:
     """Knows which knobs it reads, so that it can be tested as soon as those have values."""
 
     def __init__(self, given: str | Callable[..., Any], knobs: Collection[str]) -> None:
-        self._test: Callable[[Mapping[str, Any]], Any]
+        self.test: Callable[[Mapping[str, Any]], Any]
         if isinstance(given, str):
-            self._test = expression = Expression(given)
+            self.test = expression = Expression(given)
             self.names, self.label = expression.names, repr(expression.text)
         elif callable(given):
-            self._test = call = _Call(given, knobs)
+            self.test = call = _Call(given, knobs)
             self.names, self.label = call.names, call.label
         else:
             raise InputError(
@@ -34,8 +34,8 @@ class Constraint:
     def holds(self, config: Mapping[str, Any]) -> bool:
         """Whether `config`, which need only have this constraint's knobs, passes."""
         try:
-            verdict = self._test(config)
-            if verdict is None and isinstance(self._test, _Call):
+            verdict = self.test(config)
+            if verdict is None and isinstance(self.test, _Call):
                 raise TypeError("it returned None, not True or False")
             return bool(verdict)
         except ZeroDivisionError:

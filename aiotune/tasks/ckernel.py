@@ -8,6 +8,7 @@ from typing import Any, Literal, Unpack
 
 from aiotune.errors import InputError
 from aiotune.process.parcel import Parcel
+from aiotune.space.knobs import Listed
 from aiotune.tasks import toolchain
 from aiotune.tasks.csource import CSource, heavy_prelude
 from aiotune.tasks.fingerprint import digest
@@ -66,7 +67,7 @@ class CKernel(Kernel):
             asked = any(re.match(r"-std=\w+\+\+", flag) for flag in self._flags or ())
             cplusplus = named or asked or self._source.is_cplusplus(text)
         compiler = toolchain.find(self._compiler, cplusplus=cplusplus)
-        included = self._source.dependencies(text, self._flags or ())
+        included = self._source.dependencies(self._headers_in_knobs() + text, self._flags or ())
         openmp = any(map(toolchain.USES_OPENMP.search, [text, *included]))
         flags = compiler.default_flags(openmp=openmp) if self._flags is None else self._flags
         notes = []
@@ -91,6 +92,12 @@ class CKernel(Kernel):
             baseline=self._baseline,
             notes=tuple(notes),
         )
+
+    def _headers_in_knobs(self) -> bytes:
+        """For `#include KNOB`."""
+        knobs = [knob for knob in self.space.knobs.values() if isinstance(knob, Listed)]
+        names = [value for knob in knobs for value in knob if isinstance(value, str)]
+        return "".join(f"#include {name}\n" for name in names).encode()
 
     def _check_arguments(self, args: Sequence[Any]) -> None:
         from aiotune.worker.library import kind_of

@@ -23,7 +23,6 @@ _SYSTEM_INCLUDE = re.compile(
     rb"#\s*include\s*<(\w+|(std\w+|\w+intrin|arm_\w+|assert|float|limits|math|omp|string|time)\.h)>"
 )
 _HEAVY_HEADER = re.compile(rb"intrin\.h|arm_|<(?!cstd|cstring|cassert)\w+>")
-_FOLDER_FLAG = re.compile(r"(?:-I|-iquote|-isystem)(.*)")
 
 
 class CSource:
@@ -62,14 +61,15 @@ class CSource:
 
         Every `#include` counts, whatever condition it stands under, since knobs decide those.
         """
-        folders = list(_include_folders(flags))
-        found = {Path(flag).resolve(): _read(Path(flag)) for flag in flags if os.path.isfile(flag)}
+        folders = [*map(Path, _operands(flags, "-I|-iquote|-isystem"))]
+        named = [name for name in (*flags, *_libraries(flags)) if os.path.isfile(name)]
+        found = {Path(name).resolve(): _summarise(Path(name)) for name in named}
         waiting = [(self.path.parent if self.path else Path(), text)]
         waiting += [(path.parent, content) for path, content in found.items()]
         while waiting:
             home, content = waiting.pop()
             for name in map(os.fsdecode, _INCLUDE.findall(content)):
-                places = (folder / name for folder in (home, *folders))
+                places = (Path(folder, name) for folder in (home, *folders))
                 path = next(filter(os.path.isfile, places), None)
                 if path is not None and (path := path.resolve()) not in found:
                     found[path] = _read(path)
@@ -84,10 +84,24 @@ def heavy_prelude(text: bytes) -> bytes:
     return prelude + b"\n" if _HEAVY_HEADER.search(prelude) else b""
 
 
-def _include_folders(flags: Sequence[str]) -> Iterator[Path]:
+def _operands(flags: Sequence[str], option: str) -> Iterator[str]:
+    """What follows an option, be it `-Ifolder` or `-I folder`."""
     for flag, following in zip(flags, [*flags[1:], ""], strict=False):
-        if match := _FOLDER_FLAG.fullmatch(flag):
-            yield Path(match[1] or following)
+        if match := re.fullmatch(f"(?:{option})(.*)", flag):
+            yield match[1] or following
+
+
+def _libraries(flags: Sequence[str]) -> Iterator[str]:
+    """The user's own static libraries, which become part of each candidate."""
+    for folder in _operands(flags, "-L"):
+        yield from (os.path.join(folder, f"lib{name}.a") for name in _operands(flags, "-l"))
+
+
+def _summarise(path: Path) -> bytes:
+    """A file's contents; or for a large library, which takes long to read, its size and date."""
+    found = path.stat()
+    large = found.st_size > MAX_SOURCE_BYTES
+    return b"%d %d" % (found.st_size, found.st_mtime_ns) if large else _read(path)
 
 
 def _read(path: Path) -> bytes:

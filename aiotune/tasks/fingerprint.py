@@ -6,18 +6,15 @@ libraries count by name and version.
 """
 
 import copyreg
-import functools
 import hashlib
-import os
 import platform
-import site
 import sys
-import sysconfig
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
 from aiotune.process.references import closure_of, codes_in, globals_of
+from aiotune.process.setting import is_installed
 
 _ATOMS = (type(None), bool, int, float, complex, str, range, slice, type(...))
 _CLASS_NOISE = {"__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "_abc_impl"}
@@ -85,8 +82,9 @@ def _function_parts(function: types.FunctionType) -> Iterator[object]:
     cells = list(closure_of(function).values())
     if _is_library(function.__globals__.get("__name__")):
         module = function.__globals__["__name__"]
-        # A decorator's wrapper is a library's function that holds the user's.
-        yield module, function.__qualname__, _version(module), [*filter(callable, cells)]
+        # It may wrap a function of the user's, or hold the numbers that it was made with.
+        held = [cell for cell in cells if callable(cell) or type(cell) in _ATOMS]
+        yield module, function.__qualname__, _version(module), held
         return
     # Dunder globals, such as `__file__`, say where code lives and not what it does.
     used = {name: one for name, one in globals_of(function).items() if not name.startswith("__")}
@@ -139,13 +137,7 @@ def _is_library(module: str | None) -> bool:
     file = getattr(sys.modules.get(top), "__file__", None)
     if top == "aiotune" or (file is None and top in sys.stdlib_module_names):
         return True
-    return file is not None and _is_installed(file)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_installed(file: str) -> bool:
-    roots = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
-    return os.path.realpath(file).startswith(tuple(os.path.realpath(r) + os.sep for r in roots))
+    return file is not None and is_installed(file)
 
 
 def _version(module: str) -> str:

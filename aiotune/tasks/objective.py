@@ -1,8 +1,6 @@
 """A task whose cost is the number that a function returns."""
 
-import functools
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any, Unpack
 
 from aiotune.process.parcel import Parcel
@@ -37,19 +35,16 @@ class Objective(Task):
         self._noisy = bool(noisy)
 
     def plan(self) -> Plan:
-        function = self._function
-        if inspect.iscoroutinefunction(function):
-            function = functools.partial(_run_to_end, function)
-        bench = Parcel.of(ObjectiveBench(function, self.maximize, self._noisy), "The objective")
+        bench = ObjectiveBench(self._function, self.maximize, self._noisy, _run_coroutine)
         fingerprint = {
             "source": digest(self._function),
             "options": digest((self.maximize, self._noisy)),
             "toolchain": python_version(),
         }
-        return Plan(self.name, fingerprint, bench, alone=self._noisy)
+        return Plan(self.name, fingerprint, Parcel.of(bench, "The task"), alone=self._noisy)
 
 
-def _run_to_end(function: Callable[..., Any], /, **config: Any) -> Any:
-    import asyncio
+def _run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    import asyncio  # Most workers never need it.
 
-    return asyncio.run(function(**config))
+    return asyncio.run(coroutine)

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
 from aiotune.errors import InputError, did_you_mean, require_amount
-from aiotune.jsonvalue import Config, to_json
+from aiotune.jsonvalue import Config, canonical, to_json
 from aiotune.process.parcel import Parcel
 from aiotune.search.knob_space import KnobSpace
 from aiotune.search.seams import SearchSpace
 from aiotune.space.space import Space, as_space, require_config, require_satisfiable
+from aiotune.tasks.fingerprint import digest
 
 SpaceLike = Space | Mapping[str, Iterable[Any]]
 
@@ -89,6 +90,9 @@ class Task(ABC):
         """Makes the space inside the search worker."""
         return functools.partial(KnobSpace, self.space)
 
+    def space_digest(self) -> str:
+        return digest((self.space.knobs, [rule.test for rule in self.space.constraints]))
+
     def admits(self, config: Config) -> bool:
         """Whether a recorded config is still one of this task's."""
-        return config in self.space or config == self.default
+        return config in self.space or canonical(config) == canonical(self.default)

@@ -3,7 +3,7 @@
 import copy
 import math
 import pickle
-from collections.abc import Sequence
+from collections.abc import MutableMapping, MutableSequence, MutableSet, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -57,7 +57,9 @@ class Arguments:
                 self._buffers[at] = Buffer(array.shape, array.dtype, "F" if by_column else "C")
                 self._buffers[at].array[...] = array
                 self._originals[at] = self._buffers[at].raw.copy()
-            elif isinstance(one, list | dict | set | bytearray) and (pickled := _snapshot(one)):
+            elif isinstance(one, MutableSequence | MutableMapping | MutableSet) and (
+                pickled := _snapshot(one)
+            ):
                 self._containers[at] = pickled
                 self.values[at] = pickle.loads(pickled)
         for at, buffer in self._buffers.items():

@@ -24,8 +24,22 @@ class Tolerance:
 
     rtol: float | None = None
     atol: float | None = None
-    single_inputs: bool = False
-    """Whether an input is float32 or narrower, which bounds the precision of any result."""
+    argument_width: int | None = None
+    """The bytes in the narrowest float among the arguments."""
+
+    def default_rtol(self, expected: np.dtype[Any], got: np.dtype[Any]) -> float:
+        widths = [width for width in (float_width(expected), float_width(got)) if width]
+        if not widths:
+            return 0.0
+        # Single-precision arguments bound any result. A candidate earns no slack by narrowing its
+        # result further than its arguments.
+        floor = min(self.argument_width or 4, float_width(expected) or 8)
+        narrowest = max(min(*widths, max(self.argument_width or 8, 4)), floor)
+        return _RTOL[min(narrowest, 8)]
+
+
+def float_width(dtype: np.dtype[Any]) -> int | None:
+    return np.finfo(dtype).bits // 8 if dtype.kind in "fc" else None
 
 
 class ExpectedArray:
@@ -68,12 +82,10 @@ class ExpectedArray:
     def _bound(self, dtype: np.dtype[Any]) -> NDArray[Any] | None:
         """How far off each element may be, or None if it must be equal."""
         rtol, atol = self._tolerance.rtol, self._tolerance.atol
-        widths = [np.finfo(one).bits // 8 for one in (dtype, self.values.dtype) if one.kind in "fc"]
-        if dtype.kind not in _NUMERIC or not (widths or rtol or atol):
-            return None
-        narrowest = min(*widths, 4 if self._tolerance.single_inputs else 8) if widths else 0
         if rtol is None:
-            rtol = _RTOL.get(narrowest, 0.0)
+            rtol = self._tolerance.default_rtol(self.values.dtype, dtype)
+        if dtype.kind not in _NUMERIC or not (rtol or atol):
+            return None
         sizes = np.abs(self.values.astype(np.result_type(self.values, np.float32)))
         finite = np.isfinite(sizes)
         if atol is None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import statistics
 import time
 from abc import abstractmethod
@@ -15,10 +16,10 @@ from numpy.typing import NDArray
 from aiotune import machine
 from aiotune.errors import InputError
 from aiotune.jsonvalue import Config
-from aiotune.trial import Failure
+from aiotune.trial import Failure, Status
 from aiotune.worker.arguments import Arguments
 from aiotune.worker.bench import Bench, describe
-from aiotune.worker.check import Expected, ExpectedArray, Tolerance
+from aiotune.worker.check import Expected, ExpectedArray, Tolerance, float_width
 from aiotune.worker.sampling import Allowance, Sampler
 
 Candidate = Callable[[int], Any]
@@ -57,8 +58,9 @@ class KernelBench(Bench):
             if not isinstance(given, tuple | list):
                 raise InputError(f"args must return a tuple, not {type(given).__name__}.")
         self.arguments = Arguments(given, row_major=self.compiled)
-        single = any(map(_is_single_precision, self.arguments.values))
-        self._tolerance = dataclasses.replace(self._checking.tolerance, single_inputs=single)
+        arrays = [one for one in self.arguments.values if isinstance(one, np.ndarray | np.generic)]
+        width = min(filter(None, (float_width(array.dtype) for array in arrays)), default=None)
+        self._tolerance = dataclasses.replace(self._checking.tolerance, argument_width=width)
         if reference is not None:
             self._expect(_call_users("reference", reference, *self.arguments.inputs()))
 
@@ -109,6 +111,9 @@ class KernelBench(Bench):
         start = time.perf_counter()
         returned = candidate(1)
         seconds = time.perf_counter() - start
+        if inspect.isawaitable(returned) or inspect.isgenerator(returned):
+            kind = type(returned).__name__
+            raise Failure(Status.RUN_ERROR, f"it returned a {kind}, so its work was not done")
         self.arguments.audit()
         for expected, got in zip(self._outputs, self.arguments.outputs(), strict=False):
             expected.check(got)
@@ -165,10 +170,6 @@ def _call_users(role: str, function: Callable[..., Any], *arguments: Any) -> Any
         return function(*arguments)
     except Exception as error:
         raise InputError(f"{role} raised {describe(error)}") from None
-
-
-def _is_single_precision(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.char in "efF"
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +17,17 @@ class ObjectiveBench(Bench):
     function: Callable[..., Any]
     maximize: bool
     noisy: bool
+    run_coroutine: Callable[[Coroutine[Any, Any, Any]], Any]
 
     def sample(self, config: Config, artifact: str | None, allowance: Allowance) -> list[float]:
         if not self.noisy:
-            return [_as_cost(self.function(**config))]
-        return Sampler(allowance).values(
-            lambda: _as_cost(self.function(**copy.deepcopy(config))), -1 if self.maximize else 1
-        )
+            return [self._call(config)]
+        sign = -1 if self.maximize else 1
+        return Sampler(allowance).values(lambda: self._call(copy.deepcopy(config)), sign)
+
+    def _call(self, config: Config) -> float:
+        value = self.function(**config)
+        return _as_cost(self.run_coroutine(value) if isinstance(value, Coroutine) else value)
 
 
 def _as_cost(value: Any) -> float:

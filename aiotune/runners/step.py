@@ -1,0 +1,55 @@
+"""One step of one candidate in one worker: its timeout, its failures and its cost."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import anyio
+
+from aiotune.errors import AiotuneError
+from aiotune.process.child import Child, ChildDied, RemoteError
+from aiotune.process.parcel import Parcel
+from aiotune.process.pool import Pool
+from aiotune.runners.runner import Policy
+from aiotune.trial import Failure, Status
+
+
+class WorkerDied(Failure):
+    """The worker died, which need not be the fault of its candidate."""
+
+
+class Bill:
+    """The time that one candidate has cost the run."""
+
+    seconds = 0.0
+
+    @contextlib.contextmanager
+    def share_of(self, pool: Pool) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds += (time.perf_counter() - start) / pool.size
+
+
+async def take_step(
+    child: Child, parcel: Parcel, method: str, arguments: Sequence[Any], stage: str, policy: Policy
+) -> Any:
+    """One step of one candidate, under its stage's timeout. Raises `Failure` if it fails."""
+    limit = policy.build_timeout if stage == "build" else policy.run_timeout
+    try:
+        with anyio.fail_after(limit):
+            reply = await child.call(parcel, method, *arguments)
+    except TimeoutError:
+        message = f"the {stage} took more than {limit:g} s, the limit set by {stage}_timeout"
+        raise Failure(Status.TIMEOUT, f"{message}\n{child.output}".strip()) from None
+    except ChildDied as death:
+        raise WorkerDied(Status.CRASHED, str(death)) from None
+    except RemoteError as error:  # Ours, not the candidate's: a full disk, say.
+        raise AiotuneError(f"A {stage} worker failed: {error.explain()}") from None
+    if reply["status"] == Status.OK:
+        return reply
+    if reply.get("corrupted"):
+        child.kill()
+    raise Failure(Status(reply["status"]), reply["error"])
