@@ -1,6 +1,10 @@
 """The exception tree. A failing candidate is data (a `Trial`), never an exception."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 
 class AiotuneError(Exception):
@@ -26,6 +30,11 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     by_folded = {choice.casefold(): choice for choice in choices}
     close = difflib.get_close_matches(word.casefold(), by_folded, n=1)
     return f" Did you mean {by_folded[close[0]]!r}?" if close else ""
+
+
+def missing_file(path: "Path") -> InputError:
+    beside = [one.name for one in path.parent.iterdir()] if path.parent.is_dir() else []
+    return InputError(f"{path} does not exist.{did_you_mean(path.name, beside)}")
 
 
 def require_count(name: str, value: object, minimum: int) -> None:

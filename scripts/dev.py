@@ -41,7 +41,8 @@ def install(group=None):
         shutil.rmtree(VENV, ignore_errors=True)
         sys.exit("Cannot make an environment. On Debian and Ubuntu: sudo apt install python3-venv")
     packages = tomllib.loads(project)["dependency-groups"][group] if group else []
-    run(PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", "--editable", ".", *packages)
+    itself = ".[models,numba]" if group in ("test", "bench") else "."
+    run(PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", "--editable", itself, *packages)
     stamp.write_text(wanted)
 
 

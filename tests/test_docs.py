@@ -4,6 +4,7 @@ import pytest
 from helpers import ROOT, python, write
 
 import aiotune as at
+from aiotune import models
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
@@ -26,5 +27,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_api_page_lists_exactly_the_public_names():
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
-    assert sorted(re.findall(r"`(\w+)`", " ".join(rows))) == sorted(at.__all__)
+    rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert sorted(re.findall(r"`(\w+)`", " ".join(rows))) == sorted(at.__all__ + models.__all__)

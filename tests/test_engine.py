@@ -123,10 +123,10 @@ async def test_a_search_with_no_budget_still_ends():
     assert (result.reason, len(result["line"].trials)) == ("early_stopping", 1001)
 
 
-async def test_tasks_share_the_trials_by_weight_and_a_small_one_passes_its_share_on():
+async def test_round_robin_takes_turns_and_a_small_task_passes_its_turn_on():
     tasks = [line(name="light"), line(name="heavy", weight=3), line(2, name="tiny")]
-    result = await at.tune(tasks, trials=42, strategy="random")
-    assert [len(task.trials) for task in result.values()] == [10, 30, 2]
+    result = await at.tune(tasks, trials=42, strategy="random", scheduler="round-robin")
+    assert [len(task.trials) for task in result.values()] == [20, 20, 2]
 
 
 async def test_a_seed_repeats_a_random_search():

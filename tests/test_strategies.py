@@ -4,12 +4,10 @@ import math
 import statistics
 from random import Random
 
-import numpy as np
 import pytest
 
 import aiotune as at
 from aiotune.search.knob_space import KnobSpace
-from aiotune.search.seams import Features
 from aiotune.search.strategies import STRATEGIES
 
 every_strategy = pytest.mark.parametrize("name", STRATEGIES)
@@ -90,33 +88,3 @@ def test_the_model_beats_random_search():
     space = KnobSpace(at.Space({knob: at.pow2(1, 512) for knob in "abcde"}))
     assert median_best("xgb", space, loss, 100) <= 1
     assert median_best("random", space, loss, 100) >= 3
-
-
-class Programs:
-    """Like generated schedules: no knobs, no walk, and a row of features for each statement."""
-
-    def sample(self, n, rng):
-        return [tuple(rng.randrange(30) for _ in range(rng.randint(3, 5))) for _ in range(n)]
-
-    def mutate(self, parents, rng):
-        places = ((parent, at) for parent in parents for at in range(len(parent)) for _ in range(9))
-        return [(*parent[:at], rng.randrange(30), *parent[at + 1 :]) for parent, at in places]
-
-    def features(self, points):
-        rows = np.array([[value] for point in points for value in point], np.float32)
-        return Features(rows, np.repeat(np.arange(len(points)), [len(point) for point in points]))
-
-    def walk(self):
-        return iter(())
-
-    def to_config(self, point):
-        return {"statements": list(point)}
-
-
-def test_the_model_learns_from_several_rows_per_point():
-    def loss(config):
-        return sum(abs(value - 11) for value in config["statements"])
-
-    assert (
-        median_best("xgb", Programs(), loss, 80) < median_best("random", Programs(), loss, 80) / 2
-    )

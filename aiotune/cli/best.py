@@ -6,12 +6,13 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from aiotune.cli import FAILED, text
-from aiotune.cli.output import Line, print_json, print_lines
+from aiotune.cli.output import Line, print_json, print_lines, show_warnings
 from aiotune.jsonvalue import show
 from aiotune.records.best import Best, Winner
 
 
 def run(flags: Namespace) -> int:
+    show_warnings()
     winners = list(Best.load(flags.records))
     if flags.json:
         print_json([dataclasses.asdict(winner) for winner in winners])

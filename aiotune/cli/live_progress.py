@@ -13,7 +13,8 @@ from aiotune.cli.tally import Row, Tally
 from aiotune.cli.text import printable
 from aiotune.engine.events import Event, Notice
 
-_REDRAWS_PER_SECOND = 4  # Drawing takes CPU time from whatever is being timed.
+_HEADINGS = ("task", "trials", "failed", "current", "best")
+_REDRAWS_PER_SECOND = 2  # Drawing takes CPU time from whatever is being timed.
 
 
 class LiveProgress:
@@ -48,17 +49,22 @@ class LiveProgress:
         bar = ProgressBar(None if left is None else elapsed + left, elapsed, width=30)
         footer.add_row(bar, Text(self._tally.status(elapsed)))
 
-        table = Table(box=None, pad_edge=False, header_style="dim")
-        table.add_column("task", no_wrap=True, max_width=max(12, self._console.width - 68))
-        for heading in ("trials", "failed", "current", "best"):
-            table.add_column(heading, justify="right", no_wrap=True)
+        latency = self._tally.latency()
+        # A narrow terminal gives up the current trial, so that long names stay whole.
         rows = list(self._tally.rows.values())
-        room = max(self._console.height - 4, 1)
+        longest = max(len(row.task.name) for row in rows)
+        shown = [0, 1, 2, 3, 4] if longest + 66 <= self._console.width else [0, 1, 2, 4]
+        table = Table(box=None, pad_edge=False, header_style="dim")
+        table.add_column("task", no_wrap=True, max_width=max(12, self._console.width - 41))
+        for at in shown[1:]:
+            table.add_column(_HEADINGS[at], justify="right", no_wrap=True)
+        room = max(self._console.height - 5, 1)
         for row in rows[:room]:
-            table.add_row(*_cells(row))
+            cells = _cells(row)
+            table.add_row(*(cells[at] for at in shown))
         if len(rows) > room:
             table.add_row(Text(f"{len(rows) - room} more", "dim"))
-        return Group(table, footer)
+        return Group(table, *([Text(latency, "bold")] if latency else []), footer)
 
 
 def _cells(row: Row) -> list[Text]:

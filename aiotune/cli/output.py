@@ -1,8 +1,11 @@
 """Standard output: in colour on a terminal, plain in a pipe, or JSON."""
 
+import contextlib
 import json
+import logging
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from aiotune.cli.text import printable
@@ -26,3 +29,28 @@ def print_lines(lines: Iterable[Line]) -> None:
 
 def print_json(document: Any) -> None:
     print(json.dumps(document, indent=2))
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Whatever the user's file prints, from Python or from C, must not mix with the result."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def show_warnings() -> None:
+    class Printable(logging.Formatter):
+        def format(self, record: logging.LogRecord) -> str:
+            return f"warning: {printable(record.getMessage())}"
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(Printable())
+    logging.getLogger("aiotune").addHandler(handler)

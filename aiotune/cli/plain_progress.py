@@ -37,7 +37,8 @@ class PlainProgress:
             self._report(event, improved=event.best != bests[event.task])
             if event.elapsed - self._last_status >= _HEARTBEAT_SECONDS:
                 self._last_status = event.elapsed
-                self._say(event, self._tally.status(event.elapsed))
+                parts = self._tally.status(event.elapsed), self._tally.latency()
+                self._say(event, ", ".join(filter(None, parts)))
 
     def _report(self, event: TrialFinished, *, improved: bool) -> None:
         row, trial = self._tally.rows[event.task], event.trial

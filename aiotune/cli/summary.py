@@ -66,7 +66,10 @@ def _total_line(tasks: Sequence[Task], result: Result) -> Line:
 
     cost = weighted([result[task.name].cost for task in tasks]) or 0.0
     flops = weighted([task.flops for task in tasks])
-    line = [("weighted total: ", "bold"), (text.score(cost, timed=True, flops=flops), "bold green")]
+    line = [
+        ("estimated latency (the weighted sum): ", "bold"),
+        (text.score(cost, timed=True, flops=flops), "bold green"),
+    ]
     if default := weighted([result[task.name].default_cost for task in tasks]):
         line.append((f", {default / cost:.2f}x speed-up over the defaults", ""))
     return line

@@ -33,10 +33,9 @@ class Tally:
         self.resumed = 0
         self.measured = 0
         self._seconds = options.seconds
-        size = sum(task.space.size for task in tasks)
-        exact = size <= _COUNTABLE and not any(task.space.constraints for task in tasks)
-        limits = [limit for limit in (options.trials, size if exact else None) if limit is not None]
-        self._limit = min(limits, default=None)
+        size = sum(task.config_count or math.inf for task in tasks)
+        limit = min(size if size <= _COUNTABLE else math.inf, options.trials or math.inf)
+        self._limit = None if limit == math.inf else int(limit)
 
     def take(self, event: Event) -> None:
         if isinstance(event, RunStarted):
@@ -49,6 +48,16 @@ class Tally:
             row.trials += 1
             row.failures += event.trial.cost is None
             row.latest, row.best = event.trial, event.best
+
+    def latency(self) -> str | None:
+        """The weighted sum of the best times, which for a model's tasks estimates its latency."""
+        rows = self.rows.values()
+        if len(rows) < 2 or not all(row.task.timed for row in rows):
+            return None
+        if missing := sum(row.best is None for row in rows):
+            return f"estimated latency: after {text.count(missing, 'more task')}"
+        total = sum(row.task.weight * (row.best or 0) for row in rows)
+        return f"estimated latency {text.duration(total)}"
 
     def seconds_left(self, elapsed: float) -> float | None:
         left = math.inf if self._seconds is None else self._seconds - elapsed

@@ -1,14 +1,13 @@
 """Loads the tasks of a user's Python file."""
 
 import codecs
-import os
 import sys
 import traceback
 import types
 from pathlib import Path
 
 from aiotune.engine.options import as_tasks
-from aiotune.errors import InputError, did_you_mean
+from aiotune.errors import InputError, missing_file
 from aiotune.tasks.task import Task
 
 # No worker can import this name, so the file's functions travel by value and it runs only once.
@@ -35,12 +34,9 @@ def load_tasks(given: str) -> list[Task]:
 
 def _read(path: Path, given: str) -> bytes | str:
     try:
-        if path.suffix.lower() != ".py" and path.is_file():
-            raise InputError(f"{given} is not a Python file. Give one with a `tasks` variable.")
         source = path.read_bytes()
     except FileNotFoundError:
-        beside = os.listdir(path.parent) if path.parent.is_dir() else []
-        raise InputError(f"{given} does not exist.{did_you_mean(path.name, beside)}") from None
+        raise missing_file(Path(given)) from None
     except OSError as error:
         raise InputError(f"Cannot read {given}: {error.strerror}.") from None
     wide = source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -1,24 +1,27 @@
 """`aiotune tune`."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
-from aiotune.cli.output import print_json, print_lines
+from aiotune.cli.loop import run_async
+from aiotune.cli.model_flags import select
+from aiotune.cli.output import print_json, print_lines, stdout_to_stderr
+from aiotune.cli.parser import DEFAULT_RECORDS
 from aiotune.cli.plain_progress import PlainProgress
 from aiotune.cli.summary import summarise
 from aiotune.cli.tally import Tally
-from aiotune.cli.taskfile import load_tasks
+from aiotune.cli.tasks import read_tasks
+from aiotune.cli.tasks import run as list_tasks
 from aiotune.engine.engine import Engine
 from aiotune.engine.options import Options, RunOptions
 from aiotune.engine.result import Result, TaskResult, without_trials
-from aiotune.errors import TuningError
+from aiotune.errors import InputError, TuningError
 from aiotune.tasks.task import Task
 from aiotune.timing import Timing
 
@@ -26,20 +29,21 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def run(flags: Namespace) -> int:
+    if flags.tasks == "list":
+        return list_tasks(flags)
     logging.getLogger("aiotune").addHandler(logging.NullHandler())  # Progress shows the notices.
     given = {name: value for name, value in vars(flags).items() if value is not None}
     timing = Timing(**{name: given[name] for name in given.keys() & Timing.__annotations__})
     chosen = {name: given[name] for name in given.keys() & RunOptions.__annotations__}
     keywords = cast(RunOptions, chosen | {"timing": timing})
     options = Options.of(keywords)
-    records = None if flags.no_records else flags.records
+    records = _records(flags)
     engine = Engine(records, workers=flags.workers)
     signals: list[int] = []
-    with _stdout_to_stderr():
-        tasks = load_tasks(flags.file)
-        tally = Tally(tasks, options)
-        with asyncio.Runner(loop_factory=_new_loop) as runner:
-            outcome = runner.run(_tune(engine, tasks, keywords, tally, signals))
+    tasks = select(read_tasks(flags), flags.tasks)
+    tally = Tally(tasks, options)
+    with stdout_to_stderr():
+        outcome = run_async(_tune(engine, tasks, keywords, tally, signals))
     if isinstance(outcome, TuningError):
         if flags.json:
             print_json([_as_json(without_trials(task, str(outcome))) for task in tasks])
@@ -72,35 +76,23 @@ async def _tune(
             return error
 
 
+def _records(flags: Namespace) -> str | None:
+    """`tvmc` has one flag for earlier records and one for new ones. Here one folder is both."""
+    folders = set(flags.records or [DEFAULT_RECORDS])
+    if len(folders) > 1:
+        raise InputError(
+            f"Records are read from and added to one folder, not {' and '.join(sorted(folders))}. "
+            "Copy the earlier files into it, and give only --records."
+        )
+    return None if flags.no_records else folders.pop()
+
+
 def _progress(tally: Tally) -> Any:
     if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
         return PlainProgress(tally)
     from aiotune.cli.live_progress import LiveProgress
 
     return LiveProgress(tally)
-
-
-def _new_loop() -> asyncio.AbstractEventLoop:
-    try:
-        import uvloop
-    except ImportError:
-        return asyncio.new_event_loop()
-    return uvloop.new_event_loop()
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Whatever the user's file prints, from Python or from C, must not mix with the result."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
 
 
 def _as_json(result: TaskResult) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from aiotune.engine.run import Run
 from aiotune.errors import AiotuneError, InputError, require_count
 from aiotune.process.pool import ONE_THREAD, Pool
 from aiotune.process.shield import uninterrupted
-from aiotune.runners.cpu_lock import LOCK_FOLDER_VARIABLE
+from aiotune.runners.cpu_lock import lock_folder
 from aiotune.runners.local import LocalRunner
 from aiotune.tasks.task import Task
 
@@ -86,8 +86,7 @@ class Engine:
 
 def _survey() -> tuple[str, int, Path, Path]:
     try:
-        locks = Path(os.environ.get(LOCK_FOLDER_VARIABLE) or machine.user_folder()).absolute()
-        locks.mkdir(parents=True, exist_ok=True)
+        locks = lock_folder()
         scratch = Path(tempfile.mkdtemp(prefix="aiotune-run-"))
     except OSError as error:
         raise AiotuneError(f"Cannot make a working folder: {error}") from error
@@ -106,8 +105,9 @@ async def tune(
 
     The budget is `trials` (distinct configs over all tasks, recorded ones included), `seconds` (of
     the whole call) and `early_stopping` (trials in a row with no new best), whichever ends first.
-    `strategy` is `xgb`, `random` or `grid`, and `seed` seeds it. `build_timeout` and `run_timeout`
-    are seconds per candidate, and `timing` is a `Timing`.
+    `strategy` is `xgb`, `random` or `grid`, and `seed` seeds it. `scheduler`, `gain` or
+    `round-robin`, shares the budget among the tasks. `build_timeout` and `run_timeout` are seconds
+    per candidate, and `timing` is a `Timing`.
 
     With `records`, each trial is written to that folder as it ends, and the same call resumes.
     `on_event`, which may be `async`, is called with each `Event`.

@@ -35,8 +35,9 @@ def explain(ledger: Ledger, reason: str, *, gave_up: bool, command: str | None) 
         return f"{name}: no candidate was measured {ends.get(reason, 'before the run ended')}."
     first = ledger.baseline_failure or groups[0][0]
     if baseline := ledger.baseline_failure:
+        what = "default" if baseline.config == ledger.task.default else "unscheduled kernel"
         lines = [
-            f"{name}: the default, which the other candidates are checked against, "
+            f"{name}: the {what}, which the other candidates are checked against, "
             f"{_VERBS[baseline.status]}:",
             _detail(baseline),
         ]

@@ -1,12 +1,17 @@
 """The truth about one task in one run: what has been tried, and what leads."""
 
 import copy
+from collections import deque
 
 from aiotune.engine.result import TaskResult
 from aiotune.jsonvalue import Config, canonical
 from aiotune.records.record import Subject
 from aiotune.tasks.task import Plan, Task
 from aiotune.trial import Status, Trial, cause_of
+
+_RECENT = 8
+_LEAST_SECONDS = 0.002
+"""Below this a trial's time is mostly the engine's, and noise."""
 
 
 class Ledger:
@@ -20,6 +25,10 @@ class Ledger:
         self.default: Trial | None = None
         self.measured = 0
         self.since_best = 0
+        self.seconds = 0.0
+        self.seconds_at_best = 0.0
+        self.recent: deque[tuple[float, float]] = deque(maxlen=_RECENT)
+        """After each of the latest trials: the seconds spent so far, and the best cost."""
         self.alike_failures = 0
         """How many trials have failed, while all have and for one reason."""
         self.exhausted = False
@@ -58,13 +67,17 @@ class Ledger:
         self._known.add(key)
         self.trials.append(trial)
         self.since_best += same_space
+        self.seconds += max(trial.seconds, _LEAST_SECONDS)
         if key == self._default_key:
             self.default = trial
         if self.subject.prefers(trial, self.best):
             self.best, self.since_best, self.alike_failures = trial, 0, 0
+            self.seconds_at_best = self.seconds
         elif self.best is None and same_space and trial.status is not Status.INVALID:
             self._causes.add(cause_of(trial))
             self.alike_failures = self.alike_failures + 1 if len(self._causes) == 1 else 0
+        if (cost := self.best_cost()) is not None:
+            self.recent.append((self.seconds, cost))
 
     def settle(self, key: str, trial: Trial) -> None:
         """Take in the outcome of a claimed config."""
@@ -75,7 +88,8 @@ class Ledger:
     def result(self, error: str | None) -> TaskResult:
         best, cost = self.best, self.best_cost()
         default_cost = None if self.default is None else self.default.cost
-        check = "reference" if self.plan.baseline is None else "default"
+        by_default = self.plan.baseline is not None and self.plan.baseline == self.task.default
+        check = "default" if by_default else "reference"
         return TaskResult(
             self.task.name,
             self.task.workload,

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
+from aiotune.engine.allocation import SCHEDULERS
 from aiotune.errors import InputError, did_you_mean, require_amount, require_count
 from aiotune.search.strategies import STRATEGIES
 from aiotune.tasks.task import Task
@@ -21,6 +22,7 @@ class RunOptions(TypedDict, total=False):
     seconds: float | None
     early_stopping: int | None
     strategy: str
+    scheduler: str
     seed: int | None
     build_timeout: float
     run_timeout: float
@@ -36,6 +38,8 @@ class Options:
     early_stopping: int | None = None
     """A task stops after this many trials in a row that bring no new best."""
     strategy: str = "xgb"
+    scheduler: str = "gain"
+    """How the tasks share the budget."""
     seed: int | None = None
     build_timeout: float = 60.0
     run_timeout: float = 30.0
@@ -49,12 +53,12 @@ class Options:
             require_amount("seconds", self.seconds)
         require_amount("build_timeout", self.build_timeout)
         require_amount("run_timeout", self.run_timeout)
-        if not isinstance(self.strategy, str) or self.strategy not in STRATEGIES:
-            raise InputError(
-                f"There is no strategy {self.strategy!r}."
-                f"{did_you_mean(str(self.strategy), STRATEGIES)} "
-                f"The strategies are {', '.join(STRATEGIES)}."
-            )
+        for name, choices in (("strategy", STRATEGIES), ("scheduler", SCHEDULERS)):
+            if not isinstance(choice := getattr(self, name), str) or choice not in choices:
+                raise InputError(
+                    f"There is no {name} {choice!r}.{did_you_mean(str(choice), choices)} "
+                    f"Choose from {', '.join(choices)}."
+                )
         if not isinstance(self.timing, Timing):
             raise InputError(f"timing must be an aiotune.Timing, not {self.timing!r}.")
 

@@ -30,9 +30,14 @@ class Prepared:
 
 
 def prepare(tasks: Sequence[Task], options: Options, device: str, records: Path | None) -> Prepared:
-    ledgers = [_ledger(task, options, device) for task in tasks]
+    ledgers, spaces = [], {}
+    for task in tasks:
+        try:
+            spaces[task.name] = task.search_space()
+            ledgers.append(_ledger(task, options, device))
+        except InputError as error:
+            raise InputError(f"{task.name}: {error}") from error.__cause__
     seed = secrets.randbits(64) if options.seed is None else int(options.seed)
-    spaces = {task.name: task.search_space() for task in tasks}
     prepared = Prepared(ledgers, Parcel.of(Searcher(spaces, seed), "A space"))
     prepared.notices += [f"{one.task.name}: {note}" for one in ledgers for note in one.plan.notes]
     if records is not None:
@@ -41,11 +46,7 @@ def prepare(tasks: Sequence[Task], options: Options, device: str, records: Path 
 
 
 def _ledger(task: Task, options: Options, device: str) -> Ledger:
-    try:
-        task.check_space()
-        plan = task.plan()
-    except InputError as error:
-        raise InputError(f"{task.name}: {error}") from error.__cause__
+    plan = task.plan()
     fingerprint = dict(plan.fingerprint)
     if task.timed:
         counts = {name: os.environ.get(f"{name}_NUM_THREADS") for name in _THREAD_VARIABLES}
@@ -53,5 +54,5 @@ def _ledger(task: Task, options: Options, device: str) -> Ledger:
         fingerprint["threads"] = " ".join([str(machine.usable_cores()), *limits])
         fingerprint["caches"] = "cold" if options.timing.flush_cache else "warm"
     traits = task.maximize, task.timed, task.flops, task.space_digest()
-    subject = Subject(task.name, task.workload, device, fingerprint, *traits)
+    subject = Subject(task.name, task.workload, plan.device or device, fingerprint, *traits)
     return Ledger(task, plan, subject)

@@ -7,6 +7,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from aiotune.engine.advisor import Advisor
+from aiotune.engine.allocation import SCHEDULERS
 from aiotune.engine.journal import Journal
 from aiotune.engine.ledger import Ledger
 from aiotune.engine.options import Options
@@ -21,7 +22,7 @@ _ALIKE_FAILURES = 14
 
 
 class Scheduler:
-    """Keeps the runner full. Tasks share the trials in proportion to their weights."""
+    """Keeps the runner full, within the budgets."""
 
     def __init__(
         self,
@@ -89,10 +90,13 @@ class Scheduler:
         load = sum(len(ledger.pending) / self._runner.capacity(ledger.plan) for ledger in busy)
         if load > 0.999 or self._trials_left() <= 0:
             return None
-        waiting = filter(self._wants, self._ledgers)
-        ledger = min(waiting, key=lambda one: one.started / one.task.weight, default=None)
+        waiting = [ledger for ledger in self._ledgers if self._wants(ledger)]
+        if not waiting:
+            return None
+        choose = SCHEDULERS[self._options.scheduler]
+        ledger = waiting[0] if len(waiting) == 1 else choose(waiting, self._ledgers)
         # The default goes first and alone: the others are dropped early, or checked, against it.
-        return None if ledger is None or (ledger.needs_default and ledger.pending) else ledger
+        return None if ledger.needs_default and ledger.pending else ledger
 
     def _wants(self, ledger: Ledger) -> bool:
         if ledger.baseline_failure is not None:

@@ -8,10 +8,18 @@ from pathlib import Path
 
 import anyio
 
+from aiotune import machine
+
 LOCK_FOLDER_VARIABLE = "AIOTUNE_LOCK_DIR"
 
 _POLL_SECONDS = 0.005
 _QUIET_SECONDS = 2.0
+
+
+def lock_folder() -> Path:
+    folder = Path(os.environ.get(LOCK_FOLDER_VARIABLE) or machine.user_folder()).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 class CpuLock:

@@ -12,15 +12,14 @@ from typing import Any
 
 import anyio
 
-from aiotune.errors import InputError
 from aiotune.jsonvalue import Config, canonical
-from aiotune.process.child import Child, ChildDied, RemoteError
+from aiotune.process.child import Child
 from aiotune.process.pool import ONE_THREAD, Pool
 from aiotune.process.setting import Setting
 from aiotune.runners import keepsakes
 from aiotune.runners.cpu_lock import LOCK_FOLDER_VARIABLE, CpuLock
 from aiotune.runners.runner import BaselineFailed, Policy
-from aiotune.runners.step import Bill, WorkerDied, take_step
+from aiotune.runners.step import Bill, WorkerDied, open_parcel, take_step
 from aiotune.tasks.task import Plan
 from aiotune.trial import Failure, Status, Trial
 from aiotune.worker.sampling import Allowance
@@ -28,7 +27,6 @@ from aiotune.worker.sampling import Allowance
 _MAX_TIMINGS_PER_WORKER = 2000
 _MAX_BUILD_ROUNDS = 4
 _GROUP_SECONDS = 1.0
-_IMPORT_SECONDS = 10.0
 _SUSPICIOUS_TWINS = 8
 
 
@@ -102,7 +100,7 @@ class LocalRunner:
 
     async def command_to_repeat(self, plan: Plan, trial: Trial, policy: Policy) -> str:
         folder = await anyio.to_thread.run_sync(keepsakes.new_folder, plan)
-        if plan.builder is None or trial.status is not Status.BUILD_ERROR:
+        if plan.builder is None or trial.status is not Status.BUILD_ERROR or not plan.shell_build:
             return await anyio.to_thread.run_sync(keepsakes.save_case, plan, trial.config, folder)
         await self._learn_kinds(plan, policy)
         async with self._builders.lease() as child:
@@ -159,6 +157,8 @@ class LocalRunner:
         arguments = config, state.kinds, folder, spent
         for fresh in (False, True):
             async with self._builders.lease(fresh=fresh) as child:
+                if not child.holds(plan.builder):
+                    await open_parcel(child, plan.name, plan.builder, "loading its builder", policy)
                 try:
                     with bill.share_of(self._builders):
                         built = await take_step(
@@ -220,17 +220,5 @@ class LocalRunner:
         state.ready.add(child)
 
     async def _open(self, plan: Plan, child: Child, policy: Policy) -> None:
-        limit = policy.build_timeout + policy.run_timeout + _IMPORT_SECONDS
         doing = "loading the task, making args and running reference"
-        try:
-            with anyio.fail_after(limit):
-                self._state(plan).kinds = await child.call(plan.bench, "open")
-        except TimeoutError:
-            raise InputError(
-                f"{plan.name}: {doing} took more than {limit:g} s. Raise build_timeout if they "
-                "need longer."
-            ) from None
-        except ChildDied as death:
-            raise InputError(f"{plan.name}: a worker died {doing}: {death}") from None
-        except RemoteError as error:
-            raise InputError(f"{plan.name}: {error.explain()}") from None
+        self._state(plan).kinds = await open_parcel(child, plan.name, plan.bench, doing, policy)

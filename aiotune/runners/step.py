@@ -7,12 +7,14 @@ from typing import Any
 
 import anyio
 
-from aiotune.errors import AiotuneError
+from aiotune.errors import AiotuneError, InputError
 from aiotune.process.child import Child, ChildDied, RemoteError
 from aiotune.process.parcel import Parcel
 from aiotune.process.pool import Pool
 from aiotune.runners.runner import Policy
 from aiotune.trial import Failure, Status
+
+_IMPORT_SECONDS = 30.0
 
 
 class WorkerDied(Failure):
@@ -53,3 +55,19 @@ async def take_step(
     if reply.get("corrupted"):
         child.kill()
     raise Failure(Status(reply["status"]), reply["error"])
+
+
+async def open_parcel(child: Child, task: str, parcel: Parcel, doing: str, policy: Policy) -> Any:
+    """Load a bench or a builder. What goes wrong here is the task's fault, and no candidate's."""
+    limit = policy.build_timeout + policy.run_timeout + _IMPORT_SECONDS
+    try:
+        with anyio.fail_after(limit):
+            return await child.call(parcel, "open")
+    except TimeoutError:
+        raise InputError(
+            f"{task}: {doing} took more than {limit:g} s. Raise build_timeout to allow more."
+        ) from None
+    except ChildDied as death:
+        raise InputError(f"{task}: a worker died {doing}: {death}") from None
+    except RemoteError as error:
+        raise InputError(f"{task}: {error.explain()}") from None

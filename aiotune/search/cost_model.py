@@ -1,30 +1,15 @@
 """The XGBoost model that ranks unmeasured points."""
 
-import contextlib
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from aiotune.search.seams import Features
-
-
-@contextlib.contextmanager
-def _hidden(*packages: str) -> Iterator[None]:
-    unloaded = [name for name in packages if name not in sys.modules]
-    modules: dict[str, Any] = sys.modules
-    modules.update(dict.fromkeys(unloaded))
-    try:
-        yield
-    finally:
-        for name in unloaded:
-            del modules[name]
-
+from aiotune.imports import hidden
 
 # XGBoost imports these if they are installed, which takes a second and gains us nothing.
-with _hidden("sklearn", "pandas"):
+with hidden("sklearn", "pandas"):
     import xgboost
 
 _ROUNDS = 20
@@ -42,33 +27,29 @@ _PARAMETERS = {
 
 
 class CostModel:
-    """Learns the rank of each loss, which is free of the losses' scale and of their outliers."""
+    def __init__(
+        self,
+        rows: NDArray[Any],
+        target: NDArray[Any],
+        seed: int,
+        weights: NDArray[Any] | None = None,
+        **parameters: Any,
+    ) -> None:
+        """Fit a target that is centred on zero."""
+        data = xgboost.DMatrix(rows, target, weight=weights, nthread=1)
+        rounds = parameters.pop("rounds", _ROUNDS)
+        self._booster = xgboost.train(_PARAMETERS | parameters | {"seed": seed}, data, rounds)
 
-    def __init__(self, features: Features, losses: Sequence[float], seed: int) -> None:
-        """Fit. A failure has an infinite loss, so that the model steers clear of failures too."""
-        target = _ranks(np.array(losses)) - 0.5
+    @classmethod
+    def of_ranks(cls, rows: NDArray[Any], losses: Sequence[float], seed: int) -> "CostModel":
+        """Learn the rank of each loss, which is free of the losses' scale and of their outliers.
 
-        def squared_error(scores: NDArray[Any], _: Any) -> tuple[NDArray[Any], NDArray[Any]]:
-            error = _per_point(scores, features) - target
-            if features.owners is None:
-                return error, np.ones_like(error)
-            # Every row of a point moves at once, so each takes only its share of the step.
-            return error[features.owners], np.bincount(features.owners)[features.owners]
+        A failure has an infinite loss, so that the model steers clear of failures too.
+        """
+        return cls(rows, _ranks(np.array(losses)) - 0.5, seed)
 
-        self._booster = xgboost.train(
-            _PARAMETERS | {"seed": seed},
-            xgboost.DMatrix(features.rows, nthread=1),
-            _ROUNDS,
-            obj=squared_error,
-        )
-
-    def predict(self, features: Features) -> NDArray[Any]:
-        """A score for each point. Less is better."""
-        return _per_point(self._booster.inplace_predict(features.rows), features)
-
-
-def _per_point(scores: NDArray[Any], features: Features) -> NDArray[Any]:
-    return scores if features.owners is None else np.bincount(features.owners, weights=scores)
+    def predict(self, rows: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(self._booster.inplace_predict(rows))
 
 
 def _ranks(losses: NDArray[Any]) -> NDArray[Any]:

@@ -78,9 +78,9 @@ class GuidedSearch:
             return
         from aiotune.search.cost_model import CostModel  # After the first results, not before.
 
-        features = self._space.features(list(self._losses))
-        model = CostModel(features, list(self._losses.values()), self._rng.getrandbits(31))
-        scores = model.predict(self._space.features(candidates))
+        rows = self._space.features(list(self._losses)).rows
+        model = CostModel.of_ranks(rows, list(self._losses.values()), self._rng.getrandbits(31))
+        scores = model.predict(self._space.features(candidates).rows)
         self._ranked = [candidates[at] for at in (-scores).argsort(kind="stable")]
 
     def _candidates(self) -> list[Point]:

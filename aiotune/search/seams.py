@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from aiotune.jsonvalue import Config
 
@@ -17,11 +17,11 @@ Point = Hashable
 
 @dataclass(frozen=True)
 class Features:
-    """What the cost model sees. A point may own several rows, whose scores are summed."""
+    """What the cost model sees: a row for each point."""
 
     rows: "NDArray[np.float32]"
-    owners: "NDArray[np.intp] | None" = None
-    """For each row, which point it describes. None means one row per point."""
+    prior: "NDArray[np.float32] | None" = None
+    """A guess at the log2 of each point's speed, which the model corrects."""
 
 
 class SearchSpace(Protocol):
@@ -45,6 +45,26 @@ class SearchSpace(Protocol):
 
     def to_point(self, config: Config) -> Point | None:
         """None if the config is not of this space."""
+
+
+@runtime_checkable
+class KindredSpace(SearchSpace, Protocol):
+    """A space whose features mean the same in every task, so that one model can serve them all.
+
+    Proving one of its points valid is slow. So the search breeds drafts, and settles only those
+    that it wants.
+    """
+
+    @property
+    def work(self) -> float:
+        """The size of the job. Work over seconds is a speed that tasks can compare."""
+
+    def draft(self, n: int, rng: Random) -> Sequence[Point]: ...
+
+    def vary(self, parents: Sequence[Any], n: int, rng: Random) -> Sequence[Point]: ...
+
+    def settle(self, draft: Any) -> Point | None:
+        """The valid point that a draft stands for, if any. Drafts of one program give one point."""
 
 
 Outcome = tuple[Point, float | None]

@@ -89,6 +89,7 @@ class CKernel(Kernel):
             fingerprint | self._fingerprint(),
             bench=Parcel.of(LibraryBench(self._checking()), "The task"),
             builder=Parcel.of(builder, "The task"),
+            shell_build=True,
             baseline=self._baseline,
             notes=tuple(notes),
         )

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 
-from aiotune.errors import InputError, did_you_mean
+from aiotune.errors import InputError, missing_file
 
 MAX_SOURCE_BYTES = 64 << 20
 
@@ -109,8 +109,7 @@ def _read(path: Path) -> bytes:
         with path.open("rb") as file:
             content = file.read(MAX_SOURCE_BYTES + 1)
     except FileNotFoundError:
-        beside = os.listdir(path.parent) if path.parent.is_dir() else []
-        raise InputError(f"{path} does not exist.{did_you_mean(path.name, beside)}") from None
+        raise missing_file(path) from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(content) > MAX_SOURCE_BYTES:

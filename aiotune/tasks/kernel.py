@@ -7,7 +7,7 @@ from aiotune.errors import InputError, require_amount
 from aiotune.jsonvalue import Config
 from aiotune.tasks.callables import require_parameters
 from aiotune.tasks.fingerprint import digest
-from aiotune.tasks.task import SpaceLike, Task, TaskOptions
+from aiotune.tasks.task import KnobTask, SpaceLike, TaskOptions
 from aiotune.worker.markers import Out
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ class KernelOptions(TaskOptions, total=False):
     atol: float | None
 
 
-class Kernel(Task):
+class Kernel(KnobTask):
     def __init__(
         self,
         space: SpaceLike,

@@ -6,11 +6,11 @@ from typing import Any, Unpack
 from aiotune.process.parcel import Parcel
 from aiotune.tasks.callables import name_of, require_parameters
 from aiotune.tasks.fingerprint import digest, python_version
-from aiotune.tasks.task import Plan, SpaceLike, Task, TaskOptions
+from aiotune.tasks.task import KnobTask, Plan, SpaceLike, TaskOptions
 from aiotune.worker.objective import ObjectiveBench
 
 
-class Objective(Task):
+class Objective(KnobTask):
     """Minimises, or maximises, what `fn(**config)` returns. `fn` may be `async`.
 
     It is called once per config, several at a time. With `noisy=True` it is sampled like a timing

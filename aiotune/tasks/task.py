@@ -37,22 +37,27 @@ class Plan:
     """Digests of all that a result depends on. A record is reused only if every one matches."""
     bench: Parcel
     builder: Parcel | None = None
+    shell_build: bool = False
+    """Whether the builder can give a shell command that repeats a build."""
     baseline: Config | None = None
     """The config whose outputs are taken as right, if there is no reference."""
     alone: bool = True
     """Whether a measurement needs the CPU to itself."""
+    device: str | None = None
+    """What it is timed on, if not the runner's CPU."""
     notes: tuple[str, ...] = ()
     """Things the user should know before tuning starts."""
 
 
 class Task(ABC):
-    """Something to tune. The kinds are `CKernel`, `Function` and `Objective`."""
+    """Something to tune: a `CKernel`, `Function` or `Objective`, or a kernel of a model."""
 
     maximize = False
     timed = True
     """Whether a cost is seconds per call."""
+    default: Config | None = None
 
-    def __init__(self, space: SpaceLike, own_name: str, **options: Unpack[TaskOptions]) -> None:
+    def __init__(self, own_name: str, **options: Unpack[TaskOptions]) -> None:
         if unknown := options.keys() - TaskOptions.__annotations__:
             word = min(unknown)
             known = [*TaskOptions.__annotations__, *inspect.signature(type(self)).parameters]
@@ -63,7 +68,8 @@ class Task(ABC):
         self.name = own_name if name is None else name
         if not isinstance(self.name, str) or not self.name.strip():
             raise InputError(f"name must be a string that is not empty, not {name!r}.")
-        self.space = as_space(space)
+        self.family = own_name
+        """Tasks of one family can be expected to reach about the same FLOP/s."""
         if not isinstance(workload, Mapping | None):
             raise InputError(f"{self.name}: workload must be a dict, not {workload!r}.")
         self.workload: dict[str, Any] = to_json(workload or {}, f"{self.name}: workload")
@@ -72,9 +78,6 @@ class Task(ABC):
         if (flops := options.get("flops")) is not None:
             require_amount(f"{self.name}: flops", flops, zero=True)
         self.flops = float(flops) if flops else None
-        self.default: Config | None = None
-        if (default := options.get("default")) is not None:
-            self.default = require_config(self.space, default, f"{self.name}: default")
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
@@ -83,16 +86,42 @@ class Task(ABC):
     def plan(self) -> Plan:
         """Read files, find tools and pickle. It blocks, so the engine calls it in a thread."""
 
-    def check_space(self) -> None:
-        require_satisfiable(self.space, _SATISFIABILITY_SECONDS)
+    @abstractmethod
+    def search_space(self) -> Callable[[], SearchSpace]:
+        """What makes the space inside the search worker. This blocks too."""
+
+    @property
+    def config_count(self) -> int | None:
+        """How many configs there are, if that is known without a search."""
+        return None
+
+    def space_digest(self) -> str:
+        return ""
+
+    def admits(self, config: Config) -> bool:
+        """Whether a recorded config is still one of this task's."""
+        return True
+
+
+class KnobTask(Task):
+    """A task whose space the user wrote."""
+
+    def __init__(self, space: SpaceLike, own_name: str, **options: Unpack[TaskOptions]) -> None:
+        super().__init__(own_name, **options)
+        self.space = as_space(space)
+        if (default := options.get("default")) is not None:
+            self.default = require_config(self.space, default, f"{self.name}: default")
 
     def search_space(self) -> Callable[[], SearchSpace]:
-        """Makes the space inside the search worker."""
+        require_satisfiable(self.space, _SATISFIABILITY_SECONDS)
         return functools.partial(KnobSpace, self.space)
+
+    @property
+    def config_count(self) -> int | None:
+        return None if self.space.constraints else self.space.size
 
     def space_digest(self) -> str:
         return digest((self.space.knobs, [rule.test for rule in self.space.constraints]))
 
     def admits(self, config: Config) -> bool:
-        """Whether a recorded config is still one of this task's."""
         return config in self.space or canonical(config) == canonical(self.default)

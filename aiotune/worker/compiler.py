@@ -69,6 +69,9 @@ class CBuilder:
     prelude: bytes = b""
     """The source's opening `#include` lines, if they are worth precompiling."""
 
+    def open(self) -> None:
+        """Nothing is shared between builds but files, which the first build makes."""
+
     def build(
         self, config: Config, kinds: Sequence[str], folder: str, spent: Sequence[str] = ()
     ) -> dict[str, Any]:

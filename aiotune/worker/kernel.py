@@ -51,6 +51,12 @@ class KernelBench(Bench):
     @abstractmethod
     def load(self, config: Config, artifact: str | None) -> Candidate: ...
 
+    def upload(self) -> None:
+        """Copy the arguments to the device, if candidates run on one."""
+
+    def download(self) -> None:
+        """Copy them back, to be checked."""
+
     def open(self) -> Any:
         given, reference = self._checking.args, self._checking.reference
         if callable(given):
@@ -108,9 +114,11 @@ class KernelBench(Bench):
     def _verify(self, candidate: Candidate) -> float:
         """Call once on fresh arguments, check all that it did, and return the seconds it took."""
         self.arguments.reset(self._poisons)
+        self.upload()
         start = time.perf_counter()
         returned = candidate(1)
         seconds = time.perf_counter() - start
+        self.download()
         if inspect.isawaitable(returned) or inspect.isgenerator(returned):
             kind = type(returned).__name__
             raise Failure(Status.RUN_ERROR, f"it returned a {kind}, so its work was not done")

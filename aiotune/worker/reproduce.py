@@ -34,7 +34,9 @@ class Case:
         def build(config: Config, name: str) -> str | None:
             if self.builder is None:
                 return None
-            built = pickle.loads(self.builder.pickled).build(config, kinds, f"{scratch}/{name}")
+            builder = pickle.loads(self.builder.pickled)
+            builder.open()
+            built = builder.build(config, kinds, f"{scratch}/{name}")
             if built["status"] != Status.OK:
                 raise Failure(Status.BUILD_ERROR, built["error"])
             return str(built["artifact"])

@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from random import Random
+from typing import TYPE_CHECKING
 
 from aiotune.jsonvalue import Config
-from aiotune.search.seams import SearchSpace, Strategy
+from aiotune.search.seams import KindredSpace, SearchSpace, Strategy
 from aiotune.search.strategies import STRATEGIES
+
+if TYPE_CHECKING:
+    from aiotune.search.kindred import SharedModel
 
 
 class Searcher:
@@ -14,12 +18,20 @@ class Searcher:
     def __init__(self, spaces: Mapping[str, Callable[[], SearchSpace]], seed: int) -> None:
         self._spaces = spaces
         self._seed = seed
+        self._shared: SharedModel | None = None
         self._searches: dict[str, tuple[SearchSpace, Strategy]] = {}
 
     def start(self, task: str, strategy: str, pending: Sequence[Config]) -> None:
         """Begin a task's search afresh. `pending` are out already, with no result yet."""
         space = self._spaces[task]()
-        search = STRATEGIES[strategy](space, Random(self._seed))
+        search: Strategy
+        if strategy == "xgb" and isinstance(space, KindredSpace):
+            from aiotune.search.kindred import KindredSearch, SharedModel  # Brings in NumPy.
+
+            self._shared = self._shared or SharedModel(self._seed)
+            search = KindredSearch(space, Random(f"{self._seed} {task}"), self._shared)
+        else:
+            search = STRATEGIES[strategy](space, Random(self._seed))
         search.exclude([point for point in map(space.to_point, pending) if point is not None])
         self._searches[task] = space, search
 

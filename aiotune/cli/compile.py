@@ -1,0 +1,46 @@
+"""`aiotune compile`."""
+
+import dataclasses
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+from aiotune.cli import text
+from aiotune.cli.loop import run_async
+from aiotune.cli.model_flags import model_options
+from aiotune.cli.output import Line, print_json, print_lines, show_warnings
+from aiotune.cli.parser import DEFAULT_RECORDS
+from aiotune.models import CompileReport, compile_model
+
+
+def run(flags: Namespace) -> int:
+    show_warnings()
+    records = flags.records or (DEFAULT_RECORDS if Path(DEFAULT_RECORDS).is_dir() else None)
+    output = flags.output or f"{Path(flags.file).stem}.so"
+    report = run_async(
+        compile_model(
+            flags.file,
+            output,
+            records=records,
+            compiler=flags.cross_compiler,
+            **model_options(flags),
+        )
+    )
+    if flags.json:
+        print_json(dataclasses.asdict(report) | {"path": str(report.path)})
+    else:
+        print_lines(_lines(report, output))
+    return 0
+
+
+def _lines(report: CompileReport, output: str) -> Iterator[Line]:
+    total = len(report.tuned) + len(report.untuned)
+    used = f"{len(report.tuned)} of {text.count(total, 'task')} used a record"
+    if report.estimated_latency:
+        used += f"; estimated latency {text.duration(report.estimated_latency)}"
+    yield [(f"{used}.", "yellow" if report.untuned else "")]
+    if report.error is not None:
+        yield [
+            (f"Outputs match the untuned model's, within {report.error:.1e} of the largest.", "")
+        ]
+    yield [(f"Wrote {output}.", "bold green")]

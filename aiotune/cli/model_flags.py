@@ -1,0 +1,80 @@
+"""Reads the flags that describe a model, those of `tvmc` among them."""
+
+import re
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from aiotune.errors import InputError
+
+if TYPE_CHECKING:
+    from aiotune.models.frontend import ModelOptions
+
+T = TypeVar("T")
+
+MAX_LENGTH = 100_000
+
+_SHAPE = re.compile(r"[\s,;]*([^\s\[(]+?)\s*[:=]\s*[\[(]([^\])]*)[\])][\s,;]*")
+_MODEL_ONLY = ("input_shapes", "target", "threads", "layout", "model_timeout")
+
+
+def is_model(file: str) -> bool:
+    """Anything but a Python file is given to the model reader, which can say what is wrong."""
+    return Path(file).suffix.lower() != ".py" and Path(file).is_file()
+
+
+def model_options(flags: Namespace) -> "ModelOptions":
+    options: ModelOptions = {
+        "input_shapes": parse_shapes(flags.input_shapes or ""),
+        "target": flags.target,
+        "threads": flags.threads,
+        "layout": flags.layout,
+    }
+    if flags.model_timeout is not None:
+        options["timeout"] = flags.model_timeout
+    return options
+
+
+def refuse_model_flags(flags: Namespace) -> None:
+    for name in _MODEL_ONLY:
+        if getattr(flags, name) is not None:
+            raise InputError(f"--{name.replace('_', '-')} is for a model, not for a Python file.")
+
+
+def parse_shapes(text: str) -> dict[str, list[int]]:
+    """`input:[1,3,224,224] mask:[1,128]`. A name may hold colons, as TensorFlow's do."""
+    if len(text) > MAX_LENGTH:
+        raise InputError(f"--input-shapes is longer than {MAX_LENGTH:,} characters.")
+    shapes: dict[str, list[int]] = {}
+    rest = text.strip().strip("'\"")
+    while rest:
+        match = _SHAPE.match(rest)
+        sides = [side for side in re.split(r"[\s,x]+", match[2]) if side] if match else []
+        if match is None or not all(re.fullmatch(r"[0-9]{1,12}", side) for side in sides):
+            raise InputError(
+                f"Cannot read --input-shapes at {rest[:60]!r}. Write whole numbers, in quotes: "
+                '--input-shapes "input:[1,3,224,224] mask:[1,128]"'
+            )
+        if match[1] in shapes:
+            raise InputError(f"--input-shapes gives {match[1]!r} twice.")
+        shapes[match[1]] = [int(side) for side in sides]
+        rest = rest[match.end() :]
+    return shapes
+
+
+def select(tasks: Sequence[T], text: str) -> list[T]:
+    """`all`, or numbers and ranges as `aiotune tasks` lists them: `0,2`, `3-5`, `4-`."""
+    if text == "all":
+        return list(tasks)
+    chosen: set[int] = set()
+    for part in text.replace(" ", "").split(","):
+        match = re.fullmatch(r"([0-9]{0,9})(-?)([0-9]{0,9})", part)
+        if match is None or not (match[1] or match[3]):
+            raise InputError(f"Cannot read --tasks {text!r}. Write all, list, 0,2 or 3-5.")
+        first = int(match[1] or 0)
+        last = int(match[3] or len(tasks) - 1) if match[2] else first
+        if not first <= last < len(tasks):
+            raise InputError(f"--tasks {part} is not within the tasks, 0 to {len(tasks) - 1}.")
+        chosen.update(range(first, last + 1))
+    return [tasks[at] for at in sorted(chosen)]

@@ -1,0 +1,11 @@
+"""Whole models: extract their kernels as tasks, tune those, and compile a library.
+
+Apache TVM generates the code. It needs the `models` extra, but only `load` imports it here.
+"""
+
+from aiotune.models.compile import CompileReport, compile_model
+from aiotune.models.extract import extract_tasks
+from aiotune.models.model import Model, load
+from aiotune.models.task import TVMKernel
+
+__all__ = ["CompileReport", "Model", "TVMKernel", "compile_model", "extract_tasks", "load"]

@@ -1,0 +1,99 @@
+"""Loads a scheduled kernel as a candidate, in the run worker."""
+
+import ctypes
+import dataclasses
+import functools
+import importlib.util
+import os
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from aiotune.imports import hidden
+from aiotune.jsonvalue import Config
+from aiotune.models.facts import Kernel, Target
+from aiotune.models.inputs import make_input
+from aiotune.models.threads import use_threads
+from aiotune.worker.check import Tolerance
+from aiotune.worker.kernel import Candidate, Checking, KernelBench
+from aiotune.worker.markers import inout, out
+
+
+class TensorBench(KernelBench):
+    compiled = True
+
+    def __init__(
+        self, kernel: Kernel, target: Target, rtol: float | None, atol: float | None
+    ) -> None:
+        self._make = functools.partial(_arguments, kernel.tensors, kernel.terms, kernel.index_bound)
+        super().__init__(Checking(self._make, None, Tolerance(rtol, atol)))
+        self.target = target
+
+    def open(self) -> list[str]:
+        super().open()
+        self._tensors = [_runtime().from_dlpack(array) for array in self.arguments.values]
+        return []
+
+    def load(self, config: Config, artifact: str | None) -> Candidate:
+        return self._load_on_cpu(artifact)
+
+    def take_as_reference(self, config: Config, artifact: str | None) -> list[float]:
+        """Once is enough for the unscheduled kernel, which is slow and has no threads to race."""
+        self._call_unscheduled(artifact)
+        if not all(np.isfinite(output).all() for output in self.arguments.outputs()):
+            positive = functools.partial(self._make, positive=True)
+            self._checking = dataclasses.replace(self._checking, args=positive)
+            self.open()
+            self._call_unscheduled(artifact)
+        self._expect(self.arguments.outputs())
+        return []
+
+    def _call_unscheduled(self, artifact: str | None) -> None:
+        self.arguments.reset(None)
+        self._load_on_cpu(artifact)(1)
+
+    def _load_on_cpu(self, artifact: str | None) -> Candidate:
+        use_threads(self.target.threads)
+        return calling(_runtime().load_module(artifact, keep_module_alive=False), self._tensors)
+
+
+def calling(module: Any, tensors: list[Any]) -> Candidate:
+    """The library is unloaded when the candidate is dropped."""
+    function = module["main"]
+
+    def call(times: int, _keep_loaded: Any = module) -> None:
+        for _ in repeat(None, times):
+            function(*tensors)
+
+    return call
+
+
+def _arguments(
+    tensors: Any, terms: int, bound: int | None, rng: np.random.Generator, positive: bool = False
+) -> list[Any]:
+    values: list[Any] = []
+    for at, tensor in enumerate(tensors):
+        if tensor.role == "out":
+            values.append(out(tensor.shape, tensor.dtype))
+            continue
+        array: Any = make_input(tensor, rng, bound, positive=positive)
+        if at == 1 and array.dtype.kind == "f":
+            array *= terms**-0.5  # Sums stay near 1, where a sigmoid after them hides no error.
+        values.append(inout(array) if tensor.role == "inout" else array)
+    return values
+
+
+@functools.cache
+def _runtime() -> Any:
+    """TVM's runtime alone, which loads in a quarter of the time that its compiler takes."""
+    # By default its idle threads spin for 150 ms, on the cores that the next builds need.
+    os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "20000")
+    with hidden("torch", "ml_dtypes"):
+        import tvm_ffi
+    spec = importlib.util.find_spec("tvm")
+    assert spec is not None and spec.origin is not None
+    (library,) = Path(spec.origin).parent.glob("lib/libtvm_runtime.*")
+    ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+    return tvm_ffi

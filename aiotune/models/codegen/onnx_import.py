@@ -1,0 +1,133 @@
+"""Reads an ONNX file into Relax, and names whatever is wrong with it."""
+
+import contextlib
+import io
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper
+from tvm.relax.frontend.onnx import from_onnx
+
+from aiotune.errors import InputError, did_you_mean
+from aiotune.models.facts import Tensor
+
+# TVM reads some older operators by their newer meaning, so ONNX's own converter goes first.
+_OLDEST_OPSET = 13
+_LARGEST_PROTOBUF = 2 << 30
+
+
+def import_onnx(path: str, shapes: Mapping[str, list[int]]) -> tuple[Any, list[Tensor], list[str]]:
+    """The module, its inputs, and the names of its outputs."""
+    model = _read(path)
+    inputs = _inputs(model.graph, shapes)
+    outputs = [output.name for output in model.graph.output]
+    _load_weights(model, os.path.dirname(path))
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
+    versions = [one.version for one in model.opset_import if one.domain in ("", "ai.onnx")]
+    if versions and versions[0] < _OLDEST_OPSET:
+        with contextlib.suppress(Exception):  # TVM may manage what the converter cannot.
+            model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
+    printed = io.StringIO()
+    try:
+        with contextlib.redirect_stdout(printed):
+            return from_onnx(model, {one.name: list(one.shape) for one in inputs}), inputs, outputs
+    except Exception as error:
+        reason = str(error).strip()[:600] or type(error).__name__
+        if type(error).__name__ == "OpNotImplemented" and "frontend ONNX: " in reason:
+            names = ", ".join(sorted(reason.rpartition(": ")[2].split(", ")))
+            raise InputError(f"it has operators that TVM does not support: {names}.") from None
+        operator = re.search(r"Error converting operator (\w+)", printed.getvalue())
+        what = f"its {operator[1]} operator" if operator else "it"
+        raise InputError(f"TVM cannot convert {what}: {reason}") from None
+
+
+def _read(path: str) -> Any:
+    model = onnx.ModelProto()
+    try:
+        if os.path.getsize(path) > _LARGEST_PROTOBUF:
+            raise InputError("it is not an ONNX file, which holds at most 2 GB.")
+        with open(path, "rb") as file:
+            content = file.read()
+    except OSError as error:
+        raise InputError(f"cannot read it: {error.strerror}.") from None
+    if content.startswith(b"version https://git-lfs"):
+        raise InputError("it is a Git LFS pointer, not the ONNX model. Run `git lfs pull`.")
+    with contextlib.suppress(DecodeError):
+        model.ParseFromString(content)
+        if model.graph.output and model.opset_import:
+            return model
+    raise InputError("it is not an ONNX model, or it is cut short.")
+
+
+def _load_weights(model: Any, folder: str) -> None:
+    for tensor in filter(external_data_helper.uses_external_data, model.graph.initializer):
+        file = os.path.join(folder, external_data_helper.ExternalDataInfo(tensor).location)
+        if not os.path.exists(file):
+            raise InputError(f"its external weights are missing: there is no file {file}.")
+    try:
+        onnx.load_external_data_for_model(model, folder)
+    except Exception as error:
+        raise InputError(f"its external weights cannot be read: {error}") from None
+
+
+def _inputs(graph: Any, shapes: Mapping[str, list[int]]) -> list[Tensor]:
+    weights = {tensor.name for tensor in graph.initializer}
+    declared = {one.name: one.type.tensor_type for one in graph.input if one.name not in weights}
+    for name in shapes.keys() - declared.keys():
+        raise InputError(
+            f"it has no input {name!r}.{did_you_mean(name, declared)} "
+            f"Its inputs are: {', '.join(declared)}."
+        )
+    inputs, open_sides = [], {}
+    for name, kind in declared.items():
+        if kind.elem_type in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING):
+            raise InputError(f"its input {name!r} is not a tensor of numbers.")
+        sides: list[Any] = [
+            side.dim_value if side.dim_value > 0 else side.dim_param or "?"
+            for side in kind.shape.dim
+        ]
+        if name in shapes:
+            if kind.HasField("shape") and not _fits(shapes[name], sides):
+                raise InputError(
+                    f"the shape {shapes[name]} does not fit its input {name!r}, {_show(sides)}."
+                )
+            sides = shapes[name]
+        elif not kind.HasField("shape"):
+            sides = ["?"]
+        open_sides[name] = sides
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type).name
+        inputs.append(Tensor(name, tuple(sides), dtype))
+    _require_fixed(open_sides)
+    return inputs
+
+
+def _fits(shape: list[int], sides: list[int | str]) -> bool:
+    pairs = zip(shape, sides, strict=False)
+    return len(shape) == len(sides) and all(isinstance(b, str) or a == b for a, b in pairs)
+
+
+def _require_fixed(shapes: Mapping[str, list[int | str]]) -> None:
+    symbolic = [name for name, sides in shapes.items() if str in map(type, sides)]
+    if not symbolic:
+        return
+
+    def guess(sides: list[int | str]) -> list[int | str]:
+        usual = 224 if len(sides) == 4 else 128
+        return [one if isinstance(one, int) else usual if at else 1 for at, one in enumerate(sides)]
+
+    listing = ", ".join(f"{name} {_show(shapes[name])}" for name in symbolic)
+    example = " ".join(f"{name}:{_show(guess(sides))}" for name, sides in shapes.items())
+    raise InputError(
+        f"its inputs have symbolic dimensions: {listing}. Kernels are tuned for fixed sizes, so "
+        f'give yours, as in: --input-shapes "{example}" (in Python, input_shapes=).'
+    )
+
+
+def _show(sides: list[int | str]) -> str:
+    return f"[{','.join(map(str, sides))}]"

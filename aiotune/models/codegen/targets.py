@@ -1,0 +1,84 @@
+"""Turns what a user says of a target into what TVM needs."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+
+from aiotune.errors import InputError, did_you_mean
+from aiotune.models.facts import Target
+from aiotune.models.runtime import obstacle
+
+_TRIPLES = ("x86_64-linux-gnu", "aarch64-linux-gnu")
+_CUDA_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}
+_FORMS = "Give a CPU (skylake, neoverse-n1), 'llvm -mcpu=...', cuda, or 'cuda -arch=sm_80'."
+
+
+def host_spec() -> dict[str, Any]:
+    return {"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()}
+
+
+def resolve(given: str | Mapping[str, Any] | None, threads: int) -> Target:
+    try:
+        spec = dict(given) if isinstance(given, Mapping) else _parse(given or "llvm")
+        if spec.get("kind") not in ("llvm", "cuda"):
+            raise InputError(f"The target {given!r} is neither a CPU nor CUDA. {_FORMS}")
+        target = _cpu(spec, threads) if spec["kind"] == "llvm" else _cuda(spec)
+        tvm.target.Target(target.spec)
+    except InputError:
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"Cannot use the target {given!r}: {reason}. {_FORMS}") from None
+    return target
+
+
+def _parse(text: str) -> dict[str, Any]:
+    if text.lstrip().startswith("{"):
+        return dict(json.loads(text))
+    kind, *flags = shlex.split(text)
+    if "/" in kind:
+        return dict(json.loads(str(tvm.target.Target(kind))))
+    spec: dict[str, Any] = {"kind": kind if kind in ("llvm", "cuda") else "llvm"}
+    if kind not in ("llvm", "cuda", "host", "native", "cpu"):
+        spec["mcpu"] = kind
+    for flag in flags:
+        name, _, value = flag.lstrip("-").partition("=")
+        spec[name] = (
+            value.split(",") if name == "mattr" else int(value) if value.isdigit() else value
+        )
+    return spec
+
+
+def _cpu(spec: dict[str, Any], threads: int) -> Target:
+    if spec.get("mcpu") == "native" or not spec.keys() & {"mcpu", "mtriple"}:
+        spec |= host_spec()
+    if "mcpu" in spec:
+        here = tvm.target.codegen.llvm_get_system_triple()
+        triples = [spec["mtriple"]] if "mtriple" in spec else [here, *_TRIPLES]
+        cpus = {triple: _cpus_of(triple) for triple in triples}
+        triple = next((triple for triple in triples if spec["mcpu"] in cpus[triple]), None)
+        if triple is None:
+            hint = did_you_mean(spec["mcpu"], [cpu for names in cpus.values() for cpu in names])
+            raise InputError(f"There is no target or CPU {spec['mcpu']!r}.{hint} {_FORMS}")
+        spec |= {} if triple == here else {"mtriple": triple}
+    threads = spec.setdefault("num-cores", threads)
+    label = " ".join([spec.get("mcpu") or spec["mtriple"], *spec.get("mattr", ())])
+    return Target(spec, label, threads, obstacle(spec))
+
+
+def _cpus_of(triple: str) -> list[str]:
+    target = tvm.target.Target({"kind": "llvm", "mtriple": triple})
+    return [str(name) for name in tvm.target.codegen.llvm_get_cpu_archlist(target)]
+
+
+def _cuda(spec: dict[str, Any]) -> Target:
+    gpu = tvm.cuda()
+    if "arch" not in spec:
+        if not gpu.exist:
+            raise InputError("No GPU was found, so say which: --target 'cuda -arch=sm_80'.")
+        spec["arch"] = f"sm_{gpu.compute_version.replace('.', '')}"
+    name = str(gpu.device_name) if gpu.exist else None
+    return Target(_CUDA_LIMITS | spec, f"cuda {spec['arch']}", 1, obstacle(spec), name)

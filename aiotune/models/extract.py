@@ -1,0 +1,52 @@
+"""A model's kernels, as named and weighted tasks."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from aiotune.errors import InputError
+from aiotune.models.facts import Kernel, Target, Tensor
+from aiotune.models.frontend import ModelOptions, open_frontend
+from aiotune.models.task import ScheduleTask
+from aiotune.tasks.task import Task
+
+
+async def extract_tasks(model: Any, **options: Unpack[ModelOptions]) -> list[Task]:
+    """One task for each distinct kernel of `model`, weighted by its calls, the heaviest first.
+
+    `model` is the path of an ONNX or `.pt2` file, an `onnx.ModelProto` or a `torch.export` program.
+    `input_shapes` fixes symbolic dimensions. `target` is this CPU by default, and `threads` all its
+    cores. `layout="NHWC"` converts the convolutions. `timeout` bounds TVM's work, in seconds.
+    """
+    async with open_frontend(model, options) as frontend:
+        kernels, target = await frontend.extract()
+    if not kernels:
+        raise InputError(
+            f"{frontend.name} has nothing to tune: once constants are folded, it only passes on, "
+            "reshapes or sorts its inputs, or has shapes that depend on their values."
+        )
+    return list(name_tasks(kernels, target))
+
+
+def name_tasks(kernels: Sequence[Kernel], target: Target) -> list[ScheduleTask]:
+    ordered = sorted(kernels, key=lambda one: (-one.calls * one.flops, one.operators, one.digest))
+    short = Counter(_name(kernel, 1) for kernel in ordered)
+    used: Counter[str] = Counter()
+    tasks = []
+    for kernel in ordered:
+        name = _name(kernel, 1 if short[_name(kernel, 1)] == 1 else 2)
+        used[name] += 1
+        name += f" #{used[name]}" if used[name] > 1 else ""
+        tasks.append(ScheduleTask(kernel, target, name=name, weight=kernel.calls))
+    return tasks
+
+
+def _name(kernel: Kernel, inputs: int) -> str:
+    """As in `conv2d_add_relu 64x56x56>128x28x28`: the operators, an input and the output."""
+    given = ",".join([_shape(one) for one in kernel.tensors if one.role == "in"][:inputs])
+    return f"{kernel.operators} {given}>{_shape(kernel.tensors[-1])}"
+
+
+def _shape(tensor: Tensor) -> str:
+    sides = tensor.shape[1:] if tensor.shape[:1] == (1,) else tensor.shape
+    return "x".join(map(str, sides)) or "1"
