@@ -10,19 +10,16 @@ import ctypes
 import statistics
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
-from common import EXAMPLES, load_example, print_machine, spread
+from common import EXAMPLES, aligned, load_example, print_machine, spread, turn
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import aiotune as at
 from aiotune.tasks import toolchain
 
 ROUNDS = 15
-TURN_SECONDS = 0.15
-IDLE_SECONDS = 0.15  # Each side's idle threads spin for a while, and would slow the other.
 
 
 def build(config, folder):
@@ -34,23 +31,6 @@ def build(config, folder):
     matmul = ctypes.CDLL(str(library)).matmul
     matmul.argtypes = [ctypes.c_void_p] * 3 + [ctypes.c_long] * 3 + [ctypes.c_int]
     return matmul
-
-
-def aligned(values):
-    memory = np.empty(values.size + 16, np.float32)
-    array = memory[-memory.ctypes.data % 64 // 4 :][: values.size].reshape(values.shape)
-    array[...] = values
-    return array
-
-
-def turn(call):
-    time.sleep(IDLE_SECONDS)
-    times = []
-    while sum(times) < TURN_SECONDS:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
 
 
 def race(config, n, threads):

@@ -10,8 +10,6 @@ import tempfile
 import time
 from itertools import pairwise
 
-from common import print_machine, spread
-
 SPACE = {name: range(100) for name in ("a", "b", "c", "d")}
 TENTHS = 10
 
@@ -58,6 +56,8 @@ def main():
     if only := parser.parse_args().only:
         print(json.dumps(measure(only[0], int(only[1]), only[2])))
         return
+    from common import print_machine, spread  # Not in the measured process: it imports NumPy.
+
     print_machine()
     for strategy, loop in (("random", "asyncio"), ("random", "uvloop"), ("xgb", "asyncio")):
         runs = [run_apart(strategy, 5000, loop) for _ in range(5)]

@@ -6,19 +6,23 @@ every output checked. The clock covers the tuning call; imports are left out.
 
 import argparse
 import asyncio
+import ctypes
 import json
 import math
+import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 
 import numpy as np
-from common import print_machine, spread
+from common import aligned, print_machine, spread
 
 N = 512
 KNOBS = {"TI": [4, 8, 16, 32, 64, 128], "TJ": [16, 32, 64, 128, 256, 512], "TK": [4, 8, 16, 32]}
 CONFIGS = math.prod(map(len, KNOBS.values()))
+LABELS = {"peer": "Kernel Tuner", "grid": "aiotune grid", "xgb": "aiotune xgb"}
 FLAGS = ["-O3", "-march=native"]
 # Kernel Tuner needs a C function to time itself. aiotune ignores what it returns.
 SOURCE = """
@@ -92,6 +96,24 @@ def run_apart(tuner):
     return seconds, times
 
 
+def retime(configs):
+    """Judge the winners by neither tuner's figures: build them again, and let them take turns."""
+    arrays = [aligned(one) for one in np.random.default_rng(0).random((3, N, N), dtype=np.float32)]
+    addresses = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
+    kernels = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for number, config in enumerate(configs):
+            macros = [f"-D{knob}={value}" for knob, value in zip(KNOBS, config, strict=True)]
+            command = ["g++", *FLAGS, *macros, "-shared", "-fPIC", "-x", "c++", "-"]
+            subprocess.run(
+                [*command, "-o", f"{folder}/{number}.so"], input=SOURCE.encode(), check=True
+            )
+            kernels[config] = ctypes.CDLL(f"{folder}/{number}.so").matmul
+            kernels[config].restype = ctypes.c_float
+    turns = [{config: one(*addresses) for config, one in kernels.items()} for _ in range(100)]
+    return {config: statistics.median(turn[config] for turn in turns) for config in kernels}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
@@ -103,21 +125,18 @@ def main():
         print(json.dumps(with_kernel_tuner(a, b) if peer else with_aiotune(a, b, flags.only)))
         return
     print_machine()
-    rounds = [{one: run_apart(one) for one in ("peer", "grid", "xgb")} for _ in range(flags.rounds)]
-    # The peer times every config fully, so its fastest figure over all rounds judges the winners.
-    truth = {key: min(one["peer"][1][key] for one in rounds) for key in rounds[0]["peer"][1]}
-    for tuner, label in (
-        ("peer", "Kernel Tuner"),
-        ("grid", "aiotune grid"),
-        ("xgb", "aiotune xgb"),
-    ):
+    rounds = [{one: run_apart(one) for one in LABELS} for _ in range(flags.rounds)]
+    winners = {
+        tuner: [min(one[tuner][1], key=one[tuner][1].get) for one in rounds] for tuner in LABELS
+    }
+    times = retime({winner for some in winners.values() for winner in some})
+    for tuner, label in LABELS.items():
         each = [one[tuner][0] / CONFIGS * 1e3 for one in rounds]
         pace = [one["peer"][0] / one[tuner][0] for one in rounds]
-        winners = [min(one[tuner][1], key=one[tuner][1].get) for one in rounds]
-        quality = [min(truth.values()) / truth[winner] for winner in winners]
+        quality = [min(times.values()) / times[winner] for winner in winners[tuner]]
         print(
             f"{label}: {spread(each, 1)} ms a config, pace {spread(pace)}, "
-            f"winner's share of the best speed {spread(quality)}"
+            f"winner's share of the best winner's speed {spread(quality)}"
         )
 
 

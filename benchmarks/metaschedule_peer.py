@@ -1,0 +1,76 @@
+"""Tunes a model with TVM's MetaSchedule for some seconds, and writes its library.
+
+It gets the same fused kernels and the same generated spaces as aiotune. Its two blockers are worked
+round as in aiotune: the ffi package is pinned, and only this CPU's intrinsics are imported.
+"""
+
+import json
+import os
+import sys
+import tempfile
+import time
+
+START = time.perf_counter()
+TRIALS_PER_ROUND = 16  # With its default of 64, most tasks would get no turn in 400 s.
+POPULATION = 128
+
+
+def start_worker():
+    from aiotune.models.codegen import load_intrinsics, tvm
+
+    load_intrinsics(tvm.target.Target("llvm"))
+
+
+def main(model, shapes, threads, seconds, seed, output):
+    os.environ["TVM_NUM_THREADS"] = str(threads)
+    start_worker()
+    import tvm
+    from tvm.s_tir import meta_schedule as ms
+
+    from aiotune.models.codegen.service import ModelService
+
+    @tvm.ir.utils.derived_object
+    class Clock(ms.measure_callback.PyMeasureCallback):
+        """MetaSchedule has no time budget. This ends it after the round that passes ours."""
+
+        def apply(self, *_):
+            if time.perf_counter() - START >= seconds:
+                raise RuntimeError("time is up")
+
+    service = ModelService(model, shapes, None, threads, None)
+    service.extract()
+    target = tvm.target.Target(service._target.spec)
+    tasks = ms.relax_integration.extract_tasks(service._fused, target)
+    with tempfile.TemporaryDirectory() as folder:
+        strategy = ms.search_strategy.EvolutionarySearch(
+            population_size=POPULATION, init_min_unmeasured=TRIALS_PER_ROUND * 2
+        )
+        contexts, weights = ms.relax_integration.extracted_tasks_to_tune_contexts(
+            tasks, folder, strategy=strategy, num_threads=threads, seed=seed
+        )
+        database = ms.database.JSONDatabase(work_dir=folder)
+        try:
+            ms.tune_tasks(
+                tasks=contexts,
+                task_weights=weights,
+                work_dir=folder,
+                max_trials_global=10**6,
+                num_trials_per_iter=TRIALS_PER_ROUND,
+                builder=ms.builder.LocalBuilder(initializer=start_worker),
+                database=database,
+                measure_callbacks=[*ms.measure_callback.MeasureCallback.create("default"), Clock()],
+            )
+        except RuntimeError as error:
+            if "time is up" not in str(error):
+                raise
+        took = time.perf_counter() - START
+        with target, database, tvm.transform.PassContext(opt_level=3):
+            tuned = tvm.relax.transform.MetaScheduleApplyDatabase()(service._fused)
+        service._export(tuned, service._target, ["cc"], output)
+        scheduled = sum(bool(f.attrs.get("tirx.is_scheduled")) for f in tuned.functions.values())
+        facts = {"seconds": took, "trials": len(database), "scheduled": f"{scheduled}/{len(tasks)}"}
+    print(json.dumps(facts))
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))
