@@ -261,3 +261,25 @@ def test_a_torch_export_program():
     """
     done = python(write("script.py", script))
     assert done.stdout == "{}\nTrue\n", done.stderr
+
+
+async def test_float16_sums_are_accurate_and_integers_may_be_scaled_and_divided_by():
+    text = """(float16[2,8192] x, int64[4] ids, int64[4] n)
+        => (float16[2,1] mean, float[4,2] found, int64[4] quotient) {
+        squashed = Sigmoid(x)
+        shifted = Add(squashed, one)
+        mean = ReduceMean<axes=[1]>(shifted)
+        scaled = Mul(ids, thousand)
+        found = Gather(table, scaled)
+        quotient = Div(ids, n)
+    }"""
+    weights = {"one": np.float16([1]), "thousand": np.int64([1000]), "table": (50_000, 2)}
+    path = save("m.onnx", text, **weights)
+    assert (await models.compile_model(path, "m.so")).error < 1e-3
+    model = models.load("m.so")
+    inputs = model.example_inputs()
+    mean, *_ = model(inputs)
+    assert mean.dtype == np.float16
+    assert np.allclose(mean, 1.5, atol=0.02)
+    with pytest.raises(at.InputError, match="'ids' has dtype float64"):
+        await models.compile_model(path, "m.so", inputs=inputs | {"ids": np.ones(4)})

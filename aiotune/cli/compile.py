@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from aiotune.cli import text
+from aiotune.cli.arrays import read_arrays
 from aiotune.cli.loop import run_async
 from aiotune.cli.model_flags import model_options
 from aiotune.cli.output import Line, print_json, print_lines, show_warnings
@@ -17,15 +18,16 @@ def run(flags: Namespace) -> int:
     show_warnings()
     records = flags.records or (DEFAULT_RECORDS if Path(DEFAULT_RECORDS).is_dir() else None)
     output = flags.output or f"{Path(flags.file).stem}.so"
-    report = run_async(
-        compile_model(
-            flags.file,
-            output,
-            records=records,
-            compiler=flags.cross_compiler,
-            **model_options(flags),
-        )
+    inputs = None if flags.inputs is None else read_arrays(Path(flags.inputs))
+    compiling = compile_model(
+        flags.file,
+        output,
+        records=records,
+        inputs=inputs,
+        compiler=flags.cross_compiler,
+        **model_options(flags),
     )
+    report = run_async(compiling)
     if flags.json:
         print_json(dataclasses.asdict(report) | {"path": str(report.path)})
     else:

@@ -64,6 +64,7 @@ def _compile_flags(command: argparse.ArgumentParser) -> None:
     add("file", metavar="MODEL", help="an ONNX or .pt2 file")
     add("--records", "--tuning-records", metavar="DIR", help=f"default: {DEFAULT_RECORDS}")
     add("-o", "--output", metavar="FILE", help="default: the model's name, with .so")
+    add("--inputs", metavar="NPZ", help="check on these arrays (default: random ones)")
     add("--cross-compiler", metavar="CC", help="links for a target of another architecture")
     _model_flags(command)
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
@@ -37,7 +37,7 @@ class CompileReport:
     error: float | None
     """The outputs' distance from the untuned model's, relative to their largest value.
 
-    None if the target cannot run here, and so nothing was checked.
+    None if nothing could be checked, as when the target cannot run here.
     """
 
 
@@ -46,13 +46,15 @@ async def compile_model(
     output: PathLike,
     *,
     records: PathLike | None = None,
+    inputs: Mapping[str, Any] | None = None,
     compiler: PathLike | None = None,
     **options: Unpack[ModelOptions],
 ) -> CompileReport:
     """Write `model`, with its weights and the best schedules in `records`, as a shared library.
 
     Give the options that `extract_tasks` was given. A task with no record gets a guessed schedule
-    and a warning. `output` is written only if the library agrees with the untuned model.
+    and a warning. `output` is written only if the library agrees with the untuned model, on
+    `inputs` (arrays by name) or else on random ones.
     `compiler` links it, and must be a cross-compiler for a target of another architecture.
     """
     path, linker, standings = await anyio.to_thread.run_sync(_prepare, output, records, compiler)
@@ -65,9 +67,11 @@ async def compile_model(
         for name, why in untuned.items():
             _logger.warning("%s is not tuned: %s.", name, why)
         configs = {task.kernel.digest: record.trial.config for task, record in chosen.items()}
-        error = await frontend.call("compiling", "compile", configs, linker, str(path))
+        arguments = configs, linker, str(path), inputs and dict(inputs)
+        error = await frontend.call("compiling", "compile", *arguments)
     if error is None:
-        _logger.warning("The outputs were not checked: %s.", target.obstacle)
+        why = target.obstacle or "the untuned model gives no finite value. Try other inputs"
+        _logger.warning("The outputs were not checked: %s.", why)
     seconds = sum(task.weight * (record.trial.cost or 0) for task, record in chosen.items())
     tuned = [task.name for task in chosen]
     return CompileReport(path, tuned, untuned, None if untuned else seconds, error)

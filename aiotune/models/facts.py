@@ -6,6 +6,8 @@ from typing import Any, Self
 UNSCHEDULED = {"sketch": None}
 """The config of a kernel as it was written, which every candidate is checked against."""
 
+REAL_INPUTS_HINT = "If random inputs do not suit this model, give real ones: --inputs (inputs=)."
+
 GENERATOR = 1
 """Raise this when a config would come to mean another schedule, so that records are not reused."""
 

@@ -25,7 +25,7 @@ from aiotune.errors import (
 )
 from aiotune.jsonvalue import to_json
 from aiotune.models.extra import require_extra
-from aiotune.models.facts import Kernel, Target
+from aiotune.models.facts import REAL_INPUTS_HINT, Kernel, Target
 from aiotune.models.remote import Remote
 from aiotune.process.child import Child, ChildDied, RemoteError
 from aiotune.process.parcel import Parcel
@@ -69,7 +69,8 @@ class Frontend:
                 "(--model-timeout) to allow more."
             ) from None
         except ChildDied as death:
-            raise AiotuneError(f"TVM crashed while {doing} {self.name}: {death}") from None
+            hint = f"\n{REAL_INPUTS_HINT}" if method == "compile" else ""
+            raise AiotuneError(f"TVM crashed while {doing} {self.name}: {death}{hint}") from None
         except RemoteError as error:
             if error.was(AiotuneError):
                 kind = InputError if error.was(InputError) else AiotuneError

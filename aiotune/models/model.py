@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from aiotune.errors import InputError, did_you_mean, missing_file, require_count
+from aiotune.errors import InputError, missing_file, require_count
 from aiotune.models.extra import require_extra
 from aiotune.models.facts import Tensor
 
@@ -30,49 +30,19 @@ class Model:
     def __call__(
         self, inputs: Mapping[str, Any] | None = None, /, **named: Any
     ) -> list["NDArray[Any]"]:
+        from aiotune.models.inputs import in_order
+
         if not isinstance(inputs, Mapping | None):
-            raise InputError(f"Give the inputs by name. They are: {self._listing()}.")
-        given = {**(inputs or {}), **named}
-        for name in given.keys() - self.inputs.keys():
-            raise InputError(
-                f"The model has no input {name!r}.{did_you_mean(name, self.inputs)} "
-                f"Its inputs are: {self._listing()}."
-            )
-        arrays = [self._checked(tensor, given) for tensor in self.inputs.values()]
+            raise InputError(f"Give the inputs by name. They are: {', '.join(self.inputs)}.")
+        arrays = in_order(self.inputs, {**(inputs or {}), **named})
         with self._lock:
             return self._library.run(arrays, self.threads)
 
     def example_inputs(self) -> dict[str, "NDArray[Any]"]:
-        """Seeded random inputs, with integers that are safe to look things up by."""
-        import numpy as np
+        """Seeded random inputs, with small integers."""
+        from aiotune.models.inputs import make_model_inputs
 
-        from aiotune.models.inputs import make_input
-
-        rng, bound = np.random.default_rng(0), self._library.label["index_bound"]
-        return {name: make_input(tensor, rng, bound) for name, tensor in self.inputs.items()}
-
-    def _checked(self, wanted: Tensor, given: Mapping[str, Any]) -> "NDArray[Any]":
-        import numpy as np
-
-        if wanted.name not in given:
-            raise InputError(
-                f"Input {wanted.name!r} is missing. The inputs are: {self._listing()}."
-            )
-        array = np.asarray(given[wanted.name])
-        if array.shape != wanted.shape:
-            raise InputError(
-                f"Input {wanted.name!r} has shape {list(array.shape)}, but the model was compiled "
-                f"for {list(wanted.shape)}."
-            )
-        if array.dtype.name != wanted.dtype:
-            raise InputError(
-                f"Input {wanted.name!r} has dtype {array.dtype}, but the model takes "
-                f"{wanted.dtype}. Convert it with .astype({wanted.dtype!r})."
-            )
-        return np.asarray(array, wanted.dtype, order="C")
-
-    def _listing(self) -> str:
-        return ", ".join(f"{name} {tensor}" for name, tensor in self.inputs.items())
+        return make_model_inputs(self.inputs.values(), self._library.label["index_bound"])
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:

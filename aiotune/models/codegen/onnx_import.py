@@ -14,6 +14,7 @@ from onnx import external_data_helper
 from tvm.relax.frontend.onnx import from_onnx
 
 from aiotune.errors import InputError, did_you_mean
+from aiotune.models.codegen.onnx_widen import widen
 from aiotune.models.facts import Tensor
 
 # TVM reads some older operators by their newer meaning, so ONNX's own converter goes first.
@@ -33,6 +34,8 @@ def import_onnx(path: str, shapes: Mapping[str, list[int]]) -> tuple[Any, list[T
     if versions and versions[0] < _OLDEST_OPSET:
         with contextlib.suppress(Exception):  # TVM may manage what the converter cannot.
             model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
+    if any(one.dtype == "float16" for one in inputs) or _has_half_weights(model.graph):
+        widen(model.graph)
     printed = io.StringIO()
     try:
         with contextlib.redirect_stdout(printed):
@@ -74,6 +77,10 @@ def _load_weights(model: Any, folder: str) -> None:
         onnx.load_external_data_for_model(model, folder)
     except Exception as error:
         raise InputError(f"its external weights cannot be read: {error}") from None
+
+
+def _has_half_weights(graph: Any) -> bool:
+    return any(tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in graph.initializer)
 
 
 def _inputs(graph: Any, shapes: Mapping[str, list[int]]) -> list[Tensor]:

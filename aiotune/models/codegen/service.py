@@ -21,10 +21,12 @@ from aiotune.models.codegen import graph, targets
 from aiotune.models.codegen.kernels import index_bound
 from aiotune.models.codegen.space import ScheduleSpace
 from aiotune.models.codegen.stack import on_large_stack
-from aiotune.models.facts import Kernel, Target
-from aiotune.models.inputs import make_input
+from aiotune.models.facts import REAL_INPUTS_HINT, Kernel, Target
+from aiotune.models.inputs import in_order, make_model_inputs
 from aiotune.models.runtime import LABEL_VERSION, Library
 from aiotune.search.kindred import KindredSearch, SharedModel
+
+Inputs = Mapping[str, Any] | None
 
 _TOLERANCE = {"float16": 2e-2, "other": 1e-3}
 _INTEGERS_THAT_MAY_DIFFER = 0.01  # An argmax between near equals may go either way.
@@ -59,9 +61,9 @@ class ModelService:
 
     @on_large_stack
     def compile(
-        self, configs: Mapping[str, Config], linker: Sequence[str], output: str
+        self, configs: Mapping[str, Config], linker: Sequence[str], output: str, inputs: Inputs
     ) -> float | None:
-        """Returns the distance from the untuned model's outputs, if the target can run here."""
+        """Returns the distance from the untuned model's outputs, if they can be compared."""
 
         @functools.cache
         def scheduled(digest: str) -> Any:
@@ -73,7 +75,7 @@ class ModelService:
         with tempfile.TemporaryDirectory() as folder:
             tuned = Path(folder, "tuned.so")
             self._export(graph.with_schedules(self._fused, scheduled), self._target, linker, tuned)
-            error = None if self._target.obstacle else self._check(tuned, linker)
+            error = None if self._target.obstacle else self._check(tuned, linker, inputs)
             try:
                 shutil.move(tuned, draft)
                 os.replace(draft, output)
@@ -106,17 +108,20 @@ class ModelService:
         host = {"host": targets.host_spec()} if target.is_gpu else {}
         graph.export(module, tvm.target.Target(target.spec | host), label, linker, str(path))
 
-    def _check(self, tuned: Path, linker: Sequence[str]) -> float:
+    def _check(self, tuned: Path, linker: Sequence[str], inputs: Inputs) -> float | None:
         plain = targets.resolve(None, 1) if self._target.is_gpu else self._target
         fused = self._fuse(plain) if self._target.is_gpu else self._fused
         self._export(fused, plain, linker, tuned.with_name("untuned.so"))
         untuned = Library(tuned.with_name("untuned.so"))
+        wanted, bound = {one.name: one for one in self._inputs}, untuned.label["index_bound"]
         for positive in (False, True):
-            rng, bound = np.random.default_rng(0), untuned.label["index_bound"]
-            arrays = [make_input(one, rng, bound, positive=positive) for one in self._inputs]
+            made = inputs or make_model_inputs(self._inputs, bound, positive=positive)
+            arrays = in_order(wanted, made)
             expected = untuned.run(arrays, 1)
-            if all(np.isfinite(output).all() for output in expected):
+            if inputs or all(np.isfinite(output).all() for output in expected):
                 break
+        if not any(np.isfinite(output).any() for output in expected):
+            return None
         pairs = zip(Library(tuned).run(arrays, self._target.threads), expected, strict=True)
         return max(_distance(at, got, wanted) for at, (got, wanted) in enumerate(pairs))
 
@@ -133,6 +138,6 @@ def _distance(at: int, got: NDArray[Any], wanted: NDArray[Any]) -> float:
     if not distance <= limit:
         raise AiotuneError(
             f"output {at} differs from the untuned model's by {distance:.2g} of its largest value, "
-            f"above the limit of {limit:g}. No library was written."
+            f"above the limit of {limit:g}. No library was written. {REAL_INPUTS_HINT}"
         )
     return distance
