@@ -3,7 +3,8 @@
     pip install ".[models]" huggingface_hub safetensors
     python examples/hub_models.py resnet18 --seconds 120
 
-The weights are their publishers': timm's ResNets, and Xenova's ONNX exports of all-MiniLM-L6-v2.
+The weights are their publishers': timm's ResNets, Google's BERT, and Xenova's ONNX export of
+sentence-transformers' all-MiniLM-L6-v2.
 """
 
 import argparse
