@@ -9,8 +9,16 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from aiotune.engine.engine import Engine, tune
-    from aiotune.engine.events import Event, Notice, RunFinished, RunStarted, TrialFinished
+    from aiotune.engine.engine import Engine
+    from aiotune.engine.events import (
+        Event,
+        Notice,
+        RaceFinished,
+        RaceStarted,
+        RunFinished,
+        RunStarted,
+        TrialFinished,
+    )
     from aiotune.engine.result import Result, TaskResult
     from aiotune.engine.run import Run
     from aiotune.errors import AiotuneError, InputError, InvalidConfig, TuningError
@@ -23,11 +31,20 @@ if TYPE_CHECKING:
     from aiotune.tasks.task import Task
     from aiotune.timing import Timing
     from aiotune.trial import Status, Trial
+    from aiotune.tuning import tune
     from aiotune.worker.markers import inout, out
 
 _HOMES = {
-    "engine.engine": ("Engine", "tune"),
-    "engine.events": ("Event", "Notice", "RunFinished", "RunStarted", "TrialFinished"),
+    "engine.engine": ("Engine",),
+    "engine.events": (
+        "Event",
+        "Notice",
+        "RaceFinished",
+        "RaceStarted",
+        "RunFinished",
+        "RunStarted",
+        "TrialFinished",
+    ),
     "engine.result": ("Result", "TaskResult"),
     "engine.run": ("Run",),
     "errors": ("AiotuneError", "InputError", "InvalidConfig", "TuningError"),
@@ -40,6 +57,7 @@ _HOMES = {
     "tasks.task": ("Task",),
     "timing": ("Timing",),
     "trial": ("Status", "Trial"),
+    "tuning": ("tune",),
     "worker.markers": ("inout", "out"),
 }
 
@@ -54,6 +72,8 @@ __all__ = [
     "InvalidConfig",
     "Notice",
     "Objective",
+    "RaceFinished",
+    "RaceStarted",
     "Result",
     "Run",
     "RunFinished",

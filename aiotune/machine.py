@@ -1,13 +1,17 @@
 """Facts about the machine that this process runs on."""
 
+import contextlib
 import functools
 import math
 import os
 import platform
+import re
+import shlex
 import stat
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from aiotune.errors import InputError
@@ -30,6 +34,8 @@ def cpu_name() -> str:
     """The CPU's model. Timings from two different models are never compared."""
     if sys.platform == "darwin":
         return _sysctl("machdep.cpu.brand_string") or platform.machine()
+    if sys.platform == "win32":
+        return _windows_cpu_name()
     fields: dict[str, str] = {}
     try:
         with open("/proc/cpuinfo") as lines:
@@ -55,14 +61,57 @@ def largest_cache() -> int:
         return 64 << 20
 
 
-def user_folder() -> Path:
+@functools.cache
+def usable_memory() -> int:
+    """The bytes of this machine's memory, or of its container's quota."""
+    if sys.platform == "win32":
+        import psutil
+
+        return int(psutil.virtual_memory().total)
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for quota in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            total = min(total, int(Path(quota).read_text()))
+    return total
+
+
+def user_folder(*, create: bool = True) -> Path:
     """A private folder that all of this user's aiotune processes share."""
-    folder = Path(tempfile.gettempdir(), f"aiotune-{os.getuid()}")
-    folder.mkdir(mode=0o700, exist_ok=True)
-    found = folder.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid():
-        raise InputError(f"{folder} is not a folder of yours. Remove it, or set TMPDIR.")
+    # On Windows the temporary folder is the user's own already.
+    user = "" if sys.platform == "win32" else f"-{os.getuid()}"
+    folder = Path(tempfile.gettempdir(), f"aiotune{user}")
+    if create:
+        folder.mkdir(mode=0o700, exist_ok=True)
+    if sys.platform != "win32" and os.path.lexists(folder):
+        found = folder.lstat()
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid():
+            raise InputError(f"{folder} is not a folder of yours. Remove it, or set TMPDIR.")
     return folder
+
+
+def shell_line(words: Sequence[str]) -> str:
+    """A command as this system's shell takes it."""
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+
+
+def shell_words(line: str) -> list[str]:
+    """The reverse of `shell_line`. On Windows a backslash is part of a path."""
+    return shlex.split(line.replace("\\", "\\\\") if sys.platform == "win32" else line)
+
+
+if sys.platform == "win32":
+
+    def _windows_cpu_name() -> str:
+        import winreg
+
+        place = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+        try:
+            with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, place) as key:
+                name = winreg.QueryValueEx(key, "ProcessorNameString")[0]
+                numbers = re.findall(r" (\d+)", winreg.QueryValueEx(key, "Identifier")[0])
+        except OSError:
+            return platform.processor() or platform.machine()
+        return f"{' '.join(name.split())} ({'/'.join(numbers[:2])}), on Windows"
 
 
 def _sysctl(name: str) -> str:

@@ -47,6 +47,15 @@ class Failure(Exception):
         super().__init__(message)
         self.status = status
 
+    def as_trial(self, config: Config) -> Trial:
+        return Trial(config, self.status, error=str(self))
+
+
+def passed_a_limit(trial: Trial) -> bool:
+    """Whether it was stopped for its time or its memory."""
+    cause = (trial.error or "").partition("\n")[0]
+    return trial.status is Status.TIMEOUT or cause.endswith("the limit set by memory_limit")
+
 
 _NUMBER = re.compile(r"(?<![\w.:])(0x[0-9a-f]+|[-+]?\d+(\.\d+)?(e[-+]?\d+)?|nan|-?inf)\b")
 

@@ -1,8 +1,8 @@
 import asyncio
+import sys
 import tempfile
 
 import pytest
-import uvloop
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -18,7 +18,11 @@ settings.load_profile("quick")
 
 def pytest_asyncio_loop_factories(config, item):
     loops = {"asyncio": asyncio.new_event_loop}
-    if item.get_closest_marker("both_loops"):
+    if item.get_closest_marker("both_loops") and sys.platform == "win32":
+        loops["selector"] = asyncio.SelectorEventLoop
+    elif item.get_closest_marker("both_loops"):
+        import uvloop
+
         loops["uvloop"] = uvloop.new_event_loop
     return loops
 
@@ -32,3 +36,11 @@ def temporary_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", None)
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
     return folder
+
+
+@pytest.fixture(params=["native", "portable"] if sys.platform == "linux" else ["native"])
+def tree(request, monkeypatch):
+    """On Linux, run also with the kill tree that macOS has."""
+    if request.param == "portable":
+        monkeypatch.setenv("AIOTUNE_PORTABLE_TREE", "1")
+    return "portable" if sys.platform == "darwin" else request.param

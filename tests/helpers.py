@@ -1,15 +1,17 @@
 """Small tools that tests share. Workers import this too, so it stays light."""
 
+import ctypes
 import os
+import signal
 import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
 
-import psutil
-
 ROOT = Path(__file__).resolve().parents[1]
+WINDOWS = sys.platform == "win32"
+SEGFAULT = "access violation" if WINDOWS else "SIGSEGV"
 STRAY_SECONDS = 45
 """A process that a test leaves behind by mistake ends by itself after this long."""
 
@@ -21,8 +23,14 @@ class Diary:
         self.path = str(path)
 
     def write(self, *words):
+        from aiotune.process import filelock
+
+        lock = filelock.open_lock(f"{self.path}.lock")  # On Windows an append is not atomic.
+        while not filelock.try_lock(lock, exclusive=True):
+            time.sleep(0.001)
         with open(self.path, "a") as file:
             file.write(" ".join(map(str, words)) + "\n")
+        filelock.release(lock)
 
     def lines(self):
         return Path(self.path).read_text().splitlines() if os.path.exists(self.path) else []
@@ -35,6 +43,49 @@ def spin(seconds):
         pass
 
 
+def hang_holding_the_gil():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if WINDOWS:
+        ctypes.PyDLL("kernel32").Sleep(STRAY_SECONDS * 1000)
+    else:
+        ctypes.PyDLL(None).sleep(STRAY_SECONDS)
+
+
+def leave_strays(diary, *, disguised=False):
+    """A child, a daemon and this process. A disguised daemon has none of our environment."""
+    python = [getattr(sys, "_base_executable", sys.executable), "-S", "-c"]
+    sleep = [*python, f"import time; time.sleep({STRAY_SECONDS})"]
+    child = subprocess.Popen(sleep)
+    child.returncode = 0  # Or its collection would warn.
+    detach = "creationflags=8" if WINDOWS else "start_new_session=True"
+    bare = ", env={}" if disguised and not WINDOWS else ""
+    quiet = "stdin=-3, stdout=-3, stderr=-3"
+    start = f"import subprocess; print(subprocess.Popen({sleep}, {quiet}, {detach}{bare}).pid)"
+    for pid in (child.pid, int(subprocess.check_output([*python, start])), os.getpid()):
+        diary.write(pid)
+
+
+def compiler_script(path, before, after=""):
+    """The words that run a compiler with some Python around each build."""
+    from aiotune.tasks import toolchain
+
+    command = list(toolchain.find(None, cplusplus=False).command)
+    lines = [
+        "import os, subprocess, sys, time",
+        f"run = lambda: subprocess.call({command} + sys.argv[1:])",
+        "'-shared' in sys.argv or sys.exit(run())",
+        *(textwrap.dedent(before), "status = run()", after, "sys.exit(status)"),
+    ]
+    return [sys.executable, "-S", str(write(path, "\n".join(lines)))]
+
+
+async def only(task, **options):
+    import aiotune as at
+
+    (result,) = (await at.tune(task, **{"strategy": "grid"} | options)).values()
+    return result
+
+
 def statuses(result, knob):
     return {trial.config[knob]: trial.status for trial in result.trials}
 
@@ -45,6 +96,8 @@ def trial_at(result, **config):
 
 
 def is_alive(pid):
+    import psutil
+
     try:
         return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -59,7 +112,7 @@ def wait_until(condition, seconds=30):
 
 
 def write(path, text):
-    Path(path).write_text(textwrap.dedent(text))
+    Path(path).write_text(textwrap.dedent(text), encoding="utf-8")
     return Path(path)
 
 

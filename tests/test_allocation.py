@@ -11,7 +11,7 @@ def share(trials, **tasks):
     ledgers = {}
     for name, (weight, *rest) in tasks.items():
         task = at.Function(lambda x: x, {"x": [0]}, name=name, weight=weight)
-        ledgers[Ledger(task, None, Subject(name, {}, "", {}))] = rest
+        ledgers[Ledger(task, None, Subject(name, {}, "", {}), ())] = rest
     for _ in range(trials):
         ledger = by_gain(list(ledgers), list(ledgers))
         seconds, cost_at = ledgers[ledger]

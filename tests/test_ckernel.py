@@ -4,9 +4,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import Diary, run_shown_command, statuses, trial_at, write
+from helpers import (
+    SEGFAULT,
+    Diary,
+    compiler_script,
+    only,
+    run_shown_command,
+    statuses,
+    trial_at,
+    write,
+)
 
 import aiotune as at
+from aiotune.machine import shell_line
 from aiotune.tasks import toolchain
 
 X = np.arange(1, 65, dtype=np.float32)
@@ -24,11 +34,6 @@ def twice(source=DOUBLE, space=None, **options):
         "flags": ["-O1"],
     }
     return at.CKernel(source, space=space or {"K": [2]}, **defaults | options)
-
-
-async def only(task, **options):
-    (result,) = (await at.tune(task, strategy="grid", **options)).values()
-    return result
 
 
 @pytest.mark.both_loops
@@ -51,7 +56,7 @@ async def test_each_way_to_fail_gets_its_status_and_only_a_right_answer_wins():
     expected = {
         1: ("wrong_answer", "write every element"),
         2: ("wrong_answer", "64 of 64 values differ"),
-        3: ("crashed", "SIGSEGV"),
+        3: ("crashed", SEGFAULT),
         4: ("timeout", "run_timeout"),
         5: ("wrong_answer", "past the end of args[0]"),
         6: ("wrong_answer", "changed args[1]"),
@@ -74,7 +79,9 @@ async def test_a_kernel_that_works_only_on_its_first_call_cannot_win():
 @pytest.mark.parametrize("language", ["c", "c++"])
 async def test_scalars_convert_to_the_declared_types_and_arrays_are_aligned(compiler, language):
     compiler = {"cc": "c++", "clang": "clang++"}[compiler] if language == "c++" else compiler
-    if not shutil.which(compiler):
+    if compiler in ("cc", "c++"):
+        compiler = toolchain.find(None, cplusplus=language == "c++").command
+    elif not shutil.which(compiler):
         pytest.skip(f"{compiler} is not installed")
     source = """
         #include <stddef.h>
@@ -184,7 +191,7 @@ def counting(diary, body):
         #include <stdio.h>
         #include <unistd.h>
         void twice(float *y, const float *x) {{
-            FILE *diary = fopen("{diary.path}", "a"); fprintf(diary, "%d\\n", K); fclose(diary);
+            FILE *diary = fopen("{Path(diary.path).as_posix()}", "a"); fprintf(diary, "%d\\n", K); fclose(diary);
             for (int i = 0; i < 64; i++) y[i] = x[i] * 2;
             {body}
         }}
@@ -195,7 +202,7 @@ def counting(diary, body):
 async def test_identical_binaries_are_timed_once(tmp_path, flags):
     diary = Diary(tmp_path / "calls")
     task = twice(counting(diary, ""), {"K": [1, 2], "UNUSED": range(4)}, flags=flags)
-    result = await only(task, timing=at.Timing(number=1, repeat=3))
+    result = await only(task, timing=at.Timing(number=1, repeat=3), confirm=False)
     assert len(result.trials) == 8
     assert len({trial.cost for trial in result.trials}) == 2
     assert sorted(trial.samples for trial in result.trials) == [0] * 6 + [3] * 2
@@ -212,16 +219,9 @@ async def test_a_clearly_slow_candidate_is_called_once(tmp_path):
 
 async def test_builds_overlap_each_other_and_never_a_timing(tmp_path, monkeypatch):
     diary = Diary(tmp_path / "steps")
-    wrapper = write(
-        tmp_path / "my cc",
-        f"""\
-        #!/bin/sh
-        [ "$1" = --version ] && exec cc --version
-        echo start >> {diary.path}; sleep 0.2; cc "$@"; echo end >> {diary.path}
-        """,
-    )
-    wrapper.chmod(0o755)
-    monkeypatch.setenv("CC", str(wrapper))
+    before = f"diary = open({diary.path!r}, 'a', 1); diary.write('start\\n'); time.sleep(0.2)"
+    wrapper = compiler_script(tmp_path / "my cc.py", before, after="diary.write('end\\n')")
+    monkeypatch.setenv("CC", shell_line(wrapper))
     await only(twice(counting(diary, ""), {"K": range(9)}), workers=3, timing=at.Timing(number=1))
     building = most = timed = 0
     for line in diary.lines():
@@ -301,7 +301,7 @@ async def test_records_are_reused_only_while_all_that_matters_is_the_same(tmp_pa
     assert await measured(args=(at.out(64, np.float32), X + 1))
     assert await measured(rtol=0.5)
     assert await measured(workload={"n": 64})
-    assert await measured(compiler="cc -pipe")
+    assert await measured(compiler=[*toolchain.find(None, cplusplus=False).command, "-pipe"])
     assert await measured(timing=at.Timing(flush_cache=True, repeat=1))
     assert not await measured()
     write(tmp_path / "inner.h", "#define TWO 2.0\n")

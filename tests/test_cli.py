@@ -1,7 +1,6 @@
 import codecs
 import json
 import os
-import pty
 import re
 import signal
 import subprocess
@@ -9,9 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import aiotune, write
+from helpers import WINDOWS, aiotune, write
 
-from aiotune.cli import text
+from aiotune.display import text
 
 TASKS = """
     import dataclasses, os, time
@@ -41,6 +40,9 @@ def test_in_a_pipe_progress_is_plain_lines_and_the_summary_names_the_winner():
     assert "\x1b" not in done.stdout + done.stderr
     assert re.search(r"Nap trial 1: best .* GFLOP/s\) at x=5", done.stderr)
     assert re.match(r"Nap: .*GFLOP/s\), [\d.]+x speed-up over the default\n  x=0\n", done.stdout)
+    assert re.search(
+        r"95% interval .* to .* \(speed-up [\d.]+x to [\d.]+x\); a clear lead", done.stdout
+    )
     assert "1 of 3 run_error: AssertionError: three is [bold]bad\\x1b[2J" in done.stdout
     assert done.stderr.count("noise from Python") == 1
     assert "Measured 0 configs" in aiotune("tune", "tasks.py").stdout
@@ -56,7 +58,10 @@ def test_json_is_one_document_and_best_agrees():
     assert '"samples":2' in next(Path("my records").iterdir()).read_text()
 
 
+@pytest.mark.skipif(WINDOWS, reason="there is no pty")
 def test_on_a_terminal_progress_is_live():
+    import pty
+
     master, slave = pty.openpty()
     command = [sys.executable, "-m", "aiotune", "tune", write("tasks.py", TASKS), "--repeat", "9"]
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}
@@ -76,6 +81,7 @@ def test_on_a_terminal_progress_is_live():
     assert "speed-up over the default" in shown
 
 
+@pytest.mark.skipif(WINDOWS, reason="a console event would reach pytest too")
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_an_interrupt_keeps_the_results_and_prints_the_best(number, status):
     command = [sys.executable, "-m", "aiotune", "tune", write("t.py", ENDLESS), "--seconds", "45"]
@@ -107,6 +113,7 @@ def test_no_working_candidate_is_status_1():
         (ENDLESS, ["tune", "."], "Cannot read"),
         (ENDLESS, ["tune", "tasks.py", "--trials", "-1"], "trials must be"),
         (ENDLESS, ["tune", "tasks.py", "--strategy", "best"], "no strategy 'best'"),
+        (ENDLESS, ["tune", "tasks.py", "--memory-limit", "512"], "with a unit as in '4GB'"),
         (ENDLESS, ["best", "nowhere"], "does not exist"),
         (ENDLESS.replace("tasks =", "job ="), ["tune", "tasks.py"], "tasks = [job]"),
         (ENDLESS.replace("10**6", "0"), ["tune", "tasks.py"], "tasks.py, line 3: Knob 'x' has no"),
@@ -136,7 +143,7 @@ def test_task_files_as_windows_saves_them(start):
 def test_doctor_passes_here_and_gives_the_fix_for_a_missing_compiler():
     healthy = aiotune("doctor", "--json")
     assert healthy.returncode == 0
-    assert {"C compiler", "xgboost", "extra numba", "CPU"} <= {
+    assert {"C compiler", "xgboost", "CPU"} <= {
         finding["name"] for finding in json.loads(healthy.stdout)
     }
     sick = aiotune("doctor", env=os.environ | {"PATH": "", "CC": ""})

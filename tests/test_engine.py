@@ -71,7 +71,7 @@ async def test_runs_share_warm_workers_and_one_failing_harms_no_other():
         return os.getpid()
 
     async with at.Engine(workers=1) as engine:
-        broken = engine.start(at.Objective(lambda x: 1 / 0, {"x": [1]}))
+        broken = engine.start(at.Function(lambda x: 1 / 0, {"x": [1]}))
         runs = [engine.start(at.Objective(pid, {"x": range(5)})) for _ in range(3)]
         results = [await run.result() for run in runs]
         with pytest.raises(at.TuningError):
@@ -160,6 +160,16 @@ async def test_without_a_working_xgboost_the_search_goes_on_at_random(
     result = await at.tune(line(), trials=40)
     assert len(result["line"].trials) == 40
     assert caplog.text.count("libomp is missing") == 1
+
+
+async def test_a_mac_that_lacks_libomp_is_told_how_to_get_it(tmp_path, monkeypatch, caplog):
+    failure = "XGBoost Library could not be loaded.\nLibrary not loaded: @rpath/libomp.dylib"
+    (tmp_path / "xgboost.py").write_text(f"raise ValueError({failure!r})")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    assert len((await at.tune(line(), trials=40))["line"].trials) == 40
+    assert [record.message.endswith("`brew install libomp`.") for record in caplog.records] == [
+        True
+    ]
 
 
 def locked():

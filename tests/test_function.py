@@ -3,14 +3,9 @@ import time
 
 import numpy as np
 import pytest
-from helpers import Diary, spin, statuses, trial_at
+from helpers import Diary, only, spin, statuses, trial_at
 
 import aiotune as at
-
-
-async def only(task, **options):
-    (result,) = (await at.tune(task, strategy="grid", **options)).values()
-    return result
 
 
 async def test_the_fastest_right_answer_wins():
@@ -97,7 +92,7 @@ async def test_numba_functions_run_and_resume():
 async def test_number_and_repeat_set_the_calls(tmp_path):
     diary = Diary(tmp_path / "calls")
     task = at.Function(functools.partial(lambda k: diary.write(k)), {"k": [1]})
-    result = await only(task, timing=at.Timing(number=5, repeat=4))
+    result = await only(task, timing=at.Timing(number=5, repeat=4), confirm=False)
     assert result.trials[0].samples == 4
     assert len(diary.lines()) == 5 * 4 + 2  # A check before, and one after for a new leader.
 

@@ -1,10 +1,15 @@
 """The ways in which people start Python, and what the host process imports."""
 
+import asyncio
 import importlib
+import os
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import python, write
+from helpers import STRAY_SECONDS, WINDOWS, only, python, statuses, trial_at, wait_until, write
 
 import aiotune as at
 
@@ -24,7 +29,7 @@ print(result["f"].config, sorted({"xgboost", "numpy"} & set(sys.modules)))
 """
 
 
-@pytest.mark.parametrize("way", ["file", "-c", "stdin", "uvloop"])
+@pytest.mark.parametrize("way", ["file", "-c", "stdin", *([] if WINDOWS else ["uvloop"])])
 def test_closures_work_with_no_main_guard_and_the_host_stays_light(way):
     script = SCRIPT.replace("asyncio", "uvloop") if way == "uvloop" else SCRIPT
     words = {"-c": ["-c", script], "stdin": ["-"]}.get(way) or [write("script.py", script)]
@@ -65,8 +70,8 @@ def test_modules_beside_the_script_or_loaded_from_a_file_reach_the_workers(tmp_p
 
 def test_a_loaded_library_is_named_as_the_thing_that_cannot_travel():
     script = """
-        import asyncio, ctypes, aiotune as at
-        libc = ctypes.CDLL(None)
+        import asyncio, ctypes, os, aiotune as at
+        libc = ctypes.CDLL("msvcrt" if os.name == "nt" else None)
         asyncio.run(at.tune(at.Objective(lambda x: libc.abs(x), {"x": [1]})))
     """
     assert "lambda's global `libc` (a ctypes.CDLL)" in python(write("script.py", script)).stderr
@@ -124,3 +129,39 @@ def test_a_traceback_names_the_users_file_and_line():
     error = python(write("script.py", script)).stderr.partition("TuningError: ")[2]
     assert 'script.py", line 4, in broken' in error
     assert "return x / 0" in error
+
+
+class LoopThatCannotSpawn(asyncio.SelectorEventLoop):
+    async def _make_subprocess_transport(self, *arguments, **options):
+        raise NotImplementedError
+
+
+def test_a_loop_that_cannot_spawn_tunes_all_the_same_and_leaves_no_thread():
+    def cost(x, data=bytes(5_000_000)):
+        if x == 1:
+            os.write(2, b"flood" * 2_000_000 + b"last words")
+            os._exit(7)
+        return time.sleep(STRAY_SECONDS) if x == 2 else len(data) + x
+
+    with asyncio.Runner(loop_factory=LoopThatCannotSpawn) as runner:
+        result = runner.run(only(at.Objective(cost, {"x": range(4)}), run_timeout=2, workers=4))
+    assert statuses(result, "x") == {0: "ok", 1: "crashed", 2: "timeout", 3: "ok"}
+    assert trial_at(result, x=1).error.endswith("last words")
+    assert result.cost == 5_000_000
+    wait_until(lambda: all(one.name != "aiotune-pipe" for one in threading.enumerate()))
+
+
+@pytest.mark.skipif(WINDOWS, reason="there is no uvloop")
+def test_uvloops_in_several_threads_tune_at_once():
+    import uvloop
+
+    def tune(offset):
+        return uvloop.run(only(at.Objective(lambda x: x + offset, {"x": range(4)}))).cost
+
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(tune, range(3))) == [0, 1, 2]
+
+
+def test_workers_are_in_the_hosts_environment():
+    task = at.Objective(lambda here: float(sys.prefix == here), {"here": [sys.prefix]})
+    assert asyncio.run(only(task)).cost == 1

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import STRAY_SECONDS, Diary, python, statuses, write
+from helpers import STRAY_SECONDS, WINDOWS, Diary, compiler_script, python, statuses, write
 
 import aiotune as at
 from aiotune.records import log
@@ -156,3 +156,90 @@ async def test_a_task_that_was_given_up_stays_so_and_says_why(tmp_path):
     with pytest.raises(at.TuningError, match="come from the records"):
         await at.tune(task, records="r")
     assert diary.lines() == calls
+
+
+@pytest.mark.skipif(WINDOWS, reason="there is no limit on the size of a file")
+def test_a_disk_that_fills_in_the_middle_of_a_line_loses_no_trial():
+    script = """
+        import asyncio, resource, sys, aiotune as at
+        def fill(event):
+            if isinstance(event, at.RunStarted) and sys.argv[1:]:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (6000, resource.RLIM_INFINITY))
+            elif isinstance(event, at.TrialFinished):
+                print(event.trial.cost)
+        task = at.Objective(lambda x: x, {"x": range(24)})
+        asyncio.run(at.tune(task, records="r", on_event=fill))
+    """
+    full = python(write("job.py", script), "fill")
+    assert (len(full.stdout.split()), full.stderr.count("Cannot write records")) == (24, 1)
+    assert [path.stat().st_size for path in Path("r").iterdir()] == [6000]
+    again = python("job.py")
+    assert (again.stdout, again.stderr) == ("", "")
+    shutil.copytree("r", "moved")
+    assert sorted(record.trial.cost for record in log.read(Path("moved"), print)) == [*range(24)]
+
+
+@pytest.mark.skipif(WINDOWS, reason="a folder's mode does not bind there")
+def test_a_read_only_folder_loses_no_trial():
+    script = """
+        import asyncio, aiotune as at
+        show = lambda e: isinstance(e, at.TrialFinished) and print(e.trial.cost)
+        asyncio.run(at.tune(at.Objective(lambda x: x, {"x": range(5)}), records="r", on_event=show))
+        print(at.Best.load("r").get("<lambda>"))
+    """
+    Path("r").mkdir(0o555)
+    mere_user = ["setpriv", "--bounding-set=-dac_override"] if os.getuid() == 0 else []
+    command = [*mere_user, sys.executable, write("job.py", script)]
+    first, again = (subprocess.run(command, capture_output=True, text=True) for _ in range(2))
+    assert "Permission denied" in first.stderr and "resumed from there" in first.stderr
+    assert len(first.stdout.splitlines()) == 6
+    assert (again.stdout, os.listdir("r")) == ("{'x': 0}\n", [])
+    Path("r").chmod(0o755)
+    assert python("job.py").stdout == "{'x': 0}\n"
+    assert len(next(Path("r").iterdir()).read_text().splitlines()) == 5
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
+async def test_a_disk_too_full_to_build_on_blames_no_config(tmp_path, caplog):
+    before = (
+        "if '-DK=2' in sys.argv and os.path.exists('full'): open('/dev/full', 'wb', 0).write(b'x')"
+    )
+    compiler = compiler_script(tmp_path / "cc.py", before)
+    task = at.CKernel("int f(void) { return K; }", "f", {"K": range(3)}, compiler=compiler)
+    options = {"records": "r", "strategy": "grid", "workers": 1, "confirm": False}
+    Path("full").touch()
+    stopped = await at.tune(task, **options)
+    assert (stopped.reason, statuses(stopped["f"], "K")) == ("disk_full", {0: "ok", 1: "ok"})
+    assert "is full" in caplog.text
+    Path("full").unlink()
+    assert statuses((await at.tune(task, **options))["f"], "K")[2] == "ok"
+
+
+async def test_a_log_cut_at_any_byte_keeps_every_whole_line():
+    task = at.Objective(lambda x: len(x), {"x": ["é", "bb", "ccc"]}, noisy=True)
+    first = await at.tune(task, records="r")
+    (file,) = Path("r").iterdir()
+    whole, warnings = file.read_bytes(), []
+    for size in range(len(whole)):
+        file.write_bytes(whole[:size])
+        assert len([*log.read(file, warnings.append)]) == whole[: size + 1].count(b"\n")
+    assert warnings == []
+    for size in (len(whole) // 3, len(whole) - 9):
+        shutil.rmtree("r")
+        Path("r").mkdir()
+        file.write_bytes(whole[:size])
+        (again,) = (await at.tune(task, records="r")).values()
+        assert again.trials[0] == first["<lambda>"].trials[0]
+        assert (len(again.trials), again.config, again.tie) == (3, {"x": "é"}, False)
+
+
+def test_two_processes_writing_to_one_folder_lose_nothing():
+    script = """
+        import asyncio, sys, aiotune as at
+        task = at.Objective(lambda x: x, {"x": range(300)}, name=sys.argv[1])
+        asyncio.run(at.tune(task, strategy="random", records="r"))
+    """
+    hosts = [subprocess.Popen([sys.executable, write(f"{n}.py", script), n]) for n in "ab"]
+    assert [host.wait(100) for host in hosts] == [0, 0]
+    found = sorted((one.subject.name, one.trial.cost) for one in log.read(Path("r"), pytest.fail))
+    assert found == [(name, x) for name in "ab" for x in range(300)]

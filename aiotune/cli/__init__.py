@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from aiotune.cli.parser import make_parser
-from aiotune.cli.text import printable
+from aiotune.display.text import printable
 from aiotune.errors import AiotuneError, InputError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130

@@ -5,8 +5,9 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 
-from aiotune.cli import FAILED, text
+from aiotune.cli import FAILED
 from aiotune.cli.output import Line, print_json, print_lines, show_warnings
+from aiotune.display import text
 from aiotune.jsonvalue import show
 from aiotune.records.best import Best, Winner
 

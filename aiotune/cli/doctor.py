@@ -5,7 +5,6 @@ import dataclasses
 import os
 import platform
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -14,8 +13,9 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from aiotune import __version__, machine
-from aiotune.cli import FAILED, text
+from aiotune.cli import FAILED
 from aiotune.cli.output import Line, print_json, print_lines
+from aiotune.display import text
 from aiotune.errors import AiotuneError
 from aiotune.tasks import toolchain
 
@@ -38,7 +38,11 @@ def run(flags: Namespace) -> int:
         _workers(),
         *_compilers(),
         _package("xgboost", "the cost model", required=True),
-        _package("uvloop", "a faster event loop for this command"),
+        *(
+            []
+            if sys.platform == "win32"
+            else [_package("uvloop", "a faster loop for this command")]
+        ),
         *_extras(),
         *_devices(),
     ]
@@ -145,4 +149,4 @@ def _version(package: str) -> str | None:
 
 
 def _pip(*words: str) -> str:
-    return shlex.join([sys.executable, "-m", "pip", "install", *words])
+    return machine.shell_line([sys.executable, "-m", "pip", "install", *words])

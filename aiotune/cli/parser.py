@@ -131,6 +131,8 @@ def _tune_flags(tune: argparse.ArgumentParser) -> None:
     )
     add("--build-timeout", type=float, metavar="S", help="per candidate (default: 60)")
     add("--run-timeout", "--timeout", type=float, metavar="S", help="per candidate (default: 30)")
+    add("--memory-limit", metavar="SIZE", help="per worker, as in 4GB (default: a share of all)")
+    add("--no-confirm", dest="confirm", action="store_false", help="do not race the finalists")
     add("--number", type=int, metavar="N", help="calls per sample (default: adaptive)")
     add("--repeat", type=int, metavar="N", help="samples per candidate (default: adaptive)")
     add("--min-repeat-ms", type=float, metavar="MS", help="the least time a sample takes")

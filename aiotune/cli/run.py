@@ -6,9 +6,9 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from aiotune.cli import text
 from aiotune.cli.arrays import read_arrays, write_arrays
 from aiotune.cli.output import print_json, print_lines
+from aiotune.display import text
 from aiotune.errors import require_count
 from aiotune.models import Model, load
 

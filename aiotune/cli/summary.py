@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from aiotune.cli import text
 from aiotune.cli.output import Line
+from aiotune.display import text
 from aiotune.engine.failures import by_cause
 from aiotune.engine.result import Result, TaskResult
 from aiotune.jsonvalue import show
@@ -15,6 +15,7 @@ _REASONS = {
     "seconds": "The time is up.",
     "exhausted": "Nothing is left to try.",
     "early_stopping": "The best stopped improving.",
+    "disk_full": "The disk is full.",
     "cancelled": "Interrupted: that is the best so far.",
 }
 
@@ -49,6 +50,8 @@ def _task_lines(task: Task, result: TaskResult) -> Iterator[Line]:
         headline.append((f", against the default's {result.default_cost:.6g}", ""))
     yield headline
     yield [(f"  {show(result.config)}", "cyan")]
+    if result.interval is not None:
+        yield [(f"  {_confidence(task, result, result.interval)}", "dim")]
     if task.timed and result.check == "unchecked":
         yield [("  unchecked: give reference= or default= to have outputs checked", "yellow")]
     groups = by_cause(result.trials)
@@ -57,6 +60,19 @@ def _task_lines(task: Task, result: TaskResult) -> Iterator[Line]:
         yield [(f"  {len(group):,} of {len(result.trials):,} {group[0].status}: {cause}", "yellow")]
     if rest := groups[_CAUSES_SHOWN:]:
         yield [(f"  {sum(map(len, rest)):,} more failed for other reasons", "yellow")]
+
+
+def _confidence(task: Task, result: TaskResult, interval: tuple[float, float]) -> str:
+    low, high = (text.score(end, timed=task.timed, flops=None) for end in interval)
+    line = f"95% interval {low} to {high}"
+    if result.speedup_interval is not None and result.config != task.default:
+        line += " (speed-up {:.2f}x to {:.2f}x)".format(*result.speedup_interval)
+    if not result.tie:
+        rivals = sum(trial.cost is not None for trial in result.trials) > 1
+        return f"{line}; a clear lead" if rivals else line
+    if task.default in result.tied:
+        return f"{line}; a tie with the default"
+    return f"{line}; a tie with {text.count(len(result.tied), 'other config')}"
 
 
 def _total_line(tasks: Sequence[Task], result: Result) -> Line:

@@ -3,11 +3,11 @@
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
-from aiotune.cli import text
 from aiotune.cli.loop import run_async
 from aiotune.cli.model_flags import is_model, model_options, refuse_model_flags
 from aiotune.cli.output import Line, print_json, print_lines, stdout_to_stderr
 from aiotune.cli.taskfile import load_tasks
+from aiotune.display import text
 from aiotune.tasks.task import Task
 
 

@@ -1,31 +1,26 @@
 """`aiotune tune`."""
 
-import asyncio
+import dataclasses
 import logging
-import os
-import signal
-import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any, cast
 
-from aiotune.cli.loop import run_async
+from aiotune.cli.loop import on_stop_signals, run_async
 from aiotune.cli.model_flags import select
 from aiotune.cli.output import print_json, print_lines, stdout_to_stderr
 from aiotune.cli.parser import DEFAULT_RECORDS
-from aiotune.cli.plain_progress import PlainProgress
 from aiotune.cli.summary import summarise
-from aiotune.cli.tally import Tally
 from aiotune.cli.tasks import read_tasks
 from aiotune.cli.tasks import run as list_tasks
+from aiotune.display.progress import for_here
+from aiotune.display.tally import Tally
 from aiotune.engine.engine import Engine
 from aiotune.engine.options import Options, RunOptions
 from aiotune.engine.result import Result, TaskResult, without_trials
 from aiotune.errors import InputError, TuningError
 from aiotune.tasks.task import Task
 from aiotune.timing import Timing
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def run(flags: Namespace) -> int:
@@ -38,7 +33,7 @@ def run(flags: Namespace) -> int:
     keywords = cast(RunOptions, chosen | {"timing": timing})
     options = Options.of(keywords)
     records = _records(flags)
-    engine = Engine(records, workers=flags.workers)
+    engine = Engine(records, workers=flags.workers, memory_limit=flags.memory_limit)
     signals: list[int] = []
     tasks = select(read_tasks(flags), flags.tasks)
     tally = Tally(tasks, options)
@@ -65,9 +60,8 @@ async def _tune(
             signals.append(number)
             job.cancel()
 
-        for number in _STOP_SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, stop, number)
-        with _progress(tally) as progress:
+        on_stop_signals(stop)
+        with for_here(tally) as progress:
             async for event in job.events():
                 progress.take(event)
         try:
@@ -87,14 +81,6 @@ def _records(flags: Namespace) -> str | None:
     return None if flags.no_records else folders.pop()
 
 
-def _progress(tally: Tally) -> Any:
-    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
-        return PlainProgress(tally)
-    from aiotune.cli.live_progress import LiveProgress
-
-    return LiveProgress(tally)
-
-
 def _as_json(result: TaskResult) -> dict[str, Any]:
-    names = ("name", "workload", "config", "cost", "default_cost", "speedup", "check", "error")
-    return {name: getattr(result, name) for name in names} | {"trials": len(result.trials)}
+    fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    return fields | {"trials": len(result.trials)}

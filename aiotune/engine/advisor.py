@@ -69,8 +69,7 @@ class Advisor:
             raise TuningError(f"{ledger.task.name}: the search keeps failing: {reason}")
         self._strategy = "random"
         self._notify(
-            "The cost model keeps failing, so the search goes on at random. Run `aiotune doctor`. "
-            f"The failure: {reason}"
+            f"The cost model keeps failing, so the search goes on at random. {_advice(reason)}"
         )
         return await self._ask(ledger, wanted)
 
@@ -88,3 +87,9 @@ class Advisor:
             configs = await child.call(self._searcher, "exchange", name, results, wanted * last)
             if last:
                 return list(configs)
+
+
+def _advice(reason: str) -> str:
+    if "libomp.dylib" in reason:
+        return "XGBoost needs the OpenMP library, which macOS lacks: run `brew install libomp`."
+    return f"Run `aiotune doctor`. The failure: {reason}"

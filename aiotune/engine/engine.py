@@ -1,38 +1,43 @@
-"""`Engine`, which owns the workers, and `tune`, which opens one for a single run."""
+"""`Engine`, which owns the workers."""
 
 import asyncio
 import contextlib
-import inspect
 import os
-import shutil
-import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Self, Unpack
 
 from aiotune import machine
-from aiotune.engine.events import Event
 from aiotune.engine.job import Job
 from aiotune.engine.options import Options, RunOptions, as_tasks
-from aiotune.engine.result import Result
 from aiotune.engine.run import Run
 from aiotune.errors import AiotuneError, InputError, require_count
+from aiotune.process.launch import Launch
 from aiotune.process.pool import ONE_THREAD, Pool
+from aiotune.process.scratch import Scratch
 from aiotune.process.shield import uninterrupted
 from aiotune.runners.cpu_lock import lock_folder
 from aiotune.runners.local import LocalRunner
+from aiotune.sizes import parse_bytes
 from aiotune.tasks.task import Task
+
+_LEAST_MEMORY = 32 << 20
 
 
 class Engine:
     """Keeps workers warm between runs. Leaving its block cancels the runs and ends the workers.
 
     `records` is the folder that trials are written to and resumed from. `workers` is how many
-    builds, or calls of an `Objective`, go at once; by default, one for each core.
+    builds, or calls of an `Objective`, go at once; by default, one for each core. `memory_limit`
+    is what one worker and its descendants may hold, in bytes or as in `"4GB"`.
     """
 
     def __init__(
-        self, records: str | os.PathLike[str] | None = None, *, workers: int | None = None
+        self,
+        records: str | os.PathLike[str] | None = None,
+        *,
+        workers: int | None = None,
+        memory_limit: float | str | None = None,
     ) -> None:
         if workers is not None:
             require_count("workers", workers, 1)
@@ -40,6 +45,9 @@ class Engine:
             raise InputError(f"records must be the path of a folder, not {records!r}.")
         self._records = None if records is None else Path(records).expanduser().absolute()
         self._workers = workers
+        self._memory_limit = None
+        if memory_limit is not None:
+            self._memory_limit = parse_bytes("memory_limit", memory_limit, _LEAST_MEMORY)
         self._runs: list[Run] = []
         self._runner: LocalRunner | None = None
 
@@ -71,8 +79,9 @@ class Engine:
 
     async def _open(self) -> None:
         device, cores, locks, self._scratch = await asyncio.to_thread(_survey)
-        self._searchers = Pool(1, self._scratch, ONE_THREAD)
-        self._runner = LocalRunner(device, int(self._workers or cores), self._scratch, locks)
+        scratch, workers = self._scratch.path, int(self._workers or cores)
+        self._searchers = Pool(1, Launch(scratch, ONE_THREAD, machine.usable_memory() // 2))
+        self._runner = LocalRunner(device, workers, scratch, locks, self._memory_limit)
 
     async def _close(self, runner: LocalRunner) -> None:
         try:
@@ -81,46 +90,12 @@ class Engine:
                     await run.result()
         finally:
             await asyncio.gather(*(pool.aclose() for pool in (self._searchers, *runner.pools)))
-            await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)
+            await asyncio.to_thread(self._scratch.remove)
 
 
-def _survey() -> tuple[str, int, Path, Path]:
+def _survey() -> tuple[str, int, Path, Scratch]:
+    device, cores, _ = machine.cpu_name(), machine.usable_cores(), machine.usable_memory()
     try:
-        locks = lock_folder()
-        scratch = Path(tempfile.mkdtemp(prefix="aiotune-run-"))
+        return device, cores, lock_folder(), Scratch()
     except OSError as error:
         raise AiotuneError(f"Cannot make a working folder: {error}") from error
-    return machine.cpu_name(), machine.usable_cores(), locks, scratch
-
-
-async def tune(
-    tasks: Task | Iterable[Task],
-    *,
-    records: str | os.PathLike[str] | None = None,
-    workers: int | None = None,
-    on_event: Callable[[Event], object] | None = None,
-    **options: Unpack[RunOptions],
-) -> Result:
-    """Find the best config of each task.
-
-    The budget is `trials` (distinct configs over all tasks, recorded ones included), `seconds` (of
-    the whole call) and `early_stopping` (trials in a row with no new best), whichever ends first.
-    `strategy` is `xgb`, `random` or `grid`, and `seed` seeds it. `scheduler`, `gain` or
-    `round-robin`, shares the budget among the tasks. `build_timeout` and `run_timeout` are seconds
-    per candidate, and `timing` is a `Timing`.
-
-    With `records`, each trial is written to that folder as it ends, and the same call resumes.
-    `on_event`, which may be `async`, is called with each `Event`.
-
-    Raises `InputError` for a task or option that cannot be used, and `TuningError` if no task has
-    a working candidate.
-    """
-    if on_event is not None and not callable(on_event):
-        raise InputError(f"on_event must be a function, not {on_event!r}.")
-    async with Engine(records, workers=workers) as engine:
-        run = engine.start(tasks, **options)
-        if on_event is not None:
-            async for event in run.events():
-                if inspect.isawaitable(answer := on_event(event)):
-                    await answer
-        return await run.result()

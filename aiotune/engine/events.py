@@ -7,6 +7,7 @@ from typing import Any
 
 import anyio
 
+from aiotune.jsonvalue import Config
 from aiotune.trial import Trial
 
 _BURST = 256
@@ -41,8 +42,27 @@ class TrialFinished(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class RaceStarted(Event):
+    """A task's search is over, and its finalists are being timed again."""
+
+    task: str
+    finalists: list[Config]
+
+
+@dataclass(frozen=True, slots=True)
+class RaceFinished(Event):
+    """A task's winner is confirmed, and its record written."""
+
+    task: str
+    winner: Trial
+    """With the cost that it had in the race."""
+    interval: tuple[float, float]
+    tie: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Notice(Event):
-    """Something that a person should read. It is also logged, as a warning of `aiotune`."""
+    """Something that a person should read. It is also logged, by the logger `aiotune`."""
 
     message: str
 
@@ -52,7 +72,7 @@ class RunFinished(Event):
     """Every run's last event."""
 
     reason: str
-    """`trials`, `seconds`, `exhausted`, `early_stopping`, `cancelled` or `failed`."""
+    """`trials`, `seconds`, `exhausted`, `early_stopping`, `disk_full`, `cancelled` or `failed`."""
     error: str | None
 
 

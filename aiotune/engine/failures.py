@@ -31,7 +31,11 @@ def by_cause(trials: Iterable[Trial]) -> list[list[Trial]]:
 def explain(ledger: Ledger, reason: str, *, gave_up: bool, command: str | None) -> str:
     name, groups, total = ledger.task.name, by_cause(ledger.trials), len(ledger.trials)
     if not groups and not ledger.baseline_failure:
-        ends = {"seconds": "within the time budget", "trials": "within the budget of trials"}
+        ends = {
+            "seconds": "within the time budget",
+            "trials": "within the budget of trials",
+            "disk_full": "before the disk of the temporary folder was full",
+        }
         return f"{name}: no candidate was measured {ends.get(reason, 'before the run ended')}."
     first = ledger.baseline_failure or groups[0][0]
     if baseline := ledger.baseline_failure:

@@ -9,12 +9,13 @@ import anyio
 
 from aiotune.engine import failures
 from aiotune.engine.advisor import Advisor
+from aiotune.engine.confirmation import Confirmation
 from aiotune.engine.events import EventLog, RunStarted
 from aiotune.engine.journal import Journal
 from aiotune.engine.ledger import Ledger
 from aiotune.engine.options import Options
 from aiotune.engine.preparation import prepare
-from aiotune.engine.result import Result, without_trials
+from aiotune.engine.result import Result, from_ledger, without_trials
 from aiotune.engine.scheduler import Scheduler
 from aiotune.errors import AiotuneError, TuningError
 from aiotune.process.child import ChildDied, RemoteError
@@ -50,8 +51,9 @@ class Job:
         self._deadline = anyio.current_time() + seconds - min(_WIND_DOWN_SECONDS, seconds / 10)
 
     async def tune(self) -> str:
+        reason = "seconds"
         with anyio.CancelScope(deadline=self._deadline):
-            arguments = self._tasks, self._options, self._runner.device, self._records
+            arguments = self._tasks, self._options, self._runner, self._records
             prepared = await in_daemon_thread(lambda: prepare(*arguments))
             self._runner.adopt(prepared.setting)
             self._searchers.adopt(prepared.setting)
@@ -67,12 +69,27 @@ class Job:
                 self._searchers, prepared.searcher, self._options.strategy, self.journal.notify
             )
             self._scheduler = Scheduler(ledgers, self._options, self._runner, advisor, self.journal)
-            return await self._scheduler.run()
+            confirmation = Confirmation(self._runner, self._scheduler.policies, self.journal)
+            reason = await self._search(self._scheduler, confirmation)
+            if self._options.confirm:
+                await confirmation.run(self._deadline)
+        return reason
+
+    async def _search(self, scheduler: Scheduler, confirmation: Confirmation) -> str:
+        with anyio.CancelScope() as search:
+
+            def leave_time_to_confirm() -> None:
+                if self._options.seconds is not None and self._options.confirm:
+                    search.deadline = self._deadline - confirmation.reserve(self._options.seconds)
+
+            leave_time_to_confirm()
+            scheduler.after_trial = leave_time_to_confirm
+            return await scheduler.run()
         return "seconds"
 
     async def conclude(self, reason: str) -> Result:
         by = min(anyio.current_time(), self._deadline) + _EXPLAIN_SECONDS
-        results = [one.result(await self._explain(one, reason, by)) for one in self._ledgers]
+        results = [from_ledger(one, await self._explain(one, reason, by)) for one in self._ledgers]
         results = results or [
             without_trials(task, f"{task.name}: {_TOO_EARLY}") for task in self._tasks
         ]

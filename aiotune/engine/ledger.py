@@ -1,27 +1,37 @@
 """The truth about one task in one run: what has been tried, and what leads."""
 
-import copy
+import dataclasses
+import hashlib
 from collections import deque
 
-from aiotune.engine.result import TaskResult
 from aiotune.jsonvalue import Config, canonical
+from aiotune.race.drift import Drift
 from aiotune.records.record import Subject
 from aiotune.tasks.task import Plan, Task
 from aiotune.trial import Status, Trial, cause_of
+from aiotune.verdict import Verdict
 
 _RECENT = 8
 _LEAST_SECONDS = 0.002
 """Below this a trial's time is mostly the engine's, and noise."""
+_LEAST_SAMPLE_SECONDS = 0.001
 
 
 class Ledger:
-    def __init__(self, task: Task, plan: Plan, subject: Subject) -> None:
+    def __init__(self, task: Task, plan: Plan, subject: Subject, limits: tuple[float, ...]) -> None:
         self.task = task
         self.plan = plan
         self.subject = subject
+        self.limits = limits
+        """On a candidate's build time, run time and memory."""
         self.trials: list[Trial] = []
         self.pending: dict[str, Config] = {}
         self.best: Trial | None = None
+        """By the search's own measurements."""
+        self.leader: Trial | None = None
+        """`best`; or the winner of a race, until the search finds a new best."""
+        self.verdict: Verdict | None = None
+        self.drift = Drift()
         self.default: Trial | None = None
         self.measured = 0
         self.since_best = 0
@@ -36,6 +46,8 @@ class Ledger:
         self.owes_winner = False
         """Whether the records' leader has left the space, and nothing has yet taken its place."""
         self._known: set[str] = set()
+        self._levels: dict[int, float] = {}
+        """How slow the machine was for each trial, by its id."""
         self._default_key = canonical(task.default)
         self._causes: set[tuple[Status, str]] = set()
 
@@ -47,11 +59,46 @@ class Ledger:
     def needs_default(self) -> bool:
         return self.task.default is not None and self.default is None
 
+    @property
+    def leader_config(self) -> Config | None:
+        return None if self.leader is None else self.leader.config
+
+    @property
+    def is_confirmed(self) -> bool:
+        return self.verdict is not None and self.verdict.among == self.working_digest()
+
+    def working(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.cost is not None]
+
+    def working_digest(self) -> str:
+        keys = sorted(canonical(trial.config) for trial in self.working())
+        return hashlib.sha256("".join([self._default_key, *keys]).encode()).hexdigest()[:16]
+
+    def twins(self, trial: Trial) -> list[Trial]:
+        """The other configs that built to the same binary."""
+        alike = [one for one in self.trials if one.cost == trial.cost and one is not trial]
+        return [one for one in alike if not (one.samples and trial.samples)]
+
+    def sample_seconds(self, trial: Trial) -> float:
+        """About how long one more sample of it would take."""
+        seconds = trial.cost if self.task.timed else trial.seconds / max(trial.samples, 1)
+        return max(seconds or 0.0, _LEAST_SAMPLE_SECONDS)
+
+    def cost_to_beat(self) -> float | None:
+        """The best as it is now: against its lucky first cost, any rival would seem far behind."""
+        if self.best is not None and self.best.config == self.drift.witness and self.task.timed:
+            return max(self.best.cost or 0.0, self.drift.latest or 0.0)
+        return self.best_cost()
+
     def best_cost(self) -> float | None:
         return None if self.best is None else self.best.cost
 
     def loss(self, trial: Trial) -> float | None:
         return -trial.cost if trial.cost is not None and self.task.maximize else trial.cost
+
+    def levelled_loss(self, trial: Trial) -> float | None:
+        loss = self.loss(trial)
+        return None if loss is None else loss / self._levels.get(id(trial), 1.0)
 
     def claim(self, config: Config) -> str | None:
         """Mark a config as under way, and return its key. None if it was claimed before."""
@@ -72,7 +119,7 @@ class Ledger:
             self.default = trial
         if self.subject.prefers(trial, self.best):
             self.best, self.since_best, self.alike_failures = trial, 0, 0
-            self.seconds_at_best = self.seconds
+            self.leader, self.verdict, self.seconds_at_best = trial, None, self.seconds
         elif self.best is None and same_space and trial.status is not Status.INVALID:
             self._causes.add(cause_of(trial))
             self.alike_failures = self.alike_failures + 1 if len(self._causes) == 1 else 0
@@ -84,20 +131,21 @@ class Ledger:
         del self.pending[key]
         self.measured += 1
         self.restore(key, trial)
+        if self.drift.level != 1:
+            self._levels[id(trial)] = self.drift.level
 
-    def result(self, error: str | None) -> TaskResult:
-        best, cost = self.best, self.best_cost()
-        default_cost = None if self.default is None else self.default.cost
-        by_default = self.plan.baseline is not None and self.plan.baseline == self.task.default
-        check = "default" if by_default else "reference"
-        return TaskResult(
-            self.task.name,
-            self.task.workload,
-            config=None if best is None else copy.deepcopy(best.config),
-            cost=cost,
-            speedup=default_cost / cost if self.task.timed and cost and default_cost else None,
-            check=check if best is not None and best.checked else "unchecked",
-            default_cost=default_cost,
-            error=error,
-            trials=self.trials,
-        )
+    def crown(self, winner: Trial, verdict: Verdict) -> None:
+        self.leader, self.verdict = winner, verdict
+
+    def retract(self, trial: Trial, failure: Trial) -> list[Trial]:
+        """Replace a trial that seemed to work, and its twins, with failures. Returns those."""
+        gone = [trial, *self.twins(trial)]
+        failures = {
+            id(one): dataclasses.replace(failure, config=one.config, seconds=one.seconds)
+            for one in gone
+        }
+        self.trials[:] = [failures.get(id(one), one) for one in self.trials]
+        self.default = failures.get(id(self.default), self.default)
+        self.best = min(self.working(), key=lambda one: self.loss(one) or 0.0, default=None)
+        self.leader, self.verdict = self.best, None
+        return list(failures.values())

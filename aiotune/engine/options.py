@@ -27,6 +27,7 @@ class RunOptions(TypedDict, total=False):
     build_timeout: float
     run_timeout: float
     timing: Timing
+    confirm: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,8 @@ class Options:
     build_timeout: float = 60.0
     run_timeout: float = 30.0
     timing: Timing = field(default_factory=Timing)
+    confirm: bool = True
+    """Whether leaders are re-timed, and finalists raced."""
 
     def __post_init__(self) -> None:
         for name, least in (("trials", 0), ("early_stopping", 1), ("seed", 0)):

@@ -14,6 +14,7 @@ from aiotune.errors import InputError
 from aiotune.process.parcel import Parcel
 from aiotune.process.setting import Setting
 from aiotune.records.record import Record, Subject
+from aiotune.runners.runner import Runner
 from aiotune.tasks.task import Task
 from aiotune.worker.searcher import Searcher
 
@@ -29,30 +30,33 @@ class Prepared:
     corrections: list[Record] = field(default_factory=list)
 
 
-def prepare(tasks: Sequence[Task], options: Options, device: str, records: Path | None) -> Prepared:
+def prepare(
+    tasks: Sequence[Task], options: Options, runner: Runner, records: Path | None
+) -> Prepared:
     ledgers, spaces = [], {}
     for task in tasks:
         try:
             spaces[task.name] = task.search_space()
-            ledgers.append(_ledger(task, options, device))
+            ledgers.append(_ledger(task, options, runner))
         except InputError as error:
             raise InputError(f"{task.name}: {error}") from error.__cause__
     seed = secrets.randbits(64) if options.seed is None else int(options.seed)
     prepared = Prepared(ledgers, Parcel.of(Searcher(spaces, seed), "A space"))
     prepared.notices += [f"{one.task.name}: {note}" for one in ledgers for note in one.plan.notes]
     if records is not None:
-        prepared.corrections = resume(records, ledgers, options, prepared.notices.append)
+        prepared.corrections = resume(records, ledgers, prepared.notices.append)
     return prepared
 
 
-def _ledger(task: Task, options: Options, device: str) -> Ledger:
+def _ledger(task: Task, options: Options, runner: Runner) -> Ledger:
     plan = task.plan()
     fingerprint = dict(plan.fingerprint)
     if task.timed:
         counts = {name: os.environ.get(f"{name}_NUM_THREADS") for name in _THREAD_VARIABLES}
-        limits = [f"{name}={count}" for name, count in counts.items() if count]
-        fingerprint["threads"] = " ".join([str(machine.usable_cores()), *limits])
+        capped = [f"{name}={count}" for name, count in counts.items() if count]
+        fingerprint["threads"] = " ".join([str(machine.usable_cores()), *capped])
         fingerprint["caches"] = "cold" if options.timing.flush_cache else "warm"
     traits = task.maximize, task.timed, task.flops, task.space_digest()
-    subject = Subject(task.name, task.workload, plan.device or device, fingerprint, *traits)
-    return Ledger(task, plan, subject)
+    subject = Subject(task.name, task.workload, plan.device or runner.device, fingerprint, *traits)
+    limits = options.build_timeout, options.run_timeout, runner.memory_limit(plan)
+    return Ledger(task, plan, subject, tuple(map(float, limits)))

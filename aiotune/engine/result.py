@@ -1,35 +1,71 @@
 """What a run found."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from aiotune.engine.ledger import Ledger
 from aiotune.errors import did_you_mean
 from aiotune.jsonvalue import Config
 from aiotune.tasks.task import Task
 from aiotune.trial import Trial
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TaskResult:
     name: str
     workload: dict[str, Any] = field(repr=False)
-    config: Config | None
+    config: Config | None = None
     """The winner, or None if no candidate worked."""
-    cost: float | None
-    speedup: float | None
+    cost: float | None = None
+    interval: tuple[float, float] | None = None
+    """A 95% confidence interval of `cost`. None if there was no race."""
+    speedup: float | None = None
     """How many times faster the winner is than the default, for a timed task with one."""
-    check: str
+    speedup_interval: tuple[float, float] | None = field(default=None, repr=False)
+    tie: bool | None = None
+    """Whether some finalist could not be told from the winner. None if there was no race."""
+    tied: list[Config] = field(default_factory=list, repr=False)
+    drift: float | None = field(default=None, repr=False)
+    """A leader's slowest re-timing over its fastest, if it was re-timed during the search."""
+    check: str = "unchecked"
     """What outputs were checked against: `reference`, `default`, or else `unchecked`."""
-    default_cost: float | None = field(repr=False)
-    error: str | None = field(repr=False)
+    default_cost: float | None = field(default=None, repr=False)
+    error: str | None = field(default=None, repr=False)
     """With no winner, the failures grouped by cause."""
-    trials: list[Trial] = field(repr=False)
+    trials: list[Trial] = field(default_factory=list, repr=False)
     """In the order measured, those from records first."""
 
 
 def without_trials(task: Task, error: str) -> TaskResult:
-    return TaskResult(task.name, task.workload, None, None, None, "unchecked", None, error, [])
+    return TaskResult(name=task.name, workload=task.workload, error=error)
+
+
+def from_ledger(ledger: Ledger, error: str | None) -> TaskResult:
+    task, winner, verdict = ledger.task, ledger.leader, ledger.verdict
+    cost = None if winner is None else winner.cost
+    default_cost = None if ledger.default is None else ledger.default.cost
+    if verdict is not None and verdict.default_cost is not None and task.default is not None:
+        default_cost = verdict.default_cost
+    by_default = ledger.plan.baseline is not None and ledger.plan.baseline == task.default
+    check = "default" if by_default else "reference"
+    return TaskResult(
+        name=task.name,
+        workload=task.workload,
+        config=copy.deepcopy(ledger.leader_config),
+        cost=cost,
+        interval=verdict.interval if verdict else None,
+        speedup=default_cost / cost if task.timed and cost and default_cost else None,
+        speedup_interval=verdict.speedup_interval if verdict else None,
+        tie=bool(verdict.tied) if verdict else None,
+        tied=copy.deepcopy(verdict.tied) if verdict else [],
+        drift=verdict.drift if verdict else ledger.drift.ratio,
+        check=check if winner is not None and winner.checked else "unchecked",
+        default_cost=default_cost,
+        error=error,
+        trials=ledger.trials,
+    )
 
 
 class Result(Mapping[str, TaskResult]):
@@ -38,7 +74,7 @@ class Result(Mapping[str, TaskResult]):
     def __init__(self, tasks: Sequence[TaskResult], reason: str, seconds: float) -> None:
         self._tasks = {task.name: task for task in tasks}
         self.reason = reason
-        """Why the run ended: `trials`, `seconds`, `exhausted`, `early_stopping` or `cancelled`."""
+        """Why the search ended, as in `RunFinished`."""
         self.seconds = seconds
 
     def __getitem__(self, name: str) -> TaskResult:

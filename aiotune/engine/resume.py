@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from aiotune.engine.ledger import Ledger
-from aiotune.engine.options import Options
 from aiotune.jsonvalue import canonical
 from aiotune.records import log
-from aiotune.records.record import TRIAL, WINNER, Record, Subject
+from aiotune.records.record import RETRACTED, TRIAL, WINNER, Record, Subject
 from aiotune.records.standings import Standings
 from aiotune.trial import Status
 
@@ -19,11 +18,10 @@ _PARTS = {
 }
 
 
-def resume(
-    folder: Path, ledgers: Sequence[Ledger], options: Options, warn: Callable[[str], None]
-) -> list[Record]:
+def resume(folder: Path, ledgers: Sequence[Ledger], warn: Callable[[str], None]) -> list[Record]:
     """Fill the ledgers. Returns the records to add, so that `Best` agrees with them."""
     log.create_folder(folder)
+    log.bring_home(folder)
     by_task = {ledger.subject.task: ledger for ledger in ledgers}
     usable: dict[Ledger, dict[str, Record]] = {ledger: {} for ledger in ledgers}
     outdated: dict[Ledger, Subject] = {}
@@ -40,34 +38,54 @@ def resume(
             if earlier is None or earlier.trial.cost is None:
                 usable[ledger].pop(key, None)
                 usable[ledger][key] = record
+        elif record.kind == RETRACTED:
+            usable[ledger][canonical(record.trial.config)] = record
     corrections = []
     for ledger, records in usable.items():
         if not records and ledger in outdated:
             warn(_explain_outdated(ledger.subject, outdated[ledger]))
-        _restore(ledger, records, options)
+        _restore(ledger, records)
         leader = standings.leader(ledger.subject)
         if ledger.best is None:
             ledger.owes_winner = leader is not None
-        elif leader is None or not _agree(leader, ledger):
-            corrections.append(Record(ledger.subject, ledger.best, WINNER))
+            continue
+        raced = standings.leader_of_variant(ledger.subject)
+        if raced and raced.verdict and _still_stands(raced, records, ledger):
+            ledger.crown(raced.trial, raced.verdict)
+        if leader is None or not _agree(leader, ledger):
+            assert ledger.leader is not None
+            corrections.append(
+                Record(ledger.subject, ledger.leader, WINNER, verdict=ledger.verdict)
+            )
     return corrections
 
 
-def _restore(ledger: Ledger, records: dict[str, Record], options: Options) -> None:
+def _restore(ledger: Ledger, records: dict[str, Record]) -> None:
     admitted = {key: one for key, one in records.items() if ledger.task.admits(one.trial.config)}
     # Where nothing ever worked, the cause may have been a missing library or file, since supplied.
     worked = any(record.trial.cost is not None for record in admitted.values())
     for key, record in admitted.items():
         doubtful = record.trial.status in (Status.BUILD_ERROR, Status.RUN_ERROR) and not worked
-        build, run = record.limits or (options.build_timeout, options.run_timeout)
-        if not doubtful and options.build_timeout <= build and options.run_timeout <= run:
+        raised = any(
+            now > then for now, then in zip(ledger.limits, record.limits or (), strict=False)
+        )
+        if not doubtful and not raised:
             ledger.restore(
                 key, record.trial, same_space=record.subject.space == ledger.subject.space
             )
 
 
+def _still_stands(raced: Record, records: dict[str, Record], ledger: Ledger) -> bool:
+    trial = records.get(canonical(raced.trial.config))
+    return (
+        trial is not None
+        and trial.trial.cost is not None
+        and ledger.task.admits(trial.trial.config)
+    )
+
+
 def _agree(leader: Record, ledger: Ledger) -> bool:
-    return leader.subject.variant == ledger.subject.variant and leader.trial == ledger.best
+    return leader.subject.variant == ledger.subject.variant and leader.trial == ledger.leader
 
 
 def _explain_outdated(now: Subject, then: Subject) -> str:

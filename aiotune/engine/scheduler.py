@@ -1,20 +1,22 @@
 """The tuning loop: choose a task, get a config, measure it, record it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import anyio
 from anyio.abc import TaskGroup
 
 from aiotune.engine.advisor import Advisor
 from aiotune.engine.allocation import SCHEDULERS
+from aiotune.engine.events import TrialFinished
 from aiotune.engine.journal import Journal
 from aiotune.engine.ledger import Ledger
+from aiotune.engine.lookout import Lookout
 from aiotune.engine.options import Options
 from aiotune.jsonvalue import Config, canonical
 from aiotune.records.record import WINNER, Record
-from aiotune.runners.runner import BaselineFailed, Policy, Runner
-from aiotune.trial import Status, Trial
+from aiotune.runners.runner import BaselineFailed, DiskFull, Policy, Runner
+from aiotune.trial import Trial, passed_a_limit
 
 # A task is given up when this many candidates, and one more for each worker, all fail alike. Those
 # extra ones were chosen before any failure was known.
@@ -41,7 +43,13 @@ class Scheduler:
         policy = functools.partial(
             Policy, options.timing, options.build_timeout, options.run_timeout
         )
-        self.policies = {ledger: policy(ledger.best_cost, journal.notify) for ledger in ledgers}
+        self.policies = {ledger: policy(ledger.cost_to_beat, journal.notify) for ledger in ledgers}
+        self._lookouts = {
+            ledger: Lookout(ledger, runner, self.policies[ledger], journal)
+            for ledger in (ledgers if options.confirm else ())
+        }
+        self._disk_full = False
+        self.after_trial: Callable[[], None] = lambda: None
 
     async def run(self) -> str:
         """Tune until nothing is left to do, and return why that is."""
@@ -66,6 +74,10 @@ class Scheduler:
                     await self._changed.wait()
                 else:
                     break
+        for lookout in self._lookouts.values():
+            await lookout.look_last()
+        if self._disk_full:
+            return "disk_full"
         if self._trials_left() <= 0:
             return "trials"
         return "early_stopping" if any(map(self._has_stalled, self._ledgers)) else "exhausted"
@@ -99,7 +111,7 @@ class Scheduler:
         return None if ledger.needs_default and ledger.pending else ledger
 
     def _wants(self, ledger: Ledger) -> bool:
-        if ledger.baseline_failure is not None:
+        if ledger.baseline_failure is not None or self._disk_full:
             return False
         done = ledger.exhausted or self.has_given_up(ledger) or self._has_stalled(ledger)
         return ledger.needs_default or not done
@@ -125,16 +137,22 @@ class Scheduler:
                     f"{ledger.task.name}: stopped, as the config that outputs are checked "
                     f"against fails: {trial.error}"
                 )
+        except DiskFull as fault:
+            del ledger.pending[key]
+            self._disk_full = True
+            self._journal.notify(str(fault))
         if key in ledger.pending:
             self._record(ledger, key, trial)
         self._changed.set()
+        if ledger in self._lookouts:
+            await self._lookouts[ledger].look_if_due()
 
     def _record(self, ledger: Ledger, key: str, trial: Trial) -> None:
         ledger.settle(key, trial)
-        options = self._options
-        timed_out = trial.status is Status.TIMEOUT
-        limits = (float(options.build_timeout), float(options.run_timeout)) if timed_out else None
-        self._journal.add(Record(ledger.subject, trial, limits=limits), ledger.best_cost())
+        limits = ledger.limits if passed_a_limit(trial) else None
+        self._journal.add(Record(ledger.subject, trial, limits=limits))
+        self._journal.announce(TrialFinished, ledger.task.name, trial, ledger.best_cost())
+        self.after_trial()
         if ledger.owes_winner and ledger.best is not None:
             ledger.owes_winner = False
             self._journal.add(Record(ledger.subject, ledger.best, WINNER))

@@ -1,11 +1,11 @@
 """Checks that the `models` extra is installed, without importing it."""
 
 import functools
-import shlex
 import sys
 from importlib import metadata
 
 from aiotune.errors import InputError
+from aiotune.machine import shell_line
 
 TVM_VERSION = "0.27.0.post1"
 _WANTED = {"apache-tvm": TVM_VERSION, "apache-tvm-ffi": "0.1.14.post1", "onnx": None}
@@ -24,5 +24,5 @@ def require_extra() -> None:
             raise InputError(
                 f"Models need the extra aiotune[models], but {package} {lack}. In a clone of "
                 f'aiotune, run: pip install ".[models]". Or anywhere: '
-                f"{shlex.join([sys.executable, '-m', 'pip', 'install', *pins])}"
+                f"{shell_line([sys.executable, '-m', 'pip', 'install', *pins])}"
             )

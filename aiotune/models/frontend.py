@@ -4,9 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
-import shutil
 import sys
-import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,8 +26,10 @@ from aiotune.models.extra import require_extra
 from aiotune.models.facts import REAL_INPUTS_HINT, Kernel, Target
 from aiotune.models.remote import Remote
 from aiotune.process.child import Child, ChildDied, RemoteError
+from aiotune.process.launch import Launch
 from aiotune.process.parcel import Parcel
 from aiotune.process.pool import ONE_THREAD, Pool
+from aiotune.process.scratch import Scratch
 from aiotune.process.shield import uninterrupted
 from aiotune.runners.cpu_lock import CpuLock, lock_folder
 
@@ -85,12 +85,14 @@ async def open_frontend(model: Any, options: ModelOptions) -> AsyncIterator[Fron
             f"There is no model option {word!r}.{did_you_mean(word, ModelOptions.__annotations__)}"
         )
     require_amount("timeout", timeout := options.get("timeout", 600.0))
-    scratch = Path(tempfile.mkdtemp(prefix="aiotune-run-"))
-    pool = Pool(1, scratch, ONE_THREAD | {"TMPDIR": str(scratch)})
+    folder = await anyio.to_thread.run_sync(Scratch)
+    scratch = folder.path
+    environment = ONE_THREAD | {"TMPDIR": str(scratch)}
+    pool = Pool(1, Launch(scratch, environment, machine.usable_memory()))
 
     async def close() -> None:
         await pool.aclose()
-        await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
+        await asyncio.to_thread(folder.remove)
 
     try:
         parcel, locks = await anyio.to_thread.run_sync(_pack, model, options, scratch)

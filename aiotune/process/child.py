@@ -5,24 +5,21 @@ import contextlib
 import json
 import os
 import pickle
-import signal
 import sys
 import weakref
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import anyio
 
 from aiotune.errors import AiotuneError
-from aiotune.process import frames
+from aiotune.process import frames, link
+from aiotune.process.exits import describe_exit
+from aiotune.process.launch import Launch
 from aiotune.process.parcel import Parcel
+from aiotune.process.supervisor import OUT_OF_MEMORY
+from aiotune.sizes import show_bytes
 
-_HERE = Path(__file__).resolve()
-_BOOTSTRAP = (
-    "import sys; sys.path.insert(0, sys.argv.pop()); import aiotune; del sys.path[0]; "
-    "from aiotune.process.serve import main; main()"
-)
 _OUTPUT_KEPT = 2000
 _CHUNK = 1 << 20
 _EXIT_SECONDS = 5.0
@@ -51,10 +48,9 @@ class RemoteError(Exception):
 class Child:
     """Serves one call at a time. A call that is interrupted kills it, with all that it started."""
 
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
-        assert process.stdin and process.stdout and process.stderr
+    def __init__(self, process: link.Link, memory_limit: int) -> None:
         self._process = process
-        self._requests, self._replies = process.stdin, process.stdout
+        self._memory_limit = memory_limit
         self._output = b""
         self._drainer = asyncio.create_task(self._drain(process.stderr))
         self._parcels: dict[int, weakref.ref[Parcel]] = {}
@@ -63,27 +59,19 @@ class Child:
         self._memory_when_loaded = 0
         self.memory_growth = 0
         self.calls = 0
+        self.offspring: set[int] = set()
+        """The processes that the worker had running at the end of its latest call."""
+        self.tainted = False
+        """Set this to have the worker replaced once its lease ends."""
 
     @classmethod
-    async def spawn(cls, scratch: Path, environment: Mapping[str, str]) -> "Child":
+    async def spawn(cls, launch: Launch) -> "Child":
         """Start a worker. Never cancel this: asyncio would kill the supervisor alone, and hang."""
-        worker = [sys.executable, "-P", "-c", _BOOTSTRAP, str(_HERE.parents[2])]
-        supervisor = [sys.executable, "-I", "-S", str(_HERE.with_name("supervisor.py"))]
         try:
-            process = await asyncio.create_subprocess_exec(
-                *supervisor,
-                str(os.getpid()),
-                str(scratch),
-                *worker,
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.PIPE,
-                env=environment,
-                start_new_session=True,  # Ctrl-C is for the host, which decides what to keep.
-            )
+            process = await link.spawn(launch.command(), {**os.environ, **launch.environment})
         except OSError as error:
             raise AiotuneError(f"Cannot start a worker with {sys.executable}: {error}") from error
-        return cls(process)
+        return cls(process, launch.memory_limit)
 
     @property
     def usable(self) -> bool:
@@ -111,11 +99,12 @@ class Child:
             request = pickle.dumps((key, setting, dropped, method, arguments))
             reply = await self._exchange(request, parcel.pickled if setting else None)
         except (asyncio.IncompleteReadError, ConnectionError):
-            raise ChildDied(await self._post_mortem()) from None
+            raise await self._post_mortem() from None
         except BaseException:
             self.kill()  # Half a frame may be on the wire.
             raise
         self.calls += 1
+        self.offspring = set(reply["offspring"])
         if setting:
             self._memory_when_loaded = reply["memory"] - self.memory_growth
             if reply.get("loaded", True):
@@ -129,51 +118,38 @@ class Child:
         """Have the supervisor end the whole tree. Needs no await, so nothing can cancel it."""
         if not self._killed:
             self._killed = True
-            self._signal(signal.SIGTERM)
-            if not self._requests.is_closing():
-                self._requests.transport.abort()
+            self._process.terminate()
 
     async def wait(self) -> None:
         """After `kill`, wait until the tree is gone and our descriptors are closed."""
         with anyio.move_on_after(_EXIT_SECONDS):
             # `Process.wait` never returns while unread output is waiting.
-            while await self._replies.read(_CHUNK):
+            while await self._process.stdout.read(_CHUNK):
                 pass
             await self._process.wait()
             await asyncio.wait([self._drainer])
-        self._signal(signal.SIGKILL)
         self._drainer.cancel()
-        self._process._transport.close()  # type: ignore[attr-defined]
+        self._process.close()
 
     def _key(self, parcel: Parcel) -> int | None:
         return next((key for key, held in self._parcels.items() if held() is parcel), None)
 
-    def _signal(self, number: int) -> None:
-        if self._process.returncode is None:
-            # Not `send_signal`: it polls, and may take the exit status from asyncio's watcher.
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._process.pid, number)
-
     async def _exchange(self, request: bytes, pickled: bytes | None) -> Any:
-        self._write(frames.pack(request))
+        self._process.write(frames.pack(request))
         if pickled is not None:
-            self._write(frames.HEADER.pack(len(pickled)))
+            self._process.write(frames.HEADER.pack(len(pickled)))
             for start in range(0, len(pickled), _CHUNK):
-                self._write(pickled[start : start + _CHUNK])
-                await self._requests.drain()
-        (size,) = frames.HEADER.unpack(await self._replies.readexactly(frames.HEADER.size))
+                self._process.write(pickled[start : start + _CHUNK])
+                await self._process.drain()
+        replies = self._process.stdout
+        (size,) = frames.HEADER.unpack(await replies.readexactly(frames.HEADER.size))
         if size <= frames.MAX_REPLY:
             with contextlib.suppress(ValueError):
-                return json.loads(await self._replies.readexactly(size))
+                return json.loads(await replies.readexactly(size))
         self.kill()
         raise ChildDied("the worker's reply was corrupt")
 
-    def _write(self, data: bytes) -> None:
-        if self._requests.is_closing():  # uvloop would raise RuntimeError.
-            raise BrokenPipeError
-        self._requests.write(data)
-
-    async def _post_mortem(self) -> str:
+    async def _post_mortem(self) -> ChildDied:
         try:
             with anyio.move_on_after(_EXIT_SECONDS):
                 await self._process.wait()
@@ -181,18 +157,13 @@ class Child:
         finally:
             code = self._process.returncode
             self.kill()
-        return f"{_describe_exit(code)}\n{self.output}".strip()
+        if not self._output.endswith(OUT_OF_MEMORY):
+            return ChildDied(f"{describe_exit(code)}\n{self.output}".strip())
+        self._output = self._output.removesuffix(OUT_OF_MEMORY)
+        cause = f"it took more than {show_bytes(self._memory_limit)}, the limit set by memory_limit"
+        return ChildDied(f"{cause}\n{self.output}".strip())
 
     async def _drain(self, stream: asyncio.StreamReader) -> None:
         with contextlib.suppress(ConnectionError):
             while chunk := await stream.read(_CHUNK):
                 self._output = (self._output + chunk[-_OUTPUT_KEPT:])[-_OUTPUT_KEPT:]
-
-
-def _describe_exit(code: int | None) -> str:
-    if code is None:
-        return "the worker closed its connection"
-    if code >= 0:
-        return f"the worker exited with status {code}"
-    names = {number.value: number.name for number in signal.Signals}
-    return f"killed by {names.get(-code, f'signal {-code}')} ({signal.strsignal(-code)})"

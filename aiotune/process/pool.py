@@ -2,19 +2,18 @@
 
 import asyncio
 import contextlib
-import os
-from collections.abc import AsyncIterator, Coroutine, Mapping
-from pathlib import Path
+from collections.abc import AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
 import anyio
 
 from aiotune.process.child import Child
+from aiotune.process.launch import Launch
 from aiotune.process.setting import Setting
 
 T = TypeVar("T")
 
-MAX_MEMORY_GROWTH = 1 << 30
+_MAX_MEMORY_GROWTH = 1 << 30
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 """For workers that only help. Idle BLAS and OpenMP threads spin, and would disturb a timing."""
 
@@ -22,16 +21,10 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 class Pool:
     """Starts workers as they are needed, and replaces those that die, grow or wear out."""
 
-    def __init__(
-        self,
-        size: int,
-        scratch: Path,
-        environment: Mapping[str, str],
-        max_calls: int | None = None,
-    ) -> None:
+    def __init__(self, size: int, launch: Launch, max_calls: int | None = None) -> None:
         self.size = size
-        self._scratch = scratch
-        self._environment = environment
+        self.launch = launch
+        self._max_growth = min(_MAX_MEMORY_GROWTH, launch.memory_limit // 4)
         self._max_calls = max_calls
         self._slots = anyio.Semaphore(size, fast_acquire=True)
         self._children: set[Child] = set()
@@ -50,7 +43,8 @@ class Pool:
                 yield child
             finally:
                 worn = self._max_calls is not None and child.calls >= self._max_calls
-                if child.usable and not worn and child.memory_growth < MAX_MEMORY_GROWTH:
+                grown = child.memory_growth >= self._max_growth
+                if child.usable and not (worn or grown or child.tainted):
                     self._idle.append(child)
                 else:
                     self._retire(child)
@@ -80,23 +74,29 @@ class Pool:
 
     async def _take(self, fresh: bool) -> Child:
         while True:
-            while self._idle:
-                child = self._idle.pop()
-                if child.usable and child not in self._outdated and not (fresh and child.calls):
-                    return child
+            for child in [one for one in self._idle if not one.usable or one in self._outdated]:
+                self._idle.remove(child)
                 self._retire(child)
-                if fresh:
-                    break
-            await asyncio.shield(self._start(self._spawn()))
+            if fitting := [one for one in self._idle if not (fresh and one.calls)]:
+                self._idle.remove(fitting[-1])
+                return fitting[-1]
+            if self._idle and len(self._children) >= self.size:
+                self._retire(self._idle.pop(0))
+            child = await asyncio.shield(self._start(self._spawn()))
+            if child in self._idle:  # Even if it has died: its first call will say why.
+                self._idle.remove(child)
+                return child
 
-    async def _spawn(self) -> None:
-        child = await Child.spawn(self._scratch, {**os.environ, **self._environment})
+    async def _spawn(self) -> Child:
+        child = await Child.spawn(self.launch)
         self._children.add(child)
         self._idle.append(child)
+        return child
 
     def _retire(self, child: Child) -> None:
         if child in self._children:
             self._children.remove(child)
+            self._outdated.discard(child)
             child.kill()
             self._start(child.wait())
 

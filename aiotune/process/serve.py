@@ -1,19 +1,21 @@
 """A worker's main loop: keep the objects that the host sends, and call their methods."""
 
+import contextlib
 import json
 import os
 import pickle
-import resource
 import sys
 from typing import Any, BinaryIO, NoReturn
 
-from aiotune.process import frames
+from aiotune.process import frames, trees
 
 _MAX_MESSAGE = 4000
 
 
 def main() -> NoReturn:
     requests, replies = _take_standard_streams()
+    tree = trees.kind()
+    tree.settle_in()
     standard_library = [entry for entry in sys.path if "-packages" not in entry]
     objects: dict[int, Any] = {}
     folders: dict[int, str] = {}
@@ -33,8 +35,8 @@ def main() -> NoReturn:
                 os.chdir(folders[key])
                 objects[key] = pickle.loads(pickled)
                 del pickled
-            elif len(folders) > 1:
-                os.chdir(folders[key])
+            with contextlib.suppress(OSError):
+                os.chdir(folders[key])  # Another task, or a candidate, may have moved us.
             reply = {"value": getattr(objects[key], method)(*arguments)}
         except Exception as error:
             reply = {
@@ -44,7 +46,8 @@ def main() -> NoReturn:
             }
         if os.getpid() != me:
             break  # User code forked, and its copy came back here.
-        reply["memory"] = _peak_memory()
+        reply["memory"] = tree.peak_memory()
+        reply["offspring"] = list(tree.offspring() - _standing_helpers())
         replies.write(frames.pack(json.dumps(reply).encode()))
         replies.flush()
     os._exit(0)
@@ -61,6 +64,8 @@ def _take_standard_streams() -> tuple[BinaryIO, BinaryIO]:
     return requests, replies
 
 
-def _peak_memory() -> int:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak << 10
+def _standing_helpers() -> set[int | None]:
+    """multiprocessing keeps these idle processes for good, once any pool has been used."""
+    tracker = getattr(sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", 0)
+    server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", 0)
+    return {getattr(tracker, "_pid", None), getattr(server, "_forkserver_pid", None)}

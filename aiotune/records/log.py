@@ -1,13 +1,17 @@
 """A records folder: one JSON Lines file per run. All of this blocks, so it runs off the loop."""
 
 import codecs
+import contextlib
+import hashlib
 import io
 import os
 import secrets
+import shutil
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from aiotune import machine
 from aiotune.errors import InputError
 from aiotune.records.record import FORMAT_VERSION, NewerFormat, Record, parse
 
@@ -15,27 +19,78 @@ MAX_LINE = 16 << 20
 
 
 class LogWriter:
-    """Appends to a file of its own, so it needs no lock. The file appears with its first line."""
+    """Appends to a file of its own, so it needs no lock. The file appears with its first line.
+
+    Lines that the folder does not take are kept in a refuge, where `read` finds them too.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._path: Path | None = None
+        self._name: str | None = None
         self._unwritten = bytearray()
+        self.refuge: Path | None = None
+        """The file that holds the unwritten lines, if there are any and it could be written."""
+        self._unsheltered = bytearray()
 
     def append(self, records: Sequence[Record]) -> None:
         """If this raises OSError, the next call carries on from the byte where it stopped."""
-        self._unwritten += "".join(record.to_line() for record in records).encode()
+        lines = "".join(record.to_line() for record in records).encode()
+        self._unwritten += lines
         if not self._unwritten:
             return
-        if self._path is None:
+        if self._name is None:
             # Names sort by time, which is the order in which files are read.
             stamp = datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
-            self._path = self._folder / f"{stamp}-{secrets.token_hex(3)}.jsonl"
-        if not self._folder.exists():
-            self._folder.mkdir(parents=True, exist_ok=True)
-        with open(self._path, "ab", buffering=0) as file:
-            while self._unwritten:
-                del self._unwritten[: file.write(self._unwritten)]
+            self._name = f"{stamp}-{secrets.token_hex(3)}"
+        try:
+            _append(self._folder / f"{self._name}.jsonl", self._unwritten)
+        except OSError:
+            if self.refuge is None and not self._unsheltered:
+                lines = lines[lines.rfind(b"\n", 0, len(lines) - len(self._unwritten)) + 1 :]
+            self._unsheltered += lines
+            with contextlib.suppress(OSError, InputError):
+                refuge = _refuge(self._folder, create=True) / f"{self._name}_late.jsonl"
+                _append(refuge, self._unsheltered)
+                self.refuge = refuge
+            raise
+        self._unsheltered.clear()
+        if self.refuge is not None:
+            self.refuge.unlink(missing_ok=True)
+            self.refuge = None
+
+
+def _append(path: Path, data: bytearray) -> None:
+    """Takes from `data` what it has written."""
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "ab", buffering=0) as file:
+        while data:
+            del data[: file.write(data)]
+
+
+def _refuge(folder: Path, *, create: bool = False) -> Path:
+    name = hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:16]
+    return machine.user_folder(create=create) / "unsaved" / name
+
+
+def _sheltered(folder: Path) -> list[Path]:
+    try:
+        return list(_refuge(folder).glob("*.jsonl"))
+    except (OSError, InputError):
+        return []
+
+
+def bring_home(folder: Path) -> None:
+    """Move into the folder the lines that it could not take before, if it can now."""
+    for file in _sheltered(folder):
+        draft = folder / f".{file.name}"
+        try:
+            shutil.copyfile(file, draft)
+            draft.rename(folder / f"{file.stem}{secrets.token_hex(2)}.jsonl")
+            file.unlink()
+        except OSError:
+            with contextlib.suppress(OSError):
+                draft.unlink()
 
 
 def create_folder(folder: Path) -> None:
@@ -53,6 +108,7 @@ def read(path: Path, warn: Callable[[str], None]) -> Iterator[Record]:
         names = sorted(os.listdir(path)) if path.is_dir() else None
         # Hidden files are left by editors, and by macOS beside whatever it copies.
         logs = [path / name for name in names or () if name.endswith(".jsonl") and name[0] != "."]
+        logs = sorted(logs + _sheltered(path), key=lambda file: file.name)
         for file in [path] if names is None else filter(Path.is_file, logs):
             yield from _read_file(file, warn)
     except OSError as error:

@@ -1,5 +1,6 @@
 """One line of a records file."""
 
+import dataclasses
 import json
 import math
 import time
@@ -10,9 +11,10 @@ from typing import Any
 
 from aiotune.jsonvalue import canonical
 from aiotune.trial import Status, Trial
+from aiotune.verdict import Verdict
 
 FORMAT_VERSION = 1
-TRIAL, WINNER = "trial", "winner"
+TRIAL, WINNER, RETRACTED = "trial", "winner", "retracted"
 
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
@@ -60,13 +62,15 @@ class Record:
     subject: Subject
     trial: Trial
     kind: str = TRIAL
-    limits: tuple[float, float] | None = None
-    """For a timeout: the build and run limits, since higher ones may let the config finish."""
+    limits: tuple[float, ...] | None = None
+    """If it passed one: the build, run and memory limits, as higher ones may let it finish."""
     time: float = field(default_factory=time.time)
+    verdict: Verdict | None = None
+    """For a winner that won a race."""
 
     def to_line(self) -> str:
         trial = self.trial
-        fields = {
+        fields: dict[str, Any] = {
             "config": trial.config,
             "status": trial.status,
             "cost": trial.cost,
@@ -77,6 +81,8 @@ class Record:
             "limits": self.limits,
             "time": round(self.time, 3),
         }
+        if self.verdict is not None:
+            fields["race"] = dataclasses.asdict(self.verdict)
         start = f'{{"version":{FORMAT_VERSION},"kind":"{self.kind}","task":{self.subject.encoded},'
         return f"{start}{_encode(fields)[1:]}\n"
 
@@ -92,8 +98,9 @@ def parse(line: str | bytes, previous: Subject | None = None) -> Record:
             _subject(_typed(fields, "task", dict), previous),
             _trial(fields),
             _typed(fields, "kind", str),
-            None if limits is None else (float(limits[0]), float(limits[1])),
+            None if limits is None else (*_pair(limits[:2]), *map(float, limits[2:3])),
             _typed(fields, "time", int | float),
+            _verdict(fields["race"]) if fields.get("race") else None,
         )
     except json.JSONDecodeError:
         raise ValueError("it is not JSON") from None
@@ -132,6 +139,22 @@ def _trial(fields: dict[str, Any]) -> Trial:
         _typed(fields, "checked", bool),
         _typed(fields, "seconds", int | float),
     )
+
+
+def _verdict(fields: dict[str, Any]) -> Verdict:
+    speedups = _typed(fields, "speedup_interval", list | None)
+    return Verdict(
+        _pair(fields["interval"]),
+        [dict(config) for config in _typed(fields, "tied", list)],
+        _typed(fields, "default_cost", int | float | None),
+        None if speedups is None else _pair(speedups),
+        _typed(fields, "drift", int | float | None),
+        _typed(fields, "among", str),
+    )
+
+
+def _pair(numbers: Any) -> tuple[float, float]:
+    return float(numbers[0]), float(numbers[1])
 
 
 def _typed(fields: dict[str, Any], name: str, kind: Any) -> Any:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from aiotune.records.record import TRIAL, WINNER, Record, Subject
-from aiotune.trial import Status
+from aiotune.records.record import RETRACTED, TRIAL, WINNER, Record, Subject
+from aiotune.trial import Status, Trial
 
 
 class Standings:
@@ -12,16 +12,21 @@ class Standings:
     def __init__(self) -> None:
         # Within a task, the variant that last had a working trial stands last.
         self._tasks: dict[tuple[str, str], dict[tuple[str, str], Record]] = {}
+        # The best cost of the search, which is luckier than a race's and so is not its equal.
+        self._to_beat: dict[object, Trial] = {}
 
     def add(self, record: Record) -> None:
-        if record.trial.status is Status.WRONG_ANSWER:
+        if record.trial.status is Status.WRONG_ANSWER or record.kind == RETRACTED:
             self._disqualify(record)
         if record.trial.cost is None or record.kind not in (TRIAL, WINNER):
             return
         subject = record.subject
         variants = self._tasks.setdefault(subject.task, {})
         leader = variants.pop(subject.variant, record)
-        wins = record.kind == WINNER or subject.prefers(record.trial, leader.trial)
+        place = subject.task, subject.variant
+        wins = record.kind == WINNER or subject.prefers(record.trial, self._to_beat.get(place))
+        if wins and record.verdict is None:
+            self._to_beat[place] = record.trial
         variants[subject.variant] = record if wins else leader
 
     def leaders(self, device: str) -> Iterator[Record]:
@@ -32,12 +37,17 @@ class Standings:
         variants = self._tasks.get(subject.task)
         return self._leader(variants, subject.device) if variants else None
 
+    def leader_of_variant(self, subject: Subject) -> Record | None:
+        return self._tasks.get(subject.task, {}).get(subject.variant)
+
     def _disqualify(self, record: Record) -> None:
         """A config that a later check finds wrong must not be served on an earlier one's word."""
         variants = self._tasks.get(record.subject.task, {})
         for variant, leader in list(variants.items()):
-            if leader.trial.config == record.trial.config and variant != record.subject.variant:
+            same = variant == record.subject.variant
+            if leader.trial.config == record.trial.config and same == (record.kind == RETRACTED):
                 del variants[variant]
+                self._to_beat.pop((record.subject.task, variant), None)
 
     @staticmethod
     def _leader(variants: dict[tuple[str, str], Record], device: str) -> Record:

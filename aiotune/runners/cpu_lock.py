@@ -1,7 +1,7 @@
 """Keeps everything else off the CPU while a candidate is timed, across processes too."""
 
 import contextlib
-import fcntl
+import math
 import os
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
@@ -9,6 +9,7 @@ from pathlib import Path
 import anyio
 
 from aiotune import machine
+from aiotune.process import filelock
 
 LOCK_FOLDER_VARIABLE = "AIOTUNE_LOCK_DIR"
 
@@ -41,48 +42,36 @@ class CpuLock:
     @contextlib.asynccontextmanager
     async def hold(self, notify: Callable[[str], None], *, alone: bool) -> AsyncIterator[None]:
         async with self._queue:
-            gate = await self._take(self._gate, fcntl.LOCK_EX, notify)
+            gate = await self._take(self._gate, notify, exclusive=True)
             try:
-                mode = fcntl.LOCK_EX if alone else fcntl.LOCK_SH
-                held = await self._take(self._lock, mode, notify)
+                held = await self._take(self._lock, notify, exclusive=alone)
             finally:
-                _release(gate)
+                filelock.release(gate)
         self._holders += 1
         try:
             yield
         finally:
-            _release(held)
+            filelock.release(held)
             self._holders -= 1
             if self._released is not None and not self._holders:
                 self._released.set()
 
-    async def _take(self, path: str, mode: int, notify: Callable[[str], None]) -> int:
-        file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    async def _take(self, path: str, notify: Callable[[str], None], *, exclusive: bool) -> int:
+        file = filelock.open_lock(path)
         try:
-            waited = 0.0
-            while not _try_lock(file, mode):
+            quiet_until = anyio.current_time() + _QUIET_SECONDS
+            while not filelock.try_lock(file, exclusive=exclusive):
                 if self._holders and path == self._lock:
                     # Our own holders will say when they are done; polling would disturb them.
                     self._released = anyio.Event()
                     await self._released.wait()
+                    quiet_until = anyio.current_time() + _QUIET_SECONDS
                     continue
                 await anyio.sleep(_POLL_SECONDS)
-                if waited < _QUIET_SECONDS <= (waited := waited + _POLL_SECONDS):
+                if anyio.current_time() > quiet_until:
+                    quiet_until = math.inf
                     notify(f"Waiting for another tuning run, which holds the CPU lock {path}.")
         except BaseException:
-            _release(file)
+            filelock.release(file)
             raise
         return file
-
-
-def _try_lock(file: int, mode: int) -> bool:
-    try:
-        fcntl.flock(file, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-def _release(file: int) -> None:
-    fcntl.flock(file, fcntl.LOCK_UN)  # Closing would not do, if the host has forked meanwhile.
-    os.close(file)

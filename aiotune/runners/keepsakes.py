@@ -3,7 +3,6 @@
 import hashlib
 import pickle
 import re
-import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -32,4 +31,4 @@ def save_case(plan: Plan, config: Config, folder: Path) -> str:
     """Returns the command that runs the saved candidate."""
     file = folder / "case.pickle"
     file.write_bytes(pickle.dumps(reproduce.Case(plan.bench, plan.builder, plan.baseline, config)))
-    return shlex.join([sys.executable, "-m", reproduce.__name__, str(file)])
+    return machine.shell_line([sys.executable, "-m", reproduce.__name__, str(file)])

@@ -5,11 +5,15 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+from aiotune.errors import AiotuneError
 from aiotune.jsonvalue import Config
 from aiotune.process.setting import Setting
 from aiotune.tasks.task import Plan
 from aiotune.timing import Timing
 from aiotune.trial import Trial
+
+Sample = float | Trial
+"""A cost, or the failure that came instead."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,10 @@ class BaselineFailed(Exception):
         self.trial = trial
 
 
+class DiskFull(AiotuneError):
+    """Tuning has to stop, but what it has found stands."""
+
+
 class Runner(Protocol):
     @property
     def device(self) -> str:
@@ -42,6 +50,9 @@ class Runner(Protocol):
 
     def capacity(self, plan: Plan) -> int:
         """How many of this task's candidates should be under way at once, just now."""
+
+    def memory_limit(self, plan: Plan) -> int:
+        """The bytes that one of this task's candidates may take."""
 
     def beside_builds(self, notify: Callable[[str], None]) -> AbstractAsyncContextManager[None]:
         """A time for other work on the CPU, such as search, when it disturbs no timing."""
@@ -54,6 +65,14 @@ class Runner(Protocol):
 
     async def measure(self, plan: Plan, config: Config, policy: Policy) -> Trial:
         """Build, check and time. A candidate's failure is returned; a task's is raised."""
+
+    async def resample(
+        self, plan: Plan, configs: Sequence[Config], policy: Policy, *, fresh: bool = False
+    ) -> list[Sample]:
+        """One more sample of each config, in turn. If `fresh`, in a worker that is new."""
+
+    def seconds_to_start(self, plan: Plan, configs: Sequence[Config]) -> float:
+        """About how long `resample` would take to be ready for these, in a fresh worker."""
 
     async def command_to_repeat(self, plan: Plan, trial: Trial, policy: Policy) -> str:
         """A shell line that shows a failure again."""

@@ -2,10 +2,10 @@
 
 import os
 import re
-import shlex
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, Unpack
 
+from aiotune import machine
 from aiotune.errors import InputError
 from aiotune.process.parcel import Parcel
 from aiotune.space.knobs import Listed
@@ -76,8 +76,9 @@ class CKernel(Kernel):
             notes.append(f"the source uses OpenMP, but {why}, so it runs on one thread.")
         # Only GCC notices a macro that makes a precompiled header wrong.
         prelude = heavy_prelude(text) if compiler.is_gcc else b""
+        source = text, self._source.path, cplusplus
         builder = CBuilder(
-            compiler.command, flags, self._function, text, self._source.path, cplusplus, prelude
+            compiler.command, flags, self._function, *source, compiler.is_gcc, prelude
         )
         fingerprint = {
             "source": digest((text, included, self._function, cplusplus)),
@@ -87,9 +88,10 @@ class CKernel(Kernel):
         return Plan(
             self.name,
             fingerprint | self._fingerprint(),
-            bench=Parcel.of(LibraryBench(self._checking()), "The task"),
+            bench=Parcel.of(LibraryBench(self._checking(), compiler.folder), "The task"),
             builder=Parcel.of(builder, "The task"),
             shell_build=True,
+            default=self.default,
             baseline=self._baseline,
             notes=tuple(notes),
         )
@@ -113,6 +115,6 @@ def _words(given: Any, what: str) -> list[str]:
     try:
         if isinstance(given, os.PathLike) or (isinstance(given, str) and os.path.isfile(given)):
             return [os.fspath(given)]
-        return shlex.split(given) if isinstance(given, str) else [*map(os.fspath, given)]
+        return machine.shell_words(given) if isinstance(given, str) else [*map(os.fspath, given)]
     except (TypeError, ValueError):
         raise InputError(f"{what} must be a list of strings, not {given!r}.") from None

@@ -32,16 +32,16 @@ class Objective(KnobTask):
         require_parameters(fn, self.name, 0, self.space.knobs)
         self.maximize = bool(maximize)
         self._function = fn
-        self._noisy = bool(noisy)
+        self.noisy = bool(noisy)
 
     def plan(self) -> Plan:
-        bench = ObjectiveBench(self._function, self.maximize, self._noisy, _run_coroutine)
+        bench = ObjectiveBench(self._function, self.maximize, self.noisy, _run_coroutine)
         fingerprint = {
             "source": digest(self._function),
-            "options": digest((self.maximize, self._noisy)),
+            "options": digest((self.maximize, self.noisy)),
             "toolchain": python_version(),
         }
-        return Plan(self.name, fingerprint, Parcel.of(bench, "The task"), alone=self._noisy)
+        return Plan(self.name, fingerprint, Parcel.of(bench, "The task"), alone=self.noisy)
 
 
 def _run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:

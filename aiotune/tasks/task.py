@@ -39,6 +39,7 @@ class Plan:
     builder: Parcel | None = None
     shell_build: bool = False
     """Whether the builder can give a shell command that repeats a build."""
+    default: Config | None = None
     baseline: Config | None = None
     """The config whose outputs are taken as right, if there is no reference."""
     alone: bool = True
@@ -55,6 +56,8 @@ class Task(ABC):
     maximize = False
     timed = True
     """Whether a cost is seconds per call."""
+    noisy = True
+    """Whether a config's cost varies, so that its finalists are raced."""
     default: Config | None = None
 
     def __init__(self, own_name: str, **options: Unpack[TaskOptions]) -> None:

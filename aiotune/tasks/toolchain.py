@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import re
-import shlex
 import shutil
 import signal
 import subprocess
@@ -14,7 +13,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from aiotune import machine
 from aiotune.errors import InputError
+from aiotune.process.link import DETACHED
+from aiotune.worker.compiler import CODE_FLAGS
 
 USES_OPENMP = re.compile(rb'#[ \t]*pragma[ \t]+omp\b|_Pragma\("omp|<omp\.h>')
 
@@ -39,6 +41,10 @@ class Compiler:
         return (self.version or f"{self.command[0]} {self.stamp}", *self.command[1:])
 
     @property
+    def folder(self) -> str:
+        return os.path.dirname(self.command[0])
+
+    @property
     def is_gcc(self) -> bool:
         return "Free Software Foundation" in (_probe(self, ("--version",), "") or "")
 
@@ -52,7 +58,7 @@ class Compiler:
         return self.builds(_OPENMP_PROBE, "-fopenmp")
 
     def builds(self, source: str, *flags: str) -> bool:
-        words = ("-shared", "-fPIC", "-x", "c", "-", "-o", "probe.so", *flags)
+        words = ("-shared", *CODE_FLAGS, "-x", "c", "-", "-o", "probe.so", *flags)
         return _probe(self, words, source) is not None
 
     def _takes(self, flag: str) -> bool:
@@ -64,7 +70,7 @@ def find(given: Sequence[str] | None, *, cplusplus: bool) -> Compiler:
     variable = "CXX" if cplusplus else "CC"
     origin = "compiler=" if given else f"the {variable} environment variable"
     named = os.environ.get(variable, "").strip()
-    words = list(given or ([named] if os.path.isfile(named) else shlex.split(named)))
+    words = list(given or ([named] if os.path.isfile(named) else machine.shell_words(named)))
     choices = words[:1] or _CANDIDATES[cplusplus]
     path = next(filter(None, map(shutil.which, choices)), None)
     if path is not None:
@@ -80,13 +86,16 @@ def find(given: Sequence[str] | None, *, cplusplus: bool) -> Compiler:
 def install_hint() -> str:
     if sys.platform == "darwin":
         return "xcode-select --install"
+    if sys.platform == "win32":
+        return "MinGW-w64's GCC or Clang, as from MSYS2 (Microsoft's cl is not supported)"
     return "sudo dnf install gcc-c++" if shutil.which("dnf") else "sudo apt install build-essential"
 
 
 @functools.lru_cache(maxsize=64)
 def _probe(compiler: Compiler, words: tuple[str, ...], source: str) -> str | None:
     """What the compiler prints, or None if it fails or hangs."""
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    with scratch as folder, tempfile.TemporaryFile() as output:
         try:
             process = subprocess.Popen(
                 [*compiler.command, *words],
@@ -95,7 +104,7 @@ def _probe(compiler: Compiler, words: tuple[str, ...], source: str) -> str | Non
                 stderr=subprocess.DEVNULL,
                 cwd=folder if "-o" in words else None,
                 env=os.environ | {"LC_ALL": "C"},
-                start_new_session=True,
+                **DETACHED,
             )
         except OSError as error:
             raise InputError(f"Cannot run {compiler.command[0]}: {error.strerror}.") from None
@@ -103,8 +112,20 @@ def _probe(compiler: Compiler, words: tuple[str, ...], source: str) -> str | Non
             try:
                 process.communicate(source.encode(), timeout=_PROBE_SECONDS)
             except subprocess.TimeoutExpired:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                _kill_tree(process.pid)
                 return None
         output.seek(0)
         return output.read(4096).decode(errors="replace") if process.returncode == 0 else None
+
+
+def _kill_tree(pid: int) -> None:
+    if sys.platform == "win32":
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+    else:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)

@@ -64,12 +64,12 @@ class Arguments:
                 self.values[at] = pickle.loads(pickled)
         for at, buffer in self._buffers.items():
             self.values[at] = buffer.array
-        self._spent: list[int] = []
+        self.spent: list[int] = []
         """Lists and the like that the current candidate changes, as an in-place sort does."""
 
     @property
     def need_refreshing(self) -> bool:
-        return bool(self._changing or self._spent)
+        return bool(self._changing or self.spent)
 
     def outputs(self) -> list[NDArray[Any]]:
         return [self.values[at] for at in self.output_places]
@@ -86,7 +86,7 @@ class Arguments:
         """Undo what a well-behaved call does to its inputs."""
         for at in self._changing:
             self._buffers[at].raw[:] = self._originals[at]
-        for at in self._spent:
+        for at in self.spent:
             self.values[at] = pickle.loads(self._containers[at])
 
     def reset(self, poisons: Sequence[Any] | None) -> None:
@@ -113,7 +113,7 @@ class Arguments:
                     f"changed args[{at}], which is an input. If it should, mark it with inout() "
                     "or out().",
                 )
-        self._spent = [
+        self.spent = [
             at
             for at, pickled in self._containers.items()
             if _snapshot(self.values[at]) != _snapshot(pickle.loads(pickled))

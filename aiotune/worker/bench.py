@@ -9,12 +9,15 @@ from typing import Any
 
 from aiotune.errors import InvalidConfig
 from aiotune.jsonvalue import Config
+from aiotune.timing import Timing
 from aiotune.trial import Failure, Status
 from aiotune.worker.sampling import Allowance
 
 Reply = dict[str, Any]
 
 _MAX_ERROR = 2000
+# On Windows, ctypes turns a fault in C into an OSError, and the process lives on in any state.
+_WINDOWS_FAULTS = ("exception: ", "[WinError -")
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 
 
@@ -36,6 +39,13 @@ class Bench(ABC):
 
     def measure(self, config: Config, artifact: str | None, allowance: Allowance) -> Reply:
         return _reply(lambda: self.sample(config, artifact, allowance)) | {"checked": self.checks}
+
+    def resample(self, config: Config, artifact: str | None, timing: Timing) -> Reply:
+        return _reply(lambda: self.sample_again(config, artifact, timing))
+
+    @abstractmethod
+    def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> list[float]:
+        """One sample of a finalist; or none, if this call had to load and check it."""
 
     @abstractmethod
     def sample(self, config: Config, artifact: str | None, allowance: Allowance) -> list[float]:
@@ -66,4 +76,6 @@ def _reply(work: Callable[[], list[float]]) -> Reply:
     except InvalidConfig as refusal:
         return {"status": Status.INVALID, "error": str(refusal)[:_MAX_ERROR] or "InvalidConfig"}
     except BaseException as error:  # A candidate's `sys.exit()` is its failure, not our end.
+        if isinstance(error, OSError) and str(error).startswith(_WINDOWS_FAULTS):
+            return {"status": Status.CRASHED, "error": str(error), "corrupted": True}
         return {"status": Status.RUN_ERROR, "error": describe(error)}

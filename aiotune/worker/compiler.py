@@ -5,8 +5,6 @@ import hashlib
 import json
 import os
 import re
-import shlex
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from aiotune import machine
 from aiotune.jsonvalue import Config
 from aiotune.trial import Status
 
@@ -21,7 +20,11 @@ _MAX_DIAGNOSTICS = 2000
 _CALL_SITE = "(the call that aiotune adds)"
 _ERROR_LINE = re.compile(r"\berror\b[^:]*:|undefined reference|cannot find", re.IGNORECASE)
 # Without hidden symbols a kernel named `step` calls libc's, and candidates share C++ statics.
-_CODE_FLAGS = ("-fPIC", "-fvisibility=hidden")
+CODE_FLAGS = () if sys.platform == "win32" else ("-fPIC", "-fvisibility=hidden")
+_LIBRARY = {"win32": "kernel.dll", "darwin": "kernel.dylib"}.get(sys.platform, "kernel.so")
+# By default a library holds its own path, and on Windows the time, so that no two would be equal.
+_LINK_FLAGS = {"darwin": ("-install_name", _LIBRARY)}.get(sys.platform, ())
+_MINGW_FLAGS = ("-Wl,--no-insert-timestamp,--disable-auto-image-base",)
 _SCALARS = {"int64": "__INT64_TYPE__", "uint64": "__UINT64_TYPE__", "float64": "double"}
 
 # The call is compiled with the kernel, so the compiler checks the count of arguments, converts
@@ -44,7 +47,12 @@ extern "C"
 #pragma GCC diagnostic error "-Wint-conversion"
 #define aiotune_cast(aiotune_address) aiotune_address
 #endif
-__attribute__((visibility("default"))) void aiotune_call(void **, long);
+#ifdef _WIN32
+__declspec(dllexport)
+#else
+__attribute__((visibility("default")))
+#endif
+void aiotune_call(void **, long);
 void aiotune_call(void **aiotune_args, long aiotune_calls) {{
 #ifdef __cplusplus
     auto volatile aiotune_kernel = &{function};
@@ -66,18 +74,14 @@ class CBuilder:
     """As it was when tuning began, so that an edit meanwhile cannot mix two versions."""
     path: Path | None
     cplusplus: bool
+    gcc: bool
     prelude: bytes = b""
     """The source's opening `#include` lines, if they are worth precompiling."""
 
     def open(self) -> None:
         """Nothing is shared between builds but files, which the first build makes."""
 
-    def build(
-        self, config: Config, kinds: Sequence[str], folder: str, spent: Sequence[str] = ()
-    ) -> dict[str, Any]:
-        """Build in `folder`, after removing the `spent` folders of earlier candidates."""
-        for old in spent:
-            shutil.rmtree(old, ignore_errors=True)
+    def build(self, config: Config, kinds: Sequence[str], folder: str) -> dict[str, Any]:
         os.makedirs(folder, exist_ok=True)
         # One path for all candidates, since debug information holds it and binaries are compared.
         unit = Path(folder).parent / self._file_name
@@ -86,8 +90,9 @@ class CBuilder:
             name = json.dumps(str(self.path or self._file_name), ensure_ascii=False)
             heading = os.fsencode(f"#line 1 {name}\n")
             draft.write_bytes(heading + self.source + self._call(kinds))
-            draft.replace(unit)
-        library = Path(folder, "kernel.dylib" if sys.platform == "darwin" else "kernel.so")
+            with contextlib.suppress(FileExistsError, PermissionError):
+                draft.rename(unit)  # Windows refuses if another worker was quicker.
+        library = Path(folder, _LIBRARY)
         quoted = ["-iquote", str(self.path.parent)] if self.path else []
         try:
             sources = [*quoted, *self._precompiled(unit.parent), str(unit)]
@@ -95,7 +100,7 @@ class CBuilder:
         except (OSError, ValueError) as error:
             return {"status": Status.BUILD_ERROR, "error": f"cannot run the compiler: {error}"}
         if done.returncode != 0 or not library.exists():
-            output = done.stdout.decode(errors="replace").replace(folder, ".")
+            output = done.stdout.decode(errors="replace").replace(folder, ".").replace("\r", "")
             return {"status": Status.BUILD_ERROR, "error": self._explain(output, done.returncode)}
         digest = hashlib.sha256(library.read_bytes()).hexdigest()
         return {"status": Status.OK, "artifact": str(library), "digest": digest}
@@ -105,7 +110,7 @@ class CBuilder:
         unit = Path(folder, self._file_name)
         unit.write_bytes((b"" if self.path else self.source) + self._call(kinds))
         sources = ["-include", str(self.path), str(unit)] if self.path else [str(unit)]
-        return shlex.join(self._command(config, sources, Path(folder, "kernel.so")))
+        return machine.shell_line(self._command(config, sources, Path(folder, _LIBRARY)))
 
     @property
     def _file_name(self) -> str:
@@ -122,16 +127,16 @@ class CBuilder:
             language = "c++-header" if self.cplusplus else "c-header"
             inputs = ["-c", "-x", language, str(header), "-o", str(draft)]
             flags = [flag for flag in self.flags if not flag.startswith(("-l", "-Wl,"))]
-            if _run([*self.compiler, *_CODE_FLAGS, *flags, *inputs]).returncode == 0:
+            if _run([*self.compiler, *CODE_FLAGS, *flags, *inputs]).returncode == 0:
                 draft.replace(f"{header}.gch")
         return ["-include", str(header)] if os.path.exists(f"{header}.gch") else []
 
     def _command(self, config: Config, sources: list[str], library: Path) -> list[str]:
-        shared = ["-shared", *_CODE_FLAGS]
-        if sys.platform == "darwin":
-            shared += ["-install_name", library.name]
+        windows = sys.platform == "win32"
+        shared = ["-shared", *CODE_FLAGS, *(_MINGW_FLAGS if windows and self.gcc else _LINK_FLAGS)]
+        ending = [*self.flags, *([] if windows else ["-lm"]), "-o", str(library)]
         macros = [macro for name, value in config.items() for macro in _macros(name, value)]
-        return [*self.compiler, *shared, *macros, *sources, *self.flags, "-lm", "-o", str(library)]
+        return [*self.compiler, *shared, *macros, *sources, *ending]
 
     def _call(self, kinds: Sequence[str]) -> bytes:
         arguments = ", ".join(

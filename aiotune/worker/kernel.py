@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import math
 import statistics
 import time
 from abc import abstractmethod
@@ -15,17 +16,21 @@ from numpy.typing import NDArray
 
 from aiotune import machine
 from aiotune.errors import InputError
-from aiotune.jsonvalue import Config
+from aiotune.jsonvalue import Config, canonical
+from aiotune.timing import Timing
 from aiotune.trial import Failure, Status
 from aiotune.worker.arguments import Arguments
 from aiotune.worker.bench import Bench, describe
 from aiotune.worker.check import Expected, ExpectedArray, Tolerance, float_width
-from aiotune.worker.sampling import Allowance, Sampler
+from aiotune.worker.sampling import Allowance, Sampler, cool_down
 
 Candidate = Callable[[int], Any]
 """Calls the kernel that many times, and returns what the last call did."""
 
 _MAX_FLUSH = 512 << 20
+_MAX_LOADED = 32
+_CHECKED_TURNS = (0, 8, 16, 32)
+"""More than once, since a data race may give the right answer most of the time."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +40,14 @@ class Checking:
     args: Sequence[Any] | Callable[["np.random.Generator"], Sequence[Any]]
     reference: Callable[..., Any] | None
     tolerance: Tolerance
+
+
+@dataclasses.dataclass
+class _Finalist:
+    candidate: Candidate
+    sampler: Sampler
+    turns: int = 0
+    spent: list[int] = dataclasses.field(default_factory=list)
 
 
 class KernelBench(Bench):
@@ -47,6 +60,7 @@ class KernelBench(Bench):
         self._poisons: list[Any] | None = None
         self._returned: Expected | None = None
         self._cold_costs: deque[float] = deque(maxlen=8)
+        self._finalists: dict[str, _Finalist] = {}
 
     @abstractmethod
     def load(self, config: Config, artifact: str | None) -> Candidate: ...
@@ -103,6 +117,25 @@ class KernelBench(Bench):
         else:
             self.arguments.audit()
         return samples
+
+    def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> list[float]:
+        key = canonical(config)
+        finalist = self._finalists.pop(key, None) or _Finalist(
+            self.load(config, artifact), Sampler(Allowance(timing, None, math.inf))
+        )
+        if len(self._finalists) >= _MAX_LOADED:
+            del self._finalists[next(iter(self._finalists))]
+        turn, finalist.turns = finalist.turns, finalist.turns + 1
+        self._finalists[key] = finalist
+        if turn in _CHECKED_TURNS:
+            self._verify(finalist.candidate)
+            finalist.spent = self.arguments.spent
+            return []
+        self.arguments.refresh()  # What the one before changed.
+        self.arguments.spent = finalist.spent
+        cool_down(timing)
+        run = functools.partial(self._time, finalist.candidate, timing.flush_cache)
+        return [finalist.sampler.time(run)]
 
     def _first_call_decides(self, first: float, sampler: Sampler, allowance: Allowance) -> bool:
         if allowance.timing.repeat is None and not sampler.has_time_for(first):

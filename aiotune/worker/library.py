@@ -1,7 +1,10 @@
 """Loads a shared library, built by `CBuilder`, as a candidate."""
 
+import contextlib
 import ctypes
 import functools
+import os
+import sys
 from typing import Any
 
 import numpy as np
@@ -9,14 +12,22 @@ import numpy as np
 from aiotune.errors import InputError
 from aiotune.jsonvalue import Config
 from aiotune.trial import Failure, Status
-from aiotune.worker.kernel import Candidate, KernelBench
+from aiotune.worker.kernel import Candidate, Checking, KernelBench
 
 
 class LibraryBench(KernelBench):
     compiled = True
 
+    def __init__(self, checking: Checking, compiler_folder: str) -> None:
+        super().__init__(checking)
+        self._compiler_folder = compiler_folder
+
     def open(self) -> list[str]:
         """Returns the kind of each argument, from which the builder writes the call."""
+        if sys.platform == "win32":  # MinGW keeps its OpenMP and C++ libraries beside itself.
+            for folder in (*os.get_exec_path(), self._compiler_folder):
+                with contextlib.suppress(OSError):  # And Python does not look along PATH.
+                    os.add_dll_directory(folder)
         super().open()
         values = self.arguments.values
         kinds = [kind_of(value, at) for at, value in enumerate(values)]

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiotune.jsonvalue import Config
+from aiotune.timing import Timing
 from aiotune.trial import Failure, Status
 from aiotune.worker.bench import Bench
-from aiotune.worker.sampling import Allowance, Sampler
+from aiotune.worker.sampling import Allowance, Sampler, cool_down
 
 
 @dataclass
@@ -24,6 +25,10 @@ class ObjectiveBench(Bench):
             return [self._call(config)]
         sign = -1 if self.maximize else 1
         return Sampler(allowance).values(lambda: self._call(copy.deepcopy(config)), sign)
+
+    def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> list[float]:
+        cool_down(timing)
+        return [self._call(config)]
 
     def _call(self, config: Config) -> float:
         value = self.function(**config)

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from aiotune.timing import Timing
 
-MAX_SAMPLES = 15
+MAX_SAMPLES = 7
+"""Enough to find the finalists. The race decides among them."""
 _MIN_SAMPLES = 5
 _PRECISION = 0.015
 _ENOUGH_SECONDS = 0.25
@@ -52,7 +53,7 @@ class Sampler:
 
     def timings(self, run: Callable[[int], float], earlier: list[float]) -> list[float]:
         """Seconds per call. `run(n)` times n calls; `earlier` times count only towards dropping."""
-        return self._collect(lambda: self._time(run), lambda times: self.is_behind(earlier + times))
+        return self._collect(lambda: self.time(run), lambda times: self.is_behind(earlier + times))
 
     def values(self, call: Callable[[], float], sign: int) -> list[float]:
         """Noisy values, of any sign, where less of `sign * value` is better."""
@@ -71,8 +72,7 @@ class Sampler:
         samples: list[float] = []
         start = time.perf_counter()
         while True:
-            if self._timing.cooldown_ms:
-                time.sleep(self._timing.cooldown_ms / 1e3)
+            cool_down(self._timing)
             samples.append(take())
             if self._timing.repeat is not None:
                 if len(samples) == self._timing.repeat:
@@ -86,7 +86,8 @@ class Sampler:
             ):
                 return samples
 
-    def _time(self, run: Callable[[int], float]) -> float:
+    def time(self, run: Callable[[int], float]) -> float:
+        """One sample."""
         least_ms = self._timing.min_repeat_ms
         if least_ms is None:
             least_ms = 0.0 if self._timing.number else _DEFAULT_SAMPLE_MS
@@ -98,6 +99,11 @@ class Sampler:
             if took_ms >= least_ms:
                 return max(seconds, 1e-9) / self._number
             self._number = math.ceil(self._number * 1.3 * least_ms / max(took_ms, 1e-4))
+
+
+def cool_down(timing: Timing) -> None:
+    if timing.cooldown_ms:
+        time.sleep(timing.cooldown_ms / 1e3)
 
 
 def _is_settled(samples: list[float], spent: float) -> bool:

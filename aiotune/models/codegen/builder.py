@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -30,11 +29,7 @@ class ScheduleBuilder:
         self._sketches = Sketches(*self._recipe)
 
     @on_large_stack
-    def build(
-        self, config: Config, kinds: Any, folder: str, spent: Sequence[str] = ()
-    ) -> dict[str, Any]:
-        for old in spent:
-            shutil.rmtree(old, ignore_errors=True)
+    def build(self, config: Config, kinds: Any, folder: str) -> dict[str, Any]:
         os.makedirs(folder, exist_ok=True)
         module, target = self._sketches.module, self._sketches.target
         if config != UNSCHEDULED:

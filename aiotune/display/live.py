@@ -9,8 +9,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from aiotune.cli.tally import Row, Tally
-from aiotune.cli.text import printable
+from aiotune.display.tally import Row, Tally
+from aiotune.display.text import printable
 from aiotune.engine.events import Event, Notice
 
 _HEADINGS = ("task", "trials", "failed", "current", "best")
@@ -71,6 +71,8 @@ def _cells(row: Row) -> list[Text]:
     latest = row.latest
     failed = latest is not None and latest.cost is None
     current = latest.status if latest and failed else row.score(latest.cost if latest else None)
+    if row.stage:
+        current, failed = row.stage, False
     width = 22 if row.task.flops else 12  # Steady, so that the columns do not jump about.
     return [
         Text(printable(row.task.name), "bold"),

@@ -4,9 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from aiotune.cli import text
-from aiotune.engine.events import Event, RunStarted, TrialFinished
+from aiotune.display import text
+from aiotune.engine.events import Event, RaceFinished, RaceStarted, RunStarted, TrialFinished
 from aiotune.engine.options import Options
+from aiotune.jsonvalue import Config
 from aiotune.tasks.task import Task
 from aiotune.trial import Trial
 
@@ -20,6 +21,10 @@ class Row:
     failures: int = 0
     latest: Trial | None = None
     best: float | None = None
+    config: Config | None = None
+    """The best's, if this run measured it."""
+    stage: str = ""
+    """How its race stands."""
 
     def score(self, cost: float | None) -> str:
         if cost is None:
@@ -47,7 +52,14 @@ class Tally:
             self.measured += 1
             row.trials += 1
             row.failures += event.trial.cost is None
+            row.config = event.trial.config if event.best != row.best else row.config
             row.latest, row.best = event.trial, event.best
+        elif isinstance(event, RaceStarted):
+            self.rows[event.task].stage = f"racing {len(event.finalists)}"
+        elif isinstance(event, RaceFinished):
+            row = self.rows[event.task]
+            row.best, row.config = event.winner.cost, event.winner.config
+            row.stage = "a tie" if event.tie else "confirmed"
 
     def latency(self) -> str | None:
         """The weighted sum of the best times, which for a model's tasks estimates its latency."""
@@ -66,13 +78,16 @@ class Tally:
             left = min(left, to_go * elapsed / self.measured)
         return None if left == math.inf else max(left, 0.0)
 
-    def status(self, elapsed: float) -> str:
+    def status(self, elapsed: float, ending: str | None = None) -> str:
         done = self.resumed + self.measured
         of_limit = self._limit is not None and self._seconds is None and done <= self._limit
         parts = [f"{done:,}/{self._limit:,} trials" if of_limit else text.count(done, "trial")]
         parts.append(f"{sum(row.failures for row in self.rows.values()):,} failed")
         left = self.seconds_left(elapsed)
-        parts.append(
-            f"{text.clock(elapsed)} so far" if left is None else f"{text.clock(left)} left"
-        )
+        if ending is not None:
+            parts.append(f"{ending} after {text.clock(elapsed)}")
+        elif not left:
+            parts.append(f"{text.clock(elapsed)} so far")
+        else:
+            parts.append(f"{text.clock(left)} left")
         return ", ".join(parts)

@@ -4,9 +4,9 @@ import contextlib
 import sys
 from typing import Self
 
-from aiotune.cli import text
-from aiotune.cli.tally import Tally
-from aiotune.engine.events import Event, Notice, RunStarted, TrialFinished
+from aiotune.display import text
+from aiotune.display.tally import Tally
+from aiotune.engine.events import Event, Notice, RaceStarted, RunStarted, TrialFinished
 from aiotune.jsonvalue import show
 from aiotune.trial import cause_of
 
@@ -33,6 +33,8 @@ class PlainProgress:
             self._say(event, event.message)
         elif isinstance(event, RunStarted) and self._tally.resumed:
             self._say(event, f"resumed {text.count(self._tally.resumed, 'trial')} from the records")
+        elif isinstance(event, RaceStarted):
+            self._say(event, f"{event.task}: racing {text.count(len(event.finalists), 'finalist')}")
         elif isinstance(event, TrialFinished):
             self._report(event, improved=event.best != bests[event.task])
             if event.elapsed - self._last_status >= _HEARTBEAT_SECONDS:

@@ -1,0 +1,44 @@
+"""Locks on open files, shared or exclusive, which the system frees when a process dies."""
+
+import os
+import sys
+
+if sys.platform == "win32":
+    import ctypes
+    import msvcrt
+
+    from aiotune.process import win32
+
+    def try_lock(file: int, *, exclusive: bool) -> bool:
+        flags = win32.LOCK_AT_ONCE | (win32.LOCK_EXCLUSIVE if exclusive else 0)
+        from_the_start = (ctypes.c_uint64 * 4)()
+        if win32.kernel32.LockFileEx(msvcrt.get_osfhandle(file), flags, 0, 1, 0, from_the_start):
+            return True
+        if (error := ctypes.get_last_error()) != win32.ERROR_LOCK_VIOLATION:
+            raise ctypes.WinError(error)
+        return False
+
+    def _unlock(file: int) -> None:
+        win32.kernel32.UnlockFile(msvcrt.get_osfhandle(file), 0, 0, 1, 0)
+
+else:
+    import fcntl
+
+    def try_lock(file: int, *, exclusive: bool) -> bool:
+        try:
+            fcntl.flock(file, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def _unlock(file: int) -> None:
+        fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def open_lock(path: str | os.PathLike[str]) -> int:
+    return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+
+
+def release(file: int) -> None:
+    _unlock(file)  # Closing would not do, if the host has forked meanwhile.
+    os.close(file)

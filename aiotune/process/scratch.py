@@ -1,0 +1,60 @@
+"""A working folder that outlives its owner by as little as can be."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+from aiotune import machine
+from aiotune.process import filelock
+
+_PREFIX = "run-"
+_LOCK = "owner.lock"
+_REMOVAL_SECONDS = 3.0
+
+
+class Scratch:
+    """If the host is killed, its supervisors remove this, or failing them the next one made.
+
+    Making and removing it both block.
+    """
+
+    def __init__(self) -> None:
+        parent = machine.user_folder()
+        # Under one lock, or a folder that is not yet locked would pass for abandoned.
+        guard = filelock.open_lock(parent / "scratch.lock")
+        try:
+            deadline = time.monotonic() + _REMOVAL_SECONDS
+            while not (guarded := filelock.try_lock(guard, exclusive=True)):
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(0.002)
+            abandoned = [*filter(_is_abandoned, parent.glob(f"{_PREFIX}*"))] if guarded else []
+            self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+            self._lock = filelock.open_lock(self.path / _LOCK)
+            filelock.try_lock(self._lock, exclusive=True)
+        finally:
+            filelock.release(guard)
+        for folder in abandoned:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def remove(self) -> None:
+        filelock.release(self._lock)
+        deadline = time.monotonic() + _REMOVAL_SECONDS
+        shutil.rmtree(self.path, ignore_errors=True)
+        # Windows keeps a library's file until the process that loaded it has quite gone.
+        while os.path.exists(self.path) and time.monotonic() < deadline:
+            time.sleep(0.02)
+            shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _is_abandoned(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        lock = filelock.open_lock(folder / _LOCK)
+        try:
+            return filelock.try_lock(lock, exclusive=True)
+        finally:
+            filelock.release(lock)
+    return False

@@ -1,0 +1,113 @@
+"""On Linux the supervisor is a subreaper: orphans, daemons too, become its children, not init's."""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+
+from aiotune.process.trees.posix import PosixTree, has_children, kill
+
+assert sys.platform != "win32"
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_CENSUS_SECONDS = 2.0
+
+
+class LinuxTree(PosixTree):
+    def __init__(self, host: int, command: list[str]) -> None:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        self._seen = _all_pids()
+        self._members: set[int] = set()
+        self._census = (b"", 0.0)
+        super().__init__(host, command)
+
+    def memory(self, limit: int) -> int:
+        self._take_census()
+        total = sum(map(_anonymous_bytes, self._members))
+        # Forked processes share pages. Counting each page once is slow, so it is done last.
+        return total if total <= limit else sum(map(_proportional_bytes, self._members))
+
+    def sweep(self) -> None:
+        """Kill the worker's group, then each generation of orphans as it is handed to us."""
+        kill(-self.worker)
+        while True:
+            children = _children()
+            for child in children:
+                kill(child)  # Not yet reaped, so the id cannot have passed to a stranger.
+            try:
+                for _ in range(max(len(children), 1)):
+                    os.waitpid(-1, 0 if children else os.WNOHANG)
+            except ChildProcessError:
+                return
+
+    @staticmethod
+    def settle_in() -> None:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # So that one `waitpid` tells of any daemon.
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        try:
+            with open("/proc/self/oom_score_adj", "w") as score:
+                score.write("1000")  # Short of memory, the kernel takes a worker, not the host.
+        except OSError:
+            pass
+
+    @staticmethod
+    def offspring() -> set[int]:
+        return _children() if has_children() else set()
+
+    def _take_census(self) -> None:
+        """Look only at new processes, and only if the system has made one."""
+        newest, now = _read("/proc/loadavg").rpartition(b" ")[2], time.monotonic()
+        if newest == self._census[0] and now < self._census[1] + _CENSUS_SECONDS:
+            return
+        self._census = newest, now
+        everyone = _all_pids()
+        parents = {pid: _parent(pid) for pid in everyone - self._seen}
+        self._seen = everyone
+        self._members &= everyone
+        kin = self._members | {os.getpid()}
+        while kin := {pid for pid, parent in parents.items() if parent in kin} - self._members:
+            self._members |= kin
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def _all_pids() -> set[int]:
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()}
+
+
+def _children() -> set[int]:
+    me = os.getpid()
+    if os.path.exists(f"/proc/{me}/task/{me}/children"):  # Some kernels are built without it.
+        lists = [_read(f"/proc/{me}/task/{one}/children") for one in os.listdir(f"/proc/{me}/task")]
+        return set(map(int, b" ".join(lists).split()))
+    return {pid for pid in _all_pids() if _parent(pid) == me}
+
+
+def _parent(pid: int) -> int | None:
+    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    return int(fields[1]) if fields else None
+
+
+def _anonymous_bytes(pid: int) -> int:
+    """Mapped files are left out, since the system can drop their pages."""
+    return _kilobytes(_read(f"/proc/{pid}/status"), b"Rss") << 10
+
+
+def _proportional_bytes(pid: int) -> int:
+    return _kilobytes(_read(f"/proc/{pid}/smaps_rollup"), b"Pss_") << 10 or _anonymous_bytes(pid)
+
+
+def _kilobytes(table: bytes, prefix: bytes) -> int:
+    wanted = (prefix + b"Anon:", prefix + b"Shmem:")
+    return sum(int(line.split()[1]) for line in table.splitlines() if line.startswith(wanted))
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""

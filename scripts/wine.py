@@ -1,0 +1,87 @@
+"""Runs the tests on Windows CPython under Wine, in a virtual environment, with MinGW's GCC.
+
+python3 scripts/wine.py [PYTEST FLAGS]      run the tests
+python3 scripts/wine.py python [WORDS]      run that Python
+
+It needs `apt-get install --no-install-recommends wine wine64`, and micromamba. The rest is put in
+.wine, or in the folder that AIOTUNE_WINE names, on first use.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+HOME = Path(os.environ.get("AIOTUNE_WINE") or ROOT / ".wine").absolute()
+BASE, MINGW, VENV = HOME / "python", HOME / "mingw", HOME / "venv"
+SITE = VENV / "Lib" / "site-packages"
+VERSION = "3.12"
+# Listed here because pip, run on Linux, would read the project's markers as Linux does.
+PACKAGES = [
+    *("anyio", "cloudpickle", "colorama", "numpy", "psutil", "rich", "xgboost-cpu"),
+    *("hypothesis", "ipykernel", "nbclient", "pytest", "pytest-asyncio"),
+]
+
+
+def windows_path(path):
+    return "Z:" + str(path).replace("/", "\\")
+
+
+def environment():
+    folders = [BASE, BASE / "Library" / "bin", MINGW / "Library" / "mingw-w64" / "bin"]
+    return os.environ | {
+        "WINEPREFIX": str(HOME / "prefix"),
+        "WINEDEBUG": "-all",
+        "WINEDLLOVERRIDES": "mscoree,mshtml,winedbg.exe=;ucrtbase=n,b",
+        "WINEPATH": ";".join(map(windows_path, folders)),
+        "PYTHONPATH": windows_path(ROOT),
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": windows_path(HOME / "bytecode"),
+        "CC": "gcc",
+        "CXX": "g++ -std=gnu++14",  # This GCC is so old that its default is C++98.
+    }
+
+
+def wine(*words):
+    """Windows Python fails to start under Wine unless its standard streams are pipes."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(["wine", *words], env=environment(), **pipes) as process:
+        process.stdin.close()
+        while chunk := process.stdout.read1():
+            sys.stdout.buffer.write(chunk)
+            sys.stdout.flush()
+    return process.returncode
+
+
+def set_up():
+    channel = ["--platform", "win-64", "--override-channels", "-c", "conda-forge"]
+    for folder, package in ((BASE, f"python={VERSION}"), (MINGW, "m2w64-gcc")):
+        subprocess.run(["micromamba", "create", "-qy", "-p", folder, *channel, package], check=True)
+    (BASE / "DLLs" / "_wmi.pyd").unlink(missing_ok=True)  # Wine lacks a function that it needs.
+    wine("wineboot", "-i")
+    wine("winecfg", "-v", "win10")
+    if wine(BASE / "python.exe", "-m", "venv", "--without-pip", windows_path(VENV)):
+        sys.exit("Windows Python does not run.")
+    target = ["--target", SITE, "--platform", "win_amd64", "--python-version", VERSION]
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:"]
+    subprocess.run([*pip, *target, *PACKAGES], check=True)
+
+
+def main(*words):
+    for program in ("wine", "micromamba"):
+        if not shutil.which(program):
+            sys.exit(f"{program} is not installed.\n\n{__doc__}")
+    if not (HOME / "ready").exists():
+        HOME.mkdir(parents=True, exist_ok=True)
+        set_up()
+        (HOME / "ready").touch()
+    if words[:1] != ("python",):
+        os.chdir(ROOT)
+        words = ("python", "-m", "pytest", "-p", "no:cacheprovider", *words)
+    sys.exit(wine(VENV / "Scripts" / "python.exe", *words[1:]))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
