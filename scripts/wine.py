@@ -33,7 +33,7 @@ def environment():
     folders = [BASE, BASE / "Library" / "bin", MINGW / "Library" / "mingw-w64" / "bin"]
     return os.environ | {
         "WINEPREFIX": str(HOME / "prefix"),
-        "WINEDEBUG": "-all",
+        "WINEDEBUG": os.environ.get("WINEDEBUG", "-all"),
         "WINEDLLOVERRIDES": "mscoree,mshtml,winedbg.exe=;ucrtbase=n,b",
         "WINEPATH": ";".join(map(windows_path, folders)),
         "PYTHONPATH": windows_path(ROOT),

@@ -191,7 +191,8 @@ def counting(diary, body):
         #include <stdio.h>
         #include <unistd.h>
         void twice(float *y, const float *x) {{
-            FILE *diary = fopen("{Path(diary.path).as_posix()}", "a"); fprintf(diary, "%d\\n", K); fclose(diary);
+            FILE *diary = fopen("{Path(diary.path).as_posix()}", "a");
+            fprintf(diary, "%d\\n", K); fclose(diary);
             for (int i = 0; i < 64; i++) y[i] = x[i] * 2;
             {body}
         }}

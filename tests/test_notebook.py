@@ -52,7 +52,7 @@ def test_await_at_the_top_level_with_live_progress_and_a_resume_in_a_new_kernel(
     assert printed.text == "{'x': 3}\n"
     assert "30/30 trials, 0 failed, done after" in table.data["text/plain"]
     assert len({frame for frame in notebook.frames if "<progress" in frame}) >= 3
-    assert "&lt;b&gt;cost" in notebook.frames[-1] and "x=3" in notebook.frames[-1]
+    assert "&lt;b&gt;cost" in notebook.frames[-1] and ">x=3" in notebook.frames[-1]
 
     count = "print(len(os.listdir('r')))"
     again = Notebook("1", DEFINITIONS, tuning.replace("PROGRESS", "False"), count)
@@ -65,7 +65,7 @@ def test_an_interrupt_ends_the_workers_and_keeps_the_kernel_and_the_trials():
     family = []
 
     def interrupt(notebook):
-        if "x=" in notebook.frames[-1] and not family:
+        if ">x=" in notebook.frames[-1] and not family:
             kernel = psutil.Process(notebook.km.provisioner.pid)
             family.extend(one.pid for one in kernel.children(recursive=True))
             kernel.send_signal(2)

@@ -23,9 +23,11 @@ _SWEEP_SECONDS = 3.0
 
 
 class WindowsTree(Tree):
+    _name: str
+
     def __init__(self, host: int, command: list[str]) -> None:
         self._host = kernel32.OpenProcess(win32.SYNCHRONIZE, False, host)
-        name = os.environ[_JOB_NAME] = f"aiotune-{os.urandom(8).hex()}"
+        name = os.environ[_JOB_NAME] = f"aiotune-{os.urandom(8).hex()}-{os.getpid()}"
         self._job = win32.checked(kernel32.CreateJobObjectW(None, name))
         win32.limit_job(self._job, win32.KILL_ON_JOB_CLOSE | win32.DIE_ON_UNHANDLED_EXCEPTION)
         win32.checked(kernel32.AssignProcessToJobObject(self._job, kernel32.GetCurrentProcess()))
@@ -63,17 +65,18 @@ class WindowsTree(Tree):
 
     @staticmethod
     def settle_in() -> None:
+        WindowsTree._name = os.environ[_JOB_NAME]
         kernel32.SetErrorMode(win32.NO_ERROR_DIALOGS)  # A dialog about a crash would be a hang.
 
     @staticmethod
     def offspring() -> set[int]:
         # Opened only for this moment, as a handle that stayed would keep the job alive.
-        job = kernel32.OpenJobObjectW(win32.JOB_OBJECT_QUERY, False, os.environ.get(_JOB_NAME))
+        job = kernel32.OpenJobObjectW(win32.JOB_OBJECT_QUERY, False, WindowsTree._name)
         if not job:
             return set()
         try:
-            others = set(win32.pids_in(job)) - {os.getpid()}
-            return others - {os.getppid()} if len(others) > 1 else set()
+            supervisor = int(WindowsTree._name.rpartition("-")[2])
+            return set(win32.pids_in(job)) - {os.getpid(), supervisor}
         finally:
             kernel32.CloseHandle(job)
 
