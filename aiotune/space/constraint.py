@@ -6,20 +6,24 @@ from typing import Any
 
 from aiotune.errors import InputError, did_you_mean
 from aiotune.jsonvalue import show
+from aiotune.space.conditional import Condition, Conditional
 from aiotune.space.expression import Expression
+from aiotune.space.knobs import Knob
 
 
 class Constraint:
     """Knows which knobs it reads, so that it can be tested as soon as those have values."""
 
-    def __init__(self, given: str | Callable[..., Any], knobs: Collection[str]) -> None:
+    def __init__(self, given: Condition, knobs: Mapping[str, Knob]) -> None:
         self.test: Callable[[Mapping[str, Any]], Any]
         if isinstance(given, str):
             self.test = expression = Expression(given)
             self.names, self.label = expression.names, repr(expression.text)
+            named = self.names
         elif callable(given):
             self.test = call = _Call(given, knobs)
             self.names, self.label = call.names, call.label
+            named = call.named
         else:
             raise InputError(
                 f"A constraint is a string, such as 'a <= b', or a function, not {given!r}."
@@ -30,9 +34,16 @@ class Constraint:
                     f"Constraint {self.label} uses {name!r}, which is not a knob."
                     f"{did_you_mean(name, knobs)} The knobs are {', '.join(knobs)}."
                 )
+        self.guards = [name for name in named if isinstance(knobs[name], Conditional)]
+        """The conditional knobs that must be active for the constraint to apply."""
+
+    def applies(self, config: Mapping[str, Any]) -> bool:
+        return all(config[name] is not None for name in self.guards)
 
     def holds(self, config: Mapping[str, Any]) -> bool:
         """Whether `config`, which need only have this constraint's knobs, passes."""
+        if self.guards and not self.applies(config):
+            return True
         try:
             verdict = self.test(config)
             if verdict is None and isinstance(self.test, _Call):
@@ -63,6 +74,7 @@ class _Call:
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
             and (parameter.name in knobs or parameter.default is parameter.empty)
         ]
+        self.named = [item.name for item in named]
         self._positional = [item.name for item in named if item.kind is item.POSITIONAL_ONLY]
         self._keywords = [item.name for item in named if item.kind is not item.POSITIONAL_ONLY]
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):

@@ -4,6 +4,7 @@ Knobs that constraints tie together form a group, and groups are independent. So
 that each pass one point in ten cost ten small searches, not one among 10^10.
 """
 
+import functools
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from typing import Any
 from aiotune.errors import InputError
 from aiotune.space.constraint import Constraint
 from aiotune.space.knobs import Knob
+from aiotune.space.repair import Mender
 
 Positions = dict[str, int]
 
@@ -38,6 +40,7 @@ class Group:
     """Some knobs, and all the constraints that read them."""
 
     def __init__(self, knobs: Mapping[str, Knob], constraints: Sequence[Constraint]) -> None:
+        self.names = tuple(knobs)
         self._knobs = knobs
         self._constraints = constraints
         self._levels = _order(knobs, constraints)
@@ -84,6 +87,14 @@ class Group:
             else:
                 raise InputError(self._blame(patience))
             allowance *= 1.5
+
+    def repair(self, positions: Mapping[str, int], keep: str, rng: Random) -> Positions | None:
+        """A valid point like `positions`, with the same `keep`, if a few steps find one."""
+        return self._mender.mend(positions, keep, rng)
+
+    @functools.cached_property
+    def _mender(self) -> Mender:
+        return Mender(self._knobs, self._constraints)
 
     def _guess(self, rng: Random) -> Positions | None:
         positions: Positions = {}

@@ -2,17 +2,17 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from random import Random
 from typing import Any
 
 from aiotune.errors import InputError, did_you_mean
 from aiotune.jsonvalue import Config, to_json
+from aiotune.space.activation import Activation, activations
+from aiotune.space.conditional import Condition, Conditional
 from aiotune.space.constraint import Constraint
 from aiotune.space.knobs import Knob, as_knob
 from aiotune.space.solver import TooSparse, groups, walk
-
-Condition = str | Callable[..., Any]
 
 MAX_KNOBS = 1000
 MAX_CONSTRAINTS = 1000
@@ -44,14 +44,17 @@ class Space:
                 f"A space has at most {MAX_KNOBS} knobs and {MAX_CONSTRAINTS} constraints."
             )
         self.knobs: Mapping[str, Knob] = {name: as_knob(name, knobs[name]) for name in knobs}
-        self.constraints = [Constraint(condition, self.knobs) for condition in conditions]
+        self.constraints: list[Constraint] = [
+            *activations(self.knobs),
+            *(Constraint(condition, self.knobs) for condition in conditions),
+        ]
         for constraint in self.constraints:
             if not constraint.names and not constraint.holds({}):
                 raise InputError(f"The space is unsatisfiable: {constraint.label} is never true.")
 
     @property
     def size(self) -> int:
-        """The size of the product of the knobs, before constraints."""
+        """The size of the product of the knobs, before constraints. Inactive counts as a value."""
         return math.prod(knob.size for knob in self.knobs.values())
 
     def __contains__(self, config: object) -> bool:
@@ -84,7 +87,10 @@ def require_satisfiable(space: Space, seconds: float) -> None:
 
 
 def require_config(space: Space, given: Any, what: str) -> Config:
-    """`given` with its knobs in order. A value may lie outside its knob; a constraint must hold."""
+    """`given` with its knobs in order. A value may lie outside its knob; a constraint must hold.
+
+    An inactive knob may be left out.
+    """
     if not isinstance(given, Mapping):
         raise InputError(f"{what} is a dict from knob names to values, not {given!r}.")
     config = to_json(given, what)
@@ -93,9 +99,21 @@ def require_config(space: Space, given: Any, what: str) -> Config:
             raise InputError(
                 f"{what} sets {name!r}, which is not a knob.{did_you_mean(name, space.knobs)}"
             )
+    for name, knob in space.knobs.items():
+        if isinstance(knob, Conditional):
+            config.setdefault(name, None)
     if missing := [name for name in space.knobs if name not in config]:
         raise InputError(f"{what} gives no value for {', '.join(missing)}.")
     for constraint in space.constraints:
         if not constraint.holds(config):
-            raise InputError(f"{what} breaks the constraint {constraint.label}.")
+            raise InputError(f"{what} {_breach(constraint, config)}.")
     return {name: config[name] for name in space.knobs}
+
+
+def _breach(constraint: Constraint, config: Config) -> str:
+    if not isinstance(constraint, Activation):
+        return f"breaks the constraint {constraint.label}"
+    name, condition = constraint.knob, constraint.condition_label
+    if config[name] is None:
+        return f"gives no value for {name}, which needs one when {condition}"
+    return f"sets {name}, which exists only when {condition}. Leave it out"
