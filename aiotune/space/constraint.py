@@ -21,7 +21,7 @@ class Constraint:
             self.names, self.label = expression.names, repr(expression.text)
             named = self.names
         elif callable(given):
-            self.test = call = _Call(given, knobs)
+            self.test = call = Call(given, knobs)
             self.names, self.label = call.names, call.label
             named = call.named
         else:
@@ -46,7 +46,7 @@ class Constraint:
             return True
         try:
             verdict = self.test(config)
-            if verdict is None and isinstance(self.test, _Call):
+            if verdict is None and isinstance(self.test, Call):
                 raise TypeError("it returned None, not True or False")
             return bool(verdict)
         except ZeroDivisionError:
@@ -59,7 +59,7 @@ class Constraint:
             ) from error
 
 
-class _Call:
+class Call:
     """Passes a function the knobs that its parameters name."""
 
     def __init__(self, function: Callable[..., Any], knobs: Collection[str]) -> None:
@@ -87,7 +87,10 @@ class _Call:
             self.label += f" on line {code.co_firstlineno}"
 
     def __call__(self, config: Mapping[str, Any]) -> Any:
-        return self.function(
+        return self.pass_to(self.function, config)
+
+    def pass_to(self, function: Callable[..., Any], config: Mapping[str, Any]) -> Any:
+        return function(
             *[config[name] for name in self._positional],
             **{name: config[name] for name in self._keywords},
         )

@@ -61,6 +61,12 @@ def _product(values: Any) -> Any:
     return product
 
 
+def _distinct(values: Any) -> list[Any]:
+    """A list stands for a set, as values may be lists, which cannot be hashed."""
+    values = list(values)
+    return [value for at, value in enumerate(values) if values.index(value) == at]
+
+
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -105,9 +111,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "min": min,
     "prod": _product,
     "round": lambda value: round(value),
+    "set": _distinct,
     "sqrt": math.sqrt,
     "sum": sum,
 }
+
+OPERATIONS = _FUNCTIONS | {sign.__name__: function for sign, function in _OPERATORS.items()}
 
 
 class Expression:
@@ -128,6 +137,7 @@ class Expression:
                 tree = ast.parse(f"({self.text}\n)" if self.text else "", mode="eval")
             if isinstance(tree.body, ast.Tuple):
                 raise _Refused("it holds several expressions. Join them with `and`.")
+            self.tree = tree.body
             self.evaluate = self._translate(tree.body, 0)
         except (SyntaxError, ValueError) as error:
             raise InputError(f"Cannot read {self.text!r}: {self._explain(error)}") from None
@@ -162,8 +172,11 @@ class Expression:
                 if name not in self.names:
                     self.names.append(name)
                 return operator.itemgetter(name)
-            case ast.List(elts=items) | ast.Tuple(elts=items) | ast.Set(elts=items):
-                # All are lists, as the values of knobs are, so that `tile == (4, 8)` can be true.
+            case ast.Set(elts=items):
+                listed = inner(ast.List(items))
+                return lambda config: _distinct(listed(config))
+            case ast.List(elts=items) | ast.Tuple(elts=items):
+                # Both are lists, as the values of knobs are, so that `tile == (4, 8)` can be true.
                 parts = [inner(item) for item in items]
                 return lambda config: [part(config) for part in parts]
             case ast.UnaryOp():

@@ -3,13 +3,13 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Set
 from itertools import islice
 from typing import Any
 
 from aiotune.errors import InputError, require_count
 from aiotune.jsonvalue import canonical, to_json
+from aiotune.space.factors import prime_powers
 
 MAX_LISTED_VALUES = 1_000_000
 MAX_FACTORED = 10**12
@@ -71,6 +71,10 @@ class Stepped(Knob):
         self._range = values
         self.size = (values[-1] - values.start) // values.step + 1 if values else 0
 
+    @property
+    def values(self) -> range:
+        return self._range
+
     def value(self, position: int) -> int:
         return self._range[position]
 
@@ -88,6 +92,14 @@ class Split(Knob):
         self._n, self._parts = n, parts
         self._primes = _factorise(n)
         self.size = math.prod(_ways(power, parts) for power in self._primes.values())
+
+    @property
+    def n(self) -> int:
+        return self._n
+
+    @property
+    def parts(self) -> int:
+        return self._parts
 
     def value(self, position: int) -> list[int]:
         factors = [1] * self._parts
@@ -262,13 +274,6 @@ def _ways(power: int, parts: int) -> int:
 def _factorise(n: int) -> dict[int, int]:
     if n > MAX_FACTORED:
         raise InputError(f"{n} is too large to factorise; the limit is {MAX_FACTORED:,}.")
-    primes: Counter[int] = Counter()
-    prime = 2
-    while prime * prime <= n:
-        while n % prime == 0:
-            primes[prime] += 1
-            n //= prime
-        prime += 1
-    if n > 1:
-        primes[n] += 1
-    return dict(primes)
+    powers = prime_powers(n)
+    assert powers is not None
+    return powers

@@ -2,38 +2,41 @@
 
 Knobs that constraints tie together form a group, and groups are independent. So ten constraints
 that each pass one point in ten cost ten small searches, not one among 10^10.
+
+A group starts with plain guessing and backtracking. Only when those keep failing does it import
+and set up propagation.
 """
 
 import functools
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from random import Random
-from typing import Any
+from typing import TYPE_CHECKING
 
 from aiotune.errors import InputError
+from aiotune.space import blame
 from aiotune.space.constraint import Constraint
 from aiotune.space.knobs import Knob
+from aiotune.space.levels import descend, guess, order
 from aiotune.space.repair import Mender
+
+if TYPE_CHECKING:
+    from aiotune.space.propagation.propagator import Propagator
 
 Positions = dict[str, int]
 
-_REJECTION_TRIES = 200
-_FIRST_DIVE_STEPS = 64
+_FIRST_GUESSES = 2000
+_GUESSES_PER_POINT = 500
+_MAX_SAVED_GUESSES = 10_000
+_DEAD_ENDS_PER_POINT = 50
 _LARGEST_KEPT = 4096
+_EXHAUSTIBLE = 2_000_000
+_CONVINCING_WORK = 100_000
 
 
 class TooSparse(InputError):
     """No valid point was found in time, though one may exist."""
-
-
-@dataclass
-class _Level:
-    name: str
-    knob: Knob
-    due: list[Constraint]
-    """The constraints whose last knob this is."""
 
 
 class Group:
@@ -43,130 +46,107 @@ class Group:
         self.names = tuple(knobs)
         self._knobs = knobs
         self._constraints = constraints
-        self._levels = _order(knobs, constraints)
+        self._levels = order(knobs, constraints)
         self._size = math.prod(knob.size for knob in knobs.values())
-        self._rejection_credit = _REJECTION_TRIES * 5
+        self._guesses = _FIRST_GUESSES
         self._kept: list[Positions] | None = None
+        self._has_points = False
 
     def walk(self, patience: float) -> Iterator[Positions]:
-        """Every valid point, in order. `patience` bounds the seconds between two points."""
+        """Every valid point, in a fixed order. `patience` bounds the seconds between two points."""
         deadline = time.monotonic() + patience
-        for found in self._descend(None):
+        for found in self._every_point():
             if found is not None:
-                yield found
+                self._has_points = True
+                if found:
+                    yield found
                 deadline = time.monotonic() + patience
             elif time.monotonic() > deadline:
-                raise self._too_sparse(patience)
+                raise self.too_sparse(patience)
 
     def draw(self, rng: Random, patience: float) -> Positions:
         """A random valid point: uniform, unless valid points are too rare to hit by chance."""
-        if self._kept:
-            return rng.choice(self._kept)
-        while self._rejection_credit > 0:
-            if (found := self._guess(rng)) is not None:
-                self._rejection_credit = min(self._rejection_credit + _REJECTION_TRIES, 2000)
-                return found
-            self._rejection_credit -= 1
-        found = self.dive(rng, patience)
-        if self._size <= _LARGEST_KEPT:
-            self._kept = list(self.walk(patience))
+        if (found := self.seek(rng, patience)) is None:
+            raise self.too_sparse(patience)
         return found
 
-    def dive(self, rng: Random, patience: float) -> Positions:
-        """Backtrack in random order, restarting so that one bad early choice costs little."""
+    def seek(self, rng: Random, patience: float) -> Positions | None:
+        """As `draw`, but None if time runs out. Another call goes on from there."""
+        if self._kept:
+            return dict(rng.choice(self._kept))
         deadline = time.monotonic() + patience
-        allowance = float(_FIRST_DIVE_STEPS)
-        while True:
-            for steps, found in enumerate(self._descend(rng)):
-                if found is not None:
-                    return found
-                if time.monotonic() > deadline:
-                    raise self._too_sparse(patience)
-                if steps > allowance:
-                    break
-            else:
-                raise InputError(self._blame(patience))
-            allowance *= 1.5
+        while self._guesses > 0:
+            if (found := guess(self._levels, rng)) is not None:
+                self._guesses = min(self._guesses + _GUESSES_PER_POINT, _MAX_SAVED_GUESSES)
+                self._has_points = True
+                return found
+            self._guesses -= 1
+            if self._guesses % 16 == 0 and time.monotonic() > deadline:
+                return None
+        points = []
+        small = self._size <= _LARGEST_KEPT
+        for found in descend(self._levels) if small else self._propagator.attempts(rng):
+            if found is not None:
+                points.append(found)
+            elif time.monotonic() > deadline:
+                return points[0] if points else None
+        if not points:
+            raise InputError(blame.proven_empty(self._constraints, self._probe))
+        self._has_points, self._kept = True, points if small else None
+        return dict(rng.choice(points))
 
     def repair(self, positions: Mapping[str, int], keep: str, rng: Random) -> Positions | None:
         """A valid point like `positions`, with the same `keep`, if a few steps find one."""
-        return self._mender.mend(positions, keep, rng)
+        found = self._mender.mend(positions, keep, rng)
+        if found is None and self._size > _LARGEST_KEPT:
+            return self._propagator.nearby(positions, keep, rng)
+        return found
+
+    @property
+    def looks_hopeless(self) -> bool:
+        """Whether much search has found nothing, and more could not try every point either."""
+        if self._has_points or self._guesses > 0 or self._size <= _EXHAUSTIBLE:
+            return False
+        return self._propagator.work >= _CONVINCING_WORK
+
+    def too_sparse(self, seconds: float) -> TooSparse:
+        if self._has_points:
+            return TooSparse(blame.no_more_found(self._constraints, seconds))
+        return TooSparse(blame.seemingly_empty(self._constraints, self._probe, seconds))
 
     @functools.cached_property
     def _mender(self) -> Mender:
         return Mender(self._knobs, self._constraints)
 
-    def _guess(self, rng: Random) -> Positions | None:
-        positions: Positions = {}
-        values: dict[str, Any] = {}
-        for level in self._levels:
-            positions[level.name] = position = rng.randrange(level.knob.size)
-            if self._constraints:
-                values[level.name] = level.knob.value(position)
-                for constraint in level.due:
-                    if not constraint.holds(values):
-                        return None
-        return positions
+    @functools.cached_property
+    def _propagator(self) -> "Propagator":
+        from aiotune.space.propagation.propagator import Propagator
 
-    def _descend(self, rng: Random | None) -> Iterator[Positions | None]:
-        """Depth-first search. Yields None at each dead end, so that callers can bound the work."""
-        positions: Positions = {}
-        values: dict[str, Any] = {}
-        stack = [_choices(self._levels[0].knob.size, rng)]
-        while stack:
-            position = next(stack[-1], None)
-            if position is None:
-                stack.pop()
-                continue
-            level = self._levels[len(stack) - 1]
-            positions[level.name], values[level.name] = position, level.knob.value(position)
-            if not all(constraint.holds(values) for constraint in level.due):
-                yield None
-            elif len(stack) == len(self._levels):
-                yield dict(positions)
-            else:
-                stack.append(_choices(self._levels[len(stack)].knob.size, rng))
+        return Propagator(self._knobs, self._constraints)
 
-    def _blame(self, patience: float) -> str:
-        """Drop each constraint that the contradiction survives without; name the rest."""
-        culprits = list(self._constraints)
-        for constraint in self._constraints:
-            rest = [other for other in culprits if other is not constraint]
-            share = patience / len(self._constraints)
-            if any(group._is_empty(share) for group in groups(self._knobs, rest)):
-                culprits = rest
-        what = "satisfies" if len(culprits) == 1 else "satisfies, all at once,"
-        return f"The space is unsatisfiable: no config {what} {_labels(culprits)}."
+    def _every_point(self) -> Iterator[Positions | None]:
+        """None is a dead end, and an empty dict a point that was given before."""
+        credit, last = _LARGEST_KEPT, []
+        for found in descend(self._levels):
+            if found is not None:
+                credit, last = credit + _DEAD_ENDS_PER_POINT, list(found.values())
+            elif (credit := credit - 1) < 0:
+                break
+            yield found
+        else:
+            return
+        for found in self._propagator.walk():
+            is_old = found and [found[level.name] for level in self._levels] <= last
+            yield {} if is_old else found
 
-    def _is_empty(self, patience: float) -> bool:
-        try:
-            return next(self.walk(patience), None) is None
-        except TooSparse:
-            return False
-
-    def _too_sparse(self, patience: float) -> TooSparse:
-        return TooSparse(
-            f"The space looks unsatisfiable: a search of {patience:g} s found no new config that "
-            f"satisfies {_labels(self._constraints)}. Narrow the knobs, or use split() or "
-            "divisors(), whose values are valid by construction."
-        )
+    def _probe(self, constraints: Sequence[Constraint], seconds: float) -> bool | None:
+        parts = [part for part in _partition(self._knobs, constraints) if part[1]]
+        return self._propagator.satisfiable(parts, seconds)
 
 
 def groups(knobs: Mapping[str, Knob], constraints: Iterable[Constraint]) -> list[Group]:
     """The independent parts of a space, in the order of their first knobs."""
-    constraints = list(constraints)
-    tied = {name: {name} for name in knobs}
-    for constraint in constraints:
-        merged = set().union(*(tied[name] for name in constraint.names))
-        tied.update(dict.fromkeys(merged, merged))
-    distinct = {id(names): names for names in tied.values()}.values()
-    return [
-        Group(
-            {name: knob for name, knob in knobs.items() if name in names},
-            [constraint for constraint in constraints if names.intersection(constraint.names)],
-        )
-        for names in distinct
-    ]
+    return [Group(*part) for part in _partition(knobs, list(constraints))]
 
 
 def walk(parts: Sequence[Group], patience: float) -> Iterator[Positions]:
@@ -189,33 +169,13 @@ def walk(parts: Sequence[Group], patience: float) -> Iterator[Positions]:
             return
 
 
-def _order(knobs: Mapping[str, Knob], constraints: Sequence[Constraint]) -> list[_Level]:
-    """Bind first the knobs of whichever constraint can be tested soonest."""
-    levels: dict[str, _Level] = {}
-    waiting = list(constraints)
-
-    def unbound(constraint: Constraint) -> list[str]:
-        return [name for name in knobs if name in constraint.names and name not in levels]
-
-    while waiting:
-        constraint = min(waiting, key=lambda one: math.prod(knobs[n].size for n in unbound(one)))
-        levels |= {name: _Level(name, knobs[name], []) for name in unbound(constraint)}
-        last = next(level for level in reversed(levels.values()) if level.name in constraint.names)
-        last.due.append(constraint)
-        waiting.remove(constraint)
-    free = [_Level(name, knob, []) for name, knob in knobs.items() if name not in levels]
-    return [*levels.values(), *free]
-
-
-def _choices(size: int, rng: Random | None) -> Iterator[int]:
-    """Each position once. A stride coprime to the size shuffles them without a list."""
-    if rng is None:
-        return iter(range(size))
-    start, stride = rng.randrange(size), rng.randrange(size)
-    while math.gcd(stride, size) != 1:
-        stride += 1
-    return ((start + step * stride) % size for step in range(size))
-
-
-def _labels(constraints: Iterable[Constraint]) -> str:
-    return " and ".join(constraint.label for constraint in constraints)
+def _partition(
+    knobs: Mapping[str, Knob], constraints: Sequence[Constraint]
+) -> Iterator[tuple[dict[str, Knob], list[Constraint]]]:
+    tied = {name: {name} for name in knobs}
+    for constraint in constraints:
+        merged = set().union(*(tied[name] for name in constraint.names))
+        tied.update(dict.fromkeys(merged, merged))
+    for names in {id(names): names for names in tied.values()}.values():
+        own = [constraint for constraint in constraints if names.intersection(constraint.names)]
+        yield {name: knob for name, knob in knobs.items() if name in names}, own

@@ -1,7 +1,7 @@
 """The configs that a task may take."""
 
-import contextlib
 import math
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from random import Random
 from typing import Any
@@ -12,7 +12,7 @@ from aiotune.space.activation import Activation, activations
 from aiotune.space.conditional import Condition, Conditional
 from aiotune.space.constraint import Constraint
 from aiotune.space.knobs import Knob, as_knob
-from aiotune.space.solver import TooSparse, groups, walk
+from aiotune.space.solver import groups, walk
 
 MAX_KNOBS = 1000
 MAX_CONSTRAINTS = 1000
@@ -80,10 +80,22 @@ def as_space(given: Space | Mapping[str, Iterable[Any]]) -> Space:
 
 
 def require_satisfiable(space: Space, seconds: float) -> None:
-    """Raise if a short search proves the space empty. A harder one is left to the search worker."""
-    for group in groups(space.knobs, space.constraints):
-        with contextlib.suppress(TooSparse):
-            group.dive(Random(0), seconds)
+    """Raise if a search of about `seconds` proves the space empty, or makes it look hopeless.
+
+    Naming the constraints takes up to half a second more. A space that is only slow to test, or
+    small enough to try in full, is left to the search worker.
+    """
+    deadline = time.monotonic() + seconds
+    rng = Random(0)
+    waiting = groups(space.knobs, space.constraints)
+    # In turns, so that one hard group does not hide the quick proof in another.
+    turn = seconds / 16
+    while waiting := [group for group in waiting if group.seek(rng, turn / len(waiting)) is None]:
+        if (turn := min(2 * turn, deadline - time.monotonic())) <= 0:
+            break
+    for group in waiting:
+        if group.looks_hopeless:
+            raise group.too_sparse(seconds)
 
 
 def require_config(space: Space, given: Any, what: str) -> Config:

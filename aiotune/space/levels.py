@@ -1,0 +1,71 @@
+"""Plain guessing and backtracking, which are the quickest way through an ordinary space."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+from aiotune.space.constraint import Constraint
+from aiotune.space.knobs import Knob
+
+Positions = dict[str, int]
+
+
+@dataclass
+class Level:
+    name: str
+    knob: Knob
+    due: list[Constraint]
+    """The constraints whose last knob this is."""
+
+
+def guess(levels: Sequence[Level], rng: Random) -> Positions | None:
+    """A uniformly random point, if it happens to be valid."""
+    positions: Positions = {}
+    values: dict[str, Any] = {}
+    constrained = levels[-1].due
+    for level in levels:
+        positions[level.name] = position = rng.randrange(level.knob.size)
+        if constrained:
+            values[level.name] = level.knob.value(position)
+            for constraint in level.due:
+                if not constraint.holds(values):
+                    return None
+    return positions
+
+
+def descend(levels: Sequence[Level]) -> Iterator[Positions | None]:
+    """Valid points in order, and None at each dead end, so that callers can bound the work."""
+    positions: Positions = {}
+    values: dict[str, Any] = {}
+    stack = [iter(range(levels[0].knob.size))]
+    while stack:
+        position = next(stack[-1], None)
+        if position is None:
+            stack.pop()
+            continue
+        level = levels[len(stack) - 1]
+        positions[level.name], values[level.name] = position, level.knob.value(position)
+        if not all(constraint.holds(values) for constraint in level.due):
+            yield None
+        elif len(stack) == len(levels):
+            yield dict(positions)
+        else:
+            stack.append(iter(range(levels[len(stack)].knob.size)))
+
+
+def order(knobs: Mapping[str, Knob], constraints: Sequence[Constraint]) -> list[Level]:
+    """Bind first the knobs of whichever constraint can be tested soonest."""
+    levels: dict[str, Level] = {}
+    rank = {name: at for at, name in enumerate(knobs)}
+    waiting = {one: sorted(one.names, key=rank.__getitem__) for one in constraints}
+    while waiting:
+        constraint = min(waiting, key=lambda one: math.prod(knobs[n].size for n in waiting[one]))
+        if unbound := waiting.pop(constraint):
+            levels |= {name: Level(name, knobs[name], []) for name in unbound}
+            waiting = {one: [n for n in names if n not in levels] for one, names in waiting.items()}
+        last = next(level for level in reversed(levels.values()) if level.name in constraint.names)
+        last.due.append(constraint)
+    free = [Level(name, knob, []) for name, knob in knobs.items() if name not in levels]
+    return [*free, *levels.values()]

@@ -1,0 +1,120 @@
+"""A group's cells and rules, and the propagation among them."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+
+from aiotune.space.constraint import Constraint
+from aiotune.space.knobs import Knob
+from aiotune.space.propagation.domain import Domains
+from aiotune.space.propagation.exclusion import merge_inequalities
+from aiotune.space.propagation.layout import Layout
+from aiotune.space.propagation.linear import LinearSystem
+from aiotune.space.propagation.lowering import rules_of
+from aiotune.space.propagation.measuring import measure
+from aiotune.space.propagation.narrowing import Narrowing
+from aiotune.space.propagation.span import Conflict
+from aiotune.space.propagation.term import Term
+
+QUICK, THOROUGH = 64, 2048
+"""How many values of a cell are tried one by one, where nothing else can narrow it."""
+
+_REVISIONS_PER_RULE = 12
+_ROOT_PASSES = 4
+
+
+class Translation:
+    """Remembers layouts and rules, so that networks of the same constraints trace them once."""
+
+    def __init__(self, knobs: Mapping[str, Knob]) -> None:
+        self.layouts = {name: Layout(name, knob) for name, knob in knobs.items()}
+        self._rules: dict[Constraint, list[Term]] = {}
+
+    def rules(self, constraint: Constraint) -> list[Term]:
+        if constraint not in self._rules:
+            self._rules[constraint] = rules_of(constraint, self.layouts)
+        return self._rules[constraint]
+
+
+class Network:
+    def __init__(
+        self, names: Iterable[str], constraints: Sequence[Constraint], translation: Translation
+    ) -> None:
+        self.layouts = {name: translation.layouts[name] for name in names}
+        self._constraints = constraints
+        rules = [rule for layout in self.layouts.values() for rule in layout.rules]
+        rules += [rule for constraint in constraints for rule in translation.rules(constraint)]
+        self._rules = merge_inequalities(list(dict.fromkeys(rules)))
+        domains = {cell.key: cell.domain for one in self.layouts.values() for cell in one.cells}
+        self.readers: dict[str, list[Term]] = {key: [] for key in domains}
+        for rule in self._rules:
+            for key in rule.cells:
+                self.readers[key].append(rule)
+        self.size = sum(rule.size for rule in self._rules)
+        self.work = 0
+        """The effort so far, in steps of about a microsecond. It is the same in every run."""
+        self.root = domains if self._prepare(domains) else None
+        """What is left before any choice is made. None if that is nothing."""
+
+    def propagate(self, domains: Domains, changed: Iterable[str], sift_limit: int = QUICK) -> bool:
+        """Narrow `domains` in place. False if no valid point is left."""
+        rules = [rule for key in changed for rule in self.readers[key]]
+        try:
+            if not self._settle(domains, rules, sift_limit) and sift_limit > QUICK:
+                self._refute(domains)
+        except Conflict:
+            return False
+        return True
+
+    def positions(self, domains: Domains) -> dict[str, int] | None:
+        """The point that domains of one code each stand for, if the real constraints pass it."""
+        codes = {key: domain.span[0] for key, domain in domains.items()}
+        self.work += 2 * len(codes) + self.size // 8
+        positions, values = {}, {}
+        for name, layout in self.layouts.items():
+            if (position := layout.position(codes)) is None:
+                return None
+            positions[name], values[name] = position, layout.knob.value(position)
+        return positions if all(one.holds(values) for one in self._constraints) else None
+
+    def _prepare(self, domains: Domains) -> bool:
+        try:
+            for _ in range(_ROOT_PASSES):
+                if self._settle(domains, self._rules, THOROUGH):
+                    break
+            self._refute(domains)
+        except Conflict:
+            return False
+        return True
+
+    def _settle(self, domains: Domains, rules: Iterable[Term], sift_limit: int) -> bool:
+        """False if rules were still narrowing each other's cells when the effort ran out."""
+        waiting = {id(rule): rule for rule in rules}
+        queue = deque(waiting.values())
+        for _ in range(_REVISIONS_PER_RULE * len(self._rules)):
+            if not queue:
+                break
+            rule = queue.popleft()
+            del waiting[id(rule)]
+            narrowing = Narrowing(domains, sift_limit)
+            try:
+                measure(rule, domains)
+                narrowing.require(rule, True)
+            finally:
+                self.work += 3 + rule.size + narrowing.work
+            domains |= narrowing.changes
+            for key, domain in narrowing.changes.items():
+                for reader in self.readers[key]:
+                    # A rule gains from a second look only when it has just fixed a cell.
+                    if id(reader) not in waiting and (reader is not rule or domain.count == 1):
+                        waiting[id(reader)] = reader
+                        queue.append(reader)
+        return not queue
+
+    def _refute(self, domains: Domains) -> None:
+        for rule in self._rules:
+            measure(rule, domains)
+        system = LinearSystem(self._rules)
+        try:
+            system.refute()
+        finally:
+            self.work += 2 * self.size + system.work

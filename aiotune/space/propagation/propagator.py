@@ -1,0 +1,57 @@
+"""All that a group asks of propagation."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from random import Random
+
+from aiotune.errors import InputError
+from aiotune.space.constraint import Constraint
+from aiotune.space.knobs import Knob
+from aiotune.space.propagation import search
+from aiotune.space.propagation.network import Network, Translation
+from aiotune.space.propagation.sampler import Sampler
+from aiotune.space.propagation.search import Positions
+
+
+class Propagator:
+    def __init__(self, knobs: Mapping[str, Knob], constraints: Sequence[Constraint]) -> None:
+        self._translation = Translation(knobs)
+        self._network = Network(knobs, constraints, self._translation)
+        self._sampler = Sampler(self._network)
+
+    @property
+    def work(self) -> int:
+        return self._network.work
+
+    def attempts(self, rng: Random) -> Iterator[Positions | None]:
+        return self._sampler.attempts(rng)
+
+    def walk(self) -> Iterator[Positions | None]:
+        return search.walk(self._network)
+
+    def nearby(self, positions: Mapping[str, int], keep: str, rng: Random) -> Positions | None:
+        return search.nearby(self._network, positions, keep, rng)
+
+    def satisfiable(
+        self, parts: Iterable[tuple[Iterable[str], Sequence[Constraint]]], seconds: float
+    ) -> bool | None:
+        """Whether each independent part, with only some of the constraints, has a valid point."""
+        networks = [Network(*part, self._translation) for part in parts]
+        if any(network.root is None for network in networks):
+            return False
+        deadline = time.monotonic() + seconds
+        searches = deque(search.dives(network, Random(0)) for network in networks)
+        while searches:
+            try:
+                found = next(searches[0])
+            except StopIteration:
+                return False
+            except InputError:  # A constraint that relies on a dropped one to shield it.
+                return True
+            if found:
+                searches.popleft()
+            elif time.monotonic() > deadline:
+                return None
+            searches.rotate()
+        return True
