@@ -1,5 +1,6 @@
 """Propagation against brute force, on spaces small enough that a group would not use it."""
 
+import contextlib
 import itertools
 import math
 from random import Random
@@ -11,6 +12,8 @@ import aiotune as at
 from aiotune.space.conditional import when
 from aiotune.space.expression import Expression
 from aiotune.space.factors import prime_powers
+from aiotune.space.propagation.domain import Domain
+from aiotune.space.propagation.network import THOROUGH, Network, Translation
 from aiotune.space.propagation.propagator import Propagator
 from aiotune.space.solver import groups
 
@@ -76,6 +79,7 @@ def random_test(rng, leaves, depth):
             f"(len({{{x}, {y}, {z}}}) == 3)",
             f"({rng.choice(leaves)} is None or {p})",
             f"({x} != 0 and {y} % {x} == 0)",
+            f"({x} / {y} == {rng.choice([f'{x} // {y}', f'ceil({x} / {y})'])})",
         ]
     )
 
@@ -161,3 +165,42 @@ def test_repair_is_valid_keeps_the_moved_knob_and_repeats(seed):
 @given(st.lists(st.sampled_from([2, 3, 43, 47, 1009, 999_983, 1_000_003]), max_size=4))
 def test_prime_powers(primes):
     assert prime_powers(math.prod(primes)) == {prime: primes.count(prime) for prime in primes}
+
+
+def random_wide_knob(rng):
+    width, step = rng.choice([40, 1000, 10**5, 10**9, 10**20]), rng.choice([1, 1, 1, 2, 6])
+    start = rng.choice([0, 1, 1, 7, -width // 2, -width])
+    return range(start, start + width * step, step)
+
+
+def planted_case(rng):
+    """A huge space, with constraints made to hold at one known point."""
+    knobs = {name: random_wide_knob(rng) for name in "abc"}
+    point = {name: knob[rng.randrange(rng.choice([8, 40]))] for name, knob in knobs.items()}
+    where = []
+    while len(where) < 3:
+        text = random_number(rng, list("abc"), rng.randint(1, 3))
+        try:
+            value = Expression(text)(point)
+        except (ArithmeticError, TypeError, ValueError):
+            continue
+        test = random_test(rng, list("abc"), 1)
+        rule = rng.choice([f"{text} {sign} {value}" for sign in ("==", "==", "<=", ">=")] + [test])
+        with contextlib.suppress(at.InputError):
+            where += [rule] * (point in at.Space(knobs, rule))
+    return at.Space(knobs, where), point
+
+
+@settings(max_examples=600)
+@given(st.integers(0, 2**32))
+def test_narrowing_huge_knobs_never_drops_a_valid_point(seed):
+    rng = Random(seed)
+    space, point = planted_case(rng)
+    network = Network(space.knobs, space.constraints, Translation(space.knobs))
+    codes = {network.layouts[name].cells[0].key: value for name, value in point.items()}
+    domains = dict(network.root)
+    for key in rng.choices(list(codes), k=8):
+        assert all(code in domains[other] for other, code in codes.items())
+        rank, reach = domains[key].rank(codes[key]), rng.choice([0, 0, 3, 1000])
+        domains[key] = Domain(domains[key].codes[max(rank - reach, 0) : rank + reach + 1])
+        assert network.propagate(domains, [key], THOROUGH)

@@ -32,7 +32,7 @@ _MAX_SAVED_GUESSES = 10_000
 _DEAD_ENDS_PER_POINT = 50
 _LARGEST_KEPT = 4096
 _EXHAUSTIBLE = 2_000_000
-_CONVINCING_WORK = 100_000
+_CONVINCING_WORK = 40_000
 
 
 class TooSparse(InputError):
@@ -89,7 +89,7 @@ class Group:
             if found is not None:
                 points.append(found)
             elif time.monotonic() > deadline:
-                return points[0] if points else None
+                return rng.choice(points) if points else None
         if not points:
             raise InputError(blame.proven_empty(self._constraints, self._probe))
         self._has_points, self._kept = True, points if small else None

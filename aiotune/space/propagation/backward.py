@@ -108,6 +108,10 @@ def _modulo(target: Span, left: Span, right: Span) -> Sequence[Span]:
 def _power(target: Span, base: Span, exponent: Span) -> Sequence[Span]:
     if base[0] < 0:
         return base, exponent
+    if exponent == (2, 2, 0):
+        return clip(
+            base, target[0] and math.isqrt(target[0] - 1) + 1, math.isqrt(target[1])
+        ), exponent
     if exponent[2] == 0:
         return _rising_into(target, base, lambda value: value ** exponent[0]), exponent
     if base[2] == 0:

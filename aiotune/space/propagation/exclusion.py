@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from aiotune.space.propagation.domain import Domain
-from aiotune.space.propagation.span import Conflict
+from aiotune.space.propagation.span import Conflict, Span
 from aiotune.space.propagation.term import Term
 
 
@@ -22,6 +22,15 @@ def keep_apart(domains: Sequence[Domain]) -> list[Domain]:
         if len(reachable) < cells:
             raise Conflict
     return narrowed
+
+
+def place(code: int, target: Span, items: Sequence[Domain]) -> list[Domain]:
+    """A permutation's items, given where `code` stands among them."""
+    lo, hi, _ = target
+    return [
+        item.without(code) if not lo <= at <= hi else item.among([code]) if lo == hi else item
+        for at, item in enumerate(items)
+    ]
 
 
 def _without(domain: Domain, used: set[int]) -> Domain:

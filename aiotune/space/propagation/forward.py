@@ -85,8 +85,8 @@ def _power(base: Span, exponent: Span) -> Span | None:
     if (magnitude(base).bit_length() - 1) * exponent[1] > MAX_BITS:
         return None
     if exponent[2] == 0:
-        lo, hi, _ = base if exponent[0] % 2 else _absolute(base)
-        return integers(lo ** exponent[0], hi ** exponent[0])
+        lo, hi, step = base if exponent[0] % 2 else _absolute(base)
+        return integers(lo ** exponent[0], hi ** exponent[0], step)
     return integers(base[0] ** exponent[0], base[1] ** exponent[1]) if base[0] > 0 else None
 
 

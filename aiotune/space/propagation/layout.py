@@ -19,7 +19,7 @@ class Layout:
 
     def __init__(self, name: str, knob: Knob) -> None:
         self.knob = knob
-        self._inner = inner = knob.inner if isinstance(knob, Conditional) else knob
+        self.inner = inner = knob.inner if isinstance(knob, Conditional) else knob
         self.rules: list[Term] = []
         self._ranks: dict[int, int] = {}
         if isinstance(inner, Split) and inner.parts <= _MAX_PARTS_APART:
@@ -60,12 +60,12 @@ class Layout:
         return {cell.key: code for cell, code in zip(self.cells, codes, strict=True)}
 
     def _part_codes(self, position: int) -> list[int]:
-        value = self._inner.value(position)
+        value = self.inner.value(position)
         if self.parts[0].decode is None:
             return value if self.value.op == "list" else [value]
         positions = [position]
-        if isinstance(self._inner, Permutation):
-            positions = [self._inner.items.position(item) or 0 for item in value]
+        if isinstance(self.inner, Permutation):
+            positions = [self.inner.items.position(item) or 0 for item in value]
         return [self._ranks.get(one, one) for one in positions]
 
     def _whole(self, name: str, knob: Knob) -> Cell:

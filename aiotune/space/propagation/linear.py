@@ -54,6 +54,8 @@ class LinearSystem:
             excess = self._difference(term)
             if term.op == "Eq":
                 (self._zero if wanted else self._not_zero).append(excess)
+                if wanted and _is_positive_multiple(*term.args):
+                    self._not_negative.append(_plus({}, self._difference(term.args[0]), -1))
             else:
                 gap = int((term.op == "Lt") == wanted)
                 self._not_negative.append(_plus({0: -gap}, excess, 1 if wanted else -1))
@@ -146,6 +148,12 @@ def _plus(form: Form, other: Form, times: int) -> Form:
 
 def _is_integer(term: Term) -> bool:
     return term.span is not None and term.span[2] != REAL
+
+
+def _is_positive_multiple(left: Term, right: Term) -> bool:
+    """Whether `left == right` reads `n % divisor == 0`, so that the divisor is at most `n`."""
+    positive = all(_is_integer(arg) and arg.span and arg.span[0] > 0 for arg in left.args)
+    return left.op == "Mod" and right.span == FALSE and positive
 
 
 def _factors(term: Term) -> list[Term]:

@@ -4,7 +4,17 @@ import functools
 
 from aiotune.space.propagation.domain import Domains
 from aiotune.space.propagation.forward import FORWARD
-from aiotune.space.propagation.span import EITHER, FALSE, REAL, TRUE, Span, hull, span_of, truth
+from aiotune.space.propagation.span import (
+    EITHER,
+    FALSE,
+    REAL,
+    TRUE,
+    Span,
+    hull,
+    integers,
+    span_of,
+    truth,
+)
 from aiotune.space.propagation.term import BOOLEAN, Term
 
 
@@ -24,6 +34,11 @@ def measure(term: Term, domains: Domains) -> Span | None:
                 span = (cell.decode(span[0]), cell.decode(span[1]), REAL) if cell.ordered else None
         term.span = span
         return span
+    if op == "place":
+        code, *items = term.args
+        places = [at for at, item in enumerate(items) if code.payload in domains[item.payload.key]]
+        term.span = integers(places[0], places[-1]) if places else FALSE
+        return term.span
     spans = [] if op == "call" else [measure(arg, domains) for arg in term.args]
     if op in FORWARD:
         try:

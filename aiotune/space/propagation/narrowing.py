@@ -6,7 +6,7 @@ from typing import Any
 
 from aiotune.space.propagation.backward import BACKWARD
 from aiotune.space.propagation.domain import Domain, Domains
-from aiotune.space.propagation.exclusion import keep_apart
+from aiotune.space.propagation.exclusion import keep_apart, place
 from aiotune.space.propagation.span import (
     EITHER,
     FALSE,
@@ -44,10 +44,7 @@ class Narrowing:
             self._require_any(term.args, wanted)
         elif term.op == "distinct" and wanted:
             keys = [arg.payload.key for arg in term.args]
-            for key, domain in zip(
-                keys, keep_apart([self._domain(key) for key in keys]), strict=True
-            ):
-                self._set(key, domain)
+            self._set_all(keys, keep_apart([*map(self._domain, keys)]))
         elif (
             term.op in COMPARISONS and (left := term.args[0].span) and (right := term.args[1].span)
         ):
@@ -117,6 +114,9 @@ class Narrowing:
                     self._confine(taken, target)
         elif term.op in BACKWARD:
             self._confine_operands(term, target)
+        elif term.op == "place":
+            keys = [item.payload.key for item in term.args[1:]]
+            self._set_all(keys, place(term.args[0].payload, target, [*map(self._domain, keys)]))
         elif term.op == "clear_lowest_bit" and target == FALSE:
             key = term.args[0].payload.key
             self._set(key, self._domain(key).with_one_bit_at_most())
@@ -185,6 +185,10 @@ class Narrowing:
 
     def _domain(self, key: str) -> Domain:
         return self.changes.get(key) or self._domains[key]
+
+    def _set_all(self, keys: Sequence[str], domains: Sequence[Domain]) -> None:
+        for key, domain in zip(keys, domains, strict=True):
+            self._set(key, domain)
 
     def _set(self, key: str, domain: Domain) -> None:
         if domain is not self._domain(key):

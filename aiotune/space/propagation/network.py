@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from aiotune.space.constraint import Constraint
 from aiotune.space.knobs import Knob
+from aiotune.space.propagation.cases import splits
 from aiotune.space.propagation.domain import Domains
 from aiotune.space.propagation.exclusion import merge_inequalities
 from aiotune.space.propagation.layout import Layout
@@ -20,6 +21,7 @@ QUICK, THOROUGH = 64, 2048
 
 _REVISIONS_PER_RULE = 12
 _ROOT_PASSES = 4
+_CASE_WORK = 10_000
 
 
 class Translation:
@@ -84,6 +86,21 @@ class Network:
             self._refute(domains)
         except Conflict:
             return False
+        limit = self.work + _CASE_WORK
+        for cases in splits(domains, self._rules):
+            if self.work > limit:
+                break
+            if not any(self.work > limit or self._survives(domains, *case) for case in cases):
+                return False
+        return True
+
+    def _survives(self, domains: Domains, narrower: Domains, assumed: list[Term]) -> bool:
+        domains = domains | narrower
+        try:
+            self._settle(domains, [*assumed, *self._rules], QUICK)
+            self._refute(domains, assumed)
+        except Conflict:
+            return False
         return True
 
     def _settle(self, domains: Domains, rules: Iterable[Term], sift_limit: int) -> bool:
@@ -110,10 +127,11 @@ class Network:
                         queue.append(reader)
         return not queue
 
-    def _refute(self, domains: Domains) -> None:
-        for rule in self._rules:
+    def _refute(self, domains: Domains, assumed: Sequence[Term] = ()) -> None:
+        rules = [*self._rules, *assumed]
+        for rule in rules:
             measure(rule, domains)
-        system = LinearSystem(self._rules)
+        system = LinearSystem(rules)
         try:
             system.refute()
         finally:

@@ -9,7 +9,10 @@ import itertools
 from collections.abc import Sequence
 
 from aiotune.space.propagation.logic import NO, all_of, any_of, negation
+from aiotune.space.propagation.span import magnitude
 from aiotune.space.propagation.term import COMPARISONS, Term, constant
+
+_EXACT_IN_A_FLOAT = 2**50
 
 
 def apply(op: str, *args: Term) -> Term:
@@ -66,11 +69,30 @@ def _comparison(op: str, args: Sequence[Term]) -> Term | None:
             [count, Term(op="len", args=[Term(op="set", args=[listed])])],
         ) if listed.op == "list" and count == constant(len(listed.args)):
             return all_different(listed.args)
+        case "Eq", [left, right] if quotient := _rounded_from(left, right) or _rounded_from(
+            right, left
+        ):
+            return Term(op, [Term("Mod", quotient.args), constant(0)])
         case "BitAnd" | "BitOr", [left, right] if left.is_boolean and right.is_boolean:
             return all_of(args) if op == "BitAnd" else any_of(args)
     if op in COMPARISONS:
         return Term(op, [_whole(side) for side in args])
     return None
+
+
+def _rounded_from(quotient: Term, rounded: Term) -> Term | None:
+    """`quotient`, if the two are as `n / tile` and `n // tile`, of integers that fit a float."""
+    if quotient.op != "Div" or not all(map(_is_small_integer, quotient.args)):
+        return None
+    if rounded.op in ("ceil", "floor", "int", "round") and rounded.args == (quotient,):
+        return quotient
+    return quotient if rounded.op == "FloorDiv" and rounded.args == quotient.args else None
+
+
+def _is_small_integer(term: Term) -> bool:
+    if term.is_integer_cell:
+        return bool(magnitude(term.payload.domain.span) < _EXACT_IN_A_FLOAT)
+    return type(term.payload) is int and abs(term.payload) < _EXACT_IN_A_FLOAT
 
 
 def _whole(term: Term) -> Term:

@@ -16,6 +16,10 @@ _DIVE_WORK = 4000
 _DIVE_WORK_PER_NODE = 40
 _STIR_WORK = 1500
 _MOVES_PER_CELL = 3
+_MANY_CELLS = 20
+_CHAIN_SHARE = 0.5
+_CHAIN_WORK = 5000
+_BURN_IN_WORK = 60_000
 _POPULATION = 128
 _FRESH_SHARE = 0.05
 _BRIEF_MOVES = 4
@@ -31,6 +35,7 @@ class Sampler:
         self._rng = Random()
         self._dives = dives(network, self._rng)
         self._population: list[Found] = []
+        self._chain: Found | None = None
         self._seen: set[tuple[int, ...]] = set()
 
     def attempts(self, rng: Random) -> Iterator[Positions | None]:
@@ -42,10 +47,18 @@ class Sampler:
         if crowded and (offspring := self._offspring(_BRIEF_MOVES)):
             yield offspring
             return
+        # Many cells need more moves than one draw can afford, so half the draws go on with one chain.
+        if self._chain and len(self._open) > _MANY_CELLS and self._rng.random() < _CHAIN_SHARE:
+            self._chain = self._stirred(self._chain, moves, _CHAIN_WORK)
+            if tuple(self._chain[1].values()) not in self._seen:
+                yield self._adopt(self._chain)
+                return
         allowance = _DIVE_WORK + _DIVE_WORK_PER_NODE * network.size
         limit = network.work + allowance
         for found in self._dives:
             if found:
+                if self._chain is None:
+                    self._chain = self._stirred(found, moves, _BURN_IN_WORK)
                 yield self._adopt(self._stirred(found, moves))
                 return
             if self._population and network.work > limit:
@@ -70,8 +83,8 @@ class Sampler:
             self._population[self._rng.randrange(_POPULATION)] = found
         return dict(found[1])
 
-    def _stirred(self, found: Found, moves: int) -> Found:
-        limit = self._network.work + _STIR_WORK
+    def _stirred(self, found: Found, moves: int, work: int = _STIR_WORK) -> Found:
+        limit = self._network.work + work
         for _ in range(moves if self._open else 0):
             found = self._moved(found[0]) or found
             if self._network.work > limit:

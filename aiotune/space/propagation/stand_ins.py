@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from aiotune.space.propagation.symbol import Path, Symbol, term_of
+from aiotune.space.propagation.symbol_lists import sort
 
 _SYMBOLIC: dict[str, Callable[..., Any]] = {
     "int": int,
@@ -29,7 +30,7 @@ def with_stand_ins(
         return function
     stand_ins = {name: _symbolic(name, real) for name, real in _SYMBOLIC.items()}
     by_identity: dict[int, Any] = {id(_SYMBOLIC[name]): one for name, one in stand_ins.items()}
-    by_identity[id(len)] = length
+    by_identity |= {id(len): length, id(sorted): sort}
     in_math = {name: one for name, one in stand_ins.items() if hasattr(math, name)}
     by_identity[id(math)] = types.SimpleNamespace(**vars(math) | in_math)
     names = _names(function.__code__)

@@ -1,4 +1,4 @@
-"""A stand-in for a number, which records what a function does with it."""
+"""A stand-in for a number or a permutation's string, which records what a function does with it."""
 
 import numbers
 from collections.abc import Callable
@@ -24,7 +24,8 @@ class Path(Protocol):
 
 def _binary(op: str, *, reflected: bool = False) -> Callable[["Symbol", Any], Any]:
     def method(self: "Symbol", other: Any) -> Any:
-        if (operand := term_of(other)) is None:
+        is_label = type(other) is str and self.term.op == "cell" and not self.term.payload.ordered
+        if (operand := constant(other) if is_label else term_of(other)) is None:
             is_plain = other is None or type(other) in (str, list, tuple)
             return NotImplemented if is_plain else self.path.give_up()
         left, right = (operand, self.term) if reflected else (self.term, operand)
@@ -93,6 +94,9 @@ class Symbol:
         if digits is None:
             return self.path.build("round", self.term)
         return round(self.path.concrete(self.term), digits)
+
+    def is_integer(self) -> Any:
+        return self == self.path.build("floor", self.term)
 
     def __bool__(self) -> bool:
         return self.path.decide(self.term)

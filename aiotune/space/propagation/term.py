@@ -22,6 +22,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = OPERATIONS | {
     "clear_lowest_bit": lambda value: value & (value - 1),
     "list": lambda *items: list(items),
     "slice": slice,
+    "sorted": lambda *items: sorted(items),
+    "place": lambda item, *items: items.index(item),
     "item": operator.getitem,
     "distinct": lambda *items: len(set(items)) == len(items),
 }

@@ -11,15 +11,18 @@ from random import Random
 from typing import Any, NoReturn
 
 from aiotune.space.constraint import Call, Constraint
+from aiotune.space.knobs import Permutation
 from aiotune.space.propagation.layout import Layout, code_of
 from aiotune.space.propagation.logic import NO, all_of, branch
 from aiotune.space.propagation.rewriting import apply
 from aiotune.space.propagation.stand_ins import can_tell_symbols, only_counts_sets, with_stand_ins
 from aiotune.space.propagation.symbol import Symbol, term_of
+from aiotune.space.propagation.symbol_lists import Order
 from aiotune.space.propagation.term import Term, TooLarge, constant
 
 _STEPS = 16_000
-_STEPS_PER_RUN = 10
+_STEPS_PER_VALUE = 4
+_STEPS_PER_RUN = 20
 _MAX_DECISIONS = 500
 _MAX_ENUMERATED = 32
 _MAX_PARTIAL_SIZE = 400
@@ -99,6 +102,10 @@ class _Tracer:
         layout = self._layouts[name]
         if name not in self._constraint.guards and not self.decide(layout.active):
             return None
+        if isinstance(layout.inner, Permutation):
+            if all(isinstance(item, str) for item in layout.inner.items):
+                return Order(Symbol(item, self) for item in layout.value.args)
+            return Order(map(self._item, layout.value.args))
         if layout.value.op == "list":
             return [self._item(item) for item in layout.value.args]
         return self._item(layout.value)
@@ -144,6 +151,7 @@ class _Tracer:
         codes = {}
         for key, cell in term.cells.items():
             *others, codes[key] = cell.domain.codes
+            self._steps -= _STEPS_PER_VALUE
             for code in others:
                 if self.decide(self.build("Eq", code_of(cell), constant(code)).term):
                     codes[key] = code
