@@ -51,6 +51,7 @@ def test_any_text_is_parsed_or_refused_clearly(text):
         ("tile == (2, 4, 8)", True),
         ("order in {'ijk', 'ikj'}", True),
         ("2 ** 3 << 1", 16),
+        ("len({tile[0], 2, 4}) + len(set(tile + tile))", 5),
         ("  len(tile) == 3 and\n order != 'kij'  # why not", True),
     ],
 )

@@ -94,3 +94,12 @@ def test_repair_switches_dependent_knobs_on_and_off():
     assert off == {"algo": 0, "tile": 0, "unroll": 0}
     on = group.repair({"algo": 0, "tile": 0, "unroll": 2}, "unroll", Random(0))
     assert on == {"algo": 1, "tile": 2, "unroll": 2}
+
+
+def test_every_branch_is_drawn_among_many_conditional_knobs():
+    knobs = {f"k{n}": when(f"mode == {n % 3}", range(9)) for n in range(12)}
+    space, rng = at.Space({"mode": [0, 1, 2], **knobs}, "k0 < k3"), Random(0)
+    (group,) = groups(space.knobs, space.constraints)
+    points = [group.draw(rng, 5) for _ in range(300)]
+    assert all({key: space.knobs[key][point[key]] for key in point} in space for point in points)
+    assert min(Counter(point["mode"] for point in points).values()) > 70

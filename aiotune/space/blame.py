@@ -11,6 +11,10 @@ Probe = Callable[[Sequence[Constraint], float], bool | None]
 _SECONDS = 0.5
 _SECONDS_PER_PROBE = 0.12
 _MOST_NAMED = 12
+_ADVICE = (
+    "If there is one, narrow the knobs, write the constraint as an expression, or use split() or "
+    "divisors(), whose values are valid by construction."
+)
 
 
 def proven_empty(constraints: Sequence[Constraint], probe: Probe) -> str:
@@ -23,21 +27,15 @@ def seemingly_empty(constraints: Sequence[Constraint], probe: Probe, seconds: fl
     suspects = _without_bystanders(constraints, probe, lambda verdict: not verdict)
     return (
         f"The space looks unsatisfiable: a search of {seconds:.2g} s found no config that "
-        f"satisfies {_labels(suspects)}. {ADVICE}"
+        f"satisfies {_labels(suspects)}. {_ADVICE}"
     )
 
 
 def no_more_found(constraints: Sequence[Constraint], seconds: float) -> str:
     return (
         f"The space looks exhausted: a search of {seconds:.2g} s found no new config that "
-        f"satisfies {_labels(constraints)}. {ADVICE}"
+        f"satisfies {_labels(constraints)}. {_ADVICE}"
     )
-
-
-ADVICE = (
-    "If there is one, narrow the knobs, write the constraint as an expression, or use split() or "
-    "divisors(), whose values are valid by construction."
-)
 
 
 def _without_bystanders(

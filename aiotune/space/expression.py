@@ -5,118 +5,22 @@ an expression from a stranger's file can neither reach the interpreter nor run f
 """
 
 import ast
-import math
 import operator
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from aiotune.errors import InputError, did_you_mean
+from aiotune.space.operations import FUNCTIONS, OPERATORS
 
 MAX_LENGTH = 10_000
 MAX_DEPTH = 100
-MAX_BITS = 4096
 
 Evaluator = Callable[[Mapping[str, Any]], Any]
 
 
 class _Refused(Exception):
     pass
-
-
-def _within(bits: int) -> None:
-    if bits > MAX_BITS:
-        raise ValueError(f"the result would have more than {MAX_BITS} bits")
-
-
-def _multiply(left: Any, right: Any) -> Any:
-    if isinstance(left, int) and isinstance(right, int):
-        _within(left.bit_length() + right.bit_length())
-    elif isinstance(left, str | list) or isinstance(right, str | list):
-        raise TypeError("only numbers can be multiplied")
-    return left * right
-
-
-def _power(base: Any, exponent: Any) -> Any:
-    if isinstance(base, int) and isinstance(exponent, int):
-        _within((abs(base).bit_length() - 1) * exponent if base else 0)
-    return base**exponent
-
-
-def _shift(value: int, by: int) -> int:
-    _within(int.bit_length(value) + by)
-    return value << by
-
-
-def _modulo(left: Any, right: Any) -> Any:
-    if isinstance(left, str):
-        raise TypeError("strings cannot be formatted")
-    return left % right
-
-
-def _product(values: Any) -> Any:
-    product = 1
-    for value in values:
-        product = _multiply(product, value)
-    return product
-
-
-def _distinct(values: Any) -> list[Any]:
-    """A list stands for a set, as values may be lists, which cannot be hashed."""
-    values = list(values)
-    return [value for at, value in enumerate(values) if values.index(value) == at]
-
-
-_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: _multiply,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: _modulo,
-    ast.Pow: _power,
-    ast.LShift: _shift,
-    ast.RShift: operator.rshift,
-    ast.BitAnd: operator.and_,
-    ast.BitOr: operator.or_,
-    ast.BitXor: operator.xor,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-    ast.Invert: operator.invert,
-    ast.Not: operator.not_,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Is: operator.is_,
-    ast.IsNot: operator.is_not,
-    ast.In: lambda item, items: item in items,
-    ast.NotIn: lambda item, items: item not in items,
-}
-
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "abs": abs,
-    "all": all,
-    "any": any,
-    "ceil": math.ceil,
-    "float": float,
-    "floor": math.floor,
-    "gcd": math.gcd,
-    "int": int,
-    "len": len,
-    "log2": math.log2,
-    "max": max,
-    "min": min,
-    "prod": _product,
-    "round": lambda value: round(value),
-    "set": _distinct,
-    "sqrt": math.sqrt,
-    "sum": sum,
-}
-
-OPERATIONS = _FUNCTIONS | {sign.__name__: function for sign, function in _OPERATORS.items()}
 
 
 class Expression:
@@ -174,16 +78,16 @@ class Expression:
                 return operator.itemgetter(name)
             case ast.Set(elts=items):
                 listed = inner(ast.List(items))
-                return lambda config: _distinct(listed(config))
+                return lambda config: FUNCTIONS["set"](listed(config))
             case ast.List(elts=items) | ast.Tuple(elts=items):
                 # Both are lists, as the values of knobs are, so that `tile == (4, 8)` can be true.
                 parts = [inner(item) for item in items]
                 return lambda config: [part(config) for part in parts]
             case ast.UnaryOp():
-                unary, operand = _OPERATORS[type(node.op)], inner(node.operand)
+                unary, operand = OPERATORS[type(node.op)], inner(node.operand)
                 return lambda config: unary(operand(config))
-            case ast.BinOp() if type(node.op) in _OPERATORS:
-                return _binary(_OPERATORS[type(node.op)], inner(node.left), inner(node.right))
+            case ast.BinOp() if type(node.op) in OPERATORS:
+                return _binary(OPERATORS[type(node.op)], inner(node.left), inner(node.right))
             case ast.Subscript():
                 return _binary(operator.getitem, inner(node.value), inner(node.slice))
             case ast.Slice():
@@ -193,18 +97,18 @@ class Expression:
             case ast.BoolOp():
                 return _boolean(isinstance(node.op, ast.Or), [inner(part) for part in node.values])
             case ast.Compare():
-                tests = [_OPERATORS[type(sign)] for sign in node.ops]
+                tests = [OPERATORS[type(sign)] for sign in node.ops]
                 return _chain(tests, [inner(side) for side in (node.left, *node.comparators)])
             case ast.IfExp():
                 test, yes, no = inner(node.test), inner(node.body), inner(node.orelse)
                 return lambda config: yes(config) if test(config) else no(config)
             case ast.Call(func=ast.Name(id=name), keywords=[]):
-                if name not in _FUNCTIONS:
+                if name not in FUNCTIONS:
                     raise _Refused(
-                        f"there is no function {name!r}.{did_you_mean(name, _FUNCTIONS)} "
-                        f"The functions are {', '.join(_FUNCTIONS)}."
+                        f"there is no function {name!r}.{did_you_mean(name, FUNCTIONS)} "
+                        f"The functions are {', '.join(FUNCTIONS)}."
                     )
-                function, arguments = _FUNCTIONS[name], [inner(item) for item in node.args]
+                function, arguments = FUNCTIONS[name], [inner(item) for item in node.args]
                 return lambda config: function(*[argument(config) for argument in arguments])
         raise _Refused(f"`{ast.unparse(node)}` is not allowed. For this, give a function instead.")
 

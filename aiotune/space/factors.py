@@ -21,6 +21,8 @@ def prime_powers(n: int) -> dict[int, int] | None:
         n = waiting.pop()
         if n < _PRIMALITY_LIMIT and _is_prime(n):
             powers[n] += 1
+        elif (root := math.isqrt(n)) ** 2 == n:
+            waiting += [root, root]
         elif factor := _some_factor(n):
             waiting += [factor, n // factor]
         else:

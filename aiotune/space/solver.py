@@ -16,15 +16,15 @@ from typing import TYPE_CHECKING
 
 from aiotune.errors import InputError
 from aiotune.space import blame
+from aiotune.space.branches import BranchGuesser
 from aiotune.space.constraint import Constraint
 from aiotune.space.knobs import Knob
+from aiotune.space.levels import Positions as Positions
 from aiotune.space.levels import descend, guess, order
 from aiotune.space.repair import Mender
 
 if TYPE_CHECKING:
     from aiotune.space.propagation.propagator import Propagator
-
-Positions = dict[str, int]
 
 _FIRST_GUESSES = 2000
 _GUESSES_PER_POINT = 500
@@ -32,7 +32,6 @@ _MAX_SAVED_GUESSES = 10_000
 _DEAD_ENDS_PER_POINT = 50
 _LARGEST_KEPT = 4096
 _EXHAUSTIBLE = 2_000_000
-_CONVINCING_WORK = 40_000
 
 
 class TooSparse(InputError):
@@ -71,7 +70,7 @@ class Group:
         return found
 
     def seek(self, rng: Random, patience: float) -> Positions | None:
-        """As `draw`, but None if time runs out. Another call goes on from there."""
+        """As `draw`, but None if time runs out."""
         if self._kept:
             return dict(rng.choice(self._kept))
         deadline = time.monotonic() + patience
@@ -83,8 +82,11 @@ class Group:
             self._guesses -= 1
             if self._guesses % 16 == 0 and time.monotonic() > deadline:
                 return None
-        points = []
         small = self._size <= _LARGEST_KEPT
+        if not small and (found := self._branches.guess(rng)) is not None:
+            self._has_points = True
+            return found
+        points = []
         for found in descend(self._levels) if small else self._propagator.attempts(rng):
             if found is not None:
                 points.append(found)
@@ -107,12 +109,16 @@ class Group:
         """Whether much search has found nothing, and more could not try every point either."""
         if self._has_points or self._guesses > 0 or self._size <= _EXHAUSTIBLE:
             return False
-        return self._propagator.work >= _CONVINCING_WORK
+        return self._propagator.has_searched_hard
 
     def too_sparse(self, seconds: float) -> TooSparse:
         if self._has_points:
             return TooSparse(blame.no_more_found(self._constraints, seconds))
         return TooSparse(blame.seemingly_empty(self._constraints, self._probe, seconds))
+
+    @functools.cached_property
+    def _branches(self) -> BranchGuesser:
+        return BranchGuesser(self._knobs, self._constraints)
 
     @functools.cached_property
     def _mender(self) -> Mender:

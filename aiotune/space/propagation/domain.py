@@ -44,7 +44,9 @@ class Domain:
         return bisect.bisect_left(self.codes, code)
 
     def __contains__(self, code: int) -> bool:
-        at = self.rank(code)
+        if isinstance(self.codes, range):
+            return code in self.codes
+        at = bisect.bisect_left(self.codes, code)
         return at < self.count and self.codes[at] == code
 
     def within(self, target: Span) -> "Domain":

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from aiotune.space.expression import MAX_BITS
+from aiotune.space.operations import MAX_BITS
 from aiotune.space.propagation.span import (
     EITHER,
     FALSE,

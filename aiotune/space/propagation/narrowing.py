@@ -145,6 +145,7 @@ class Narrowing:
         if term.span == FALSE or n % common_factor(term.span):
             raise Conflict
         if term.span[2] and term.is_integer_cell:
+            self.work += n.bit_length()
             self._set(term.payload.key, self._domain(term.payload.key).dividing(n))
         elif term.span[2] and term.op == "Mult":
             for own, other in (term.args, term.args[::-1]):

@@ -8,21 +8,27 @@ from random import Random
 from aiotune.errors import InputError
 from aiotune.space.constraint import Constraint
 from aiotune.space.knobs import Knob
+from aiotune.space.levels import Positions
 from aiotune.space.propagation import search
 from aiotune.space.propagation.network import Network, Translation
 from aiotune.space.propagation.sampler import Sampler
-from aiotune.space.propagation.search import Positions
+
+_HARD_WORK = 40_000
+_HARD_DIVES = 10
 
 
 class Propagator:
     def __init__(self, knobs: Mapping[str, Knob], constraints: Sequence[Constraint]) -> None:
         self._translation = Translation(knobs)
         self._network = Network(knobs, constraints, self._translation)
+        self._setup_work = self._network.work
         self._sampler = Sampler(self._network)
 
     @property
-    def work(self) -> int:
-        return self._network.work
+    def has_searched_hard(self) -> bool:
+        """Whether the effort so far would pay for many dives, even in a large network."""
+        one_dive = len(self._network.readers) * self._network.size
+        return self._network.work - self._setup_work >= _HARD_WORK + _HARD_DIVES * one_dive
 
     def attempts(self, rng: Random) -> Iterator[Positions | None]:
         return self._sampler.attempts(rng)

@@ -8,9 +8,10 @@ import math
 from collections.abc import Iterator
 from random import Random
 
+from aiotune.space.levels import Positions
 from aiotune.space.propagation.domain import Domain, Domains
 from aiotune.space.propagation.network import Network
-from aiotune.space.propagation.search import Found, Positions, dives
+from aiotune.space.propagation.search import Found, dives
 
 _DIVE_WORK = 4000
 _DIVE_WORK_PER_NODE = 40
@@ -47,7 +48,7 @@ class Sampler:
         if crowded and (offspring := self._offspring(_BRIEF_MOVES)):
             yield offspring
             return
-        # Many cells need more moves than one draw can afford, so half the draws go on with one chain.
+        # Many cells need more moves than one draw can afford, so half the draws extend one chain.
         if self._chain and len(self._open) > _MANY_CELLS and self._rng.random() < _CHAIN_SHARE:
             self._chain = self._stirred(self._chain, moves, _CHAIN_WORK)
             if tuple(self._chain[1].values()) not in self._seen:

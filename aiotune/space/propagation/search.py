@@ -4,10 +4,10 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from random import Random
 
+from aiotune.space.levels import Positions
 from aiotune.space.propagation.domain import Domain, Domains
 from aiotune.space.propagation.network import QUICK, THOROUGH, Network
 
-Positions = dict[str, int]
 Found = tuple[Domains, Positions]
 Chooser = Callable[[Domains, list[str]], tuple[str, int]]
 """Given the open cells, gives the one to branch on and the rank of the code to try first."""

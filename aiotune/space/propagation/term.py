@@ -5,7 +5,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from aiotune.space.expression import OPERATIONS, Evaluator
+from aiotune.space.expression import Evaluator
+from aiotune.space.operations import OPERATIONS
 from aiotune.space.propagation.domain import Cell
 from aiotune.space.propagation.span import Span, span_of
 
