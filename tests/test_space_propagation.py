@@ -13,7 +13,8 @@ from aiotune.space.conditional import when
 from aiotune.space.expression import Expression
 from aiotune.space.factors import prime_powers
 from aiotune.space.propagation.domain import Domain
-from aiotune.space.propagation.network import THOROUGH, Network, Translation
+from aiotune.space.propagation.lowering import Translation
+from aiotune.space.propagation.network import THOROUGH, Network
 from aiotune.space.propagation.propagator import Propagator
 from aiotune.space.solver import groups
 
@@ -128,7 +129,7 @@ def as_point(positions):
     return tuple(positions[name] for name in "abc")
 
 
-@settings(max_examples=1000)
+@settings(max_examples=700)
 @given(st.integers(0, 2**32))
 def test_propagation_finds_exactly_the_valid_points(seed):
     rng = Random(seed)

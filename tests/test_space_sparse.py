@@ -30,7 +30,14 @@ def fits(a, b, c, d, e, mode):
     return a * b * c == 7200 and d % a == 0 and e % b == 0
 
 
+def many_branches(x, y, z, **flags):
+    if any(flag and x <= at for at, flag in enumerate(flags.values())):
+        return False
+    return x * y * z == 720720
+
+
 SPARSE = {
+    "flags": (alike("xyz", BILLION) | alike("abcdefghijkl", [False, True]), many_branches),
     "product": (alike("abcd", range(1, 6000)), "a * b * c * d == 4096"),
     "numpy": (alike("abcde", THOUSAND), lambda **c: np.prod([*c.values()]) == 720720),
     "divisors": (alike("ntv", range(2, 10**9)), "n % t == 0 and t % v == 0 and v < t < n"),

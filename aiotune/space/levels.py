@@ -35,11 +35,11 @@ def guess(levels: Sequence[Level], rng: Random) -> Positions | None:
     return positions
 
 
-def descend(levels: Sequence[Level]) -> Iterator[Positions | None]:
-    """Valid points in order, and None at each dead end, so that callers can bound the work."""
+def descend(levels: Sequence[Level], rng: Random | None = None) -> Iterator[Positions | None]:
+    """Valid points, in order or at random, and None at each dead end, to bound the work by."""
     positions: Positions = {}
     values: dict[str, Any] = {}
-    stack = [iter(range(levels[0].knob.size))]
+    stack = [_choices(levels[0].knob.size, rng)]
     while stack:
         position = next(stack[-1], None)
         if position is None:
@@ -52,7 +52,7 @@ def descend(levels: Sequence[Level]) -> Iterator[Positions | None]:
         elif len(stack) == len(levels):
             yield dict(positions)
         else:
-            stack.append(iter(range(levels[len(stack)].knob.size)))
+            stack.append(_choices(levels[len(stack)].knob.size, rng))
 
 
 def order(knobs: Mapping[str, Knob], constraints: Sequence[Constraint]) -> list[Level]:
@@ -69,3 +69,13 @@ def order(knobs: Mapping[str, Knob], constraints: Sequence[Constraint]) -> list[
         last.due.append(constraint)
     free = [Level(name, knob, []) for name, knob in knobs.items() if name not in levels]
     return [*free, *levels.values()]
+
+
+def _choices(size: int, rng: Random | None) -> Iterator[int]:
+    """Each position once. A stride coprime to the size shuffles them without a list."""
+    if rng is None:
+        return iter(range(size))
+    start, stride = rng.randrange(size), rng.randrange(size)
+    while math.gcd(stride, size) != 1:
+        stride += 1
+    return ((start + step * stride) % size for step in range(size))

@@ -21,6 +21,10 @@ class Layout:
         self.knob = knob
         self.inner = inner = knob.inner if isinstance(knob, Conditional) else knob
         self.rules: list[Term] = []
+        self.types: set[type] = {int}
+        """Of the cells' values."""
+        self.width = 0
+        """The length of the values, if the knob lists nothing but equally long lists of numbers."""
         self._ranks: dict[int, int] = {}
         if isinstance(inner, Split) and inner.parts <= _MAX_PARTS_APART:
             domain = Domain(divisors(inner.n))
@@ -73,13 +77,20 @@ class Layout:
         if isinstance(knob, Stepped):
             return Cell(key, Domain(knob.values if knob.values.step > 0 else knob.values[::-1]))
         values: list[Any] = list(knob) if isinstance(knob, Listed) else [None]
-        if all(type(value) is int for value in values):
+        self.types, self.width = set(map(type, values)), _width(values)
+        if self.types == {int}:
             return Cell(key, Domain(sorted(values)))
-        if not all(isinstance(value, int | float) for value in values):
+        if not self.types <= {bool, int, float}:
             return Cell(key, Domain(range(knob.size)), knob.value, ordered=False)
         rising = sorted(range(knob.size), key=values.__getitem__)
         self._ranks = {position: rank for rank, position in enumerate(rising)}
         return Cell(key, Domain(range(knob.size)), sorted(values).__getitem__)
+
+
+def _width(values: list[Any]) -> int:
+    if all(type(value) is list and len(value) == len(values[0]) for value in values):
+        return len(values[0]) * all(type(item) in (int, float) for row in values for item in row)
+    return 0
 
 
 def code_of(cell: Cell) -> Term:

@@ -1,41 +1,82 @@
 """Turns constraints into terms."""
 
 import ast
+import contextlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from random import Random
 from typing import Any
 
 from aiotune.space.activation import Activation
 from aiotune.space.constraint import Call, Constraint
 from aiotune.space.expression import Expression
+from aiotune.space.knobs import Knob
 from aiotune.space.propagation.layout import Layout
 from aiotune.space.propagation.logic import all_of, any_of, branch, conjuncts, negation
 from aiotune.space.propagation.rewriting import apply
 from aiotune.space.propagation.term import Term, TooLarge, constant
-from aiotune.space.propagation.tracing import trace
+from aiotune.space.propagation.tracing import Trace
 
 
-def rules_of(constraint: Constraint, layouts: Mapping[str, Layout]) -> list[Term]:
-    """Terms that are all true wherever the constraint holds."""
-    try:
-        if isinstance(constraint, Activation):
-            return _activation_rules(constraint, layouts)
-        exempt = [negation(layouts[name].active) for name in constraint.guards]
-        return [any_of([*exempt, part]) for part in conjuncts(_test(constraint, layouts))]
-    except TooLarge:
-        return []
+class Translation:
+    """Remembers layouts and rules, so that networks of the same constraints trace them once."""
 
+    def __init__(self, knobs: Mapping[str, Knob]) -> None:
+        self.layouts = {name: Layout(name, knob) for name, knob in knobs.items()}
+        self._rules: dict[Constraint, list[Term]] = {}
+        self.partial: dict[Constraint, Trace] = {}
+        """The functions that have too many ways through them to be told by rules."""
 
-def _activation_rules(activation: Activation, layouts: Mapping[str, Layout]) -> list[Term]:
-    active, conditions = layouts[activation.knob].active, activation.conditions
-    parents = [layouts[name].active for one in conditions for name in one.guards]
-    # A division by zero makes a condition false, where in a term it rules the point out.
-    tests = [(_opaque if _may_divide_by_zero(one) else _test)(one, layouts) for one in conditions]
-    met = all_of([*parents, *tests])
-    return [
-        *(any_of([negation(active), part]) for part in conjuncts(met)),
-        any_of([active, negation(met)]),
-    ]
+    def rules(self, constraint: Constraint) -> list[Term]:
+        """Terms that are all true wherever the constraint holds."""
+        if constraint not in self._rules:
+            self._rules[constraint] = []
+            with contextlib.suppress(TooLarge):
+                if isinstance(constraint, Activation):
+                    self._rules[constraint] = self._activation_rules(constraint)
+                else:
+                    parts = conjuncts(self._test(constraint))
+                    self._rules[constraint] = self._where_it_applies(constraint, parts)
+        return self._rules[constraint]
+
+    def random_ways(self, constraints: Iterable[Constraint], rng: Random) -> list[Term]:
+        """Rules that hold along one way through each of the partly traced functions."""
+        return [
+            rule
+            for one in constraints
+            if one in self.partial
+            for rule in self._where_it_applies(one, self.partial[one].random_way(rng))
+        ]
+
+    def _where_it_applies(self, constraint: Constraint, parts: Iterable[Term]) -> list[Term]:
+        exempt = [negation(self.layouts[name].active) for name in constraint.guards]
+        return [any_of([*exempt, part]) for part in parts]
+
+    def _activation_rules(self, activation: Activation) -> list[Term]:
+        active, conditions = self.layouts[activation.knob].active, activation.conditions
+        parents = [self.layouts[name].active for one in conditions for name in one.guards]
+        # A division by zero makes a condition false, where in a term it rules the point out.
+        tests = [
+            _opaque(one, self.layouts) if _may_divide_by_zero(one) else self._test(one)
+            for one in conditions
+        ]
+        met = all_of([*parents, *tests])
+        only_if = [any_of([negation(active), part]) for part in conjuncts(met)]
+        return [*only_if, any_of([active, negation(met)])]
+
+    def _test(self, constraint: Constraint) -> Term:
+        """Whether the constraint holds, given that it applies."""
+        test, opaque = constraint.test, _opaque(constraint, self.layouts)
+        if isinstance(test, Call):
+            trace = Trace(constraint, test, self.layouts, opaque)
+            if trace.is_partial:
+                self.partial[constraint] = trace
+            return trace.term
+        assert isinstance(test, Expression)
+        try:
+            return _truth(test.tree, self.layouts)
+        except TooLarge:
+            return opaque
 
 
 def _may_divide_by_zero(constraint: Constraint) -> bool:
@@ -45,17 +86,6 @@ def _may_divide_by_zero(constraint: Constraint) -> bool:
         and not (isinstance(node.right, ast.Constant) and node.right.value)
         for node in ast.walk(constraint.test.tree)
     )
-
-
-def _test(constraint: Constraint, layouts: Mapping[str, Layout]) -> Term:
-    """Whether the constraint holds, given that it applies."""
-    if isinstance(constraint.test, Call):
-        return trace(constraint, constraint.test, layouts, _opaque(constraint, layouts))
-    assert isinstance(constraint.test, Expression)
-    try:
-        return _truth(constraint.test.tree, layouts)
-    except TooLarge:
-        return _opaque(constraint, layouts)
 
 
 def _opaque(constraint: Constraint, layouts: Mapping[str, Layout]) -> Term:

@@ -1,16 +1,15 @@
 """A group's cells and rules, and the propagation among them."""
 
+import copy
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from aiotune.space.constraint import Constraint
-from aiotune.space.knobs import Knob
 from aiotune.space.propagation.cases import splits
 from aiotune.space.propagation.domain import Domains
 from aiotune.space.propagation.exclusion import merge_inequalities
-from aiotune.space.propagation.layout import Layout
 from aiotune.space.propagation.linear import LinearSystem
-from aiotune.space.propagation.lowering import rules_of
+from aiotune.space.propagation.lowering import Translation
 from aiotune.space.propagation.measuring import measure
 from aiotune.space.propagation.narrowing import Narrowing
 from aiotune.space.propagation.span import Conflict
@@ -22,19 +21,6 @@ QUICK, THOROUGH = 64, 2048
 _REVISIONS_PER_RULE = 12
 _ROOT_PASSES = 4
 _CASE_WORK = 10_000
-
-
-class Translation:
-    """Remembers layouts and rules, so that networks of the same constraints trace them once."""
-
-    def __init__(self, knobs: Mapping[str, Knob]) -> None:
-        self.layouts = {name: Layout(name, knob) for name, knob in knobs.items()}
-        self._rules: dict[Constraint, list[Term]] = {}
-
-    def rules(self, constraint: Constraint) -> list[Term]:
-        if constraint not in self._rules:
-            self._rules[constraint] = rules_of(constraint, self.layouts)
-        return self._rules[constraint]
 
 
 class Network:
@@ -52,10 +38,27 @@ class Network:
             for key in rule.cells:
                 self.readers[key].append(rule)
         self.size = sum(rule.size for rule in self._rules)
+        self.has_calls = any(map(_has_call, self._rules))
+        """Whether some function can only be called, and not reasoned about."""
         self.work = 0
         """The effort so far, in steps of about a microsecond. It is the same in every run."""
         self.root = domains if self._prepare(domains) else None
         """What is left before any choice is made. None if that is nothing."""
+
+    def assuming(self, rules: Sequence[Term]) -> "Network":
+        """A copy that keeps only the points at which some more rules hold."""
+        assert self.root is not None
+        narrower = copy.copy(self)
+        rules = [rule for rule in dict.fromkeys(rules) if rule not in self._rules]
+        narrower._rules = [*self._rules, *rules]
+        narrower.readers = {
+            key: readers + [rule for rule in rules if key in rule.cells]
+            for key, readers in self.readers.items()
+        }
+        narrower.root = root = dict(self.root)
+        if not narrower.propagate(root, self.root):
+            narrower.root = None
+        return narrower
 
     def propagate(self, domains: Domains, changed: Iterable[str], sift_limit: int = QUICK) -> bool:
         """Narrow `domains` in place. False if no valid point is left."""
@@ -136,3 +139,7 @@ class Network:
             system.refute()
         finally:
             self.work += 2 * self.size + system.work
+
+
+def _has_call(term: Term) -> bool:
+    return term.op == "call" or any(map(_has_call, term.args))

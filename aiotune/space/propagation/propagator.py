@@ -3,6 +3,8 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain, count
 from random import Random
 
 from aiotune.errors import InputError
@@ -10,11 +12,13 @@ from aiotune.space.constraint import Constraint
 from aiotune.space.knobs import Knob
 from aiotune.space.levels import Positions
 from aiotune.space.propagation import search
-from aiotune.space.propagation.network import Network, Translation
-from aiotune.space.propagation.sampler import Sampler
+from aiotune.space.propagation.drawing import Drawing
+from aiotune.space.propagation.lowering import Translation
+from aiotune.space.propagation.network import Network
 
 _HARD_WORK = 40_000
 _HARD_DIVES = 10
+_STUCK = 200
 
 
 class Propagator:
@@ -22,7 +26,8 @@ class Propagator:
         self._translation = Translation(knobs)
         self._network = Network(knobs, constraints, self._translation)
         self._setup_work = self._network.work
-        self._sampler = Sampler(self._network)
+        self._new_drawing = partial(Drawing, knobs, constraints, self._translation, self._network)
+        self._drawing = self._new_drawing()
 
     @property
     def has_searched_hard(self) -> bool:
@@ -31,10 +36,23 @@ class Propagator:
         return self._network.work - self._setup_work >= _HARD_WORK + _HARD_DIVES * one_dive
 
     def attempts(self, rng: Random) -> Iterator[Positions | None]:
-        return self._sampler.attempts(rng)
+        return self._drawing.attempts(rng)
 
     def walk(self) -> Iterator[Positions | None]:
-        return search.walk(self._network)
+        """Every valid point once. While the search is stuck in a corner, draws fill in."""
+        drawing, rng = self._new_drawing(), Random(0)
+        draws = chain.from_iterable(chain(drawing.attempts(rng), [None]) for _ in count())
+        given: set[tuple[int, ...]] = set()
+        dead_ends = 0
+        for found in search.walk(self._network):
+            dead_ends = 0 if found else dead_ends + 1
+            if dead_ends > _STUCK:
+                found = next(draws, None)
+            if found is None or (point := tuple(found.values())) in given:
+                yield None
+            else:
+                given.add(point)
+                yield found
 
     def nearby(self, positions: Mapping[str, int], keep: str, rng: Random) -> Positions | None:
         return search.nearby(self._network, positions, keep, rng)

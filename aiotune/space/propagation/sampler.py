@@ -49,7 +49,7 @@ class Sampler:
             yield offspring
             return
         # Many cells need more moves than one draw can afford, so half the draws extend one chain.
-        if self._chain and len(self._open) > _MANY_CELLS and self._rng.random() < _CHAIN_SHARE:
+        if self._chain and self._rng.random() < _CHAIN_SHARE:
             self._chain = self._stirred(self._chain, moves, _CHAIN_WORK)
             if tuple(self._chain[1].values()) not in self._seen:
                 yield self._adopt(self._chain)
@@ -58,9 +58,11 @@ class Sampler:
         limit = network.work + allowance
         for found in self._dives:
             if found:
-                if self._chain is None:
+                if self._chain is None and len(self._open) > _MANY_CELLS:
                     self._chain = self._stirred(found, moves, _BURN_IN_WORK)
-                yield self._adopt(self._stirred(found, moves))
+                found = self._stirred(found, moves)
+                is_repeat = self._population and tuple(found[1].values()) in self._seen
+                yield (is_repeat and self._offspring(moves)) or self._adopt(found)
                 return
             if self._population and network.work > limit:
                 # Where dives seldom succeed, valid points may still lie next to each other.

@@ -47,7 +47,10 @@ def dives(network: Network, rng: Random) -> Iterator[Found | None]:
 
     def smallest_first(domains: Domains, keys: list[str]) -> tuple[str, int]:
         rng.shuffle(keys)
-        key = _smallest(domains, keys)
+        # A cell in many rules counts as small: left until last, it would seldom suit them all.
+        key = min(
+            keys, key=lambda key: (domains[key].count << 8) // (len(network.readers[key]) + 1)
+        )
         return key, rng.randrange(domains[key].count)
 
     def plans() -> Iterator[tuple[Chooser, int, int]]:

@@ -14,6 +14,7 @@ _SYMBOLIC: dict[str, Callable[..., Any]] = {
     "int": int,
     "float": float,
     "gcd": math.gcd,
+    "lcm": math.lcm,
     "log2": math.log2,
     "sqrt": math.sqrt,
     "min": min,
@@ -65,6 +66,9 @@ def only_counts_sets(function: Callable[..., Any]) -> bool:
 
 def _symbolic(name: str, real: Callable[..., Any]) -> Callable[..., Any]:
     def stand_in(*args: Any, **keywords: Any) -> Any:
+        if real in (min, max) and len(args) == 1 and not keywords:
+            items = tuple(args[0])
+            args = items if len(items) > 1 else (items,)
         paths: list[Path] = [arg.path for arg in args if type(arg) is Symbol]
         terms = [term for term in map(term_of, args) if term is not None]
         if paths and len(terms) == len(args) and not keywords:

@@ -1,4 +1,4 @@
-"""A stand-in for a number or a permutation's string, which records what a function does with it."""
+"""A stand-in for a number or a string, which records what a function does with it."""
 
 import numbers
 from collections.abc import Callable

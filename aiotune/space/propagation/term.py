@@ -1,6 +1,7 @@
 """A tree of operations over cells: the one form that expressions and functions are given."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = OPERATIONS | {
     "Add": lambda *parts: functools.reduce(operator.add, parts),
     "sum": lambda *parts: sum(parts),
     "total": sum,
+    "lcm": math.lcm,
     "clear_lowest_bit": lambda value: value & (value - 1),
     "list": lambda *items: list(items),
     "slice": slice,
