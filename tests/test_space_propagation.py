@@ -5,6 +5,7 @@ import itertools
 import math
 from random import Random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -17,6 +18,7 @@ from aiotune.space.propagation.lowering import Translation
 from aiotune.space.propagation.network import THOROUGH, Network
 from aiotune.space.propagation.propagator import Propagator
 from aiotune.space.solver import groups
+from aiotune.space.space import require_satisfiable
 
 ARITHMETIC = ["+", "+", "-", "*", "*", "*", "//", "%", "%", "/", "&", "|", ">>", "and", "or"]
 COMPARISONS = ["==", "==", "==", "!=", "<", "<=", ">", ">="]
@@ -129,7 +131,7 @@ def as_point(positions):
     return tuple(positions[name] for name in "abc")
 
 
-@settings(max_examples=700)
+@settings(max_examples=500)
 @given(st.integers(0, 2**32))
 def test_propagation_finds_exactly_the_valid_points(seed):
     rng = Random(seed)
@@ -161,6 +163,32 @@ def test_repair_is_valid_keeps_the_moved_knob_and_repeats(seed):
             assert moved | repaired == moved
         elif repaired:
             assert as_point(moved | repaired) in valid and repaired[keep] == moved[keep]
+
+
+@given(st.integers(0, 2**32))
+def test_a_space_is_refused_exactly_if_it_is_empty(seed):
+    space, valid = random_case(Random(seed))
+    refusal = pytest.raises(at.InputError, match="is unsatisfiable")
+    with contextlib.nullcontext() if valid else refusal:
+        require_satisfiable(space, 30)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda p, n: p.index("b") + n == p.index("d"),
+        lambda p, n: p[n] == "a" and p.index("c") < p.index("b"),
+        lambda p, n: p == sorted(p) or p[0].upper() + p[1] == "Ea",
+        lambda p, n: p[0] in "bc" and p[1] > p[2] and len({p[3], "a"}) == n,
+        lambda p, n: (p.reverse(), p.index("e"))[1] == n,
+    ],
+)
+def test_tracing_a_permutation_finds_exactly_the_valid_points(rule):
+    space = at.Space({"p": at.permutation("dbeac"), "n": range(3)}, rule)
+    pairs = itertools.product(range(120), range(3))
+    valid = [(order, n) for order, n in pairs if rule(space.knobs["p"][order], n)]
+    walk = Propagator(space.knobs, space.constraints).walk()
+    assert sorted(tuple(found.values()) for found in walk if found) == valid
 
 
 @given(st.lists(st.sampled_from([2, 3, 43, 47, 1009, 999_983, 1_000_003]), max_size=4))

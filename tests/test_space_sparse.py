@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import zlib
+from collections import Counter
 from random import Random
 
 import numpy as np
@@ -75,9 +76,12 @@ def draws(space, count, seed=0):
 @pytest.mark.parametrize("name", SPARSE)
 def test_sparse_spaces_give_varied_valid_configs_that_a_seed_repeats(name):
     space = at.Space(*SPARSE[name])
-    configs = list(draws(space, 20))
-    assert all(config in space for config in configs)
-    assert len(set(map(str, configs))) >= 10
+    configs = []
+    for config in draws(space, 100):
+        configs.append(config)
+        if len(set(map(str, configs))) == 20:
+            break
+    assert len(set(map(str, configs))) == 20 and all(config in space for config in configs)
     assert list(draws(space, 4)) == configs[:4]
     walked = list(itertools.islice(space, 5))
     assert len(set(map(str, walked))) == 5 and all(config in space for config in walked)
@@ -182,3 +186,9 @@ def test_an_ordinary_space_imports_neither_propagation_nor_numpy():
         "print([name for name in sys.modules if 'numpy' in name or 'propagation' in name])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_a_sparse_space_that_is_quick_to_list_is_sampled_uniformly():
+    space = at.Space(alike("abcde", range(20)), ["a == b", "b == c", "c + d == 3", "e <= a"])
+    counts = Counter(map(str, draws(space, 5000)))
+    assert len(counts) == 10 and min(counts.values()) > 430

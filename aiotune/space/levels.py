@@ -1,6 +1,7 @@
 """Plain guessing and backtracking, which are the quickest way through an ordinary space."""
 
 import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
@@ -10,6 +11,8 @@ from aiotune.space.constraint import Constraint
 from aiotune.space.knobs import Knob
 
 Positions = dict[str, int]
+
+_LISTING_STEPS = 40_000
 
 
 @dataclass
@@ -53,6 +56,18 @@ def descend(levels: Sequence[Level], rng: Random | None = None) -> Iterator[Posi
             yield dict(positions)
         else:
             stack.append(_choices(levels[len(stack)].knob.size, rng))
+
+
+def list_if_quick(levels: Sequence[Level], seconds: float) -> list[Positions] | None:
+    """Every valid point, if a few steps find them all. Draws from a list are uniform and free."""
+    deadline = time.monotonic() + seconds
+    points = []
+    for steps, found in enumerate(descend(levels)):
+        if steps >= _LISTING_STEPS or time.monotonic() > deadline:
+            return None
+        if found is not None:
+            points.append(found)
+    return points
 
 
 def order(knobs: Mapping[str, Knob], constraints: Sequence[Constraint]) -> list[Level]:

@@ -20,7 +20,7 @@ from aiotune.space.branches import BranchGuesser
 from aiotune.space.constraint import Constraint
 from aiotune.space.knobs import Knob
 from aiotune.space.levels import Positions as Positions
-from aiotune.space.levels import descend, guess, order
+from aiotune.space.levels import descend, guess, list_if_quick, order
 from aiotune.space.repair import Mender
 
 if TYPE_CHECKING:
@@ -30,7 +30,8 @@ _FIRST_GUESSES = 2000
 _GUESSES_PER_POINT = 500
 _MAX_SAVED_GUESSES = 10_000
 _DEAD_ENDS_PER_POINT = 50
-_LARGEST_KEPT = 4096
+_SMALL = 4096
+_LARGEST_LISTED = 10**9
 _EXHAUSTIBLE = 2_000_000
 
 
@@ -49,6 +50,7 @@ class Group:
         self._size = math.prod(knob.size for knob in knobs.values())
         self._guesses = _FIRST_GUESSES
         self._kept: list[Positions] | None = None
+        self._may_list = self._size <= _LARGEST_LISTED
         self._has_points = False
 
     def walk(self, patience: float) -> Iterator[Positions]:
@@ -82,25 +84,26 @@ class Group:
             self._guesses -= 1
             if self._guesses % 16 == 0 and time.monotonic() > deadline:
                 return None
-        small = self._size <= _LARGEST_KEPT
-        if not small and (found := self._branches.guess(rng)) is not None:
-            self._has_points = True
-            return found
-        points = []
-        for found in descend(self._levels) if small else self._propagator.attempts(rng):
-            if found is not None:
-                points.append(found)
-            elif time.monotonic() > deadline:
-                return rng.choice(points) if points else None
-        if not points:
-            raise InputError(blame.proven_empty(self._constraints, self._probe))
-        self._has_points, self._kept = True, points if small else None
-        return dict(rng.choice(points))
+        if self._may_list:
+            self._may_list = False
+            self._kept = list_if_quick(self._levels, patience / 2)
+            self._has_points |= bool(self._kept)
+        if self._kept:
+            return dict(rng.choice(self._kept))
+        if self._kept is None:
+            branch = [found] if (found := self._branches.guess(rng)) else None
+            for found in branch or self._propagator.attempts(rng):
+                if found is not None:
+                    self._has_points = True
+                    return found
+                if time.monotonic() > deadline:
+                    return None
+        raise InputError(blame.proven_empty(self._constraints, self._probe))
 
     def repair(self, positions: Mapping[str, int], keep: str, rng: Random) -> Positions | None:
         """A valid point like `positions`, with the same `keep`, if a few steps find one."""
         found = self._mender.mend(positions, keep, rng)
-        if found is None and self._size > _LARGEST_KEPT:
+        if found is None and self._size > _SMALL:
             return self._propagator.nearby(positions, keep, rng)
         return found
 
@@ -132,7 +135,7 @@ class Group:
 
     def _every_point(self) -> Iterator[Positions | None]:
         """None is a dead end, and an empty dict a point that was given before."""
-        credit, last = _LARGEST_KEPT, []
+        credit, last = _SMALL, []
         for found in descend(self._levels):
             if found is not None:
                 credit, last = credit + _DEAD_ENDS_PER_POINT, list(found.values())

@@ -40,7 +40,10 @@ class Drawing:
     def attempts(self, rng: Random) -> Iterator[Positions | None]:
         """None at each dead end, then one valid point. No point means that there is none."""
         network = self._network
-        paid_until: float = network.work
+        if network.has_calls and self._blind_lead >= 0 and (found := self._blindly(rng)):
+            yield found
+            return
+        paid_until = network.work
         for dead_ends, found in enumerate(self._sampler.attempts(rng)):
             if found is None and dead_ends % _DEAD_ENDS_PER_WAY == 0:
                 found = self._along_a_new_way(rng) or self._along_a_known_way(rng)
@@ -53,12 +56,17 @@ class Drawing:
                 return
             while network.has_calls and network.work > paid_until + self._blind_price:
                 paid_until += self._blind_price
-                if found := _first(descend(self._levels, rng), _BLIND_TRIES):
-                    self._blind_lead = min(self._blind_lead + 1, _MAX_LEAD)
+                if found := self._blindly(rng):
                     yield found
                     return
                 yield None
             yield None
+
+    def _blindly(self, rng: Random) -> Positions | None:
+        tries = _BLIND_TRIES << max(self._blind_lead, 0)
+        if found := _first(descend(self._levels, rng), tries):
+            self._blind_lead = min(self._blind_lead + 1, _MAX_LEAD)
+        return found
 
     def _is_new(self, positions: Positions) -> bool:
         known = len(self._from_ways)
@@ -66,9 +74,9 @@ class Drawing:
         return len(self._from_ways) > known
 
     @property
-    def _blind_price(self) -> float:
+    def _blind_price(self) -> int:
         """The work of propagation for each round of blind tries, which test a function sooner."""
-        return 2 * _BLIND_TRIES * 2.0**-self._blind_lead
+        return 2 * _BLIND_TRIES << max(-self._blind_lead, 0)
 
     @functools.cached_property
     def _levels(self) -> list[Level]:
