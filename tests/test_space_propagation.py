@@ -136,7 +136,7 @@ def as_point(positions):
 def test_propagation_finds_exactly_the_valid_points(seed):
     rng = Random(seed)
     space, valid = random_case(rng)
-    propagator = Propagator(space.knobs, space.constraints)
+    propagator = Propagator(space.knobs, [one for one in space.constraints if one.names])
     assert sorted(as_point(found) for found in propagator.walk() if found) == valid
     drawn = [as_point(found) for _ in range(2) for found in propagator.attempts(rng) if found]
     assert len(drawn) == 2 * bool(valid) and set(drawn) <= set(valid)

@@ -192,3 +192,8 @@ def test_a_sparse_space_that_is_quick_to_list_is_sampled_uniformly():
     space = at.Space(alike("abcde", range(20)), ["a == b", "b == c", "c + d == 3", "e <= a"])
     counts = Counter(map(str, draws(space, 5000)))
     assert len(counts) == 10 and min(counts.values()) > 430
+
+
+def test_a_lone_config_that_only_calls_can_find_is_found():
+    space = at.Space(alike("ab", range(400)), lambda a, b: f"{a} {b}" == "321 123")
+    assert list(draws(space, 2)) == [{"a": 321, "b": 123}] * 2

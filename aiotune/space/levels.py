@@ -12,8 +12,6 @@ from aiotune.space.knobs import Knob
 
 Positions = dict[str, int]
 
-_LISTING_STEPS = 40_000
-
 
 @dataclass
 class Level:
@@ -58,12 +56,12 @@ def descend(levels: Sequence[Level], rng: Random | None = None) -> Iterator[Posi
             stack.append(_choices(levels[len(stack)].knob.size, rng))
 
 
-def list_if_quick(levels: Sequence[Level], seconds: float) -> list[Positions] | None:
-    """Every valid point, if a few steps find them all. Draws from a list are uniform and free."""
+def list_points(levels: Sequence[Level], most: int, seconds: float) -> list[Positions] | None:
+    """Every valid point, if `most` steps find them all. Draws from a list are uniform and free."""
     deadline = time.monotonic() + seconds
     points = []
     for steps, found in enumerate(descend(levels)):
-        if steps >= _LISTING_STEPS or time.monotonic() > deadline:
+        if steps >= most or time.monotonic() > deadline:
             return None
         if found is not None:
             points.append(found)

@@ -20,7 +20,7 @@ from aiotune.space.branches import BranchGuesser
 from aiotune.space.constraint import Constraint
 from aiotune.space.knobs import Knob
 from aiotune.space.levels import Positions as Positions
-from aiotune.space.levels import descend, guess, list_if_quick, order
+from aiotune.space.levels import descend, guess, list_points, order
 from aiotune.space.repair import Mender
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ _MAX_SAVED_GUESSES = 10_000
 _DEAD_ENDS_PER_POINT = 50
 _SMALL = 4096
 _LARGEST_LISTED = 10**9
+_LISTING_STEPS = 40_000
 _EXHAUSTIBLE = 2_000_000
 
 
@@ -86,19 +87,24 @@ class Group:
                 return None
         if self._may_list:
             self._may_list = False
-            self._kept = list_if_quick(self._levels, patience / 2)
-            self._has_points |= bool(self._kept)
-        if self._kept:
-            return dict(rng.choice(self._kept))
+            self._kept = list_points(self._levels, _LISTING_STEPS, patience / 2)
         if self._kept is None:
             branch = [found] if (found := self._branches.guess(rng)) else None
             for found in branch or self._propagator.attempts(rng):
                 if found is not None:
                     self._has_points = True
                     return found
-                if time.monotonic() > deadline:
+                if (left := deadline - time.monotonic()) < 0:
                     return None
-        raise InputError(blame.proven_empty(self._constraints, self._probe))
+                if self._size <= _EXHAUSTIBLE and self._is_fruitless:
+                    self._kept = list_points(self._levels, self._size, left)
+                    if self._kept is None:
+                        return None
+                    break
+        if not self._kept:
+            raise InputError(blame.proven_empty(self._constraints, self._probe))
+        self._has_points = True
+        return dict(rng.choice(self._kept))
 
     def repair(self, positions: Mapping[str, int], keep: str, rng: Random) -> Positions | None:
         """A valid point like `positions`, with the same `keep`, if a few steps find one."""
@@ -110,14 +116,16 @@ class Group:
     @property
     def looks_hopeless(self) -> bool:
         """Whether much search has found nothing, and more could not try every point either."""
-        if self._has_points or self._guesses > 0 or self._size <= _EXHAUSTIBLE:
-            return False
-        return self._propagator.has_searched_hard
+        return self._size > _EXHAUSTIBLE and self._is_fruitless
 
     def too_sparse(self, seconds: float) -> TooSparse:
         if self._has_points:
             return TooSparse(blame.no_more_found(self._constraints, seconds))
         return TooSparse(blame.seemingly_empty(self._constraints, self._probe, seconds))
+
+    @property
+    def _is_fruitless(self) -> bool:
+        return not self._has_points and self._guesses <= 0 and self._propagator.has_searched_hard
 
     @functools.cached_property
     def _branches(self) -> BranchGuesser:
