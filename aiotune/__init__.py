@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from aiotune.engine.run import Run
     from aiotune.errors import AiotuneError, InputError, InvalidConfig, TuningError
     from aiotune.records.best import Best, Winner
+    from aiotune.space.conditional import when
     from aiotune.space.knobs import divisors, permutation, pow2, split
     from aiotune.space.space import Space
     from aiotune.tasks.ckernel import CKernel
@@ -49,6 +50,7 @@ _HOMES = {
     "engine.run": ("Run",),
     "errors": ("AiotuneError", "InputError", "InvalidConfig", "TuningError"),
     "records.best": ("Best", "Winner"),
+    "space.conditional": ("when",),
     "space.knobs": ("divisors", "permutation", "pow2", "split"),
     "space.space": ("Space",),
     "tasks.ckernel": ("CKernel",),
@@ -94,6 +96,7 @@ __all__ = [
     "pow2",
     "split",
     "tune",
+    "when",
 ]
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would take any misspelt name for valid.

@@ -98,7 +98,8 @@ class CKernel(Kernel):
 
     def _headers_in_knobs(self) -> bytes:
         """For `#include KNOB`."""
-        knobs = [knob for knob in self.space.knobs.values() if isinstance(knob, Listed)]
+        inner = [getattr(knob, "inner", knob) for knob in self.space.knobs.values()]
+        knobs = [knob for knob in inner if isinstance(knob, Listed)]
         names = [value for knob in knobs for value in knob if isinstance(value, str)]
         return "".join(f"#include {name}\n" for name in names).encode()
 

@@ -116,7 +116,8 @@ class KnobTask(Task):
             self.default = require_config(self.space, default, f"{self.name}: default")
 
     def search_space(self) -> Callable[[], SearchSpace]:
-        require_satisfiable(self.space, _SATISFIABILITY_SECONDS)
+        if self.default is None or self.default not in self.space:
+            require_satisfiable(self.space, _SATISFIABILITY_SECONDS)
         return functools.partial(KnobSpace, self.space)
 
     @property
