@@ -1,6 +1,5 @@
 """The XGBoost model that ranks unmeasured points."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -40,20 +39,5 @@ class CostModel:
         rounds = parameters.pop("rounds", _ROUNDS)
         self._booster = xgboost.train(_PARAMETERS | parameters | {"seed": seed}, data, rounds)
 
-    @classmethod
-    def of_ranks(cls, rows: NDArray[Any], losses: Sequence[float], seed: int) -> "CostModel":
-        """Learn the rank of each loss, which is free of the losses' scale and of their outliers.
-
-        A failure has an infinite loss, so that the model steers clear of failures too.
-        """
-        return cls(rows, _ranks(np.array(losses)) - 0.5, seed)
-
     def predict(self, rows: NDArray[Any]) -> NDArray[Any]:
-        return np.asarray(self._booster.inplace_predict(rows))
-
-
-def _ranks(losses: NDArray[Any]) -> NDArray[Any]:
-    """From 0 to 1. Equal losses share a rank."""
-    ordered = np.sort(losses)
-    both_ends = ordered.searchsorted(losses, "left") + ordered.searchsorted(losses, "right")
-    return both_ends / (2 * len(losses))
+        return np.asarray(self._booster.inplace_predict(rows, validate_features=False))

@@ -1,77 +1,78 @@
-"""Turns knob values into columns that trees can split on."""
+"""Turns points of a knob space into what the models see, by looking up each knob's table."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from aiotune.space.knobs import Knob, Listed, Permutation
+from aiotune.search.knob_columns import KnobColumns, Table, twos
+from aiotune.search.knob_rules import KnobPoint
+from aiotune.search.seams import Features, Geometry
+from aiotune.search.user_features import UserFeatures
+from aiotune.space.knobs import Knob
 
-Encoder = Callable[[int], Sequence[float]]
+MAX_TABULATED = 256
 
-_MAX_ONE_HOT = 16
-_MAX_PAIRED = 16
-_EXACT = 2.0**53
+_MAX_PAIRED = 12
+_MAX_DETAILED = 40
+_USUAL_KNOBS = 7
+_LARGEST = 1e37
 
 
 class KnobFeatures:
-    """Each value, each product of two, and the power of two and the odd part in all of those.
+    """Trees see each number, each product of two, and the power of two and odd part of those.
 
     Speed follows products (a tile's area against the registers) and divisibility (a width against
     the vector's), and a tree can express neither from the raw values.
     """
 
-    def __init__(self, knobs: Sequence[Knob]) -> None:
-        self._sizes: list[tuple[int, Encoder]] = []
-        self._labels: list[tuple[int, Encoder]] = []
-        for at, knob in enumerate(knobs):
-            if knob.size > 1 or len(knobs) == 1:
-                numeric = _is_numeric(knob)
-                encode = functools.partial(_numbers if numeric else _label, knob)
-                family = self._sizes if numeric else self._labels
-                family.append((at, functools.lru_cache(maxsize=4096)(encode)))
+    def __init__(self, knobs: Sequence[Knob], extra: UserFeatures | None = None) -> None:
+        self.extra = extra
+        self.varied = [at for at, knob in enumerate(knobs) if knob.size > 1] or [0]
+        """The knobs that have columns."""
+        detailed = len(self.varied) <= _MAX_DETAILED
+        self._columns = {at: KnobColumns(knobs[at], detailed=detailed) for at in self.varied}
+        self._whole = {
+            at: columns.table(range(knobs[at].size))
+            for at, columns in self._columns.items()
+            if knobs[at].size <= MAX_TABULATED
+        }
+        widths = [width for one in self._columns.values() for width in one.widths]
+        self._axes = np.repeat(np.arange(len(widths)), np.array(widths, np.intp))
+        weights = np.array([weight for one in self._columns.values() for weight in one.weights])
+        self._weights = weights * min(1, _USUAL_KNOBS / len(self.varied))
+        numbers = sum(one.table([0]).sizes.shape[1] for one in self._columns.values())
+        self._pairs = np.triu_indices(min(numbers, _MAX_PAIRED), k=1)
 
-    def rows(self, points: Sequence[Sequence[int]]) -> NDArray[np.float32]:
-        sizes = _columns(self._sizes, points)
-        first, second = np.triu_indices(min(sizes.shape[1], _MAX_PAIRED), k=1)
-        sizes = np.hstack([sizes, sizes[:, first] * sizes[:, second]]).clip(-_EXACT, _EXACT)
-        whole = sizes.astype(np.int64)
-        twos = np.maximum(whole & -whole, 1)
-        columns = [sizes, twos, whole / twos, _columns(self._labels, points)]
-        return np.hstack(columns, dtype=np.float32)
+    def table(self, at: int, positions: Sequence[int]) -> Table:
+        """Rows for some positions of a large knob. A small knob's table always has them all."""
+        return self._whole.get(at) or self._columns[at].table(positions)
 
+    def of_points(self, points: Sequence[KnobPoint]) -> Features:
+        tables, picks = [], np.empty((len(self.varied), len(points)), np.intp)
+        for at, pick in zip(self.varied, picks, strict=True):
+            positions = [point[at] for point in points]
+            tables.append(self.table(at, positions))
+            pick[:] = positions if at in self._whole else np.arange(len(points))
+        return self.look_up(tables, picks, points)
 
-def _columns(
-    encoders: Sequence[tuple[int, Encoder]], points: Sequence[Sequence[int]]
-) -> NDArray[np.float64]:
-    blocks = [np.array([encode(point[at]) for point in points]) for at, encode in encoders]
-    return np.hstack([np.empty((len(points), 0)), *blocks])
+    def look_up(
+        self, tables: Sequence[Table], picks: NDArray[np.intp], points: Sequence[KnobPoint]
+    ) -> Features:
+        """`picks[k, p]` is the row of `tables[k]` that holds the value of `points[p]`."""
 
+        def gather(name: str) -> list[NDArray[Any]]:
+            pairs = zip(tables, picks, strict=True)
+            return [getattr(table, name).take(pick, axis=0) for table, pick in pairs]
 
-def _is_numeric(knob: Knob) -> bool:
-    """Whether every value is a number, or every value a list of the same count of numbers."""
-    if not isinstance(knob, Listed):
-        return not isinstance(knob, Permutation)
-    values = [_as_list(value) for value in knob]
-    return all(
-        len(value) == len(values[0]) and all(isinstance(item, int | float) for item in value)
-        for value in values
-    )
-
-
-def _numbers(knob: Knob, position: int) -> list[float]:
-    return [float(max(-_EXACT, min(item, _EXACT))) for item in _as_list(knob.value(position))]
-
-
-def _label(knob: Knob, position: int) -> list[float]:
-    if isinstance(knob, Permutation):
-        order = knob.value(position)
-        return [float(order.index(item)) for item in knob.items]
-    one_hot = range(knob.size) if knob.size <= _MAX_ONE_HOT else ()
-    return [float(position), *(float(position == other) for other in one_hot)]
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+        sizes = np.concatenate(gather("sizes"), axis=1)
+        first, second = self._pairs
+        sizes = np.hstack([sizes, sizes[:, first] * sizes[:, second]]).clip(-_LARGEST, _LARGEST)
+        even = twos(sizes)
+        extra = self.extra.rows(points) if self.extra else np.empty((len(points), 0), np.float32)
+        rows = np.hstack([extra, sizes, even, sizes / even, *gather("labels")], dtype=np.float32)
+        places = np.concatenate(gather("places"), axis=1)
+        roundness = np.sum(gather("roundness"), axis=0)
+        geometry = Geometry(places, self._axes, self._weights, roundness, extra)
+        return Features(rows, geometry=geometry)

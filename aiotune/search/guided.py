@@ -1,110 +1,108 @@
-"""The default strategy, `xgb`: measure next what a cost model likes best."""
+"""The default strategy, `xgb`: measure next what the models expect most of."""
 
 import heapq
 import math
-import time
-from collections import deque
-from collections.abc import Sequence
 from random import Random
+from typing import TYPE_CHECKING
 
-from aiotune.search.ordered import shuffled
-from aiotune.search.seams import Outcome, Point, SearchSpace
+from aiotune.search.explorer import Explorer
+from aiotune.search.hints import best_hinted
+from aiotune.search.seams import Hints, Point, SearchSpace
 
-_FIRST_BATCH = 10
-_PARENTS = 10
-_POOL = 1500
-_FRESH_PER_FIT = 300
-_SAMPLING_SECONDS = 1.0
+if TYPE_CHECKING:
+    from aiotune.search.shortlist import Shortlist
+    from aiotune.search.surrogate import Surrogate
+
+_FIRST_BATCH, _FIRST_BATCH_WITH_HINTS = 8, 5
+_FEWEST_RESULTS = 4
+_MIN_INTERVAL, _GROWTH, _MAX_INTERVAL = 6, 5, 96
+_PARENTS, _FAVOURITES = 5, 100
 _MAX_TRAINING = 1000
-_MIN_INTERVAL, _MAX_INTERVAL = 5, 500
+_BEST_ANCHORS, _LATEST_ANCHORS, _OTHER_ANCHORS = 100, 100, 56
+_PENDING_ANCHORS = 96
 
 
-class GuidedSearch:
-    """Ranks a pool of random points, and the neighbours of the best so far, with XGBoost.
+class GuidedSearch(Explorer):
+    """Works in rounds: fit the models, shortlist candidates, then pick from those one by one.
 
-    The training set and the interval between fits are both bounded, so a trial costs as much search
+    The training set and the length of a round are both bounded, so a trial costs as much search
     at the end of a long run as near its start.
     """
 
-    def __init__(self, space: SearchSpace, rng: Random) -> None:
-        self._space = space
-        self._rng = rng
-        self._known: set[Point] = set()
-        self._random = shuffled(space, rng)
-        self._pool: deque[Point] = deque()
-        self._spare: deque[Point] = deque()
-        """Points dropped from the pool, which `_random` will not bring again."""
-        self._losses: dict[Point, float] = {}
-        self._ranked: list[Point] = []
-        """Best last."""
-        self._told = 0
-        self._next_fit = _FIRST_BATCH
+    def __init__(self, space: SearchSpace, rng: Random, hints: Hints = ()) -> None:
+        super().__init__(space, rng, hints)
+        self._hints = hints
+        self._model: Surrogate | None = None
+        self._shortlist: Shortlist | None = None
+        self._told = self._observed = 0
+        self._first_batch = _FIRST_BATCH_WITH_HINTS if hints else _FIRST_BATCH
+        self._next_round = _FEWEST_RESULTS
+        self._picks_left = 0
+        self._best = math.inf
+        self._new_best: Point | None = None
 
-    def ask(self, n: int) -> list[Point]:
-        points: list[Point] = []
-        while len(points) < n:
-            if self._told >= self._next_fit:
-                self._rank()
-            point = self._ranked.pop() if self._ranked else self._draw()
-            if point is None:
-                if not self._pool:
-                    break
-                point = self._pool.pop()
-            if point not in self._known:
-                self._known.add(point)
-                points.append(point)
-        return points
+    def _learn(self, point: Point, loss: float) -> None:
+        self._told += 1
+        if loss < self._best:
+            self._best, self._new_best = loss, point
 
-    def tell(self, outcomes: Sequence[Outcome]) -> None:
-        for point, loss in outcomes:
-            self._known.add(point)
-            self._losses[point] = math.inf if loss is None else loss
-        self._told += len(outcomes)
+    def _propose(self) -> Point | None:
+        if len(self._known) < self._first_batch:
+            return self._spread_out()
+        if self._told >= self._next_round or (self._shortlist and not self._picks_left):
+            self._begin_round()
+        if self._shortlist is None:
+            return self._spread_out()
+        if self._observed < self._told:
+            self._shortlist.observe(self._losses)
+            self._observed = self._told
+        if self._new_best is not None:
+            around = self._space.mutate([self._new_best], self._rng)
+            if around := [point for point in around if point not in self._known]:
+                self._shortlist.extend(around, self._space.features(around))
+            self._new_best = None
+        self._picks_left -= 1
+        return self._shortlist.pick(self._known)
 
-    def exclude(self, points: Sequence[Point]) -> None:
-        self._known.update(points)
-
-    def _draw(self) -> Point | None:
-        point = next(self._random, None)
-        return self._spare.popleft() if point is None and self._spare else point
-
-    def _rank(self) -> None:
-        self._next_fit = self._told + min(max(_MIN_INTERVAL, self._told // 25), _MAX_INTERVAL)
+    def _begin_round(self) -> None:
+        interval = min(max(_MIN_INTERVAL, self._told // _GROWTH), _MAX_INTERVAL)
+        self._next_round = self._told + interval
         if len(set(self._losses.values())) < 2:
             return  # Nothing to learn from yet.
+        # NumPy and XGBoost come after the first results, not before.
+        from aiotune.search.candidates import gather
+        from aiotune.search.shortlist import MAX_PICKS, Shortlist
+        from aiotune.search.surrogate import Surrogate
+
         self._thin_training_set()
-        candidates = self._candidates()
-        if not candidates:
-            return
-        from aiotune.search.cost_model import CostModel  # After the first results, not before.
+        self._model = model = self._model or Surrogate(self._space, self._hints, self._rng)
+        model.fit(self._losses, self._told)
+        favourites = best_hinted(model.hindsight.hints, _FAVOURITES)
+        favourites += self._shortlist.leaders(_FAVOURITES) if self._shortlist else []
+        shortlist = Shortlist(model, self._anchors(), self._losses)
+        parents = [point for point in self._leaders(_PARENTS) if self._losses[point] < math.inf]
+        points = gather(self._space, shortlist.promise, parents, favourites, self._known, self._rng)
+        if points:
+            shortlist.extend(points, self._space.features(points))
+        self._shortlist, self._picks_left = shortlist, MAX_PICKS
+        self._observed, self._new_best = self._told, None
 
-        rows = self._space.features(list(self._losses)).rows
-        model = CostModel.of_ranks(rows, list(self._losses.values()), self._rng.getrandbits(31))
-        scores = model.predict(self._space.features(candidates).rows)
-        self._ranked = [candidates[at] for at in (-scores).argsort(kind="stable")]
+    def _leaders(self, n: int) -> list[Point]:
+        return heapq.nsmallest(n, self._losses, key=self._losses.__getitem__)
 
-    def _candidates(self) -> list[Point]:
-        self._refresh_pool()
-        best = heapq.nsmallest(_PARENTS, self._losses, key=self._losses.__getitem__)
-        parents = [point for point in best if self._losses[point] < math.inf]
-        distinct = dict.fromkeys([*self._pool, *self._space.mutate(parents, self._rng)])
-        candidates = [point for point in distinct if point not in self._known]
-        self._rng.shuffle(candidates)  # Trees give many ties; none should favour an order.
-        return candidates
-
-    def _refresh_pool(self) -> None:
-        self._pool = deque(point for point in self._pool if point not in self._known)
-        deadline = time.monotonic() + _SAMPLING_SECONDS  # Sparse spaces sample slowly.
-        for _ in range(max(_FRESH_PER_FIT, _POOL - len(self._pool))):
-            if time.monotonic() > deadline or (point := self._draw()) is None:
-                break
-            self._pool.append(point)
-        while len(self._pool) > _POOL:
-            self._spare.append(self._pool.popleft())
+    def _anchors(self) -> list[Point]:
+        """The points that the Gaussian process is given, whose cost is cubic in their number."""
+        measured = list(self._losses)
+        chosen = dict.fromkeys(self._leaders(_BEST_ANCHORS) + measured[-_LATEST_ANCHORS:])
+        others = [point for point in measured if point not in chosen]
+        room = _BEST_ANCHORS + _LATEST_ANCHORS + _OTHER_ANCHORS - len(chosen)
+        others = self._rng.sample(others, min(len(others), room))
+        return [*chosen, *others, *list(self._pending)[-_PENDING_ANCHORS:]]
 
     def _thin_training_set(self) -> None:
         """Keep the best, where accuracy matters, and a sample of the rest."""
         if len(self._losses) > _MAX_TRAINING:
-            ordered = sorted(self._losses.items(), key=lambda item: item[1])
-            half = _MAX_TRAINING // 2
-            self._losses = dict(ordered[:half] + self._rng.sample(ordered[half:], half))
+            kept = set(self._leaders(_MAX_TRAINING // 2))
+            rest = [point for point in self._losses if point not in kept]
+            kept.update(self._rng.sample(rest, _MAX_TRAINING // 2))
+            self._losses = {point: loss for point, loss in self._losses.items() if point in kept}

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aiotune.search.hints import best_hinted
 from aiotune.search.ordered import shuffled
-from aiotune.search.seams import Features, KindredSpace, Outcome, Point
+from aiotune.search.seams import Features, Hints, KindredSpace, Outcome, Point
 
 if TYPE_CHECKING:
     from aiotune.search.cost_model import CostModel
@@ -25,6 +26,7 @@ _NOISE = 0.15
 """Added to each log2 speed, so that the search does not try only what the model believes."""
 _SETTLED_PER_POINT = 12
 _TRIALS_PER_EVOLUTION = 3
+_OPENING_HINTS = 2
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,9 @@ class SharedModel:
 class KindredSearch:
     """Evolves drafts under the shared model, starting from the best measured so far."""
 
-    def __init__(self, space: KindredSpace, rng: Random, model: SharedModel) -> None:
+    def __init__(
+        self, space: KindredSpace, rng: Random, model: SharedModel, hints: Hints = ()
+    ) -> None:
         self._space = space
         self._rng = rng
         self._noise = np.random.default_rng(rng.getrandbits(64))
@@ -105,9 +109,12 @@ class KindredSearch:
         self._ranked: deque[Point] = deque()
         self._served = 0
         self._rest = shuffled(space, rng)
+        self._hinted = iter(best_hinted(hints, _OPENING_HINTS))
 
     def ask(self, n: int) -> list[Point]:
-        points = (self._claim(point) for point in chain(self._promising(n), self._rest))
+        points = (
+            self._claim(point) for point in chain(self._hinted, self._promising(n), self._rest)
+        )
         return list(islice(filter(None, points), n))
 
     def tell(self, outcomes: Sequence[Outcome]) -> None:

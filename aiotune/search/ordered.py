@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from random import Random
 
-from aiotune.search.seams import Outcome, Point, SearchSpace
+from aiotune.search.seams import Hints, Outcome, Point, SearchSpace
 
 _REPEATS_BEFORE_WALK = 64
 _SHUFFLED_AT_ONCE = 4096
@@ -32,7 +32,7 @@ def shuffled(space: SearchSpace, rng: Random) -> Iterator[Point]:
 
 
 class RandomSearch:
-    def __init__(self, space: SearchSpace, rng: Random) -> None:
+    def __init__(self, space: SearchSpace, rng: Random, hints: Hints = ()) -> None:
         self._known: set[Point] = set()
         self._order = shuffled(space, rng)
 
@@ -57,7 +57,7 @@ class GridSearch(RandomSearch):
     A grid starts in one corner. If that corner fails, the engine must not conclude that all does.
     """
 
-    def __init__(self, space: SearchSpace, rng: Random) -> None:
+    def __init__(self, space: SearchSpace, rng: Random, hints: Hints = ()) -> None:
         super().__init__(space, rng)
         self._grid = space.walk()
         self._failures = 0

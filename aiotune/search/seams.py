@@ -16,12 +16,28 @@ Point = Hashable
 
 
 @dataclass(frozen=True)
+class Geometry:
+    """Where each point lies, such that points close together should have like losses."""
+
+    places: "NDArray[np.float32]"
+    axes: "NDArray[np.intp]"
+    """The axis of each column of `places`. The columns of one axis share a weight."""
+    weights: "NDArray[np.float64]"
+    """A first guess at how much each axis matters."""
+    roundness: "NDArray[np.float32]"
+    """How many of each point's values are powers of two, less the usual count."""
+    unscaled: "NDArray[np.float32]"
+    """Further columns, whose range is not known beforehand."""
+
+
+@dataclass(frozen=True)
 class Features:
     """What the cost model sees: a row for each point."""
 
     rows: "NDArray[np.float32]"
     prior: "NDArray[np.float32] | None" = None
     """A guess at the log2 of each point's speed, which the model corrects."""
+    geometry: Geometry | None = None
 
 
 class SearchSpace(Protocol):
@@ -69,6 +85,9 @@ class KindredSpace(SearchSpace, Protocol):
 
 Outcome = tuple[Point, float | None]
 """A point and its loss, where less is better and None is a failure."""
+
+Hints = Sequence[Sequence[Outcome]]
+"""Outcomes of like tasks, the most alike first. They guide a search, but are not its results."""
 
 
 class Strategy(Protocol):

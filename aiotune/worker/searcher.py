@@ -5,6 +5,7 @@ from random import Random
 from typing import TYPE_CHECKING
 
 from aiotune.jsonvalue import Config
+from aiotune.search.hints import HintedConfigs, adapt
 from aiotune.search.seams import KindredSpace, SearchSpace, Strategy
 from aiotune.search.strategies import STRATEGIES
 
@@ -21,17 +22,23 @@ class Searcher:
         self._shared: SharedModel | None = None
         self._searches: dict[str, tuple[SearchSpace, Strategy]] = {}
 
-    def start(self, task: str, strategy: str, pending: Sequence[Config]) -> None:
-        """Begin a task's search afresh. `pending` are out already, with no result yet."""
+    def start(
+        self, task: str, strategy: str, pending: Sequence[Config], hints: HintedConfigs = ()
+    ) -> None:
+        """Begin a task's search afresh. `pending` are out already, with no result yet.
+
+        `hints` holds the results of like tasks, the most alike first.
+        """
         space = self._spaces[task]()
+        guides = adapt(space, hints, Random(f"{self._seed} hints"))
         search: Strategy
         if strategy == "xgb" and isinstance(space, KindredSpace):
             from aiotune.search.kindred import KindredSearch, SharedModel  # Brings in NumPy.
 
             self._shared = self._shared or SharedModel(self._seed)
-            search = KindredSearch(space, Random(f"{self._seed} {task}"), self._shared)
+            search = KindredSearch(space, Random(f"{self._seed} {task}"), self._shared, guides)
         else:
-            search = STRATEGIES[strategy](space, Random(self._seed))
+            search = STRATEGIES[strategy](space, Random(self._seed), guides)
         search.exclude([point for point in map(space.to_point, pending) if point is not None])
         self._searches[task] = space, search
 

@@ -1,0 +1,44 @@
+"""Gathers the points that are worth the default strategy's attention."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import Any
+
+from aiotune.search.gaussian import Array
+from aiotune.search.knob_space import KnobSpace
+from aiotune.search.model_annealing import anneal
+from aiotune.search.seams import Features, Point, SearchSpace
+
+_DRAWS, _FEWEST_DRAWS, _GUESSES = 80, 4, 600
+_CHAINS, _STEPS = 128, 6
+_KEPT = 500
+
+
+def gather(
+    space: SearchSpace,
+    promise: Callable[[Features], Array],
+    parents: Sequence[Point],
+    favourites: Sequence[Point],
+    known: set[Point],
+    rng: Random,
+) -> list[Point]:
+    """The best among random points, `favourites`, the neighbours of `parents` and their annealing.
+
+    The effort is counted in steps, never in seconds, so that a seed repeats a search.
+    """
+    draws = _DRAWS
+    if isinstance(space, KnobSpace):
+        draws = min(draws, max(_FEWEST_DRAWS, int(_GUESSES / space.rules.guesses_per_draw)))
+    pool = dict.fromkeys([*favourites, *space.mutate(parents, rng), *space.sample(draws, rng)])
+    points: list[Any] = [point for point in pool if point not in known]
+    if not points:
+        return []
+    scores = dict(zip(points, promise(space.features(points)).tolist(), strict=True))
+    if isinstance(space, KnobSpace):
+        # Half of the chains start anywhere, so that they do not all climb the same hill.
+        starts = heapq.nlargest(_CHAINS // 2, points, key=scores.__getitem__)
+        starts += rng.choices(points, k=len(starts))
+        scores |= anneal(space, promise, starts, _STEPS, rng)
+    unknown = [point for point in scores if point not in known]
+    return heapq.nlargest(_KEPT, unknown, key=scores.__getitem__)
