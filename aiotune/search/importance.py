@@ -1,0 +1,38 @@
+"""Which knobs mattered, judged from a task's trials."""
+
+import math
+from collections.abc import Sequence
+from random import Random
+
+from aiotune.jsonvalue import Config
+
+_FEWEST_TRIALS = 8
+_SAMPLE, _BEST = 300, 30
+
+
+def importance(configs: Sequence[Config], losses: Sequence[float | None]) -> dict[str, float]:
+    """Each knob's share of the variation in the loss, its interactions included, largest first.
+
+    A loss of None is a failure. The result is empty if the trials show no pattern.
+    """
+    known = [math.inf if loss is None or not math.isfinite(loss) else loss for loss in losses]
+    if len(known) < _FEWEST_TRIALS or min(known) == max(known):
+        return {}
+    from aiotune.search.sensitivity import total_effects  # Brings in NumPy.
+
+    chosen = _sample(known)
+    names = list(dict.fromkeys(name for at in chosen for name in configs[at]))
+    columns = [[configs[at].get(name) for at in chosen] for name in names]
+    effects = total_effects(columns, [known[at] for at in chosen])
+    if not (total := sum(effects)):
+        return {}
+    shares = zip(names, (effect / total for effect in effects), strict=True)
+    return dict(sorted(shares, key=lambda share: -share[1]))
+
+
+def _sample(losses: Sequence[float]) -> list[int]:
+    """The best trials, and others at random."""
+    order = sorted(range(len(losses)), key=losses.__getitem__)
+    if len(order) <= _SAMPLE:
+        return order
+    return order[:_BEST] + Random(0).sample(order[_BEST:], _SAMPLE - _BEST)
