@@ -9,7 +9,7 @@ from aiotune.search.seams import Hints, Point, SearchSpace
 
 _SCOUTS = 8
 _FIRST_CYCLE, _CYCLE_GROWTH = 40, 1.5
-_HOTTEST, _COLDEST = 0.6, 0.1
+_HOTTEST, _COLDEST = 0.4, 0.08
 _TRIES, _TRIES_IN_PLACE = 24, 12
 
 

@@ -8,11 +8,11 @@ from aiotune.search.explorer import Explorer
 from aiotune.search.seams import Hints, Point, SearchSpace
 
 _FOUNDERS = 10
-_POPULATION = 16
+_POPULATION = 8
 _TOURNAMENT = 3
-_CROSSOVER, _MUTATION = 0.7, 0.6
+_CROSSOVER, _MUTATION = 0.7, 0.3
 _TRIES, _MAX_STEPS = 8, 4
-_PATIENCE = 60
+_PATIENCE = 30
 
 
 class GeneticSearch(Explorer):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from aiotune.search.explorer import Explorer
 from aiotune.search.hints import best_hinted
+from aiotune.search.polish import Polish
 from aiotune.search.seams import Hints, Point, SearchSpace
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ _FIRST_BATCH, _FIRST_BATCH_WITH_HINTS = 8, 5
 _FEWEST_RESULTS = 4
 _MIN_INTERVAL, _GROWTH, _MAX_INTERVAL = 6, 5, 96
 _PARENTS, _FAVOURITES = 5, 100
+_POLISH_FROM = 50
 _MAX_TRAINING = 1000
 _BEST_ANCHORS, _LATEST_ANCHORS, _OTHER_ANCHORS = 100, 100, 56
 _PENDING_ANCHORS = 96
@@ -37,44 +39,51 @@ class GuidedSearch(Explorer):
         self._told = self._observed = 0
         self._first_batch = _FIRST_BATCH_WITH_HINTS if hints else _FIRST_BATCH
         self._next_round = _FEWEST_RESULTS
-        self._picks_left = 0
-        self._best = math.inf
-        self._new_best: Point | None = None
+        self._polish = Polish(self._moves, rng)
+        self._least = math.inf
+        self._best: Point | None = None
+        self._surrounded: Point | None = None
+        """The best point whose neighbours are on the shortlist."""
 
     def _learn(self, point: Point, loss: float) -> None:
         self._told += 1
-        if loss < self._best:
-            self._best, self._new_best = loss, point
+        self._polish.learn(point, gained=loss < self._least)
+        if loss < self._least:
+            self._least, self._best = loss, point
 
     def _propose(self) -> Point | None:
         if len(self._known) < self._first_batch:
             return self._spread_out()
-        if self._told >= self._next_round or (self._shortlist and not self._picks_left):
+        if self._told >= self._next_round or (self._shortlist and self._shortlist.is_full):
             self._begin_round()
         if self._shortlist is None:
             return self._spread_out()
+        if self._told >= _POLISH_FROM:
+            point = self._polish.propose(self._best, self._known)
+            if point is not None:
+                self._shortlist.adopt(point)
+                return point
         if self._observed < self._told:
             self._shortlist.observe(self._losses)
             self._observed = self._told
-        if self._new_best is not None:
-            around = self._space.mutate([self._new_best], self._rng)
-            if around := [point for point in around if point not in self._known]:
-                self._shortlist.extend(around, self._space.features(around))
-            self._new_best = None
-        self._picks_left -= 1
+        if self._best != self._surrounded:
+            around = self._space.mutate([self._best], self._rng)
+            self._shortlist.extend([point for point in around if point not in self._known])
+            self._surrounded = self._best
         return self._shortlist.pick(self._known)
 
     def _begin_round(self) -> None:
         interval = min(max(_MIN_INTERVAL, self._told // _GROWTH), _MAX_INTERVAL)
         self._next_round = self._told + interval
+        self._thin_training_set()
         if len(set(self._losses.values())) < 2:
-            return  # Nothing to learn from yet.
+            self._shortlist = None  # There is nothing to learn from.
+            return
         # NumPy and XGBoost come after the first results, not before.
         from aiotune.search.candidates import gather
-        from aiotune.search.shortlist import MAX_PICKS, Shortlist
+        from aiotune.search.shortlist import Shortlist
         from aiotune.search.surrogate import Surrogate
 
-        self._thin_training_set()
         self._model = model = self._model or Surrogate(self._space, self._hints, self._rng)
         model.fit(self._losses, self._told)
         favourites = best_hinted(model.hindsight.hints, _FAVOURITES)
@@ -82,10 +91,9 @@ class GuidedSearch(Explorer):
         shortlist = Shortlist(model, self._anchors(), self._losses)
         parents = [point for point in self._leaders(_PARENTS) if self._losses[point] < math.inf]
         points = gather(self._space, shortlist.promise, parents, favourites, self._known, self._rng)
-        if points:
-            shortlist.extend(points, self._space.features(points))
-        self._shortlist, self._picks_left = shortlist, MAX_PICKS
-        self._observed, self._new_best = self._told, None
+        shortlist.extend(points)
+        self._shortlist = shortlist
+        self._observed, self._surrounded = self._told, self._best
 
     def _leaders(self, n: int) -> list[Point]:
         return heapq.nsmallest(n, self._losses, key=self._losses.__getitem__)

@@ -9,7 +9,7 @@ from aiotune.search.merit import merits
 from aiotune.search.seams import Features, Point
 from aiotune.search.surrogate import Surrogate, View
 
-MAX_PICKS = 96
+_MAX_PICKS = 96
 
 _TREE_SHARE = 0.2
 _LEAST_VARIANCE = 1e-5
@@ -30,7 +30,7 @@ class Shortlist:
         self._model = model
         self._anchors = list(anchors)
         self._anchored = model.view_of(anchors)
-        self._whitener = np.zeros((len(anchors) + MAX_PICKS,) * 2)
+        self._whitener = np.zeros((len(anchors) + _MAX_PICKS,) * 2)
         self._whitener[: len(anchors), : len(anchors)] = self._anchored.sites.whitener(model.noise)
         self._points: list[Point] = []
         self._listed = self._anchored[np.arange(0)]
@@ -39,6 +39,10 @@ class Shortlist:
         self._variance = np.empty(0)
         self._open = np.empty(0, bool)
         self.observe(losses)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._anchors) == len(self._whitener)
 
     def observe(self, losses: Mapping[Point, float]) -> None:
         merit = dict(zip(losses, merits(np.array(list(losses.values()))).tolist(), strict=True))
@@ -59,8 +63,10 @@ class Shortlist:
         view = self._model.view(features)
         return self._promise(view, *self._project(view))
 
-    def extend(self, points: Sequence[Point], features: Features) -> None:
-        view = self._model.view(features)
+    def extend(self, points: Sequence[Point]) -> None:
+        if not points:
+            return
+        view = self._model.view_of(points)
         whitened, variance = self._project(view)
         room = np.zeros((len(self._whitener) - len(whitened), len(points)), np.float32)
         self._points += points
@@ -75,8 +81,6 @@ class Shortlist:
         return [self._points[at] for at in order[: min(n, self._open.sum())]]
 
     def pick(self, known: set[Point]) -> Point | None:
-        if len(self._anchors) == len(self._whitener):
-            return None
         promises = self._promises(_BOLDNESS[len(known) % len(_BOLDNESS)])
         for _ in range(self._open.sum()):
             at = int(promises.argmax())
@@ -85,6 +89,13 @@ class Shortlist:
                 self._anchor(at)
                 return self._points[at]
         return None
+
+    def adopt(self, point: Point) -> None:
+        """Take account of a pick that was made elsewhere."""
+        if point not in self._points:
+            self.extend([point])
+        self._open[at := self._points.index(point)] = False
+        self._anchor(at)
 
     def _anchor(self, at: int) -> None:
         count, chosen = len(self._anchors), self._listed[np.array([at])]

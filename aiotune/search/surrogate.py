@@ -15,8 +15,9 @@ from aiotune.search.seams import Features, Geometry, Hints, Point, SearchSpace
 _MAX_TUNING = 128
 _TUNING_GROWTH, _TUNING_STEPS = 1.25, 10
 _SCALE = 0.7
+_FREEDOM = 1.3
 _UNSCALED_WEIGHT = 0.3
-_ROUNDNESS, _ROUNDNESS_DOUBT = 0.3, 0.15
+_ROUNDNESS, _ROUNDNESS_DOUBT = 0.25, 0.15
 """The merit expected of a power of two, which suits hardware. The results soon overrule it."""
 _HINT_DOUBT = 0.3
 
@@ -86,7 +87,7 @@ class Surrogate:
             axes = np.append(geometry.axes, len(geometry.weights) + np.arange(count))
             weight = _UNSCALED_WEIGHT / max(1, count / 8)
             guess = _SCALE * np.append(geometry.weights, [weight] * count)
-            self._relevance = Relevance(axes, guess)
+            self._relevance = Relevance(axes, guess, _FREEDOM)
         some = np.array(self._rng.sample(range(len(target)), min(len(target), _MAX_TUNING)))
         unexpected = (target - self._expected(geometry, hinted))[some]
         sites = self._sites(geometry, hinted)[some]
