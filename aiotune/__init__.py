@@ -19,10 +19,12 @@ if TYPE_CHECKING:
         RunStarted,
         TrialFinished,
     )
+    from aiotune.engine.own_strategy import Strategy
     from aiotune.engine.result import Result, TaskResult
     from aiotune.engine.run import Run
     from aiotune.errors import AiotuneError, InputError, InvalidConfig, TuningError
     from aiotune.records.best import Best, Winner
+    from aiotune.replay.task import Replay
     from aiotune.space.conditional import when
     from aiotune.space.knobs import divisors, permutation, pow2, split
     from aiotune.space.space import Space
@@ -46,10 +48,12 @@ _HOMES = {
         "RunStarted",
         "TrialFinished",
     ),
+    "engine.own_strategy": ("Strategy",),
     "engine.result": ("Result", "TaskResult"),
     "engine.run": ("Run",),
     "errors": ("AiotuneError", "InputError", "InvalidConfig", "TuningError"),
     "records.best": ("Best", "Winner"),
+    "replay.task": ("Replay",),
     "space.conditional": ("when",),
     "space.knobs": ("divisors", "permutation", "pow2", "split"),
     "space.space": ("Space",),
@@ -76,12 +80,14 @@ __all__ = [
     "Objective",
     "RaceFinished",
     "RaceStarted",
+    "Replay",
     "Result",
     "Run",
     "RunFinished",
     "RunStarted",
     "Space",
     "Status",
+    "Strategy",
     "Task",
     "TaskResult",
     "Timing",

@@ -1,10 +1,12 @@
 """The outcome of one candidate."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from aiotune.jsonvalue import Config
+
+Metrics = dict[str, float]
 
 
 class Status(StrEnum):
@@ -38,17 +40,20 @@ class Trial:
     """Whether its outputs were compared with expected ones."""
     seconds: float = 0.0
     """What it cost to try: its time in workers, where parallel work counts by its share."""
+    metrics: Metrics = field(default_factory=dict)
+    """Every number that was measured, if the task has more than one."""
 
 
 class Failure(Exception):
     """Carries a failed candidate's status up to the place where it becomes a `Trial`."""
 
-    def __init__(self, status: Status, message: str) -> None:
+    def __init__(self, status: Status, message: str, metrics: Metrics | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.metrics = metrics or {}
 
     def as_trial(self, config: Config) -> Trial:
-        return Trial(config, self.status, error=str(self))
+        return Trial(config, self.status, error=str(self), metrics=self.metrics)
 
 
 def passed_a_limit(trial: Trial) -> bool:

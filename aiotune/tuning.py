@@ -30,12 +30,14 @@ async def tune(
 
     The budget is `trials` (distinct configs over all tasks, recorded ones included), `seconds` (of
     the whole call) and `early_stopping` (trials in a row with no new best), whichever ends first.
-    `strategy` is `xgb`, `random` or `grid`, and `seed` seeds it. `scheduler`, `gain` or
-    `round-robin`, shares the budget among the tasks. `build_timeout` and `run_timeout` are seconds
-    per candidate, `memory_limit` is bytes or text such as `"4GB"`, and `timing` is a `Timing`.
-    At the end the finalists are raced, unless `confirm=False`.
+    `strategy` is `xgb`, `ga`, `sa`, `descent`, `random`, `grid` or a `Strategy` of your own, and
+    `seed` seeds it. `scheduler`, `gain` or `round-robin`, shares the budget among the tasks.
+    `build_timeout` and `run_timeout` are seconds per candidate, `memory_limit` is bytes or text
+    such as `"4GB"`, and `timing` is a `Timing`. At the end the finalists are raced, unless
+    `confirm=False`.
 
     With `records`, each trial is written to that folder as it ends, and the same call resumes.
+    Records of like tasks guide the search, unless `warm_start=False`.
     `on_event`, which may be `async`, is called with each `Event`. `progress` shows the run as it
     goes; by default it does so only in a notebook.
 

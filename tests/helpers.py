@@ -11,6 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 WINDOWS = sys.platform == "win32"
+WINE = WINDOWS and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 SEGFAULT = "access violation" if WINDOWS else "SIGSEGV"
 STRAY_SECONDS = 45
 """A process that a test leaves behind by mistake ends by itself after this long."""

@@ -152,7 +152,7 @@ async def test_a_search_worker_that_dies_is_rebuilt_and_repeats_nothing(tmp_path
     assert sorted(trial.cost for trial in result["line"].trials) == list(range(60))
 
 
-async def test_without_a_working_xgboost_the_search_goes_on_at_random(
+async def test_without_a_working_xgboost_the_search_goes_on_without_it(
     tmp_path, monkeypatch, caplog
 ):
     (tmp_path / "xgboost.py").write_text("raise OSError('libomp is missing')")

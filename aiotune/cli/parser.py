@@ -42,6 +42,7 @@ def make_parser() -> argparse.ArgumentParser:
     _model_flags(tasks)
     _compile_flags(command("compile", "Make a library from a model and its records."))
     _run_flags(command("run", "Run and time a compiled model."))
+    _replay_flags(command("replay", "Try strategies on a recorded space, with nothing run."))
     best = command("best", "Show the winners in a records folder.")
     best.add_argument(
         "records", metavar="DIR", nargs="?", default=DEFAULT_RECORDS, help="default: %(default)s"
@@ -78,9 +79,29 @@ def _run_flags(command: argparse.ArgumentParser) -> None:
     add("--repeat", type=int, metavar="N", help="timed calls (default: a second's worth)")
 
 
+def _replay_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("file", metavar="FILE", help="a CSV file (knobs, status, time_ms), or records")
+    add("--task", metavar="NAME", help="which task of the records")
+    add("--strategy", default="xgb", metavar="NAMES", help="one, several with commas, or all")
+    add("--trials", type=int, metavar="N", help="default: 200")
+    add("--seconds", type=float, metavar="S", help="on the virtual clock")
+    add("--seed", type=int, default=0, metavar="N", help="the first seed (default: 0)")
+    add("--seeds", type=int, default=1, metavar="N", help="how many seeds to average")
+    add("--workers", type=int, metavar="N", help="candidates under way at once (default: 1)")
+    add("--warm-start", metavar="DIR", help="be guided by these records")
+    add("--records", metavar="DIR", help="write the replay's trials here")
+
+
 def _tvmc_flags(tune: argparse.ArgumentParser) -> None:
     add = tune.add_argument_group("from tvmc, besides the second names above").add_argument
-    add("--tuner", dest="strategy", type=_tuner, metavar="NAME", help="xgb, random or gridsearch")
+    add(
+        "--tuner",
+        dest="strategy",
+        type=_tuner,
+        metavar="NAME",
+        help="xgb, ga, random or gridsearch",
+    )
     add("--enable-autoscheduler", action="store_true", help="always so: spaces are generated")
     for flag, instead in _REFUSED.items():
 
@@ -91,8 +112,6 @@ def _tvmc_flags(tune: argparse.ArgumentParser) -> None:
 
 
 def _tuner(name: str) -> str:
-    if name == "ga":
-        raise argparse.ArgumentTypeError("there is no ga. Use xgb, which evolves candidates too.")
     return "xgb" if name.startswith("xgb") else name.removesuffix("search")
 
 
@@ -117,7 +136,10 @@ def _tune_flags(tune: argparse.ArgumentParser) -> None:
     add("--early-stopping", type=int, metavar="N", help="stop after N trials with no new best")
 
     add = tune.add_argument_group("search").add_argument
-    add("--strategy", metavar="NAME", help="xgb (default), random or grid")
+    add("--strategy", metavar="NAME", help="xgb (default), ga, sa, descent, random or grid")
+    warm = tune.add_mutually_exclusive_group().add_argument
+    warm("--warm-start", metavar="DIR", help="be guided by these records too")
+    warm("--no-warm-start", dest="warm_start", action="store_const", const=False, help="by none")
     add("--scheduler", metavar="NAME", help="shares the budget: gain (default) or round-robin")
     add("--seed", type=int, metavar="N", help="seeds the strategy")
 

@@ -7,9 +7,10 @@ from aiotune.display import text
 from aiotune.engine.failures import by_cause
 from aiotune.engine.result import Result, TaskResult
 from aiotune.jsonvalue import show
-from aiotune.tasks.task import Task
+from aiotune.tasks.task import KnobTask, Task
 
 _CAUSES_SHOWN = 3
+_TRIALS_FOR_IMPORTANCE = 30
 _REASONS = {
     "trials": "The budget of trials is spent.",
     "seconds": "The time is up.",
@@ -52,7 +53,13 @@ def _task_lines(task: Task, result: TaskResult) -> Iterator[Line]:
     yield [(f"  {show(result.config)}", "cyan")]
     if result.interval is not None:
         yield [(f"  {_confidence(task, result, result.interval)}", "dim")]
-    if task.timed and result.check == "unchecked":
+    if result.metrics:
+        yield [("  " + ", ".join(f"{name} {one:.4g}" for name, one in result.metrics.items()), "")]
+    if isinstance(task, KnobTask) and len(result.trials) >= _TRIALS_FOR_IMPORTANCE:
+        shares = [f"{name} {one:.0%}" for name, one in result.importance.items() if one >= 0.05]
+        if shares and len(task.space.knobs) > 1:
+            yield [(f"  knobs that mattered: {', '.join(shares[:6])}", "dim")]
+    if task.clocked and result.check == "unchecked":
         yield [("  unchecked: give reference= or default= to have outputs checked", "yellow")]
     groups = by_cause(result.trials)
     for group in groups[:_CAUSES_SHOWN]:

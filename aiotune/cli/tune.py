@@ -83,4 +83,4 @@ def _records(flags: Namespace) -> str | None:
 
 def _as_json(result: TaskResult) -> dict[str, Any]:
     fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
-    return fields | {"trials": len(result.trials)}
+    return fields | {"trials": len(result.trials), "importance": result.importance}

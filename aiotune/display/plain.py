@@ -31,8 +31,11 @@ class PlainProgress:
         self._tally.take(event)
         if isinstance(event, Notice):
             self._say(event, event.message)
-        elif isinstance(event, RunStarted) and self._tally.resumed:
-            self._say(event, f"resumed {text.count(self._tally.resumed, 'trial')} from the records")
+        elif isinstance(event, RunStarted):
+            if resumed := self._tally.resumed:
+                self._say(event, f"resumed {text.count(resumed, 'trial')} from the records")
+            if guides := sum(event.guides.values()):
+                self._say(event, f"guided by {text.count(guides, 'record')} of like tasks")
         elif isinstance(event, RaceStarted):
             self._say(event, f"{event.task}: racing {text.count(len(event.finalists), 'finalist')}")
         elif isinstance(event, TrialFinished):

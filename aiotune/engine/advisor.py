@@ -29,6 +29,9 @@ class _Progress:
 class Advisor:
     """Gets configs to try. A search worker is only a cache: a new one is told everything again."""
 
+    waits_for_results = False
+    """Whether a search that has no more configs may have some after its next result."""
+
     def __init__(
         self, pool: Pool, searcher: Parcel, strategy: str, notify: Callable[[str], None]
     ) -> None:
@@ -40,6 +43,9 @@ class Advisor:
 
     async def warm(self) -> None:
         await self._pool.warm(1)
+
+    async def finish(self) -> None:
+        pass
 
     def has_proposals(self, ledger: Ledger) -> bool:
         return bool(self._progress[ledger].proposed)
@@ -67,9 +73,9 @@ class Advisor:
                     reason = str(error) or f"no answer in {_ASK_SECONDS:g} s"
         if self._strategy != "xgb":
             raise TuningError(f"{ledger.task.name}: the search keeps failing: {reason}")
-        self._strategy = "random"
+        self._strategy = "ga"
         self._notify(
-            f"The cost model keeps failing, so the search goes on at random. {_advice(reason)}"
+            f"The cost model keeps failing, so the search goes on without it. {_advice(reason)}"
         )
         return await self._ask(ledger, wanted)
 
@@ -77,7 +83,7 @@ class Advisor:
         name, told = ledger.task.name, self._progress[ledger].told
         if child not in told:
             pending = list(ledger.pending.values())
-            await child.call(self._searcher, "start", name, self._strategy, pending)
+            await child.call(self._searcher, "start", name, self._strategy, pending, ledger.hints)
             told[child] = 0
         while True:
             trials = ledger.trials[told[child] : told[child] + _TOLD_AT_ONCE]

@@ -10,14 +10,18 @@ from typing import Self, Unpack
 from aiotune import machine
 from aiotune.engine.job import Job
 from aiotune.engine.options import Options, RunOptions, as_tasks
+from aiotune.engine.own_strategy import require_fit
 from aiotune.engine.run import Run
 from aiotune.errors import AiotuneError, InputError, require_count
 from aiotune.process.launch import Launch
 from aiotune.process.pool import ONE_THREAD, Pool
 from aiotune.process.scratch import Scratch
 from aiotune.process.shield import uninterrupted
+from aiotune.replay.task import Replay
 from aiotune.runners.cpu_lock import lock_folder
 from aiotune.runners.local import LocalRunner
+from aiotune.runners.replay import ReplayRunner
+from aiotune.runners.runner import Runner
 from aiotune.sizes import parse_bytes
 from aiotune.tasks.task import Task
 
@@ -72,8 +76,15 @@ class Engine:
         """Begin tuning in the background. The options are those of `tune`."""
         if self._runner is None:
             raise AiotuneError("Open the Engine first, with `async with Engine() as engine:`.")
-        settings = Options.of(options)
-        run = Run(Job(as_tasks(tasks), settings, self._records, self._runner, self._searchers))
+        settings, listed = Options.of(options), as_tasks(tasks)
+        if not isinstance(settings.strategy, str):
+            require_fit(settings.strategy, listed)
+        runner: Runner = self._runner
+        if any(isinstance(task, Replay) for task in listed):
+            if not all(isinstance(task, Replay) for task in listed):
+                raise InputError("A Replay runs on a virtual clock, so not beside live tasks.")
+            runner = ReplayRunner(int(self._workers or 1), settings.seconds)
+        run = Run(Job(listed, settings, self._records, runner, self._searchers))
         self._runs = [*(other for other in self._runs if not other.done), run]
         return run
 

@@ -29,6 +29,8 @@ class RunStarted(Event):
     """For each task, how many trials the records supplied."""
     best: dict[str, float | None]
     """For each task, the best cost among those."""
+    guides: dict[str, int]
+    """For each task, how many records of like tasks guide its search."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,13 +14,16 @@ from aiotune.engine.events import EventLog, RunStarted
 from aiotune.engine.journal import Journal
 from aiotune.engine.ledger import Ledger
 from aiotune.engine.options import Options
+from aiotune.engine.own_strategy import OwnAdvisor
 from aiotune.engine.preparation import prepare
 from aiotune.engine.result import Result, from_ledger, without_trials
 from aiotune.engine.scheduler import Scheduler
 from aiotune.errors import AiotuneError, TuningError
 from aiotune.process.child import ChildDied, RemoteError
+from aiotune.process.parcel import Parcel
 from aiotune.process.pool import Pool
 from aiotune.process.thread import in_daemon_thread
+from aiotune.runners.replay import ReplayRunner
 from aiotune.runners.runner import Runner
 from aiotune.tasks.task import Task
 
@@ -47,7 +50,8 @@ class Job:
         self._scheduler: Scheduler | None = None
         self._ledgers: list[Ledger] = []
         self.journal = Journal(records, self.events)
-        seconds = options.seconds or math.inf
+        # A replay's budget of seconds is on its runner's clock.
+        seconds = math.inf if isinstance(runner, ReplayRunner) else options.seconds or math.inf
         self._deadline = anyio.current_time() + seconds - min(_WIND_DOWN_SECONDS, seconds / 10)
 
     async def tune(self) -> str:
@@ -60,20 +64,24 @@ class Job:
             ledgers = self._ledgers = prepared.ledgers
             resumed = {ledger.task.name: len(ledger.trials) for ledger in ledgers}
             best = {ledger.task.name: ledger.best_cost() for ledger in ledgers}
-            self.events.emit(RunStarted, resumed, best)
+            guides = {ledger.task.name: sum(map(len, ledger.hints)) for ledger in ledgers}
+            self.events.emit(RunStarted, resumed, best, guides)
             for notice in prepared.notices:
                 self.journal.notify(notice)
             for record in prepared.corrections:
                 self.journal.add(record)
-            advisor = Advisor(
-                self._searchers, prepared.searcher, self._options.strategy, self.journal.notify
-            )
+            advisor = self._advisor(prepared.searcher)
             self._scheduler = Scheduler(ledgers, self._options, self._runner, advisor, self.journal)
             confirmation = Confirmation(self._runner, self._scheduler.policies, self.journal)
             reason = await self._search(self._scheduler, confirmation)
             if self._options.confirm:
                 await confirmation.run(self._deadline)
         return reason
+
+    def _advisor(self, searcher: Parcel) -> Advisor | OwnAdvisor:
+        if isinstance(strategy := self._options.strategy, str):
+            return Advisor(self._searchers, searcher, strategy, self.journal.notify)
+        return OwnAdvisor(strategy, self.journal.notify)
 
     async def _search(self, scheduler: Scheduler, confirmation: Confirmation) -> str:
         with anyio.CancelScope() as search:
@@ -95,7 +103,8 @@ class Job:
         ]
         if reason != "cancelled" and all(result.config is None for result in results):
             raise TuningError("\n\n".join(str(result.error) for result in results))
-        return Result(results, reason, self.events.elapsed)
+        virtual = self._runner.now if isinstance(self._runner, ReplayRunner) else None
+        return Result(results, reason, self.events.elapsed if virtual is None else virtual)
 
     async def _explain(self, ledger: Ledger, reason: str, deadline: float) -> str | None:
         if ledger.best is not None or self._scheduler is None:

@@ -15,6 +15,7 @@ _RECENT = 8
 _LEAST_SECONDS = 0.002
 """Below this a trial's time is mostly the engine's, and noise."""
 _LEAST_SAMPLE_SECONDS = 0.001
+_ENERGY_SECONDS = 0.15
 
 
 class Ledger:
@@ -32,6 +33,8 @@ class Ledger:
         """`best`; or the winner of a race, until the search finds a new best."""
         self.verdict: Verdict | None = None
         self.drift = Drift()
+        self.hints: list[list[tuple[Config, float | None]]] = []
+        """The losses of like tasks, which guide the search."""
         self.default: Trial | None = None
         self.measured = 0
         self.since_best = 0
@@ -82,6 +85,8 @@ class Ledger:
     def sample_seconds(self, trial: Trial) -> float:
         """About how long one more sample of it would take."""
         seconds = trial.cost if self.task.timed else trial.seconds / max(trial.samples, 1)
+        if self.task.clocked and not self.task.timed:
+            seconds = trial.metrics.get("time", 0.0) + _ENERGY_SECONDS * ("energy" in trial.metrics)
         return max(seconds or 0.0, _LEAST_SAMPLE_SECONDS)
 
     def cost_to_beat(self) -> float | None:
@@ -99,6 +104,9 @@ class Ledger:
     def levelled_loss(self, trial: Trial) -> float | None:
         loss = self.loss(trial)
         return None if loss is None else loss / self._levels.get(id(trial), 1.0)
+
+    def knows(self, key: str) -> bool:
+        return key in self._known
 
     def claim(self, config: Config) -> str | None:
         """Mark a config as under way, and return its key. None if it was claimed before."""

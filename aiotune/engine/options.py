@@ -1,12 +1,14 @@
 """The settings of one run."""
 
 import difflib
+import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from aiotune.engine.allocation import SCHEDULERS
+from aiotune.engine.own_strategy import OwnStrategy, is_ready_made
 from aiotune.errors import InputError, did_you_mean, require_amount, require_count
 from aiotune.search.strategies import STRATEGIES
 from aiotune.tasks.task import Task
@@ -21,7 +23,8 @@ class RunOptions(TypedDict, total=False):
     trials: int | None
     seconds: float | None
     early_stopping: int | None
-    strategy: str
+    strategy: str | OwnStrategy
+    warm_start: bool | str | os.PathLike[str]
     scheduler: str
     seed: int | None
     build_timeout: float
@@ -38,7 +41,9 @@ class Options:
     """The wall time of the whole run."""
     early_stopping: int | None = None
     """A task stops after this many trials in a row that bring no new best."""
-    strategy: str = "xgb"
+    strategy: str | OwnStrategy = "xgb"
+    warm_start: bool | str | os.PathLike[str] = True
+    """Whether records of like tasks guide the search; or more records, to be guided by."""
     scheduler: str = "gain"
     """How the tasks share the budget."""
     seed: int | None = None
@@ -56,11 +61,15 @@ class Options:
             require_amount("seconds", self.seconds)
         require_amount("build_timeout", self.build_timeout)
         require_amount("run_timeout", self.run_timeout)
-        for name, choices in (("strategy", STRATEGIES), ("scheduler", SCHEDULERS)):
+        if not isinstance(self.warm_start, bool | str | os.PathLike):
+            raise InputError(f"warm_start is True, False or a path, not {self.warm_start!r}.")
+        own = callable(self.strategy) or is_ready_made(self.strategy)
+        for name, choices in (("strategy", STRATEGIES), ("scheduler", SCHEDULERS))[own:]:
             if not isinstance(choice := getattr(self, name), str) or choice not in choices:
                 raise InputError(
                     f"There is no {name} {choice!r}.{did_you_mean(str(choice), choices)} "
-                    f"Choose from {', '.join(choices)}."
+                    f"Choose from {', '.join(choices)}"
+                    f"{', or give an object with ask and tell' if name == 'strategy' else ''}."
                 )
         if not isinstance(self.timing, Timing):
             raise InputError(f"timing must be an aiotune.Timing, not {self.timing!r}.")

@@ -10,9 +10,11 @@ from aiotune import machine
 from aiotune.engine.ledger import Ledger
 from aiotune.engine.options import Options
 from aiotune.engine.resume import resume
+from aiotune.engine.warm_start import Kin
 from aiotune.errors import InputError
 from aiotune.process.parcel import Parcel
 from aiotune.process.setting import Setting
+from aiotune.records import log
 from aiotune.records.record import Record, Subject
 from aiotune.runners.runner import Runner
 from aiotune.tasks.task import Task
@@ -43,15 +45,23 @@ def prepare(
     seed = secrets.randbits(64) if options.seed is None else int(options.seed)
     prepared = Prepared(ledgers, Parcel.of(Searcher(spaces, seed), "A space"))
     prepared.notices += [f"{one.task.name}: {note}" for one in ledgers for note in one.plan.notes]
+    kin = Kin(ledgers) if options.warm_start else None
     if records is not None:
-        prepared.corrections = resume(records, ledgers, prepared.notices.append)
+        prepared.corrections = resume(records, ledgers, prepared.notices.append, kin)
+    if kin is not None:
+        if not isinstance(options.warm_start, bool):
+            for record in log.read(Path(options.warm_start).expanduser(), prepared.notices.append):
+                kin.add(record, offered=True)
+        kin.hand_out()
+        if options.warm_start is not True and not any(ledger.hints for ledger in ledgers):
+            prepared.notices.append(f"{options.warm_start} has no records of a like task.")
     return prepared
 
 
 def _ledger(task: Task, options: Options, runner: Runner) -> Ledger:
     plan = task.plan()
     fingerprint = dict(plan.fingerprint)
-    if task.timed:
+    if task.clocked:
         counts = {name: os.environ.get(f"{name}_NUM_THREADS") for name in _THREAD_VARIABLES}
         capped = [f"{name}={count}" for name, count in counts.items() if count]
         fingerprint["threads"] = " ".join([str(machine.usable_cores()), *capped])

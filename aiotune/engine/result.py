@@ -1,6 +1,7 @@
 """What a run found."""
 
 import copy
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 from aiotune.engine.ledger import Ledger
 from aiotune.errors import did_you_mean
 from aiotune.jsonvalue import Config
+from aiotune.search.importance import importance
 from aiotune.tasks.task import Task
-from aiotune.trial import Trial
+from aiotune.trial import Metrics, Trial
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +38,16 @@ class TaskResult:
     """With no winner, the failures grouped by cause."""
     trials: list[Trial] = field(default_factory=list, repr=False)
     """In the order measured, those from records first."""
+    metrics: Metrics = field(default_factory=dict, repr=False)
+    """The winner's, if the task has more than one."""
+    maximize: bool = field(default=False, repr=False)
+
+    @functools.cached_property
+    def importance(self) -> dict[str, float]:
+        """Each knob's share in the differences between the trials, the largest first."""
+        sign = -1 if self.maximize else 1
+        losses = [None if trial.cost is None else sign * trial.cost for trial in self.trials]
+        return importance([trial.config for trial in self.trials], losses)
 
 
 def without_trials(task: Task, error: str) -> TaskResult:
@@ -65,6 +77,8 @@ def from_ledger(ledger: Ledger, error: str | None) -> TaskResult:
         default_cost=default_cost,
         error=error,
         trials=ledger.trials,
+        metrics={} if winner is None else dict(winner.metrics),
+        maximize=task.maximize,
     )
 
 

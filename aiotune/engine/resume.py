@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from aiotune.engine.ledger import Ledger
+from aiotune.engine.warm_start import Kin
 from aiotune.jsonvalue import canonical
 from aiotune.records import log
 from aiotune.records.record import RETRACTED, TRIAL, WINNER, Record, Subject
@@ -13,12 +14,15 @@ from aiotune.trial import Status
 _PARTS = {
     "arguments": "other arguments (random ones need a fixed seed)",
     "check": "another reference, default or tolerance",
+    "metrics": "other metrics, limits or objective",
     "source": "other code or data",
     "toolchain": "another compiler or Python",
 }
 
 
-def resume(folder: Path, ledgers: Sequence[Ledger], warn: Callable[[str], None]) -> list[Record]:
+def resume(
+    folder: Path, ledgers: Sequence[Ledger], warn: Callable[[str], None], kin: Kin | None
+) -> list[Record]:
     """Fill the ledgers. Returns the records to add, so that `Best` agrees with them."""
     log.create_folder(folder)
     log.bring_home(folder)
@@ -27,6 +31,8 @@ def resume(folder: Path, ledgers: Sequence[Ledger], warn: Callable[[str], None])
     outdated: dict[Ledger, Subject] = {}
     standings = Standings()
     for record in log.read(folder, warn):
+        if kin is not None:
+            kin.add(record)
         if (ledger := by_task.get(record.subject.task)) is None:
             continue
         standings.add(record)

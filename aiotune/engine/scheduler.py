@@ -13,9 +13,10 @@ from aiotune.engine.journal import Journal
 from aiotune.engine.ledger import Ledger
 from aiotune.engine.lookout import Lookout
 from aiotune.engine.options import Options
+from aiotune.engine.own_strategy import OwnAdvisor
 from aiotune.jsonvalue import Config, canonical
 from aiotune.records.record import WINNER, Record
-from aiotune.runners.runner import BaselineFailed, DiskFull, Policy, Runner
+from aiotune.runners.runner import BaselineFailed, Halt, Policy, Runner
 from aiotune.trial import Trial, passed_a_limit
 
 # A task is given up when this many candidates, and one more for each worker, all fail alike. Those
@@ -31,7 +32,7 @@ class Scheduler:
         ledgers: Sequence[Ledger],
         options: Options,
         runner: Runner,
-        advisor: Advisor,
+        advisor: Advisor | OwnAdvisor,
         journal: Journal,
     ) -> None:
         self._ledgers = ledgers
@@ -48,7 +49,7 @@ class Scheduler:
             ledger: Lookout(ledger, runner, self.policies[ledger], journal)
             for ledger in (ledgers if options.confirm else ())
         }
-        self._disk_full = False
+        self._halted: str | None = None
         self.after_trial: Callable[[], None] = lambda: None
 
     async def run(self) -> str:
@@ -69,15 +70,17 @@ class Scheduler:
                     async with beside_builds():
                         while ledger := self._next():
                             await self._launch(ledger, candidates)
-                elif any(one.pending for one in self._ledgers):
+                elif under_way := sum(len(one.pending) for one in self._ledgers):
                     self._changed = anyio.Event()
+                    await self._runner.idle(under_way)
                     await self._changed.wait()
                 else:
                     break
         for lookout in self._lookouts.values():
             await lookout.look_last()
-        if self._disk_full:
-            return "disk_full"
+        await self._advisor.finish()
+        if self._halted is not None:
+            return self._halted
         if self._trials_left() <= 0:
             return "trials"
         return "early_stopping" if any(map(self._has_stalled, self._ledgers)) else "exhausted"
@@ -86,13 +89,13 @@ class Scheduler:
         return ledger.alike_failures >= _ALIKE_FAILURES + self._runner.workers
 
     async def _launch(self, ledger: Ledger, candidates: TaskGroup) -> None:
-        config = ledger.task.default
+        config, measured = ledger.task.default, ledger.measured
         if not ledger.needs_default:
             room = self._runner.capacity(ledger.plan) - len(ledger.pending)
             share = max(1, room // sum(map(self._wants, self._ledgers)))
             config = await self._advisor.propose(ledger, share)
         if config is None:
-            ledger.exhausted = True
+            ledger.exhausted = ledger.measured == measured or not self._advisor.waits_for_results
         elif key := ledger.claim(config):
             candidates.start_soon(self._measure, ledger, key, config)
 
@@ -111,7 +114,7 @@ class Scheduler:
         return None if ledger.needs_default and ledger.pending else ledger
 
     def _wants(self, ledger: Ledger) -> bool:
-        if ledger.baseline_failure is not None or self._disk_full:
+        if ledger.baseline_failure is not None or self._halted:
             return False
         done = ledger.exhausted or self.has_given_up(ledger) or self._has_stalled(ledger)
         return ledger.needs_default or not done
@@ -137,10 +140,11 @@ class Scheduler:
                     f"{ledger.task.name}: stopped, as the config that outputs are checked "
                     f"against fails: {trial.error}"
                 )
-        except DiskFull as fault:
+        except Halt as halt:
             del ledger.pending[key]
-            self._disk_full = True
-            self._journal.notify(str(fault))
+            self._halted = halt.reason
+            if str(halt):
+                self._journal.notify(str(halt))
         if key in ledger.pending:
             self._record(ledger, key, trial)
         self._changed.set()
@@ -149,6 +153,7 @@ class Scheduler:
 
     def _record(self, ledger: Ledger, key: str, trial: Trial) -> None:
         ledger.settle(key, trial)
+        ledger.exhausted &= not self._advisor.waits_for_results
         limits = ledger.limits if passed_a_limit(trial) else None
         self._journal.add(Record(ledger.subject, trial, limits=limits))
         self._journal.announce(TrialFinished, ledger.task.name, trial, ledger.best_cost())

@@ -16,6 +16,7 @@ from aiotune.jsonvalue import Config
 from aiotune.models.facts import Kernel, Target
 from aiotune.models.inputs import make_input
 from aiotune.models.threads import use_threads
+from aiotune.worker.bench import Measured
 from aiotune.worker.check import Tolerance
 from aiotune.worker.kernel import Candidate, Checking, KernelBench
 from aiotune.worker.markers import inout, out
@@ -39,7 +40,7 @@ class TensorBench(KernelBench):
     def load(self, config: Config, artifact: str | None) -> Candidate:
         return self._load_on_cpu(artifact)
 
-    def take_as_reference(self, config: Config, artifact: str | None) -> list[float]:
+    def take_as_reference(self, config: Config, artifact: str | None) -> Measured:
         """Once is enough for the unscheduled kernel, which is slow and has no threads to race."""
         self._call_unscheduled(artifact)
         if not all(np.isfinite(output).all() for output in self.arguments.outputs()):
@@ -48,7 +49,7 @@ class TensorBench(KernelBench):
             self.open()
             self._call_unscheduled(artifact)
         self._expect(self.arguments.outputs())
-        return []
+        return Measured([])
 
     def _call_unscheduled(self, artifact: str | None) -> None:
         self.arguments.reset(None)

@@ -15,7 +15,7 @@ from aiotune.process.parcel import Parcel
 from aiotune.search.seams import SearchSpace
 from aiotune.tasks import toolchain
 from aiotune.tasks.fingerprint import digest
-from aiotune.tasks.kernel import KernelOptions
+from aiotune.tasks.kernel import CheckOptions
 from aiotune.tasks.task import Plan, Task
 
 
@@ -28,7 +28,7 @@ class ScheduleTask(Task):
         target: Target,
         schedule: Callable[[Any], Any] | None = None,
         rules: Callable[[], Any] | None = None,
-        **options: Unpack[KernelOptions],
+        **options: Unpack[CheckOptions],
     ) -> None:
         self._tolerances = options.pop("rtol", None), options.pop("atol", None)
         if options.get("default") is not None:
@@ -101,7 +101,7 @@ class TVMKernel(ScheduleTask):
         rules: Callable[[], Any] | None = None,
         target: str | Mapping[str, Any] | None = None,
         threads: int | None = None,
-        **options: Unpack[KernelOptions],
+        **options: Unpack[CheckOptions],
     ) -> None:
         require_extra()
         if schedule is not None and rules is not None:

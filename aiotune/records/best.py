@@ -3,20 +3,23 @@
 import copy
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
 from aiotune import machine
 from aiotune.errors import InputError
-from aiotune.jsonvalue import Config, canonical, to_json
+from aiotune.jsonvalue import Config, canonical, show, to_json
 from aiotune.records import log
+from aiotune.records.kinship import UNLIKE, distance
 from aiotune.records.record import Record
 from aiotune.records.standings import Standings
 
 T = TypeVar("T")
+Nearest = bool | Container[Config] | Mapping[str, Iterable[Any]] | Callable[[Config], object]
 
+_MAX_SAID = 1000
 _logger = logging.getLogger("aiotune")
 
 
@@ -33,6 +36,9 @@ class Winner:
     """Whether `cost` is seconds per call."""
     flops: float | None
     checked: bool
+    interval: tuple[float, float] | None = None
+    """A 95% confidence interval of `cost`, if it won a race."""
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 class Best:
@@ -40,6 +46,7 @@ class Best:
 
     def __init__(self, winners: Iterable[Winner] = ()) -> None:
         self._winners: dict[str, dict[str, Winner]] = {}
+        self._said: set[tuple[str, str]] = set()
         for winner in winners:
             self._winners.setdefault(winner.name, {})[canonical(winner.workload)] = winner
 
@@ -71,30 +78,81 @@ class Best:
         return cls(winners)
 
     @overload
-    def get(self, name: str, workload: Mapping[str, Any] | None = None) -> Config | None: ...
+    def get(
+        self, name: str, workload: Mapping[str, Any] | None = None, *, nearest: Nearest = False
+    ) -> Config | None: ...
 
     @overload
     def get(
-        self, name: str, workload: Mapping[str, Any] | None = None, default: T = ...
+        self,
+        name: str,
+        workload: Mapping[str, Any] | None = None,
+        default: T = ...,
+        *,
+        nearest: Nearest = False,
     ) -> Config | T: ...
 
-    def get(self, name: str, workload: Mapping[str, Any] | None = None, default: Any = None) -> Any:
-        """A copy of the winning config, or `default`. A task with one workload needs none given."""
-        winners = self._winners.get(name)
-        if winners is None:
-            return default
-        if workload is not None:
-            winner = winners.get(_key(workload))
-        elif len(winners) == 1:
-            (winner,) = winners.values()
-        elif (winner := winners.get("{}")) is None:
-            raise InputError(f"{name} was tuned for several workloads. Give one of {[*winners]}.")
+    def get(
+        self,
+        name: str,
+        workload: Mapping[str, Any] | None = None,
+        default: Any = None,
+        *,
+        nearest: Nearest = False,
+    ) -> Any:
+        """A copy of the winning config, or `default`. The arguments are those of `winner`."""
+        winner = self.winner(name, workload, nearest=nearest)
         if winner is None:
             return default
         return {
             knob: copy.deepcopy(value) if type(value) in (list, dict) else value
             for knob, value in winner.config.items()
         }
+
+    def winner(
+        self, name: str, workload: Mapping[str, Any] | None = None, *, nearest: Nearest = False
+    ) -> Winner | None:
+        """A task with one workload needs none given.
+
+        With `nearest`, an untuned workload gets the winner of the most like one, and a warning. It
+        is a `Space` that the config must be in, a function that passes it, or True to take any.
+        """
+        winners = self._winners.get(name)
+        if winners is None:
+            return None
+        if workload is not None:
+            winner = winners.get(_key(workload))
+            if winner is None and nearest is not False:
+                return self._nearest(name, to_json(workload, "workload"), nearest)
+        elif len(winners) == 1:
+            (winner,) = winners.values()
+        elif (winner := winners.get("{}")) is None:
+            raise InputError(f"{name} was tuned for several workloads. Give one of {[*winners]}.")
+        return winner
+
+    def _nearest(self, name: str, workload: dict[str, Any], valid: Any) -> Winner | None:
+        if isinstance(valid, Mapping):
+            from aiotune.space.space import Space
+
+            valid = Space(valid)
+        if not (valid is True or callable(valid) or hasattr(valid, "knobs")):
+            raise InputError(f"nearest is True, a space or a function of a config, not {valid!r}.")
+        gaps = [(distance(workload, one.workload), one) for one in self._winners[name].values()]
+        for gap, winner in sorted(gaps, key=lambda pair: pair[0]):
+            config = copy.deepcopy(winner.config)
+            if gap < UNLIKE and (
+                valid is True or (valid(config) if callable(valid) else config in valid)
+            ):
+                if (said := (name, canonical(workload))) not in self._said and len(
+                    self._said
+                ) < _MAX_SAID:
+                    self._said.add(said)
+                    mine, theirs = show(workload), show(winner.workload)
+                    _logger.warning(
+                        "%s is not tuned for %s: using the winner of %s.", name, mine, theirs
+                    )
+                return winner
+        return None
 
     def __iter__(self) -> Iterator[Winner]:
         return (winner for winners in self._winners.values() for winner in winners.values())
@@ -122,4 +180,6 @@ def _winner(record: Record) -> Winner:
         subject.timed,
         subject.flops,
         trial.checked,
+        record.verdict.interval if record.verdict else None,
+        trial.metrics,
     )

@@ -81,6 +81,8 @@ class Record:
             "limits": self.limits,
             "time": round(self.time, 3),
         }
+        if trial.metrics:
+            fields["metrics"] = trial.metrics
         if self.verdict is not None:
             fields["race"] = dataclasses.asdict(self.verdict)
         start = f'{{"version":{FORMAT_VERSION},"kind":"{self.kind}","task":{self.subject.encoded},'
@@ -130,6 +132,7 @@ def _trial(fields: dict[str, Any]) -> Trial:
     cost = _typed(fields, "cost", int | float if status is Status.OK else type(None))
     if cost is not None and not math.isfinite(cost):
         raise ValueError("its cost is not finite")
+    metrics = _typed(fields, "metrics", dict | None) or {}
     return Trial(
         _typed(fields, "config", dict),
         status,
@@ -138,6 +141,7 @@ def _trial(fields: dict[str, Any]) -> Trial:
         _typed(fields, "samples", int),
         _typed(fields, "checked", bool),
         _typed(fields, "seconds", int | float),
+        {name: _typed(metrics, name, int | float) for name in metrics},
     )
 
 

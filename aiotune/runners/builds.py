@@ -8,7 +8,7 @@ from typing import Any
 from aiotune.jsonvalue import Config
 from aiotune.process.pool import Pool
 from aiotune.runners.artifacts import Workspace
-from aiotune.runners.runner import DiskFull, Policy
+from aiotune.runners.runner import Halt, Policy
 from aiotune.runners.step import Bill, WorkerDied, open_parcel, take_step
 from aiotune.tasks.task import Plan
 from aiotune.trial import Failure, Status
@@ -38,9 +38,10 @@ class Builds:
         except BaseException as error:
             self._workspace.discard(folder)
             if any(words in str(error).lower() for words in _NO_ROOM):  # No fault of the config.
-                raise DiskFull(
+                raise Halt(
+                    "disk_full",
                     f"The disk of {os.path.dirname(parent)} is full, so nothing more can be built. "
-                    "Free some space, or set TMPDIR."
+                    "Free some space, or set TMPDIR.",
                 ) from None
             raise
         return Built(reply["artifact"], reply["digest"])

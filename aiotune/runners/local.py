@@ -140,6 +140,9 @@ class LocalRunner:
                     samples.append(failure.as_trial(config))
         return samples
 
+    async def idle(self, under_way: int) -> None:
+        pass
+
     async def command_to_repeat(self, plan: Plan, trial: Trial, policy: Policy) -> str:
         folder = await anyio.to_thread.run_sync(keepsakes.new_folder, plan)
         if plan.builder is None or trial.status is not Status.BUILD_ERROR or not plan.shell_build:
@@ -167,7 +170,7 @@ class LocalRunner:
         trial = None
         try:
             async with self._cpu.hold(policy.notify, alone=True):
-                if twin := state.by_binary.get(built.digest):
+                if plan.by_binary and (twin := state.by_binary.get(built.digest)):
                     state.twins += 1
                     if state.twins == _SUSPICIOUS_TWINS and len(state.by_binary) == 1:
                         policy.notify(
@@ -250,7 +253,9 @@ class LocalRunner:
             return failure.as_trial(config)
         samples = reply["samples"]
         cost = statistics.median(samples)
-        return Trial(config, Status.OK, cost, None, len(samples), reply["checked"])
+        return Trial(
+            config, Status.OK, cost, None, len(samples), reply["checked"], 0.0, reply["metrics"]
+        )
 
     async def _resample(
         self, plan: Plan, config: Config, artifact: str | None, policy: Policy, fresh: bool

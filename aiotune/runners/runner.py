@@ -36,8 +36,12 @@ class BaselineFailed(Exception):
         self.trial = trial
 
 
-class DiskFull(AiotuneError):
-    """Tuning has to stop, but what it has found stands."""
+class Halt(AiotuneError):
+    """The search has to stop, but what it has found stands."""
+
+    def __init__(self, reason: str, message: str = "") -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class Runner(Protocol):
@@ -66,6 +70,9 @@ class Runner(Protocol):
     async def measure(self, plan: Plan, config: Config, policy: Policy) -> Trial:
         """Build, check and time. A candidate's failure is returned; a task's is raised."""
 
+    async def idle(self, under_way: int) -> None:
+        """The engine is about to wait for one of so many candidates."""
+
     async def resample(
         self, plan: Plan, configs: Sequence[Config], policy: Policy, *, fresh: bool = False
     ) -> list[Sample]:
@@ -74,5 +81,5 @@ class Runner(Protocol):
     def seconds_to_start(self, plan: Plan, configs: Sequence[Config]) -> float:
         """About how long `resample` would take to be ready for these, in a fresh worker."""
 
-    async def command_to_repeat(self, plan: Plan, trial: Trial, policy: Policy) -> str:
+    async def command_to_repeat(self, plan: Plan, trial: Trial, policy: Policy) -> str | None:
         """A shell line that shows a failure again."""

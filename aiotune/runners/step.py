@@ -54,7 +54,7 @@ async def take_step(
         return reply
     if reply.get("corrupted"):
         child.kill()
-    raise Failure(Status(reply["status"]), reply["error"])
+    raise Failure(Status(reply["status"]), reply["error"], reply.get("metrics"))
 
 
 async def open_parcel(child: Child, task: str, parcel: Parcel, doing: str, policy: Policy) -> Any:

@@ -92,6 +92,7 @@ class CKernel(Kernel):
             builder=Parcel.of(builder, "The task"),
             shell_build=True,
             default=self.default,
+            by_binary=not self._scoring,
             baseline=self._baseline,
             notes=tuple(notes),
         )

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from aiotune.errors import InputError, require_amount
 from aiotune.jsonvalue import Config
+from aiotune.tasks import scoring
 from aiotune.tasks.callables import require_parameters
 from aiotune.tasks.fingerprint import digest
-from aiotune.tasks.task import KnobTask, SpaceLike, TaskOptions
+from aiotune.tasks.task import KnobOptions, KnobTask, SpaceLike, TaskOptions
 from aiotune.worker.markers import Out
+from aiotune.worker.scoring import OUTPUT
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -18,9 +20,16 @@ if TYPE_CHECKING:
 Args = Sequence[Any] | Callable[["Generator"], Sequence[Any]]
 
 
-class KernelOptions(TaskOptions, total=False):
+_GAUGES = ("time", "memory", "energy")
+
+
+class CheckOptions(TaskOptions, total=False):
     rtol: float | None
     atol: float | None
+
+
+class KernelOptions(CheckOptions, KnobOptions, total=False):
+    energy_meter: Callable[[], float] | None
 
 
 class Kernel(KnobTask):
@@ -33,7 +42,15 @@ class Kernel(KnobTask):
         **options: Unpack[KernelOptions],
     ) -> None:
         self._rtol, self._atol = options.pop("rtol", None), options.pop("atol", None)
+        self._meter = options.pop("energy_meter", None)
         super().__init__(space, own_name, **options)  # type: ignore[misc]
+        scoring.require_names(self._scoring, [*_GAUGES, *self.space.knobs], [OUTPUT])
+        objective = self._scoring.objective
+        self.timed = objective is None or objective.label == "time"
+        if self.maximize and self.timed:
+            raise InputError(f"{self.name}: maximize needs an objective= that is not the time.")
+        if self._meter is not None:
+            require_parameters(self._meter, f"{self.name}: energy_meter", 0)
         for word, tolerance in (("rtol", self._rtol), ("atol", self._atol)):
             if tolerance is not None:
                 require_amount(f"{self.name}: {word}", tolerance, zero=True)
@@ -66,10 +83,12 @@ class Kernel(KnobTask):
         from aiotune.worker.check import Tolerance
         from aiotune.worker.kernel import Checking
 
-        return Checking(self._args, self._reference, Tolerance(self._rtol, self._atol))
+        tolerance = Tolerance(self._rtol, self._atol)
+        return Checking(self._args, self._reference, tolerance, self._scoring, self._meter)
 
     def _fingerprint(self) -> dict[str, str]:
         return {
             "arguments": digest(self._args),
             "check": digest((self._reference, self._baseline, self._rtol, self._atol)),
+            **scoring.fingerprint(self._scoring, self.maximize, self._meter),
         }

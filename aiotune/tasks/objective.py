@@ -4,9 +4,10 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Unpack
 
 from aiotune.process.parcel import Parcel
+from aiotune.tasks import scoring
 from aiotune.tasks.callables import name_of, require_parameters
 from aiotune.tasks.fingerprint import digest, python_version
-from aiotune.tasks.task import KnobTask, Plan, SpaceLike, TaskOptions
+from aiotune.tasks.task import KnobOptions, KnobTask, Plan, SpaceLike
 from aiotune.worker.objective import ObjectiveBench
 
 
@@ -14,32 +15,34 @@ class Objective(KnobTask):
     """Minimises, or maximises, what `fn(**config)` returns. `fn` may be `async`.
 
     It is called once per config, several at a time. With `noisy=True` it is sampled like a timing
-    instead: alone, and the more often the closer it is to the best.
+    instead: alone, and the more often the closer it is to the best. `fn` may return a dict of
+    metrics, with `objective` saying how the cost follows from them.
     """
 
-    timed = False
+    timed = clocked = False
 
     def __init__(
         self,
         fn: Callable[..., Any],
         space: SpaceLike,
         *,
-        maximize: bool = False,
         noisy: bool = False,
-        **options: Unpack[TaskOptions],
+        **options: Unpack[KnobOptions],
     ) -> None:
         super().__init__(space, name_of(fn), **options)
         require_parameters(fn, self.name, 0, self.space.knobs)
-        self.maximize = bool(maximize)
         self._function = fn
         self.noisy = bool(noisy)
 
     def plan(self) -> Plan:
-        bench = ObjectiveBench(self._function, self.maximize, self.noisy, _run_coroutine)
+        bench = ObjectiveBench(
+            self._function, self.maximize, self.noisy, self._scoring, _run_coroutine
+        )
         fingerprint = {
             "source": digest(self._function),
             "options": digest((self.maximize, self.noisy)),
             "toolchain": python_version(),
+            **scoring.fingerprint(self._scoring),
         }
         return Plan(self.name, fingerprint, Parcel.of(bench, "The task"), alone=self.noisy)
 

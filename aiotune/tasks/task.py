@@ -3,7 +3,7 @@
 import functools
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
@@ -12,8 +12,11 @@ from aiotune.jsonvalue import Config, canonical, to_json
 from aiotune.process.parcel import Parcel
 from aiotune.search.knob_space import KnobSpace
 from aiotune.search.seams import SearchSpace
+from aiotune.space.formula import FormulaLike
 from aiotune.space.space import Space, as_space, require_config, require_satisfiable
 from aiotune.tasks.fingerprint import digest
+from aiotune.tasks.scoring import read_scoring
+from aiotune.trial import Trial
 
 SpaceLike = Space | Mapping[str, Iterable[Any]]
 
@@ -26,6 +29,14 @@ class TaskOptions(TypedDict, total=False):
     weight: float
     default: Mapping[str, Any] | None
     flops: float | None
+
+
+class KnobOptions(TaskOptions, total=False):
+    objective: FormulaLike | None
+    limits: FormulaLike | Iterable[FormulaLike] | None
+    metrics: Mapping[str, FormulaLike] | Sequence[str] | None
+    maximize: bool
+    features: Callable[[Config], Any] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +57,10 @@ class Plan:
     """Whether a measurement needs the CPU to itself."""
     device: str | None = None
     """What it is timed on, if not the runner's CPU."""
+    by_binary: bool = True
+    """Whether its cost is a time that the binary alone decides."""
+    recorded: Mapping[str, Trial] | None = None
+    """For a replay, every config's trial."""
     notes: tuple[str, ...] = ()
     """Things the user should know before tuning starts."""
 
@@ -56,6 +71,8 @@ class Task(ABC):
     maximize = False
     timed = True
     """Whether a cost is seconds per call."""
+    clocked = True
+    """Whether its calls are timed, be that its cost or only one of its metrics."""
     noisy = True
     """Whether a config's cost varies, so that its finalists are raced."""
     default: Config | None = None
@@ -63,7 +80,12 @@ class Task(ABC):
     def __init__(self, own_name: str, **options: Unpack[TaskOptions]) -> None:
         if unknown := options.keys() - TaskOptions.__annotations__:
             word = min(unknown)
-            known = [*TaskOptions.__annotations__, *inspect.signature(type(self)).parameters]
+            known = [
+                *KnobOptions.__annotations__,
+                "rtol",
+                "atol",
+                *inspect.signature(type(self)).parameters,
+            ]
             raise TypeError(
                 f"{type(self).__name__} has no argument {word!r}.{did_you_mean(word, known)}"
             )
@@ -109,16 +131,22 @@ class Task(ABC):
 class KnobTask(Task):
     """A task whose space the user wrote."""
 
-    def __init__(self, space: SpaceLike, own_name: str, **options: Unpack[TaskOptions]) -> None:
-        super().__init__(own_name, **options)
+    def __init__(self, space: SpaceLike, own_name: str, **options: Unpack[KnobOptions]) -> None:
+        scoring = options.pop("objective", None), options.pop("limits", None)
+        metrics, self._features = options.pop("metrics", None), options.pop("features", None)
+        self.maximize = bool(options.pop("maximize", False))
+        super().__init__(own_name, **options)  # type: ignore[misc]
         self.space = as_space(space)
+        self._scoring = read_scoring(*scoring, metrics, self.space.knobs)
+        if self._features is not None and not callable(self._features):
+            raise InputError(f"{self.name}: features must be a function of a config.")
         if (default := options.get("default")) is not None:
             self.default = require_config(self.space, default, f"{self.name}: default")
 
     def search_space(self) -> Callable[[], SearchSpace]:
         if self.default is None or self.default not in self.space:
             require_satisfiable(self.space, _SATISFIABILITY_SECONDS)
-        return functools.partial(KnobSpace, self.space)
+        return functools.partial(KnobSpace, self.space, self._features)
 
     @property
     def config_count(self) -> int | None:

@@ -4,13 +4,14 @@ import os
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from aiotune.errors import InvalidConfig
 from aiotune.jsonvalue import Config
 from aiotune.timing import Timing
-from aiotune.trial import Failure, Status
+from aiotune.trial import Failure, Metrics, Status
 from aiotune.worker.sampling import Allowance
 
 Reply = dict[str, Any]
@@ -19,6 +20,12 @@ _MAX_ERROR = 2000
 # On Windows, ctypes turns a fault in C into an OSError, and the process lives on in any state.
 _WINDOWS_FAULTS = ("exception: ", "[WinError -")
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
+
+
+@dataclass(frozen=True)
+class Measured:
+    samples: list[float]
+    metrics: Metrics = field(default_factory=dict)
 
 
 class Bench(ABC):
@@ -44,14 +51,14 @@ class Bench(ABC):
         return _reply(lambda: self.sample_again(config, artifact, timing))
 
     @abstractmethod
-    def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> list[float]:
+    def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> Measured:
         """One sample of a finalist; or none, if this call had to load and check it."""
 
     @abstractmethod
-    def sample(self, config: Config, artifact: str | None, allowance: Allowance) -> list[float]:
+    def sample(self, config: Config, artifact: str | None, allowance: Allowance) -> Measured:
         """Check the candidate and return its samples, or raise."""
 
-    def take_as_reference(self, config: Config, artifact: str | None) -> list[float]:
+    def take_as_reference(self, config: Config, artifact: str | None) -> Measured:
         raise TypeError(f"{type(self).__name__} has no outputs to check")
 
 
@@ -67,12 +74,11 @@ def describe(error: BaseException) -> str:
     return f"{headline}\n{''.join(traceback.format_list(theirs[-4:]))}".rstrip()[:_MAX_ERROR]
 
 
-def _reply(work: Callable[[], list[float]]) -> Reply:
+def _reply(work: Callable[[], Measured]) -> Reply:
     try:
-        return {"status": Status.OK, "samples": work()}
+        return {"status": Status.OK, **vars(work())}
     except Failure as failure:
-        corrupted = isinstance(failure, Corrupted)
-        return {"status": failure.status, "error": str(failure), "corrupted": corrupted}
+        return {"error": str(failure), "corrupted": isinstance(failure, Corrupted), **vars(failure)}
     except InvalidConfig as refusal:
         return {"status": Status.INVALID, "error": str(refusal)[:_MAX_ERROR] or "InvalidConfig"}
     except BaseException as error:  # A candidate's `sys.exit()` is its failure, not our end.

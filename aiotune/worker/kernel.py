@@ -18,11 +18,13 @@ from aiotune import machine
 from aiotune.errors import InputError
 from aiotune.jsonvalue import Config, canonical
 from aiotune.timing import Timing
-from aiotune.trial import Failure, Status
+from aiotune.trial import Failure, Metrics, Status
+from aiotune.worker import gauges
 from aiotune.worker.arguments import Arguments
-from aiotune.worker.bench import Bench, describe
+from aiotune.worker.bench import Bench, Measured, describe
 from aiotune.worker.check import Expected, ExpectedArray, Tolerance, float_width
 from aiotune.worker.sampling import Allowance, Sampler, cool_down
+from aiotune.worker.scoring import OUTPUT, Scoring
 
 Candidate = Callable[[int], Any]
 """Calls the kernel that many times, and returns what the last call did."""
@@ -40,6 +42,8 @@ class Checking:
     args: Sequence[Any] | Callable[["np.random.Generator"], Sequence[Any]]
     reference: Callable[..., Any] | None
     tolerance: Tolerance
+    scoring: Scoring = dataclasses.field(default_factory=Scoring)
+    energy_meter: gauges.Meter | None = None
 
 
 @dataclasses.dataclass
@@ -47,6 +51,7 @@ class _Finalist:
     candidate: Candidate
     sampler: Sampler
     turns: int = 0
+    metrics: Metrics = dataclasses.field(default_factory=dict)
     spent: list[int] = dataclasses.field(default_factory=list)
 
 
@@ -56,6 +61,9 @@ class KernelBench(Bench):
 
     def __init__(self, checking: Checking) -> None:
         self._checking = checking
+        self._scoring = checking.scoring
+        self._produced: Any = None
+        """What the latest checked call returned or wrote, if a metric reads that."""
         self._outputs: list[ExpectedArray] = []
         self._poisons: list[Any] | None = None
         self._returned: Expected | None = None
@@ -81,10 +89,12 @@ class KernelBench(Bench):
         arrays = [one for one in self.arguments.values if isinstance(one, np.ndarray | np.generic)]
         width = min(filter(None, (float_width(array.dtype) for array in arrays)), default=None)
         self._tolerance = dataclasses.replace(self._checking.tolerance, argument_width=width)
+        if self._scoring.reads("energy"):
+            self._meter = self._checking.energy_meter or gauges.RaplMeter()
         if reference is not None:
             self._expect(_call_users("reference", reference, *self.arguments.inputs()))
 
-    def take_as_reference(self, config: Config, artifact: str | None) -> list[float]:
+    def take_as_reference(self, config: Config, artifact: str | None) -> Measured:
         candidate = self.load(config, artifact)
         self.arguments.reset(None)
         returned = candidate(1)
@@ -94,7 +104,7 @@ class KernelBench(Bench):
             self._expect(outputs or returned)
         try:
             # An element that it left unwritten, or a race, would pass for the truth otherwise.
-            return [self._verify(candidate)]
+            return Measured([self._verify(candidate)])
         except Failure as failure:
             raise Failure(failure.status, f"two calls disagree: {failure}") from None
 
@@ -102,9 +112,21 @@ class KernelBench(Bench):
     def checks(self) -> bool:
         return bool(self._outputs) or self._returned is not None
 
-    def sample(self, config: Config, artifact: str | None, allowance: Allowance) -> list[float]:
-        sampler = Sampler(allowance)
+    def sample(self, config: Config, artifact: str | None, allowance: Allowance) -> Measured:
+        if (
+            self._scoring
+        ):  # The best cost may be no time, and every candidate needs all its metrics.
+            allowance = dataclasses.replace(allowance, best=None)
         candidate = self.load(config, artifact)
+        times = self._timings(candidate, allowance)
+        if not self._scoring:
+            return Measured(times)
+        metrics = self._gauge(config, candidate, statistics.median(times))
+        self._scoring.enforce(config, metrics)
+        return Measured([self._cost(config, metrics | {"time": one}) for one in times], metrics)
+
+    def _timings(self, candidate: Candidate, allowance: Allowance) -> list[float]:
+        sampler = Sampler(allowance)
         first = self._verify(candidate)
         if self.compiled and self._first_call_decides(first, sampler, allowance):
             return [first]
@@ -118,7 +140,7 @@ class KernelBench(Bench):
             self.arguments.audit()
         return samples
 
-    def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> list[float]:
+    def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> Measured:
         key = canonical(config)
         finalist = self._finalists.pop(key, None) or _Finalist(
             self.load(config, artifact), Sampler(Allowance(timing, None, math.inf))
@@ -128,14 +150,35 @@ class KernelBench(Bench):
         turn, finalist.turns = finalist.turns, finalist.turns + 1
         self._finalists[key] = finalist
         if turn in _CHECKED_TURNS:
-            self._verify(finalist.candidate)
+            seconds = self._verify(finalist.candidate)
             finalist.spent = self.arguments.spent
-            return []
+            if self._scoring.objective is not None:
+                finalist.metrics = self._gauge(config, finalist.candidate, seconds)
+            return Measured([])
         self.arguments.refresh()  # What the one before changed.
         self.arguments.spent = finalist.spent
         cool_down(timing)
         run = functools.partial(self._time, finalist.candidate, timing.flush_cache)
-        return [finalist.sampler.time(run)]
+        seconds = finalist.sampler.time(run)
+        if self._scoring.objective is None:
+            return Measured([seconds])
+        metrics = finalist.metrics | self._varying(finalist.candidate, seconds)
+        return Measured([self._cost(config, metrics)])
+
+    def _gauge(self, config: Config, candidate: Candidate, seconds: float) -> Metrics:
+        metrics = self._varying(candidate, seconds)
+        if self._scoring.reads("memory"):
+            metrics["memory"] = gauges.memory_of(self.arguments.refresh, lambda: candidate(1))
+        return self._scoring.derive(config, metrics, self._produced)
+
+    def _varying(self, candidate: Candidate, seconds: float) -> Metrics:
+        if not self._scoring.reads("energy"):
+            return {"time": seconds}
+        run = functools.partial(self._time, candidate, False)
+        return {"time": seconds, "energy": gauges.energy_of(run, self._meter)}
+
+    def _cost(self, config: Config, metrics: Metrics) -> float:
+        return self._scoring.cost(config, self._scoring.derive(config, metrics, None), "time")
 
     def _first_call_decides(self, first: float, sampler: Sampler, allowance: Allowance) -> bool:
         if allowance.timing.repeat is None and not sampler.has_time_for(first):
@@ -160,6 +203,9 @@ class KernelBench(Bench):
             expected.check(got)
         if self._returned is not None:
             self._returned.check(returned)
+        if self._scoring.reads(OUTPUT):
+            written = [array.copy() for array in self.arguments.outputs()]
+            self._produced = written[0] if len(written) == 1 else tuple(written) or returned
         return seconds
 
     def _time(self, candidate: Candidate, flush_cache: bool, calls: int) -> float:

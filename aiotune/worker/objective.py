@@ -1,16 +1,19 @@
-"""Measures a function by the number that it returns."""
+"""Measures a function by the number, or the numbers, that it returns."""
 
 import copy
-import math
-from collections.abc import Callable, Coroutine
+import statistics
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from aiotune.jsonvalue import Config
 from aiotune.timing import Timing
-from aiotune.trial import Failure, Status
-from aiotune.worker.bench import Bench
+from aiotune.trial import Failure, Metrics, Status
+from aiotune.worker.bench import Bench, Measured
 from aiotune.worker.sampling import Allowance, Sampler, cool_down
+from aiotune.worker.scoring import Scoring, as_number
+
+_COST = "cost"
 
 
 @dataclass
@@ -18,29 +21,43 @@ class ObjectiveBench(Bench):
     function: Callable[..., Any]
     maximize: bool
     noisy: bool
+    scoring: Scoring
     run_coroutine: Callable[[Coroutine[Any, Any, Any]], Any]
 
-    def sample(self, config: Config, artifact: str | None, allowance: Allowance) -> list[float]:
-        if not self.noisy:
-            return [self._call(config)]
+    def sample(self, config: Config, artifact: str | None, allowance: Allowance) -> Measured:
+        calls: list[Measured] = []
+
+        def call() -> float:
+            calls.append(self._call(config))
+            return calls[-1].samples[0]
+
         sign = -1 if self.maximize else 1
-        return Sampler(allowance).values(lambda: self._call(copy.deepcopy(config)), sign)
+        samples = Sampler(allowance).values(call, sign) if self.noisy else [call()]
+        metrics = {
+            name: statistics.median(one.metrics[name] for one in calls if name in one.metrics)
+            for name in calls[0].metrics
+        }
+        self.scoring.enforce(config, metrics)
+        return Measured(samples, metrics)
 
-    def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> list[float]:
+    def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> Measured:
         cool_down(timing)
-        return [self._call(config)]
+        return self._call(config)
 
-    def _call(self, config: Config) -> float:
-        value = self.function(**config)
-        return _as_cost(self.run_coroutine(value) if isinstance(value, Coroutine) else value)
+    def _call(self, config: Config) -> Measured:
+        value = self.function(**(copy.deepcopy(config) if self.noisy or self.scoring else config))
+        value = self.run_coroutine(value) if isinstance(value, Coroutine) else value
+        if not isinstance(value, Mapping) and not self.scoring:
+            return Measured([as_number(value, "the objective")])
+        given = value if isinstance(value, Mapping) else {_COST: value}
+        returned = {str(key): as_number(one, f"metric {key}") for key, one in given.items()}
+        metrics = self.scoring.derive(config, returned, None)
+        return Measured([self.scoring.cost(config, metrics, self._main(returned))], metrics)
 
-
-def _as_cost(value: Any) -> float:
-    try:
-        cost = math.nan if isinstance(value, str | bytes) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        cost = math.nan
-    if not math.isfinite(cost):
-        shown = repr(value)[:200]
-        raise Failure(Status.RUN_ERROR, f"the objective returned {shown}, not a finite number")
-    return cost
+    def _main(self, returned: Metrics) -> str:
+        if len(returned) != 1 and _COST not in returned and self.scoring.objective is None:
+            raise Failure(
+                Status.RUN_ERROR,
+                f"it returned the metrics {list(returned)}. Say which is the cost, with objective=",
+            )
+        return next(iter(returned)) if len(returned) == 1 else _COST

@@ -44,7 +44,7 @@ class Case:
         if self.baseline is not None:
             bench.take_as_reference(self.baseline, build(self.baseline, "default"))
         allowance = Allowance(Timing(repeat=1), best=None, seconds=float("inf"))
-        return list(bench.sample(self.config, build(self.config, "candidate"), allowance))
+        return list(bench.sample(self.config, build(self.config, "candidate"), allowance).samples)
 
 
 def main(file: str) -> None:

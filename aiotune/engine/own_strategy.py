@@ -1,0 +1,157 @@
+"""Drives a user's own ask/tell object, in the host, where its user can look at it afterwards."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, Protocol
+
+from aiotune.engine.ledger import Ledger
+from aiotune.errors import InputError, TuningError
+from aiotune.jsonvalue import Config, canonical, to_json
+from aiotune.process.thread import in_daemon_thread
+from aiotune.space.space import require_config
+from aiotune.tasks.task import KnobTask, Task
+from aiotune.trial import Status, Trial
+
+_MAX_USELESS = 1000
+
+
+class Strategy(Protocol):
+    """A search of your own, for `strategy=`. Either method may be `async`."""
+
+    def ask(self, n: int) -> Any:
+        """Up to `n` configs. With none, it is asked again after each result still to come."""
+
+    def tell(self, trials: list[Trial]) -> Any:
+        """Results in any order, also for configs that it did not propose."""
+
+
+OwnStrategy = Strategy | Callable[[Any], Strategy]
+"""An object, or a function or class that makes one from a task's `Space`."""
+
+
+def is_ready_made(given: object) -> bool:
+    methods = (getattr(given, name, None) for name in ("ask", "tell"))
+    return not isinstance(given, type) and all(map(callable, methods))
+
+
+def require_fit(given: OwnStrategy, tasks: Sequence[Task]) -> None:
+    if is_ready_made(given) and len(tasks) > 1:
+        raise InputError(
+            "One strategy object cannot search several tasks. Give a function, or a class, that "
+            "makes one from a space."
+        )
+    for task in tasks:
+        if not isinstance(task, KnobTask):
+            raise InputError(f"{task.name}: a generated space cannot use a strategy of your own.")
+
+
+@dataclass
+class _Dealings:
+    strategy: Any
+    told: int = 0
+    proposed: list[Config] = field(default_factory=list)
+    answers: list[Trial] = field(default_factory=list)
+    """For the proposals that were not measured: repeats, and configs outside the space."""
+    results: dict[str, Trial] = field(default_factory=dict)
+
+
+class OwnAdvisor:
+    """Whatever the object proposes, no config is measured twice, and no invalid one at all."""
+
+    waits_for_results = True
+
+    def __init__(self, given: OwnStrategy, notify: Callable[[str], None]) -> None:
+        self._given = given
+        self._notify = notify
+        self._dealings: dict[Ledger, _Dealings] = {}
+
+    async def warm(self) -> None:
+        pass
+
+    def has_proposals(self, ledger: Ledger) -> bool:
+        return ledger in self._dealings and bool(self._dealings[ledger].proposed)
+
+    async def propose(self, ledger: Ledger, room: int) -> Config | None:
+        dealings = await self._begin(ledger)
+        for _ in range(_MAX_USELESS):
+            if not dealings.proposed:
+                await self._tell(ledger, dealings)
+                asked = await _call(ledger, dealings.strategy.ask, room)
+                dealings.proposed = _as_configs(ledger, asked)[::-1]
+                if not dealings.proposed:
+                    return None
+            if (config := self._vet(ledger, dealings, dealings.proposed.pop())) is not None:
+                return config
+        if not ledger.pending:
+            self._notify(
+                f"{ledger.task.name}: the strategy proposed {_MAX_USELESS:,} configs in a row that "
+                "were repeats or outside the space, so its search has ended."
+            )
+        return None
+
+    async def finish(self) -> None:
+        """Tell the last results, which no further `ask` would bring."""
+        for ledger, dealings in self._dealings.items():
+            await self._tell(ledger, dealings)
+
+    async def _begin(self, ledger: Ledger) -> _Dealings:
+        if ledger not in self._dealings:
+            assert isinstance(ledger.task, KnobTask)
+            strategy: Any = self._given
+            if not is_ready_made(strategy):
+                strategy = await _call(ledger, strategy, ledger.task.space)
+            if not is_ready_made(strategy):
+                raise InputError(
+                    f"A strategy needs ask(n) and tell(trials); {strategy!r} lacks one."
+                )
+            self._dealings[ledger] = _Dealings(strategy)
+        return self._dealings[ledger]
+
+    async def _tell(self, ledger: Ledger, dealings: _Dealings) -> None:
+        news = ledger.trials[dealings.told :]
+        dealings.told += len(news)
+        dealings.results |= {canonical(trial.config): trial for trial in news}
+        trials, dealings.answers = [*news, *dealings.answers], []
+        if trials:
+            await _call(ledger, dealings.strategy.tell, copy.deepcopy(trials))
+
+    def _vet(self, ledger: Ledger, dealings: _Dealings, given: Config) -> Config | None:
+        assert isinstance(ledger.task, KnobTask)
+        try:
+            config = require_config(ledger.task.space, given, "the config")
+        except InputError as error:
+            if given.keys() - ledger.task.space.knobs.keys() or "no value for" in str(error):
+                raise InputError(f"{ledger.task.name}: from the strategy, {error}") from None
+            config = given
+        if (key := canonical(config)) in dealings.results:
+            dealings.answers.append(dealings.results[key])
+        elif not ledger.task.admits(config):
+            dealings.answers.append(Trial(config, Status.INVALID, error="it is not in the space"))
+        elif not ledger.knows(key):
+            return config
+        return None
+
+
+def _as_configs(ledger: Ledger, asked: Any) -> list[Config]:
+    configs = [asked] if isinstance(asked, Mapping) else asked
+    try:
+        configs = [] if configs is None else list(islice(configs, 100_000))
+    except TypeError:
+        configs = [asked]
+    for config in configs:
+        if not isinstance(config, Mapping):
+            raise InputError(f"{ledger.task.name}: ask must return configs, not {config!r}.")
+    return [to_json(config, f"{ledger.task.name}: the strategy's config") for config in configs]
+
+
+async def _call(ledger: Ledger, method: Callable[[Any], Any], argument: Any) -> Any:
+    try:
+        answer = await in_daemon_thread(functools.partial(method, argument))
+        return await answer if inspect.isawaitable(answer) else answer
+    except Exception as error:
+        name = ledger.task.name
+        raise TuningError(f"{name}: the strategy raised {type(error).__name__}: {error}") from error

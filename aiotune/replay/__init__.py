@@ -1,0 +1,1 @@
+"""Runs a search on a recorded space, on a virtual clock."""

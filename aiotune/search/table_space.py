@@ -1,0 +1,21 @@
+"""A space of just the configs in a list, which may be very few of its knobs' product."""
+
+from collections.abc import Iterator, Sequence
+from random import Random
+
+from aiotune.jsonvalue import Config
+from aiotune.search.knob_rules import KnobPoint
+from aiotune.search.knob_space import KnobSpace
+from aiotune.space.space import Space
+
+
+class TableSpace(KnobSpace):
+    def __init__(self, space: Space, configs: Sequence[Config]) -> None:
+        super().__init__(space)
+        self._points = sorted(filter(None, map(self.to_point, configs)))
+
+    def sample(self, n: int, rng: Random) -> list[KnobPoint]:
+        return rng.choices(self._points, k=n)
+
+    def walk(self) -> Iterator[KnobPoint]:
+        return iter(self._points)
