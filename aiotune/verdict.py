@@ -16,3 +16,5 @@ class Verdict:
     drift: float | None
     among: str
     """A digest of the working configs that the finalists were chosen from."""
+    led: Config
+    """The best config of the search. A run that knew of a better one has the last word."""

@@ -16,8 +16,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
-BIN = VENV / "bin"
-PYTHON = BIN / "python"
+WINDOWS = sys.platform == "win32"
+BIN = VENV / ("Scripts" if WINDOWS else "bin")
+PYTHON = BIN / ("python.exe" if WINDOWS else "python")
 OLDEST_PYTHON = (3, 11)
 
 
@@ -41,7 +42,8 @@ def install(group=None):
         shutil.rmtree(VENV, ignore_errors=True)
         sys.exit("Cannot make an environment. On Debian and Ubuntu: sudo apt install python3-venv")
     packages = tomllib.loads(project)["dependency-groups"][group] if group else []
-    itself = ".[models,numba]" if group in ("test", "bench") else "."
+    extras = "[numba]" if WINDOWS else "[models,numba]"
+    itself = f".{extras}" if group in ("test", "bench") else "."
     run(PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", "--editable", itself, *packages)
     stamp.write_text(wanted)
 
@@ -66,7 +68,8 @@ def main(command="", *rest):
         install("lint")
         tool(BIN / "ruff", "check", ".")
         tool(BIN / "ruff", "format", "--check", ".")
-        tool(BIN / "mypy")
+        for system in ("linux", "win32"):
+            tool(BIN / "mypy", "--platform", system)
         tool(BIN / "lint-imports", "--no-cache")
     elif command == "bench" and rest:
         install("bench")

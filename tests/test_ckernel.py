@@ -382,3 +382,23 @@ async def test_a_value_equal_to_the_defaults_is_not_taken_for_the_default():
     source = DOUBLE.replace("{ for", "{ int size[K]; for")
     result = await only(twice(source, {"K": [2.0, 3, 4, 5]}, reference=None, default={"K": 2}))
     assert len(result.trials) == 5
+
+
+@pytest.mark.parametrize("reference", [np.sum, None])
+@pytest.mark.parametrize("draw", ["random", "standard_normal"])
+async def test_a_long_sum_passes_in_any_order_but_not_without_its_last_terms(draw, reference):
+    source = """
+        void total(float *sum, const float *x) {
+            float lanes[LANES] = {0};
+            for (int i = 0; i < 100015 - DROP; i++) lanes[i % LANES] += x[i];
+            *sum = 0;
+            for (int i = 0; i < LANES; i++) *sum += lanes[i];
+        }
+    """
+    x = getattr(np.random.default_rng(0), draw)(100_015, np.float32)
+    x[0] -= x.sum() * (draw != "random")  # The terms cancel, to almost nothing.
+    space, default = {"LANES": [1, 4, 64], "DROP": [0, 15]}, {"LANES": 16, "DROP": 0}
+    checking = {"args": (at.out(1, "f4"), x), "reference": reference, "default": default}
+    result = await only(at.CKernel(source, "total", space, flags="-O1", **checking), confirm=False)
+    outcomes = {(trial.config["DROP"], trial.status) for trial in result.trials}
+    assert outcomes == {(0, "ok"), (15, "wrong_answer")}

@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import threading
 import time
 from pathlib import Path
 
@@ -77,7 +78,7 @@ def test_students_t_agrees_with_the_table(freedom, table):
 def test_drift_carries_over_from_one_leader_to_the_next():
     drift = Drift()
     for config, cost in (("a", 10), ("a", 20), ("b", 8), ("b", 12)):
-        drift.observe({"k": config}, cost)
+        drift.observe({"k": config}, [cost, cost * 1.01, cost * 2])
     assert (drift.level, drift.ratio) == pytest.approx((3, 3))
 
 
@@ -136,6 +137,7 @@ async def test_more_trials_are_raced_again_and_a_narrower_space_loses_its_winner
     assert await winner([1, 2, 3]) == (1, False)
     assert await winner([2, 3], confirm=False) == (2, None)
     assert await winner([3, 4]) == (3, False)
+    assert await winner([1, 2, 3, 4], confirm=False) == (1, None)
 
 
 async def test_a_kernel_that_needs_what_another_left_behind_is_retracted(tmp_path, caplog):
@@ -161,10 +163,10 @@ async def test_if_the_only_finalist_fails_nothing_wins(tmp_path):
     def kernel(k):
         if not diary.lines():
             diary.write(os.getpid())
-        assert diary.lines() == [str(os.getpid())], "gone"
+        return diary.lines() == [str(os.getpid())]
 
-    with pytest.raises(at.TuningError, match="gone"):
-        await only(at.Function(kernel, {"k": [1]}), records="r")
+    with pytest.raises(at.TuningError, match="wrong answer"):
+        await only(at.Function(kernel, {"k": [1]}, reference=lambda: True), records="r")
     assert len(at.Best.load("r")) == 0
 
 
@@ -197,3 +199,87 @@ async def test_drift_is_noticed_and_the_best_is_found_though_it_came_in_a_slow_s
     result = await only(task, on_event=events.append)
     assert (result.config, result.drift) == ({"x": 99}, pytest.approx(2))
     assert ["2.00-fold" in one.message for one in events if isinstance(one, at.Notice)] == [True]
+
+
+def test_plain_noise_is_not_taken_for_drift():
+    def is_notable(rng):
+        drift = Drift()
+        for _ in range(8):
+            drift.observe({"k": 1}, [rng.gauss(10, 2) for _ in range(3)])
+        return drift.is_notable
+
+    assert sum(is_notable(random.Random(seed)) for seed in range(100)) <= 20
+
+
+def test_outcomes_of_zero_or_one_are_averaged():
+    def winner(rng, rates=(0.6, 0.95, 0.7, 0.62)):
+        race = Race(len(rates), None, timed=False, maximize=True)
+        while turns := race.lineup():
+            race.add({entrant: float(rng.random() < rates[entrant]) for entrant in turns})
+        return race.finish().winner
+
+    assert sum(winner(random.Random(seed)) == 1 for seed in range(20)) >= 16
+
+
+@pytest.mark.parametrize("wrong", [lambda calls: calls > 14, lambda calls: calls % 5 == 4])
+async def test_a_kernel_that_is_wrong_only_at_times_does_not_win(wrong):
+    calls = []
+
+    def kernel(k):
+        spin(0.002 if k == "honest" else 0.001)
+        calls.extend([k] * (k == "flaky"))
+        return int(k == "honest" or not wrong(len(calls)))
+
+    result = await only(at.Function(kernel, {"k": ["honest", "flaky"]}, reference=lambda: 1))
+    assert statuses(result, "k") == {"honest": "ok", "flaky": "wrong_answer"}
+
+
+async def test_an_outage_during_the_race_retracts_nothing(caplog):
+    def cost(x):
+        if Path("down").exists():
+            raise ConnectionError("the server is down")
+        return x
+
+    task = at.Objective(cost, {"x": range(3)}, noisy=True)
+    await only(task, records="r", confirm=False)
+    Path("down").touch()
+    result = await only(task, records="r")
+    assert (set(statuses(result, "x").values()), result.interval) == ({"ok"}, None)
+    assert "not confirmed: the finalists no longer run: ConnectionError" in caplog.text
+
+
+async def test_a_finalist_that_timed_out_comes_back_with_more_time():
+    task = at.Objective(lambda x: time.sleep(0.5 - x / 2) or x, {"x": [0, 1]}, noisy=True)
+    once = {"records": "r", "timing": at.Timing(repeat=1)}
+    await only(task, confirm=False, **once)
+    assert statuses(await only(task, run_timeout=0.3, **once), "x") == {0: "timeout", 1: "ok"}
+    assert (await only(task, confirm=False, **once)).config == {"x": 0}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+async def test_of_two_runs_in_one_folder_the_one_that_saw_more_has_the_last_word(order):
+    task = at.Objective(lambda x: 100 - x, {"x": range(9)}, noisy=True)
+    for trials in (9, 3)[::order]:
+        await only(task, records=f"r{trials}", trials=trials)
+    for file in Path("r3").iterdir():
+        file.rename(Path("r9", file.name))
+    assert at.Best.load("r9").get("<lambda>") == {"x": 8}
+
+
+async def test_a_thread_left_spinning_goes_with_its_worker():
+    def cost(k):
+        if k == "spinner":
+            threading.Thread(target=spin, args=(20,), daemon=True).start()
+        return threading.active_count()
+
+    result = await only(at.Objective(cost, {"k": ["spinner", "next"]}), workers=1)
+    assert [trial.cost for trial in result.trials] == [2, 1]
+
+
+async def test_a_race_that_does_not_fit_is_reported_and_a_later_run_holds_it():
+    events = []
+    task = at.Objective(lambda x: time.sleep(0.3) or x, {"x": range(99)}, noisy=True)
+    options = {"records": "r", "timing": at.Timing(repeat=1)}
+    assert (await only(task, seconds=3, on_event=events.append, **options)).interval is None
+    assert any("not confirmed" in one.message for one in events if isinstance(one, at.Notice))
+    assert (await only(task, trials=0, **options)).interval == (0, 0)

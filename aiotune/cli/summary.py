@@ -53,6 +53,8 @@ def _task_lines(task: Task, result: TaskResult) -> Iterator[Line]:
     yield [(f"  {show(result.config)}", "cyan")]
     if result.interval is not None:
         yield [(f"  {_confidence(task, result, result.interval)}", "dim")]
+    elif task.noisy:
+        yield [("  not confirmed by a race, so it may be a lucky one", "dim")]
     if result.metrics:
         yield [("  " + ", ".join(f"{name} {one:.4g}" for name, one in result.metrics.items()), "")]
     if isinstance(task, KnobTask) and len(result.trials) >= _TRIALS_FOR_IMPORTANCE:

@@ -19,22 +19,31 @@ def choose(ledger: Ledger, runner: Runner, seconds: float) -> list[Trial]:
     ranked = list(_ranked(ledger))
     for count in range(len(ranked), 0, -1):
         entrants = _with_default(ledger, ranked[:count])
-        each = _SAMPLES_PER_FINALIST if count > 2 else LEAST_ROUNDS + 1
-        sampling = each * sum(map(ledger.sample_seconds, ranked[:count]))
-        sampling += (LEAST_ROUNDS + 1) * sum(map(ledger.sample_seconds, entrants[count:]))
-        start = runner.seconds_to_start(ledger.plan, [one.config for one in entrants])
-        if start + sampling <= seconds and count >= min(len(ranked), 2):
+        if _seconds(ledger, runner, entrants, count) <= seconds and count >= min(len(ranked), 2):
             return entrants
     return []
 
 
+def seconds_for_two(ledger: Ledger, runner: Runner) -> float:
+    """What `choose` needs in order to give anyone."""
+    top = list(_ranked(ledger))[:2]
+    return _seconds(ledger, runner, _with_default(ledger, top), len(top))
+
+
+def _seconds(ledger: Ledger, runner: Runner, entrants: list[Trial], finalists: int) -> float:
+    each = _SAMPLES_PER_FINALIST if finalists > 2 else LEAST_ROUNDS + 1
+    sampling = each * sum(map(ledger.sample_seconds, entrants[:finalists]))
+    sampling += (LEAST_ROUNDS + 1) * sum(map(ledger.sample_seconds, entrants[finalists:]))
+    return sampling + runner.seconds_to_start(ledger.plan, [one.config for one in entrants])
+
+
 def seconds_needed(ledger: Ledger, runner: Runner) -> tuple[float, float]:
-    """For the smallest race that says anything, and for the largest."""
+    """Roughly, and quickly: for the smallest race that says anything, and for the largest."""
     assert ledger.best is not None
     start = runner.seconds_to_start(ledger.plan, [])
     sample = ledger.sample_seconds(ledger.best)
     default = 0.0 if ledger.default is None else ledger.sample_seconds(ledger.default)
-    least = start + (LEAST_ROUNDS + 2) * (2 * sample + default)
+    least = start + (LEAST_ROUNDS + 2) * (2.2 * sample + default)
     return least, least + start + 1.5 * MAX_SAMPLES * sample
 
 
@@ -46,9 +55,10 @@ def _ranked(ledger: Ledger) -> Iterator[Trial]:
     timed = [one for one in ledger.working() if one.samples or one is ledger.best]
     orders = []
     for cost in (ledger.loss, ledger.levelled_loss):
-        top = heapq.nsmallest(MAX_FINALISTS, timed, key=cost)  # type: ignore[arg-type]
+        top = heapq.nsmallest(MAX_FINALISTS, timed, key=lambda one: cost(one) or 0.0)
         if ledger.task.timed:
-            top = [one for one in top if cost(one) <= _SLOWEST_FINALIST * cost(top[0])]  # type: ignore[operator]
+            slowest = _SLOWEST_FINALIST * (cost(top[0]) or 0.0)
+            top = [one for one in top if (cost(one) or 0.0) <= slowest]
         orders.append(top)
     turns = sorted(chain(*map(enumerate, orders)), key=lambda pair: pair[0])
     reigning = [one for one in timed if ledger.verdict and one.config == ledger.leader_config]

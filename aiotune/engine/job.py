@@ -55,7 +55,7 @@ class Job:
         self._deadline = anyio.current_time() + seconds - min(_WIND_DOWN_SECONDS, seconds / 10)
 
     async def tune(self) -> str:
-        reason = "seconds"
+        reason, confirmation = "seconds", None
         with anyio.CancelScope(deadline=self._deadline):
             arguments = self._tasks, self._options, self._runner, self._records
             prepared = await in_daemon_thread(lambda: prepare(*arguments))
@@ -76,6 +76,8 @@ class Job:
             reason = await self._search(self._scheduler, confirmation)
             if self._options.confirm:
                 await confirmation.run(self._deadline)
+        if confirmation and self._options.confirm and self._options.seconds is not None:
+            confirmation.report_omissions()
         return reason
 
     def _advisor(self, searcher: Parcel) -> Advisor | OwnAdvisor:

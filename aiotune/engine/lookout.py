@@ -52,7 +52,7 @@ class Lookout:
             samples = await self._runner.resample(ledger.plan, turns, self._policy)
             for at, config in enumerate(leaders.values()):
                 if costs := [one for one in samples[at :: len(leaders)] if isinstance(one, float)]:
-                    drift.observe(config, min(costs))  # A hiccup is not drift.
+                    drift.observe(config, costs)
         # Most of the wall time may have been a wait for the CPU, which is no reason to look less.
         needed = 3 * len(leaders) * _SAMPLES * ledger.sample_seconds(ledger.best)
         self._due = ledger.seconds + _SEARCH_PER_LOOK * min(time.perf_counter() - start, needed)

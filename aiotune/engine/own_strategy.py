@@ -54,8 +54,8 @@ class _Dealings:
     strategy: Any
     told: int = 0
     proposed: list[Config] = field(default_factory=list)
-    answers: list[Trial] = field(default_factory=list)
-    """For the proposals that were not measured: repeats, and configs outside the space."""
+    unanswered: list[str] = field(default_factory=list)
+    """Proposals that were repeats, or outside the space. Each gets an answer all the same."""
     results: dict[str, Trial] = field(default_factory=dict)
 
 
@@ -115,8 +115,9 @@ class OwnAdvisor:
         news = ledger.trials[dealings.told :]
         dealings.told += len(news)
         dealings.results |= {canonical(trial.config): trial for trial in news}
-        trials, dealings.answers = [*news, *dealings.answers], []
-        if trials:
+        answers = [dealings.results[key] for key in dealings.unanswered if key in dealings.results]
+        dealings.unanswered = [key for key in dealings.unanswered if key not in dealings.results]
+        if trials := news + answers:
             await _call(ledger, dealings.strategy.tell, copy.deepcopy(trials))
 
     def _vet(self, ledger: Ledger, dealings: _Dealings, given: Config) -> Config | None:
@@ -127,12 +128,11 @@ class OwnAdvisor:
             if given.keys() - ledger.task.space.knobs.keys() or "no value for" in str(error):
                 raise InputError(f"{ledger.task.name}: from the strategy, {error}") from None
             config = given
-        if (key := canonical(config)) in dealings.results:
-            dealings.answers.append(dealings.results[key])
-        elif not ledger.task.admits(config):
-            dealings.answers.append(Trial(config, Status.INVALID, error="it is not in the space"))
-        elif not ledger.knows(key):
-            return config
+        if not ledger.knows(key := canonical(config)):
+            if ledger.task.admits(config):
+                return config
+            dealings.results[key] = Trial(config, Status.INVALID, error="it is not in the space")
+        dealings.unanswered.append(key)
         return None
 
 

@@ -56,13 +56,14 @@ def resume(
             ledger.owes_winner = leader is not None
             continue
         raced = standings.leader_of_variant(ledger.subject)
-        if raced and raced.verdict and _still_stands(raced, records, ledger):
+        if raced and raced.verdict and _still_stands(raced, ledger):
             ledger.crown(raced.trial, raced.verdict)
         if leader is None or not _agree(leader, ledger):
-            assert ledger.leader is not None
-            corrections.append(
-                Record(ledger.subject, ledger.leader, WINNER, verdict=ledger.verdict)
-            )
+            corrections.append(Record(ledger.subject, ledger.best, WINNER))
+            if ledger.verdict is not None and ledger.leader is not None:
+                corrections.append(
+                    Record(ledger.subject, ledger.leader, WINNER, verdict=ledger.verdict)
+                )
     return corrections
 
 
@@ -81,13 +82,11 @@ def _restore(ledger: Ledger, records: dict[str, Record]) -> None:
             )
 
 
-def _still_stands(raced: Record, records: dict[str, Record], ledger: Ledger) -> bool:
-    trial = records.get(canonical(raced.trial.config))
-    return (
-        trial is not None
-        and trial.trial.cost is not None
-        and ledger.task.admits(trial.trial.config)
-    )
+def _still_stands(raced: Record, ledger: Ledger) -> bool:
+    """Whether its winner is still in the space, and the search has found nothing better since."""
+    configs = (trial.config for trial in ledger.working())
+    led = raced.verdict and ledger.best and raced.verdict.led == ledger.best.config
+    return bool(led) and raced.trial.config in configs
 
 
 def _agree(leader: Record, ledger: Ledger) -> bool:

@@ -18,6 +18,7 @@ from aiotune.models.inputs import make_input
 from aiotune.models.threads import use_threads
 from aiotune.worker.bench import Measured
 from aiotune.worker.check import Tolerance
+from aiotune.worker.expectation import Expectation
 from aiotune.worker.kernel import Candidate, Checking, KernelBench
 from aiotune.worker.markers import inout, out
 
@@ -48,7 +49,7 @@ class TensorBench(KernelBench):
             self._checking = dataclasses.replace(self._checking, args=positive)
             self.open()
             self._call_unscheduled(artifact)
-        self._expect(self.arguments.outputs())
+        self.expectation = Expectation(self.arguments.outputs(), self.arguments, self.tolerance)
         return Measured([])
 
     def _call_unscheduled(self, artifact: str | None) -> None:

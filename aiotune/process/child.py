@@ -61,6 +61,8 @@ class Child:
         self.calls = 0
         self.offspring: set[int] = set()
         """The processes that the worker had running at the end of its latest call."""
+        self.seasoned = False
+        """Set this once it has run code that may have damaged it."""
         self.tainted = False
         """Set this to have the worker replaced once its lease ends."""
 

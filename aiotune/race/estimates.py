@@ -27,8 +27,10 @@ class Estimate:
 
 def compare(rounds: Sequence[Round]) -> dict[int, Estimate]:
     """Each entrant's value, up to a constant, with the machine's drift taken out."""
-    series = _without_drift(rounds)
-    noise = _noise(series)
+    series, noise = _levelled([[*one.items()] for one in rounds], [0.0] * len(rounds)), math.inf
+    if not _is_discrete(series):
+        series = _without_drift(rounds)
+        noise = _noise(series)
     kept = {entrant: _inliers(values, noise) for entrant, values in series.items()}
     means = {entrant: fmean(values) for entrant, values in kept.items()}
     squares = {one: sum((value - means[one]) ** 2 for value in kept[one]) for one in kept}
@@ -50,7 +52,7 @@ def interval(samples: Sequence[float]) -> tuple[float, float, float]:
     Samples that are close in time share the machine's mood. The means of successive batches show
     that, and widen the interval.
     """
-    values = _inliers(samples, _noise({0: samples}))
+    values = _inliers(samples, math.inf if _is_discrete({0: samples}) else _noise({0: samples}))
     values = values if len(values) >= 6 else list(samples)
     mean, count = fmean(values), len(values)
     z = NormalDist().inv_cdf(0.975)
@@ -102,6 +104,14 @@ def _noise(series: Mapping[int, Sequence[float]]) -> float:
     """From successive differences, which show it even with two or three samples an entrant."""
     steps = [abs(b - a) for values in series.values() for a, b in pairwise(values)]
     return _MAD_TO_DEVIATION * median(steps) / math.sqrt(2) if steps else 0.0
+
+
+def _is_discrete(series: Mapping[int, Sequence[float]]) -> bool:
+    """Whether a few values, such as 0 and 1, keep coming. None of those is an outlier."""
+    firsts = [values[:8] for values in series.values()]
+    samples = [value for values in firsts for value in values]
+    unusual = sum(value != median_low(values) for values in firsts for value in values)
+    return 2 * sum(len(set(values)) for values in firsts) <= len(samples) < 6 * unusual
 
 
 def _inliers(values: Sequence[float], noise: float) -> list[float]:

@@ -8,7 +8,7 @@ from random import Random
 from aiotune.race.estimates import Estimate, compare, interval
 
 MAX_FINALISTS = 20
-MAX_SAMPLES = 330
+MAX_SAMPLES = 300
 LEAST_ROUNDS = 3
 
 _MAX_ROUNDS = 80

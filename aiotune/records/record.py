@@ -154,6 +154,7 @@ def _verdict(fields: dict[str, Any]) -> Verdict:
         None if speedups is None else _pair(speedups),
         _typed(fields, "drift", int | float | None),
         _typed(fields, "among", str),
+        _typed(fields, "led", dict),
     )
 
 

@@ -24,8 +24,12 @@ class Standings:
         variants = self._tasks.setdefault(subject.task, {})
         leader = variants.pop(subject.variant, record)
         place = subject.task, subject.variant
-        wins = record.kind == WINNER or subject.prefers(record.trial, self._to_beat.get(place))
-        if wins and record.verdict is None:
+        to_beat = self._to_beat.setdefault(place, record.trial)
+        if record.verdict is not None:
+            wins = record.verdict.led == to_beat.config or subject.prefers(
+                record.trial, leader.trial
+            )
+        elif wins := record.kind == WINNER or subject.prefers(record.trial, to_beat):
             self._to_beat[place] = record.trial
         variants[subject.variant] = record if wins else leader
 

@@ -1,6 +1,5 @@
 """Builds candidates in a pool of workers."""
 
-import errno
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from aiotune.runners.step import Bill, WorkerDied, open_parcel, take_step
 from aiotune.tasks.task import Plan
 from aiotune.trial import Failure, Status
 
-_NO_ROOM = [os.strerror(code).lower() for code in (errno.ENOSPC, errno.EDQUOT)]
+_NO_ROOM = ("no space left on device", "disk quota exceeded", "not enough space on the disk")
 
 
 @dataclass(frozen=True)

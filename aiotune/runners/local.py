@@ -3,21 +3,16 @@
 import contextlib
 import dataclasses
 import os
-import statistics
-import time
 import weakref
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
 
 import anyio
 
 from aiotune import machine
-from aiotune.errors import InputError
 from aiotune.jsonvalue import Config, canonical
-from aiotune.process.child import Child
 from aiotune.process.launch import Launch
 from aiotune.process.pool import ONE_THREAD, Pool
 from aiotune.process.setting import Setting
@@ -25,35 +20,27 @@ from aiotune.runners import keepsakes
 from aiotune.runners.artifacts import Shelf, Workspace
 from aiotune.runners.builds import Builds, Built
 from aiotune.runners.cpu_lock import LOCK_FOLDER_VARIABLE, CpuLock
+from aiotune.runners.rig import GUESSED_SECONDS, Rig
 from aiotune.runners.runner import BaselineFailed, Policy, Sample
-from aiotune.runners.step import Bill, open_parcel, take_step
+from aiotune.runners.step import Bill
 from aiotune.tasks.task import Plan
 from aiotune.trial import Failure, Status, Trial
-from aiotune.worker.sampling import Allowance
-
-T = TypeVar("T")
 
 _MAX_TIMINGS_PER_WORKER = 2000
 _MAX_BUILD_ROUNDS = 4
 _GROUP_SECONDS = 1.0
 _SUSPICIOUS_TWINS = 8
-_GUESSED_SECONDS = 0.3
 
 
 @dataclass
 class _TaskState:
     folder: str
     shelf: Shelf
-    opening: anyio.Lock = field(default_factory=anyio.Lock)
-    ready: "weakref.WeakSet[Child]" = field(default_factory=weakref.WeakSet)
-    kinds: Any = None
-    """What the bench told the builder."""
+    rig: Rig
     by_binary: dict[str, Trial] = field(default_factory=dict)
     twins: int = 0
     worked: int = 0
     build_seconds: float = 0.0
-    open_seconds: float = _GUESSED_SECONDS
-    calibrate_seconds: float = 0.0
 
 
 class LocalRunner:
@@ -76,8 +63,6 @@ class LocalRunner:
         self._evaluators = pool(workers, nested)
         self.pools = (self._builds.pool, self._timer, self._evaluators)
         self._states: weakref.WeakKeyDictionary[Plan, _TaskState] = weakref.WeakKeyDictionary()
-        self._veterans: weakref.WeakSet[Child] = weakref.WeakSet()
-        """Workers that have run a candidate."""
 
     def capacity(self, plan: Plan) -> int:
         """Several rounds of builds per group keep the cores busy, but delay results."""
@@ -120,13 +105,14 @@ class LocalRunner:
     def seconds_to_start(self, plan: Plan, configs: Sequence[Config]) -> float:
         state = self._state(plan)
         missing = sum(state.shelf.get(canonical(config)) is None for config in configs)
-        each = 0 if plan.builder is None else state.build_seconds or _GUESSED_SECONDS
-        return state.open_seconds + state.calibrate_seconds + missing * each / self.workers
+        each = 0 if plan.builder is None else state.build_seconds or GUESSED_SECONDS
+        return state.rig.start_seconds + missing * each / self.workers
 
     async def resample(
         self, plan: Plan, configs: Sequence[Config], policy: Policy, *, fresh: bool = False
     ) -> list[Sample]:
         artifacts = await self._fetch_all(plan, configs, policy)
+        rig = self._state(plan).rig
         samples: list[Sample] = []
         async with self._cpu.hold(policy.notify, alone=True):
             for config in configs:
@@ -134,11 +120,20 @@ class LocalRunner:
                 try:
                     if isinstance(artifact, Failure):
                         raise artifact
-                    samples.append(await self._resample(plan, config, artifact, policy, fresh))
+                    samples.append(await rig.resample(config, artifact, policy, fresh=fresh))
                     fresh = False
                 except Failure as failure:
                     samples.append(failure.as_trial(config))
         return samples
+
+    async def scrutinise(self, plan: Plan, config: Config, policy: Policy) -> Trial | None:
+        async with self._cpu.hold(policy.notify, alone=True):
+            try:
+                artifact = await self._fetch(plan, config, policy)
+                await self._state(plan).rig.scrutinise(config, artifact, policy)
+            except Failure as failure:
+                return failure.as_trial(config)
+        return None
 
     async def idle(self, under_way: int) -> None:
         pass
@@ -147,9 +142,9 @@ class LocalRunner:
         folder = await anyio.to_thread.run_sync(keepsakes.new_folder, plan)
         if plan.builder is None or trial.status is not Status.BUILD_ERROR or not plan.shell_build:
             return await anyio.to_thread.run_sync(keepsakes.save_case, plan, trial.config, folder)
-        await self._learn_kinds(plan, policy)
+        await self._state(plan).rig.learn_kinds(policy)
         async with self._builds.pool.lease() as child:
-            arguments = trial.config, self._state(plan).kinds, str(folder)
+            arguments = trial.config, self._state(plan).rig.kinds, str(folder)
             return str(await child.call(plan.builder, "command_to_repeat", *arguments))
 
     def _pool(self, plan: Plan) -> Pool:
@@ -158,14 +153,16 @@ class LocalRunner:
     def _state(self, plan: Plan) -> _TaskState:
         if plan not in self._states:
             folder = self._workspace.new_folder()
-            self._states[plan] = _TaskState(folder, Shelf(self._workspace))
+            self._states[plan] = _TaskState(
+                folder, Shelf(self._workspace), Rig(plan, self._pool(plan), self._fetch)
+            )
             weakref.finalize(plan, self._workspace.discard, folder)
         return self._states[plan]
 
     async def _build_and_run(self, plan: Plan, config: Config, policy: Policy, bill: Bill) -> Trial:
         state = self._state(plan)
         async with self.beside_builds(policy.notify):
-            await self._learn_kinds(plan, policy)
+            await self._state(plan).rig.learn_kinds(policy)
             built = await self._build(plan, config, policy, bill)
         trial = None
         try:
@@ -192,7 +189,7 @@ class LocalRunner:
 
     async def _build(self, plan: Plan, config: Config, policy: Policy, bill: Bill) -> Built:
         state = self._state(plan)
-        built = await self._builds.build(plan, config, state.kinds, state.folder, policy, bill)
+        built = await self._builds.build(plan, config, state.rig.kinds, state.folder, policy, bill)
         state.build_seconds += 0.3 * (bill.seconds * self.workers - state.build_seconds)
         return built
 
@@ -220,100 +217,16 @@ class LocalRunner:
         async with contextlib.AsyncExitStack() as stack:
             if plan.builder is not None and not all(map(self._state(plan).shelf.get, wanted)):
                 await stack.enter_async_context(self.beside_builds(policy.notify))
-                await self._learn_kinds(plan, policy)
+                await self._state(plan).rig.learn_kinds(policy)
             builds = await stack.enter_async_context(anyio.create_task_group())
             for key in wanted:
                 builds.start_soon(fetch, key)
         return found
 
-    async def _learn_kinds(self, plan: Plan, policy: Policy) -> None:
-        """Arguments may be made in the run worker, so a builder has to wait for that."""
-        state = self._state(plan)
-        if state.kinds is None:
-            async with state.opening:
-                if state.kinds is None:
-                    await self._in_worker(plan, lambda child: self._open(plan, child, policy))
-
     async def _run(
         self, plan: Plan, config: Config, artifact: str | None, policy: Policy, bill: Bill
     ) -> Trial:
-        async def measure(child: Child) -> Any:
-            await self._prepare(plan, child, policy)
-            arguments = (
-                config,
-                artifact,
-                Allowance(policy.timing, policy.best(), policy.run_timeout),
-            )
-            with bill.share_of(self._pool(plan)):
-                return await self._step(plan, child, "measure", arguments, policy)
-
         try:
-            reply = await self._in_worker(plan, measure)
+            return await self._state(plan).rig.measure(config, artifact, policy, bill)
         except Failure as failure:
             return failure.as_trial(config)
-        samples = reply["samples"]
-        cost = statistics.median(samples)
-        return Trial(
-            config, Status.OK, cost, None, len(samples), reply["checked"], 0.0, reply["metrics"]
-        )
-
-    async def _resample(
-        self, plan: Plan, config: Config, artifact: str | None, policy: Policy, fresh: bool
-    ) -> float:
-        async def sample(child: Child) -> float:
-            await self._prepare(plan, child, policy)
-            arguments = config, artifact, policy.timing
-            while True:  # Some steps only load or check it, under a timeout of their own.
-                reply = await self._step(plan, child, "resample", arguments, policy)
-                if reply["samples"]:
-                    return float(reply["samples"][0])
-
-        return await self._in_worker(plan, sample, fresh=fresh)
-
-    async def _in_worker(
-        self, plan: Plan, work: Callable[[Child], Awaitable[T]], *, fresh: bool = False
-    ) -> T:
-        """An earlier candidate may have damaged a worker, so only a fresh one's failure stands."""
-        async with self._pool(plan).lease(fresh=fresh) as child:
-            used = child in self._veterans
-            try:
-                return await work(child)
-            except (Failure, BaselineFailed, InputError) as error:
-                if not used or (isinstance(error, Failure) and error.status is Status.INVALID):
-                    raise
-                child.kill()
-        return await self._in_worker(plan, work, fresh=True)
-
-    async def _step(
-        self, plan: Plan, child: Child, method: str, arguments: Sequence[Any], policy: Policy
-    ) -> Any:
-        self._veterans.add(child)
-        before = child.offspring
-        try:
-            return await take_step(child, plan.bench, method, arguments, "run", policy)
-        finally:
-            # What it left running would disturb later timings, and only goes with its worker.
-            child.tainted |= not child.offspring <= before
-
-    async def _prepare(self, plan: Plan, child: Child, policy: Policy) -> None:
-        """Bring a worker to where it can measure this task. No candidate's timeout counts this."""
-        state = self._state(plan)
-        if child in state.ready:
-            return
-        if not child.holds(plan.bench):
-            await self._open(plan, child, policy)
-        if plan.baseline is not None:
-            try:
-                arguments = plan.baseline, await self._fetch(plan, plan.baseline, policy)
-                start = time.perf_counter()
-                await self._step(plan, child, "calibrate", arguments, policy)
-                state.calibrate_seconds = time.perf_counter() - start
-            except Failure as failure:
-                raise BaselineFailed(failure.as_trial(plan.baseline)) from None
-        state.ready.add(child)
-
-    async def _open(self, plan: Plan, child: Child, policy: Policy) -> None:
-        doing = "loading the task, making args and running reference"
-        state, start = self._state(plan), time.perf_counter()
-        state.kinds = await open_parcel(child, plan.name, plan.bench, doing, policy)
-        state.open_seconds = time.perf_counter() - start

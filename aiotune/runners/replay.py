@@ -54,6 +54,9 @@ class ReplayRunner:
         trials = [plan.recorded[canonical(config)] for config in configs]
         return [trial if trial.cost is None else trial.cost for trial in trials]
 
+    async def scrutinise(self, plan: Plan, config: Config, policy: Policy) -> Trial | None:
+        return None
+
     def beside_builds(self, notify: Callable[[str], None]) -> AbstractAsyncContextManager[None]:
         return contextlib.nullcontext()
 

@@ -78,6 +78,9 @@ class Runner(Protocol):
     ) -> list[Sample]:
         """One more sample of each config, in turn. If `fresh`, in a worker that is new."""
 
+    async def scrutinise(self, plan: Plan, config: Config, policy: Policy) -> Trial | None:
+        """Check its outputs many times over. Returns its failure, if it has one."""
+
     def seconds_to_start(self, plan: Plan, configs: Sequence[Config]) -> float:
         """About how long `resample` would take to be ready for these, in a fresh worker."""
 

@@ -50,6 +50,7 @@ async def take_step(
         raise WorkerDied(Status.CRASHED, str(death)) from None
     except RemoteError as error:  # Ours, not the candidate's: a full disk, say.
         raise AiotuneError(f"A {stage} worker failed: {error.explain()}") from None
+    child.tainted |= reply.get("restless", False)
     if reply["status"] == Status.OK:
         return reply
     if reply.get("corrupted"):

@@ -82,6 +82,10 @@ class Arguments:
             if not isinstance(self._given[at], Out)
         ]
 
+    def originals(self) -> list[NDArray[Any]]:
+        """The flat arrays that `reset` restores the inputs from."""
+        return [raw.view(self.values[at].dtype) for at, raw in self._originals.items() if raw.size]
+
     def refresh(self) -> None:
         """Undo what a well-behaved call does to its inputs."""
         for at in self._changing:

@@ -12,6 +12,7 @@ from aiotune.errors import InvalidConfig
 from aiotune.jsonvalue import Config
 from aiotune.timing import Timing
 from aiotune.trial import Failure, Metrics, Status
+from aiotune.worker import threads
 from aiotune.worker.sampling import Allowance
 
 Reply = dict[str, Any]
@@ -50,6 +51,17 @@ class Bench(ABC):
     def resample(self, config: Config, artifact: str | None, timing: Timing) -> Reply:
         return _reply(lambda: self.sample_again(config, artifact, timing))
 
+    def scrutinise(
+        self, config: Config, artifact: str | None, allowance: Allowance, suspect: bool
+    ) -> Reply:
+        return _reply(lambda: self.check_often(config, artifact, allowance, suspect))
+
+    def check_often(
+        self, config: Config, artifact: str | None, allowance: Allowance, suspect: bool
+    ) -> Measured:
+        """Look for a fault that shows only now and then; the harder if it has shown once."""
+        return Measured([])
+
     @abstractmethod
     def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> Measured:
         """One sample of a finalist; or none, if this call had to load and check it."""
@@ -75,6 +87,13 @@ def describe(error: BaseException) -> str:
 
 
 def _reply(work: Callable[[], Measured]) -> Reply:
+    before = threads.count()
+    reply = _outcome(work)
+    reply["restless"] = threads.count() > before and threads.stay_busy()
+    return reply
+
+
+def _outcome(work: Callable[[], Measured]) -> Reply:
     try:
         return {"status": Status.OK, **vars(work())}
     except Failure as failure:

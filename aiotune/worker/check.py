@@ -3,7 +3,7 @@
 import copy
 import numbers
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiotune.trial import Failure, Status
+from aiotune.worker.sums import Sums
 
 # By the bytes in a float. Loose enough for a long sum in another order, tight enough to miss no
 # dropped term in a sum of thousands.
 _RTOL = {2: 1e-2, 4: 1e-4, 8: 1e-9}
+_EPSILON = {_RTOL[4]: 2.0**-23, _RTOL[8]: 2.0**-52}
 _NUMERIC = "biufc"
 
 
@@ -45,6 +47,7 @@ def float_width(dtype: np.dtype[Any]) -> int | None:
 class ExpectedArray:
     def __init__(self, values: Any, label: str, tolerance: Tolerance) -> None:
         self.values: NDArray[Any] = np.array(values)
+        self.sums: Sums | None = None
         self._label = label
         self._tolerance = tolerance
         self._bounds: dict[np.dtype[Any], NDArray[Any] | None] = {}
@@ -91,7 +94,11 @@ class ExpectedArray:
         if atol is None:
             # Where terms cancel, the error follows the size of the terms, not of the result.
             atol = rtol * float(sizes[finite].mean(dtype=np.float64)) if finite.any() else 0.0
-        return np.where(finite, atol + rtol * np.where(finite, sizes, 0), -1).astype(sizes.dtype)
+        sizes = np.where(finite, sizes, 0)
+        bound = atol + rtol * sizes
+        if self.sums is not None and rtol in _EPSILON:
+            bound = self.sums.adjust(bound, sizes, _EPSILON[rtol])
+        return np.where(finite, bound, -1).astype(sizes.dtype)
 
     def _describe(self, got: NDArray[Any], wrong: NDArray[Any], bound: NDArray[Any] | None) -> str:
         first = np.unravel_index(wrong.argmax(), wrong.shape)
@@ -124,6 +131,12 @@ class Expected:
             }
         else:
             self._value = copy.deepcopy(value)
+
+    def arrays(self) -> Iterator[ExpectedArray]:
+        if self._array is not None:
+            yield self._array
+        for part in (self._parts or {}).values():
+            yield from part.arrays()
 
     def check(self, got: Any) -> None:
         if self._array is not None:

@@ -8,7 +8,7 @@ import statistics
 import time
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,7 +22,8 @@ from aiotune.trial import Failure, Metrics, Status
 from aiotune.worker import gauges
 from aiotune.worker.arguments import Arguments
 from aiotune.worker.bench import Bench, Measured, describe
-from aiotune.worker.check import Expected, ExpectedArray, Tolerance, float_width
+from aiotune.worker.check import Tolerance, float_width
+from aiotune.worker.expectation import Expectation
 from aiotune.worker.sampling import Allowance, Sampler, cool_down
 from aiotune.worker.scoring import OUTPUT, Scoring
 
@@ -31,8 +32,8 @@ Candidate = Callable[[int], Any]
 
 _MAX_FLUSH = 512 << 20
 _MAX_LOADED = 32
-_CHECKED_TURNS = (0, 8, 16, 32)
-"""More than once, since a data race may give the right answer most of the time."""
+_CHECKS, _CHECK_SECONDS = 20, 0.15
+"""For a winner, since a data race may give the right answer most of the time."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +51,8 @@ class Checking:
 class _Finalist:
     candidate: Candidate
     sampler: Sampler
-    turns: int = 0
+    spent: list[int]
     metrics: Metrics = dataclasses.field(default_factory=dict)
-    spent: list[int] = dataclasses.field(default_factory=list)
 
 
 class KernelBench(Bench):
@@ -64,9 +64,7 @@ class KernelBench(Bench):
         self._scoring = checking.scoring
         self._produced: Any = None
         """What the latest checked call returned or wrote, if a metric reads that."""
-        self._outputs: list[ExpectedArray] = []
-        self._poisons: list[Any] | None = None
-        self._returned: Expected | None = None
+        self.expectation: Expectation | None = None
         self._cold_costs: deque[float] = deque(maxlen=8)
         self._finalists: dict[str, _Finalist] = {}
 
@@ -88,20 +86,27 @@ class KernelBench(Bench):
         self.arguments = Arguments(given, row_major=self.compiled)
         arrays = [one for one in self.arguments.values if isinstance(one, np.ndarray | np.generic)]
         width = min(filter(None, (float_width(array.dtype) for array in arrays)), default=None)
-        self._tolerance = dataclasses.replace(self._checking.tolerance, argument_width=width)
+        self.tolerance = dataclasses.replace(self._checking.tolerance, argument_width=width)
         if self._scoring.reads("energy"):
             self._meter = self._checking.energy_meter or gauges.RaplMeter()
         if reference is not None:
-            self._expect(_call_users("reference", reference, *self.arguments.inputs()))
+            self._expect(lambda: self._ask(reference))
+
+    def _ask(self, reference: Callable[..., Any]) -> Any:
+        self.arguments.reset(None)
+        return _call_users("reference", reference, *self.arguments.inputs())
 
     def take_as_reference(self, config: Config, artifact: str | None) -> Measured:
         candidate = self.load(config, artifact)
-        self.arguments.reset(None)
-        returned = candidate(1)
-        self.arguments.audit()
-        outputs = self.arguments.outputs()
-        if outputs or returned is not None:
-            self._expect(outputs or returned)
+
+        def compute() -> Any:
+            self.arguments.reset(None)
+            returned = candidate(1)
+            self.arguments.audit()
+            return self.arguments.outputs() or returned
+
+        if self.arguments.output_places or compute() is not None:
+            self._expect(compute)
         try:
             # An element that it left unwritten, or a race, would pass for the truth otherwise.
             return Measured([self._verify(candidate)])
@@ -110,7 +115,7 @@ class KernelBench(Bench):
 
     @property
     def checks(self) -> bool:
-        return bool(self._outputs) or self._returned is not None
+        return self.expectation is not None
 
     def sample(self, config: Config, artifact: str | None, allowance: Allowance) -> Measured:
         if (
@@ -142,19 +147,16 @@ class KernelBench(Bench):
 
     def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> Measured:
         key = canonical(config)
-        finalist = self._finalists.pop(key, None) or _Finalist(
-            self.load(config, artifact), Sampler(Allowance(timing, None, math.inf))
-        )
-        if len(self._finalists) >= _MAX_LOADED:
-            del self._finalists[next(iter(self._finalists))]
-        turn, finalist.turns = finalist.turns, finalist.turns + 1
-        self._finalists[key] = finalist
-        if turn in _CHECKED_TURNS:
-            seconds = self._verify(finalist.candidate)
-            finalist.spent = self.arguments.spent
+        if (finalist := self._finalists.pop(key, None)) is None:
+            candidate = self.load(config, artifact)
+            seconds = self._verify(candidate)
+            sampler = Sampler(Allowance(timing, None, math.inf))
+            finalist = _Finalist(candidate, sampler, self.arguments.spent)
             if self._scoring.objective is not None:
-                finalist.metrics = self._gauge(config, finalist.candidate, seconds)
+                finalist.metrics = self._gauge(config, candidate, seconds)
+            self._finalists = dict([*self._finalists.items()][1 - _MAX_LOADED :]) | {key: finalist}
             return Measured([])
+        self._finalists[key] = finalist
         self.arguments.refresh()  # What the one before changed.
         self.arguments.spent = finalist.spent
         cool_down(timing)
@@ -164,6 +166,19 @@ class KernelBench(Bench):
             return Measured([seconds])
         metrics = finalist.metrics | self._varying(finalist.candidate, seconds)
         return Measured([self._cost(config, metrics)])
+
+    def check_often(
+        self, config: Config, artifact: str | None, allowance: Allowance, suspect: bool
+    ) -> Measured:
+        candidate, sampler = self.load(config, artifact), Sampler(allowance)
+        end = time.perf_counter() + _CHECK_SECONDS * (10 if suspect else 1)
+        for _ in range(_CHECKS * (2 if suspect else self.checks)):
+            seconds = self._verify(candidate)
+            if time.perf_counter() + seconds > end or not sampler.has_time_for(3 * seconds):
+                break
+            if suspect:  # It may go wrong only after as many calls as a timing makes.
+                sampler.time(functools.partial(self._time, candidate, False))
+        return Measured([])
 
     def _gauge(self, config: Config, candidate: Candidate, seconds: float) -> Metrics:
         metrics = self._varying(candidate, seconds)
@@ -189,7 +204,7 @@ class KernelBench(Bench):
 
     def _verify(self, candidate: Candidate) -> float:
         """Call once on fresh arguments, check all that it did, and return the seconds it took."""
-        self.arguments.reset(self._poisons)
+        self.arguments.reset(self.expectation.poisons if self.expectation else None)
         self.upload()
         start = time.perf_counter()
         returned = candidate(1)
@@ -199,10 +214,8 @@ class KernelBench(Bench):
             kind = type(returned).__name__
             raise Failure(Status.RUN_ERROR, f"it returned a {kind}, so its work was not done")
         self.arguments.audit()
-        for expected, got in zip(self._outputs, self.arguments.outputs(), strict=False):
-            expected.check(got)
-        if self._returned is not None:
-            self._returned.check(returned)
+        if self.expectation is not None:
+            self.expectation.check(returned)
         if self._scoring.reads(OUTPUT):
             written = [array.copy() for array in self.arguments.outputs()]
             self._produced = written[0] if len(written) == 1 else tuple(written) or returned
@@ -220,36 +233,10 @@ class KernelBench(Bench):
             seconds += time.perf_counter() - start
         return seconds
 
-    def _expect(self, answer: Any) -> None:
-        if answer is None:
-            raise InputError("reference returned None. It must return the expected result.")
-        outputs = self.arguments.outputs()
-        if outputs:
-            self._outputs = list(self._match(answer, outputs))
-            pairs = zip(self._outputs, outputs, strict=True)
-            self._poisons = [expected.poison(output.dtype) for expected, output in pairs]
-        elif self.compiled:
+    def _expect(self, compute: Callable[[], Any]) -> None:
+        if self.compiled and not self.arguments.output_places:
             raise InputError("There is nothing to check: mark an argument with out() or inout().")
-        else:
-            self._returned = Expected(answer, "the return value", self._tolerance)
-
-    def _match(self, answer: Any, outputs: list[NDArray[Any]]) -> Iterator[ExpectedArray]:
-        several = isinstance(answer, tuple | list)
-        answers = answer if several and (len(outputs) > 1 or len(answer) == 1) else [answer]
-        if len(answers) != len(outputs):
-            raise InputError(
-                f"reference returned {len(answers)} value(s), but args has {len(outputs)} marked "
-                "with out() or inout()."
-            )
-        for at, values, output in zip(self.arguments.output_places, answers, outputs, strict=True):
-            values = np.asarray(values)
-            flat = values.ndim <= 1 or output.ndim <= 1
-            if values.shape != output.shape and not (flat and values.size == output.size):
-                raise InputError(
-                    f"reference returned shape {values.shape} for args[{at}], whose shape is "
-                    f"{output.shape}."
-                )
-            yield ExpectedArray(values.reshape(output.shape), f"args[{at}]", self._tolerance)
+        self.expectation = Expectation.of(compute, self.arguments, self.tolerance)
 
 
 def _call_users(role: str, function: Callable[..., Any], *arguments: Any) -> Any:
