@@ -8,10 +8,11 @@ from typing import Any
 from aiotune.search.gaussian import Array
 from aiotune.search.knob_space import KnobSpace
 from aiotune.search.model_annealing import anneal
+from aiotune.search.moves import affordable_sample
 from aiotune.search.seams import Features, Point, SearchSpace
 
-_DRAWS, _FEWEST_DRAWS, _GUESSES = 80, 4, 600
-_CHAINS, _STEPS = 128, 6
+_DRAWS = 80
+_CHAINS, _STEPS = 128, 5
 _KEPT = 500
 
 
@@ -27,10 +28,8 @@ def gather(
 
     The effort is counted in steps, never in seconds, so that a seed repeats a search.
     """
-    draws = _DRAWS
-    if isinstance(space, KnobSpace):
-        draws = min(draws, max(_FEWEST_DRAWS, int(_GUESSES / space.rules.guesses_per_draw)))
-    pool = dict.fromkeys([*favourites, *space.mutate(parents, rng), *space.sample(draws, rng)])
+    drawn = affordable_sample(space, _DRAWS, rng)
+    pool = dict.fromkeys([*favourites, *space.mutate(parents, rng), *drawn])
     points: list[Any] = [point for point in pool if point not in known]
     if not points:
         return []

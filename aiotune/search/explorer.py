@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from random import Random
 
 from aiotune.search.hints import best_hinted
-from aiotune.search.moves import moves_of
+from aiotune.search.moves import affordable_sample, moves_of
 from aiotune.search.ordered import shuffled
 from aiotune.search.seams import Hints, Outcome, Point, SearchSpace
 
@@ -72,5 +72,5 @@ class Explorer(ABC):
         def crowding(point: Point) -> float:
             return sum(math.exp(-self._moves.distance(point, other)) for other in known)
 
-        choices = self._space.sample(_SPREAD_CHOICES, self._rng)
+        choices = affordable_sample(self._space, _SPREAD_CHOICES, self._rng)
         return min((one for one in choices if one not in self._known), key=crowding, default=None)

@@ -51,8 +51,9 @@ class KnobFeatures:
 
     def of_points(self, points: Sequence[KnobPoint]) -> Features:
         tables, picks = [], np.empty((len(self.varied), len(points)), np.intp)
+        by_knob = list(zip(*points, strict=True))
         for at, pick in zip(self.varied, picks, strict=True):
-            positions = [point[at] for point in points]
+            positions = by_knob[at] if points else ()
             tables.append(self.table(at, positions))
             pick[:] = positions if at in self._whole else np.arange(len(points))
         return self.look_up(tables, picks, points)

@@ -31,8 +31,13 @@ class Sites:
 
     def covariance(self, other: "Sites") -> Array:
         reach = _reach(self.places, other.places)
-        near = (1 + reach * (1 + reach / 3)) * np.exp(-reach)
-        return np.asarray(near + self.trends @ other.trends.T)
+        covariance = reach * (1 / 3)  # In place from here on: this is the search's inner loop.
+        covariance += 1
+        covariance *= reach
+        covariance += 1
+        covariance *= np.exp(np.negative(reach, out=reach), out=reach)
+        covariance += self.trends @ other.trends.T
+        return covariance
 
     def variance(self) -> Array:
         return np.asarray(1 + np.einsum("ij,ij->i", self.trends, self.trends))

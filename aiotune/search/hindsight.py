@@ -16,7 +16,7 @@ _UNTESTED_SKILL = 0.3
 _SIGNIFICANT = 2.5
 _FADING = 0.7
 _TRUST = 1.0
-_ROUNDS = 40
+_ROUNDS = 25
 
 
 class Hindsight:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from random import Random
 
@@ -12,6 +13,8 @@ from aiotune.space.space import Space
 KnobPoint = tuple[int, ...]
 """The position of each knob's value."""
 
+_Test = Callable[[KnobPoint], bool]
+
 _REMEMBERED = 2**17
 _PROBES = 200
 
@@ -19,19 +22,19 @@ _PROBES = 200
 class KnobRules:
     def __init__(self, space: Space, groups: Sequence[Group]) -> None:
         self._space = space
-        self._groups = groups
         self._index = {name: at for at, name in enumerate(space.knobs)}
         self._group_of = {self._index[name]: group for group in groups for name in group.names}
-        self._readers: list[list[Callable[[KnobPoint], bool]]] = [[] for _ in space.knobs]
-        self._tests = []
+        self._readers: list[list[_Test]] = [[] for _ in space.knobs]
+        self._tests_of: defaultdict[Group, list[_Test]] = defaultdict(list)
         for constraint in space.constraints:
             if constraint.names:
-                self._tests.append(test := self._remembering(constraint))
+                test = self._remembering(constraint)
                 for name in constraint.names:
                     self._readers[self._index[name]].append(test)
+                self._tests_of[self._group_of[self._index[constraint.names[0]]]].append(test)
 
     def hold(self, point: KnobPoint) -> bool:
-        return all(test(point) for test in self._tests)
+        return all(test(point) for tests in self._tests_of.values() for test in tests)
 
     def moved(self, point: KnobPoint, at: int, position: int) -> KnobPoint | None:
         """A valid point with one knob changed, if it is still valid."""
@@ -47,10 +50,10 @@ class KnobRules:
 
     def mended(self, point: KnobPoint, rng: Random) -> KnobPoint | None:
         """A valid point near any point, if one is easily found."""
-        for group in self._groups:
-            members = [self._index[name] for name in group.names]
-            if not all(test(point) for at in members for test in self._readers[at]):
-                if (repaired := self._repair(point, rng.choice(members), rng)) is None:
+        for group, tests in self._tests_of.items():
+            if not all(test(point) for test in tests):
+                keep = self._index[rng.choice(group.names)]
+                if (repaired := self._repair(point, keep, rng)) is None:
                     return None
                 point = repaired
         return point
@@ -59,18 +62,15 @@ class KnobRules:
     def guesses_per_draw(self) -> float:
         """What a random valid point costs. Unlike a time, this is the same in every run."""
         rng, point = Random(0), [0] * len(self._index)
-        sizes = [knob.size for knob in self._space.knobs.values()]
         guesses = 1.0
-        for group in self._groups:
-            members = [self._index[name] for name in group.names]
-            if tests := dict.fromkeys(test for at in members for test in self._readers[at]):
-                hits = 0
-                for _ in range(_PROBES):
-                    for at in members:
-                        point[at] = rng.randrange(sizes[at])
-                    guess = tuple(point)
-                    hits += all(test(guess) for test in tests)
-                guesses += _PROBES / max(hits, 0.25) - 1
+        for group, tests in self._tests_of.items():
+            hits = 0
+            for _ in range(_PROBES):
+                for name in group.names:
+                    point[self._index[name]] = rng.randrange(self._space.knobs[name].size)
+                guess = tuple(point)
+                hits += all(test(guess) for test in tests)
+            guesses += _PROBES / max(hits, 0.25) - 1
         return guesses
 
     def _repair(self, point: KnobPoint, keep: int, rng: Random) -> KnobPoint | None:
@@ -78,7 +78,7 @@ class KnobRules:
         repaired = self._group_of[keep].repair(positions, list(positions)[keep], rng)
         return None if repaired is None else tuple((positions | repaired).values())
 
-    def _remembering(self, constraint: Constraint) -> Callable[[KnobPoint], bool]:
+    def _remembering(self, constraint: Constraint) -> _Test:
         knobs = {name: self._space.knobs[name] for name in constraint.names}
         pick = operator.itemgetter(*(self._index[name] for name in knobs))
 
@@ -91,4 +91,6 @@ class KnobRules:
 
 
 def _with(point: KnobPoint, at: int, position: int) -> KnobPoint:
-    return (*point[:at], position, *point[at + 1 :])
+    changed = list(point)
+    changed[at] = position
+    return tuple(changed)

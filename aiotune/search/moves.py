@@ -9,6 +9,7 @@ from aiotune.search.seams import Point, SearchSpace
 
 _LINE_LENGTH = 4
 _OPAQUE_AXES = 6
+_CHEAP_GUESSES = 10
 
 
 class Moves(Protocol):
@@ -50,3 +51,9 @@ class OpaqueMoves:
 
 def moves_of(space: SearchSpace) -> Moves:
     return space.moves if isinstance(space, KnobSpace) else OpaqueMoves(space)
+
+
+def affordable_sample(space: SearchSpace, n: int, rng: Random) -> Sequence[Point]:
+    """`n` random points, or as few as two where valid points are hard to find."""
+    guesses = space.rules.guesses_per_draw if isinstance(space, KnobSpace) else _CHEAP_GUESSES
+    return space.sample(min(n, max(2, int(n * _CHEAP_GUESSES / guesses))), rng)

@@ -14,6 +14,7 @@ from aiotune.search.seams import Features, Geometry, Hints, Point, SearchSpace
 
 _MAX_TUNING = 128
 _TUNING_GROWTH, _TUNING_STEPS = 1.25, 10
+_ROUNDS, _ETA = 12, 0.45
 _SCALE = 0.7
 _FREEDOM = 1.3
 _UNSCALED_WEIGHT = 0.3
@@ -64,7 +65,8 @@ class Surrogate:
         unexpected = target - self._expected(geometry, hinted)
         self._offset = float(unexpected.mean())
         rows = np.hstack([features.rows, hinted])
-        self._trees = CostModel(rows, unexpected - self._offset, self._rng.getrandbits(31))
+        seed = self._rng.getrandbits(31)
+        self._trees = CostModel(rows, unexpected - self._offset, seed, rounds=_ROUNDS, eta=_ETA)
 
     def view(self, features: Features) -> View:
         geometry, hinted = _geometry(features), self.hindsight.predict(features.rows)
