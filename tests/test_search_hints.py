@@ -5,12 +5,14 @@ import subprocess
 import sys
 from random import Random
 
+import numpy as np
 import pytest
 
 import aiotune as at
 from aiotune.search.hindsight import Hindsight
 from aiotune.search.hints import adapt
 from aiotune.search.knob_space import KnobSpace
+from aiotune.search.seams import Features
 from aiotune.search.strategies import STRATEGIES
 from aiotune.worker.searcher import Searcher
 
@@ -98,6 +100,39 @@ def test_useless_hints_change_nothing():
     junk = [({}, 1.0), ({"z": 1}, 1.0), ({"a": "x", "b": [[None]]}, 1.0), (None, 1.0)]
     failures = [(AIM, None), (AIM | {"a": 0}, float("nan"))]
     assert tried("xgb", [junk, failures, []], 12) == tried("xgb", [], 12)
+
+
+class Drafted:
+    """The least of a space of generated schedules. A draft settles on an even number below 50."""
+
+    work = 1.0
+
+    def draft(self, n, rng):
+        return [rng.randrange(100) for _ in range(n)]
+
+    def vary(self, parents, n, rng):
+        return self.draft(n, rng)
+
+    def settle(self, draft):
+        return draft - draft % 2 if draft < 50 else None
+
+    def features(self, points):
+        return Features(np.array(points, np.float32)[:, None])
+
+    def to_config(self, point):
+        return {"n": point}
+
+    def to_point(self, config):
+        return config["n"]
+
+    sample = mutate = walk = NotImplemented
+
+
+def test_hints_for_generated_schedules_are_settled_before_use():
+    searcher = Searcher({"task": Drafted}, 0)
+    hints = [({"n": 70}, 1.0), ({"m": 1}, 2.0), ({"n": 13}, 3.0), ({"n": 40}, 4.0)]
+    searcher.start("task", "xgb", [], [hints])
+    assert searcher.exchange("task", [], 3)[:2] == [{"n": 12}, {"n": 40}]
 
 
 def test_the_first_configs_come_before_numpy_is_loaded():
