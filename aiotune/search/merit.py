@@ -7,8 +7,8 @@ import numpy as np
 
 from aiotune.search.gaussian import Array
 
-_GAP_SHARE = 0.6
-_NARROW, _WIDEST = 0.4, 10.0
+_GAP_SHARE = 0.45
+_NARROW, _WIDEST = 0.3, 10.0
 """In units of the median gap to the best loss."""
 _LARGEST = 1e300
 
