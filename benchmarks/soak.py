@@ -132,9 +132,8 @@ def main():
         got != expected.get(fault_of(x), "ok") for x, got in records
     )
     faulty = sum(fault_of(x) is not None for x, _ in records)
-    print(
-        f"{len(records):,} trials, {faulty:,} faulty, {flags.kills} kills, in {time.monotonic() - start:.0f} s"
-    )
+    seconds = time.monotonic() - start
+    print(f"{len(records):,} trials, {faulty:,} faulty, {flags.kills} kills, in {seconds:.0f} s")
     for what, count in counts.items():
         print(f"{what}: {count}")
     return sys.exit(any(counts.values()) or len(records) != flags.trials)

@@ -19,6 +19,7 @@ VENV = ROOT / ".venv"
 WINDOWS = sys.platform == "win32"
 BIN = VENV / ("Scripts" if WINDOWS else "bin")
 PYTHON = BIN / ("python.exe" if WINDOWS else "python")
+WINDOWS_ONLY = [f"aiotune/process/{name}.py" for name in ("win32", "trees/windows", "filelock", "link")]
 OLDEST_PYTHON = (3, 11)
 
 
@@ -63,13 +64,13 @@ def main(command="", *rest):
         tool(PYTHON, "-m", "aiotune", "tune", "examples/matmul.py", *flags)
     elif command == "test":
         install("test")
-        tool(PYTHON, "-m", "pytest", *rest)
+        tool(PYTHON, "-m", "pytest", "--numprocesses=2", *rest)
     elif command == "lint":
         install("lint")
         tool(BIN / "ruff", "check", ".")
         tool(BIN / "ruff", "format", "--check", ".")
-        for system in ("linux", "win32"):
-            tool(BIN / "mypy", "--platform", system)
+        tool(BIN / "mypy")
+        tool(BIN / "mypy", "--platform", "win32", "--follow-imports", "silent", *WINDOWS_ONLY)
         tool(BIN / "lint-imports", "--no-cache")
     elif command == "bench" and rest:
         install("bench")

@@ -1,9 +1,13 @@
 import asyncio
+import importlib.util
 import sys
 import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+if importlib.util.find_spec("tvm") is None:  # As on Windows, where the extra is not installed.
+    collect_ignore = ["test_models.py", "test_tvm_kernels.py"]
 
 settings.register_profile(
     "quick",

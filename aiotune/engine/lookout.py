@@ -31,7 +31,7 @@ class Lookout:
         ledger = self._ledger
         if ledger.measured < self._trials + _TRIALS_BETWEEN or ledger.best is None:
             return
-        due = self._due or _SEARCH_PER_LOOK * _SAMPLES * ledger.sample_seconds(ledger.best) / 2
+        due = self._due or 2 * _SAMPLES * ledger.sample_seconds(ledger.best)
         if ledger.seconds >= due:
             await self._look()
 
