@@ -19,7 +19,9 @@ VENV = ROOT / ".venv"
 WINDOWS = sys.platform == "win32"
 BIN = VENV / ("Scripts" if WINDOWS else "bin")
 PYTHON = BIN / ("python.exe" if WINDOWS else "python")
-WINDOWS_ONLY = [f"aiotune/process/{name}.py" for name in ("win32", "trees/windows", "filelock", "link")]
+WINDOWS_ONLY = [
+    f"aiotune/process/{name}.py" for name in ("win32", "trees/windows", "filelock", "link")
+]
 OLDEST_PYTHON = (3, 11)
 
 

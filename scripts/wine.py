@@ -22,6 +22,7 @@ VERSION = "3.12"
 PACKAGES = [
     *("anyio", "cloudpickle", "colorama", "numpy", "psutil", "rich", "xgboost-cpu"),
     *("hypothesis", "ipykernel", "nbclient", "pytest", "pytest-asyncio"),
+    *("rpds-py==0.18.0", "jsonschema==4.21.1"),  # Later ones need a DLL that Wine 8 lacks.
 ]
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 if importlib.util.find_spec("tvm") is None:  # As on Windows, where the extra is not installed.
-    collect_ignore = ["test_models.py", "test_tvm_kernels.py"]
+    collect_ignore = ["onnx_models.py", "test_models.py", "test_tvm_kernels.py"]
 
 settings.register_profile(
     "quick",

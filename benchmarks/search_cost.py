@@ -1,0 +1,75 @@
+"""What the default search costs, on one core, on a matmul-like space of over 1e8 points."""
+
+import os
+
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")  # As in the search worker.
+
+import math
+import resource
+import time
+from random import Random
+
+from common import print_machine, spread
+
+import aiotune as at
+from aiotune.search.knob_space import KnobSpace
+from aiotune.search.model_annealing import anneal
+from aiotune.search.shortlist import Shortlist
+from aiotune.search.strategies import STRATEGIES
+from aiotune.search.surrogate import Surrogate
+
+CHAINS, STEPS, SEEDS = 128, 500, range(1000, 1005)
+KNOBS = {
+    "VL": at.pow2(2, 16),
+    "MR": range(1, 17),
+    "NV": range(1, 7),
+    "KC": range(8, 513),
+    "NC": range(16, 513, 2),
+    "UNROLL": range(1, 9),
+}
+
+
+def loss(VL, MR, NV, KC, NC, UNROLL):
+    spills = max(MR * NV + NV - 31, 0) / 8
+    traffic = 1 / MR + 1 / NV + 16 / KC + abs(math.log2(KC * NC / 50_000)) / 8
+    return (1 + spills + traffic + -NC % (NV * VL) / NC + 0.2 / UNROLL) / VL
+
+
+def search(space, trials, seed):
+    """The losses found, and the CPU seconds that each ask and tell took."""
+    strategy, losses, seconds = STRATEGIES["xgb"](space, Random(seed)), {}, []
+    for _ in range(trials):
+        start = time.process_time()
+        (point,) = strategy.ask(1)
+        losses[point] = loss(**space.to_config(point))
+        strategy.tell([(point, losses[point])])
+        seconds.append(time.process_time() - start)
+    return losses, seconds
+
+
+def seconds_to_anneal(space, losses, rng):
+    model = Surrogate(space, [], rng)
+    model.fit(losses, len(losses))
+    promise, starts = Shortlist(model, list(losses), losses).promise, space.sample(CHAINS, rng)
+    start = time.process_time()
+    anneal(space, promise, starts, STEPS, rng)
+    return time.process_time() - start
+
+
+def main():
+    print_machine()
+    space = at.Space(KNOBS, "MR * NV <= 40")
+    search(KnobSpace(space), 20, 0)  # Imports.
+    runs = [search(KnobSpace(space), 200, seed) for seed in SEEDS]
+    print(f"ms a trial, over 200 trials: {spread([sum(seconds) * 5 for _, seconds in runs], 1)}")
+    annealing = [seconds_to_anneal(KnobSpace(space), losses, Random(0)) for losses, _ in runs]
+    print(f"seconds for {CHAINS * STEPS:,} annealing steps: {spread(annealing)}")
+    _, seconds = search(KnobSpace(space), 10_000, SEEDS[0])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    whole, late = sum(seconds) / 10, sum(seconds[-1000:])
+    print(f"ms a trial, over 10,000: {whole:.1f}; in the last 1,000: {late:.1f}")
+    print(f"peak memory: {peak:.0f} MB")
+
+
+if __name__ == "__main__":
+    main()
