@@ -18,6 +18,8 @@ def needle(scale=1, **options):
 
 async def test_records_of_another_shape_or_source_guide_but_are_measured_again():
     first = await only(needle(workload={"n": 1}), strategy="xgb", trials=150, seed=0, records="r")
+    for n in (2.1, 2.2, 2.3, 2.4):  # Nearer, but too scant to crowd it out.
+        await only(needle(workload={"n": n}), trials=1, records="r")
     for scale, n in ((1, 2), (3, 1)):
         events = []
         options = {"strategy": "xgb", "trials": 3, "seed": 0, "on_event": events.append}
@@ -63,7 +65,13 @@ async def test_best_falls_back_to_the_nearest_valid_shape_only_when_asked(caplog
 
 def test_shapes_in_text_are_compared_by_their_numbers():
     assert distance("float32[1,64x56]", "float32[1,128x28]") == pytest.approx(2)
-    assert distance("float32[8]", "float16[8]") == distance([1], [1, 1]) == UNLIKE
+    assert distance("M64N64", "M128N64") == 1
+    assert (
+        distance("FP16", "FP32")
+        == distance("float32[8]", "float16[8]")
+        == distance([1], [1, 1])
+        == UNLIKE
+    )
 
 
 async def test_the_users_features_reach_the_model_and_the_result_says_what_mattered():
@@ -114,6 +122,19 @@ async def test_an_own_strategy_never_has_a_repeat_or_an_invalid_config_measured(
     assert result.config == {"x": 1}
     told = [(trial.config["x"], trial.cost) for trial in script.told]
     assert told == [(5, 5), (1, 1), (2, 2), (1, 1), (99, None), (3, None), (2, 2), (4, 4)]
+
+
+async def test_an_own_strategy_may_get_a_conditional_knob_wrong():
+    space, script = {"x": range(3), "t": at.when("x > 0", [1])}, Script([1, 0])
+    result = await only(at.Objective(lambda x, t: x, space), strategy=script)
+    assert result.config == {"x": 0, "t": None}
+    assert sorted(trial.status for trial in script.told) == ["invalid", "ok"]
+
+
+async def test_a_default_outside_the_space_does_not_make_a_knob_matter():
+    space, default = {"x": range(9), "idle": range(9)}, {"x": 8, "idle": -99}
+    task = at.Objective(lambda x, idle: x if idle >= 0 else -50, space, default=default)
+    assert (await only(task)).importance["x"] > 0.9
 
 
 class Generations:

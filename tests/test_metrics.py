@@ -137,3 +137,17 @@ def test_rapl_counters_are_summed_over_packages_and_may_wrap(tmp_path):
 def test_bad_metrics_are_refused_when_the_task_is_made(options, message):
     with pytest.raises(at.InputError, match=message):
         at.Function(lambda k: 0, {"k": [1]}, **options)
+
+
+async def test_best_does_not_serve_a_config_that_a_new_limit_rules_out():
+    await only(at.Objective(train, {"width": [8]}, objective="loss"), records="r")
+    with pytest.raises(at.TuningError, match="outside the limit"):
+        await only(
+            at.Objective(train, {"width": [8]}, objective="loss", limits="size < 9"), records="r"
+        )
+    assert at.Best.load("r").get("train") is None
+
+
+async def test_a_metric_cannot_hide_a_knob():
+    with pytest.raises(at.TuningError, match="a knob's name, 'x'"):
+        await only(at.Objective(lambda x: {"cost": 1, "x": 5}, {"x": [1]}))

@@ -97,11 +97,14 @@ def test_format_1_opens_whole():
     folder = FIXTURES / "records-v1"
     records = list(log.read(folder, pytest.fail))
     assert {one.trial.status for one in records} == set(at.Status)
-    assert {one.kind for one in records} == {"trial", "winner"}
-    assert "".join(one.to_line() for one in records) == (folder / "run.jsonl").read_text()
+    assert {one.kind for one in records} == {"trial", "winner", "retracted"}
+    stored = "".join(file.read_text() for file in sorted(folder.iterdir()))
+    assert "".join(one.to_line() for one in records) == stored
     best = at.Best.load(folder, device="Example CPU")
     assert best.get("matmul", {"n": 512}) == {"MR": 4, "tile": [2, 8]}
     assert best.get("accuracy") == {"rate": 0.01}
+    raced = best.winner("blur")
+    assert (raced.config, raced.interval) == ({"k": 3}, (0.0021, 0.0023))
 
 
 def test_best_goes_by_name_and_workload():

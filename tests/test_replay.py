@@ -49,7 +49,7 @@ async def test_records_replay_though_they_are_few_of_a_huge_space():
         at.Replay("r")
     replayed = await only(at.Replay("r", task="x"), strategy="xgb", records="r")
     assert (replayed.config, len(replayed.trials)) == (live["x"].config, len(live["x"].trials))
-    assert "replay" not in at.Best.load("r").winner("x").device
+    assert "replay" not in at.Best.load("r", device="another").winner("x").device
 
 
 async def test_a_replay_does_not_mix_with_live_tasks():
@@ -69,6 +69,8 @@ def test_the_command_compares_strategies_and_warm_starts():
     (report,) = json.loads(warm.stdout)
     assert (report["optimum"], report["trials"]) == (0.001, 5)
     assert report["best_so_far"][0] == 0.002
+    from_table = aiotune("replay", "other.csv", "--warm-start", "bowl.csv", "--trials", 1, "--json")
+    assert json.loads(from_table.stdout)[0]["cost"] == 0.002
 
 
 @pytest.mark.parametrize(
@@ -99,13 +101,14 @@ def test_files_as_people_save_them_read_like_a_clean_one(save):
         (b"a,timems\n1,2", "no column 'time_ms'.*Is that 'timems'"),
         (b"a,a,time_ms\n1,2,3", "a name of its own"),
         (b"a,time_ms\n\n1,2,5", "line 3: it has 3 cells"),
+        (b"time_ms,a,b\n1,2", "line 2: it has 2 cells"),
         (b"a,time_ms\n1,fast", "line 2: its time_ms is 'fast'"),
         (b"a,time_ms\n1,-1", "not a number above zero"),
         (b"a,status,time_ms\n1,good,1", "its status, 'good'"),
         (gzip.compress(SMALL.encode())[:-9], "Cannot read"),
         (gzip.compress(bytes(1 << 20)) * 300, "more than 256 MB"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_damage_is_named(content, message):
     Path("t.csv").write_bytes(content)
@@ -121,3 +124,22 @@ def test_any_text_is_read_or_refused(tmp_path_factory, text):
     except at.InputError as error:
         is_sound = "any.csv" in str(error)
     assert is_sound
+
+
+def test_later_columns_are_metrics_and_repeated_rows_give_their_median():
+    Path("t.csv").write_text("k,time_ms,watts\n1,9,30\n1,1,10\n2,4\n1,2,20\n")
+    assert [(one.config, one.cost, one.metrics) for one in table.read(Path("t.csv"))] == [
+        ({"k": 1}, 0.002, {"watts": 20}),
+        ({"k": 2}, 0.004, {}),
+    ]
+
+
+def test_seeds_that_meet_only_failures_score_nothing_and_end_no_other():
+    Path("t.csv").write_text("k,time_ms\n0,1\n" + "".join(f"{k},\n" for k in range(1, 60)))
+    done = aiotune(
+        "replay", "t.csv", "--strategy", "random", "--seeds", 8, "--trials", 30, "--json"
+    )
+    assert {(one["trials"], one["fraction"]) for one in json.loads(done.stdout)} == {
+        (30, 0),
+        (30, 1),
+    }

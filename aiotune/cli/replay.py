@@ -10,9 +10,11 @@ from aiotune.cli.loop import run_async
 from aiotune.cli.output import Line, print_json, print_lines, show_warnings
 from aiotune.display import text
 from aiotune.engine.engine import Engine
+from aiotune.engine.events import TrialFinished
 from aiotune.engine.options import Options, RunOptions
-from aiotune.engine.result import Result
-from aiotune.errors import InputError, require_count
+from aiotune.engine.result import Result, TaskResult
+from aiotune.engine.run import Run
+from aiotune.errors import InputError, TuningError, require_count
 from aiotune.jsonvalue import show
 from aiotune.replay.task import Replay
 from aiotune.search.strategies import STRATEGIES
@@ -53,7 +55,19 @@ def run(flags: Namespace) -> int:
 
 async def _replay(engine: Engine, task: Replay, jobs: list[RunOptions]) -> list[Result]:
     async with engine:
-        return [await engine.start(task, **job).result() for job in jobs]
+        return [await _outcome(engine.start(task, **job), task) for job in jobs]
+
+
+async def _outcome(run: Run, task: Replay) -> Result:
+    """A seed that meets only failures scores nothing, but the others still count."""
+    try:
+        return await run.result()
+    except TuningError:
+        trials = [one.trial async for one in run.events() if isinstance(one, TrialFinished)]
+        if task.optimum is None or not trials or any(one.cost is not None for one in trials):
+            raise
+        empty = TaskResult(name=task.name, workload=task.workload, trials=trials)
+        return Result([empty], "trials", sum(trial.seconds for trial in trials))
 
 
 def _report(task: Replay, job: RunOptions, result: Result) -> dict[str, Any]:
@@ -106,7 +120,7 @@ def _lines(task: Replay, reports: list[dict[str, Any]]) -> Iterator[Line]:
         cells = "".join(f"{_mean_after(task, some, mark):>9}" for mark in marks)
         clock = text.clock(statistics.fmean(one["seconds"] for one in some))
         yield [(f"{strategy:10}", "bold"), (cells, "green"), (f"{clock:>14}", "")]
-    if len(reports) == 1:
+    if len(reports) == 1 and reports[0]["cost"] is not None:
         cost = text.score(reports[0]["cost"], timed=task.timed, flops=task.flops)
         yield [(f"Found {cost} at ", ""), (show(reports[0]["config"]), "cyan")]
 

@@ -82,5 +82,6 @@ def _records(flags: Namespace) -> str | None:
 
 
 def _as_json(result: TaskResult) -> dict[str, Any]:
-    fields = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    names = [field.name for field in dataclasses.fields(result) if not field.name.startswith("_")]
+    fields = {name: getattr(result, name) for name in names}
     return fields | {"trials": len(result.trials), "importance": result.importance}

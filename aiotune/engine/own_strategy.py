@@ -12,6 +12,7 @@ from aiotune.engine.ledger import Ledger
 from aiotune.errors import InputError, TuningError
 from aiotune.jsonvalue import Config, canonical, to_json
 from aiotune.process.thread import in_daemon_thread
+from aiotune.space.conditional import Conditional
 from aiotune.space.space import require_config
 from aiotune.tasks.task import KnobTask, Task
 from aiotune.trial import Status, Trial
@@ -125,7 +126,9 @@ class OwnAdvisor:
         try:
             config = require_config(ledger.task.space, given, "the config")
         except InputError as error:
-            if given.keys() - ledger.task.space.knobs.keys() or "no value for" in str(error):
+            knobs = ledger.task.space.knobs
+            needed = {name for name, knob in knobs.items() if not isinstance(knob, Conditional)}
+            if not needed <= given.keys() <= knobs.keys():
                 raise InputError(f"{ledger.task.name}: from the strategy, {error}") from None
             config = given
         if not ledger.knows(key := canonical(config)):

@@ -14,8 +14,8 @@ from aiotune.engine.warm_start import Kin
 from aiotune.errors import InputError
 from aiotune.process.parcel import Parcel
 from aiotune.process.setting import Setting
-from aiotune.records import log
 from aiotune.records.record import Record, Subject
+from aiotune.replay.recording import read_all
 from aiotune.runners.runner import Runner
 from aiotune.tasks.task import Task
 from aiotune.worker.searcher import Searcher
@@ -50,7 +50,7 @@ def prepare(
         prepared.corrections = resume(records, ledgers, prepared.notices.append, kin)
     if kin is not None:
         if not isinstance(options.warm_start, bool):
-            for record in log.read(Path(options.warm_start).expanduser(), prepared.notices.append):
+            for record in read_all(Path(options.warm_start).expanduser(), prepared.notices.append):
                 kin.add(record, offered=True)
         kin.hand_out()
         if options.warm_start is not True and not any(ledger.hints for ledger in ledgers):

@@ -10,7 +10,7 @@ from aiotune.engine.ledger import Ledger
 from aiotune.errors import did_you_mean
 from aiotune.jsonvalue import Config
 from aiotune.search.importance import importance
-from aiotune.tasks.task import Task
+from aiotune.tasks.task import KnobTask, Task
 from aiotune.trial import Metrics, Trial
 
 
@@ -41,13 +41,16 @@ class TaskResult:
     metrics: Metrics = field(default_factory=dict, repr=False)
     """The winner's, if the task has more than one."""
     maximize: bool = field(default=False, repr=False)
+    _outsider: Trial | None = field(default=None, repr=False, compare=False)
+    """A default that lies outside the space, and so says nothing of its knobs."""
 
     @functools.cached_property
     def importance(self) -> dict[str, float]:
         """Each knob's share in the differences between the trials, the largest first."""
         sign = -1 if self.maximize else 1
-        losses = [None if trial.cost is None else sign * trial.cost for trial in self.trials]
-        return importance([trial.config for trial in self.trials], losses)
+        trials = [trial for trial in self.trials if trial is not self._outsider]
+        losses = [None if trial.cost is None else sign * trial.cost for trial in trials]
+        return importance([trial.config for trial in trials], losses)
 
 
 def without_trials(task: Task, error: str) -> TaskResult:
@@ -79,6 +82,9 @@ def from_ledger(ledger: Ledger, error: str | None) -> TaskResult:
         trials=ledger.trials,
         metrics={} if winner is None else dict(winner.metrics),
         maximize=task.maximize,
+        _outsider=None
+        if isinstance(task, KnobTask) and task.default in task.space
+        else ledger.default,
     )
 
 

@@ -86,7 +86,8 @@ class Scheduler:
         return "early_stopping" if any(map(self._has_stalled, self._ledgers)) else "exhausted"
 
     def has_given_up(self, ledger: Ledger) -> bool:
-        return ledger.alike_failures >= _ALIKE_FAILURES + self._runner.workers
+        live = ledger.plan.recorded is None  # A recording's failures have lost their reasons.
+        return live and ledger.alike_failures >= _ALIKE_FAILURES + self._runner.workers
 
     async def _launch(self, ledger: Ledger, candidates: TaskGroup) -> None:
         config, measured = ledger.task.default, ledger.measured

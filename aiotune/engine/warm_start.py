@@ -1,5 +1,6 @@
 """Finds the records that cannot stand for a task's trials, but can guide its search."""
 
+import math
 from collections.abc import Sequence
 
 from aiotune.engine.ledger import Ledger
@@ -10,6 +11,7 @@ from aiotune.tasks.task import KnobTask
 
 _MAX_SOURCES = 4
 _MAX_HINTS = 2000
+_AMPLE = 32
 
 _Source = dict[str, tuple[Config, float | None]]
 
@@ -40,7 +42,7 @@ class Kin:
         latest_first = list(reversed(self._sources.values()))
         for ledger in self._ledgers:
             useful = [
-                (_remoteness(ledger.subject, subject), source)
+                (_remoteness(ledger.subject, subject) + _scantiness(source), source)
                 for subject, related, source in latest_first
                 if ledger in related and any(loss is not None for _, loss in source.values())
             ]
@@ -55,8 +57,10 @@ def _is_kin(ledger: Ledger, record: Record, offered: bool) -> bool:
     same_source = mine.fingerprint.get("source", 0) == theirs.fingerprint.get("source")
     if not isinstance(ledger.task, KnobTask):  # A generated config means nothing in another kernel.
         return same_source
-    same_knobs = record.trial.config.keys() == ledger.task.space.knobs.keys()
-    return mine.name == theirs.name or (same_knobs and (same_source or offered))
+    knobs, recorded = ledger.task.space.knobs.keys(), record.trial.config.keys()
+    if mine.name == theirs.name:
+        return bool(knobs & recorded)
+    return knobs == recorded and (same_source or offered)
 
 
 def _remoteness(mine: Subject, theirs: Subject) -> float:
@@ -67,6 +71,11 @@ def _remoteness(mine: Subject, theirs: Subject) -> float:
     )
     unlike = (mine.name != theirs.name) + (mine.device != theirs.device)
     return distance(mine.workload, theirs.workload) + changed + unlike
+
+
+def _scantiness(source: _Source) -> float:
+    """A trial or two of a near shape are worth less than a whole search of a far one."""
+    return 2 * max(math.log2(_AMPLE / len(source)), 0)
 
 
 def _thinned(source: _Source) -> _Source:

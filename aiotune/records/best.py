@@ -13,7 +13,7 @@ from aiotune.errors import InputError
 from aiotune.jsonvalue import Config, canonical, show, to_json
 from aiotune.records import log
 from aiotune.records.kinship import UNLIKE, distance
-from aiotune.records.record import Record
+from aiotune.records.record import REPLAY_OF, Record
 from aiotune.records.standings import Standings
 
 T = TypeVar("T")
@@ -70,7 +70,8 @@ class Best:
             raise InputError(f"There are no records at {path}: it does not exist.")
         standings = Standings()
         for record in log.read(path, _logger.warning):
-            standings.add(record)
+            if record.subject.device == device or not record.subject.device.startswith(REPLAY_OF):
+                standings.add(record)
         winners = [_winner(record) for record in standings.leaders(device)]
         if foreign := {one.name: one.device for one in winners if one.device != device}:
             where = ", ".join(f"{name} on {other}" for name, other in foreign.items())

@@ -7,7 +7,8 @@ from typing import Any
 UNLIKE = 1e6
 """The distance between values that differ in kind, such as two dtypes."""
 
-_NUMBER = re.compile(r"(?<![A-Za-z0-9])[0-9]{1,18}|(?<=[0-9]x)[0-9]{1,18}")
+# Digits after a small letter belong to a name, as in `float32`; but not in `64x56`.
+_NUMBER = re.compile(r"(?<![a-z0-9])(?<!\b[FI])(?<!FP|BF|NT|AT)[0-9]{1,18}|(?<=[0-9]x)[0-9]{1,18}")
 
 
 def distance(one: Any, other: Any) -> float:

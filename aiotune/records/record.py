@@ -16,6 +16,9 @@ from aiotune.verdict import Verdict
 FORMAT_VERSION = 1
 TRIAL, WINNER, RETRACTED = "trial", "winner", "retracted"
 
+REPLAY_OF = "replay of "
+"""Starts the device of a replay's records, so that they never pass for measurements."""
+
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 

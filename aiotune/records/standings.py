@@ -16,7 +16,7 @@ class Standings:
         self._to_beat: dict[object, Trial] = {}
 
     def add(self, record: Record) -> None:
-        if record.trial.status is Status.WRONG_ANSWER or record.kind == RETRACTED:
+        if record.trial.status in (Status.WRONG_ANSWER, Status.INVALID) or record.kind == RETRACTED:
             self._disqualify(record)
         if record.trial.cost is None or record.kind not in (TRIAL, WINNER):
             return
@@ -45,9 +45,11 @@ class Standings:
         return self._tasks.get(subject.task, {}).get(subject.variant)
 
     def _disqualify(self, record: Record) -> None:
-        """A config that a later check finds wrong must not be served on an earlier one's word."""
+        """A config that a later check rules out must not be served on an earlier one's word."""
         variants = self._tasks.get(record.subject.task, {})
         for variant, leader in list(variants.items()):
+            if record.trial.status is Status.INVALID and variant[0] != record.subject.device:
+                continue  # Another device has other limits.
             same = variant == record.subject.variant
             if leader.trial.config == record.trial.config and same == (record.kind == RETRACTED):
                 del variants[variant]

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from aiotune.errors import InputError, did_you_mean
-from aiotune.jsonvalue import to_json
+from aiotune.jsonvalue import canonical, to_json
 from aiotune.trial import Status, Trial
 
 MAX_BYTES = 256 << 20
 MAX_ROWS = 2_000_000
 
-_TIME, _STATUS, _SECONDS = "time_ms", "status", "seconds"
+_OURS = _TIME, _STATUS, _SECONDS = "time_ms", "status", "seconds"
 _BUILD_SECONDS = 1.0
 _STATUSES = {status.value: status for status in Status} | {
     "compile_error": Status.BUILD_ERROR,
@@ -39,20 +39,23 @@ def read(path: Path) -> list[Trial]:
     delimiter = max(",;\t", key=numbered[0][1].count)
     rows = _rows(path, numbered, delimiter)
     columns = _columns(path, next(rows)[1])
+    # What follows the time is a result too, unless the time comes first.
+    end = len(columns) if columns[0] in _OURS else columns.index(_TIME)
+    knobs = [name for name in columns[:end] if name not in _OURS]
+    least = columns.index(knobs[-1]) + 1
     values: dict[str, Any] = {}
     trials = []
     for number, cells in rows:
         try:
-            if len(cells) < len(columns) - 1 or any(cells[len(columns) :]):
+            if len(cells) < least or any(cells[len(columns) :]):
                 raise ValueError(f"it has {len(cells)} cells, but the heading has {len(columns)}")
             for cell in cells:
                 if cell not in values:
                     values[cell] = _value(cell, decimal_comma=delimiter != ",")
-            row = dict(zip(columns, [*map(values.get, cells), None], strict=False))
-            trials.append(_trial(row))
+            trials.append(_trial(dict(zip(columns, map(values.get, cells), strict=False)), knobs))
         except ValueError as error:
             raise InputError(f"{path}, line {number}: {str(error).rstrip('.')}.") from None
-    return trials
+    return _merged(trials)
 
 
 def _text(path: Path) -> str:
@@ -103,12 +106,11 @@ def _rows(
 def _columns(path: Path, heading: list[str]) -> list[str]:
     while heading and not heading[-1]:
         heading.pop()
-    ours = (_TIME, _STATUS, _SECONDS)
-    columns = [name.lower() if name.lower() in ours else name for name in heading]
+    columns = [name.lower() if name.lower() in _OURS else name for name in heading]
     if _TIME not in columns:
         hint = did_you_mean(_TIME, columns).replace("Did you mean", "Is that")
         raise InputError(f"{path} has no column {_TIME!r} in its first line.{hint}")
-    if len(set(columns)) < len(columns) or not all(columns) or not set(columns) - set(ours):
+    if len(set(columns)) < len(columns) or not all(columns) or not set(columns) - set(_OURS):
         raise InputError(f"{path} needs a column for each knob, each with a name of its own.")
     return columns
 
@@ -123,7 +125,7 @@ def _value(cell: str, *, decimal_comma: bool) -> Any:
         return float(text) if re.fullmatch(r"[-+]?\d*\.\d+", text) else cell
 
 
-def _trial(row: dict[str, Any]) -> Trial:
+def _trial(row: dict[str, Any], knobs: list[str]) -> Trial:
     word, time_ms, seconds = (row.pop(name, None) for name in (_STATUS, _TIME, _SECONDS))
     status = _STATUSES.get(str(word or ("run_error" if time_ms is None else "ok")).lower())
     if status is None:
@@ -131,7 +133,22 @@ def _trial(row: dict[str, Any]) -> Trial:
     cost = _amount(_TIME, time_ms) / 1e3 if status is Status.OK else None
     spent = _BUILD_SECONDS + (cost or 0) if seconds is None else _amount(_SECONDS, seconds)
     error = None if status is Status.OK else f"recorded as {word or 'a failure'}"
-    return Trial(row, status, cost, error, samples=int(status is Status.OK), seconds=spent)
+    config = {knob: row.pop(knob) for knob in knobs}
+    metrics = {
+        name: float(one)
+        for name, one in row.items()
+        if type(one) is float or (type(one) is int and abs(one) < 1e300)
+    }
+    return Trial(config, status, cost, error, int(cost is not None), seconds=spent, metrics=metrics)
+
+
+def _merged(trials: list[Trial]) -> list[Trial]:
+    """Of a config that was measured several times, the median row. A failure is the slowest."""
+    rows: dict[str, list[Trial]] = {}
+    for trial in trials:
+        rows.setdefault(canonical(trial.config), []).append(trial)
+    ordered = (sorted(some, key=lambda one: one.cost or math.inf) for some in rows.values())
+    return [some[(len(some) - 1) // 2] for some in ordered]
 
 
 def _amount(column: str, value: Any) -> float:

@@ -10,6 +10,7 @@ from typing import Any
 from aiotune.errors import InputError, missing_file
 from aiotune.jsonvalue import Config, canonical
 from aiotune.process.parcel import Parcel
+from aiotune.records.record import REPLAY_OF
 from aiotune.replay.recording import Recording, read
 from aiotune.search.seams import SearchSpace
 from aiotune.search.table_space import TableSpace
@@ -53,8 +54,7 @@ class Replay(KnobTask):
         self._digest = digest([(key, trial.cost) for key, trial in self._trials.items()])
 
     def plan(self) -> Plan:
-        # Under a device of its own, so that records of a replay never pass for measurements.
-        device = f"replay of {self._recording.subject.device}"
+        device = REPLAY_OF + self._recording.subject.device
         nothing = Parcel(b"", "", [])
         return Plan(
             self.name, {"source": self._digest}, nothing, device=device, recorded=self._trials

@@ -51,6 +51,10 @@ class ObjectiveBench(Bench):
             return Measured([as_number(value, "the objective")])
         given = value if isinstance(value, Mapping) else {_COST: value}
         returned = {str(key): as_number(one, f"metric {key}") for key, one in given.items()}
+        if clashes := [name for name in config if name in given and given[name] != config[name]]:
+            raise Failure(
+                Status.RUN_ERROR, f"it returned a metric with a knob's name, {clashes[0]!r}"
+            )
         metrics = self.scoring.derive(config, returned, None)
         return Measured([self.scoring.cost(config, metrics, self._main(returned))], metrics)
 
