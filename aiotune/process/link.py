@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -45,13 +46,20 @@ async def spawn(command: Sequence[str], environment: Mapping[str, str]) -> Link:
     """Never cancel this: asyncio would kill the direct child alone, and hang."""
     options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     options |= DETACHED
-    try:
-        return _LoopLink(await asyncio.create_subprocess_exec(*command, env=environment, **options))
-    except RuntimeError:
-        # Windows' selector loop cannot spawn, and Jupyter and `uvicorn --reload` choose it. Nor
-        # can asyncio's loop under uvloop's policy, or uvloop while another thread's loop does.
-        start = subprocess.Popen
-        return ThreadedLink(await asyncio.to_thread(start, command, env=environment, **options))
+    if not _may_race():
+        # Windows' selector loop cannot spawn, and Jupyter and `uvicorn --reload` choose it. Nor can
+        # asyncio's loop under uvloop's policy.
+        with contextlib.suppress(RuntimeError):
+            process = await asyncio.create_subprocess_exec(*command, env=environment, **options)
+            return _LoopLink(process)
+    start = subprocess.Popen
+    return ThreadedLink(await asyncio.to_thread(start, command, env=environment, **options))
+
+
+def _may_race() -> bool:
+    """If two uvloops spawn at once, one raises, and then hangs when it is closed."""
+    is_uvloop = type(asyncio.get_running_loop()).__module__.startswith("uvloop")
+    return is_uvloop and threading.current_thread() is not threading.main_thread()
 
 
 class _LoopLink:
