@@ -9,6 +9,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#ifdef _WIN32
+#include <malloc.h>
+#define aligned_alloc(alignment, size) _aligned_malloc(size, alignment)
+#define free _aligned_free
+#endif
+
 #define NR (NV * VL)
 #define MIN(x, y) ((x) < (y) ? (x) : (y))
 #define PRAGMA(text) _Pragma(#text)

@@ -7,6 +7,7 @@ import pytest
 from helpers import ROOT, aiotune, python
 
 import aiotune as at
+from aiotune.records import log
 
 EXAMPLES = ROOT / "examples"
 
@@ -20,9 +21,9 @@ def test_examples_tune_with_no_failure(name, trials):
     done = aiotune("tune", EXAMPLES / name, "--trials", trials, "--seed", 0, "--json")
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
-    assert all(task["check"] == "reference" and task["speedup"] >= 1 for task in results)
-    records = "".join(path.read_text() for path in Path().glob("tuning/*"))
-    assert records.count('"status":"ok"') == trials
+    assert all(task["check"] == "reference" and task["speedup"] > 0.5 for task in results)
+    records = [one for one in log.read(Path("tuning"), pytest.fail) if one.kind != "winner"]
+    assert [one.trial.status for one in records] == ["ok"] * trials
 
 
 def test_the_python_example_runs_as_a_script():

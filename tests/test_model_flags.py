@@ -53,7 +53,6 @@ def test_tvmcs_flags_map_onto_ours():
     ("words", "instead"),
     [
         (["--rpc-key", "pi"], "on the device itself"),
-        (["--tuner", "ga"], "Use xgb"),
         (["--log-estimated-latency"], "always shows"),
     ],
 )

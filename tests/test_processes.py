@@ -185,7 +185,8 @@ ENDINGS = ["SIGKILL"] if WINDOWS else ["SIGKILL", "SIGTERM", "SIGINT"]
 def test_ending_the_host_leaves_nothing(tmp_path, temporary_folder, ending, loop, tree):
     diary = Diary(tmp_path / "pids")
     script = f"""
-        import {loop}, os, sys
+        import {loop}, os, signal, sys
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         sys.path.insert(0, {os.path.dirname(__file__)!r})
         import aiotune as at, helpers
         diary = helpers.Diary({diary.path!r})

@@ -20,8 +20,9 @@ from aiotune.worker.compiler import CODE_FLAGS
 
 USES_OPENMP = re.compile(rb'#[ \t]*pragma[ \t]+omp\b|_Pragma\("omp|<omp\.h>')
 
-_PROBE_SECONDS = 5.0
+_PROBE_SECONDS = 20.0 if sys.platform == "win32" else 5.0
 _CANDIDATES = {False: ("cc", "gcc", "clang"), True: ("c++", "g++", "clang++")}
+_UNALIGNED_MOVES = "-Wa,-muse-unaligned-vector-move"
 _OPENMP_PROBE = "#include <omp.h>\nint probe(void) { return omp_get_max_threads(); }\n"
 
 
@@ -51,6 +52,10 @@ class Compiler:
     def default_flags(self, *, openmp: bool) -> list[str]:
         natives = (flag for flag in ("-march=native", "-mcpu=native") if self._takes(flag))
         flags = ["-O3", *islice(natives, 1)]
+        if sys.platform == "win32" and self.is_gcc:
+            # MinGW's GCC spills AVX registers to a stack that it has not aligned, and crashes.
+            safe = self.builds("int probe;", _UNALIGNED_MOVES)
+            flags = [*flags, _UNALIGNED_MOVES] if safe else ["-O3"]
         return [*flags, "-fopenmp"] if openmp and self.has_openmp else flags
 
     @property
@@ -87,7 +92,7 @@ def install_hint() -> str:
     if sys.platform == "darwin":
         return "xcode-select --install"
     if sys.platform == "win32":
-        return "MinGW-w64's GCC or Clang, as from MSYS2 (Microsoft's cl is not supported)"
+        return "install MinGW-w64's GCC or Clang, as from MSYS2 (cl is not supported)"
     return "sudo dnf install gcc-c++" if shutil.which("dnf") else "sudo apt install build-essential"
 
 
