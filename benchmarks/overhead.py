@@ -60,19 +60,17 @@ def main():
 
     print_machine()
     for strategy, loop in (("random", "asyncio"), ("random", "uvloop"), ("xgb", "asyncio")):
-        runs = [run_apart(strategy, 5000, loop) for _ in range(5)]
+        runs = [run_apart(strategy, 5000, loop) for _ in range(3)]
         print(
             f"{strategy} on {loop}, 5,000 trials: {spread([run['rate'] for run in runs], 0)} a "
             f"second, the first after {spread([run['first'] for run in runs])} s",
             flush=True,
         )
-    for strategy in ("random", "xgb"):
-        run = run_apart(strategy, 100_000, "asyncio")
-        print(
-            f"{strategy}, 100,000 trials: host peak {run['megabytes']:.0f} MB; us a trial, by "
-            f"tenth of the run: {' '.join(f'{us:.0f}' for us in run['us'])}",
-            flush=True,
-        )
+    run = run_apart("random", 100_000, "asyncio")
+    print(
+        f"random, 100,000 trials: host peak {run['megabytes']:.0f} MB; us a trial, by tenth of "
+        f"the run: {' '.join(f'{us:.0f}' for us in run['us'])}"
+    )
 
 
 if __name__ == "__main__":

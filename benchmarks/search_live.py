@@ -91,5 +91,5 @@ async def main(seeds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--seeds", type=int, default=3)
     asyncio.run(main(parser.parse_args().seeds))

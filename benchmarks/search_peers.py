@@ -25,7 +25,7 @@ def grey_wolf(knobs, restrictions, cost, trials, seed):
             if len(seen) == trials:
                 raise Spent
             seen[point] = cost(dict(zip(knobs, point, strict=True)))
-        return 1e20 if seen[point] is None else seen[point]
+        return 1e20 if seen[point] is None else seen[point] * 1e3  # Its temperature is in ms.
 
     random.seed(seed)
     np.random.seed(seed)
