@@ -126,6 +126,11 @@ def test_any_text_is_read_or_refused(tmp_path_factory, text):
     assert is_sound
 
 
+def test_a_quoted_cell_keeps_its_line_break():
+    Path("t.csv").write_text('k,time_ms\n"a\nb",1\n')
+    assert table.read(Path("t.csv"))[0].config == {"k": "a\nb"}
+
+
 def test_later_columns_are_metrics_and_repeated_rows_give_their_median():
     Path("t.csv").write_text("k,time_ms,watts\n1,9,30\n1,1,10\n2,4\n1,2,20\n")
     assert [(one.config, one.cost, one.metrics) for one in table.read(Path("t.csv"))] == [

@@ -9,6 +9,7 @@ import math
 import re
 import zlib
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -31,7 +32,8 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None, "": None}
 
 def read(path: Path) -> list[Trial]:
     """A trial costs the `seconds` of its row, or else a second's build and its own time."""
-    numbered = [(at, line) for at, line in enumerate(_text(path).splitlines(), 1) if _counts(line)]
+    lines = enumerate(io.StringIO(_text(path), newline=None), 1)
+    numbered = list(islice(((at, line) for at, line in lines if _counts(line)), MAX_ROWS + 1))
     if len(numbered) > MAX_ROWS:
         raise InputError(f"{path} has more than {MAX_ROWS:,} rows.")
     if len(numbered) < 2:
@@ -89,7 +91,7 @@ def _chunks(file: io.BufferedIOBase) -> Iterator[bytes]:
 
 
 def _counts(line: str) -> bool:
-    return bool(line.strip(" \t,;")) and not line.lstrip().lower().startswith(("#", "sep="))
+    return bool(line.strip(" \t\n,;")) and not line.lstrip().lower().startswith(("#", "sep="))
 
 
 def _rows(
