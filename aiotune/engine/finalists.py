@@ -40,7 +40,7 @@ def _seconds(ledger: Ledger, runner: Runner, entrants: list[Trial], finalists: i
 def seconds_needed(ledger: Ledger, runner: Runner) -> tuple[float, float]:
     """Roughly, and quickly: for the smallest race that says anything, and for the largest."""
     assert ledger.best is not None
-    start = 1.5 * runner.seconds_to_start(ledger.plan, [])  # The first worker had a head start.
+    start = 1.25 * runner.seconds_to_start(ledger.plan, [])
     sample = ledger.sample_seconds(ledger.best)
     default = 0.0 if ledger.default is None else ledger.sample_seconds(ledger.default)
     least = start + (LEAST_ROUNDS + 2) * (2.2 * sample + default)

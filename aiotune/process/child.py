@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import sys
+import time
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -48,7 +49,7 @@ class RemoteError(Exception):
 class Child:
     """Serves one call at a time. A call that is interrupted kills it, with all that it started."""
 
-    def __init__(self, process: link.Link, memory_limit: int) -> None:
+    def __init__(self, process: link.Link, memory_limit: int, born: float) -> None:
         self._process = process
         self._memory_limit = memory_limit
         self._output = b""
@@ -59,6 +60,8 @@ class Child:
         self._memory_when_loaded = 0
         self.memory_growth = 0
         self.calls = 0
+        self.born = self.booted = born
+        """When it was spawned and, once it has answered, when it was ready. In Unix time."""
         self.offspring: set[int] = set()
         """The processes that the worker had running at the end of its latest call."""
         self.seasoned = False
@@ -69,11 +72,12 @@ class Child:
     @classmethod
     async def spawn(cls, launch: Launch) -> "Child":
         """Start a worker. Never cancel this: asyncio would kill the supervisor alone, and hang."""
+        born = time.time()
         try:
             process = await link.spawn(launch.command(), {**os.environ, **launch.environment})
         except OSError as error:
             raise AiotuneError(f"Cannot start a worker with {sys.executable}: {error}") from error
-        return cls(process, launch.memory_limit)
+        return cls(process, launch.memory_limit, born)
 
     @property
     def usable(self) -> bool:
@@ -106,7 +110,7 @@ class Child:
             self.kill()  # Half a frame may be on the wire.
             raise
         self.calls += 1
-        self.offspring = set(reply["offspring"])
+        self.offspring, self.booted = set(reply["offspring"]), reply["booted"]
         if setting:
             self._memory_when_loaded = reply["memory"] - self.memory_growth
             if reply.get("loaded", True):

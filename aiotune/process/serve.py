@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import sys
+import time
 from typing import Any, BinaryIO, NoReturn
 
 from aiotune.process import frames, trees
@@ -19,7 +20,7 @@ def main() -> NoReturn:
     standard_library = [entry for entry in sys.path if "-packages" not in entry]
     objects: dict[int, Any] = {}
     folders: dict[int, str] = {}
-    me = os.getpid()
+    me, booted = os.getpid(), time.time()
     while (frame := frames.read(requests)) is not None:
         key, setting, dropped, method, arguments = pickle.loads(frame)
         for old in dropped:
@@ -46,7 +47,7 @@ def main() -> NoReturn:
             }
         if os.getpid() != me:
             break  # User code forked, and its copy came back here.
-        reply["memory"] = tree.peak_memory()
+        reply["booted"], reply["memory"] = booted, tree.peak_memory()
         reply["offspring"] = list(tree.offspring() - _standing_helpers())
         replies.write(frames.pack(json.dumps(reply).encode()))
         replies.flush()

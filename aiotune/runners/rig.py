@@ -123,9 +123,11 @@ class Rig:
 
     async def _open(self, child: Child, policy: Policy) -> None:
         doing = "loading the task, making args and running reference"
-        plan, start = self._plan, time.perf_counter()
+        plan, start = self._plan, time.time()
         self.kinds = await open_parcel(child, plan.name, plan.bench, doing, policy)
-        self._open_seconds = time.perf_counter() - start
+        # This worker may have booted ahead of need, as a fresh one will not.
+        booting, opening = child.booted - child.born, time.time() - max(start, child.booted)
+        self._open_seconds = max(booting, 0) + max(opening, 0)
 
     async def _calibrate(self, child: Child, baseline: Config, policy: Policy) -> None:
         try:
