@@ -280,6 +280,6 @@ async def test_a_race_that_does_not_fit_is_reported_and_a_later_run_holds_it():
     events = []
     task = at.Objective(lambda x: time.sleep(0.3) or x, {"x": range(99)}, noisy=True)
     options = {"records": "r", "timing": at.Timing(repeat=1)}
-    assert (await only(task, seconds=3, on_event=events.append, **options)).interval is None
+    assert (await only(task, seconds=6, on_event=events.append, **options)).interval is None
     assert any("not confirmed" in one.message for one in events if isinstance(one, at.Notice))
     assert (await only(task, trials=0, **options)).interval == (0, 0)
