@@ -22,7 +22,7 @@ from aiotune.verdict import Verdict
 
 _USUAL_SHARE, _LARGEST_SHARE = 0.05, 0.4
 """Of a budget of seconds."""
-_SHARE_OF_SEARCH, _LEAST_SECONDS = 0.1, 5.0
+_SHARE_OF_SEARCH, _LEAST_SECONDS = 0.1, 3.0
 """Without one."""
 _OWN_WORKER_SECONDS = 2.0
 

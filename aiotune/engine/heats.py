@@ -52,7 +52,7 @@ class Heats:
         ledger, race, start = self._ledger, self.race, anyio.current_time()
         # Where its data lands in memory makes a process lucky or not, so a long run uses several.
         start_seconds = self._runner.seconds_to_start(ledger.plan, [])
-        renewals = _NEW_WORKER_ROUNDS if start_seconds < ledger.seconds / 30 else ()
+        renewals = _NEW_WORKER_ROUNDS if start_seconds < ledger.seconds / 60 else ()
         while turns := race.lineup():
             if race.rounds > LEAST_ROUNDS and race.is_decided:
                 end = min(end, start + _INTERVAL_SECONDS)

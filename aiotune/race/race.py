@@ -120,7 +120,7 @@ class Race:
 
     @property
     def is_decided(self) -> bool:
-        enough = _NEGLIGIBLE / 3 if self._timed else 0.0
+        enough = _NEGLIGIBLE / 2 if self._timed else 0.0
         errors = [self._estimates[one].error for one in self.running if one in self._estimates]
         return len(self.running) < 2 or max(errors, default=0.0) <= enough
 
