@@ -205,7 +205,7 @@ async def test_identical_binaries_are_timed_once(tmp_path, flags):
     task = twice(counting(diary, ""), {"K": [1, 2], "UNUSED": range(4)}, flags=flags)
     result = await only(task, timing=at.Timing(number=1, repeat=3), confirm=False)
     assert len(result.trials) == 8
-    assert len({trial.cost for trial in result.trials}) == 2
+    assert len({trial.cost for trial in result.trials}) <= 2  # Two times may be equal.
     assert sorted(trial.samples for trial in result.trials) == [0] * 6 + [3] * 2
     assert len(diary.lines()) <= 2 * (3 + 2)
 
