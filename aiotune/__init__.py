@@ -22,15 +22,19 @@ if TYPE_CHECKING:
     from aiotune.engine.own_strategy import Strategy
     from aiotune.engine.result import Result, TaskResult
     from aiotune.engine.run import Run
-    from aiotune.errors import AiotuneError, InputError, InvalidConfig, TuningError
+    from aiotune.errors import AiotuneError, EngineBusy, InputError, InvalidConfig, TuningError
     from aiotune.records.best import Best, Winner
     from aiotune.replay.task import Replay
+    from aiotune.runners.dask.runner import DaskRunner
     from aiotune.space.conditional import when
     from aiotune.space.knobs import divisors, permutation, pow2, split
     from aiotune.space.space import Space
     from aiotune.tasks.ckernel import CKernel
+    from aiotune.tasks.command import Command
+    from aiotune.tasks.cuda import CudaKernel
     from aiotune.tasks.function import Function
     from aiotune.tasks.objective import Objective
+    from aiotune.tasks.opencl import OpenCLKernel
     from aiotune.tasks.task import Task
     from aiotune.timing import Timing
     from aiotune.trial import Status, Trial
@@ -51,15 +55,19 @@ _HOMES = {
     "engine.own_strategy": ("Strategy",),
     "engine.result": ("Result", "TaskResult"),
     "engine.run": ("Run",),
-    "errors": ("AiotuneError", "InputError", "InvalidConfig", "TuningError"),
+    "errors": ("AiotuneError", "EngineBusy", "InputError", "InvalidConfig", "TuningError"),
     "records.best": ("Best", "Winner"),
     "replay.task": ("Replay",),
+    "runners.dask.runner": ("DaskRunner",),
     "space.conditional": ("when",),
     "space.knobs": ("divisors", "permutation", "pow2", "split"),
     "space.space": ("Space",),
     "tasks.ckernel": ("CKernel",),
+    "tasks.command": ("Command",),
+    "tasks.cuda": ("CudaKernel",),
     "tasks.function": ("Function",),
     "tasks.objective": ("Objective",),
+    "tasks.opencl": ("OpenCLKernel",),
     "tasks.task": ("Task",),
     "timing": ("Timing",),
     "trial": ("Status", "Trial"),
@@ -71,13 +79,18 @@ __all__ = [
     "AiotuneError",
     "Best",
     "CKernel",
+    "Command",
+    "CudaKernel",
+    "DaskRunner",
     "Engine",
+    "EngineBusy",
     "Event",
     "Function",
     "InputError",
     "InvalidConfig",
     "Notice",
     "Objective",
+    "OpenCLKernel",
     "RaceFinished",
     "RaceStarted",
     "Replay",

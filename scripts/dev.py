@@ -45,8 +45,8 @@ def install(group=None):
         shutil.rmtree(VENV, ignore_errors=True)
         sys.exit("Cannot make an environment. On Debian and Ubuntu: sudo apt install python3-venv")
     packages = tomllib.loads(project)["dependency-groups"][group] if group else []
-    extras = "[numba]" if WINDOWS else "[models,numba]"
-    itself = f".{extras}" if group in ("test", "bench") else "."
+    extras = "[numba,web,dask]" if WINDOWS else "[models,numba,web,dask,opencl,cuda]"
+    itself = {"test": f".{extras}", "bench": f".{extras}", "lint": ".[web]"}.get(group, ".")
     run(PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", "--editable", itself, *packages)
     stamp.write_text(wanted)
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from aiotune.cli.arrays import read_arrays
+from aiotune.cli.flags import DEFAULT_RECORDS
 from aiotune.cli.loop import run_async
 from aiotune.cli.model_flags import model_options
 from aiotune.cli.output import Line, print_json, print_lines, show_warnings
-from aiotune.cli.parser import DEFAULT_RECORDS
 from aiotune.display import text
 from aiotune.models import CompileReport, compile_model
 

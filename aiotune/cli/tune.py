@@ -6,10 +6,10 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any, cast
 
+from aiotune.cli.flags import DEFAULT_RECORDS
 from aiotune.cli.loop import on_stop_signals, run_async
 from aiotune.cli.model_flags import select
 from aiotune.cli.output import print_json, print_lines, stdout_to_stderr
-from aiotune.cli.parser import DEFAULT_RECORDS
 from aiotune.cli.summary import summarise
 from aiotune.cli.tasks import read_tasks
 from aiotune.cli.tasks import run as list_tasks

@@ -1,0 +1,33 @@
+"""The flags that say how to read, compile and run a model."""
+
+import argparse
+
+from aiotune.cli.flags import DEFAULT_RECORDS
+
+
+def add_model(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("models").add_argument
+    add("--input-shapes", metavar="SHAPES", help='as in "input:[1,3,224,224] mask:[1,128]"')
+    add("--target", help="this CPU (default), another such as skylake, or cuda")
+    add("--threads", type=int, metavar="N", help="default: one per core")
+    add("--layout", "--desired-layout", type=str.upper, help="of convolutions: NCHW or NHWC")
+    add("--model-timeout", type=float, metavar="S", help="for TVM to read it (default: 600)")
+
+
+def add_compile(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("file", metavar="MODEL", help="an ONNX or .pt2 file")
+    add("--records", "--tuning-records", metavar="DIR", help=f"default: {DEFAULT_RECORDS}")
+    add("-o", "--output", metavar="FILE", help="default: the model's name, with .so")
+    add("--inputs", metavar="NPZ", help="check on these arrays (default: random ones)")
+    add("--cross-compiler", metavar="CC", help="links for a target of another architecture")
+    add_model(command)
+
+
+def add_run(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("file", metavar="LIBRARY", help="from `aiotune compile`")
+    add("--inputs", metavar="NPZ", help="arrays by input name (default: random ones)")
+    add("--outputs", metavar="NPZ", help="write the outputs here, by name")
+    add("--threads", type=int, metavar="N", help="default: what it was compiled for")
+    add("--repeat", type=int, metavar="N", help="timed calls (default: a second's worth)")
