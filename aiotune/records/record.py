@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from aiotune.jsonvalue import canonical
+from aiotune.jsonvalue import Config, canonical
 from aiotune.trial import Status, Trial
 from aiotune.verdict import Verdict
 
@@ -39,6 +39,9 @@ class Subject:
     flops: float | None = None
     space: str = ""
     """A digest of the space. It does not bear on reuse, but a new space restarts early stopping."""
+    weight: float = 1.0
+    default: Config | None = None
+    """These two are for reports, and do not bear on reuse either."""
 
     @cached_property
     def task(self) -> tuple[str, str]:
@@ -123,6 +126,8 @@ def _subject(fields: dict[str, Any], previous: Subject | None) -> Subject:
         _typed(fields, "timed", bool),
         _typed(fields, "flops", int | float | None),
         _typed(fields, "space", str),
+        _typed(fields, "weight", int | float | None) or 1.0,
+        _typed(fields, "default", dict | None),
     )
     subject = Subject(*values)
     # `==` takes 1 for 1.0 and for True, which are other workloads.
