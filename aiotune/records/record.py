@@ -54,7 +54,11 @@ class Subject:
 
     @cached_property
     def encoded(self) -> str:
-        return _encode({name: getattr(self, name) for name in self.__dataclass_fields__})
+        fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        for name, usual in (("weight", 1.0), ("default", None)):
+            if fields[name] == usual:
+                del fields[name]
+        return _encode(fields)
 
     def prefers(self, trial: Trial, other: Trial | None) -> bool:
         """Whether `trial` works and beats `other`."""
