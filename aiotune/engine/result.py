@@ -2,13 +2,14 @@
 
 import copy
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from aiotune.engine.ledger import Ledger
 from aiotune.errors import did_you_mean
 from aiotune.jsonvalue import Config
+from aiotune.records.record import Subject
 from aiotune.search.importance import importance
 from aiotune.tasks.task import KnobTask, Task
 from aiotune.trial import Metrics, Trial
@@ -43,6 +44,7 @@ class TaskResult:
     maximize: bool = field(default=False, repr=False)
     _outsider: Trial | None = field(default=None, repr=False, compare=False)
     """A default that lies outside the space, and so says nothing of its knobs."""
+    _subject: Subject | None = field(default=None, repr=False, compare=False)
 
     @functools.cached_property
     def importance(self) -> dict[str, float]:
@@ -51,6 +53,15 @@ class TaskResult:
         trials = [trial for trial in self.trials if trial is not self._outsider]
         losses = [None if trial.cost is None else sign * trial.cost for trial in trials]
         return importance([trial.config for trial in trials], losses)
+
+    def _repr_html_(self) -> str:
+        return _as_html([self])
+
+
+def _as_html(results: Iterable[TaskResult]) -> str:
+    from aiotune.views.notebook import as_html
+
+    return as_html([(result, result._subject) for result in results])
 
 
 def without_trials(task: Task, error: str) -> TaskResult:
@@ -85,6 +96,7 @@ def from_ledger(ledger: Ledger, error: str | None) -> TaskResult:
         _outsider=None
         if isinstance(task, KnobTask) and task.default in task.space
         else ledger.default,
+        _subject=ledger.subject,
     )
 
 
@@ -111,3 +123,6 @@ class Result(Mapping[str, TaskResult]):
 
     def __repr__(self) -> str:
         return f"Result({[*self._tasks.values()]}, reason={self.reason!r})"
+
+    def _repr_html_(self) -> str:
+        return _as_html(self._tasks.values())
