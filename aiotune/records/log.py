@@ -102,15 +102,28 @@ def create_folder(folder: Path) -> None:
         raise InputError(f"Cannot create the records folder {folder}: {error.strerror}.") from None
 
 
+def files(path: Path) -> list[Path]:
+    """A folder's files of records, oldest first; or just the file that is given."""
+    with _reading():
+        if not path.is_dir():
+            return [path]
+        # Hidden files are left by editors, and by macOS beside whatever it copies.
+        names = [name for name in os.listdir(path) if name.endswith(".jsonl") and name[0] != "."]
+        logs = [path / name for name in names] + _sheltered(path)
+        return sorted(filter(Path.is_file, logs), key=lambda file: file.name)
+
+
 def read(path: Path, warn: Callable[[str], None]) -> Iterator[Record]:
     """The records of a folder or of one file, oldest first. Damage is reported and skipped."""
-    try:
-        names = sorted(os.listdir(path)) if path.is_dir() else None
-        # Hidden files are left by editors, and by macOS beside whatever it copies.
-        logs = [path / name for name in names or () if name.endswith(".jsonl") and name[0] != "."]
-        logs = sorted(logs + _sheltered(path), key=lambda file: file.name)
-        for file in [path] if names is None else filter(Path.is_file, logs):
+    with _reading():
+        for file in files(path):
             yield from _read_file(file, warn)
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(f"Cannot read records from {error.filename}: {error.strerror}.") from None
 
