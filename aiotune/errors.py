@@ -19,6 +19,10 @@ class TuningError(AiotuneError):
     """No task has a working candidate, or the search could not go on."""
 
 
+class EngineBusy(AiotuneError):
+    """An `Engine` has as many runs under way and queued as it takes. Try again later."""
+
+
 class InvalidConfig(AiotuneError):
     """Raise this from a `Function` or an `Objective` to give its config the status `invalid`."""
 

@@ -43,7 +43,7 @@ class Confirmation:
         usual = sum(least for least, _ in needs) + max(_USUAL_SHARE * budget, 0.5)
         return min(usual, sum(most for _, most in needs), _LARGEST_SHARE * budget)
 
-    async def run(self, deadline: float) -> None:
+    async def run(self, deadline: float, *, apart: bool) -> None:
         """The tasks that weigh most go first, in case time runs out."""
         waiting = [ledger for ledger in self._ledgers if ledger.best and not ledger.is_confirmed]
         waiting.sort(key=lambda one: one.task.weight * abs(one.best_cost() or 0))
@@ -55,7 +55,7 @@ class Confirmation:
                 usual = max(_LEAST_SECONDS / len(self._ledgers), _SHARE_OF_SEARCH * ledger.seconds)
                 seconds = max(usual, finalists.seconds_for_two(ledger, self._runner))
             try:
-                await self._confirm(ledger, seconds)
+                await self._confirm(ledger, seconds, apart)
             except* (AiotuneError, BaselineFailed) as errors:
                 self._journal.notify(
                     f"{ledger.task.name}: the winner is not confirmed: {errors.exceptions[0]}"
@@ -71,13 +71,14 @@ class Confirmation:
                     warn=False,
                 )
 
-    async def _confirm(self, ledger: Ledger, seconds: float) -> None:
+    async def _confirm(self, ledger: Ledger, seconds: float, apart: bool) -> None:
         """If every finalist fails, the next best are raced."""
         end = anyio.current_time() + seconds
         retract = functools.partial(self._retract, ledger)
+        policy = dataclasses.replace(self._policies[ledger], apart=apart)
         while entrants := finalists.choose(ledger, self._runner, seconds):
             self._journal.announce(RaceStarted, ledger.task.name, [one.config for one in entrants])
-            heats = Heats(ledger, entrants, self._runner, self._policies[ledger], retract)
+            heats = Heats(ledger, entrants, self._runner, policy, retract)
             # Short of time, tasks share one worker, which has run nothing but finalists.
             fresh, self._begun = not self._begun or seconds > _OWN_WORKER_SECONDS, True
             try:

@@ -1,21 +1,24 @@
 """`Engine`, which owns the workers."""
 
 import asyncio
-import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 from aiotune import machine
-from aiotune.engine.job import Job
+from aiotune.engine.job import Commons, Job
 from aiotune.engine.options import Options, RunOptions, as_tasks
 from aiotune.engine.own_strategy import require_fit
+from aiotune.engine.roster import Roster
 from aiotune.engine.run import Run
+from aiotune.engine.serving import Serving
 from aiotune.errors import AiotuneError, InputError, require_count
+from aiotune.jsonvalue import Config
 from aiotune.process.launch import Launch
 from aiotune.process.pool import ONE_THREAD, Pool
 from aiotune.process.scratch import Scratch
+from aiotune.process.share import LOWEST_PRIORITY, Share
 from aiotune.process.shield import uninterrupted
 from aiotune.replay.task import Replay
 from aiotune.runners.cpu_lock import lock_folder
@@ -34,6 +37,10 @@ class Engine:
     `records` is the folder that trials are written to and resumed from. `workers` is how many
     builds, or calls of an `Objective`, go at once; by default, one for each core. `memory_limit`
     is what one worker and its descendants may hold, in bytes or as in `"4GB"`.
+
+    Workers give way to the caller by `nice`, from 0 (not at all) to 19, and keep to `cores` of the
+    cores. `max_runs` runs go at once, and `max_queued` more may wait. With `background=False`, or
+    `AIOTUNE_BACKGROUND=0` in the environment, `best` and `tuned` start no tuning.
     """
 
     def __init__(
@@ -42,9 +49,18 @@ class Engine:
         *,
         workers: int | None = None,
         memory_limit: float | str | None = None,
+        cores: int | None = None,
+        nice: int = 10,
+        max_runs: int = 16,
+        max_queued: int = 256,
+        background: bool = True,
     ) -> None:
-        if workers is not None:
-            require_count("workers", workers, 1)
+        for name, count in (("workers", workers), ("cores", cores)):
+            if count is not None:
+                require_count(name, count, 1)
+        require_count("nice", nice, 0)
+        if nice > LOWEST_PRIORITY:
+            raise InputError(f"nice goes from 0 to {LOWEST_PRIORITY}, so it cannot be {nice}.")
         if records == "" or not isinstance(records, str | os.PathLike | None):
             raise InputError(f"records must be the path of a folder, not {records!r}.")
         self._records = None if records is None else Path(records).expanduser().absolute()
@@ -52,7 +68,11 @@ class Engine:
         self._memory_limit = None
         if memory_limit is not None:
             self._memory_limit = parse_bytes("memory_limit", memory_limit, _LEAST_MEMORY)
-        self._runs: list[Run] = []
+        self._share = Share(int(nice), int(cores or 0))
+        self._roster = Roster(max_runs, max_queued)
+        self._serving = Serving(self._records, self._roster, self.start, background)
+        self._closers: list[Callable[[], Awaitable[None]]] = []
+        """Awaited on closing, once the runs have ended."""
         self._runner: LocalRunner | None = None
 
     async def __aenter__(self) -> Self:
@@ -68,39 +88,60 @@ class Engine:
     async def __aexit__(self, *_: object) -> None:
         runner, self._runner = self._runner, None
         if runner is not None:
-            for run in self._runs:
-                run.cancel()
+            self._serving.stop()
+            self._roster.interrupt()
             await uninterrupted(self._close(runner))
 
     def start(self, tasks: Task | Iterable[Task], **options: Unpack[RunOptions]) -> Run:
-        """Begin tuning in the background. The options are those of `tune`."""
-        if self._runner is None:
-            raise AiotuneError("Open the Engine first, with `async with Engine() as engine:`.")
+        """Begin tuning in the background. The options are those of `tune`.
+
+        Raises `EngineBusy` if the queue is full.
+        """
+        runner: Runner = self._opened()
         settings, listed = Options.of(options), as_tasks(tasks)
         if not isinstance(settings.strategy, str):
             require_fit(settings.strategy, listed)
-        runner: Runner = self._runner
         if any(isinstance(task, Replay) for task in listed):
             if not all(isinstance(task, Replay) for task in listed):
                 raise InputError("A Replay runs on a virtual clock, so not beside live tasks.")
             runner = ReplayRunner(int(self._workers or 1), settings.seconds)
-        run = Run(Job(listed, settings, self._records, runner, self._searchers))
-        self._runs = [*(other for other in self._runs if not other.done), run]
-        return run
+        return self._roster.add(Job(listed, settings, runner, self._commons))
+
+    async def best(self, task: Task, **options: Unpack[RunOptions]) -> Config | None:
+        """The task's winner, or else its default, without waiting for any tuning.
+
+        If there is no winner, one run begins in the background, with these options.
+        """
+        self._opened()
+        return await self._serving.best(task, options)
+
+    async def tuned(self, task: Task, **options: Unpack[RunOptions]) -> Callable[..., Any]:
+        """As `best`, but gives `task.tuned(config)`, which is built off the loop and kept."""
+        self._opened()
+        return await self._serving.tuned(task, options)
+
+    def _opened(self) -> LocalRunner:
+        if self._runner is None:
+            raise AiotuneError("Open the Engine first, with `async with Engine() as engine:`.")
+        return self._runner
 
     async def _open(self) -> None:
         device, cores, locks, self._scratch = await asyncio.to_thread(_survey)
+        share = Share(self._share.nice, self._share.cores if self._share.cores < cores else 0)
+        cores = share.cores or cores
         scratch, workers = self._scratch.path, int(self._workers or cores)
-        self._searchers = Pool(1, Launch(scratch, ONE_THREAD, machine.usable_memory() // 2))
-        self._runner = LocalRunner(device, workers, scratch, locks, self._memory_limit)
+        searchers = Pool(1, Launch(scratch, ONE_THREAD, machine.usable_memory() // 2, share))
+        self._commons = Commons(self._records, searchers, cores, self._roster.is_shared)
+        self._runner = LocalRunner(device, workers, scratch, locks, self._memory_limit, share)
 
     async def _close(self, runner: LocalRunner) -> None:
         try:
-            for run in self._runs:
-                with contextlib.suppress(Exception):  # Its error is for whoever asks it.
-                    await run.result()
+            await self._roster.wait()
+            for close in (self._serving.aclose, *self._closers):
+                await close()
         finally:
-            await asyncio.gather(*(pool.aclose() for pool in (self._searchers, *runner.pools)))
+            pools = self._commons.searchers, *runner.pools
+            await asyncio.gather(*(pool.aclose() for pool in pools))
             await asyncio.to_thread(self._scratch.remove)
 
 

@@ -1,8 +1,12 @@
 """What happens in a run, as a numbered list that any number of readers follow."""
 
+import dataclasses
+import functools
+import math
+import re
 import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
@@ -20,6 +24,10 @@ class Event:
     elapsed: float
     """Seconds since the run was started."""
 
+    def to_json(self) -> dict[str, Any]:
+        """Its fields as JSON values, and its `type`: the class's name, as in `trial_finished`."""
+        return {"type": _type_name(type(self).__name__), **plain(self)}
+
 
 @dataclass(frozen=True, slots=True)
 class RunStarted(Event):
@@ -31,6 +39,8 @@ class RunStarted(Event):
     """For each task, the best cost among those."""
     guides: dict[str, int]
     """For each task, how many records of like tasks guide its search."""
+    devices: dict[str, str] = field(default_factory=dict)
+    """For each task, the device that the counts above are for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +51,8 @@ class TrialFinished(Event):
     trial: Trial
     best: float | None
     """The task's best cost, this trial included."""
+    device: str = ""
+    """The model of device that it was measured on."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +61,7 @@ class RaceStarted(Event):
 
     task: str
     finalists: list[Config]
+    device: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +73,7 @@ class RaceFinished(Event):
     """With the cost that it had in the race."""
     interval: tuple[float, float]
     tie: bool
+    device: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,8 +88,29 @@ class RunFinished(Event):
     """Every run's last event."""
 
     reason: str
-    """`trials`, `seconds`, `exhausted`, `early_stopping`, `disk_full`, `cancelled` or `failed`."""
+    """`trials`, `seconds`, `exhausted` or `early_stopping`; `disk_full` or `no_workers`;
+    `cancelled` or `failed`."""
     error: str | None
+
+
+def plain(value: Any) -> Any:
+    """A copy that strict JSON can hold: a dataclass becomes a dict, and NaN or infinity None."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if dataclasses.is_dataclass(value):
+        return {name: plain(getattr(value, name)) for name in value.__dataclass_fields__}
+    return value
+
+
+@functools.cache
+def _type_name(class_name: str) -> str:
+    return re.sub(r"\B([A-Z])", r"_\1", class_name).lower()
 
 
 class EventLog:

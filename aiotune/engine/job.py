@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
@@ -32,36 +33,43 @@ _EXPLAIN_SECONDS = 1.0
 _TOO_EARLY = "the run ended while its tasks and records were still being read."
 
 
+@dataclass(frozen=True)
+class Commons:
+    """What the jobs of one engine share."""
+
+    records: Path | None
+    searchers: Pool
+    cores: int
+    """How many a candidate may use."""
+    is_shared: Callable[[], bool]
+    """Whether the engine serves more than this one run."""
+
+
 class Job:
     def __init__(
-        self,
-        tasks: Sequence[Task],
-        options: Options,
-        records: Path | None,
-        runner: Runner,
-        searchers: Pool,
+        self, tasks: Sequence[Task], options: Options, runner: Runner, commons: Commons
     ) -> None:
-        self._tasks = tasks
-        self._options = options
-        self._records = records
+        self.tasks = tasks
+        self.options = options
         self._runner = runner
-        self._searchers = searchers
+        self._commons = commons
         self.events = EventLog()
         self._scheduler: Scheduler | None = None
-        self._ledgers: list[Ledger] = []
-        self.journal = Journal(records, self.events)
-        # A replay's budget of seconds is on its runner's clock.
-        seconds = math.inf if isinstance(runner, ReplayRunner) else options.seconds or math.inf
-        self._deadline = anyio.current_time() + seconds - min(_WIND_DOWN_SECONDS, seconds / 10)
+        self.ledgers: list[Ledger] = []
+        self.journal = Journal(commons.records, self.events)
+        self._deadline = math.inf
 
     async def tune(self) -> str:
+        # Time in the queue is not counted, and a replay's seconds are on its runner's clock.
+        if (seconds := self.options.seconds) and not isinstance(self._runner, ReplayRunner):
+            self._deadline = anyio.current_time() + seconds - min(_WIND_DOWN_SECONDS, seconds / 10)
         reason, confirmation = "seconds", None
         with anyio.CancelScope(deadline=self._deadline):
-            arguments = self._tasks, self._options, self._runner, self._records
-            prepared = await in_daemon_thread(lambda: prepare(*arguments))
+            arguments = self.tasks, self.options, self._runner, self._commons.records
+            prepared = await in_daemon_thread(lambda: prepare(*arguments, self._commons.cores))
             self._runner.adopt(prepared.setting)
-            self._searchers.adopt(prepared.setting)
-            ledgers = self._ledgers = prepared.ledgers
+            self._commons.searchers.adopt(prepared.setting)
+            ledgers = self.ledgers = prepared.ledgers
             resumed = {ledger.task.name: len(ledger.trials) for ledger in ledgers}
             best = {ledger.task.name: ledger.best_cost() for ledger in ledgers}
             guides = {ledger.task.name: sum(map(len, ledger.hints)) for ledger in ledgers}
@@ -71,26 +79,26 @@ class Job:
             for record in prepared.corrections:
                 self.journal.add(record)
             advisor = self._advisor(prepared.searcher)
-            self._scheduler = Scheduler(ledgers, self._options, self._runner, advisor, self.journal)
+            self._scheduler = Scheduler(ledgers, self.options, self._runner, advisor, self.journal)
             confirmation = Confirmation(self._runner, self._scheduler.policies, self.journal)
             reason = await self._search(self._scheduler, confirmation)
-            if self._options.confirm:
-                await confirmation.run(self._deadline)
-        if confirmation and self._options.confirm and self._options.seconds is not None:
+            if self.options.confirm:
+                await confirmation.run(self._deadline, apart=self._commons.is_shared())
+        if confirmation and self.options.confirm and self.options.seconds is not None:
             confirmation.report_omissions()
         return reason
 
     def _advisor(self, searcher: Parcel) -> Advisor | OwnAdvisor:
-        if isinstance(strategy := self._options.strategy, str):
-            return Advisor(self._searchers, searcher, strategy, self.journal.notify)
+        if isinstance(strategy := self.options.strategy, str):
+            return Advisor(self._commons.searchers, searcher, strategy, self.journal.notify)
         return OwnAdvisor(strategy, self.journal.notify)
 
     async def _search(self, scheduler: Scheduler, confirmation: Confirmation) -> str:
         with anyio.CancelScope() as search:
 
             def leave_time_to_confirm() -> None:
-                if self._options.seconds is not None and self._options.confirm:
-                    search.deadline = self._deadline - confirmation.reserve(self._options.seconds)
+                if self.options.seconds is not None and self.options.confirm:
+                    search.deadline = self._deadline - confirmation.reserve(self.options.seconds)
 
             leave_time_to_confirm()
             scheduler.after_trial = leave_time_to_confirm
@@ -99,9 +107,9 @@ class Job:
 
     async def conclude(self, reason: str) -> Result:
         by = min(anyio.current_time(), self._deadline) + _EXPLAIN_SECONDS
-        results = [from_ledger(one, await self._explain(one, reason, by)) for one in self._ledgers]
+        results = [from_ledger(one, await self._explain(one, reason, by)) for one in self.ledgers]
         results = results or [
-            without_trials(task, f"{task.name}: {_TOO_EARLY}") for task in self._tasks
+            without_trials(task, f"{task.name}: {_TOO_EARLY}") for task in self.tasks
         ]
         if reason != "cancelled" and all(result.config is None for result in results):
             raise TuningError("\n\n".join(str(result.error) for result in results))

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from aiotune import machine
 from aiotune.engine.ledger import Ledger
 from aiotune.engine.options import Options
 from aiotune.engine.resume import resume
@@ -33,13 +32,13 @@ class Prepared:
 
 
 def prepare(
-    tasks: Sequence[Task], options: Options, runner: Runner, records: Path | None
+    tasks: Sequence[Task], options: Options, runner: Runner, records: Path | None, cores: int
 ) -> Prepared:
     ledgers, spaces = [], {}
     for task in tasks:
         try:
             spaces[task.name] = task.search_space()
-            ledgers.append(_ledger(task, options, runner))
+            ledgers.append(_ledger(task, options, runner, cores))
         except InputError as error:
             raise InputError(f"{task.name}: {error}") from error.__cause__
     seed = secrets.randbits(64) if options.seed is None else int(options.seed)
@@ -58,13 +57,13 @@ def prepare(
     return prepared
 
 
-def _ledger(task: Task, options: Options, runner: Runner) -> Ledger:
+def _ledger(task: Task, options: Options, runner: Runner, cores: int) -> Ledger:
     plan = task.plan()
     fingerprint = dict(plan.fingerprint)
     if task.clocked:
         counts = {name: os.environ.get(f"{name}_NUM_THREADS") for name in _THREAD_VARIABLES}
         capped = [f"{name}={count}" for name, count in counts.items() if count]
-        fingerprint["threads"] = " ".join([str(machine.usable_cores()), *capped])
+        fingerprint["threads"] = " ".join([str(cores), *capped])
         fingerprint["caches"] = "cold" if options.timing.flush_cache else "warm"
     traits = task.maximize, task.timed, task.flops, task.space_digest()
     subject = Subject(task.name, task.workload, plan.device or runner.device, fingerprint, *traits)

@@ -6,6 +6,7 @@ from pathlib import Path
 from aiotune.engine.ledger import Ledger
 from aiotune.engine.warm_start import Kin
 from aiotune.jsonvalue import canonical
+from aiotune.process.courtesy import courteously
 from aiotune.records import log
 from aiotune.records.record import RETRACTED, TRIAL, WINNER, Record, Subject
 from aiotune.records.standings import Standings
@@ -30,7 +31,7 @@ def resume(
     usable: dict[Ledger, dict[str, Record]] = {ledger: {} for ledger in ledgers}
     outdated: dict[Ledger, Subject] = {}
     standings = Standings()
-    for record in log.read(folder, warn):
+    for record in courteously(log.read(folder, warn)):
         if kin is not None:
             kin.add(record)
         if (ledger := by_task.get(record.subject.task)) is None:
@@ -68,10 +69,11 @@ def resume(
 
 
 def _restore(ledger: Ledger, records: dict[str, Record]) -> None:
-    admitted = {key: one for key, one in records.items() if ledger.task.admits(one.trial.config)}
+    found = courteously(records.items())
+    admitted = {key: one for key, one in found if ledger.task.admits(one.trial.config)}
     # Where nothing ever worked, the cause may have been a missing library or file, since supplied.
     worked = any(record.trial.cost is not None for record in admitted.values())
-    for key, record in admitted.items():
+    for key, record in courteously(admitted.items()):
         doubtful = record.trial.status in (Status.BUILD_ERROR, Status.RUN_ERROR) and not worked
         raised = any(
             now > then for now, then in zip(ledger.limits, record.limits or (), strict=False)

@@ -1,7 +1,8 @@
 """The caller's handle on one tuning job."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import functools
+from collections.abc import AsyncIterator, Callable
 
 import anyio
 
@@ -10,18 +11,27 @@ from aiotune.engine.job import Job
 from aiotune.engine.result import Result
 from aiotune.errors import AiotuneError, require_count
 from aiotune.process.shield import uninterrupted
+from aiotune.process.tenancy import tenant
+
+_WAITING = "Waiting for workers that another run of this Engine is using."
 
 
 class Run:
     """A job that `Engine.start` began. It goes on whether or not anyone waits for it."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, places: anyio.Semaphore) -> None:
+        self._job: Job | None = job
+        """Dropped at the end, since it holds the tasks' pickles."""
         self._events = job.events
         self._scope = anyio.CancelScope()
         self._outcome: Result | BaseException | None = None
+        self._queued = True
+        self._interrupted = False
+        """Whether its engine closed under it."""
+        self._callbacks: list[Callable[[Run], None]] = []
         # Not in a task group of the caller's, which would tie the engine to one task and wrap the
         # caller's own exceptions in a group. The engine owns it, and waits for it when it closes.
-        self._task = asyncio.create_task(self._drive(job))
+        self._task = asyncio.create_task(self._drive(job, places))
 
     @property
     def done(self) -> bool:
@@ -43,12 +53,23 @@ class Run:
             return self._outcome
         raise self._outcome or AiotuneError("The run was stopped with its event loop.")
 
-    async def _drive(self, job: Job) -> None:
+    def _when_done(self, callback: Callable[["Run"], None]) -> None:
+        """It is called after the last event, before any reader sees that, with `_job` still set."""
+        self._callbacks.append(callback)
+
+    def _interrupt(self) -> None:
+        self._interrupted = not self._scope.cancel_called
+        self.cancel()
+
+    async def _drive(self, job: Job, places: anyio.Semaphore) -> None:
         reason, error = "cancelled", None
+        tenant.set(functools.partial(job.journal.notify, _WAITING, warn=False))
         try:
             try:
                 with self._scope:
-                    reason = await job.tune()
+                    async with places:
+                        self._queued = False
+                        reason = await job.tune()
             finally:
                 await uninterrupted(job.journal.flush())
             self._outcome = await job.conclude(reason)
@@ -57,6 +78,9 @@ class Run:
             reason, error = "failed", str(self._outcome)
         finally:
             self._events.emit(RunFinished, reason, error)
+            while self._callbacks:
+                self._callbacks.pop(0)(self)
+            self._job = None
 
 
 def _first_leaf(error: BaseException) -> BaseException:

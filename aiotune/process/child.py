@@ -70,11 +70,11 @@ class Child:
         """Set this to have the worker replaced once its lease ends."""
 
     @classmethod
-    async def spawn(cls, launch: Launch) -> "Child":
+    async def spawn(cls, launch: Launch, base: Mapping[str, str] | None = None) -> "Child":
         """Start a worker. Never cancel this: asyncio would kill the supervisor alone, and hang."""
         born = time.time()
         try:
-            process = await link.spawn(launch.command(), {**os.environ, **launch.environment})
+            process = await link.spawn(launch, os.environ if base is None else base)
         except OSError as error:
             raise AiotuneError(f"Cannot start a worker with {sys.executable}: {error}") from error
         return cls(process, launch.memory_limit, born)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aiotune.process import trees
+from aiotune.process.share import ALL, Share
 
 _ROOT = str(Path(__file__).resolve().parents[2])
 _WORKER = (
@@ -28,6 +29,15 @@ class Launch:
     """Added to the host's."""
     memory_limit: int
     """Bytes, for the worker and all that it starts."""
+    share: Share = ALL
+
+    @property
+    def in_hosts_session(self) -> bool:
+        """Linux may schedule each session as a group, and niceness counts only within a group."""
+        return bool(self.share.nice) and sys.platform == "linux" and not trees.is_portable()
+
+    def variables(self, base: Mapping[str, str]) -> dict[str, str]:
+        return {**self.share.environment(), **base, **self.environment}
 
     def command(self) -> list[str]:
         # Without `site`, the supervisor starts in milliseconds. On Windows it must be the real
@@ -35,7 +45,8 @@ class Launch:
         python = getattr(sys, "_base_executable", "") if sys.platform == "win32" else ""
         supervisor = [python or sys.executable, "-I", "-S", "-c", _SUPERVISOR, _import_path()]
         worker = [sys.executable, "-P", "-c", _WORKER, _ROOT]
-        return [*supervisor, str(os.getpid()), str(self.scratch), str(self.memory_limit), *worker]
+        terms = os.getpid(), self.scratch, self.memory_limit, self.share.nice, self.share.cores
+        return [*supervisor, *map(str, terms), *worker]
 
 
 def _import_path() -> str:

@@ -7,9 +7,10 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Protocol
 
+from aiotune.process.launch import Launch
 from aiotune.process.threaded_link import ThreadedLink
 
 # Ctrl-C is for the host, which decides what to keep.
@@ -42,10 +43,14 @@ class Link(Protocol):
         """Kill the child if it lives, and free the pipes."""
 
 
-async def spawn(command: Sequence[str], environment: Mapping[str, str]) -> Link:
+async def spawn(launch: Launch, base: Mapping[str, str]) -> Link:
     """Never cancel this: asyncio would kill the direct child alone, and hang."""
     options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    options |= DETACHED
+    command, environment = launch.command(), launch.variables(base)
+    if not launch.in_hosts_session:
+        options |= DETACHED
+    elif not _is_uvloop():  # That one refuses the option, so the supervisor sees to it as well.
+        options["process_group"] = 0
     if not _may_race():
         # Windows' selector loop cannot spawn, and Jupyter and `uvicorn --reload` choose it. Nor can
         # asyncio's loop under uvloop's policy.
@@ -58,8 +63,11 @@ async def spawn(command: Sequence[str], environment: Mapping[str, str]) -> Link:
 
 def _may_race() -> bool:
     """If two uvloops spawn at once, one raises, and then hangs when it is closed."""
-    is_uvloop = type(asyncio.get_running_loop()).__module__.startswith("uvloop")
-    return is_uvloop and threading.current_thread() is not threading.main_thread()
+    return _is_uvloop() and threading.current_thread() is not threading.main_thread()
+
+
+def _is_uvloop() -> bool:
+    return type(asyncio.get_running_loop()).__module__.startswith("uvloop")
 
 
 class _LoopLink:

@@ -5,6 +5,7 @@ import functools
 import io
 import marshal
 import os
+import pickle
 import sys
 import threading
 import types
@@ -14,8 +15,10 @@ from typing import Any
 import cloudpickle
 
 from aiotune.errors import InputError
+from aiotune.process.courtesy import courteously
 from aiotune.process.culprit import find_culprit
 
+_SLICE = 1 << 18
 _LRU_CACHE = type(functools.cache(len))
 # cloudpickle's list of modules to pickle by value is global.
 _registry_lock = threading.Lock()
@@ -41,6 +44,16 @@ class Parcel:
                 "module that can be imported."
             ) from error
         return cls(pickled, os.getcwd(), [os.path.abspath(entry) for entry in sys.path])
+
+
+class _Buffer(io.BytesIO):
+    """Takes a large array in slices, since one copy would hold the GIL, and so the event loop."""
+
+    def write(self, data: Any, /) -> int:
+        raw = pickle.PickleBuffer(data).raw()
+        for start in courteously(range(0, len(raw), _SLICE)):
+            super().write(raw[start : start + _SLICE])
+        return len(raw)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -90,7 +103,7 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
 
 
 def _dumps(value: object) -> bytes:
-    buffer = io.BytesIO()
+    buffer = _Buffer()
     with _registry_lock:
         pickler = _Pickler(buffer)
         try:

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Coroutine
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import anyio
 
 from aiotune.process.child import Child
 from aiotune.process.launch import Launch
 from aiotune.process.setting import Setting
+from aiotune.process.tenancy import Tenancy
 
 T = TypeVar("T")
 
@@ -29,30 +30,45 @@ class Pool:
         self._slots = anyio.Semaphore(size, fast_acquire=True)
         self._children: set[Child] = set()
         self._idle: list[Child] = []
+        self._apart: set[Child] = set()
+        self._tenancy = Tenancy()
         self._setting: Setting | None = None
         self._outdated: set[Child] = set()
         # Spawning and reaping are tasks of their own, which a caller's cancellation cannot reach.
         self._chores: set[asyncio.Task[Any]] = set()
+        self._spawns: dict[asyncio.Task[Child], bool] = {}
+        """Those under way, and whether each is of a worker apart."""
 
     @contextlib.asynccontextmanager
-    async def lease(self, *, fresh: bool = False) -> AsyncIterator[Child]:
-        """The sole use of a worker; if `fresh`, of one that has run nothing."""
-        async with self._slots:
-            child = await self._take(fresh)
-            try:
-                yield child
-            finally:
-                worn = self._max_calls is not None and child.calls >= self._max_calls
-                grown = child.memory_growth >= self._max_growth
-                if child.usable and not (worn or grown or child.tainted):
-                    self._idle.append(child)
-                else:
-                    self._retire(child)
+    async def lease(self, *, fresh: bool = False, apart: bool = False) -> AsyncIterator[Child]:
+        """The sole use of a worker; if `fresh`, of one that has run nothing.
+
+        Workers `apart` are a second set, so that a fresh one there costs the first none of its own.
+        """
+        with self._tenancy.waiting():
+            await self._slots.acquire()
+        try:
+            with self._tenancy.holding():
+                child = await self._take(fresh, apart)
+                try:
+                    yield child
+                finally:
+                    self._take_back(child)
+        finally:
+            self._slots.release()
+
+    def _take_back(self, child: Child) -> None:
+        worn = self._max_calls is not None and child.calls >= self._max_calls
+        grown = child.memory_growth >= self._max_growth
+        if child.usable and not (worn or grown or child.tainted):
+            self._idle.append(child)
+        else:
+            self._retire(child)
 
     async def warm(self, count: int) -> None:
         """Start workers ahead of need, so that they boot side by side."""
-        while len(self._children) < min(count, self.size):
-            await asyncio.shield(self._start(self._spawn()))
+        while self._count(apart=False) < min(count, self.size):
+            await asyncio.shield(self._start_spawn(apart=False))
 
     def adopt(self, setting: Setting) -> None:
         """Replace the workers, as they fall free, if they were started in another setting."""
@@ -72,24 +88,44 @@ class Pool:
             await asyncio.wait(self._chores)
             self._kill()  # A spawn may have finished meanwhile.
 
-    async def _take(self, fresh: bool) -> Child:
+    async def _take(self, fresh: bool, apart: bool) -> Child:
         while True:
             for child in [one for one in self._idle if not one.usable or one in self._outdated]:
                 self._idle.remove(child)
                 self._retire(child)
-            if fitting := [one for one in self._idle if not (fresh and one.calls)]:
+            idle = [one for one in self._idle if (one in self._apart) == apart]
+            if fitting := [one for one in idle if not (fresh and one.calls)]:
                 self._idle.remove(fitting[-1])
                 return fitting[-1]
-            if self._idle and len(self._children) >= self.size:
-                self._retire(self._idle.pop(0))
-            child = await asyncio.shield(self._start(self._spawn()))
+            if self._count(apart) >= self.size:
+                if idle:
+                    self._idle.remove(idle[0])
+                    self._retire(idle[0])
+                elif self._spawns:  # Begun by another run, or by one that has been cancelled.
+                    await asyncio.wait(self._spawns)
+                    continue
+            child = await asyncio.shield(self._start_spawn(apart))
             if child in self._idle:  # Even if it has died: its first call will say why.
                 self._idle.remove(child)
                 return child
 
-    async def _spawn(self) -> Child:
-        child = await Child.spawn(self.launch)
+    def _count(self, apart: bool) -> int:
+        living = len(self._apart) if apart else len(self._children) - len(self._apart)
+        return living + sum(kind == apart for kind in self._spawns.values())
+
+    def _start_spawn(self, apart: bool) -> asyncio.Task[Child]:
+        self._spawns[spawn := self._start(self._spawn(apart))] = apart
+        return spawn
+
+    async def _spawn(self, apart: bool) -> Child:
+        try:
+            base = None if self._setting is None else self._setting.environment
+            child = await Child.spawn(self.launch, base)
+        finally:
+            self._spawns.pop(cast(asyncio.Task[Child], asyncio.current_task()), None)
         self._children.add(child)
+        if apart:
+            self._apart.add(child)
         self._idle.append(child)
         return child
 
@@ -97,6 +133,7 @@ class Pool:
         if child in self._children:
             self._children.remove(child)
             self._outdated.discard(child)
+            self._apart.discard(child)
             child.kill()
             self._start(child.wait())
 

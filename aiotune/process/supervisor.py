@@ -1,6 +1,6 @@
 """Stands between the host and one worker, and leaves nothing of the worker's alive.
 
-Its arguments: HOST_PID SCRATCH_FOLDER MEMORY_LIMIT WORKER_COMMAND...
+Its arguments: HOST_PID SCRATCH_FOLDER MEMORY_LIMIT NICE CORES WORKER_COMMAND...
 
 A worker cannot do this for itself, as it may crash or spin in C. The supervisor runs no user code.
 It kills the whole tree when the worker ends, when the host says so or dies, and when the tree holds
@@ -11,6 +11,7 @@ import os
 import sys
 
 from aiotune.process import trees
+from aiotune.process.share import Share
 
 OUT_OF_MEMORY = b"\0out of memory\0"
 """The last bytes on standard error, if the tree was killed for that."""
@@ -21,7 +22,10 @@ _FASTEST_GROWTH = 8e9
 
 
 def main() -> None:
-    host, scratch, limit, *command = sys.argv[1:]
+    host, scratch, limit, nice, cores, *command = sys.argv[1:]
+    if sys.platform != "win32" and os.getpgrp() != os.getpid():
+        os.setpgid(0, 0)  # Out of the way of Ctrl-C, which is for the host.
+    Share(int(nice), int(cores)).take()
     tree = trees.kind()(int(host), command)
     os.close(0)  # A write to a dead worker must fail, not wait on our copy of the pipe.
     code, room = None, int(limit)

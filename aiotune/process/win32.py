@@ -33,6 +33,8 @@ for _name, (_returns, *_takes) in {
     "QueryInformationJobObject": (BOOL, HANDLE, ctypes.c_int, LPVOID, DWORD, LPVOID),
     "SetErrorMode": (UINT, UINT),
     "SetInformationJobObject": (BOOL, HANDLE, ctypes.c_int, LPVOID, DWORD),
+    "SetPriorityClass": (BOOL, HANDLE, DWORD),
+    "SetProcessAffinityMask": (BOOL, HANDLE, c_size_t),
     "TerminateProcess": (BOOL, HANDLE, UINT),
     "UnlockFile": (BOOL, HANDLE, DWORD, DWORD, DWORD, DWORD),
     "WaitForSingleObject": (DWORD, HANDLE, DWORD),

@@ -10,6 +10,7 @@ import anyio
 
 from aiotune import machine
 from aiotune.process import filelock
+from aiotune.process.tenancy import Tenancy
 
 LOCK_FOLDER_VARIABLE = "AIOTUNE_LOCK_DIR"
 
@@ -37,22 +38,22 @@ class CpuLock:
         self._lock = str(folder / "cpu.lock")
         self._queue = anyio.Lock(fast_acquire=True)
         self._released: anyio.Event | None = None
-        self._holders = 0
+        self._holders = Tenancy()
 
     @contextlib.asynccontextmanager
     async def hold(self, notify: Callable[[str], None], *, alone: bool) -> AsyncIterator[None]:
-        async with self._queue:
-            gate = await self._take(self._gate, notify, exclusive=True)
-            try:
-                held = await self._take(self._lock, notify, exclusive=alone)
-            finally:
-                filelock.release(gate)
-        self._holders += 1
+        with self._holders.waiting():
+            async with self._queue:
+                gate = await self._take(self._gate, notify, exclusive=True)
+                try:
+                    held = await self._take(self._lock, notify, exclusive=alone)
+                finally:
+                    filelock.release(gate)
         try:
-            yield
+            with self._holders.holding():
+                yield
         finally:
             filelock.release(held)
-            self._holders -= 1
             if self._released is not None and not self._holders:
                 self._released.set()
 

@@ -16,6 +16,7 @@ from aiotune.jsonvalue import Config, canonical
 from aiotune.process.launch import Launch
 from aiotune.process.pool import ONE_THREAD, Pool
 from aiotune.process.setting import Setting
+from aiotune.process.share import ALL, Share
 from aiotune.runners import keepsakes
 from aiotune.runners.artifacts import Shelf, Workspace
 from aiotune.runners.builds import Builds, Built
@@ -45,11 +46,17 @@ class _TaskState:
 
 class LocalRunner:
     def __init__(
-        self, device: str, workers: int, scratch: Path, locks: Path, memory_limit: int | None
+        self,
+        device: str,
+        workers: int,
+        scratch: Path,
+        locks: Path,
+        memory_limit: int | None,
+        share: Share = ALL,
     ) -> None:
         def pool(size: int, environment: Mapping[str, str], calls: int | None = None) -> Pool:
-            share = machine.usable_memory() // min(size + 1, 8)
-            return Pool(size, Launch(scratch, environment, memory_limit or share), calls)
+            memory = memory_limit or machine.usable_memory() // min(size + 1, 8)
+            return Pool(size, Launch(scratch, environment, memory, share), calls)
 
         self.device = device
         self.workers = workers

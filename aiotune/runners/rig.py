@@ -47,7 +47,7 @@ class Rig:
         if self.kinds is None:
             async with self._opening:
                 if self.kinds is None:
-                    await self._in_worker(lambda child, _: self._open(child, policy))
+                    await self._in_worker(lambda child, _: self._open(child, policy), policy)
 
     async def measure(
         self, config: Config, artifact: str | None, policy: Policy, bill: Bill
@@ -59,7 +59,7 @@ class Rig:
                     child, "measure", (config, artifact, _allow(policy)), policy
                 )
 
-        reply = await self._in_worker(measure)
+        reply = await self._in_worker(measure, policy)
         cost, samples = statistics.median(reply["samples"]), len(reply["samples"])
         return Trial(
             config, Status.OK, cost, None, samples, reply["checked"], 0.0, reply["metrics"]
@@ -77,14 +77,14 @@ class Rig:
                 if reply["samples"]:
                     return float(reply["samples"][0])
 
-        return await self._in_worker(sample, fresh=fresh)
+        return await self._in_worker(sample, policy, fresh=fresh)
 
     async def scrutinise(self, config: Config, artifact: str | None, policy: Policy) -> None:
         async def check(child: Child, suspect: bool) -> None:
             await self._prepare(child, config, artifact, policy, suspect)
             await self._step(child, "scrutinise", (config, artifact, _allow(policy), False), policy)
 
-        await self._in_worker(check)
+        await self._in_worker(check, policy)
 
     @property
     def _plan(self) -> Plan:
@@ -93,10 +93,10 @@ class Rig:
         return plan
 
     async def _in_worker(
-        self, work: Callable[[Child, bool], Awaitable[T]], *, fresh: bool = False
+        self, work: Callable[[Child, bool], Awaitable[T]], policy: Policy, *, fresh: bool = False
     ) -> T:
         """An earlier candidate may have damaged a worker, so only a fresh one's failure stands."""
-        async with self._pool.lease(fresh=fresh) as child:
+        async with self._pool.lease(fresh=fresh, apart=policy.apart) as child:
             used = child.seasoned
             try:
                 return await work(child, False)
@@ -105,7 +105,7 @@ class Rig:
                 if not used or status is Status.INVALID:
                     raise
                 child.kill()
-        async with self._pool.lease(fresh=True) as child:
+        async with self._pool.lease(fresh=True, apart=policy.apart) as child:
             return await work(child, status in _MAY_COME_AND_GO)
 
     async def _prepare(

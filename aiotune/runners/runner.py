@@ -26,6 +26,8 @@ class Policy:
     best: Callable[[], float | None]
     """Asked at the moment of timing, since the best may change while a candidate waits."""
     notify: Callable[[str], None]
+    apart: bool = False
+    """Whether to keep off the warm workers, as a race does that would otherwise replace them."""
 
 
 class BaselineFailed(Exception):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Unpack
 
 from aiotune import machine
@@ -14,6 +14,7 @@ from aiotune.tasks.csource import CSource, heavy_prelude
 from aiotune.tasks.fingerprint import digest
 from aiotune.tasks.kernel import Args, Kernel, KernelOptions
 from aiotune.tasks.task import Plan, SpaceLike
+from aiotune.tasks.winning import admitted, c_header
 from aiotune.worker.compiler import CBuilder
 from aiotune.worker.markers import InOut, Out
 
@@ -57,9 +58,45 @@ class CKernel(Kernel):
         self._compiler = None if compiler is None else _words(compiler, f"{self.name}: compiler")
         self._language = language
 
+    def tuned(
+        self, config: Mapping[str, Any], *, align: int = 64, any_shape: bool = False
+    ) -> Callable[..., Any]:
+        """Build `config` and load it into this process. It blocks while the compiler runs.
+
+        The callable takes what `args` stands for, or that less the `out`s, and returns the outputs.
+        Its arrays and integers must be like those that it was tuned with; with `any_shape`, only
+        of their types. An array that is not contiguous, or not aligned to `align` bytes, is copied.
+        """
+        from aiotune.tasks.tuned_kernel import TunedKernel
+
+        config = admitted(self, config)
+        builder, fingerprint, _ = self._builder()
+        recipe = digest(fingerprint)
+        return TunedKernel(self.name, builder, recipe, config, self._args, align, any_shape)
+
+    def header(self, config: Mapping[str, Any]) -> str:
+        """`config` as a C header, with the macros that it was built with."""
+        return c_header(self.name, admitted(self, config))
+
     def plan(self) -> Plan:
         from aiotune.worker.library import LibraryBench
 
+        builder, fingerprint, notes = self._builder()
+        bench = LibraryBench(self._checking(), os.path.dirname(builder.compiler[0]))
+        return Plan(
+            self.name,
+            fingerprint | self._fingerprint(),
+            bench=Parcel.of(bench, "The task"),
+            builder=Parcel.of(builder, "The task"),
+            shell_build=True,
+            default=self.default,
+            by_binary=not self._scoring,
+            baseline=self._baseline,
+            notes=tuple(notes),
+        )
+
+    def _builder(self) -> tuple[CBuilder, dict[str, str], list[str]]:
+        """With the digests of what it builds from, and notes for the user."""
         text = self._source.read()
         cplusplus = self._language == "c++"
         if self._language is None:
@@ -85,17 +122,7 @@ class CKernel(Kernel):
             "flags": digest(flags),
             "toolchain": digest(compiler.identity),
         }
-        return Plan(
-            self.name,
-            fingerprint | self._fingerprint(),
-            bench=Parcel.of(LibraryBench(self._checking(), compiler.folder), "The task"),
-            builder=Parcel.of(builder, "The task"),
-            shell_build=True,
-            default=self.default,
-            by_binary=not self._scoring,
-            baseline=self._baseline,
-            notes=tuple(notes),
-        )
+        return builder, fingerprint, notes
 
     def _headers_in_knobs(self) -> bytes:
         """For `#include KNOB`."""

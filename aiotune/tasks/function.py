@@ -1,7 +1,8 @@
 """A task that times a Python function."""
 
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 from aiotune.errors import InputError
@@ -10,6 +11,7 @@ from aiotune.tasks.callables import name_of, require_parameters
 from aiotune.tasks.fingerprint import digest, python_version
 from aiotune.tasks.kernel import Args, Kernel, KernelOptions
 from aiotune.tasks.task import Plan, SpaceLike
+from aiotune.tasks.winning import admitted
 
 
 class Function(Kernel):
@@ -36,6 +38,10 @@ class Function(Kernel):
             )
         require_parameters(fn, self.name, None if callable(args) else len(args), self.space.knobs)
         self._function = fn
+
+    def tuned(self, config: Mapping[str, Any]) -> Callable[..., Any]:
+        """`fn` with its knobs set to `config`, so that it takes only what `args` stands for."""
+        return functools.partial(self._function, **admitted(self, config))
 
     def plan(self) -> Plan:
         from aiotune.worker.function import FunctionBench

@@ -1,0 +1,57 @@
+"""What the records hold for a task that a service asks about. All of this blocks."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from aiotune import machine
+from aiotune.engine.claim import Claim
+from aiotune.errors import AiotuneError
+from aiotune.jsonvalue import canonical
+from aiotune.records.best import leaders
+from aiotune.records.record import Record
+from aiotune.tasks.task import Task
+
+Key = tuple[str, str]
+
+_logger = logging.getLogger("aiotune")
+
+
+@dataclass(frozen=True)
+class Recalled:
+    record: Record | None = None
+    """What may be served."""
+    final: bool = False
+    """Whether there is no need to tune."""
+
+
+def key_of(task: Task) -> Key:
+    return task.name, canonical(task.workload)
+
+
+def read_leaders(records: Path) -> dict[Key, Record]:
+    """A service must answer even if its records are damaged."""
+    try:
+        found = leaders(records, machine.cpu_name()) if records.exists() else []
+    except (AiotuneError, OSError) as error:
+        _logger.warning("Serving defaults: %s", error)
+        return {}
+    return {record.subject.task: record for record in found}
+
+
+def recall(task: Task, leader: Record | None, records: Path, *, can_tune: bool) -> Recalled:
+    if leader is None or not task.admits(leader.trial.config):
+        return Recalled()
+    doubtful = Recalled(leader if task.default is None else None)
+    if leader.verdict is None and Claim(records, key_of(task)).is_unfinished():
+        return doubtful
+    if not can_tune:
+        return Recalled(leader, final=True)
+    try:
+        plan = task.plan()
+    except AiotuneError:  # No compiler here, perhaps, and so no way to find a better one.
+        return Recalled(leader, final=True)
+    then = leader.subject.fingerprint
+    if any(plan.fingerprint.get(part) != then.get(part) for part in ("source", "flags")):
+        return doubtful  # Its answers were never checked with this code.
+    return Recalled(leader, final=leader.subject.device == (plan.device or machine.cpu_name()))
