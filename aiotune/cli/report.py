@@ -1,0 +1,40 @@
+"""`aiotune report`."""
+
+import os
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from aiotune.cli.output import print_json, print_lines
+from aiotune.display import text
+from aiotune.errors import InputError, missing_file
+from aiotune.process.pool import ONE_THREAD
+from aiotune.views.history import History
+from aiotune.views.report import render
+
+
+def run(flags: Namespace) -> int:
+    records, output = Path(flags.records).expanduser(), Path(flags.output).expanduser()
+    if not records.exists():
+        raise missing_file(records)
+    if output.suffix == ".jsonl" or (output.exists() and output.samefile(records)):
+        raise InputError(f"{output} is no place for a report, as records may be lost. Use .html.")
+    warnings: list[str] = []
+    history = History(records, warnings.append)
+    for warning in warnings:
+        print(f"warning: {text.printable(warning)}", file=sys.stderr)
+    os.environ.update(ONE_THREAD)  # On small matrices and a busy machine, more are far slower.
+    page = render(history, records.resolve().name, warnings)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_bytes(page.encode(errors="backslashreplace"))
+    except OSError as error:
+        raise InputError(f"Cannot write {output}: {error.strerror}.") from None
+    tasks = len({series.subject.task for series in history.series})
+    trials = sum(len(series.trials) for series in history.series)
+    if flags.json:
+        print_json({"path": str(output), "tasks": tasks, "trials": trials})
+    else:
+        contents = f"{text.count(trials, 'trial')} of {text.count(tasks, 'task')}"
+        print_lines([[(f"Wrote {output}", "bold green"), (f", with {contents}.", "")]])
+    return 0

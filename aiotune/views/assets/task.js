@@ -1,0 +1,122 @@
+// One task: its winner, its chart, the knobs that mattered, and its failures.
+
+import { Chart } from "./chart.js";
+import { h } from "./dom.js";
+import { count, dotted, firstLine, plain, whole } from "./format.js";
+import { badge, facts, message, settings, shareBar } from "./parts.js";
+
+const KNOBS_SHOWN = 12;
+const CAUSES_SHOWN = 6;
+const EXAMPLES_SHOWN = 3;
+
+export class TaskView {
+  #key;
+  #causesShown;
+  #copied;
+
+  constructor(changed) {
+    this.changed = changed;
+    this.chart = new Chart(changed);
+  }
+
+  /** `trials` and `importance` are undefined until they arrive. */
+  view(key, task, { trials, importance }) {
+    if (key !== this.#key) {
+      [this.#key, this.#causesShown, this.#copied] = [key, CAUSES_SHOWN, null];
+      this.chart.reset();
+    }
+    const waiting = h("p.muted.waiting", task.trials ? "Loading the trials…" : "No trials yet.");
+    return [
+      h(
+        "section.card.task",
+        { key, "aria-label": "Task" },
+        h("div.heading", h("h2", task.name), badge(task.winner?.standing)),
+        h("p.muted.about", dotted(task.workload, task.device, task.version)),
+        facts(task.facts),
+        this.#winner(task),
+        trials?.all.length ? this.chart.show(task, trials) : waiting,
+      ),
+      trials?.all.length > 0 &&
+        h("div.pair", { key }, this.#importance(importance), this.#failures(trials)),
+    ];
+  }
+
+  #winner({ winner, trials, failures, superseded }) {
+    if (!winner) {
+      const ruledOut = "Its best config was ruled out by a later check.";
+      const why = failures < trials ? ruledOut : "No candidate has worked.";
+      return trials > 0 && h("p.notice.bad", why);
+    }
+    const copy = async () => {
+      await navigator.clipboard.writeText(winner.json);
+      this.#copied = winner.json;
+      this.changed();
+    };
+    const remarks = [superseded && "Another version's winner is the one in use.", ...winner.remarks];
+    const label = this.#copied === winner.json ? "Copied" : "Copy as JSON";
+    return [
+      h(
+        "div.winner",
+        settings(winner.config),
+        navigator.clipboard && h("button.small", { onclick: copy }, label),
+      ),
+      h("p.muted.remarks", remarks.filter(Boolean).join(" ")),
+    ];
+  }
+
+  #importance(importance) {
+    const shares = Object.entries(importance ?? {}).sort((a, b) => b[1] - a[1]);
+    const row = ([knob, share]) => {
+      const pressed = this.chart.knob === knob;
+      const onclick = () => {
+        this.chart.knob = pressed ? null : knob;
+        this.changed();
+        this.chart.node.scrollIntoView({ block: "nearest" });
+      };
+      const props = { "aria-pressed": String(pressed), onclick, title: `Chart the trials by ${knob}` };
+      return h("li", { key: knob }, h("button", props, h("code.clip", knob), shareBar(share)));
+    };
+    const why = importance ? "The trials show no pattern yet." : "Working it out…";
+    const rest = shares.length - KNOBS_SHOWN;
+    return h(
+      "section.card.importance",
+      h("h3", "Knobs that mattered"),
+      shares.length ? h("ul", shares.slice(0, KNOBS_SHOWN).map(row)) : h("p.muted", why),
+      rest > 0 && h("p.muted", `${count(rest, "other knob")} mattered less.`),
+    );
+  }
+
+  #failures({ causes }) {
+    const rest = causes.length - this.#causesShown;
+    const onclick = () => {
+      this.#causesShown *= 4;
+      this.changed();
+    };
+    return h(
+      "section.card.failures",
+      h("h3", "Failures by cause"),
+      causes.length ? causes.slice(0, this.#causesShown).map(cause) : h("p.muted", "None failed."),
+      rest > 0 && h("button.small", { onclick }, `Show more (${count(rest, "other cause")})`),
+    );
+  }
+}
+
+function cause({ key, status, trials }) {
+  const rest = trials.length - EXAMPLES_SHOWN;
+  const example = ({ config, failure }, at) => [
+    settings(config),
+    failure !== trials[at + 1]?.failure || at + 1 === EXAMPLES_SHOWN ? message(failure.message) : null,
+  ];
+  return h(
+    "details",
+    { key },
+    h(
+      "summary",
+      h("b", whole(trials.length)),
+      badge(status, "bad"),
+      h("code.clip", plain(firstLine(trials[0].failure.message))),
+    ),
+    trials.slice(0, EXAMPLES_SHOWN).map(example),
+    rest > 0 && h("p.muted", `And ${whole(rest)} more. Each is a point on the chart.`),
+  );
+}

@@ -1,0 +1,59 @@
+// One task's trials. They arrive in pieces, in the format of `trial_rows` in sheet.py.
+
+export class Trials {
+  /** Each has `index`, `cost` (null for a failure), `config`, `metrics`, and `failure` or null. */
+  all = [];
+  /** The indices of the trials that beat all before them. */
+  improvements = [];
+  /** Each knob's values, as text. */
+  knobs = new Map();
+  #causes = new Map();
+
+  constructor(maximize, resumedAt = []) {
+    this.maximize = maximize;
+    this.resumedAt = resumedAt;
+  }
+
+  append({ settings, failures, rows }) {
+    for (const [knob, value] of settings) {
+      this.knobs.set(knob, (this.knobs.get(knob) ?? new Set()).add(value));
+    }
+    const known = failures.map(([status, cause, message]) => ({
+      message,
+      cause: this.#cause(status, cause),
+    }));
+    for (const [cost, failure, config, metrics] of rows) {
+      const trial = {
+        index: this.all.length,
+        cost,
+        failure: known[failure] ?? null,
+        config: config.map((place) => settings[place]),
+        metrics,
+      };
+      this.all.push(trial);
+      trial.failure?.cause.trials.push(trial);
+      if (this.#improves(cost)) this.improvements.push(trial.index);
+    }
+    return this;
+  }
+
+  get best() {
+    return this.all[this.improvements.at(-1)];
+  }
+
+  /** The failures by cause, the commonest first. */
+  get causes() {
+    return [...this.#causes.values()].sort((a, b) => b.trials.length - a.trials.length);
+  }
+
+  #improves(cost) {
+    if (cost === null || !this.best) return cost !== null;
+    return this.maximize ? cost > this.best.cost : cost < this.best.cost;
+  }
+
+  #cause(status, text) {
+    const key = `${status} ${text}`;
+    if (!this.#causes.has(key)) this.#causes.set(key, { key, status, trials: [] });
+    return this.#causes.get(key);
+  }
+}

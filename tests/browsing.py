@@ -1,0 +1,66 @@
+"""A real browser. Each page that it opens must stay free of errors and of outside requests."""
+
+import contextlib
+import shutil
+
+FLAGS = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--no-first-run",
+    "--disable-quic",
+]
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
+PATIENCE_MS = 30_000
+
+
+@contextlib.contextmanager
+def chromium():
+    """While this is open its thread has an event loop, so no async test may run."""
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=PATIENCE_MS)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
+
+
+@contextlib.contextmanager
+def visit(browser, url, *, within=None, **options):
+    """`within` starts the only addresses that the page may ask for."""
+    faults = []
+
+    def guard(route):
+        if route.request.url.startswith(within or url):
+            route.continue_()
+        else:
+            faults.append(f"it asked for {route.request.url}")
+            route.abort()
+
+    def listen(message):
+        # A refusal by the service is logged too, and is no fault of the page.
+        if message.type == "error" and not message.text.startswith("Failed to load resource"):
+            faults.append(message.text)
+
+    with browser.new_context(**{"viewport": {"width": 1280, "height": 900}} | options) as context:
+        context.set_default_timeout(PATIENCE_MS)
+        context.route("**", guard)
+        page = context.new_page()
+        page.on("console", listen)
+        page.on("pageerror", lambda error: faults.append(error.stack))
+        page.goto(url)
+        yield page
+        assert page.evaluate("window.hit") is None
+        assert page.locator("#page :is(img, script, a, iframe)").count() == 0
+    assert not faults, faults
+
+
+def facts(page, region):
+    """The large figures of a region, by their labels."""
+    labels = page.locator(f"{region} .facts dt").all_text_contents()
+    return dict(
+        zip(labels, page.locator(f"{region} .facts .value").all_text_contents(), strict=True)
+    )
+
+
+def overflows(page):
+    return page.evaluate("document.documentElement.scrollWidth > innerWidth")
