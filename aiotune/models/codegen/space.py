@@ -23,6 +23,8 @@ _SAMPLING_TRIES = 50
 class ScheduleSpace:
     """Moves among the sketches' decisions in plain Python. Only `settle` pays for TVM."""
 
+    openings = ()
+
     def __init__(
         self,
         ir: str,
