@@ -17,6 +17,7 @@ from pathlib import Path
 from aiotune.errors import InputError
 
 _CPU_FIELDS = ("cpu family", "model", "CPU implementer", "CPU part")
+_THREADED_LIBRARIES = ("OMP", "OPENBLAS", "MKL", "NUMBA")
 
 
 def usable_cores() -> int:
@@ -27,6 +28,12 @@ def usable_cores() -> int:
         return min(cores, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):
         return cores
+
+
+def thread_limits(cores: int) -> str:
+    """All that bounds the threads of a candidate that is given so many cores."""
+    counts = {name: os.environ.get(f"{name}_NUM_THREADS") for name in _THREADED_LIBRARIES}
+    return " ".join([str(cores), *(f"{name}={count}" for name, count in counts.items() if count)])
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import os
 from collections.abc import Callable, Iterable
-from typing import Unpack
+from typing import Any, Unpack
 
 from aiotune.display.progress import for_here, in_notebook
 from aiotune.display.tally import Tally
@@ -13,6 +13,7 @@ from aiotune.engine.events import Event, Notice
 from aiotune.engine.options import Options, RunOptions, as_tasks
 from aiotune.engine.result import Result
 from aiotune.errors import InputError
+from aiotune.runners.dask.runner import DaskRunner
 from aiotune.tasks.task import Task
 
 
@@ -20,6 +21,7 @@ async def tune(
     tasks: Task | Iterable[Task],
     *,
     records: str | os.PathLike[str] | None = None,
+    runner: DaskRunner | Any = None,
     workers: int | None = None,
     memory_limit: float | str | None = None,
     on_event: Callable[[Event], object] | None = None,
@@ -31,7 +33,7 @@ async def tune(
     The budget is `trials` (distinct configs over all tasks, recorded ones included), `seconds` (of
     the whole call) and `early_stopping` (trials in a row with no new best), whichever ends first.
     `strategy` is `xgb`, `ga`, `sa`, `descent`, `random`, `grid` or a `Strategy` of your own, and
-    `seed` seeds it. `scheduler`, `gain` or `round-robin`, shares the budget among the tasks.
+    `seed` seeds it. `sharing`, `gain` or `round-robin`, shares the budget among the tasks.
     `build_timeout` and `run_timeout` are seconds per candidate, `memory_limit` is bytes or text
     such as `"4GB"`, and `timing` is a `Timing`. At the end the finalists are raced, unless
     `confirm=False`.
@@ -41,6 +43,9 @@ async def tune(
     `on_event`, which may be `async`, is called with each `Event`. `progress` shows the run as it
     goes; by default it does so only in a notebook.
 
+    With `runner`, a `DaskRunner` or a Dask client, candidates are measured on a cluster. Each model
+    of device there gets the whole budget, and a winner of its own.
+
     Raises `InputError` for a task or option that cannot be used, and `TuningError` if no task has
     a working candidate.
     """
@@ -49,7 +54,8 @@ async def tune(
     listed = as_tasks(tasks)
     shown = in_notebook() if progress is None else progress
     display = for_here(Tally(listed, Options.of(options))) if shown else None
-    async with Engine(records, workers=workers, memory_limit=memory_limit) as engine:
+    engine = Engine(records, runner=runner, workers=workers, memory_limit=memory_limit, nice=0)
+    async with engine:
         run = engine.start(listed, **options)
         if on_event is not None or display is not None:
             with display or contextlib.nullcontext():

@@ -125,7 +125,7 @@ async def test_a_search_with_no_budget_still_ends():
 
 async def test_round_robin_takes_turns_and_a_small_task_passes_its_turn_on():
     tasks = [line(name="light"), line(name="heavy", weight=3), line(2, name="tiny")]
-    result = await at.tune(tasks, trials=42, strategy="random", scheduler="round-robin")
+    result = await at.tune(tasks, trials=42, strategy="random", sharing="round-robin")
     assert [len(task.trials) for task in result.values()] == [20, 20, 2]
 
 

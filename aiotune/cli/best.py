@@ -1,35 +1,62 @@
 """`aiotune best`."""
 
 import dataclasses
+import logging
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
+from aiotune import machine
 from aiotune.cli import FAILED
 from aiotune.cli.output import Line, print_json, print_lines, show_warnings
 from aiotune.display import text
+from aiotune.errors import InputError
 from aiotune.jsonvalue import show
-from aiotune.records.best import Best, Winner
+from aiotune.records import log
+from aiotune.records.best import Winner, _winner
+from aiotune.records.record import REPLAY_OF
+from aiotune.records.standings import Standings
 
 
 def run(flags: Namespace) -> int:
     show_warnings()
-    winners = list(Best.load(flags.records))
+    tasks = _winners(Path(flags.records).expanduser())
     if flags.json:
-        print_json([dataclasses.asdict(winner) for winner in winners])
+        print_json([_as_json(*winners) for winners in tasks])
     else:
-        print_lines(line for winner in winners for line in _lines(winner))
-    if not winners:
+        print_lines(line for winners in tasks for line in _lines(winners))
+    if not tasks:
         print(f"aiotune: {flags.records} has no record of a working candidate.", file=sys.stderr)
-    return 0 if winners else FAILED
+    return 0 if tasks else FAILED
 
 
-def _lines(winner: Winner) -> Iterator[Line]:
-    workload = f" ({show(winner.workload)})" if winner.workload else ""
-    yield [
-        (winner.name, "bold"),
-        (f"{workload}: ", ""),
-        (text.score(winner.cost, timed=winner.timed, flops=winner.flops), "bold green"),
-        (", unchecked" if winner.timed and not winner.checked else "", "yellow"),
-    ]
-    yield [(f"  {show(winner.config)}", "cyan")]
+def _winners(path: Path) -> list[list[Winner]]:
+    """For each task, the winner that `Best` would give here, then those of other devices."""
+    if not path.exists():
+        raise InputError(f"There are no records at {path}: it does not exist.")
+    standings = Standings()
+    for record in log.read(path, logging.getLogger("aiotune").warning):
+        if not record.subject.device.startswith(REPLAY_OF):
+            standings.add(record)
+    leaders = standings.leaders(machine.cpu_name())
+    return [[*map(_winner, (one, *standings.on_other_devices(one)))] for one in leaders]
+
+
+def _as_json(first: Winner, *others: Winner) -> dict[str, Any]:
+    more = {"other_devices": [*map(_as_json, others)]} if others else {}
+    return dataclasses.asdict(first) | more
+
+
+def _lines(winners: list[Winner]) -> Iterator[Line]:
+    for winner in winners:
+        workload = f" ({show(winner.workload)})" if winner.workload else ""
+        obvious = len(winners) == 1 and winner.device == machine.cpu_name()
+        yield [
+            (winner.name, "bold"),
+            (f"{text.on_device(workload, '' if obvious else winner.device)}: ", ""),
+            (text.score(winner.cost, timed=winner.timed, flops=winner.flops), "bold green"),
+            (", unchecked" if winner.timed and not winner.checked else "", "yellow"),
+        ]
+        yield [(f"  {show(winner.config)}", "cyan")]

@@ -1,6 +1,6 @@
 """What a person reads when a run ends."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from aiotune.cli.output import Line
 from aiotune.display import text
@@ -11,12 +11,14 @@ from aiotune.tasks.task import KnobTask, Task
 
 _CAUSES_SHOWN = 3
 _TRIALS_FOR_IMPORTANCE = 30
+_UNFINISHED = ("cancelled", "no_workers")
 _REASONS = {
     "trials": "The budget of trials is spent.",
     "seconds": "The time is up.",
     "exhausted": "Nothing is left to try.",
     "early_stopping": "The best stopped improving.",
     "disk_full": "The disk is full.",
+    "no_workers": "The workers have gone: that is the best so far.",
     "cancelled": "Interrupted: that is the best so far.",
 }
 
@@ -24,24 +26,28 @@ _REASONS = {
 def summarise(
     tasks: Sequence[Task], result: Result, measured: int, records: str | None
 ) -> Iterator[Line]:
-    for task in tasks:
-        yield from _task_lines(task, result[task.name])
-    if len(tasks) > 1 and all(task.timed and result[task.name].cost for task in tasks):
-        yield _total_line(tasks, result)
-    resumed = sum(len(one.trials) for one in result.values()) - measured
+    every = [(task, one) for task in tasks for one in result[task.name].by_device.values()]
+    several = len(every) > len(tasks)
+    for task, one in every:
+        yield from _task_lines(task, one, text.on_device(task.name, one.device if several else ""))
+    for device in dict.fromkeys(one.device for _, one in every) if several else [""]:
+        some = {task: one for task, one in every if device in ("", one.device)}
+        if len(some) == len(tasks) > 1 and all(task.timed and some[task].cost for task in some):
+            yield _total_line(some, device)
+    resumed = sum(len(one.trials) for _, one in every) - measured
     done = f"Measured {text.count(measured, 'config')} in {result.seconds:.1f} s"
     reused = f", and reused {resumed:,}" if resumed else ""
     yield [(f"{done}{reused}. {_REASONS[result.reason]}", "dim")]
     if records is not None:
-        again = " The same command resumes." if result.reason == "cancelled" else ""
+        again = " The same command resumes." if result.reason in _UNFINISHED else ""
         yield [(f"Records are in {records}.{again}", "dim")]
 
 
-def _task_lines(task: Task, result: TaskResult) -> Iterator[Line]:
+def _task_lines(task: Task, result: TaskResult, label: str) -> Iterator[Line]:
     if result.config is None or result.cost is None:
-        yield [(result.error or f"{task.name}: no working candidate", "red")]
+        yield [(result.error or f"{label}: no working candidate", "red")]
         return
-    headline = [(f"{task.name}: ", "bold")]
+    headline = [(f"{label}: ", "bold")]
     headline.append((text.score(result.cost, timed=task.timed, flops=task.flops), "bold green"))
     if result.config == task.default:
         headline.append((", the default is the best", ""))
@@ -84,17 +90,19 @@ def _confidence(task: Task, result: TaskResult, interval: tuple[float, float]) -
     return f"{line}; a tie with {text.count(len(result.tied), 'other config')}"
 
 
-def _total_line(tasks: Sequence[Task], result: Result) -> Line:
+def _total_line(results: Mapping[Task, TaskResult], device: str) -> Line:
+    tasks = list(results)
+
     def weighted(values: Sequence[float | None]) -> float | None:
         terms = [task.weight * value for task, value in zip(tasks, values, strict=True) if value]
         return sum(terms) if len(terms) == len(tasks) else None
 
-    cost = weighted([result[task.name].cost for task in tasks]) or 0.0
+    cost = weighted([one.cost for one in results.values()]) or 0.0
     flops = weighted([task.flops for task in tasks])
     line = [
-        ("estimated latency (the weighted sum): ", "bold"),
+        (f"{text.on_device('estimated latency', device)} (the weighted sum): ", "bold"),
         (text.score(cost, timed=True, flops=flops), "bold green"),
     ]
-    if default := weighted([result[task.name].default_cost for task in tasks]):
+    if default := weighted([one.default_cost for one in results.values()]):
         line.append((f", {default / cost:.2f}x speed-up over the defaults", ""))
     return line

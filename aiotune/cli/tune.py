@@ -15,10 +15,12 @@ from aiotune.cli.tasks import read_tasks
 from aiotune.cli.tasks import run as list_tasks
 from aiotune.display.progress import for_here
 from aiotune.display.tally import Tally
+from aiotune.engine.allocation import SHARINGS
 from aiotune.engine.engine import Engine
 from aiotune.engine.options import Options, RunOptions
 from aiotune.engine.result import Result, TaskResult, without_trials
 from aiotune.errors import InputError, TuningError
+from aiotune.runners.dask.runner import DaskRunner
 from aiotune.tasks.task import Task
 from aiotune.timing import Timing
 
@@ -33,7 +35,8 @@ def run(flags: Namespace) -> int:
     keywords = cast(RunOptions, chosen | {"timing": timing})
     options = Options.of(keywords)
     records = _records(flags)
-    engine = Engine(records, workers=flags.workers, memory_limit=flags.memory_limit)
+    limits = {"workers": flags.workers, "memory_limit": flags.memory_limit}
+    engine = Engine(records, runner=_runner(flags), nice=0, **limits)
     signals: list[int] = []
     tasks = select(read_tasks(flags), flags.tasks)
     tally = Tally(tasks, options)
@@ -70,6 +73,16 @@ async def _tune(
             return error
 
 
+def _runner(flags: Namespace) -> DaskRunner | None:
+    if flags.scheduler is None:
+        if flags.wait is not None:
+            raise InputError("--wait is for a cluster's workers, so it needs --scheduler.")
+        return None
+    if flags.scheduler in SHARINGS:
+        raise InputError(f"--scheduler is a Dask address. Write --sharing {flags.scheduler}.")
+    return DaskRunner(flags.scheduler, **({} if flags.wait is None else {"wait": flags.wait}))
+
+
 def _records(flags: Namespace) -> str | None:
     """`tvmc` has one flag for earlier records and one for new ones. Here one folder is both."""
     folders = set(flags.records or [DEFAULT_RECORDS])
@@ -84,4 +97,6 @@ def _records(flags: Namespace) -> str | None:
 def _as_json(result: TaskResult) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(result) if not field.name.startswith("_")]
     fields = {name: getattr(result, name) for name in names}
-    return fields | {"trials": len(result.trials), "importance": result.importance}
+    fields |= {"trials": len(result.trials), "importance": result.importance}
+    _, *others = result.by_device.values()
+    return fields | ({"other_devices": [_as_json(one) for one in others]} if others else {})

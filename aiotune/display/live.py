@@ -52,7 +52,7 @@ class LiveProgress:
         latency = self._tally.latency()
         # A narrow terminal gives up the current trial, so that long names stay whole.
         rows = list(self._tally.rows.values())
-        longest = max(len(row.task.name) for row in rows)
+        longest = max(len(row.label) for row in rows)
         shown = [0, 1, 2, 3, 4] if longest + 66 <= self._console.width else [0, 1, 2, 4]
         table = Table(box=None, pad_edge=False, header_style="dim")
         table.add_column("task", no_wrap=True, max_width=max(12, self._console.width - 41))
@@ -75,7 +75,7 @@ def _cells(row: Row) -> list[Text]:
         current, failed = row.stage, False
     width = 22 if row.task.flops else 12  # Steady, so that the columns do not jump about.
     return [
-        Text(printable(row.task.name), "bold"),
+        Text(printable(row.label), "bold"),
         Text(f"{row.trials:,}"),
         Text(f"{row.failures:,}", "red" if row.failures else ""),
         Text(current.rjust(width), "red" if failed else ""),

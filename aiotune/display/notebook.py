@@ -62,7 +62,7 @@ class NotebookProgress:
 def _cells(row: Row) -> tuple[str, ...]:
     config = show(row.config) if row.config else ""
     counts = f"{row.trials:,}", f"{row.failures:,}"
-    return row.task.name, *counts, row.score(row.best), config, row.stage
+    return row.label, *counts, row.score(row.best), config, row.stage
 
 
 def _markup(tag: str, cells: tuple[str, ...]) -> str:

@@ -27,7 +27,7 @@ class PlainProgress:
         pass
 
     def take(self, event: Event) -> None:
-        bests = {name: row.best for name, row in self._tally.rows.items()}
+        before = self._tally.row_of(event).best if isinstance(event, TrialFinished) else None
         self._tally.take(event)
         if isinstance(event, Notice):
             self._say(event, event.message)
@@ -37,16 +37,17 @@ class PlainProgress:
             if guides := sum(event.guides.values()):
                 self._say(event, f"guided by {text.count(guides, 'record')} of like tasks")
         elif isinstance(event, RaceStarted):
-            self._say(event, f"{event.task}: racing {text.count(len(event.finalists), 'finalist')}")
+            finalists = text.count(len(event.finalists), "finalist")
+            self._say(event, f"{self._tally.row_of(event).label}: racing {finalists}")
         elif isinstance(event, TrialFinished):
-            self._report(event, improved=event.best != bests[event.task])
+            self._report(event, improved=event.best != before)
             if event.elapsed - self._last_status >= _HEARTBEAT_SECONDS:
                 self._last_status = event.elapsed
                 parts = self._tally.status(event.elapsed), self._tally.latency()
                 self._say(event, ", ".join(filter(None, parts)))
 
     def _report(self, event: TrialFinished, *, improved: bool) -> None:
-        row, trial = self._tally.rows[event.task], event.trial
+        row, trial = self._tally.row_of(event), event.trial
         if improved:
             news = f"best {row.score(event.best)} at {show(trial.config)}"
         elif trial.error is not None and len(self._causes) < _MAX_CAUSES:
@@ -56,7 +57,7 @@ class PlainProgress:
             news = f"{trial.status} at {show(trial.config)}: {trial.error.partition(chr(10))[0]}"
         else:
             return
-        self._say(event, f"{event.task} trial {row.trials}: {news}")
+        self._say(event, f"{row.label} trial {row.trials}: {news}")
 
     def _say(self, event: Event, line: str) -> None:
         with contextlib.suppress(BrokenPipeError):  # Losing the reader must not end the run.

@@ -17,6 +17,8 @@ _COUNTABLE = 10**6
 @dataclass
 class Row:
     task: Task
+    device: str = ""
+    """Empty while its task is tuned on one model of device."""
     trials: int = 0
     failures: int = 0
     latest: Trial | None = None
@@ -25,6 +27,10 @@ class Row:
     """The best's, if this run measured it."""
     stage: str = ""
     """How its race stands."""
+
+    @property
+    def label(self) -> str:
+        return text.on_device(self.task.name, self.device)
 
     def score(self, cost: float | None) -> str:
         if cost is None:
@@ -35,6 +41,8 @@ class Row:
 class Tally:
     def __init__(self, tasks: Sequence[Task], options: Options) -> None:
         self.rows = {task.name: Row(task) for task in tasks}
+        self._devices: dict[str, str] = {}
+        """Each task's first, whose row goes by the task's name."""
         self.resumed = 0
         self.measured = 0
         self._seconds = options.seconds
@@ -44,27 +52,38 @@ class Tally:
 
     def take(self, event: Event) -> None:
         if isinstance(event, RunStarted):
+            self._devices = event.devices
             self.resumed = sum(event.resumed.values())
             for name, row in self.rows.items():
                 row.trials, row.best = event.resumed[name], event.best[name]
         elif isinstance(event, TrialFinished):
-            row = self.rows[event.task]
+            row = self.row_of(event)
             self.measured += 1
             row.trials += 1
             row.failures += event.trial.cost is None
             row.config = event.trial.config if event.best != row.best else row.config
             row.latest, row.best = event.trial, event.best
         elif isinstance(event, RaceStarted):
-            self.rows[event.task].stage = f"racing {len(event.finalists)}"
+            self.row_of(event).stage = f"racing {len(event.finalists)}"
         elif isinstance(event, RaceFinished):
-            row = self.rows[event.task]
+            row = self.row_of(event)
             row.best, row.config = event.winner.cost, event.winner.config
             row.stage = "a tie" if event.tie else "confirmed"
+
+    def row_of(self, event: TrialFinished | RaceStarted | RaceFinished) -> Row:
+        first, device = self.rows[event.task], self._devices.get(event.task, event.device)
+        if event.device == device:
+            return first
+        if (key := f"{event.task}\0{event.device}") not in self.rows:
+            # A new dict, since another thread may be drawing the old one.
+            self.rows = self.rows | {key: Row(first.task, event.device)}
+            first.device, self._limit = device, None
+        return self.rows[key]
 
     def latency(self) -> str | None:
         """The weighted sum of the best times, which for a model's tasks estimates its latency."""
         rows = self.rows.values()
-        if len(rows) < 2 or not all(row.task.timed for row in rows):
+        if len(rows) < 2 or not all(row.task.timed and not row.device for row in rows):
             return None
         if missing := sum(row.best is None for row in rows):
             return f"estimated latency: after {text.count(missing, 'more task')}"

@@ -37,5 +37,9 @@ def score(cost: float, *, timed: bool, flops: float | None) -> str:
     return f"{duration(cost)} ({figure(flops / cost / 1e9)} GFLOP/s)"
 
 
+def on_device(name: str, device: str) -> str:
+    return f"{name} on {device}" if device else name
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

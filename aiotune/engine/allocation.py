@@ -52,7 +52,7 @@ def _size(ledger: Ledger) -> float:
     return ledger.task.weight * (ledger.task.flops or 1)
 
 
-SCHEDULERS: dict[str, Callable[[Sequence[Ledger], Sequence[Ledger]], Ledger]] = {
+SHARINGS: dict[str, Callable[[Sequence[Ledger], Sequence[Ledger]], Ledger]] = {
     "gain": by_gain,
     "round-robin": round_robin,
 }

@@ -16,7 +16,7 @@ from aiotune.errors import AiotuneError
 from aiotune.jsonvalue import show
 from aiotune.race.race import Race
 from aiotune.records.record import RETRACTED, WINNER, Record
-from aiotune.runners.runner import BaselineFailed, Policy, Runner
+from aiotune.runners.runner import BaselineFailed, Interrupted, Policy, Runner
 from aiotune.trial import Trial, passed_a_limit
 from aiotune.verdict import Verdict
 
@@ -25,6 +25,7 @@ _USUAL_SHARE, _LARGEST_SHARE = 0.05, 0.4
 _SHARE_OF_SEARCH, _LEAST_SECONDS = 0.1, 3.0
 """Without one."""
 _OWN_WORKER_SECONDS = 2.0
+_MAX_LOSSES = 4
 
 
 class Confirmation:
@@ -55,7 +56,7 @@ class Confirmation:
                 usual = max(_LEAST_SECONDS / len(self._ledgers), _SHARE_OF_SEARCH * ledger.seconds)
                 seconds = max(usual, finalists.seconds_for_two(ledger, self._runner))
             try:
-                await self._confirm(ledger, seconds, apart)
+                await self._confirm(ledger, seconds, deadline, apart)
             except* (AiotuneError, BaselineFailed) as errors:
                 self._journal.notify(
                     f"{ledger.task.name}: the winner is not confirmed: {errors.exceptions[0]}"
@@ -71,20 +72,30 @@ class Confirmation:
                     warn=False,
                 )
 
-    async def _confirm(self, ledger: Ledger, seconds: float, apart: bool) -> None:
+    async def _confirm(self, ledger: Ledger, seconds: float, deadline: float, apart: bool) -> None:
         """If every finalist fails, the next best are raced."""
-        end = anyio.current_time() + seconds
+        end, losses = anyio.current_time() + seconds, 0
+        heats: Heats | None
         retract = functools.partial(self._retract, ledger)
         policy = dataclasses.replace(self._policies[ledger], apart=apart)
         while entrants := finalists.choose(ledger, self._runner, seconds):
-            self._journal.announce(RaceStarted, ledger.task.name, [one.config for one in entrants])
+            configs = [one.config for one in entrants]
+            self._journal.announce(RaceStarted, ledger.task.name, configs, ledger.subject.device)
             heats = Heats(ledger, entrants, self._runner, policy, retract)
             # Short of time, tasks share one worker, which has run nothing but finalists.
             fresh, self._begun = not self._begun or seconds > _OWN_WORKER_SECONDS, True
             try:
                 await heats.run(end, fresh=fresh)
+            except Interrupted:
+                # Samples from two machines cannot be compared, so it is all held again.
+                heats, losses = None, losses + 1
+                if losses == _MAX_LOSSES:
+                    raise
+                end = max(end, min(anyio.current_time() + seconds, deadline))
+                continue
             finally:  # Also when time is up, since a few rounds tell more than none.
-                self._crown(ledger, entrants, heats.race)
+                if heats is not None:
+                    self._crown(ledger, entrants, heats.race)
             if ledger.is_confirmed or not heats.race.withdrawn:
                 return
 
@@ -116,4 +127,5 @@ class Confirmation:
         winner = dataclasses.replace(first, cost=finish.cost, samples=finish.samples)
         ledger.crown(winner, verdict)
         self._journal.add(Record(ledger.subject, winner, WINNER, verdict=verdict))
-        self._journal.announce(RaceFinished, ledger.task.name, winner, finish.interval, bool(tied))
+        news = ledger.task.name, winner, finish.interval, bool(tied), ledger.subject.device
+        self._journal.announce(RaceFinished, *news)

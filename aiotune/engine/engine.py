@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from aiotune import machine
-from aiotune.engine.job import Commons, Job
+from aiotune.engine.job import Commons, Job, Remote
 from aiotune.engine.options import Options, RunOptions, as_tasks
 from aiotune.engine.own_strategy import require_fit
 from aiotune.engine.roster import Roster
@@ -22,6 +22,7 @@ from aiotune.process.share import LOWEST_PRIORITY, Share
 from aiotune.process.shield import uninterrupted
 from aiotune.replay.task import Replay
 from aiotune.runners.cpu_lock import lock_folder
+from aiotune.runners.dask.runner import DaskRunner
 from aiotune.runners.local import LocalRunner
 from aiotune.runners.replay import ReplayRunner
 from aiotune.runners.runner import Runner
@@ -36,7 +37,9 @@ class Engine:
 
     `records` is the folder that trials are written to and resumed from. `workers` is how many
     builds, or calls of an `Objective`, go at once; by default, one for each core. `memory_limit`
-    is what one worker and its descendants may hold, in bytes or as in `"4GB"`.
+    is what one worker and its descendants may hold, in bytes or as in `"4GB"`. With `runner`, a
+    `DaskRunner` or what one takes, candidates are measured on a cluster, and those two options hold
+    on each of its workers.
 
     Workers give way to the caller by `nice`, from 0 (not at all) to 19, and keep to `cores` of the
     cores. `max_runs` runs go at once, and `max_queued` more may wait. With `background=False`, or
@@ -47,6 +50,7 @@ class Engine:
         self,
         records: str | os.PathLike[str] | None = None,
         *,
+        runner: DaskRunner | Any = None,
         workers: int | None = None,
         memory_limit: float | str | None = None,
         cores: int | None = None,
@@ -68,6 +72,10 @@ class Engine:
         self._memory_limit = None
         if memory_limit is not None:
             self._memory_limit = parse_bytes("memory_limit", memory_limit, _LEAST_MEMORY)
+        self._remote = None
+        if runner is not None:
+            runner = runner if isinstance(runner, DaskRunner) else DaskRunner(runner)
+            self._remote = Remote(runner, workers and int(workers), self._memory_limit)
         self._share = Share(int(nice), int(cores or 0))
         self._roster = Roster(max_runs, max_queued)
         self._serving = Serving(self._records, self._roster, self.start, background)
@@ -98,14 +106,15 @@ class Engine:
         Raises `EngineBusy` if the queue is full.
         """
         runner: Runner = self._opened()
+        remote = self._remote
         settings, listed = Options.of(options), as_tasks(tasks)
         if not isinstance(settings.strategy, str):
             require_fit(settings.strategy, listed)
         if any(isinstance(task, Replay) for task in listed):
             if not all(isinstance(task, Replay) for task in listed):
                 raise InputError("A Replay runs on a virtual clock, so not beside live tasks.")
-            runner = ReplayRunner(int(self._workers or 1), settings.seconds)
-        return self._roster.add(Job(listed, settings, runner, self._commons))
+            runner, remote = ReplayRunner(int(self._workers or 1), settings.seconds), None
+        return self._roster.add(Job(listed, settings, runner, self._commons, remote))
 
     async def best(self, task: Task, **options: Unpack[RunOptions]) -> Config | None:
         """The task's winner, or else its default, without waiting for any tuning.

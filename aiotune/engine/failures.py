@@ -34,6 +34,7 @@ def explain(ledger: Ledger, reason: str, *, gave_up: bool, command: str | None) 
         ends = {
             "seconds": "within the time budget",
             "trials": "within the budget of trials",
+            "no_workers": "before the cluster's workers had gone",
             "disk_full": "before the disk of the temporary folder was full",
         }
         return f"{name}: no candidate was measured {ends.get(reason, 'before the run ended')}."

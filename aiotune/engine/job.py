@@ -1,36 +1,33 @@
 """The stages of one run: prepare, tune, conclude."""
 
-import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import anyio
 
-from aiotune.engine import failures
-from aiotune.engine.advisor import Advisor
-from aiotune.engine.confirmation import Confirmation
+from aiotune.engine.campaign import Campaign
 from aiotune.engine.events import EventLog, RunStarted
 from aiotune.engine.journal import Journal
 from aiotune.engine.ledger import Ledger
 from aiotune.engine.options import Options
-from aiotune.engine.own_strategy import OwnAdvisor
+from aiotune.engine.own_strategy import is_ready_made
 from aiotune.engine.preparation import prepare
-from aiotune.engine.result import Result, from_ledger, without_trials
-from aiotune.engine.scheduler import Scheduler
+from aiotune.engine.result import Result, without_trials
 from aiotune.errors import AiotuneError, TuningError
-from aiotune.process.child import ChildDied, RemoteError
-from aiotune.process.parcel import Parcel
 from aiotune.process.pool import Pool
 from aiotune.process.thread import in_daemon_thread
+from aiotune.runners.dask.runner import DaskRunner
 from aiotune.runners.replay import ReplayRunner
 from aiotune.runners.runner import Runner
-from aiotune.tasks.task import Task
+from aiotune.tasks.task import Plan, Task
 
-_WIND_DOWN_SECONDS = 0.15
-_EXPLAIN_SECONDS = 1.0
-_TOO_EARLY = "the run ended while its tasks and records were still being read."
+if TYPE_CHECKING:
+    from aiotune.runners.dask.crew import Crew
+
+_WIND_DOWN_SECONDS, _CLUSTER_WIND_DOWN_SECONDS = 0.15, 0.4
 
 
 @dataclass(frozen=True)
@@ -45,86 +42,142 @@ class Commons:
     """Whether the engine serves more than this one run."""
 
 
+@dataclass(frozen=True)
+class Remote:
+    """A cluster to measure on, and the engine's options for each of its workers."""
+
+    runner: DaskRunner
+    workers: int | None
+    memory_limit: int | None
+
+
 class Job:
+    """Has one campaign; or on a cluster, one for each model of device."""
+
     def __init__(
-        self, tasks: Sequence[Task], options: Options, runner: Runner, commons: Commons
+        self,
+        tasks: Sequence[Task],
+        options: Options,
+        runner: Runner,
+        commons: Commons,
+        remote: Remote | None = None,
     ) -> None:
         self.tasks = tasks
         self.options = options
         self._runner = runner
         self._commons = commons
+        self._remote = remote
         self.events = EventLog()
-        self._scheduler: Scheduler | None = None
-        self.ledgers: list[Ledger] = []
+        self._campaigns: list[Campaign] = []
         self.journal = Journal(commons.records, self.events)
         self._deadline = math.inf
+
+    @property
+    def ledgers(self) -> list[Ledger]:
+        return [ledger for campaign in self._campaigns for ledger in campaign.ledgers]
 
     async def tune(self) -> str:
         # Time in the queue is not counted, and a replay's seconds are on its runner's clock.
         if (seconds := self.options.seconds) and not isinstance(self._runner, ReplayRunner):
-            self._deadline = anyio.current_time() + seconds - min(_WIND_DOWN_SECONDS, seconds / 10)
-        reason, confirmation = "seconds", None
+            wind_down = _CLUSTER_WIND_DOWN_SECONDS if self._remote else _WIND_DOWN_SECONDS
+            self._deadline = anyio.current_time() + seconds - min(wind_down, seconds / 10)
         with anyio.CancelScope(deadline=self._deadline):
-            arguments = self.tasks, self.options, self._runner, self._commons.records
-            prepared = await in_daemon_thread(lambda: prepare(*arguments, self._commons.cores))
-            self._runner.adopt(prepared.setting)
-            self._commons.searchers.adopt(prepared.setting)
-            ledgers = self.ledgers = prepared.ledgers
-            resumed = {ledger.task.name: len(ledger.trials) for ledger in ledgers}
-            best = {ledger.task.name: ledger.best_cost() for ledger in ledgers}
-            guides = {ledger.task.name: sum(map(len, ledger.hints)) for ledger in ledgers}
-            self.events.emit(RunStarted, resumed, best, guides)
-            for notice in prepared.notices:
-                self.journal.notify(notice)
-            for record in prepared.corrections:
-                self.journal.add(record)
-            advisor = self._advisor(prepared.searcher)
-            self._scheduler = Scheduler(ledgers, self.options, self._runner, advisor, self.journal)
-            confirmation = Confirmation(self._runner, self._scheduler.policies, self.journal)
-            reason = await self._search(self._scheduler, confirmation)
-            if self.options.confirm:
-                await confirmation.run(self._deadline, apart=self._commons.is_shared())
-        if confirmation and self.options.confirm and self.options.seconds is not None:
-            confirmation.report_omissions()
-        return reason
-
-    def _advisor(self, searcher: Parcel) -> Advisor | OwnAdvisor:
-        if isinstance(strategy := self.options.strategy, str):
-            return Advisor(self._commons.searchers, searcher, strategy, self.journal.notify)
-        return OwnAdvisor(strategy, self.journal.notify)
-
-    async def _search(self, scheduler: Scheduler, confirmation: Confirmation) -> str:
-        with anyio.CancelScope() as search:
-
-            def leave_time_to_confirm() -> None:
-                if self.options.seconds is not None and self.options.confirm:
-                    search.deadline = self._deadline - confirmation.reserve(self.options.seconds)
-
-            leave_time_to_confirm()
-            scheduler.after_trial = leave_time_to_confirm
-            return await scheduler.run()
-        return "seconds"
+            if self._remote is None:
+                campaign = await self._prepare(self._runner, None)
+                self._announce_start()
+                await campaign.run(self._deadline, apart=self._commons.is_shared)
+            else:
+                await self._tune_on_cluster(self._remote)
+        for campaign in self._campaigns:
+            campaign.report_omissions()
+        return self._campaigns[0].reason if self._campaigns else "seconds"
 
     async def conclude(self, reason: str) -> Result:
-        by = min(anyio.current_time(), self._deadline) + _EXPLAIN_SECONDS
-        results = [from_ledger(one, await self._explain(one, reason, by)) for one in self.ledgers]
-        results = results or [
-            without_trials(task, f"{task.name}: {_TOO_EARLY}") for task in self.tasks
+        results, cancelled = [], reason == "cancelled"
+        for campaign in self._campaigns:
+            if not cancelled:
+                await campaign.find_commands(self._deadline)
+            results += campaign.results(cancelled=cancelled)
+        early = "its tasks and records were still being read"
+        if self._remote is not None:
+            early = "it was still waiting for the cluster's scheduler or workers"
+        begun = {result.name for result in results}
+        results += [
+            without_trials(task, f"{task.name}: the run ended while {early}.")
+            for task in self.tasks
+            if task.name not in begun
         ]
-        if reason != "cancelled" and all(result.config is None for result in results):
-            raise TuningError("\n\n".join(str(result.error) for result in results))
+        order = {task.name: at for at, task in enumerate(self.tasks)}
+        results.sort(key=lambda result: order[result.name])
+        if not cancelled and all(result.config is None for result in results):
+            raise TuningError("\n\n".join(dict.fromkeys(str(result.error) for result in results)))
         virtual = self._runner.now if isinstance(self._runner, ReplayRunner) else None
         return Result(results, reason, self.events.elapsed if virtual is None else virtual)
 
-    async def _explain(self, ledger: Ledger, reason: str, deadline: float) -> str | None:
-        if ledger.best is not None or self._scheduler is None:
-            return None
-        command = None
-        if reason != "cancelled" and (groups := failures.by_cause(ledger.trials)):
-            # The failures matter more than the command, so nothing here may hide them.
-            mishaps = OSError, AiotuneError, ChildDied, RemoteError
-            with anyio.CancelScope(deadline=deadline), contextlib.suppress(*mishaps):
-                policy = self._scheduler.policies[ledger]
-                command = await self._runner.command_to_repeat(ledger.plan, groups[0][0], policy)
-        gave_up = self._scheduler.has_given_up(ledger)
-        return failures.explain(ledger, reason, gave_up=gave_up, command=command)
+    async def _prepare(self, runner: Runner, plans: Mapping[str, Plan] | None) -> Campaign:
+        tasks = [task for task in self.tasks if plans is None or task.name in plans]
+        arguments = tasks, self.options, runner, self._commons.records, self._commons.cores, plans
+        prepared = await in_daemon_thread(lambda: prepare(*arguments))
+        campaign = Campaign(prepared, self.options, runner, self._commons.searchers, self.journal)
+        self._campaigns.append(campaign)
+        return campaign
+
+    def _announce_start(self) -> None:
+        firsts: dict[str, Ledger] = {}
+        for ledger in self.ledgers:
+            firsts.setdefault(ledger.task.name, ledger)
+        resumed = {name: len(ledger.trials) for name, ledger in firsts.items()}
+        best = {name: ledger.best_cost() for name, ledger in firsts.items()}
+        guides = {name: sum(map(len, ledger.hints)) for name, ledger in firsts.items()}
+        devices = {name: ledger.subject.device for name, ledger in firsts.items()}
+        self.events.emit(RunStarted, resumed, best, guides, devices)
+
+    async def _tune_on_cluster(self, remote: Remote) -> None:
+        from aiotune.runners.dask.cluster import open_cluster
+        from aiotune.runners.dask.wire import Terms
+
+        limits = self.options.timing, self.options.build_timeout, self.options.run_timeout
+        terms = Terms(remote.workers, remote.memory_limit, *limits)
+        place = open_cluster(remote.runner, self.tasks, terms, self._runner, self.journal.notify)
+        async with place as cluster:
+            first, *others = await cluster.muster()
+            cluster.on_crew = others.append
+            campaigns = {first: await self._prepare(first, first.plans)}
+            while others:
+                if self._admits(crew := others.pop(0)):
+                    campaigns[crew] = await self._prepare(crew, crew.plans)
+            self._announce_start()
+            try:
+                async with anyio.create_task_group() as group:
+                    cluster.on_crew = lambda late: group.start_soon(self._run_further, late, None)
+                    for crew in list(campaigns)[1:]:
+                        group.start_soon(self._run_further, crew, campaigns[crew])
+                    await self._run_crew(first, campaigns[first])
+            finally:
+                cluster.on_crew = lambda _: None
+
+    def _admits(self, crew: "Crew") -> bool:
+        if is_ready_made(self.options.strategy):
+            self.journal.notify(
+                f"The workers with {crew.device} are not used, since one strategy object cannot "
+                "search for two devices. Give a class, or a function, that makes one from a space."
+            )
+            return False
+        self.journal.notify(f"Tuning for {crew.device} too, apart from the rest.", warn=False)
+        return True
+
+    async def _run_crew(self, crew: "Crew", campaign: Campaign) -> None:
+        crew.on_growth = campaign.scheduler.wake
+        await campaign.run(self._deadline, apart=lambda: False)
+        await campaign.find_commands(self._deadline)
+
+    async def _run_further(self, crew: "Crew", campaign: Campaign | None) -> None:
+        """What goes wrong on one more kind of machine must not end the others' work."""
+        try:
+            if campaign is not None or self._admits(crew):
+                await self._run_crew(crew, campaign or await self._prepare(crew, crew.plans))
+        except* AiotuneError as errors:
+            error: BaseException = errors
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            self.journal.notify(f"Tuning for {crew.device} has stopped: {error}")

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
-from aiotune.engine.allocation import SCHEDULERS
+from aiotune.engine.allocation import SHARINGS
 from aiotune.engine.own_strategy import OwnStrategy, is_ready_made
 from aiotune.errors import InputError, did_you_mean, require_amount, require_count
 from aiotune.search.strategies import STRATEGIES
@@ -25,7 +25,7 @@ class RunOptions(TypedDict, total=False):
     early_stopping: int | None
     strategy: str | OwnStrategy
     warm_start: bool | str | os.PathLike[str]
-    scheduler: str
+    sharing: str
     seed: int | None
     build_timeout: float
     run_timeout: float
@@ -44,7 +44,7 @@ class Options:
     strategy: str | OwnStrategy = "xgb"
     warm_start: bool | str | os.PathLike[str] = True
     """Whether records of like tasks guide the search; or more records, to be guided by."""
-    scheduler: str = "gain"
+    sharing: str = "gain"
     """How the tasks share the budget."""
     seed: int | None = None
     build_timeout: float = 60.0
@@ -64,7 +64,7 @@ class Options:
         if not isinstance(self.warm_start, bool | str | os.PathLike):
             raise InputError(f"warm_start is True, False or a path, not {self.warm_start!r}.")
         own = callable(self.strategy) or is_ready_made(self.strategy)
-        for name, choices in (("strategy", STRATEGIES), ("scheduler", SCHEDULERS))[own:]:
+        for name, choices in (("strategy", STRATEGIES), ("sharing", SHARINGS))[own:]:
             if not isinstance(choice := getattr(self, name), str) or choice not in choices:
                 raise InputError(
                     f"There is no {name} {choice!r}.{did_you_mean(str(choice), choices)} "
@@ -80,6 +80,8 @@ class Options:
             hint = did_you_mean(word, RunOptions.__annotations__)
             if timing := difflib.get_close_matches(word, Timing.__dataclass_fields__, 1, 0.8):
                 hint = f" Write timing=Timing({timing[0]}=...)."
+            if word == "scheduler":
+                hint = " A Dask scheduler is given as runner=, and gain or round-robin as sharing=."
             raise TypeError(f"There is no tuning option {word!r}.{hint}")
         return cls(**keywords)
 

@@ -1,11 +1,11 @@
 """All that a run does before any worker starts. This blocks, so it runs in a thread."""
 
-import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from aiotune import machine
 from aiotune.engine.ledger import Ledger
 from aiotune.engine.options import Options
 from aiotune.engine.resume import resume
@@ -16,10 +16,8 @@ from aiotune.process.setting import Setting
 from aiotune.records.record import Record, Subject
 from aiotune.replay.recording import read_all
 from aiotune.runners.runner import Runner
-from aiotune.tasks.task import Task
+from aiotune.tasks.task import Plan, Task
 from aiotune.worker.searcher import Searcher
-
-_THREAD_VARIABLES = ("OMP", "OPENBLAS", "MKL", "NUMBA")
 
 
 @dataclass
@@ -32,13 +30,20 @@ class Prepared:
 
 
 def prepare(
-    tasks: Sequence[Task], options: Options, runner: Runner, records: Path | None, cores: int
+    tasks: Sequence[Task],
+    options: Options,
+    runner: Runner,
+    records: Path | None,
+    cores: int,
+    plans: Mapping[str, Plan] | None,
 ) -> Prepared:
+    """`plans` are those that a cluster's workers have made. Without them, they are made here."""
     ledgers, spaces = [], {}
     for task in tasks:
         try:
             spaces[task.name] = task.search_space()
-            ledgers.append(_ledger(task, options, runner, cores))
+            plan = task.plan() if plans is None else plans[task.name]
+            ledgers.append(_ledger(task, plan, options, runner, cores))
         except InputError as error:
             raise InputError(f"{task.name}: {error}") from error.__cause__
     seed = secrets.randbits(64) if options.seed is None else int(options.seed)
@@ -57,15 +62,12 @@ def prepare(
     return prepared
 
 
-def _ledger(task: Task, options: Options, runner: Runner, cores: int) -> Ledger:
-    plan = task.plan()
+def _ledger(task: Task, plan: Plan, options: Options, runner: Runner, cores: int) -> Ledger:
     fingerprint = dict(plan.fingerprint)
     if task.clocked:
-        counts = {name: os.environ.get(f"{name}_NUM_THREADS") for name in _THREAD_VARIABLES}
-        capped = [f"{name}={count}" for name, count in counts.items() if count]
-        fingerprint["threads"] = " ".join([str(cores), *capped])
+        fingerprint.setdefault("threads", machine.thread_limits(cores))
         fingerprint["caches"] = "cold" if options.timing.flush_cache else "warm"
-    traits = task.maximize, task.timed, task.flops, task.space_digest()
+    traits = task.maximize, task.timed, task.flops, task.space_digest(), task.weight, task.default
     subject = Subject(task.name, task.workload, plan.device or runner.device, fingerprint, *traits)
     limits = options.build_timeout, options.run_timeout, runner.memory_limit(plan)
     return Ledger(task, plan, subject, tuple(map(float, limits)))

@@ -1,6 +1,7 @@
 """What a run found."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -42,9 +43,17 @@ class TaskResult:
     metrics: Metrics = field(default_factory=dict, repr=False)
     """The winner's, if the task has more than one."""
     maximize: bool = field(default=False, repr=False)
+    device: str = field(default="", repr=False)
+    """The model of device that all of this was measured on."""
+    _others: tuple["TaskResult", ...] = field(default=(), repr=False)
     _outsider: Trial | None = field(default=None, repr=False, compare=False)
     """A default that lies outside the space, and so says nothing of its knobs."""
     _subject: Subject | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def by_device(self) -> dict[str, "TaskResult"]:
+        """This result, then those of a cluster's other models of device."""
+        return {one.device: one for one in (self, *self._others)}
 
     @functools.cached_property
     def importance(self) -> dict[str, float]:
@@ -61,7 +70,7 @@ class TaskResult:
 def _as_html(results: Iterable[TaskResult]) -> str:
     from aiotune.views.notebook import as_html
 
-    return as_html([(result, result._subject) for result in results])
+    return as_html([(one, one._subject) for each in results for one in each.by_device.values()])
 
 
 def without_trials(task: Task, error: str) -> TaskResult:
@@ -93,6 +102,7 @@ def from_ledger(ledger: Ledger, error: str | None) -> TaskResult:
         trials=ledger.trials,
         metrics={} if winner is None else dict(winner.metrics),
         maximize=task.maximize,
+        device=ledger.subject.device,
         _outsider=None
         if isinstance(task, KnobTask) and task.default in task.space
         else ledger.default,
@@ -104,7 +114,14 @@ class Result(Mapping[str, TaskResult]):
     """A `TaskResult` by each task's name."""
 
     def __init__(self, tasks: Sequence[TaskResult], reason: str, seconds: float) -> None:
-        self._tasks = {task.name: task for task in tasks}
+        """Of the results that share a name, the first with a winner stands for the rest."""
+        self._tasks: dict[str, TaskResult] = {}
+        named: dict[str, list[TaskResult]] = {}
+        for task in tasks:
+            named.setdefault(task.name, []).append(task)
+        for name, results in named.items():
+            first, *others = sorted(results, key=lambda one: one.config is None)
+            self._tasks[name] = dataclasses.replace(first, _others=tuple(others))
         self.reason = reason
         """Why the search ended, as in `RunFinished`."""
         self.seconds = seconds

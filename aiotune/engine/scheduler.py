@@ -7,7 +7,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from aiotune.engine.advisor import Advisor
-from aiotune.engine.allocation import SCHEDULERS
+from aiotune.engine.allocation import SHARINGS
 from aiotune.engine.events import TrialFinished
 from aiotune.engine.journal import Journal
 from aiotune.engine.ledger import Ledger
@@ -85,6 +85,10 @@ class Scheduler:
             return "trials"
         return "early_stopping" if any(map(self._has_stalled, self._ledgers)) else "exhausted"
 
+    def wake(self) -> None:
+        """The runner has more room than it had."""
+        self._changed.set()
+
     def has_given_up(self, ledger: Ledger) -> bool:
         live = ledger.plan.recorded is None  # A recording's failures have lost their reasons.
         return live and ledger.alike_failures >= _ALIKE_FAILURES + self._runner.workers
@@ -109,7 +113,7 @@ class Scheduler:
         waiting = [ledger for ledger in self._ledgers if self._wants(ledger)]
         if not waiting:
             return None
-        choose = SCHEDULERS[self._options.scheduler]
+        choose = SHARINGS[self._options.sharing]
         ledger = waiting[0] if len(waiting) == 1 else choose(waiting, self._ledgers)
         # The default goes first and alone: the others are dropped early, or checked, against it.
         return None if ledger.needs_default and ledger.pending else ledger
@@ -157,7 +161,8 @@ class Scheduler:
         ledger.exhausted &= not self._advisor.waits_for_results
         limits = ledger.limits if passed_a_limit(trial) else None
         self._journal.add(Record(ledger.subject, trial, limits=limits))
-        self._journal.announce(TrialFinished, ledger.task.name, trial, ledger.best_cost())
+        news = ledger.task.name, trial, ledger.best_cost(), ledger.subject.device
+        self._journal.announce(TrialFinished, *news)
         self.after_trial()
         if ledger.owes_winner and ledger.best is not None:
             ledger.owes_winner = False

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from aiotune.records.record import RETRACTED, TRIAL, WINNER, Record, Subject
 from aiotune.trial import Status, Trial
 
+_CHECKED_PARTS = ("source", "arguments", "check")
+
 
 class Standings:
     """Folds records, oldest first. Costs are compared only within one variant of one task."""
@@ -37,6 +39,11 @@ class Standings:
         """For each task, the leader of its latest variant on `device`, or else on any other."""
         return (self._leader(variants, device) for variants in self._tasks.values() if variants)
 
+    def on_other_devices(self, leader: Record) -> list[Record]:
+        """The same task's leader on each of the other devices."""
+        latest = {one.subject.device: one for one in self._tasks[leader.subject.task].values()}
+        return [one for device, one in latest.items() if device != leader.subject.device]
+
     def leader(self, subject: Subject) -> Record | None:
         variants = self._tasks.get(subject.task)
         return self._leader(variants, subject.device) if variants else None
@@ -48,8 +55,8 @@ class Standings:
         """A config that a later check rules out must not be served on an earlier one's word."""
         variants = self._tasks.get(record.subject.task, {})
         for variant, leader in list(variants.items()):
-            if record.trial.status is Status.INVALID and variant[0] != record.subject.device:
-                continue  # Another device has other limits.
+            if variant[0] != record.subject.device and _is_the_devices_doing(record, leader):
+                continue
             same = variant == record.subject.variant
             if leader.trial.config == record.trial.config and same == (record.kind == RETRACTED):
                 del variants[variant]
@@ -59,3 +66,10 @@ class Standings:
     def _leader(variants: dict[tuple[str, str], Record], device: str) -> Record:
         latest_first = list(reversed(variants.values()))
         return next((one for one in latest_first if one.subject.device == device), latest_first[0])
+
+
+def _is_the_devices_doing(failure: Record, leader: Record) -> bool:
+    """Another device has other limits, and may get a wrong answer where this one does not."""
+    mine, theirs = failure.subject.fingerprint, leader.subject.fingerprint
+    checked_alike = all(mine.get(part) == theirs.get(part) for part in _CHECKED_PARTS)
+    return failure.trial.status is Status.INVALID or checked_alike

@@ -46,6 +46,10 @@ class Halt(AiotuneError):
         self.reason = reason
 
 
+class Interrupted(AiotuneError):
+    """The machine that was measuring has been lost, which is no candidate's fault."""
+
+
 class Runner(Protocol):
     @property
     def device(self) -> str:
@@ -78,7 +82,10 @@ class Runner(Protocol):
     async def resample(
         self, plan: Plan, configs: Sequence[Config], policy: Policy, *, fresh: bool = False
     ) -> list[Sample]:
-        """One more sample of each config, in turn. If `fresh`, in a worker that is new."""
+        """One more sample of each config, in turn. If `fresh`, in a worker that is new.
+
+        Raises `Interrupted` if these could not be compared with the samples before them.
+        """
 
     async def scrutinise(self, plan: Plan, config: Config, policy: Policy) -> Trial | None:
         """Check its outputs many times over. Returns its failure, if it has one."""

@@ -32,7 +32,9 @@ def add_tune(tune: argparse.ArgumentParser) -> None:
     warm = tune.add_mutually_exclusive_group().add_argument
     warm("--warm-start", metavar="DIR", help="be guided by these records too")
     warm("--no-warm-start", dest="warm_start", action="store_const", const=False, help="by none")
-    add("--scheduler", metavar="NAME", help="shares the budget: gain (default) or round-robin")
+    add(
+        "--sharing", metavar="NAME", help="of the budget among tasks: gain (default) or round-robin"
+    )
     add("--seed", type=int, metavar="N", help="seeds the strategy")
 
     add = tune.add_argument_group("measuring").add_argument
@@ -52,5 +54,9 @@ def add_tune(tune: argparse.ArgumentParser) -> None:
     add("--min-repeat-ms", type=float, metavar="MS", help="the least time a sample takes")
     add("--cooldown-ms", type=float, metavar="MS", help="a pause before each sample")
     add("--flush-cache", action="store_true", help="evict the CPU's caches before each call")
+
+    add = tune.add_argument_group("measuring on a Dask cluster").add_argument
+    add("--scheduler", metavar="ADDRESS", help="its scheduler, as in tcp://host:8786")
+    add("--wait", type=float, metavar="S", help="for a worker, while there is none (default: 60)")
     add_model(tune)
     add_tvmc(tune)

@@ -1,0 +1,193 @@
+"""The workers that have one model of device, as a `Runner`."""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import anyio
+
+from aiotune.errors import AiotuneError
+from aiotune.jsonvalue import Config, show
+from aiotune.process.setting import Setting
+from aiotune.runners.dask.line import Line
+from aiotune.runners.dask.wire import unpack_trial
+from aiotune.runners.runner import Halt, Interrupted, Policy, Runner, Sample
+from aiotune.tasks.task import Plan
+from aiotune.trial import Trial
+
+NO_WORKERS = "no_workers"
+_MAX_LOSSES = 6
+
+
+@dataclass(eq=False)
+class Seat:
+    """One worker's part in one task."""
+
+    line: Line
+    workers: int
+    pace: dict[str, float]
+    """As `Station` last gave it."""
+
+    @property
+    def load(self) -> float:
+        return (self.line.under_way + 1) / self.pace["capacity"]
+
+
+@dataclass(eq=False)
+class Team:
+    """The workers whose costs for one task can be compared."""
+
+    plan: Plan
+    """An outline: the parcels are on the workers."""
+    memory_limit: int
+    seats: list[Seat] = field(default_factory=list)
+    home: Seat | None = None
+    """The one that times configs again, so that a race is held on one machine."""
+    has_worked: bool = False
+    faults: set[str] = field(default_factory=set)
+    patient_until: float = math.inf
+    """While it has no seats, when to stop waiting for one."""
+
+
+class Crew:
+    """Has at most one team for each task."""
+
+    def __init__(self, teams: Iterable[Team], here: Runner, patience: float) -> None:
+        self._teams = {team.plan: team for team in teams}
+        self._here = here
+        self._patience = patience
+        self._changed = asyncio.Event()
+        self.plans = {plan.name: plan for plan in self._teams}
+        self.device = " and ".join(dict.fromkeys(str(plan.device) for plan in self._teams))
+        self.on_growth: Callable[[], None] = lambda: None
+
+    @property
+    def workers(self) -> int:
+        lines = {seat.line: seat.workers for team in self._teams.values() for seat in team.seats}
+        return max(sum(lines.values()), 1)
+
+    def seat(self, team: Team, seat: Seat) -> None:
+        team.seats.append(seat)
+        team.patient_until = math.inf
+        self._announce()
+        self.on_growth()
+
+    def unseat(self, line: Line) -> None:
+        for team in self._teams.values():
+            team.seats = [seat for seat in team.seats if seat.line is not line]
+
+    def despair(self) -> None:
+        """No worker can come any more."""
+        self._patience = 0
+        for team in self._teams.values():
+            team.patient_until = -math.inf
+        self._announce()
+
+    def capacity(self, plan: Plan) -> int:
+        return max(int(sum(seat.pace["capacity"] for seat in self._teams[plan].seats)), 1)
+
+    def memory_limit(self, plan: Plan) -> int:
+        return self._teams[plan].memory_limit
+
+    def beside_builds(self, notify: Callable[[str], None]) -> AbstractAsyncContextManager[None]:
+        """The search runs on the host, which may be one of the workers' machines."""
+        return self._here.beside_builds(lambda _: None)
+
+    def adopt(self, setting: Setting) -> None:
+        pass
+
+    async def warm(self, plans: Sequence[Plan]) -> None:
+        """Nothing to do: a worker warms up as it joins."""
+
+    async def idle(self, under_way: int) -> None:
+        pass
+
+    def seconds_to_start(self, plan: Plan, configs: Sequence[Config]) -> float:
+        if not (seats := self._teams[plan].seats):
+            return 0.0
+        unbuilt = len(configs) * (1 - 1 / len(seats))  # Most were built by other workers.
+        return seats[0].pace["start"] + unbuilt * seats[0].pace["build"]
+
+    async def measure(self, plan: Plan, config: Config, policy: Policy) -> Trial:
+        team, losses = self._teams[plan], 0
+        while losses < _MAX_LOSSES:
+            seat = min(await self._seats(team, policy), key=lambda seat: seat.load)
+            try:
+                trial = unpack_trial(await self._call(seat, "measure", plan, policy, config))
+            except Interrupted:
+                losses += 1
+            except AiotuneError as error:
+                self._dismiss(team, seat, error, policy)
+            else:
+                team.has_worked = True
+                return trial
+        raise Halt(
+            NO_WORKERS,
+            f"{plan.name}: stopped, as {losses} workers in a row were lost while they had "
+            f"{show(config)}. If it exhausts their machines' memory, lower memory_limit.",
+        )
+
+    async def resample(
+        self, plan: Plan, configs: Sequence[Config], policy: Policy, *, fresh: bool = False
+    ) -> list[Sample]:
+        samples = await self._at_home("resample", plan, policy, list(configs), fresh)
+        return [unpack_trial(one) if isinstance(one, dict) else one for one in samples]
+
+    async def scrutinise(self, plan: Plan, config: Config, policy: Policy) -> Trial | None:
+        failure = await self._at_home("scrutinise", plan, policy, config)
+        return None if failure is None else unpack_trial(failure)
+
+    async def command_to_repeat(self, plan: Plan, trial: Trial, policy: Policy) -> str | None:
+        for seat in self._teams[plan].seats[:1]:
+            command = await self._call(seat, "command_to_repeat", plan, policy, trial)
+            return None if command is None else f"{command}  # on {seat.line.host}"
+        return None
+
+    async def _at_home(self, method: str, plan: Plan, policy: Policy, *arguments: Any) -> Any:
+        """Raises `Interrupted`, once, when this is another worker than last time."""
+        team = self._teams[plan]
+        seat, last = (await self._seats(team, policy))[0], team.home
+        team.home = seat
+        try:
+            if last not in (None, seat):
+                raise Interrupted("the worker that timed the finalists was lost")
+            return await self._call(seat, method, plan, policy, *arguments)
+        except Interrupted:
+            team.home = None
+            raise
+
+    async def _call(self, seat: Seat, method: str, plan: Plan, policy: Policy, *rest: Any) -> Any:
+        try:
+            reply = await seat.line.call(method, plan.name, policy.best(), *rest)
+        except Interrupted:
+            self.unseat(seat.line)
+            raise
+        seat.pace = reply["pace"]
+        return reply["value"]
+
+    def _dismiss(self, team: Team, seat: Seat, error: AiotuneError, policy: Policy) -> None:
+        """One worker's trouble, such as a full disk, ends only its part. A task's is raised."""
+        if seat in team.seats:
+            if len(team.seats) == 1 or (str(error) in team.faults and not team.has_worked):
+                raise error
+            team.faults.add(str(error))
+            team.seats.remove(seat)
+            policy.notify(f"The worker {seat.line.address} stops work on {team.plan.name}: {error}")
+
+    async def _seats(self, team: Team, policy: Policy) -> list[Seat]:
+        while not team.seats:
+            team.patient_until = min(team.patient_until, anyio.current_time() + self._patience)
+            if anyio.current_time() >= team.patient_until:
+                raise Halt(NO_WORKERS, f"No worker with {team.plan.device} is left.")
+            limit = "" if self._patience == math.inf else f" for up to {self._patience:g} s"
+            policy.notify(f"Waiting{limit} for a worker with {team.plan.device}.")
+            with anyio.CancelScope(deadline=team.patient_until):
+                await self._changed.wait()
+        return team.seats
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()

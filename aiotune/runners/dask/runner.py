@@ -1,0 +1,108 @@
+"""`DaskRunner`, which says where a cluster is, and connects to it."""
+
+import asyncio
+import contextlib
+import importlib
+import importlib.util
+import math
+import sys
+from collections.abc import AsyncIterator
+from typing import Any
+
+from aiotune import machine
+from aiotune.errors import InputError, require_amount
+from aiotune.process.shield import uninterrupted
+
+CONNECT_SECONDS = 10.0
+
+
+class DaskRunner:
+    """Has candidates built and measured by the workers of a Dask cluster.
+
+    `scheduler` is a `distributed.Client`, one of Dask's cluster objects, or an address such as
+    `"tcp://host:8786"`. What you pass in stays yours to close. `wait` is how many seconds a run
+    waits while it has no worker, at its start or later.
+    """
+
+    def __init__(self, scheduler: Any, *, wait: float = 60.0) -> None:
+        if importlib.util.find_spec("distributed") is None:
+            install = machine.shell_line([sys.executable, "-m", "pip", "install", "distributed"])
+            raise InputError(
+                "A cluster needs the extra aiotune[dask]. In a clone of aiotune, run: "
+                f'pip install ".[dask]". Or anywhere: {install}'
+            )
+        address = getattr(scheduler, "scheduler_address", scheduler)
+        if not _is_client(scheduler) and not (isinstance(address, str) and address.strip()):
+            raise InputError(
+                "A runner is a DaskRunner, a Dask Client or cluster, or a scheduler's address "
+                f"such as 'tcp://host:8786', not {scheduler!r}."
+            )
+        if wait != math.inf:
+            require_amount("wait", wait, zero=True)
+        self._scheduler = scheduler
+        self._wait = float(wait)
+
+    def __repr__(self) -> str:
+        return f"DaskRunner({self._scheduler!r}, wait={self._wait:g})"
+
+
+def patience_of(runner: DaskRunner) -> float:
+    return runner._wait
+
+
+@contextlib.asynccontextmanager
+async def connect(runner: DaskRunner) -> AsyncIterator[Any]:
+    """A client that works on this event loop: the user's if it does, or else one for the block."""
+    given = runner._scheduler
+    if _is_client(given):
+        if given.status in ("closing", "closed"):
+            raise InputError("The Dask client is closed. Keep it open until the run has ended.")
+        if given.asynchronous:
+            yield await given if given.status != "running" else given
+            return
+        address = given.scheduler.address
+    else:
+        address = getattr(given, "scheduler_address", given)
+    client = await _new_client(address, getattr(given, "security", None))
+    try:
+        yield client
+    finally:
+        await uninterrupted(_close(client))
+
+
+def _is_client(value: object) -> bool:
+    kind = getattr(sys.modules.get("distributed"), "Client", None)
+    return kind is not None and isinstance(value, kind)
+
+
+async def _new_client(address: str, security: Any) -> Any:
+    distributed = await asyncio.to_thread(importlib.import_module, "distributed")
+    client = None
+    try:
+        client = distributed.Client(
+            address,
+            security=security,
+            timeout=CONNECT_SECONDS,
+            asynchronous=True,
+            set_as_default=False,
+            name="aiotune",
+        )
+        # Dask's own limit does not cover a server that accepts, and then says nothing.
+        async with asyncio.timeout(CONNECT_SECONDS + 1):
+            return await client
+    except BaseException as error:
+        if client is not None:
+            await uninterrupted(_close(client))
+        if not isinstance(error, Exception):
+            raise
+        cause = str(error.__cause__ or error).rpartition(">: ")[2] or "it does not answer"
+        raise InputError(
+            f"Cannot reach a Dask scheduler at {address}: {cause.rstrip('.')}. Start one with "
+            "`dask scheduler`, which prints its address. A tls:// one needs certificates too."
+        ) from error
+
+
+async def _close(client: Any) -> None:
+    with contextlib.suppress(OSError):
+        async with asyncio.timeout(CONNECT_SECONDS):
+            await client.close()

@@ -1,0 +1,61 @@
+"""What passes between a host and a Dask worker. Pickles go out, and only JSON comes back."""
+
+import dataclasses
+import platform
+from dataclasses import dataclass
+from typing import Any
+
+import aiotune
+from aiotune.errors import AiotuneError, InputError
+from aiotune.runners.runner import BaselineFailed, Halt
+from aiotune.tasks.fingerprint import python_version
+from aiotune.timing import Timing
+from aiotune.trial import Status, Trial
+
+Letter = tuple[int, str, tuple[Any, ...]]
+"""A call's number, the name of a method of `Station`, and its arguments."""
+CANCEL = "cancel"
+"""In place of a method: stop the call of this number."""
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What a host asks of each worker for the length of one run."""
+
+    workers: int | None
+    memory_limit: int | None
+    timing: Timing
+    build_timeout: float
+    run_timeout: float
+
+
+def introduction() -> dict[str, str]:
+    """Safe to ask of any version, unlike all that follows it."""
+    return {"Python": python_version(), "aiotune": aiotune.__version__, "host": platform.node()}
+
+
+def pack_trial(trial: Trial) -> dict[str, Any]:
+    return dataclasses.asdict(trial)
+
+
+def unpack_trial(fields: dict[str, Any]) -> Trial:
+    return Trial(**fields | {"status": Status(fields["status"])})
+
+
+def pack_error(error: BaseException) -> dict[str, Any]:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, BaselineFailed):
+        return {"baseline": pack_trial(error.trial)}
+    if isinstance(error, Halt):
+        return {"text": str(error), "halt": error.reason}
+    text = str(error) if isinstance(error, AiotuneError) else f"{type(error).__name__}: {error}"
+    return {"text": text, "input": isinstance(error, InputError)}
+
+
+def unpack_error(fields: dict[str, Any]) -> Exception:
+    if "baseline" in fields:
+        return BaselineFailed(unpack_trial(fields["baseline"]))
+    if "halt" in fields:
+        return Halt(fields["halt"], fields["text"])
+    return (InputError if fields["input"] else AiotuneError)(fields["text"])
