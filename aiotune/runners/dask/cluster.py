@@ -79,7 +79,7 @@ class Cluster:
         self._unsaid: list[str] = []
         self._teams: dict[tuple[str, str], tuple[Crew, Team]] = {}
         self._changed = asyncio.Event()
-        self.on_crew: Callable[[Crew], None] = lambda _: None
+        self.on_crew: Callable[[Crew], object] = lambda _: None
         """Told of each crew that forms after `muster`."""
         # Plain tasks, since Dask's own clean-up cannot bear anyio's repeated cancellation.
         self._chores = {asyncio.create_task(self._watch())}

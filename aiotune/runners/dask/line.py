@@ -102,8 +102,9 @@ class Line:
 
     async def _pump(self, step: Callable[[], Any]) -> None:
         try:
-            while not self.lost.is_set():
-                await step()
+            with contextlib.suppress(Interrupted):
+                while not self.lost.is_set():
+                    await step()
         finally:
             self.drop()
 
@@ -115,7 +116,9 @@ class Line:
 
     async def _collect(self) -> None:
         replies = json.loads(await self._run(desk.aiotune_collect, self._key))
-        for reply in [{"fatal": None}] if replies is None else replies:
+        if replies is None:
+            self.drop()
+        for reply in replies or ():
             if "fatal" in reply:
                 self._failure = reply["fatal"]
                 self.drop()

@@ -25,22 +25,28 @@ _MAX_PACKAGE_BYTES, _MAX_PACKAGE_FILES = 16 << 20, 20_000
 class _File:
     content: bytes
     mode: int
+    times: tuple[int, int]
 
 
 def pack(tasks: Sequence[Task]) -> bytes:
     needs = {}
     for task in tasks:
         try:
-            needs[task.name] = [str(path) for path in task.files()]
+            needs[task.name] = task.files()
         except InputError as error:
             raise InputError(f"{task.name}: {error}") from error.__cause__
-    parcel = Parcel.of(Planner(list(tasks), needs), "A task")
+    # Without links, so that a file's copy lies beside the copies of the files that it names.
+    paths = {path for some in needs.values() for path in some}
+    real = {folder: folder.resolve() for path in paths for folder in path.parents}
+    real |= {path: real[path.parent] / path.name for path in paths}
+    parcel = Parcel.of(Planner(list(tasks), needs, real), "A task")
     own_path = [entry for entry in parcel.path if not is_installed(entry + os.sep)]
     files = {}
-    for name in {*map(str, _own_modules()), *(name for names in needs.values() for name in names)}:
+    for name in map(str, {*_own_modules(), *(real[path] for path in paths)}):
         try:
             if (found := os.stat(name)).st_size <= MAX_FILE_BYTES:
-                files[name] = _File(Path(name).read_bytes(), stat.S_IMODE(found.st_mode))
+                times = found.st_atime_ns, found.st_mtime_ns
+                files[name] = _File(Path(name).read_bytes(), stat.S_IMODE(found.st_mode), times)
         except OSError as error:
             raise InputError(f"Cannot read {name}: {error.strerror}.") from None
     return pickle.dumps((Parcel(parcel.pickled, parcel.folder, own_path), files))
@@ -59,6 +65,7 @@ def unpack(luggage: bytes | bytearray, root: Path) -> tuple[Parcel, str | None]:
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(file.content)
         copy.chmod(file.mode | stat.S_IRUSR | stat.S_IWUSR)
+        os.utime(copy, ns=file.times)  # A large file's fingerprint is its date.
     (folder := copy_of(parcel.folder, root)).mkdir(parents=True, exist_ok=True)
     path = [str(copy_of(entry, root)) for entry in parcel.path]
     return Parcel(parcel.pickled, str(folder), path), str(root)

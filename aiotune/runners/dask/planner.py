@@ -28,8 +28,10 @@ def copy_of(path: str | Path, root: str | Path) -> Path:
 @dataclass
 class Planner:
     tasks: Sequence[Task]
-    needs: Mapping[str, Sequence[str]]
+    needs: Mapping[str, Sequence[Path]]
     """Each task's files, as the host found them."""
+    real: Mapping[Path, Path]
+    """Where those, and the folders above them, really are on the host."""
 
     def names(self) -> list[str]:
         return [task.name for task in self.tasks]
@@ -38,9 +40,8 @@ class Planner:
         """Write a task's plan to `file`. `root` holds copies of the host's files, if any."""
         task = next(task for task in self.tasks if task.name == name)
         if root is not None:
-            needs = [Path(need) for need in self.needs[name] if copy_of(need, root).exists()]
-            places = {place for need in needs for place in (need, *need.parents)}
-            _redirect(task, {place: copy_of(place, root) for place in places}, set())
+            copies = {place: copy_of(real, root) for place, real in self.real.items()}
+            _redirect(task, {place: copy for place, copy in copies.items() if copy.exists()}, set())
             self._require_copies(task, root)
         plan = task.plan()
         if task.clocked:
@@ -52,7 +53,7 @@ class Planner:
         """A path within text, such as a flag, cannot be redirected. It must be right as it is."""
         used = {os.path.realpath(path) for path in task.files()}
         for need in self.needs[task.name]:
-            copy = copy_of(need, root)
+            copy = copy_of(self.real[need], root)
             in_place = os.path.realpath(need) in used and (
                 not copy.exists() or filecmp.cmp(need, copy, shallow=False)
             )

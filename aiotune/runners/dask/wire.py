@@ -39,7 +39,8 @@ def pack_trial(trial: Trial) -> dict[str, Any]:
 
 
 def unpack_trial(fields: dict[str, Any]) -> Trial:
-    return Trial(**fields | {"status": Status(fields["status"])})
+    fields["status"] = Status(fields["status"])
+    return Trial(**fields)
 
 
 def pack_error(error: BaseException) -> dict[str, Any]:
