@@ -133,6 +133,9 @@ class EventLog:
             self._grown.set()
             self._grown = None
 
+    def between(self, after: int, through: int) -> list[Event]:
+        return self._events[after:through]
+
     async def after(self, number: int) -> Event | None:
         """The event that follows `number`, once there is one. None after the last."""
         if number % _BURST == 0:

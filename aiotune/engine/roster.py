@@ -25,8 +25,8 @@ class Roster:
     def is_shared(self) -> bool:
         return self._started > 1
 
-    def require_room(self) -> None:
-        if len(self.runs) >= self.max_runs + self.max_queued:
+    def require_room(self, promised: int = 0) -> None:
+        if len(self.runs) + promised >= self.max_runs + self.max_queued:
             raise EngineBusy(
                 f"The queue is full: {self.max_runs} runs are under way (max_runs) and "
                 f"{self.max_queued} are waiting (max_queued). Try again when one has ended."

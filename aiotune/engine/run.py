@@ -58,7 +58,7 @@ class Run:
         self._callbacks.append(callback)
 
     def _interrupt(self) -> None:
-        self._interrupted = not self._scope.cancel_called
+        self._interrupted |= not self._scope.cancel_called
         self.cancel()
 
     async def _drive(self, job: Job, places: anyio.Semaphore) -> None:

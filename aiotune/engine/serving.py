@@ -173,9 +173,7 @@ class Serving:
 
     async def _tune(self, task: Task, options: RunOptions) -> bool:
         """Returns whether it went on to its end."""
-        if all(options.get(name) is None for name in ("trials", "seconds", "early_stopping")):
-            options = options | {"trials": _DEFAULT_TRIALS}
-        result = await self._start(task, **options).result()
+        result = await self._start(task, **with_a_budget(options)).result()
         unraced = task.noisy and options.get("confirm", True) and not result[task.name].interval
         if unraced and result.reason == "seconds" and self._records is not None:
             race: RunOptions = {"trials": 0, "seconds": None}
@@ -220,6 +218,13 @@ class Serving:
         self._chores.add(chore)
         chore.add_done_callback(self._chores.discard)
         return chore
+
+
+def with_a_budget(options: RunOptions) -> RunOptions:
+    """In a service, a run that was given none ends sooner than it would elsewhere."""
+    if all(options.get(name) is None for name in ("trials", "seconds", "early_stopping")):
+        return options | {"trials": _DEFAULT_TRIALS}
+    return options
 
 
 async def _outcome(chore: asyncio.Task[Any] | None) -> None:

@@ -1,0 +1,71 @@
+"""Answers that take work: the winners in the records, and which knobs mattered."""
+
+import heapq
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from aiotune.engine.engine import Engine
+from aiotune.engine.events import plain
+from aiotune.jsonvalue import Config
+from aiotune.process.courtesy import courteously
+from aiotune.process.parcel import Parcel
+from aiotune.records.best import Best
+from aiotune.search.importance import importance
+from aiotune.trial import Trial
+from aiotune.web.lane import Lane
+
+_BEST_SENT, _OTHERS_SENT = 30, 1000
+_SHARES_KEPT = 1000
+_logger = logging.getLogger("aiotune")
+
+
+class Findings:
+    def __init__(self, engine: Engine, lane: Lane) -> None:
+        self._engine = engine
+        self._lane = lane
+        self._winners: tuple[object, list[dict[str, Any]]] = (None, [])
+        self._shares: dict[tuple[str, str], tuple[int, dict[str, float]]] = {}
+
+    async def winners(self) -> list[dict[str, Any]]:
+        return await self._lane(self._read_winners)
+
+    async def importance(
+        self, run: str, task: dict[str, Any], trials: Sequence[Trial]
+    ) -> dict[str, float]:
+        """In the search worker, where it can neither stall the loop nor disturb a timing."""
+        key, count = (run, task["name"]), len(trials)
+        if self._shares.get(key, (None,))[0] != count:
+            sample = await self._lane(_sample, trials[:count], task["maximize"])
+            parcel = await self._lane(Parcel.of, importance, "importance")
+            runner, searchers = self._engine._opened(), self._engine._commons.searchers
+            async with runner.beside_builds(_logger.info), searchers.lease() as child:
+                if self._shares.get(key, (None,))[0] != count:  # Or one ahead of us has asked.
+                    self._shares[key] = count, await child.call(parcel, "__call__", *sample)
+        shares = self._shares[key][1]
+        if len(self._shares) > _SHARES_KEPT:
+            del self._shares[next(iter(self._shares))]
+        return shares
+
+    def _read_winners(self) -> list[dict[str, Any]]:
+        folder = self._engine._records
+        assert folder is not None
+        try:
+            with os.scandir(folder) as entries:
+                files = [one for one in courteously(entries) if one.name.endswith(".jsonl")]
+                state = hash(frozenset((one.name, os.stat(one).st_size) for one in files))
+        except FileNotFoundError:
+            return []
+        if state != self._winners[0]:
+            self._winners = state, [plain(winner) for winner in Best.load(folder, missing_ok=True)]
+        return self._winners[1]
+
+
+def _sample(trials: Sequence[Trial], maximize: bool) -> tuple[list[Config], list[float | None]]:
+    sign = -1 if maximize else 1
+    losses = [None if one.cost is None else sign * one.cost for one in courteously(trials)]
+    working = (at for at, loss in courteously(enumerate(losses)) if loss is not None)
+    best = heapq.nsmallest(_BEST_SENT, working, key=lambda at: losses[at] or 0.0)
+    chosen = sorted({*best, *range(0, len(trials), len(trials) // _OTHERS_SENT + 1)})
+    return [trials[at].config for at in chosen], [losses[at] for at in chosen]

@@ -1,0 +1,151 @@
+"""Follows one of this process's runs: writes it down, and then lets readers have it."""
+
+import asyncio
+import collections
+import logging
+import operator
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import anyio
+
+from aiotune.engine.events import Event, Notice, plain
+from aiotune.engine.ledger import Ledger
+from aiotune.engine.run import Run
+from aiotune.process.courtesy import courteously
+from aiotune.trial import Trial
+from aiotune.web.answers import encode
+from aiotune.web.archive import Archive
+from aiotune.web.feed import Feed, frame
+from aiotune.web.lane import Lane
+from aiotune.web.summary import Summary, conclude, standing
+
+_GATHER_SECONDS = 0.02
+_SAVE_SECONDS = 1.0
+_NOTICES_SHOWN = 20
+_AT_ONCE = 2000
+_logger = logging.getLogger("aiotune")
+
+
+class Recorder:
+    def __init__(self, run_id: str, run: Run, options: dict[str, Any]) -> None:
+        assert run._job is not None
+        self.id, self.run, self._job = run_id, run, run._job
+        self.options = options
+        self.request: dict[str, Any] | None = None
+        self.resumes: str | None = None
+        self.over_http = False
+        self.feed = Feed()
+        self.listed = asyncio.Event()
+        """Set once a restart would find it."""
+        self.ended = asyncio.Event()
+        self.is_saved = True
+        self._created = time.time()
+        self._notices: collections.deque[str] = collections.deque(maxlen=_NOTICES_SHOWN)
+        self._last: dict[str, Any] | None = None
+        self._taken: dict[str, list[Trial]] = {task.name: [] for task in self._job.tasks}
+        self._failures: collections.Counter[str] = collections.Counter()
+
+    def trials(self) -> dict[str, list[Trial]]:
+        return self._taken
+
+    def summary(self) -> Summary:
+        ledgers = self._ledgers()
+        summary = {
+            "id": self.id,
+            "state": "queued" if self.run._queued else "running",
+            "reason": None,
+            "error": None,
+            "created": self._created,
+            "elapsed": self._job.events.elapsed,
+            "events": len(self.feed.frames),
+            "resumes": self.resumes,
+            "resumable": False,
+            "request": self.request,
+            "options": self.options,
+            "notices": [*self._notices],
+            "tasks": [
+                standing(task, ledgers.get(task.name), self._failures[task.name])
+                | {"trials": len(self._taken[task.name])}
+                for task in self._job.tasks
+            ],
+        }
+        if self._last is not None and self.feed.closed:
+            conclude(summary, self._last, interrupted=self.run._interrupted)
+        return summary
+
+    async def record(
+        self, archive: Archive, lane: Lane, count: Callable[[Sequence[Event]], None]
+    ) -> None:
+        """An event is written before it is sent, so that its number holds after a kill."""
+        log, saved_at, stale = self._job.events, 0.0, True
+        await lane(self._guarded, archive.create, self.id)
+        while not self.feed.closed:
+            done = len(self.feed.frames)
+            events = log.between(done, done + _AT_ONCE)
+            last = log.finished and not log.between(done + len(events), done + len(events) + 1)
+            self._notices.extend(one.message for one in events if isinstance(one, Notice))
+            trials, summary = self._new_trials(last=last), None
+            stale |= bool(events)
+            if last or (stale and time.monotonic() > saved_at + _SAVE_SECONDS):
+                summary, saved_at, stale = self.summary(), time.monotonic(), False
+                summary["events"] += len(events)
+                if last:
+                    self._last = events[-1].to_json()
+                    conclude(summary, self._last, interrupted=self.run._interrupted)
+            frames = await lane(self._write, archive, events, trials, summary)
+            self.feed.publish(frames, last=last)
+            self.listed.set()
+            count(events)
+            if not log.finished:
+                await asyncio.sleep(_GATHER_SECONDS)
+                with anyio.move_on_after(_SAVE_SECONDS if stale else None):
+                    await log.after(len(self.feed.frames))
+
+    def _ledgers(self) -> dict[str, Ledger]:
+        """On several models of device, the first stands for the task, as in a `Result`."""
+        return {ledger.task.name: ledger for ledger in reversed(self._job.ledgers)}
+
+    def _new_trials(self, *, last: bool) -> list[tuple[str, int, list[Trial]]]:
+        """For each task, a place in its list and the trials from there on."""
+        news = []
+        for name, ledger in self._ledgers().items():
+            taken = self._taken[name]
+            if last and not all(map(operator.is_, taken, ledger.trials)):  # Some were retracted.
+                start = [*map(operator.is_, taken, ledger.trials)].index(False)
+                self._failures[name] -= sum(trial.cost is None for trial in taken[start:])
+                del taken[start:]
+            if trials := ledger.trials[len(taken) :]:
+                news.append((name, len(taken), trials))
+                taken += trials
+                self._failures[name] += sum(trial.cost is None for trial in trials)
+        return news
+
+    def _write(
+        self,
+        archive: Archive,
+        events: Sequence[Event],
+        trials: Sequence[tuple[str, int, list[Trial]]],
+        summary: Summary | None,
+    ) -> list[bytes]:
+        lines = [encode(event.to_json()) for event in courteously(events)]
+        rows = [
+            encode([name, place, plain(trial)])
+            for name, start, some in trials
+            for place, trial in enumerate(courteously(some), start)
+        ]
+        self._guarded(archive.append, self.id, "trials", rows)
+        self._guarded(archive.append, self.id, "events", lines)
+        if summary is not None:
+            self._guarded(archive.save, summary)
+        return [frame(one.number, line.encode()) for one, line in zip(events, lines, strict=True)]
+
+    def _guarded(self, write: Callable[..., None], *arguments: Any) -> None:
+        """After one failure nothing more is written, as that would leave a gap."""
+        try:
+            if self.is_saved:
+                write(*arguments)
+        except OSError as error:
+            self.is_saved = False
+            _logger.warning("Run %s goes on, but a restart will not list it: %s", self.id, error)

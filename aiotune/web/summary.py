@@ -1,0 +1,67 @@
+"""A run's state as JSON. `schemas.RunState` describes it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from aiotune.engine.events import plain
+from aiotune.engine.ledger import Ledger
+from aiotune.tasks.task import Task
+from aiotune.trial import Trial
+
+Summary = dict[str, Any]
+
+UNDER_WAY = ("queued", "running")
+_CUT_SHORT = ("cancelled", "failed", "interrupted")
+
+
+def standing(task: Task, ledger: Ledger | None, failures: int) -> dict[str, Any]:
+    verdict, default = (ledger.verdict, ledger.default) if ledger else (None, None)
+    raced_default = verdict.default_cost if verdict and task.default is not None else None
+    return {
+        "name": task.name,
+        "workload": task.workload,
+        "weight": task.weight,
+        "flops": task.flops,
+        "maximize": task.maximize,
+        "timed": task.timed,
+        "default": task.default,
+        "device": ledger and ledger.subject.device,
+        "trials": len(ledger.trials) if ledger else 0,
+        "failures": failures,
+        **_leading(ledger.leader if ledger else None),
+        "interval": plain(verdict and verdict.interval),
+        "tied": verdict.tied if verdict else [],
+        "default_cost": plain(raced_default or (default and default.cost)),
+        "speedup_interval": plain(verdict and verdict.speedup_interval),
+    }
+
+
+def recount(summary: Summary, trials: Mapping[str, Sequence[Trial]]) -> None:
+    for task in summary["tasks"]:
+        sign, own = -1 if task["maximize"] else 1, trials[task["name"]]
+        working = [trial for trial in own if trial.cost is not None]
+        if len(own) > task["trials"]:
+            best = min(working, key=lambda trial: sign * (trial.cost or 0), default=None)
+            task |= {"trials": len(own), "failures": len(own) - len(working), **_leading(best)}
+            task |= {"interval": None, "tied": [], "speedup_interval": None}
+
+
+def conclude(summary: Summary, last: Mapping[str, Any], *, interrupted: bool = False) -> None:
+    """Take in a run's last event."""
+    reason = last["reason"]
+    state = reason if reason in _CUT_SHORT else "finished"
+    summary |= {
+        "state": "interrupted" if interrupted and state == "cancelled" else state,
+        "reason": reason,
+        "error": last["error"],
+        "elapsed": last["elapsed"],
+        "events": last["number"],
+        "resumable": summary["request"] is not None
+        and reason in (*_CUT_SHORT, "disk_full", "no_workers"),
+    }
+
+
+def _leading(trial: Trial | None) -> dict[str, Any]:
+    if trial is None:
+        return {"config": None, "cost": None, "checked": False, "metrics": {}}
+    return {name: plain(getattr(trial, name)) for name in ("config", "cost", "checked", "metrics")}
