@@ -13,13 +13,13 @@ from aiotune.jsonvalue import Config, canonical, show, to_json
 from aiotune.process.courtesy import courteously
 from aiotune.records import log
 from aiotune.records.kinship import UNLIKE, distance
-from aiotune.records.record import REPLAY_OF, Record
+from aiotune.records.record import REPLAY_OF, Record, Subject
 from aiotune.records.standings import Standings
 
 T = TypeVar("T")
 Nearest = bool | Container[Config] | Mapping[str, Iterable[Any]] | Callable[[Config], object]
 
-_MAX_SAID = 1000
+_MAX_SAID, _MAX_KEYS = 1000, 10_000
 _NESTED = frozenset((list, dict))
 _logger = logging.getLogger("aiotune")
 
@@ -48,6 +48,7 @@ class Best:
     def __init__(self, winners: Iterable[Winner] = ()) -> None:
         self._winners: dict[str, dict[str, Winner]] = {}
         self._said: set[tuple[str, str]] = set()
+        self._keys: dict[str, str] = {}
         for winner in winners:
             self._winners.setdefault(winner.name, {})[canonical(winner.workload)] = winner
 
@@ -64,16 +65,21 @@ class Best:
         Each task's winner is that of its latest source, flags and arguments. Records from `device`
         (by default this machine's CPU) come first; another device's are used with a warning.
         """
-        path, device = Path(records).expanduser(), device or machine.cpu_name()
+        path, wanted = Path(records).expanduser(), device or machine.cpu_name()
         if not path.exists():
             if missing_ok:
                 return cls()
             raise InputError(f"There are no records at {path}: it does not exist.")
-        winners = [_winner(record) for record in leaders(path, device)]
-        if foreign := {one.name: one.device for one in winners if one.device != device}:
-            where = ", ".join(f"{name} on {other}" for name, other in foreign.items())
-            _logger.warning("Using winners that were not tuned on %s: %s.", device, where)
-        return cls(winners)
+        models: dict[tuple[str, str], set[str]] = {}
+        found = leaders(path, wanted, models)
+        foreign = [record.subject for record in found if record.subject.device != wanted]
+        # Which GPU a program will use is not known here, so only a choice among several is news.
+        gpus = [one for one in foreign if device is None and "driver" in one.fingerprint]
+        if where := _where(one for one in foreign if one not in gpus):
+            _logger.warning("Using winners that were not tuned on %s: %s.", wanted, where)
+        if where := _where(one for one in gpus if len(models[one.task]) > 1):
+            _logger.warning("Of several devices, using %s. Pass device= to choose.", where)
+        return cls(map(winner_of, found))
 
     @overload
     def get(
@@ -114,7 +120,7 @@ class Best:
         if winners is None:
             return None
         if workload is not None:
-            winner = winners.get(_key(workload))
+            winner = winners.get(self._key(workload))
             if winner is None and nearest is not False:
                 return self._nearest(name, to_json(workload, "workload"), nearest)
         elif len(winners) == 1:
@@ -122,6 +128,18 @@ class Best:
         elif (winner := winners.get("{}")) is None:
             raise InputError(f"{name} was tuned for several workloads. Give one of {[*winners]}.")
         return winner
+
+    def _key(self, workload: Mapping[str, Any]) -> str:
+        """`repr` tells 1 from 1.0 as JSON does, in a fifth of the time."""
+        if (key := self._keys.get(spelling := repr(workload))) is not None:
+            return key
+        try:
+            key = canonical(workload)
+        except TypeError:  # NumPy's values are rare enough for a slower path.
+            return canonical(to_json(workload, "workload"))
+        if type(workload) is dict and len(self._keys) < _MAX_KEYS:
+            self._keys[spelling] = key
+        return key
 
     def _nearest(self, name: str, workload: dict[str, Any], valid: Any) -> Winner | None:
         if isinstance(valid, Mapping):
@@ -154,12 +172,19 @@ class Best:
         return sum(map(len, self._winners.values()))
 
 
-def leaders(path: Path, device: str) -> list[Record]:
-    """Each task's leading record, from `device` if it has any. This blocks."""
+def leaders(
+    path: Path, device: str, models: dict[tuple[str, str], set[str]] | None = None
+) -> list[Record]:
+    """Each task's leading record, from `device` if it has any. This blocks.
+
+    `models` is given the devices that each task has records of.
+    """
     standings = Standings()
     for record in courteously(log.read(path, _logger.warning)):
         if record.subject.device == device or not record.subject.device.startswith(REPLAY_OF):
             standings.add(record)
+            if models is not None:
+                models.setdefault(record.subject.task, set()).add(record.subject.device)
     return list(standings.leaders(device))
 
 
@@ -170,14 +195,11 @@ def copy_of(value: Any) -> Any:
     return {key: copy_of(one) if type(one) in _NESTED else one for key, one in value.items()}
 
 
-def _key(workload: Mapping[str, Any]) -> str:
-    try:
-        return canonical(workload)
-    except TypeError:  # NumPy integers, as from a shape, are rare enough for a slower path.
-        return canonical(to_json(workload, "workload"))
+def _where(subjects: Iterable[Subject]) -> str:
+    return ", ".join(dict.fromkeys(f"{one.name} on {one.device}" for one in subjects))
 
 
-def _winner(record: Record) -> Winner:
+def winner_of(record: Record) -> Winner:
     subject, trial = record.subject, record.trial
     assert trial.cost is not None
     return Winner(

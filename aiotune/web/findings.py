@@ -6,12 +6,13 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from aiotune import machine
 from aiotune.engine.engine import Engine
 from aiotune.engine.events import plain
 from aiotune.jsonvalue import Config
 from aiotune.process.courtesy import courteously
 from aiotune.process.parcel import Parcel
-from aiotune.records.best import Best
+from aiotune.records.best import leaders, winner_of
 from aiotune.search.importance import importance
 from aiotune.trial import Trial
 from aiotune.web.lane import Lane
@@ -58,7 +59,8 @@ class Findings:
         except FileNotFoundError:
             return []
         if state != self._winners[0]:
-            self._winners = state, [plain(winner) for winner in Best.load(folder, missing_ok=True)]
+            found = leaders(folder, machine.cpu_name())
+            self._winners = state, [plain(winner_of(record)) for record in found]
         return self._winners[1]
 
 

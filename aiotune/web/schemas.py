@@ -18,7 +18,9 @@ class _Strict(BaseModel):
 
 class TaskChoice(_Strict):
     name: str = Field(max_length=1000)
-    parameters: dict[str, Any] = Field({}, description="For a factory: see its JSON Schema.")
+    parameters: dict[str, Any] = Field(
+        default={}, description="For a factory: see its JSON Schema."
+    )
 
 
 def _spelt_out(choice: Any) -> Any:
@@ -32,13 +34,16 @@ _Choice = Annotated[
 
 class RunRequest(_Strict):
     tasks: list[_Choice] | None = Field(
-        None, min_length=1, max_length=_MAX_TASKS, description="By default, all but the factories."
+        default=None,
+        min_length=1,
+        max_length=_MAX_TASKS,
+        description="By default, all but the factories.",
     )
-    trials: int | None = Field(None, ge=0)
-    seconds: float | None = Field(None, gt=0)
-    early_stopping: int | None = Field(None, ge=1, lt=2**63)
-    strategy: str | None = Field(None, json_schema_extra={"examples": [*STRATEGIES]})
-    seed: int | None = Field(None, ge=0, lt=2**64)
+    trials: int | None = Field(default=None, ge=0)
+    seconds: float | None = Field(default=None, gt=0)
+    early_stopping: int | None = Field(default=None, ge=1, lt=2**63)
+    strategy: str | None = Field(default=None, json_schema_extra={"examples": [*STRATEGIES]})
+    seed: int | None = Field(default=None, ge=0, lt=2**64)
     confirm: bool | None = None
 
 
@@ -74,13 +79,15 @@ class TaskStanding(BaseModel):
     timed: bool
     default: Config | None
     device: str | None = None
-    trials: int = Field(0, description="Those that the records supplied included.")
+    trials: int = Field(default=0, description="Those that the records supplied included.")
     failures: int = 0
-    config: Config | None = Field(None, description="The leader's.")
+    config: Config | None = Field(default=None, description="The leader's.")
     cost: float | None = None
     checked: bool = False
     metrics: dict[str, float | None] = {}
-    interval: list[float | None] | None = Field(None, description="Set once a race confirms it.")
+    interval: list[float | None] | None = Field(
+        default=None, description="Set once a race confirms it."
+    )
     tied: list[Config] = []
     default_cost: float | None = None
     speedup_interval: list[float | None] | None = None
