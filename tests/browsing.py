@@ -24,6 +24,19 @@ def chromium():
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
 
 
+def browser_fixture():
+    import pytest
+
+    @pytest.fixture(scope="module")
+    def browser():
+        if CHROMIUM is None:
+            pytest.skip("there is no chromium on the PATH")
+        with chromium() as browser:
+            yield browser
+
+    return browser
+
+
 @contextlib.contextmanager
 def visit(browser, url, *, within=None, **options):
     """`within` starts the only addresses that the page may ask for."""
@@ -60,6 +73,11 @@ def facts(page, region):
     return dict(
         zip(labels, page.locator(f"{region} .facts .value").all_text_contents(), strict=True)
     )
+
+
+def rows(page, table=".tasks"):
+    cells = "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
+    return page.locator(f"{table} tbody tr").evaluate_all(cells)
 
 
 def overflows(page):

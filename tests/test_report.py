@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from browsing import CHROMIUM, chromium, facts, overflows, visit
+from browsing import browser_fixture, facts, overflows, rows, visit
 from helpers import ROOT, aiotune, python
 from sample_records import HOSTILE, searched, subject, tried, write_run
 
@@ -18,15 +18,9 @@ from aiotune.views.sheet import trial_rows
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
+browser = browser_fixture()
+
 RECORDS = Path("records")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if CHROMIUM is None:
-        pytest.skip("there is no chromium on the PATH")
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture
@@ -40,11 +34,6 @@ def report(browser):
         return visit(browser, page.as_uri(), **options)
 
     return opened
-
-
-def rows(page, table=".tasks"):
-    cells = "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
-    return page.locator(f"{table} tbody tr").evaluate_all(cells)
 
 
 def ring(page):

@@ -12,6 +12,8 @@ from aiotune.process.pool import ONE_THREAD
 from aiotune.views.history import History
 from aiotune.views.report import render
 
+_TASKS_THAT_TAKE_A_WHILE = 30
+
 
 def run(flags: Namespace) -> int:
     records, output = Path(flags.records).expanduser(), Path(flags.output).expanduser()
@@ -23,6 +25,8 @@ def run(flags: Namespace) -> int:
     history = History(records, warnings.append)
     for warning in warnings:
         print(f"warning: {text.printable(warning)}", file=sys.stderr)
+    if len(history.series) >= _TASKS_THAT_TAKE_A_WHILE:
+        print(f"Weighing the knobs of {len(history.series):,} tasks...", file=sys.stderr)
     os.environ.update(ONE_THREAD)  # On small matrices and a busy machine, more are far slower.
     page = render(history, records.resolve().name, warnings)
     try:

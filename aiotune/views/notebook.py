@@ -108,16 +108,13 @@ def _table(rows: Sequence[dict[str, str]]) -> str:
     filled = [name for name in rows[0] if any(row[name] for row in rows)]
 
     def line(tag: str, cells: Iterable[str]) -> str:
-        marked = (
-            f'<{tag} style="text-align:left;padding:.25em .6em;'
-            f'white-space:{"normal" if name in ("Task", "Config") else "nowrap"}">{cell}</{tag}>'
-            for name, cell in zip(filled, cells, strict=True)
-        )
+        look = "text-align:left;padding:.25em .6em;white-space:nowrap"
+        marked = (f'<{tag} style="{look}">{cell}</{tag}>' for cell in cells)
         return f"<tr>{''.join(marked)}</tr>"
 
     body = "".join(line("td", (row[name] for name in filled)) for row in rows)
-    table = f'<table style="table-layout:auto;margin:0 0 .5em"><thead>{line("th", filled)}</thead>'
-    return _div(f"{table}<tbody>{body}</tbody></table>", "overflow-x:auto")
+    table = f'<table style="table-layout:auto;color:inherit"><thead>{line("th", filled)}</thead>'
+    return _div(f"{table}<tbody>{body}</tbody></table>", "overflow-x:auto;margin-bottom:.5em")
 
 
 def _facts(facts: Iterable[Fact]) -> str:

@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from aiotune.display import text
 from aiotune.search.importance import importance
 from aiotune.views.history import History, PastRun, Series
 from aiotune.views.page import Page
-from aiotune.views.sheet import Entry, sheet, trial_rows
+from aiotune.views.sheet import Entry, sheet, title_of, trial_rows
 
 _MESSAGE_BUDGET = 4_000_000
 
@@ -28,7 +27,10 @@ def render(history: History, title: str, warnings: Sequence[str]) -> str:
         runs = (_run(run, set(members)) for run in reversed(history.runs))
         sheets.append(
             sheet(entries, together=together)
-            | {"title": _title(group), "device": members[0].subject.device}
+            | {
+                "title": title_of(one.subject.name for one in members),
+                "device": members[0].subject.device,
+            }
             | {"runs": [run for run in runs if run is not None]}
         )
     blocks["report"] = {"title": title, "warnings": warnings, "sheets": sheets}
@@ -94,14 +96,7 @@ def _run(run: PastRun, members: set[Series]) -> dict[str, Any] | None:
     return {
         "started": run.started,
         "seconds": run.ended - run.started,
-        "title": _title([[series] for series in own]),
+        "title": title_of(series.subject.name for series in own),
         "trials": len(costs),
         "failures": costs.count(None),
     }
-
-
-def _title(group: Sequence[Versions]) -> str:
-    names = list(dict.fromkeys(versions[0].subject.name for versions in group))
-    if len(names) <= 3:
-        return ", ".join(names)
-    return f"{names[0]} and {text.count(len(names) - 1, 'other task')}"

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,7 +44,12 @@ def sheet(entries: Sequence[Entry], *, together: bool = True) -> dict[str, Any]:
     }
 
 
-def trial_rows(trials: Sequence[Trial], message_budget: int) -> dict[str, Any]:
+def title_of(names: Iterable[str]) -> str:
+    first, *others = dict.fromkeys(names)
+    return ", ".join([first, *others]) if len(others) < 3 else f"{first} and {len(others):,} more"
+
+
+def trial_rows(trials: Iterable[Trial], message_budget: int) -> dict[str, Any]:
     """Each trial as `[cost, failure, settings]`, and its metrics if it has any.
 
     The second and third are places in tables, so that what repeats is sent once. Knob values go as

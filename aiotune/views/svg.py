@@ -31,7 +31,7 @@ def chart(costs: Sequence[float | None], *, timed: bool, maximize: bool) -> str:
             parts.append(f'<path d="{rule}" stroke="currentColor" opacity=".15"/>')
             name = text.duration(tick) if timed and tick > 0 else f"{tick:.6g}"
             parts.append(_label(_LEFT - 8, y(tick) + 4, name, "end"))
-        parts.append(_dots(((left, y(cost)) for left, cost in working), ACCENT, opacity=0.45))
+        parts.append(_dots(((left, y(cost)) for left, cost in working), ACCENT, opacity=0.55))
         parts.append(_best_so_far([(left, y(cost)) for left, cost in working], maximize))
     if failed := [(x(at), _FAILURES) for at, cost in enumerate(costs) if cost is None]:
         parts += [_label(_LEFT - 8, _FAILURES + 4, "failed", "end"), _dots(failed, FAILURE, 0.8)]

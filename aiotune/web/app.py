@@ -15,7 +15,7 @@ from aiotune.engine.engine import Engine
 from aiotune.engine.options import Options, RunOptions
 from aiotune.errors import EngineBusy, InputError, require_amount, require_count
 from aiotune.search.strategies import STRATEGIES
-from aiotune.web import routes
+from aiotune.web import dashboard, routes
 from aiotune.web.answers import explain, refusal
 from aiotune.web.catalog import Catalog, Offered
 from aiotune.web.desk import Desk
@@ -84,6 +84,7 @@ def create_app(
     }
     app.add_middleware(Guard, access=access, is_open=is_open)
     app.include_router(routes.open_router)
+    app.include_router(dashboard.router)
     # The guard checks the token. This only puts it in the description.
     app.include_router(routes.router, dependencies=[Depends(HTTPBearer(auto_error=False))])
     for kind in (HTTPException, RequestValidationError, InputError, EngineBusy):

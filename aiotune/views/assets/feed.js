@@ -22,11 +22,11 @@ export class Feed {
     if (this.#whole) return;
     // A trial that fails in the race is replaced where it stands, so the last reading starts anew.
     const trials = active && this.trials ? this.trials : new Trials(task.maximize);
-    for (let total = task.trials; trials.all.length < total; ) {
+    while (trials.all.length < task.trials) {
       const piece = await get(`${this.path}/trials`, { after: trials.all.length });
       trials.append(piece);
-      total = piece.rows.length ? Math.min(total, piece.total) : 0;
       if (!wanted()) return;
+      if (!piece.rows.length) break;
     }
     this.trials = trials;
     this.#whole = !active;

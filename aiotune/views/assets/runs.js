@@ -55,7 +55,7 @@ export function runHeading(run, act) {
         trials == null ? count(run.trials, "trial") : `${whole(run.trials)} of ${count(trials, "trial")}`,
         clock(run.elapsed) + (seconds == null ? "" : ` of ${clock(seconds)}`),
         strategy && `${strategy} search`,
-        REASONS.get(run.reason),
+        REASONS.get(run.state) ?? REASONS.get(run.reason),
         `run ${run.id}`,
       ),
     ),

@@ -6,8 +6,6 @@ import { dotted, whole } from "./format.js";
 import { notice } from "./parts.js";
 import { field, objectJson, parameterFields } from "./schema.js";
 
-const USUAL_TRIALS = 200;
-
 export class StartDialog {
   node = document.createElement("dialog");
   #offers = [];
@@ -50,6 +48,7 @@ export class StartDialog {
         h("div.heading", h("h2", "New run"), h("span.end", this.#offers.length > 2 && chooser)),
         h("ul.offers", this.#offers.map((offer) => this.#offer(offer))),
         h("div.fields.budget", this.#budget()),
+        h("p.muted", "What is left empty is up to the service."),
         h("div", { role: "alert", hidden: !this.#error }, this.#error && notice(this.#error, "bad")),
         h(
           "div.end",
@@ -86,13 +85,12 @@ export class StartDialog {
   #budget() {
     const { trials, seconds, strategies } = this.#limits;
     const most = (limit) => ({ maximum: limit, hint: `up to ${whole(limit)}` });
-    const usual = Math.min(USUAL_TRIALS, trials);
     return [
-      field("trials", { title: "Trials", type: "integer", minimum: 0, ...most(trials), default: usual }),
+      field("trials", { title: "Trials", type: "integer", minimum: 0, ...most(trials) }),
       field("seconds", { title: "Seconds", type: "number", minimum: 0, ...most(seconds) }),
-      field("strategy", { title: "Strategy", enum: strategies, default: "xgb" }, true),
-      field("early_stopping", { title: "Early stopping", type: "integer", minimum: 1, hint: "never" }),
-      field("seed", { title: "Seed", type: "integer", hint: "random" }),
+      field("strategy", { title: "Strategy", enum: strategies }),
+      field("early_stopping", { title: "Early stopping", type: "integer", minimum: 1 }),
+      field("seed", { title: "Seed", type: "integer", minimum: 0 }),
     ];
   }
 
