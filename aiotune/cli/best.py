@@ -15,7 +15,7 @@ from aiotune.display import text
 from aiotune.errors import InputError
 from aiotune.jsonvalue import show
 from aiotune.records import log
-from aiotune.records.best import Winner, _winner
+from aiotune.records.best import Winner, winner_of
 from aiotune.records.record import REPLAY_OF
 from aiotune.records.standings import Standings
 
@@ -41,7 +41,7 @@ def _winners(path: Path) -> list[list[Winner]]:
         if not record.subject.device.startswith(REPLAY_OF):
             standings.add(record)
     leaders = standings.leaders(machine.cpu_name())
-    return [[*map(_winner, (one, *standings.on_other_devices(one)))] for one in leaders]
+    return [[*map(winner_of, (one, *standings.on_other_devices(one)))] for one in leaders]
 
 
 def _as_json(first: Winner, *others: Winner) -> dict[str, Any]:
