@@ -45,7 +45,7 @@ def resampled(runs, rng):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("spaces", type=Path, metavar="SPACES")
-    parser.add_argument("--seeds", type=int, default=16)
+    parser.add_argument("--seeds", type=int, default=12)
     parser.add_argument("--marks", type=int, nargs="+", default=[50, 100], metavar="TRIALS")
     flags = parser.parse_args()
     files = sorted(flags.spaces.glob("*.csv.gz"))

@@ -28,7 +28,8 @@ Offers = dict[str, dict[str, Any]]
 
 _LOOK_SECONDS = 0.5
 _STRAGGLER_SECONDS = 10.0
-_PIECE = 4 << 20
+_PIECE, _PIECES_AT_ONCE = 2 << 20, 4
+"""Few enough that a slow link is not taken for a silent worker."""
 _NO_PARCEL = Parcel(b"", "", [])
 
 
@@ -76,6 +77,8 @@ class Cluster:
         """For each task, a worker that cannot run it, and why."""
         self._arrived: dict[Line, Offers] | None = {}
         """Until the first crews are formed."""
+        self._uplink = asyncio.Semaphore(_PIECES_AT_ONCE)
+        self._mishap = ""
         self._unsaid: list[str] = []
         self._teams: dict[tuple[str, str], tuple[Crew, Team]] = {}
         self._changed = asyncio.Event()
@@ -114,9 +117,8 @@ class Cluster:
         return [crew for crew in crews if crew is not None]
 
     async def close(self) -> None:
-        for chore in self._chores:
-            chore.cancel()
-        await asyncio.gather(*self._chores, return_exceptions=True)
+        while going := [chore for chore in self._chores if chore.cancel()]:
+            await asyncio.wait(going, timeout=_LOOK_SECONDS)  # Dask may swallow a cancellation.
 
     def _wait_or_fail(self, task: str, give_up: float) -> None:
         if task in self._obstacles:
@@ -128,14 +130,15 @@ class Cluster:
         if anyio.current_time() > give_up:
             raise AiotuneError(
                 f"No worker joined the scheduler within {self._patience:g} s. Start one with "
-                f"`{command}`, or allow longer with wait= (--wait)."
+                f"`{command}`, or allow longer with wait= (--wait).{self._mishap}"
             )
         self._notify(f"Waiting for a worker. Start one with: {command}", warn=False)
 
     async def _watch(self) -> None:
         while self._client.status != "closed":
             with contextlib.suppress(Exception):  # Its client may yet reconnect.
-                present = await asyncio.wait_for(self._client.nthreads(), _STRAGGLER_SECONDS)
+                async with asyncio.timeout(_STRAGGLER_SECONDS):
+                    present = await self._client.nthreads()
                 for address in self._lines.keys() - present.keys():
                     self._lines[address].drop()
                 self._refused &= present.keys()
@@ -168,8 +171,9 @@ class Cluster:
             await self._join(line)
             await line.lost.wait()
             self._notify(f"The worker {address} was lost. What it had is measured again.")
-        except Interrupted:
-            pass  # It had no candidates yet. If it is still there, it is asked again.
+        except Interrupted as error:
+            # It had no candidates yet. If it is still there, it is asked again.
+            self._mishap = f" One came, but {error}"
         except AiotuneError as error:
             self._refused.add(address)
             self._obstacles |= dict.fromkeys(self._names, (address, str(error)))
@@ -186,7 +190,8 @@ class Cluster:
     async def _join(self, line: Line) -> None:
         await line.open(self._terms)
         for start in range(0, len(self._packed), _PIECE):
-            await line.call("carry", self._packed[start : start + _PIECE])
+            async with self._uplink:
+                await line.call("carry", self._packed[start : start + _PIECE])
         offers: Offers = await line.call("unpack")
         obstacles = {name: one["obstacle"] for name, one in offers.items() if "obstacle" in one}
         if len(obstacles) == len(offers):

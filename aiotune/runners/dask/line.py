@@ -91,7 +91,8 @@ class Line:
         self.drop()
         if self._begun and not was_lost:
             with contextlib.suppress(AiotuneError, TimeoutError):
-                await asyncio.wait_for(self._run(desk.aiotune_end, self._key), _END_SECONDS)
+                async with asyncio.timeout(_END_SECONDS):
+                    await self._run(desk.aiotune_end, self._key)
         for pump in self._pumps:
             pump.cancel()
         await asyncio.gather(*self._pumps, return_exceptions=True)
@@ -138,4 +139,4 @@ class Line:
                 raise InputError(
                     f"it cannot load aiotune ({error}). Install there the same aiotune as here."
                 ) from None
-            raise Interrupted(f"the worker {self.address} was lost: {error}") from None
+            raise Interrupted(f"the worker {self.address} was lost: {error!r}") from None
