@@ -200,7 +200,7 @@ async def test_a_model_of_device_that_joins_late_gets_its_own_winner(cluster, di
         async for event in run.events():
             events.append(event)
             if isinstance(event, at.RunStarted):
-                cluster.add_worker(WHO="other", AIOTUNE_DEVICE="Other CPU")
+                cluster.add_worker(WHO="other", AIOTUNE_DEVICE_NAME="Other CPU")
         result = (await run.result())["gap"]
         found = {name: (one.config, one.cost) for name, one in result.by_device.items()}
         assert found == {result.device: ({"x": 2}, 0), "Other CPU": ({"x": 5}, 100)}

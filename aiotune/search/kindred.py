@@ -109,11 +109,11 @@ class KindredSearch:
         self._ranked: deque[Point] = deque()
         self._served = 0
         self._rest = shuffled(space, rng)
-        self._hinted = iter(best_hinted(hints, _OPENING_HINTS))
+        self._opening = iter([*best_hinted(hints, _OPENING_HINTS), *space.openings])
 
     def ask(self, n: int) -> list[Point]:
         points = (
-            self._claim(point) for point in chain(self._hinted, self._promising(n), self._rest)
+            self._claim(point) for point in chain(self._opening, self._promising(n), self._rest)
         )
         return list(islice(filter(None, points), n))
 

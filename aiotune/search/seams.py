@@ -75,6 +75,10 @@ class KindredSpace(SearchSpace, Protocol):
     def work(self) -> float:
         """The size of the job. Work over seconds is a speed that tasks can compare."""
 
+    @property
+    def openings(self) -> Sequence[Point]:
+        """Points to try before any other, such as each algorithm's likeliest."""
+
     def draft(self, n: int, rng: Random) -> Sequence[Point]: ...
 
     def vary(self, parents: Sequence[Any], n: int, rng: Random) -> Sequence[Point]: ...

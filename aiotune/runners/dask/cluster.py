@@ -17,14 +17,14 @@ from aiotune.process.thread import in_daemon_thread
 from aiotune.runners.dask import luggage
 from aiotune.runners.dask.crew import Crew, Seat, Team
 from aiotune.runners.dask.line import Line
+from aiotune.runners.dask.outpost import NAME_VARIABLE
 from aiotune.runners.dask.runner import DaskRunner, connect, patience_of
-from aiotune.runners.dask.station import DEVICE_VARIABLE
 from aiotune.runners.dask.wire import Terms
 from aiotune.runners.runner import Interrupted, Runner
 from aiotune.tasks.task import Plan, Task
 
 Offers = dict[str, dict[str, Any]]
-"""A worker's answer for each task, from `Station.unpack`."""
+"""A worker's answer for each task, from `Outpost.unpack`."""
 
 _LOOK_SECONDS = 0.5
 _STRAGGLER_SECONDS = 10.0
@@ -232,7 +232,7 @@ class Cluster:
             self._notify(
                 f"{name}: the worker {line.address} is not used, as it differs from the others "
                 f"with {device} in: {', '.join(parts)}. To tune for it apart, start it with "
-                f"{DEVICE_VARIABLE} set to a name of its own."
+                f"{NAME_VARIABLE} set to a name of its own."
             )
         return formed
 

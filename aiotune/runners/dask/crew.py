@@ -29,7 +29,7 @@ class Seat:
     line: Line
     workers: int
     pace: dict[str, float]
-    """As `Station` last gave it."""
+    """As `Outpost` last gave it."""
 
     @property
     def load(self) -> float:

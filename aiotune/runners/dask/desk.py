@@ -14,7 +14,7 @@ from typing import Any
 import anyio
 
 from aiotune.runners.dask import wire
-from aiotune.runners.dask.station import Station, open_station
+from aiotune.runners.dask.outpost import Outpost, open_outpost
 from aiotune.runners.dask.wire import Letter, Terms
 
 _TICKS = 10
@@ -105,8 +105,8 @@ class _Session:
             async with anyio.create_task_group() as calls:
                 calls.start_soon(self._watch_lease)
                 try:
-                    async with open_station(terms, dask_worker, self._notify) as station:
-                        await self._dispatch(station)
+                    async with open_outpost(terms, dask_worker, self._notify) as outpost:
+                        await self._dispatch(outpost)
                 except Exception as error:
                     self._send(fatal=wire.pack_error(error))
         self._news.set()
@@ -120,13 +120,13 @@ class _Session:
             self._silent_ticks += 1
         self._scope.cancel()
 
-    async def _dispatch(self, station: Station) -> None:
+    async def _dispatch(self, outpost: Outpost) -> None:
         async with anyio.create_task_group() as calls:
             while True:
                 number, method, arguments = await self._letters.get()
                 if method != wire.CANCEL:
                     self._calls[number] = anyio.CancelScope()
-                    calls.start_soon(self._answer, number, getattr(station, method), arguments)
+                    calls.start_soon(self._answer, number, getattr(outpost, method), arguments)
                 elif number in self._calls:
                     self._calls[number].cancel()
 

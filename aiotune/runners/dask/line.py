@@ -58,7 +58,7 @@ class Line:
         self._pumps = [asyncio.create_task(self._pump(one)) for one in (self._post, self._collect)]
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        """Call a method of the worker's `Station`. Cancelling this cancels it there too."""
+        """Call a method of the worker's `Outpost`. Cancelling this cancels it there too."""
         reply = None
         if not self.lost.is_set():
             number = next(self._numbers)

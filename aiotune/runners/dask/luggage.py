@@ -38,6 +38,7 @@ def pack(tasks: Sequence[Task]) -> bytes:
     # Without links, so that a file's copy lies beside the copies of the files that it names.
     paths = {path for some in needs.values() for path in some}
     real = {folder: folder.resolve() for path in paths for folder in path.parents}
+    real[Path.cwd()] = Path.cwd()
     real |= {path: real[path.parent] / path.name for path in paths}
     parcel = Parcel.of(Planner(list(tasks), needs, real), "A task")
     own_path = [entry for entry in parcel.path if not is_installed(entry + os.sep)]

@@ -13,7 +13,7 @@ from aiotune.timing import Timing
 from aiotune.trial import Status, Trial
 
 Letter = tuple[int, str, tuple[Any, ...]]
-"""A call's number, the name of a method of `Station`, and its arguments."""
+"""A call's number, the name of a method of `Outpost`, and its arguments."""
 CANCEL = "cancel"
 """In place of a method: stop the call of this number."""
 

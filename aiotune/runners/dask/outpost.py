@@ -27,18 +27,18 @@ from aiotune.runners.runner import Policy
 from aiotune.tasks.task import Plan
 from aiotune.trial import Trial
 
-DEVICE_VARIABLE = "AIOTUNE_DEVICE"
+NAME_VARIABLE = "AIOTUNE_DEVICE_NAME"
 
 _PLANNING_SECONDS = 300.0
 
 
 @contextlib.asynccontextmanager
-async def open_station(
+async def open_outpost(
     terms: Terms, dask_worker: Any, notify: Callable[[str], None]
-) -> AsyncIterator["Station"]:
-    """However the block ends, no process or file of the station's outlasts it."""
+) -> AsyncIterator["Outpost"]:
+    """However the block ends, no process or file of the outpost's outlasts it."""
     stack = contextlib.AsyncExitStack()
-    opened: list[Station] = []
+    opened: list[Outpost] = []
 
     async def open_() -> None:
         scratch = await asyncio.to_thread(Scratch)
@@ -56,7 +56,7 @@ async def open_station(
         setting = Setting(_environment(dask_worker), {})
         runner.adopt(setting)
         planners.adopt(setting)
-        opened.append(Station(runner, planners, scratch.path, terms, notify))
+        opened.append(Outpost(runner, planners, scratch.path, terms, notify))
 
     try:
         await uninterrupted(open_())
@@ -73,7 +73,7 @@ def _environment(dask_worker: Any) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if str(added.get(name)) != value}
 
 
-class Station:
+class Outpost:
     def __init__(
         self,
         runner: LocalRunner,
@@ -160,7 +160,7 @@ class Station:
         return Policy(*limits, lambda: self._bests[name], self._notify)
 
     def _offer(self, plan: Plan) -> dict[str, Any]:
-        device = os.environ.get(DEVICE_VARIABLE) or plan.device or self._runner.device
+        device = os.environ.get(NAME_VARIABLE) or plan.device or self._runner.device
         outline = {name: getattr(plan, name) for name in ("default", "baseline", "alone", "notes")}
         return {
             "outline": outline | {"device": device, "fingerprint": dict(plan.fingerprint)},
