@@ -1,6 +1,7 @@
 """An Engine inside a service: sharing it, serving while it tunes, and using a winner."""
 
 import asyncio
+import functools
 import itertools
 import json
 import logging
@@ -9,6 +10,7 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
@@ -16,7 +18,7 @@ import pytest
 from helpers import STRAY_SECONDS, Diary, write
 
 import aiotune as at
-from aiotune.process import tenancy
+from aiotune.process import tenancy, thread
 from aiotune.process.parcel import Parcel
 from aiotune.tasks import toolchain
 
@@ -128,7 +130,7 @@ def test_an_event_is_strict_json():
     assert fields["winner"]["metrics"] == {"m": None} and type(fields["winner"]["status"]) is str
 
 
-def test_large_arrays_survive_being_pickled_in_slices():
+def test_large_arrays_of_any_layout_survive_pickling():
     base = np.arange(300_000.0).reshape(500, 600)
     arrays = [base, np.asfortranarray(base), base[::2, ::3], base[:0], bytes(range(256)) * 4000]
     for got, sent in zip(pickle.loads(Parcel.of(arrays, "it").pickled), arrays, strict=True):
@@ -284,3 +286,20 @@ def test_a_header_compiles_to_the_values_of_the_config():
     subprocess.run([*compiler, "-Werror", "-fsyntax-only", "use.c"], check=True)
     with pytest.raises(at.InputError, match="cannot be written as a #define"):
         task.header(config | {"TYPE": "a\nb"})
+
+
+async def test_heavy_threads_go_one_by_one_and_one_that_is_stuck_is_overtaken(monkeypatch):
+    inside, crowds, freed = [], [], threading.Event()
+
+    def work():
+        inside.append(1)
+        time.sleep(0.005)
+        crowds.append(len(inside))
+        inside.pop()
+
+    monkeypatch.setattr(thread, "_TURN_SECONDS", STRAY_SECONDS)
+    await asyncio.gather(*(thread.in_daemon_thread(work, heavy=True) for _ in range(8)))
+    assert crowds == [1] * 8
+    monkeypatch.setattr(thread, "_TURN_SECONDS", 0.01)
+    both = functools.partial(freed.wait, STRAY_SECONDS), freed.set
+    assert (await asyncio.gather(*(thread.in_daemon_thread(one, heavy=True) for one in both)))[0]

@@ -1,5 +1,6 @@
 """`aiotune serve`."""
 
+import gc
 import json
 import os
 import socket
@@ -52,6 +53,7 @@ def run(flags: Namespace) -> int:
         print(f"Serving {text.count(len(tasks), 'task')} at {url}", file=sys.stderr, flush=True)
         if flags.json:
             print(json.dumps({"url": url}), flush=True)
+        gc.freeze()  # A full collection would walk all that was imported, and stall the loop.
         server = uvicorn.Server(config)
         run_async(server.serve([listener]))
     return 0 if server.started else 1

@@ -128,7 +128,7 @@ class Serving:
         return self._served.setdefault(task, _Served(standing, task.default))
 
     async def _read(self, records: Path) -> dict[Key, Record]:
-        return await in_daemon_thread(functools.partial(read_leaders, records))
+        return await in_daemon_thread(functools.partial(read_leaders, records), heavy=True)
 
     async def _recall(
         self, task: Task, standing: _Standing, leaders: asyncio.Task[dict[Key, Record]]
@@ -139,7 +139,7 @@ class Serving:
         if leader is None:
             return False
         work = functools.partial(recall, task, leader, self._records, can_tune=self._background)
-        found = await in_daemon_thread(work)
+        found = await in_daemon_thread(work, heavy=True)
         if found.record is not None and standing.config is before:  # Or a run was quicker.
             standing.config, standing.cost = found.record.trial.config, found.record.trial.cost
             if found.final:

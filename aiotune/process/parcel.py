@@ -15,10 +15,9 @@ from typing import Any
 import cloudpickle
 
 from aiotune.errors import InputError
-from aiotune.process.courtesy import courteously
 from aiotune.process.culprit import find_culprit
 
-_SLICE = 1 << 18
+_LARGE = 1 << 20
 _LRU_CACHE = type(functools.cache(len))
 # cloudpickle's list of modules to pickle by value is global.
 _registry_lock = threading.Lock()
@@ -46,18 +45,30 @@ class Parcel:
         return cls(pickled, os.getcwd(), [os.path.abspath(entry) for entry in sys.path])
 
 
-class _Buffer(io.BytesIO):
-    """Takes a large array in slices, since one copy would hold the GIL, and so the event loop."""
+class _Pieces:
+    """A file for a pickle. BytesIO holds the GIL, and so the loop, while it copies an array."""
 
-    def write(self, data: Any, /) -> int:
-        raw = pickle.PickleBuffer(data).raw()
-        for start in courteously(range(0, len(raw), _SLICE)):
-            super().write(raw[start : start + _SLICE])
-        return len(raw)
+    def __init__(self) -> None:
+        self._pieces: list[memoryview] = []
+
+    def write(self, data: Any) -> None:
+        self._pieces.append(pickle.PickleBuffer(data).raw())
+
+    def joined(self) -> bytes:
+        if (size := sum(map(len, self._pieces))) < _LARGE:
+            return b"".join(self._pieces)
+        import numpy as np  # It copies without the GIL.
+
+        whole, start = io.BytesIO(bytes(size)), 0
+        with whole.getbuffer() as view:
+            for piece in self._pieces:
+                np.frombuffer(view, np.uint8, len(piece), start)[:] = piece
+                start += len(piece)
+        return whole.getvalue()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: _Pieces) -> None:
         super().__init__(file)
         self.by_value: list[types.ModuleType] = []
         self._examined = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
@@ -103,12 +114,12 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
 
 
 def _dumps(value: object) -> bytes:
-    buffer = _Buffer()
+    pieces = _Pieces()
     with _registry_lock:
-        pickler = _Pickler(buffer)
+        pickler = _Pickler(pieces)
         try:
             pickler.dump(value)
         finally:
             for module in pickler.by_value:
                 cloudpickle.unregister_pickle_by_value(module)
-    return buffer.getvalue()
+    return pieces.joined()

@@ -32,6 +32,7 @@ class Setting:
         )
 
 
+@functools.cache
 def is_installed(file: str) -> bool:
     """Whether a file is Python's own or an installed package's, rather than the user's."""
     return file.startswith(_roots()) or os.path.realpath(file).startswith(_roots())
