@@ -107,7 +107,7 @@ def test_a_run_is_started_and_shown_with_users_text_as_text(page):
 
 def test_several_tasks_have_a_row_each_and_a_confirmed_winner(page):
     start(page, "layers")
-    expect(page.locator(".run h1")).to_have_text("light, heavy")
+    expect(page.locator(".run h1")).to_have_text("layers")
     expect_state(page, "finished")
     assert [row[:2] for row in rows(page)] == [["heavy", "50"], ["light", "1"]]
     assert "Estimated latency" in facts(page, ".overview")

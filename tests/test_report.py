@@ -199,3 +199,14 @@ def test_objectives_of_any_sign_and_size_are_drawn_the_right_way_up(report, cost
 def test_an_empty_folder_says_so(report):
     with report() as page:
         expect(page.locator(".empty")).to_contain_text("No trials")
+
+
+def test_a_task_that_never_worked_shows_its_causes_a_few_at_a_time(report):
+    task = subject("broken")
+    with report([tried(task, f"no header {letter}.h", x=letter) for letter in "abcdefghh"]) as page:
+        expect(page.locator(".task .notice")).to_have_text("No candidate has worked.")
+        expect(page.locator(".failures summary").first).to_have_text("2build errorno header h.h")
+        page.get_by_role("button", name="Show more (2 other causes)").click()
+        expect(page.locator(".failures summary")).to_have_count(8)
+        page.press("canvas", "Home")
+        expect(page.locator(".picked .message")).to_have_text("no header a.h")

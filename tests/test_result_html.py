@@ -77,11 +77,11 @@ def test_tasks_are_ranked_by_their_share_of_the_latency_and_never_across_devices
     assert "cpu Estimated latency 12.0 ms" in text and "gpu Estimated latency 10.0 s" in text
 
 
-def test_a_task_with_no_winner_shows_why_and_leaves_no_latency():
+def test_a_task_with_no_winner_shows_why_and_is_left_out_of_the_latency():
     lost = dataclasses.replace(timed("lost", 1.0), config=None, cost=None, error="lost: <no> luck")
     assert "lost: <no> luck" in Parsed(lost._repr_html_()).text
     text = Parsed(at.Result([lost, timed("fine", 1.0)], "trials", 1.0)._repr_html_()).text
-    assert "lost none worked" in text and "latency" not in text
+    assert "lost none worked" in text and "latency over 1.00 s leaving out 1 task" in text
 
 
 @given(st.lists(st.none() | st.floats(allow_nan=False, allow_infinity=False), min_size=1))

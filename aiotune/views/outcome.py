@@ -46,6 +46,10 @@ class Outcome:
         return None
 
     @property
+    def weighted(self) -> float:
+        return self.subject.weight * self.cost
+
+    @property
     def standing(self) -> str:
         if self.interval is None:
             return "not raced" if self.subject.timed else ""
@@ -99,27 +103,30 @@ class Outcome:
 class Latency:
     """The weighted sum of several tasks' times, which for a model estimates its latency."""
 
-    outcomes: Sequence[Outcome]
+    outcomes: Sequence[Outcome | None]
+    """None for a task that has no time yet."""
 
     @classmethod
     def of(cls, outcomes: Sequence[Outcome | None]) -> "Latency | None":
-        """None unless there are several tasks, and each has a time."""
-        timed = [one for one in outcomes if one and one.subject.timed and one.cost > 0]
-        return cls(timed) if len(timed) == len(outcomes) > 1 else None
+        """None unless there are several tasks, and their costs are times."""
+        known = [one.subject.timed and one.weighted > 0 for one in outcomes if one]
+        return cls(outcomes) if len(outcomes) > 1 and known and all(known) else None
 
-    def shares(self) -> list[float]:
-        total = self._seconds()
-        return [one.subject.weight * one.cost / total for one in self.outcomes]
+    def shares(self) -> list[float | None]:
+        total = sum(one.weighted for one in self.outcomes if one)
+        return [one.weighted / total if one else None for one in self.outcomes]
 
     def facts(self) -> list[Fact]:
-        seconds = self._seconds()
+        known = [one for one in self.outcomes if one]
+        seconds = sum(one.weighted for one in known)
+        if missing := len(self.outcomes) - len(known):
+            note = f"leaving out {text.count(missing, 'task')} with no time yet"
+            return [Fact("Estimated latency", f"over {text.duration(seconds)}", note)]
         facts = [Fact("Estimated latency", text.duration(seconds), "the weighted sum")]
-        if all(one.default_cost for one in self.outcomes):
-            before = sum(one.subject.weight * (one.default_cost or 0) for one in self.outcomes)
+        if all(one.default_cost for one in known):
+            before = sum(one.subject.weight * (one.default_cost or 0) for one in known)
             facts.append(Fact("Speed-up", f"{before / seconds:.2f}x", "over the defaults"))
-        if flops := sum(one.subject.weight * (one.subject.flops or 0) for one in self.outcomes):
+        if all(one.subject.flops for one in known):
+            flops = sum(one.subject.weight * (one.subject.flops or 0) for one in known)
             facts.append(Fact("GFLOP/s", text.figure(flops / seconds / 1e9)))
         return facts
-
-    def _seconds(self) -> float:
-        return sum(one.subject.weight * one.cost for one in self.outcomes)

@@ -72,8 +72,9 @@ async def _task(request: Request, run_id: str, place: int) -> tuple[dict[str, An
 
 
 def _brief(summary: Summary) -> dict[str, Any]:
+    asked = summary["request"] or summary  # A factory's name says more than those of its tasks.
     return {name: summary[name] for name in _SHOWN} | {
-        "title": title_of(task["name"] for task in summary["tasks"]),
+        "title": title_of(task["name"] for task in asked["tasks"]),
         "trials": sum(task["trials"] for task in summary["tasks"]),
     }
 

@@ -33,7 +33,9 @@ export function knobAxis(knob, trials, room) {
   const values = [...new Set(trials.map(valueOf))];
   const numeric = values.every((value) => value === "unset" || !Number.isNaN(Number(value)));
   const rank = (value) => (value === "unset" ? Number.MAX_VALUE : Number(value));
-  values.sort(numeric ? (a, b) => rank(a) - rank(b) : new Intl.Collator("en", { numeric: true }).compare);
+  values.sort(
+    numeric ? (a, b) => rank(a) - rank(b) : new Intl.Collator("en", { numeric: true }).compare,
+  );
   const columns = new Map(values.map((value, at) => [value, at + 0.5]));
   const labels = values.map((value) => (value.length > 18 ? `${value.slice(0, 17)}…` : value));
   const widest = labels.reduce((most, label) => Math.max(most, label.length), 0) * 7 + 14;

@@ -116,10 +116,22 @@ export class Chart {
         "select.small",
         { "aria-label": "Arrange the trials", onchange },
         // A new key makes a new option, since one that was chosen by hand ignores `selected`.
-        options.map((text, at) => h("option", { key: at === chosen, selected: at === chosen }, text)),
+        options.map((text, at) =>
+          h("option", { key: at === chosen, selected: at === chosen }, text),
+        ),
       ),
-      toggle("Near the best", this.#near, change(() => (this.#near = !this.#near)), !this.#range),
-      toggle("Log", this.#isLog, change(() => (this.#log = !this.#isLog)), !this.#range?.canLog),
+      toggle(
+        "Near the best",
+        this.#near,
+        change(() => (this.#near = !this.#near)),
+        !this.#range,
+      ),
+      toggle(
+        "Log",
+        this.#isLog,
+        change(() => (this.#log = !this.#isLog)),
+        !this.#range?.canLog,
+      ),
     );
   }
 

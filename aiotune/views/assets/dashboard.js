@@ -78,7 +78,8 @@ async function poll() {
   feed.judge(isActive(run));
 }
 
-const differs = (run, runs) => runs.some((one) => one.id === run.id && one.resumable !== run.resumable);
+const differs = (run, runs) =>
+  runs.some((one) => one.id === run.id && one.resumable !== run.resumable);
 
 async function load(id) {
   try {
@@ -101,7 +102,8 @@ async function keepPolling() {
       await poll();
     } catch (error) {
       state.link = error.status === 401 ? "locked" : "lost";
-      state.trouble = error instanceof Refusal && (hasToken() || error.status !== 401) && error.message;
+      state.trouble =
+        error instanceof Refusal && (hasToken() || error.status !== 401) && error.message;
     }
     draw();
     if (hurried) continue;

@@ -61,7 +61,8 @@ function patchElement(node, { selector, tag, key, props, children }) {
     const value = props[name];
     if (value === before[name]) continue;
     if (name.startsWith("on")) node[name] = value ?? null;
-    else if (name === "style") node.style.cssText = value ?? ""; // The policy bars the attribute.
+    else if (name === "style")
+      node.style.cssText = value ?? ""; // The policy bars the attribute.
     else if (value == null || value === false) node.removeAttribute(name);
     else node.setAttribute(name, value === true ? "" : value);
   }

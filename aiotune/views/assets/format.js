@@ -1,6 +1,11 @@
 // Numbers and times as people read them. The units are those of the command line.
 
-const UNITS = [["s", 1], ["ms", 1e3], ["us", 1e6], ["ns", 1e9]];
+const UNITS = [
+  ["s", 1],
+  ["ms", 1e3],
+  ["us", 1e6],
+  ["ns", 1e9],
+];
 
 export const whole = (number) => Math.round(number).toLocaleString("en-US");
 
@@ -34,7 +39,10 @@ export function clock(seconds) {
 export function moment(unixSeconds, brief = false) {
   const date = new Date(unixSeconds * 1000);
   const today = brief && date.toDateString() === new Date().toDateString();
-  return date.toLocaleString(undefined, { dateStyle: today ? undefined : "medium", timeStyle: "short" });
+  return date.toLocaleString(undefined, {
+    dateStyle: today ? undefined : "medium",
+    timeStyle: "short",
+  });
 }
 
 export const words = (name) => name.replaceAll("_", " ");

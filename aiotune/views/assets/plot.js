@@ -9,7 +9,10 @@ const ROUND_UP_TO = 4000;
 
 /** The span of costs to show, and whether a logarithmic axis can or should show it. */
 export function costRange(task, trials, near) {
-  const costs = Float64Array.from(trials.all.filter((one) => !one.failure), (one) => one.cost).sort();
+  const costs = Float64Array.from(
+    trials.all.filter((one) => !one.failure),
+    (one) => one.cost,
+  ).sort();
   if (!costs.length) return null;
   const some = Math.max(Math.ceil(costs.length * NEAR_SHARE), 5);
   const shown = !near ? costs : task.maximize ? costs.subarray(-some) : costs.subarray(0, some);
@@ -51,11 +54,21 @@ export function plot(canvas, { task, trials, range, log, knob }) {
     use(pen, "--bad-wash").fillRect(left, lane - 10, room, 20);
     write(pen, "failed", left - 8, lane, "right");
   }
-  if (knob === null) markResumes(pen, box, trials.resumedAt.map((at) => across(x.place(at - 0.5))));
+  if (knob === null)
+    markResumes(
+      pen,
+      box,
+      trials.resumedAt.map((at) => across(x.place(at - 0.5))),
+    );
   dots(pen, "--point", xs, ys, (at) => !trials.all[at].failure);
   dots(pen, "--bad", xs, ys, (at) => trials.all[at].failure);
   if (y && task.winner) markWinner(pen, box, task.winner, height, range);
-  if (knob === null) bestSoFar(pen, box, trials.improvements.map((at) => [xs[at], ys[at]]));
+  if (knob === null)
+    bestSoFar(
+      pen,
+      box,
+      trials.improvements.map((at) => [xs[at], ys[at]]),
+    );
   return { xs, ys };
 }
 

@@ -44,11 +44,17 @@ function runs(list) {
     h(
       "tr",
       h("th", { scope: "row", title: run.title }, h("span.clip", run.title)),
-      [moment(run.started), clock(run.seconds), whole(run.trials), whole(run.failures)].map((text) =>
-        h("td", text),
+      [moment(run.started), clock(run.seconds), whole(run.trials), whole(run.failures)].map(
+        (text) => h("td", text),
       ),
     );
-  const head = h("thead", h("tr", headings.map((text) => h("th", { scope: "col" }, text))));
+  const head = h(
+    "thead",
+    h(
+      "tr",
+      headings.map((text) => h("th", { scope: "col" }, text)),
+    ),
+  );
   return h(
     "section.card.runs",
     h("h3", "Runs"),
@@ -67,7 +73,11 @@ function draw() {
     h(
       "div.columns",
       sheets.length > 1 && groups(),
-      h("main", warnings.map((warning) => notice(warning)), content),
+      h(
+        "main",
+        warnings.map((warning) => notice(warning)),
+        content,
+      ),
     ),
   );
 }

@@ -22,7 +22,11 @@ export function runList(runs, chosenId, choose, showOlder) {
   const item = (run) =>
     navItem(
       { key: run.id, current: run.id === chosenId, onclick: () => choose(run.id) },
-      h("span.heading", h("b.clip", { title: run.title }, run.title), h("span.end", badge(run.state))),
+      h(
+        "span.heading",
+        h("b.clip", { title: run.title }, run.title),
+        h("span.end", badge(run.state)),
+      ),
       h("span.muted.clip", dotted(count(run.trials, "trial"), moment(run.created, true))),
       progress(run),
     );
@@ -40,6 +44,8 @@ export function runHeading(run, act) {
   const { trials, seconds, strategy } = run.options;
   const action = isActive(run) ? "cancel" : run.resumable && "resume";
   const label = action === "cancel" ? "Cancel" : "Resume";
+  // The second half of a double click on Cancel would land on Resume.
+  const onclick = (event) => event.detail < 2 && act(action, run);
   return h(
     "section.run",
     { key: run.id, "aria-label": "Run" },
@@ -47,12 +53,14 @@ export function runHeading(run, act) {
       "div.heading",
       h("h1.clip", { title: run.title }, run.title),
       badge(run.state),
-      h("span.end", action && h("button.plain", { onclick: () => act(action, run) }, label)),
+      h("span.end", action && h("button.plain", { onclick }, label)),
     ),
     h(
       "p.muted",
       dotted(
-        trials == null ? count(run.trials, "trial") : `${whole(run.trials)} of ${count(trials, "trial")}`,
+        trials == null
+          ? count(run.trials, "trial")
+          : `${whole(run.trials)} of ${count(trials, "trial")}`,
         clock(run.elapsed) + (seconds == null ? "" : ` of ${clock(seconds)}`),
         strategy && `${strategy} search`,
         REASONS.get(run.state) ?? REASONS.get(run.reason),

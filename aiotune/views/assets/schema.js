@@ -21,7 +21,7 @@ export function field(name, schema, required = false) {
     placeholder: hint ?? (numeric || type === "string" ? null : "JSON"),
     ...(numeric && { type: "number", min, max, step: type === "number" ? "any" : 1 }),
   };
-  const unset = !required && schema.default == null && h("option", { value: "" });
+  const unset = !required && schema.default == null && h("option", { value: "" }, "default");
   return h(
     "label.field",
     { key: name, title: description },

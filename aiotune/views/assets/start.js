@@ -23,7 +23,9 @@ export class StartDialog {
   async open() {
     [this.#offers, this.#limits] = await Promise.all([get("tasks"), get("limits")]);
     const ready = this.#offers.filter((offer) => !offer.parameters);
-    this.#chosen ??= new Set((ready.length ? ready : this.#offers.slice(0, 1)).map(({ name }) => name));
+    this.#chosen ??= new Set(
+      (ready.length ? ready : this.#offers.slice(0, 1)).map(({ name }) => name),
+    );
     this.#error = null;
     this.#draw();
     this.node.showModal();
@@ -46,10 +48,17 @@ export class StartDialog {
         "form",
         { onsubmit: (event) => this.#submit(event) },
         h("div.heading", h("h2", "New run"), h("span.end", this.#offers.length > 2 && chooser)),
-        h("ul.offers", this.#offers.map((offer) => this.#offer(offer))),
+        h(
+          "ul.offers",
+          this.#offers.map((offer) => this.#offer(offer)),
+        ),
         h("div.fields.budget", this.#budget()),
-        h("p.muted", "What is left empty is up to the service."),
-        h("div", { role: "alert", hidden: !this.#error }, this.#error && notice(this.#error, "bad")),
+        h("p.muted", "An empty field takes the service's default."),
+        h(
+          "div",
+          { role: "alert", hidden: !this.#error },
+          this.#error && notice(this.#error, "bad"),
+        ),
         h(
           "div.end",
           h("button.plain", { type: "button", onclick: () => this.node.close() }, "Close"),
@@ -68,7 +77,9 @@ export class StartDialog {
       this.#chosen[target.checked ? "add" : "delete"](name);
       this.#draw();
     };
-    const shape = Object.entries(workload ?? {}).map(([key, one]) => `${key}=${JSON.stringify(one)}`);
+    const shape = Object.entries(workload ?? {}).map(
+      ([key, one]) => `${key}=${JSON.stringify(one)}`,
+    );
     return h(
       "li",
       { key: name },

@@ -59,21 +59,34 @@ export class TaskTable {
           { scope: "row", title: dotted(task.name, about) },
           h("button.clip", props, h("b", task.name), h("span.muted", about)),
         ),
-        columns.map(({ value, show }) => h("td", value(task) == null ? "–" : show(value(task), task))),
+        columns.map(({ value, show }) =>
+          h("td", value(task) == null ? "–" : show(value(task), task)),
+        ),
       );
     };
     const oninput = ({ target }) => {
       this.#filter = target.value.toLowerCase();
       this.changed();
     };
-    const filter = { type: "search", placeholder: "Filter", "aria-label": "Filter the tasks", oninput };
+    const filter = {
+      type: "search",
+      placeholder: "Filter",
+      "aria-label": "Filter the tasks",
+      oninput,
+    };
     return [
       tasks.length >= FILTER_FROM && h("input.filter", filter),
       h(
         "div.scroller",
         h(
           "table.tasks",
-          h("thead", h("tr", [NAME, ...columns].map((column) => this.#heading(column)))),
+          h(
+            "thead",
+            h(
+              "tr",
+              [NAME, ...columns].map((column) => this.#heading(column)),
+            ),
+          ),
           h("tbody", { onkeydown: step }, places.map(row)),
         ),
         !places.length && h("p.muted.none", "No task matches."),
@@ -102,7 +115,9 @@ export class TaskTable {
 
 function step(event) {
   const row = event.target.closest("tr");
-  const next = { ArrowDown: row.nextElementSibling, ArrowUp: row.previousElementSibling }[event.key];
+  const next = { ArrowDown: row.nextElementSibling, ArrowUp: row.previousElementSibling }[
+    event.key
+  ];
   if (!next) return;
   event.preventDefault();
   next.querySelector("button").focus();

@@ -52,7 +52,10 @@ export class TaskView {
       this.#copied = winner.json;
       this.changed();
     };
-    const remarks = [superseded && "Another version's winner is the one in use.", ...winner.remarks];
+    const remarks = [
+      superseded && "Another version's winner is the one in use.",
+      ...winner.remarks,
+    ];
     const label = this.#copied === winner.json ? "Copied" : "Copy as JSON";
     return [
       h(
@@ -73,7 +76,11 @@ export class TaskView {
         this.changed();
         this.chart.node.scrollIntoView({ block: "nearest" });
       };
-      const props = { "aria-pressed": String(pressed), onclick, title: `Chart the trials by ${knob}` };
+      const props = {
+        "aria-pressed": String(pressed),
+        onclick,
+        title: `Chart the trials by ${knob}`,
+      };
       return h("li", { key: knob }, h("button", props, h("code.clip", knob), shareBar(share)));
     };
     const why = importance ? "The trials show no pattern yet." : "Working it out…";
@@ -105,7 +112,9 @@ function cause({ key, status, trials }) {
   const rest = trials.length - EXAMPLES_SHOWN;
   const example = ({ config, failure }, at) => [
     settings(config),
-    failure !== trials[at + 1]?.failure || at + 1 === EXAMPLES_SHOWN ? message(failure.message) : null,
+    failure !== trials[at + 1]?.failure || at + 1 === EXAMPLES_SHOWN
+      ? message(failure.message)
+      : null,
   ];
   return h(
     "details",
