@@ -29,10 +29,11 @@ async def one_run(client, copy):
 
 async def holdings(client, server):
     await asyncio.sleep(0.5)
+    held = server.memory_info().rss  # Before the collection, which a real service does not force.
     counts = (await client.post("/collect")).json()
     workers = server.children(recursive=True)
     return counts | {
-        "MB": round(server.memory_info().rss / 1e6),
+        "MB": round(held / 1e6),
         "workers' MB": round(sum(one.memory_info().rss for one in workers) / 1e6),
         "descriptors": server.num_fds(),
         "processes": len(workers),

@@ -39,7 +39,7 @@ def read_leaders(records: Path) -> dict[Key, Record]:
     return {record.subject.task: record for record in found}
 
 
-def recall(task: Task, leader: Record | None, records: Path, *, can_tune: bool) -> Recalled:
+def recall(task: Task, leader: Record | None, records: Path, *, can_tune: bool, confirm: bool) -> Recalled:
     if leader is None or not task.admits(leader.trial.config):
         return Recalled()
     doubtful = Recalled(leader if task.default is None else None)
@@ -54,4 +54,6 @@ def recall(task: Task, leader: Record | None, records: Path, *, can_tune: bool) 
     then = leader.subject.fingerprint
     if any(plan.fingerprint.get(part) != then.get(part) for part in ("source", "flags")):
         return doubtful  # Its answers were never checked with this code.
-    return Recalled(leader, final=leader.subject.device == (plan.device or machine.cpu_name()))
+    from_here = leader.subject.device == (plan.device or machine.cpu_name())
+    unraced = confirm and task.noisy and leader.verdict is None
+    return Recalled(leader, final=from_here and not unraced)

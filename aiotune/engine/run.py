@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import math
 from collections.abc import AsyncIterator, Callable
 
 import anyio
@@ -28,6 +29,8 @@ class Run:
         self._queued = True
         self._interrupted = False
         """Whether its engine closed under it."""
+        self._most_seconds = math.inf
+        """A service's limit. Unlike a budget of seconds, the search does not plan with it."""
         self._callbacks: list[Callable[[Run], None]] = []
         # Not in a task group of the caller's, which would tie the engine to one task and wrap the
         # caller's own exceptions in a group. The engine owns it, and waits for it when it closes.
@@ -69,7 +72,9 @@ class Run:
                 with self._scope:
                     async with places:
                         self._queued = False
-                        reason = await job.tune()
+                        with anyio.move_on_after(self._most_seconds) as limit:
+                            reason = await job.tune()
+                        reason = "seconds" if limit.cancelled_caught else reason
             finally:
                 await uninterrupted(job.journal.flush())
             self._outcome = await job.conclude(reason)

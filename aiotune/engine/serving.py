@@ -123,7 +123,7 @@ class Serving:
             if self._leaders is None:
                 self._leaders = self._begin(self._read(self._records))
             if standing.recalling is None:
-                standing.recalling = self._begin(self._recall(task, standing, self._leaders))
+                standing.recalling = self._begin(self._recall(task, standing, options, self._leaders))
             await _outcome(standing.recalling)
         return self._served.setdefault(task, _Served(standing, task.default))
 
@@ -131,14 +131,15 @@ class Serving:
         return await in_daemon_thread(functools.partial(read_leaders, records), heavy=True)
 
     async def _recall(
-        self, task: Task, standing: _Standing, leaders: asyncio.Task[dict[Key, Record]]
+        self, task: Task, standing: _Standing, options: RunOptions, leaders: asyncio.Task[dict[Key, Record]]
     ) -> bool:
         """Returns whether there is no need to tune."""
         assert self._records is not None
         leader, before = (await leaders).get(key_of(task)), standing.config
         if leader is None:
             return False
-        work = functools.partial(recall, task, leader, self._records, can_tune=self._background)
+        terms = {"can_tune": self._background, "confirm": options.get("confirm", True)}
+        work = functools.partial(recall, task, leader, self._records, **terms)
         found = await in_daemon_thread(work, heavy=True)
         if found.record is not None and standing.config is before:  # Or a run was quicker.
             standing.config, standing.cost = found.record.trial.config, found.record.trial.cost
@@ -160,7 +161,8 @@ class Serving:
             claim = Claim(self._records, key_of(task))
             async with claim.held():
                 # Another process may have done it since we read the records.
-                if not await self._recall(task, standing, self._begin(self._read(self._records))):
+                leaders = self._begin(self._read(self._records))
+                if not await self._recall(task, standing, options, leaders):
                     self._roster.require_room()
                     await claim.mark(unfinished=True)
                     if await self._tune(task, options):

@@ -52,13 +52,16 @@ class Desk:
                 raise HTTPException(409, f"It is being resumed already, as run {other.id}.")
         if self._engine._runner is None:
             raise HTTPException(503, "The service is stopping.")
-        unbounded = {name: most for name, most in self.limits.items() if options.get(name) is None}
-        run = self._engine.start(tasks, **options | cast(RunOptions, unbounded))
+        most: RunOptions = {"trials": int(self.limits["trials"])}
+        unbounded = options.get("trials") is None
+        run = self._engine.start(tasks, **options | most if unbounded else options)
+        if options.get("seconds") is None:
+            run._most_seconds = self.limits["seconds"]
         recorder = self._runs.recorder_of(run)
         recorder.over_http, recorder.resumes = True, resumes
         recorder.request = {"tasks": [choice.model_dump() for choice in choices], **asked}
-        for name in unbounded:  # A limit is no budget to show progress against.
-            del recorder.options[name]
+        if unbounded:  # A limit is no budget to show progress against.
+            del recorder.options["trials"]
         await recorder.listed.wait()
         return recorder.summary()
 

@@ -10,6 +10,7 @@ from aiotune import machine
 from aiotune.engine.engine import Engine
 from aiotune.engine.events import plain
 from aiotune.jsonvalue import Config
+from aiotune.process.child import ChildDied, RemoteError
 from aiotune.process.courtesy import courteously
 from aiotune.process.parcel import Parcel
 from aiotune.records.best import leaders, winner_of
@@ -43,7 +44,11 @@ class Findings:
             runner, searchers = self._engine._opened(), self._engine._commons.searchers
             async with runner.beside_builds(_logger.info), searchers.lease() as child:
                 if self._shares.get(key, (None,))[0] != count:  # Or one ahead of us has asked.
-                    self._shares[key] = count, await child.call(parcel, "__call__", *sample)
+                    try:
+                        self._shares[key] = count, await child.call(parcel, "__call__", *sample)
+                    except (ChildDied, RemoteError) as error:
+                        _logger.warning("%s: its knobs cannot be judged: %s", task["name"], error)
+                        self._shares[key] = count, {}
         shares = self._shares[key][1]
         if len(self._shares) > _SHARES_KEPT:
             del self._shares[next(iter(self._shares))]
