@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import itertools
 import json
 import logging
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -303,3 +305,28 @@ async def test_heavy_threads_go_one_by_one_and_one_that_is_stuck_is_overtaken(mo
     monkeypatch.setattr(thread, "_TURN_SECONDS", 0.01)
     both = functools.partial(freed.wait, STRAY_SECONDS), freed.set
     assert (await asyncio.gather(*(thread.in_daemon_thread(one, heavy=True) for one in both)))[0]
+
+
+@pytest.mark.parametrize("ending", ["trials", "cancelled", "failed", "refused"])
+async def test_an_ended_run_frees_its_pickles_without_waiting_for_a_collection(ending, monkeypatch):
+    parcels, pack = weakref.WeakSet(), Parcel.of
+    monkeypatch.setattr(Parcel, "of", lambda *given: parcels.add(made := pack(*given)) or made)
+    task = {
+        "trials": scale(),
+        "cancelled": at.CKernel("void f(void) {}", "f", {"K": range(1000)}),
+        "failed": at.Function(lambda x: 1 / 0, {"x": [1]}),
+        "refused": at.Function(lambda x: x, {"x": [1]}, reference=lambda: 1 / 0),
+    }[ending]
+    async with at.Engine() as engine:
+        gc.disable()
+        try:
+            run = engine.start(task, strategy="grid")
+            if ending == "cancelled":
+                await first(run, at.TrialFinished)
+                assert parcels
+                run.cancel()
+            await first(run, at.RunFinished)
+            await asyncio.sleep(0.05)
+            assert not parcels
+        finally:
+            gc.enable()

@@ -298,6 +298,12 @@ async def test_readers_that_leave_and_come_back_miss_nothing_and_a_sibling_can_f
     assert first[-1]["reason"] == "cancelled" and others == [first, first]
 
 
+async def test_a_run_with_no_budget_of_seconds_still_ends_at_the_limit():
+    async with serving(create_app(at.Engine("r"), stuck(), max_seconds=0.3)) as client:
+        last = (await read_events(client, await start(client, "stuck", trials=5)))[-1]
+    assert last["reason"] == "failed" and re.search("time budget|still being read", last["error"])
+
+
 async def test_a_run_that_cannot_be_saved_is_still_served(monkeypatch, caplog):
     def full(*_):
         raise OSError(28, "No space left on device")
@@ -319,7 +325,10 @@ TASKS = """
             time.sleep(0.02)
         return -x
 
-    tasks = [at.Objective(cost, {"x": range(9)})]
+    def sized(size: int):
+        return at.Objective(cost, {"x": range(size)})
+
+    tasks = [sized]
 """
 
 
@@ -328,7 +337,7 @@ async def test_a_run_that_was_stopped_or_killed_is_listed_and_resumed(how):
     write("tasks.py", TASKS)
     with serve_command("tasks.py", "--workers", 1) as (server, url):
         async with client_of(url) as client:
-            run = await start(client, "cost", trials=8)
+            run = await start(client, {"name": "sized", "parameters": {"size": 9}}, trials=8)
             before = await read_events(client, run, until=lambda event: event.get("best") == -4)
             if how == "SIGKILL":
                 server.kill()

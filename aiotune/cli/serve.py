@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,13 @@ from aiotune.web import create_app  # isort: skip (first, as it names a missing 
 import uvicorn
 
 from aiotune.cli.loop import run_async
-from aiotune.cli.output import show_warnings
+from aiotune.cli.model_flags import refuse_model_flags
+from aiotune.cli.output import show_warnings, stdout_to_stderr
+from aiotune.cli.taskfile import load_variable
 from aiotune.cli.tasks import read_tasks
 from aiotune.display import text
 from aiotune.engine.engine import Engine
+from aiotune.engine.options import as_tasks
 from aiotune.errors import InputError
 from aiotune.records.log import create_folder
 from aiotune.web.guard import TOKEN_VARIABLE, is_loopback
@@ -41,7 +45,7 @@ def run(flags: Namespace) -> int:
             f"{TOKEN_VARIABLE} to a long random one."
         )
     engine = Engine(flags.records, **given(_ENGINE_FLAGS))
-    tasks = read_tasks(flags)
+    tasks = _offers(flags)
     app = create_app(engine, tasks, hosts=flags.allow_host, **given(_APP_FLAGS))
     create_folder(Path(flags.records).expanduser())
     config = uvicorn.Config(
@@ -57,6 +61,17 @@ def run(flags: Namespace) -> int:
         server = uvicorn.Server(config)
         run_async(server.serve([listener]))
     return 0 if server.started else 1
+
+
+def _offers(flags: Namespace) -> list[Any]:
+    """Here a Python file's `tasks` may hold factories too."""
+    if Path(flags.file).suffix.lower() != ".py":
+        return read_tasks(flags)
+    refuse_model_flags(flags)
+    with stdout_to_stderr():
+        found = load_variable(flags.file)
+    several = isinstance(found, Iterable) and not isinstance(found, str | dict)
+    return (list(found) if several else [found]) or as_tasks([])
 
 
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:

@@ -5,6 +5,7 @@ import sys
 import traceback
 import types
 from pathlib import Path
+from typing import Any
 
 from aiotune.engine.options import as_tasks
 from aiotune.errors import InputError, missing_file
@@ -15,6 +16,11 @@ _MODULE = "__aiotune_tasks__"
 
 
 def load_tasks(given: str) -> list[Task]:
+    return as_tasks(load_variable(given))
+
+
+def load_variable(given: str) -> Any:
+    """The file's `tasks`, whatever that holds."""
     path = Path(given).absolute()
     module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
     module.__file__ = str(path)
@@ -29,7 +35,7 @@ def load_tasks(given: str) -> list[Task]:
         found = [name for name, value in vars(module).items() if isinstance(value, Task)]
         example = ", ".join(found) or "aiotune.CKernel(...)"
         raise InputError(f"{given} has no `tasks` variable. Add a line: tasks = [{example}]")
-    return as_tasks(module.tasks)
+    return module.tasks
 
 
 def _read(path: Path, given: str) -> bytes | str:

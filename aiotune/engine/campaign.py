@@ -64,7 +64,10 @@ class Campaign:
 
             leave_time_to_confirm()
             self.scheduler.after_trial = leave_time_to_confirm
-            self.reason = await self.scheduler.run()
+            try:
+                self.reason = await self.scheduler.run()
+            finally:  # A cycle would keep the tasks' arguments, here and in workers, until a GC.
+                self.scheduler.after_trial = lambda: None
         if self._options.confirm:
             await self._confirmation.run(deadline, apart=apart())
 

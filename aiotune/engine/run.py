@@ -81,6 +81,9 @@ class Run:
         except Exception as failure:
             self._outcome = _first_leaf(failure)
             reason, error = "failed", str(self._outcome)
+            if isinstance(self._outcome, AiotuneError):
+                # Its text says all, and the frames would keep the tasks' pickles.
+                self._outcome.__traceback__ = self._outcome.__context__ = None
         finally:
             self._events.emit(RunFinished, reason, error)
             while self._callbacks:

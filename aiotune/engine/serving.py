@@ -123,7 +123,9 @@ class Serving:
             if self._leaders is None:
                 self._leaders = self._begin(self._read(self._records))
             if standing.recalling is None:
-                standing.recalling = self._begin(self._recall(task, standing, options, self._leaders))
+                standing.recalling = self._begin(
+                    self._recall(task, standing, options, self._leaders)
+                )
             await _outcome(standing.recalling)
         return self._served.setdefault(task, _Served(standing, task.default))
 
@@ -131,7 +133,11 @@ class Serving:
         return await in_daemon_thread(functools.partial(read_leaders, records), heavy=True)
 
     async def _recall(
-        self, task: Task, standing: _Standing, options: RunOptions, leaders: asyncio.Task[dict[Key, Record]]
+        self,
+        task: Task,
+        standing: _Standing,
+        options: RunOptions,
+        leaders: asyncio.Task[dict[Key, Record]],
     ) -> bool:
         """Returns whether there is no need to tune."""
         assert self._records is not None
