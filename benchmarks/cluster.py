@@ -7,6 +7,7 @@ on a machine of its own; timed kernels on one machine would take turns instead.
 
 import argparse
 import asyncio
+import os
 import random
 import sys
 import tempfile
@@ -59,9 +60,10 @@ def cpu_seconds(cluster):
 
 
 async def pace(cluster, strategy, each):
-    """Trials a second, once every worker has had two; and prints where the CPU went."""
+    """Trials a second, once the run is in its stride. Also prints where the CPU went."""
     count = len(cluster.workers)
-    warm, last, marks = 2 * count, (2 + each) * count, []
+    warm = max(2 * count, 10)  # By then the search has loaded XGBoost, too.
+    last, marks = warm + each * count, []
 
     def mark(event):
         nonlocal seen
@@ -115,6 +117,7 @@ async def main():
         "| Workers | Strategy | Trials/s | With start-up | CPU ms a trial: host | scheduler | workers |"
     )
     with tempfile.TemporaryDirectory() as folder, DaskCluster(folder) as cluster:
+        os.environ["TMPDIR"], tempfile.tempdir = folder, None  # One CPU lock, and no one else's.
         rates = []
         for count in (1, flags.workers):
             while len(cluster.workers) < count:

@@ -159,10 +159,12 @@ class Cluster:
         """At the start it waits: if every worker is refused, the run's error says it once."""
         (self._notify if self._arrived is None else self._unsaid.append)(refusal)
 
-    def _relay(self, message: str) -> None:
+    def _relay(self, sender: Line, message: str) -> None:
         """Workers that share a machine take turns at its CPU as a matter of course."""
         if not message.startswith("Waiting for another"):
             self._notify(message)
+        elif sum(line.host == sender.host for line in self._lines.values()) == 1:
+            self._notify(f"On {sender.host}: {message}")
 
     async def _employ(self, address: str) -> None:
         """The whole of one worker's time with us."""

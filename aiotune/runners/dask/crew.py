@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import platform
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
@@ -94,7 +95,8 @@ class Crew:
 
     def beside_builds(self, notify: Callable[[str], None]) -> AbstractAsyncContextManager[None]:
         """The search runs on the host, which may be one of the workers' machines."""
-        return self._here.beside_builds(lambda _: None)
+        hosts = {seat.line.host for team in self._teams.values() for seat in team.seats}
+        return self._here.beside_builds((lambda _: None) if platform.node() in hosts else notify)
 
     def adopt(self, setting: Setting) -> None:
         pass

@@ -23,7 +23,7 @@ _END_SECONDS = 3.0
 class Line:
     """Once it is `lost`, every call raises `Interrupted`: those under way, and those to come."""
 
-    def __init__(self, client: Any, address: str, notify: Callable[[str], None]) -> None:
+    def __init__(self, client: Any, address: str, notify: Callable[["Line", str], None]) -> None:
         self.address = address
         self.host = ""
         self._client = client
@@ -124,7 +124,7 @@ class Line:
                 self._failure = reply["fatal"]
                 self.drop()
             elif "notice" in reply:
-                self._notify(reply["notice"])
+                self._notify(self, reply["notice"])
             elif (future := self._waiting.get(reply["number"])) is not None and not future.done():
                 future.set_result(reply)
 
