@@ -141,3 +141,11 @@ def test_a_missing_folder_is_an_error_unless_allowed():
     with pytest.raises(at.InputError, match="does not exist"):
         at.Best.load("nowhere")
     assert at.Best.load("nowhere", missing_ok=True).get("k", {}, {"x": 1}) == {"x": 1}
+
+
+@pytest.mark.parametrize(("source", "served"), [("a", 1), ("edited", 2)])
+def test_a_wrong_answer_on_another_device_unseats_a_winner_only_if_the_code_differs(source, served):
+    theirs = record(2, 9.0, device="other", source=source)
+    wrong = Record(theirs.subject, at.Trial({"x": 1}, at.Status.WRONG_ANSWER))
+    save(record(1, 1.0), wrong, theirs)
+    assert at.Best.load("r").get("k") == {"x": served}
