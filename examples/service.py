@@ -55,10 +55,10 @@ items = aligned(np.random.default_rng(0).standard_normal((COUNT, DIM), dtype=np.
 task = at.CKernel(
     SOURCE,
     function="score",
-    space={"WIDTH": at.pow2(1, 16), "ROWS": at.pow2(1, 8), "AT_ONCE": at.pow2(1, 16)},
+    space={"WIDTH": at.pow2(4, 16), "ROWS": at.pow2(1, 8), "AT_ONCE": at.pow2(1, 16)},
     args=(at.out((QUERIES, COUNT), np.float32), items, items[:QUERIES], COUNT),
     reference=lambda items, queries, n: queries @ items.T,
-    default={"WIDTH": 1, "ROWS": 1, "AT_ONCE": 1},
+    default={"WIDTH": 4, "ROWS": 1, "AT_ONCE": 1},
     workload={"items": COUNT},
     flops=2 * COUNT * DIM * QUERIES,
 )

@@ -400,4 +400,3 @@ async def test_the_example_service_gives_the_same_answer_once_it_is_tuned(monkey
             answer = await get(client, "similar", item=7)
     scores = example["items"][7] @ example["items"].T
     assert answer["similar"] == first["similar"] and first["similar"][0] == scores.argsort()[-2]
-    assert answer["config"] != first["config"]
