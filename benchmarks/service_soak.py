@@ -12,7 +12,7 @@ from service_app import service, start, verdict, wait_for
 
 AT_ONCE, STAGES = 4, 5
 SLACK = {"MB": 0.05, "objects": 0.02}
-"""How much more than after the first stage still counts as flat."""
+"""How much more than after two fifths of the runs, when malloc has settled, counts as flat."""
 SPARE_PROCESSES, DESCRIPTORS_EACH = 4, 3
 """A cancelled run's workers are replaced only when next needed, so the count goes up and down."""
 
@@ -60,11 +60,12 @@ async def main():
             rows.append(await holdings(client, server))
             row = ", ".join(f"{count} {name}" for name, count in rows[-1].items())
             print(f"{done:5} runs, {time.perf_counter() - begun:3.0f} s: {row}", flush=True)
-    first, last = rows[0], rows[-1]
+    first, last = rows[1], rows[-1]
     flat = all(last[name] <= first[name] * (1 + slack) for name, slack in SLACK.items())
     flat &= last["processes"] <= first["processes"] + SPARE_PROCESSES
     flat &= last["descriptors"] <= first["descriptors"] + SPARE_PROCESSES * DESCRIPTORS_EACH // 2
-    print(f"Memory, descriptors and processes are flat: {verdict(flat)}")
+    growth = (last["MB"] - first["MB"]) / first["MB"]
+    print(f"Since the second row, memory has changed by {growth:+.1%}. All flat: {verdict(flat)}")
 
 
 if __name__ == "__main__":
