@@ -117,7 +117,7 @@ class Job:
     async def _prepare(self, runner: Runner, plans: Mapping[str, Plan] | None) -> Campaign:
         tasks = [task for task in self.tasks if plans is None or task.name in plans]
         arguments = tasks, self.options, runner, self._commons.records, self._commons.cores, plans
-        prepared = await in_daemon_thread(lambda: prepare(*arguments))
+        prepared = await in_daemon_thread(lambda: prepare(*arguments), heavy=True)
         campaign = Campaign(prepared, self.options, runner, self._commons.searchers, self.journal)
         self._campaigns.append(campaign)
         return campaign
