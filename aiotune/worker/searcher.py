@@ -19,7 +19,8 @@ class Searcher:
     def __init__(self, spaces: Mapping[str, Callable[[], SearchSpace]], seed: int) -> None:
         self._spaces = spaces
         self._seed = seed
-        self._shared: SharedModel | None = None
+        self._shared: dict[type, SharedModel] = {}
+        """One for each kind of space, since their features differ."""
         self._searches: dict[str, tuple[SearchSpace, Strategy]] = {}
 
     def start(
@@ -35,8 +36,10 @@ class Searcher:
         if strategy == "xgb" and isinstance(space, KindredSpace):
             from aiotune.search.kindred import KindredSearch, SharedModel  # Brings in NumPy.
 
-            self._shared = self._shared or SharedModel(self._seed)
-            search = KindredSearch(space, Random(f"{self._seed} {task}"), self._shared, guides)
+            if type(space) not in self._shared:
+                self._shared[type(space)] = SharedModel(self._seed)
+            shared = self._shared[type(space)]
+            search = KindredSearch(space, Random(f"{self._seed} {task}"), shared, guides)
         else:
             search = STRATEGIES[strategy](space, Random(self._seed), guides)
         search.exclude([point for point in map(space.to_point, pending) if point is not None])
