@@ -99,9 +99,9 @@ async def test_number_and_repeat_set_the_calls(tmp_path):
 
 async def test_the_cache_is_flushed_before_every_call_when_asked():
     def flushes(k):
-        from aiotune.worker import kernel
+        from aiotune.worker import gauges
 
-        info = kernel._eviction_buffer.cache_info()
+        info = gauges._eviction_buffer.cache_info()
         if info.hits + info.misses >= 6:
             raise at.InvalidConfig("six flushes")
 

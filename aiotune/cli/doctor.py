@@ -5,7 +5,6 @@ import dataclasses
 import os
 import platform
 import re
-import shutil
 import subprocess
 import sys
 from argparse import Namespace
@@ -17,7 +16,7 @@ from aiotune.cli import FAILED
 from aiotune.cli.output import Line, print_json, print_lines
 from aiotune.display import text
 from aiotune.errors import AiotuneError
-from aiotune.tasks import toolchain
+from aiotune.tasks import devices, toolchain
 
 _PROBE_SECONDS = 60
 _EXTRA = re.compile(r"""([\w.-]+)([^;]*);.*extra == ["']([\w-]+)["']""")
@@ -126,12 +125,17 @@ def _extras() -> Iterator[Finding]:
 def _devices() -> Iterator[Finding]:
     cores = text.count(machine.usable_cores(), "core")
     yield Finding("CPU", True, f"{machine.cpu_name()}, {cores}")
-    if shutil.which("nvidia-smi"):
-        done = _try(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"])
-        if done.returncode != 0:
-            yield Finding("GPU", False, "nvidia-smi finds none", "install or reload the driver")
-        for name in done.stdout.splitlines() if done.returncode == 0 else ():
-            yield Finding("GPU", True, f"{name} (a Function must synchronise it by itself)")
+    for api, title in devices.TITLES.items():
+        try:
+            found = devices.survey(api)
+        except AiotuneError as error:
+            installed = devices.is_installed(api)
+            detail = str(error).partition(". To fix")[0] if installed else "its extra is absent"
+            fix = devices.REMEDIES[api] if installed else _pip(f"aiotune[{api}]")
+            yield Finding(title, False, detail, fix)
+            continue
+        for one in found:
+            yield Finding(title, True, f"device {one.index}: {one.name} ({one.kind}, {one.driver})")
 
 
 def _try(command: list[str]) -> subprocess.CompletedProcess[str]:

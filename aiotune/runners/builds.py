@@ -1,10 +1,13 @@
 """Builds candidates in a pool of workers."""
 
+import contextlib
 import os
 from dataclasses import dataclass
 from typing import Any
 
 from aiotune.jsonvalue import Config
+from aiotune.process.child import Child
+from aiotune.process.parcel import Parcel
 from aiotune.process.pool import Pool
 from aiotune.runners.artifacts import Workspace
 from aiotune.runners.runner import Halt, Policy
@@ -54,8 +57,21 @@ class Builds:
                 await open_parcel(child, plan.name, plan.builder, "loading its builder", policy)
             try:
                 with bill.share_of(self.pool):
-                    return await take_step(child, plan.builder, "build", arguments, "build", policy)
+                    return await _build(child, plan.builder, arguments, policy)
             except WorkerDied as death:
                 if fresh:
                     raise Failure(Status.BUILD_ERROR, str(death)) from None
         return await self._attempt(plan, arguments, policy, bill, fresh=True)
+
+
+async def _build(child: Child, builder: Parcel, arguments: tuple[Any, ...], policy: Policy) -> Any:
+    before = child.offspring
+    try:
+        reply = await take_step(child, builder, "build", arguments, "build", policy)
+    finally:
+        # What it left running would disturb timings, and only goes with its worker.
+        child.tainted |= not child.offspring <= before
+    if reply.get("rehearse"):
+        with contextlib.suppress(Failure):  # The run worker finds out what is wrong, if anything.
+            await take_step(child, builder, "rehearse", arguments[1:2], "build", policy)
+    return reply

@@ -33,9 +33,11 @@ class CpuLock:
     a process dies.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._gate = str(folder / "cpu.gate")
-        self._lock = str(folder / "cpu.lock")
+    def __init__(self, folder: Path, name: str = "cpu", title: str = "CPU lock") -> None:
+        """Under another name it guards a device."""
+        self._gate = str(folder / f"{name}.gate")
+        self._lock = str(folder / f"{name}.lock")
+        self._title = title
         self._queue = anyio.Lock(fast_acquire=True)
         self._released: anyio.Event | None = None
         self._holders = Tenancy()
@@ -71,7 +73,7 @@ class CpuLock:
                 await anyio.sleep(_POLL_SECONDS)
                 if anyio.current_time() > quiet_until:
                     quiet_until = math.inf
-                    notify(f"Waiting for another tuning run, which holds the CPU lock {path}.")
+                    notify(f"Waiting for another tuning run, which holds the {self._title} {path}.")
         except BaseException:
             filelock.release(file)
             raise

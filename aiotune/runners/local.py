@@ -1,13 +1,15 @@
-"""Measures on this machine: builds on every core, then timing alone."""
+"""Measures on this machine: builds on every core, then timing alone, or on each device."""
 
 import contextlib
 import dataclasses
 import os
+import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import anyio
 
@@ -23,6 +25,7 @@ from aiotune.runners.builds import Builds, Built
 from aiotune.runners.cpu_lock import LOCK_FOLDER_VARIABLE, CpuLock
 from aiotune.runners.rig import GUESSED_SECONDS, Rig
 from aiotune.runners.runner import BaselineFailed, Policy, Sample
+from aiotune.runners.stations import Devices, Station
 from aiotune.runners.step import Bill
 from aiotune.tasks.task import Plan
 from aiotune.trial import Failure, Status, Trial
@@ -31,17 +34,48 @@ _MAX_TIMINGS_PER_WORKER = 2000
 _MAX_BUILD_ROUNDS = 4
 _GROUP_SECONDS = 1.0
 _SUSPICIOUS_TWINS = 8
+_MAX_OPENCL_BUILDS = 8
+"""On a GPU, where each worker that builds holds a context, and memory with it."""
 
 
 @dataclass
 class _TaskState:
     folder: str
     shelf: Shelf
-    rig: Rig
+    rigs: dict[Station, Rig]
+    turns: anyio.Semaphore
+    """One for each station."""
+    builders: anyio.Semaphore
+    opening: anyio.Lock = field(default_factory=anyio.Lock)
     by_binary: dict[str, Trial] = field(default_factory=dict)
     twins: int = 0
     worked: int = 0
     build_seconds: float = 0.0
+
+    @property
+    def station(self) -> Station:
+        """Like devices differ a little, so all that is compared closely runs on the first."""
+        return next(iter(self.rigs))
+
+    @property
+    def rig(self) -> Rig:
+        return self.rigs[self.station]
+
+    @contextlib.asynccontextmanager
+    async def any_rig(self, policy: Policy) -> AsyncIterator[Rig]:
+        # With one station its lock is the only queue, which keeps a batch together.
+        async with self.turns if len(self.rigs) > 1 else contextlib.nullcontext():
+            station = min(self.rigs, key=lambda station: station.load)
+            async with station.hold(policy.notify):
+                yield self.rigs[station]
+
+    async def learn_kinds(self, policy: Policy) -> Any:
+        if self.rig.kinds is None:
+            async with self.opening:
+                if self.rig.kinds is None:
+                    async with self.station.hold(policy.notify, timing=False):
+                        await self.rig.learn_kinds(policy)
+        return self.rig.kinds
 
 
 class LocalRunner:
@@ -63,44 +97,57 @@ class LocalRunner:
         self._cpu = CpuLock(locks)
         self._workspace = Workspace(scratch)
         temporary = dict.fromkeys(("TMPDIR", "TMP", "TEMP"), str(scratch))
-        self._builds = Builds(pool(workers, ONE_THREAD | temporary), self._workspace)
+        # PoCL hands machine code from build to run workers through its cache.
+        cache = {"POCL_CACHE_DIR": str(scratch / "pocl"), "POCL_KERNEL_CACHE": "1"}
+        self._builds = Builds(pool(workers, ONE_THREAD | temporary | cache), self._workspace)
         # A candidate that tunes something itself must not wait for the lock that we hold for it.
         nested = {LOCK_FOLDER_VARIABLE: str(scratch)}
-        self._timer = pool(1, nested, _MAX_TIMINGS_PER_WORKER)
-        self._evaluators = pool(workers, nested)
-        self.pools = (self._builds.pool, self._timer, self._evaluators)
+        self._timer = Station(pool(1, nested, _MAX_TIMINGS_PER_WORKER), self._cpu, alone=True)
+        self._evaluators = Station(pool(workers, nested), self._cpu, alone=False)
+        self._devices = Devices(
+            lambda own: pool(1, {**nested, **cache, **own}, _MAX_TIMINGS_PER_WORKER),
+            self._cpu,
+            locks,
+        )
         self._states: weakref.WeakKeyDictionary[Plan, _TaskState] = weakref.WeakKeyDictionary()
+
+    @property
+    def pools(self) -> list[Pool]:
+        return [self._builds.pool, self._timer.pool, self._evaluators.pool, *self._devices.pools]
 
     def capacity(self, plan: Plan) -> int:
         """Several rounds of builds per group keep the cores busy, but delay results."""
         if plan.builder is None:
-            return 1 if plan.alone else self.workers
+            return sum(station.pool.size for station in self._stations(plan))
         state = self._state(plan)
         earned = 1 + state.worked // (2 * self.workers)
         affordable = int(_GROUP_SECONDS / max(state.build_seconds, 1e-3))
-        return self.workers * max(1, min(earned, affordable, _MAX_BUILD_ROUNDS))
+        timed_meanwhile = sum(station.device is not None for station in state.rigs)
+        return self.workers * max(1, min(earned, affordable, _MAX_BUILD_ROUNDS)) + timed_meanwhile
 
     def memory_limit(self, plan: Plan) -> int:
-        return self._pool(plan).launch.memory_limit
+        station = self._timer if plan.alone or plan.device else self._evaluators
+        return station.pool.launch.memory_limit
 
     def beside_builds(self, notify: Callable[[str], None]) -> AbstractAsyncContextManager[None]:
         return self._cpu.hold(notify, alone=False)
 
     def adopt(self, setting: Setting) -> None:
+        self._devices.setting = setting
         for pool in self.pools:
             pool.adopt(setting)
 
     async def warm(self, plans: Sequence[Plan]) -> None:
-        await self._timer.warm(sum(plan.alone for plan in plans))
-        await self._evaluators.warm(2 * sum(not plan.alone for plan in plans))
+        for station in [station for plan in plans for station in self._stations(plan)]:
+            await station.pool.warm(2 * len(plans))
         await self._builds.pool.warm(2 * sum(plan.builder is not None for plan in plans))
 
     async def measure(self, plan: Plan, config: Config, policy: Policy) -> Trial:
         bill = Bill()
         try:
             if plan.builder is None:
-                async with self._cpu.hold(policy.notify, alone=plan.alone):
-                    trial = await self._run(plan, config, None, policy, bill)
+                async with self._state(plan).any_rig(policy) as rig:
+                    trial = await _run(rig, config, None, policy, bill)
             else:
                 trial = await self._build_and_run(plan, config, policy, bill)
         except Failure as failure:
@@ -119,25 +166,26 @@ class LocalRunner:
         self, plan: Plan, configs: Sequence[Config], policy: Policy, *, fresh: bool = False
     ) -> list[Sample]:
         artifacts = await self._fetch_all(plan, configs, policy)
-        rig = self._state(plan).rig
+        state = self._state(plan)
         samples: list[Sample] = []
-        async with self._cpu.hold(policy.notify, alone=True):
+        async with state.station.hold(policy.notify):
             for config in configs:
                 artifact = artifacts[canonical(config)]
                 try:
                     if isinstance(artifact, Failure):
                         raise artifact
-                    samples.append(await rig.resample(config, artifact, policy, fresh=fresh))
+                    samples.append(await state.rig.resample(config, artifact, policy, fresh=fresh))
                     fresh = False
                 except Failure as failure:
                     samples.append(failure.as_trial(config))
         return samples
 
     async def scrutinise(self, plan: Plan, config: Config, policy: Policy) -> Trial | None:
-        async with self._cpu.hold(policy.notify, alone=True):
+        state = self._state(plan)
+        async with state.station.hold(policy.notify):
             try:
                 artifact = await self._fetch(plan, config, policy)
-                await self._state(plan).rig.scrutinise(config, artifact, policy)
+                await state.rig.scrutinise(config, artifact, policy)
             except Failure as failure:
                 return failure.as_trial(config)
         return None
@@ -149,31 +197,34 @@ class LocalRunner:
         folder = await anyio.to_thread.run_sync(keepsakes.new_folder, plan)
         if plan.builder is None or trial.status is not Status.BUILD_ERROR or not plan.shell_build:
             return await anyio.to_thread.run_sync(keepsakes.save_case, plan, trial.config, folder)
-        await self._state(plan).rig.learn_kinds(policy)
+        arguments = trial.config, await self._state(plan).learn_kinds(policy), str(folder)
         async with self._builds.pool.lease() as child:
-            arguments = trial.config, self._state(plan).rig.kinds, str(folder)
             return str(await child.call(plan.builder, "command_to_repeat", *arguments))
 
-    def _pool(self, plan: Plan) -> Pool:
-        return self._timer if plan.alone else self._evaluators
+    def _stations(self, plan: Plan) -> list[Station]:
+        return self._devices.stations(plan) or [self._timer if plan.alone else self._evaluators]
 
     def _state(self, plan: Plan) -> _TaskState:
         if plan not in self._states:
             folder = self._workspace.new_folder()
-            self._states[plan] = _TaskState(
-                folder, Shelf(self._workspace), Rig(plan, self._pool(plan), self._fetch)
-            )
+            rigs = {one: Rig(plan, one.pool, self._fetch) for one in self._stations(plan)}
+            on_gpu = not plan.alone and any(device.api == "opencl" for device in plan.devices)
+            limits = len(rigs), _MAX_OPENCL_BUILDS if on_gpu else sys.maxsize
+            turns, builders = (anyio.Semaphore(limit, fast_acquire=True) for limit in limits)
+            self._states[plan] = _TaskState(folder, Shelf(self._workspace), rigs, turns, builders)
             weakref.finalize(plan, self._workspace.discard, folder)
         return self._states[plan]
 
     async def _build_and_run(self, plan: Plan, config: Config, policy: Policy, bill: Bill) -> Trial:
         state = self._state(plan)
+        await state.learn_kinds(policy)
         async with self.beside_builds(policy.notify):
-            await self._state(plan).rig.learn_kinds(policy)
             built = await self._build(plan, config, policy, bill)
-        trial = None
+        trial, key = None, canonical(config)
+        if key == canonical(plan.default) and state.shelf.get(key) is None:
+            state.shelf.pin(key, built.artifact)  # Now, or its outputs would cost a second build.
         try:
-            async with self._cpu.hold(policy.notify, alone=True):
+            async with state.any_rig(policy) as rig:
                 if plan.by_binary and (twin := state.by_binary.get(built.digest)):
                     state.twins += 1
                     if state.twins == _SUSPICIOUS_TWINS and len(state.by_binary) == 1:
@@ -182,21 +233,23 @@ class LocalRunner:
                             f"that the source uses the knobs {', '.join(config)}."
                         )
                     return dataclasses.replace(twin, config=config, samples=0)
-                trial = await self._run(plan, config, built.artifact, policy, bill)
+                trial = await _run(rig, config, built.artifact, policy, bill)
         finally:
-            if trial is None or trial.cost is None or state.shelf.get(canonical(config)):
+            kept = state.shelf.get(key)
+            if kept is None and trial is not None and trial.cost is not None:
+                state.shelf.offer(key, built.artifact, trial.cost)
+            elif kept != built.artifact:
                 self._workspace.discard(os.path.dirname(built.artifact))
-            elif canonical(config) == canonical(plan.default):
-                state.shelf.pin(canonical(config), built.artifact)
-            else:
-                state.shelf.offer(canonical(config), built.artifact, trial.cost)
         state.by_binary[built.digest] = trial
         state.worked += trial.status is Status.OK
         return trial
 
     async def _build(self, plan: Plan, config: Config, policy: Policy, bill: Bill) -> Built:
         state = self._state(plan)
-        built = await self._builds.build(plan, config, state.rig.kinds, state.folder, policy, bill)
+        async with state.builders:
+            built = await self._builds.build(
+                plan, config, state.rig.kinds, state.folder, policy, bill
+            )
         state.build_seconds += 0.3 * (bill.seconds * self.workers - state.build_seconds)
         return built
 
@@ -223,17 +276,16 @@ class LocalRunner:
 
         async with contextlib.AsyncExitStack() as stack:
             if plan.builder is not None and not all(map(self._state(plan).shelf.get, wanted)):
+                await self._state(plan).learn_kinds(policy)
                 await stack.enter_async_context(self.beside_builds(policy.notify))
-                await self._state(plan).rig.learn_kinds(policy)
             builds = await stack.enter_async_context(anyio.create_task_group())
             for key in wanted:
                 builds.start_soon(fetch, key)
         return found
 
-    async def _run(
-        self, plan: Plan, config: Config, artifact: str | None, policy: Policy, bill: Bill
-    ) -> Trial:
-        try:
-            return await self._state(plan).rig.measure(config, artifact, policy, bill)
-        except Failure as failure:
-            return failure.as_trial(config)
+
+async def _run(rig: Rig, config: Config, artifact: str | None, policy: Policy, bill: Bill) -> Trial:
+    try:
+        return await rig.measure(config, artifact, policy, bill)
+    except Failure as failure:
+        return failure.as_trial(config)

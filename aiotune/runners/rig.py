@@ -6,8 +6,6 @@ import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
-import anyio
-
 from aiotune.errors import InputError
 from aiotune.jsonvalue import Config
 from aiotune.process.child import Child
@@ -26,14 +24,14 @@ _MAY_COME_AND_GO = (Status.WRONG_ANSWER, Status.CRASHED)
 
 
 class Rig:
-    """The caller holds the CPU lock. A candidate's failure is raised as a `Failure`."""
+    """The caller holds its station. A candidate's failure is raised as a `Failure`."""
 
     def __init__(self, plan: Plan, pool: Pool, fetch: Fetch) -> None:
         self._held = weakref.ref(plan)  # The runner drops a rig when its plan goes.
         self._pool = pool
         self._fetch = fetch
-        self._opening = anyio.Lock()
         self._ready: weakref.WeakSet[Child] = weakref.WeakSet()
+        self._noted: set[str] = set()
         self.kinds: Any = None
         """What the bench has to tell the builder."""
         self._open_seconds, self._calibrate_seconds = GUESSED_SECONDS, 0.0
@@ -44,10 +42,7 @@ class Rig:
 
     async def learn_kinds(self, policy: Policy) -> None:
         """Arguments may be made in the run worker, so a builder has to wait for that."""
-        if self.kinds is None:
-            async with self._opening:
-                if self.kinds is None:
-                    await self._in_worker(lambda child, _: self._open(child, policy), policy)
+        await self._in_worker(lambda child, _: self._open(child, policy), policy)
 
     async def measure(
         self, config: Config, artifact: str | None, policy: Policy, bill: Bill
@@ -60,6 +55,9 @@ class Rig:
                 )
 
         reply = await self._in_worker(measure, policy)
+        if (note := reply["note"]) and note not in self._noted:
+            self._noted.add(note)
+            policy.notify(f"{self._plan.name}: {note}")
         cost, samples = statistics.median(reply["samples"]), len(reply["samples"])
         return Trial(
             config, Status.OK, cost, None, samples, reply["checked"], 0.0, reply["metrics"]

@@ -3,14 +3,13 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, Unpack
 
-from aiotune import machine
 from aiotune.errors import InputError
 from aiotune.process.parcel import Parcel
-from aiotune.space.knobs import Listed
 from aiotune.tasks import toolchain
-from aiotune.tasks.csource import CSource, heavy_prelude
+from aiotune.tasks.csource import CSource, heavy_prelude, require_macros, words
 from aiotune.tasks.fingerprint import digest
 from aiotune.tasks.kernel import Args, Kernel, KernelOptions
 from aiotune.tasks.task import Plan, SpaceLike
@@ -47,15 +46,13 @@ class CKernel(Kernel):
         super().__init__(space, function, args, reference, **options)
         if language not in (None, "c", "c++"):
             raise InputError(f"{self.name}: language is 'c' or 'c++', not {language!r}.")
-        for knob in self.space.knobs:
-            if not knob.isidentifier():
-                raise InputError(f"{self.name}: knob {knob!r} cannot be the name of a C macro.")
+        require_macros(self.space, self.name)
         if not callable(args):
             self._check_arguments(args)
         self._source = CSource(source)
         self._function = function
-        self._flags = None if flags is None else _words(flags, f"{self.name}: flags")
-        self._compiler = None if compiler is None else _words(compiler, f"{self.name}: compiler")
+        self._flags = None if flags is None else words(flags, f"{self.name}: flags")
+        self._compiler = None if compiler is None else words(compiler, f"{self.name}: compiler")
         self._language = language
 
     def tuned(
@@ -77,6 +74,9 @@ class CKernel(Kernel):
     def header(self, config: Mapping[str, Any]) -> str:
         """`config` as a C header, with the macros that it was built with."""
         return c_header(self.name, admitted(self, config))
+
+    def files(self) -> list[Path]:
+        return self._source.files(self.space, self._flags or ())
 
     def plan(self) -> Plan:
         from aiotune.worker.library import LibraryBench
@@ -104,7 +104,7 @@ class CKernel(Kernel):
             asked = any(re.match(r"-std=\w+\+\+", flag) for flag in self._flags or ())
             cplusplus = named or asked or self._source.is_cplusplus(text)
         compiler = toolchain.find(self._compiler, cplusplus=cplusplus)
-        included = self._source.dependencies(self._headers_in_knobs() + text, self._flags or ())
+        included = [*self._source.dependencies(text, self.space, self._flags or ()).values()]
         openmp = any(map(toolchain.USES_OPENMP.search, [text, *included]))
         flags = compiler.default_flags(openmp=openmp) if self._flags is None else self._flags
         notes = []
@@ -124,26 +124,9 @@ class CKernel(Kernel):
         }
         return builder, fingerprint, notes
 
-    def _headers_in_knobs(self) -> bytes:
-        """For `#include KNOB`."""
-        inner = [getattr(knob, "inner", knob) for knob in self.space.knobs.values()]
-        knobs = [knob for knob in inner if isinstance(knob, Listed)]
-        names = [value for knob in knobs for value in knob if isinstance(value, str)]
-        return "".join(f"#include {name}\n" for name in names).encode()
-
     def _check_arguments(self, args: Sequence[Any]) -> None:
         from aiotune.worker.library import kind_of
 
         for at, value in enumerate(args):
             if not isinstance(value, Out | InOut):
                 kind_of(value, at)
-
-
-def _words(given: Any, what: str) -> list[str]:
-    """A list of words, or one string as a shell would split it."""
-    try:
-        if isinstance(given, os.PathLike) or (isinstance(given, str) and os.path.isfile(given)):
-            return [os.fspath(given)]
-        return machine.shell_words(given) if isinstance(given, str) else [*map(os.fspath, given)]
-    except (TypeError, ValueError):
-        raise InputError(f"{what} must be a list of strings, not {given!r}.") from None

@@ -1,4 +1,4 @@
-"""A C or C++ source, given as text or as a file, and the files that it draws in."""
+"""A C, C++, OpenCL or CUDA source, given as text or as a file, and the files that it draws in."""
 
 import codecs
 import os
@@ -6,13 +6,17 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
+from aiotune import machine
 from aiotune.errors import InputError, missing_file
+from aiotune.space.knobs import Listed
+from aiotune.space.space import Space
 
 MAX_SOURCE_BYTES = 64 << 20
 
 _CPLUSPLUS_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".C", ".hpp")
-_FILE_NAME = re.compile(r"[^\n{};#]+\.(c|h|cpp|cc|cxx|c\+\+|hpp)", re.IGNORECASE)
+_FILE_NAME = re.compile(r"[^\n{};#]+\.(c|h|cpp|cc|cxx|c\+\+|hpp|cl|cu|cuh)", re.IGNORECASE)
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\r\n]+)', re.MULTILINE)
 _COMMENT = re.compile(rb"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _CPLUSPLUS = re.compile(
@@ -41,7 +45,7 @@ class CSource:
 
     def read(self) -> bytes:
         """The source as it is now, in a form that a compiler takes."""
-        text = self._text if self.path is None else _read(self.path)
+        text = self._text if self.path is None else read_file(self.path)
         if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             text = text.decode("utf-16", errors="replace").encode()
         text = text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
@@ -56,25 +60,61 @@ class CSource:
         unguarded = b'extern "C"' in code and b"__cplusplus" not in code
         return unguarded or bool(_CPLUSPLUS.search(code))
 
-    def dependencies(self, text: bytes, flags: Sequence[str]) -> list[bytes]:
-        """The contents of the user's headers, and of the files that `flags` name.
+    def files(self, space: Space, flags: Sequence[str]) -> list[Path]:
+        return [*filter(None, [self.path]), *self.dependencies(self.read(), space, flags)]
 
-        Every `#include` counts, whatever condition it stands under, since knobs decide those.
-        """
-        folders = [*map(Path, _operands(flags, "-I|-iquote|-isystem"))]
+    def dependencies(self, text: bytes, space: Space, flags: Sequence[str]) -> dict[Path, bytes]:
+        """The user's headers, and the files that `flags` name, with their contents."""
         named = [name for name in (*flags, *_libraries(flags)) if os.path.isfile(name)]
         found = {Path(name).resolve(): _summarise(Path(name)) for name in named}
-        waiting = [(self.path.parent if self.path else Path(), text)]
+        waiting = [(self.path.parent if self.path else Path(), _headers_in_knobs(space) + text)]
         waiting += [(path.parent, content) for path, content in found.items()]
-        while waiting:
-            home, content = waiting.pop()
-            for name in map(os.fsdecode, _INCLUDE.findall(content)):
-                places = (Path(folder, name) for folder in (home, *folders))
-                path = next(filter(os.path.isfile, places), None)
-                if path is not None and (path := path.resolve()) not in found:
-                    found[path] = _read(path)
-                    waiting.append((path.parent, found[path]))
-        return list(found.values())
+        return _follow(waiting, flags, Path(), found)
+
+
+def require_macros(space: Space, task: str) -> None:
+    for knob in space.knobs:
+        if not knob.isidentifier():
+            raise InputError(f"{task}: knob {knob!r} cannot be the name of a C macro.")
+
+
+def words(given: Any, what: str) -> list[str]:
+    """A list of words, or one string as a shell would split it."""
+    try:
+        if isinstance(given, os.PathLike) or (isinstance(given, str) and os.path.isfile(given)):
+            return [os.fspath(given)]
+        return machine.shell_words(given) if isinstance(given, str) else [*map(os.fspath, given)]
+    except (TypeError, ValueError):
+        raise InputError(f"{what} must be a list of strings, not {given!r}.") from None
+
+
+def headers_of(source: Path, flags: Sequence[str], home: Path) -> list[Path]:
+    """The user's headers that a file draws in, with `flags` given in the folder `home`."""
+    return list(_follow([(source.parent, read_file(source))], flags, home, {}))
+
+
+def _headers_in_knobs(space: Space) -> bytes:
+    """For `#include KNOB`."""
+    inner = [getattr(knob, "inner", knob) for knob in space.knobs.values()]
+    knobs = [knob for knob in inner if isinstance(knob, Listed)]
+    names = [value for knob in knobs for value in knob if isinstance(value, str)]
+    return "".join(f"#include {name}\n" for name in names).encode()
+
+
+def _follow(
+    waiting: list[tuple[Path, bytes]], flags: Sequence[str], home: Path, found: dict[Path, bytes]
+) -> dict[Path, bytes]:
+    """Every `#include` counts, whatever condition it stands under, since knobs decide those."""
+    folders = [home / folder for folder in _operands(flags, "-I|-iquote|-isystem")]
+    while waiting:
+        beside, content = waiting.pop()
+        for name in map(os.fsdecode, _INCLUDE.findall(content)):
+            places = (Path(folder, name) for folder in (beside, *folders))
+            path = next(filter(os.path.isfile, places), None)
+            if path is not None and (path := path.resolve()) not in found:
+                found[path] = read_file(path)
+                waiting.append((path.parent, found[path]))
+    return found
 
 
 def heavy_prelude(text: bytes) -> bytes:
@@ -101,10 +141,10 @@ def _summarise(path: Path) -> bytes:
     """A file's contents; or for a large library, which takes long to read, its size and date."""
     found = path.stat()
     large = found.st_size > MAX_SOURCE_BYTES
-    return b"%d %d" % (found.st_size, found.st_mtime_ns) if large else _read(path)
+    return b"%d %d" % (found.st_size, found.st_mtime_ns) if large else read_file(path)
 
 
-def _read(path: Path) -> bytes:
+def read_file(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_SOURCE_BYTES + 1)

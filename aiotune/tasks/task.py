@@ -5,6 +5,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from aiotune.errors import InputError, did_you_mean, require_amount
@@ -17,6 +18,7 @@ from aiotune.space.space import Space, as_space, require_config, require_satisfi
 from aiotune.tasks.fingerprint import digest
 from aiotune.tasks.scoring import read_scoring
 from aiotune.trial import Trial
+from aiotune.worker.devices.device import Device
 
 SpaceLike = Space | Mapping[str, Iterable[Any]]
 
@@ -56,7 +58,9 @@ class Plan:
     alone: bool = True
     """Whether a measurement needs the CPU to itself."""
     device: str | None = None
-    """What it is timed on, if not the runner's CPU."""
+    """The model of what it is timed on, if not the runner's CPU."""
+    devices: tuple[Device, ...] = ()
+    """This machine's devices of that model that it may use."""
     by_binary: bool = True
     """Whether its cost is a time that the binary alone decides."""
     recorded: Mapping[str, Trial] | None = None
@@ -66,7 +70,7 @@ class Plan:
 
 
 class Task(ABC):
-    """Something to tune: a `CKernel`, `Function` or `Objective`, or a kernel of a model."""
+    """Something to tune: a kernel, a function, a program, or a kernel of a model."""
 
     maximize = False
     timed = True
@@ -76,6 +80,8 @@ class Task(ABC):
     noisy = True
     """Whether a config's cost varies, so that its finalists are raced."""
     default: Config | None = None
+    keywords: tuple[str, ...] = ()
+    """Those that it takes beyond its signature and the usual ones, to suggest for a misspelling."""
 
     def __init__(self, own_name: str, **options: Unpack[TaskOptions]) -> None:
         if unknown := options.keys() - TaskOptions.__annotations__:
@@ -84,6 +90,7 @@ class Task(ABC):
                 *KnobOptions.__annotations__,
                 "rtol",
                 "atol",
+                *self.keywords,
                 *inspect.signature(type(self)).parameters,
             ]
             raise TypeError(
@@ -114,6 +121,10 @@ class Task(ABC):
     @abstractmethod
     def search_space(self) -> Callable[[], SearchSpace]:
         """What makes the space inside the search worker. This blocks too."""
+
+    def files(self) -> list[Path]:
+        """The user's files that it reads, which a cluster's workers get copies of. It blocks."""
+        return []
 
     @property
     def config_count(self) -> int | None:

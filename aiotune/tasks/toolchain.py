@@ -42,10 +42,6 @@ class Compiler:
         return (self.version or f"{self.command[0]} {self.stamp}", *self.command[1:])
 
     @property
-    def folder(self) -> str:
-        return os.path.dirname(self.command[0])
-
-    @property
     def is_gcc(self) -> bool:
         return "Free Software Foundation" in (_probe(self, ("--version",), "") or "")
 

@@ -7,7 +7,7 @@ from aiotune.errors import InputError
 from aiotune.jsonvalue import Config, show
 from aiotune.space.space import require_config
 from aiotune.tasks.task import KnobTask
-from aiotune.worker.compiler import _macros
+from aiotune.worker.compiler import macros
 
 
 def admitted(task: KnobTask, given: Mapping[str, Any]) -> Config:
@@ -22,8 +22,7 @@ def c_header(task: str, config: Config) -> str:
     title = "".join(one if one.isalnum() or one in " _-.,:<>()" else "_" for one in task)
     lines = [f"/* {title}, as tuned by aiotune. */"]
     for knob, value in config.items():
-        for macro in _macros(knob, value):
-            name, _, text = macro.removeprefix("-D").partition("=")
+        for name, text in macros({knob: value}):
             if not name.isidentifier() or not text.isprintable() or text.rstrip().endswith("\\"):
                 raise InputError(f"{task}: {knob}={value!r} cannot be written as a #define.")
             lines.append(f"#define {name} {text}".rstrip())

@@ -15,8 +15,8 @@ from aiotune.worker.markers import InOut, Out
 
 ALIGNMENT = 128
 _GUARD = 1024
-_GUARD_BYTE = 0xFF  # NaN as a float, so that reading past the end spoils the answer too.
-_INTACT = bytes([_GUARD_BYTE]) * _GUARD
+GUARD_BYTE = 0xFF  # NaN as a float, so that reading past the end spoils the answer too.
+_INTACT = bytes([GUARD_BYTE]) * _GUARD
 
 
 class Buffer:
@@ -24,7 +24,7 @@ class Buffer:
 
     def __init__(self, shape: tuple[int, ...], dtype: Any, order: Literal["C", "F"]) -> None:
         size = math.prod(shape) * dtype.itemsize
-        memory = np.full(size + 2 * _GUARD + ALIGNMENT, _GUARD_BYTE, np.uint8)
+        memory = np.full(size + 2 * _GUARD + ALIGNMENT, GUARD_BYTE, np.uint8)
         start = _GUARD + -(memory.ctypes.data + _GUARD) % ALIGNMENT
         self._before = memory[start - _GUARD : start]
         self._after = memory[start + size : start + size + _GUARD]
@@ -47,7 +47,7 @@ class Arguments:
         self._buffers: dict[int, Buffer] = {}
         self._originals: dict[int, NDArray[np.uint8]] = {}
         self._containers: dict[int, bytes] = {}
-        self._changing = [at for at, one in enumerate(given) if isinstance(one, InOut)]
+        self.changing = [at for at, one in enumerate(given) if isinstance(one, InOut)]
         for at, one in enumerate(given):
             array = one.array if isinstance(one, InOut) else one
             if isinstance(one, Out):
@@ -69,7 +69,7 @@ class Arguments:
 
     @property
     def need_refreshing(self) -> bool:
-        return bool(self._changing or self.spent)
+        return bool(self.changing or self.spent)
 
     def outputs(self) -> list[NDArray[Any]]:
         return [self.values[at] for at in self.output_places]
@@ -88,7 +88,7 @@ class Arguments:
 
     def refresh(self) -> None:
         """Undo what a well-behaved call does to its inputs."""
-        for at in self._changing:
+        for at in self.changing:
             self._buffers[at].raw[:] = self._originals[at]
         for at in self.spent:
             self.values[at] = pickle.loads(self._containers[at])
@@ -111,7 +111,7 @@ class Arguments:
             if where := buffer.trespass():
                 raise Corrupted(Status.WRONG_ANSWER, f"wrote {where} of args[{at}]")
         for at, original in self._originals.items():
-            if at not in self._changing and not np.array_equal(self._buffers[at].raw, original):
+            if at not in self.changing and not np.array_equal(self._buffers[at].raw, original):
                 raise Failure(
                     Status.WRONG_ANSWER,
                     f"changed args[{at}], which is an input. If it should, mark it with inout() "

@@ -37,6 +37,11 @@ class Bench(ABC):
         """Whether there is an expected result to hold candidates against."""
         return False
 
+    @property
+    def note(self) -> str | None:
+        """Something that the user should be told, once."""
+        return None
+
     def open(self) -> Any:
         """Make what all candidates share. Returns what the task's builder needs to know."""
         return None
@@ -46,7 +51,8 @@ class Bench(ABC):
         return _reply(lambda: self.take_as_reference(config, artifact))
 
     def measure(self, config: Config, artifact: str | None, allowance: Allowance) -> Reply:
-        return _reply(lambda: self.sample(config, artifact, allowance)) | {"checked": self.checks}
+        reply = _reply(lambda: self.sample(config, artifact, allowance))
+        return reply | {"checked": self.checks, "note": self.note}
 
     def resample(self, config: Config, artifact: str | None, timing: Timing) -> Reply:
         return _reply(lambda: self.sample_again(config, artifact, timing))
@@ -76,6 +82,13 @@ class Bench(ABC):
 
 class Corrupted(Failure):
     """The candidate wrote where it should not, so its worker can no longer be trusted."""
+
+
+class DeviceFault(Corrupted):
+    """An error sticks to a device's context, so its worker is never used again."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Status.CRASHED, f"the device reported {message}")
 
 
 def describe(error: BaseException) -> str:

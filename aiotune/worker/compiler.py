@@ -135,8 +135,8 @@ class CBuilder:
         windows = sys.platform == "win32"
         shared = ["-shared", *CODE_FLAGS, *(_MINGW_FLAGS if windows and self.gcc else _LINK_FLAGS)]
         ending = [*self.flags, *([] if windows else ["-lm"]), "-o", str(library)]
-        macros = [macro for name, value in config.items() for macro in _macros(name, value)]
-        return [*self.compiler, *shared, *macros, *sources, *ending]
+        defined = [f"-D{name}={text}" for name, text in macros(config)]
+        return [*self.compiler, *shared, *defined, *sources, *ending]
 
     def _call(self, kinds: Sequence[str]) -> bytes:
         arguments = ", ".join(
@@ -149,28 +149,36 @@ class CBuilder:
 
     def _explain(self, output: str, code: int) -> str:
         """The first error, then what followed it."""
-        lines = output.strip().splitlines() or [f"the compiler made no library (status {code})"]
-        first = next((at for at, line in enumerate(lines) if _ERROR_LINE.search(line)), 0)
-        if lines[first].startswith(_CALL_SITE):
-            reason = lines[first].partition("error: ")[2].replace("aiotune_kernel", self.function)
+        said = from_first_error(output) or output.strip()[:_MAX_DIAGNOSTICS]
+        if said.startswith(_CALL_SITE):
+            reason = said.partition("\n")[0].partition("error: ")[2]
+            reason = reason.replace("aiotune_kernel", self.function)
             return (
                 f"cannot call {self.function}: {reason}\nCheck that the source is complete, that "
                 "function= names a function in it, and that args= match its parameters."
             )
-        return "\n".join(lines[first:])[:_MAX_DIAGNOSTICS]
+        return said or f"the compiler made no library (status {code})"
+
+
+def from_first_error(output: str) -> str | None:
+    """A compiler's first error and what followed it, if it names one."""
+    lines = output.strip().splitlines()
+    first = next((at for at, line in enumerate(lines) if _ERROR_LINE.search(line)), None)
+    return None if first is None else "\n".join(lines[first:])[:_MAX_DIAGNOSTICS]
 
 
 def _run(command: list[str]) -> subprocess.CompletedProcess[bytes]:
     return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
 
-def _macros(name: str, value: Any) -> Iterator[str]:
+def macros(config: Config) -> Iterator[tuple[str, str]]:
     """A list defines `NAME` as `a,b` and `NAME_0`, `NAME_1`. None leaves the name undefined."""
-    if value is not None:
-        yield f"-D{name}={_literal(value)}"
-    if isinstance(value, list | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _macros(f"{name}_{key}", item)
+    for name, value in config.items():
+        if value is not None:
+            yield name, _literal(value)
+        if isinstance(value, list | dict):
+            parts = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from macros({f"{name}_{key}": item for key, item in parts})
 
 
 def _literal(value: Any) -> str:

@@ -1,11 +1,15 @@
 """Loads a Python function as a candidate."""
 
 import gc
+import os
+import sys
 from collections.abc import Callable
 from itertools import repeat
 from typing import Any
 
 from aiotune.jsonvalue import Config
+from aiotune.worker import accelerators
+from aiotune.worker.devices.device import DEVICE_VARIABLE
 from aiotune.worker.kernel import Candidate, Checking, KernelBench
 
 
@@ -16,16 +20,34 @@ class FunctionBench(KernelBench):
         super().__init__(checking)
         self.function = function
 
+    @property
+    def note(self) -> str | None:
+        if DEVICE_VARIABLE in os.environ or not accelerators.waits().keys() & {"cuda", "cupy"}:
+            return None
+        return (
+            'it uses a GPU. With device="cuda" its records name that GPU, and no other run uses it '
+            "during a timing."
+        )
+
+    def to_host(self, returned: Any) -> Any:
+        return accelerators.to_host(returned)
+
     def load(self, config: Config, artifact: str | None) -> Candidate:
-        function, values = self.function, self.arguments.values
+        function, values, modules = self.function, self.arguments.values, sys.modules
 
         def call(times: int) -> Any:
             gc.disable()  # A collection would be charged to whichever candidate it lands on.
             try:
                 for _ in repeat(None, times - 1):
                     function(*values, **config)
-                return function(*values, **config)
+                returned = function(*values, **config)
+            except Exception as error:
+                accelerators.judge(error)
+                raise
             finally:
                 gc.enable()
+            if "torch" in modules or "cupy" in modules:  # This is timed, so it is kept cheap.
+                accelerators.synchronise()
+            return returned
 
         return call

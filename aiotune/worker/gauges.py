@@ -1,20 +1,28 @@
-"""Measures the memory and the energy that a kernel's calls take."""
+"""Measures the memory and the energy that calls take, and empties caches between them."""
 
+import contextlib
 import ctypes
+import functools
 import gc
+import os
+import subprocess
 import sys
 import threading
 import time
 import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from aiotune import machine
 from aiotune.errors import InputError
 
 Meter = Callable[[], float]
 """Joules so far."""
 
 _POWERCAP = Path("/sys/class/powercap")
+_MAX_FLUSH = 512 << 20
+_WATCH_SECONDS = 0.001
 _ENERGY_SECONDS = 0.1
 """Energy counters step about once a millisecond, and a GPU's far less often."""
 
@@ -76,17 +84,61 @@ class RaplMeter:
         return [int((zone / "energy_uj").read_text()) for zone in self._zones]
 
 
-def _resident_peak(call: Callable[[], object]) -> int:
-    def peak() -> int:
-        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
+class ProgramWatch:
+    """Finds the peak resident bytes of a program's largest process."""
 
+    peak = 0
+
+    def wait(self, process: subprocess.Popen[bytes]) -> int:
+        while True:
+            self.peak = max(self.peak, _peak_of(process.pid))
+            if sys.platform == "win32":
+                if (code := process.poll()) is not None:
+                    return code
+            elif (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+                exact = ended[2].ru_maxrss << (0 if sys.platform == "darwin" else 10)
+                # Linux starts a child's count at its parent's peak, so a lower one is hidden.
+                if sys.platform != "linux" or exact > 1.05 * _peak_of(os.getpid()):
+                    self.peak = exact
+                process.returncode = os.waitstatus_to_exitcode(ended[1])
+                return process.returncode
+            time.sleep(_WATCH_SECONDS)
+
+
+def evict_caches() -> None:
+    _eviction_buffer().max()  # Only read, so that the kernel does not pay for our write-backs.
+
+
+@functools.cache
+def _eviction_buffer() -> Any:
+    import numpy as np  # The worker of a command needs it for nothing else.
+
+    return np.ones(min(2 * machine.largest_cache(), _MAX_FLUSH) // 8, np.uint64)
+
+
+def _peak_of(pid: int) -> int:
+    """Zero if it has ended."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, IndexError):
+            status = Path(f"/proc/{pid}/status").read_bytes()
+            return int(status.partition(b"VmHWM:")[2].split()[0]) << 10
+    else:
+        import psutil
+
+        with contextlib.suppress(psutil.Error):
+            found = psutil.Process(pid).memory_info()
+            return int(getattr(found, "peak_wset", found.rss))
+    return 0
+
+
+def _resident_peak(call: Callable[[], object]) -> int:
     try:
         Path("/proc/self/clear_refs").write_text("5")  # Brings the peak down to the present.
     except OSError as error:
         raise InputError(f"memory cannot be measured: {error}") from None
-    before = peak()
+    before = _peak_of(os.getpid())
     call()
-    return peak() - before
+    return _peak_of(os.getpid()) - before
 
 
 def _sampled_peak(call: Callable[[], object]) -> int:

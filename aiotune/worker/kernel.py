@@ -12,9 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from aiotune import machine
 from aiotune.errors import InputError
 from aiotune.jsonvalue import Config, canonical
 from aiotune.timing import Timing
@@ -30,7 +28,6 @@ from aiotune.worker.scoring import OUTPUT, Scoring
 Candidate = Callable[[int], Any]
 """Calls the kernel that many times, and returns what the last call did."""
 
-_MAX_FLUSH = 512 << 20
 _MAX_LOADED = 32
 _CHECKS, _CHECK_SECONDS = 20, 0.15
 """For a winner, since a data race may give the right answer most of the time."""
@@ -58,6 +55,8 @@ class _Finalist:
 class KernelBench(Bench):
     compiled: ClassVar[bool]
     """Whether candidates arrive as machine code. If not, a first call may be a JIT compiling."""
+    undisturbed = True
+    """Whether nothing else runs beside a timing, so that a single slow call is to be believed."""
 
     def __init__(self, checking: Checking) -> None:
         self._checking = checking
@@ -77,6 +76,23 @@ class KernelBench(Bench):
     def download(self) -> None:
         """Copy them back, to be checked."""
 
+    def clock(self, candidate: Candidate, calls: int) -> tuple[float, Any]:
+        """The seconds that so many calls take, and what the last returned."""
+        start = time.perf_counter()
+        returned = candidate(calls)
+        return time.perf_counter() - start, returned
+
+    def to_host(self, returned: Any) -> Any:
+        """What a call returned, in a form that can be compared."""
+        return returned
+
+    def flushes(self, timing: Timing) -> bool:
+        return timing.flush_cache
+
+    def audit(self) -> None:
+        """Raise if the calls so far wrote where they should not."""
+        self.arguments.audit()
+
     def open(self) -> Any:
         given, reference = self._checking.args, self._checking.reference
         if callable(given):
@@ -94,16 +110,18 @@ class KernelBench(Bench):
 
     def _ask(self, reference: Callable[..., Any]) -> Any:
         self.arguments.reset(None)
-        return _call_users("reference", reference, *self.arguments.inputs())
+        return self.to_host(_call_users("reference", reference, *self.arguments.inputs()))
 
     def take_as_reference(self, config: Config, artifact: str | None) -> Measured:
         candidate = self.load(config, artifact)
 
         def compute() -> Any:
             self.arguments.reset(None)
+            self.upload()
             returned = candidate(1)
-            self.arguments.audit()
-            return self.arguments.outputs() or returned
+            self.download()
+            self.audit()
+            return self.arguments.outputs() or self.to_host(returned)
 
         if self.arguments.output_places or compute() is not None:
             self._expect(compute)
@@ -118,9 +136,8 @@ class KernelBench(Bench):
         return self.expectation is not None
 
     def sample(self, config: Config, artifact: str | None, allowance: Allowance) -> Measured:
-        if (
-            self._scoring
-        ):  # The best cost may be no time, and every candidate needs all its metrics.
+        # The best cost may be no time, and every candidate needs all its metrics.
+        if self._scoring:
             allowance = dataclasses.replace(allowance, best=None)
         candidate = self.load(config, artifact)
         times = self._timings(candidate, allowance)
@@ -135,14 +152,14 @@ class KernelBench(Bench):
         first = self._verify(candidate)
         if self.compiled and self._first_call_decides(first, sampler, allowance):
             return [first]
-        run = functools.partial(self._time, candidate, allowance.timing.flush_cache)
+        run = functools.partial(self.time_calls, candidate, self.flushes(allowance.timing))
         samples = sampler.timings(run, earlier=[first] if self.compiled else [])
         cost = statistics.median(samples)
         self._cold_costs.append(max(first - cost, 0.0))
         if (allowance.best is None or cost < allowance.best) and sampler.has_time_for(cost):
             self._verify(candidate)  # A new leader may be fast because it works only once.
         else:
-            self.arguments.audit()
+            self.audit()
         return samples
 
     def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> Measured:
@@ -160,7 +177,7 @@ class KernelBench(Bench):
         self.arguments.refresh()  # What the one before changed.
         self.arguments.spent = finalist.spent
         cool_down(timing)
-        run = functools.partial(self._time, finalist.candidate, timing.flush_cache)
+        run = functools.partial(self.time_calls, finalist.candidate, self.flushes(timing))
         seconds = finalist.sampler.time(run)
         if self._scoring.objective is None:
             return Measured([seconds])
@@ -177,7 +194,7 @@ class KernelBench(Bench):
             if time.perf_counter() + seconds > end or not sampler.has_time_for(3 * seconds):
                 break
             if suspect:  # It may go wrong only after as many calls as a timing makes.
-                sampler.time(functools.partial(self._time, candidate, False))
+                sampler.time(functools.partial(self.time_calls, candidate, False))
         return Measured([])
 
     def _gauge(self, config: Config, candidate: Candidate, seconds: float) -> Metrics:
@@ -189,7 +206,7 @@ class KernelBench(Bench):
     def _varying(self, candidate: Candidate, seconds: float) -> Metrics:
         if not self._scoring.reads("energy"):
             return {"time": seconds}
-        run = functools.partial(self._time, candidate, False)
+        run = functools.partial(self.time_calls, candidate, False)
         return {"time": seconds, "energy": gauges.energy_of(run, self._meter)}
 
     def _cost(self, config: Config, metrics: Metrics) -> float:
@@ -200,20 +217,19 @@ class KernelBench(Bench):
             return True
         # Page faults and tables filled on first use slow a first call. Earlier ones show how much.
         cold = statistics.median_high(self._cold_costs) if self._cold_costs else first
-        return sampler.is_behind([first - cold])
+        return self.undisturbed and sampler.is_behind([first - cold])
 
     def _verify(self, candidate: Candidate) -> float:
         """Call once on fresh arguments, check all that it did, and return the seconds it took."""
         self.arguments.reset(self.expectation.poisons if self.expectation else None)
         self.upload()
-        start = time.perf_counter()
-        returned = candidate(1)
-        seconds = time.perf_counter() - start
+        seconds, returned = self.clock(candidate, 1)
         self.download()
         if inspect.isawaitable(returned) or inspect.isgenerator(returned):
             kind = type(returned).__name__
             raise Failure(Status.RUN_ERROR, f"it returned a {kind}, so its work was not done")
-        self.arguments.audit()
+        self.audit()
+        returned = self.to_host(returned)
         if self.expectation is not None:
             self.expectation.check(returned)
         if self._scoring.reads(OUTPUT):
@@ -221,16 +237,14 @@ class KernelBench(Bench):
             self._produced = written[0] if len(written) == 1 else tuple(written) or returned
         return seconds
 
-    def _time(self, candidate: Candidate, flush_cache: bool, calls: int) -> float:
+    def time_calls(self, candidate: Candidate, flush_cache: bool, calls: int) -> float:
         one_by_one = flush_cache or self.arguments.need_refreshing
         seconds = 0.0
         for _ in range(calls if one_by_one else 1):
             self.arguments.refresh()
             if flush_cache:
-                _evict_caches()
-            start = time.perf_counter()
-            candidate(1 if one_by_one else calls)
-            seconds += time.perf_counter() - start
+                gauges.evict_caches()
+            seconds += self.clock(candidate, 1 if one_by_one else calls)[0]
         return seconds
 
     def _expect(self, compute: Callable[[], Any]) -> None:
@@ -244,12 +258,3 @@ def _call_users(role: str, function: Callable[..., Any], *arguments: Any) -> Any
         return function(*arguments)
     except Exception as error:
         raise InputError(f"{role} raised {describe(error)}") from None
-
-
-@functools.cache
-def _eviction_buffer() -> NDArray[np.uint64]:
-    return np.ones(min(2 * machine.largest_cache(), _MAX_FLUSH) // 8, np.uint64)
-
-
-def _evict_caches() -> None:
-    _eviction_buffer().max()  # Only read, so that the kernel does not pay for our write-backs.
