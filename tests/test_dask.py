@@ -359,3 +359,22 @@ async def test_the_example_tunes_on_a_cluster(cluster):
     example = runpy.run_path(str(ROOT / "examples/cluster.py"))
     (result,) = (await example["main"](cluster.address, trials=4)).values()
     assert [trial.status for trial in result.trials] == ["ok"] * 4
+
+
+async def test_a_command_runs_on_a_cluster(cluster):
+    write("gap.py", "import sys; print('gap', abs(int(sys.argv[1]) - 2))")
+    words = [sys.executable, "-S", "gap.py", "{x}"]
+    task = at.Command(words, space={"x": range(4)}, metric=r"gap (\d+)", name="gap")
+    result = await at.tune(task, runner=cluster.address, confirm=False)
+    assert (result["gap"].config, len(result["gap"].trials)) == ({"x": 2}, 4)
+
+
+async def test_a_models_kernel_is_tuned_on_a_cluster(cluster):
+    pytest.importorskip("onnx")
+    from test_tvm_kernels import matmul
+
+    from aiotune import models
+
+    task = models.TVMKernel(matmul(), threads=1)
+    result = await at.tune(task, runner=cluster.address, trials=2, confirm=False)
+    assert [(one.status, one.checked) for one in result["product"].trials] == [("ok", True)] * 2
