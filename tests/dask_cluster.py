@@ -71,6 +71,12 @@ class DaskCluster:
         if process in self.workers:
             self.workers.remove(process)
 
+    def kill_under_nanny(self, nanny):
+        """The nanny starts another."""
+        for child in psutil.Process(nanny.pid).children():
+            if any("spawn_main" in word for word in child.cmdline()):
+                child.kill()
+
     def offspring(self):
         """The live processes that aiotune has started on the workers, and all below those."""
         found = set()

@@ -146,11 +146,12 @@ async def test_a_lost_workers_candidate_is_measured_again_and_its_processes_end(
         wait_for_file(diary.path)
         return x
 
-    doomed, events = cluster.add_worker(WHO="doomed"), []
+    events = []
     task = at.Objective(work, {"x": range(10)})
-    tuning = asyncio.create_task(
-        at.tune(task, runner=cluster.address, run_timeout=90, on_event=events.append)
-    )
+    options = {"strategy": "random", "on_event": events.append}
+    tuning = asyncio.create_task(at.tune(task, runner=cluster.address, run_timeout=90, **options))
+    await until(lambda: any(isinstance(event, at.RunStarted) for event in events))
+    doomed = cluster.add_worker(WHO="doomed")
     await until(lambda: len(diary.lines()) == 3)
     cluster.kill(doomed)
     assert statuses((await tuning)["work"], "x") == dict.fromkeys(range(10), "ok")
@@ -158,32 +159,28 @@ async def test_a_lost_workers_candidate_is_measured_again_and_its_processes_end(
     await until(lambda: not any(map(is_alive, diary.lines())))
 
 
-async def test_a_race_starts_again_when_its_worker_is_lost(cluster, diary, tmp_path):
-    racing = str(tmp_path / "racing")
+async def test_a_race_starts_again_when_its_worker_is_lost(cluster, diary):
+    offsets = {"a": 0, "b": 1000}
 
     def cost(x):
-        offset = {"c": 0, "d": 1000}[os.environ["WHO"]]
-        if os.path.exists(racing):
-            diary.write(os.environ["WHO"])
-            if len(diary.lines()) == 12:
-                time.sleep(45)
-        return offset + x % 2 * 1e-9 + np.random.default_rng().random()
+        diary.write(os.environ["WHO"])
+        if len(diary.lines()) == 7:  # Two trials, then the first rounds of the race.
+            time.sleep(45)
+        return offsets[os.environ["WHO"]] + np.random.default_rng().random()
 
-    with DaskCluster(tmp_path) as own:
-        workers = {who: own.add_worker(WHO=who) for who in "cd"}
-        await asyncio.to_thread(own.wait_for_workers)
-        async with at.Engine(runner=own.address) as engine:
-            task = at.Objective(cost, {"x": range(2)}, noisy=True)
-            run = engine.start(task, strategy="grid", run_timeout=90)
-            async for event in run.events():
-                if isinstance(event, at.RaceStarted):
-                    Path(racing).touch()
-                    break
-            await until(lambda: len(diary.lines()) >= 12)
-            own.kill(workers.pop(diary.lines()[0]))
-            result = (await run.result())["cost"]
-    offset = {"c": 0, "d": 1000}[min(workers)]
-    assert offset - 1 < result.interval[0] < result.interval[1] < offset + 2
+    task, events = at.Objective(cost, {"x": range(2)}, noisy=True), []
+    options = {"strategy": "grid", "timing": at.Timing(repeat=1), "on_event": events.append}
+    tuning = asyncio.create_task(at.tune(task, runner=cluster.address, run_timeout=90, **options))
+    await until(lambda: len(diary.lines()) >= 7)
+    if (victim := diary.lines()[6]) == "a":
+        cluster.kill_under_nanny(cluster.workers[0])
+    else:
+        cluster.kill(cluster.workers[1])
+        cluster.add_worker(WHO="b")
+    result = (await tuning)["cost"]
+    await asyncio.to_thread(cluster.wait_for_workers)
+    assert sum(isinstance(event, at.RaceStarted) for event in events) == 2
+    assert 0 < result.cost - offsets["b" if victim == "a" else "a"] < 1
 
 
 async def test_a_model_of_device_that_joins_late_gets_its_own_winner(cluster, diary):
@@ -196,7 +193,7 @@ async def test_a_model_of_device_that_joins_late_gets_its_own_winner(cluster, di
 
     task, events = at.Objective(gap, {"x": range(8)}), []
     async with at.Engine("tuning", runner=at.DaskRunner(cluster.address)) as engine:
-        run = engine.start(task, trials=8, run_timeout=90)
+        run = engine.start(task, trials=8, strategy="random", run_timeout=90)
         async for event in run.events():
             events.append(event)
             if isinstance(event, at.RunStarted):
@@ -221,7 +218,9 @@ async def test_a_model_of_device_that_joins_late_gets_its_own_winner(cluster, di
         def f(x): return x + 7 * (os.environ["WHO"] == "other")
         tasks = [at.Objective(f, {"x": [1, 2]})]
     """
-    done = aiotune("tune", write("tasks.py", shown), "--scheduler", cluster.address)
+    done = aiotune(
+        "tune", write("tasks.py", shown), "--strategy", "grid", "--scheduler", cluster.address
+    )
     assert f"f on {result.device}: 1\n" in done.stdout and "f on Other CPU: 8\n" in done.stdout
 
 
@@ -261,7 +260,10 @@ async def test_a_worker_that_is_unlike_the_rest_is_left_out_with_a_notice(cluste
     cluster.add_worker(WHO="odd", OPENBLAS_NUM_THREADS="3")
     await asyncio.to_thread(cluster.wait_for_workers)
     task = at.Function(lambda x: diary.write(os.environ["WHO"]), {"x": range(4)}, name="f")
-    events, options = [], {"confirm": False, "timing": at.Timing(number=1, repeat=1)}
+    events, options = (
+        [],
+        {"strategy": "grid", "confirm": False, "timing": at.Timing(number=1, repeat=1)},
+    )
     await at.tune(task, runner=cluster.address, on_event=events.append, **options)
     assert "odd" not in diary.lines() and "in: threads" in notices(events)
 
@@ -349,7 +351,8 @@ async def test_over_tls_to_a_worker_that_comes_late_and_lacks_the_files(tmp_path
                     own.kill(own.workers[0])
 
             endless = at.Objective(lambda x: x, {"x": range(10**6)}, name="f")
-            result = await at.tune(endless, runner=at.DaskRunner(client, wait=0.1), on_event=desert)
+            brief = at.DaskRunner(client, wait=0.1)
+            result = await at.tune(endless, runner=brief, strategy="random", on_event=desert)
             assert result.reason == "no_workers" and result["f"].config is not None
             assert {trial.status for trial in result["f"].trials} == {"ok"}
     del sys.modules["own_module"]
@@ -365,7 +368,7 @@ async def test_a_command_runs_on_a_cluster(cluster):
     write("gap.py", "import sys; print('gap', abs(int(sys.argv[1]) - 2))")
     words = [sys.executable, "-S", "gap.py", "{x}"]
     task = at.Command(words, space={"x": range(4)}, metric=r"gap (\d+)", name="gap")
-    result = await at.tune(task, runner=cluster.address, confirm=False)
+    result = await at.tune(task, runner=cluster.address, strategy="grid", confirm=False)
     assert (result["gap"].config, len(result["gap"].trials)) == ({"x": 2}, 4)
 
 
