@@ -102,7 +102,7 @@ async def kill_some(cluster, kills):
     left = [one for one in left if one.status() != psutil.STATUS_ZOMBIE]
     print(
         f"Killed {killed} workers in {trials} trials: {trials - len(good)} trials lost or blamed, "
-        f"{len(recorded)} recorded, {len(left)} of {len(started)} processes left. The target is none."
+        f"{len(recorded)} recorded, {len(left)} of {len(started)} processes left. Target: none."
     )
 
 
@@ -114,7 +114,7 @@ async def main():
     flags = parser.parse_args()
     print_machine()
     print(
-        "| Workers | Strategy | Trials/s | With start-up | CPU ms a trial: host | scheduler | workers |"
+        "| Workers | Strategy | Trials/s | Whole call | CPU ms a trial: host | scheduler | workers |"
     )
     with tempfile.TemporaryDirectory() as folder, DaskCluster(folder) as cluster:
         os.environ["TMPDIR"], tempfile.tempdir = folder, None  # One CPU lock, and no one else's.
@@ -126,8 +126,8 @@ async def main():
             rates.append({one: await pace(cluster, one, flags.each) for one in ("random", "xgb")})
         for strategy, one in rates[0].items():
             print(
-                f"{strategy}: {flags.workers} workers give {rates[1][strategy] / one:.1f} times the "
-                f"pace of one. The target for 16 is {TARGET}."
+                f"{strategy}: {flags.workers} workers give {rates[1][strategy] / one:.1f} times "
+                f"the pace of one. The target for 16 is {TARGET}."
             )
         await kill_some(cluster, min(flags.kills, flags.workers - 1))
 

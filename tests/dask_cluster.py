@@ -12,10 +12,15 @@ import psutil
 
 HOST = "127.0.0.1"
 _QUIET = ("--host", HOST, "--no-dashboard", "--dashboard-address", f"{HOST}:0")
-_ENVIRONMENT = {
-    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
-    "DASK_DISTRIBUTED__SCHEDULER__IDLE_TIMEOUT": "15 minutes",
-}
+# So that a test that is killed leaves no cluster behind.
+_WATCHDOG = """
+import os, threading, time, psutil
+def watch():
+    while psutil.pid_exists({owner}):
+        time.sleep(5)
+    os._exit(1)
+threading.Thread(target=watch, daemon=True).start()
+"""
 
 
 class DaskCluster:
@@ -23,7 +28,9 @@ class DaskCluster:
         """`flags` go to the scheduler and to each worker."""
         self.folder = Path(folder)
         self.workers = []
-        self._flags = flags
+        self._watchdog = self.folder / "watchdog_preload.py"
+        self._watchdog.write_text(_WATCHDOG.format(owner=os.getpid()))
+        self._flags = "--preload", self._watchdog, *flags
         self._started = []
         file = self.folder / "scheduler.json"
         self.scheduler = self._start("scheduler", "--port", 0, "--scheduler-file", file)
@@ -47,7 +54,11 @@ class DaskCluster:
 
     def add_worker(self, *, nanny=False, threads=1, python=sys.executable, **environment):
         words = [self.address, "--nthreads", threads, "--death-timeout", 30]
-        words += ["--memory-limit", 0, "--nanny" if nanny else "--no-nanny"]
+        words += [
+            "--memory-limit",
+            0,
+            *(["--preload-nanny", self._watchdog] if nanny else ["--no-nanny"]),
+        ]
         self.workers.append(self._start("worker", *words, python=python, **environment))
         return self.workers[-1]
 
@@ -92,7 +103,7 @@ class DaskCluster:
 
     def _start(self, role, *words, python=sys.executable, **environment):
         command = [python, "-m", "dask", role, *map(str, (*words, *_QUIET, *self._flags))]
-        environment = os.environ | _ENVIRONMENT | {"TMPDIR": str(self.folder)} | environment
+        environment = os.environ | {"TMPDIR": str(self.folder)} | environment
         with open(self.folder / "dask.log", "ab") as log:
             self._started.append(
                 subprocess.Popen(
