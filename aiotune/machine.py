@@ -59,13 +59,23 @@ def cpu_name() -> str:
 
 
 @functools.cache
+def cache_sizes() -> dict[int, int]:
+    """The bytes of each level of the CPU's data cache, where the system tells."""
+
+    def read(cache: Path) -> tuple[str, int, int]:
+        kind, level, size = ((cache / name).read_text() for name in ("type", "level", "size"))
+        return kind.strip(), int(level), int(size.strip().removesuffix("K")) << 10
+
+    try:
+        caches = list(map(read, Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")))
+    except (OSError, ValueError):
+        return {}
+    return {level: size for kind, level, size in caches if kind != "Instruction" and size}
+
+
 def largest_cache() -> int:
     """The size in bytes of the CPU's last cache, or a generous guess."""
-    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
-    try:
-        return max(int(size.read_text().strip().removesuffix("K")) for size in sizes) << 10
-    except (OSError, ValueError):
-        return 64 << 20
+    return max(cache_sizes().values(), default=64 << 20)
 
 
 @functools.cache

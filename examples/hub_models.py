@@ -29,7 +29,8 @@ class Graph:
     """Just enough to write a network down from its published weights."""
 
     def __init__(self, repository):
-        self.weights = load_file(hf_hub_download(repository, "model.safetensors"))
+        published = repository and hf_hub_download(repository, "model.safetensors")
+        self.weights = load_file(published) if published else {}
         self.nodes = []
         self.used = {}
 
@@ -81,6 +82,33 @@ def write_resnet(repository, path):
         x = graph.op("Relu", graph.op("Add", y, x))
     x = graph.op("Flatten", graph.op("GlobalAveragePool", x))
     logits = graph.op("Gemm", x, "fc.weight", "fc.bias", transB=1)
+    image = helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 3, 224, 224])
+    graph.save(path, [image], logits, [1, 1000])
+
+
+def write_mobilenet(repository, path):
+    """MobileNetV2's layers, with random weights: it is good for timing, and sees nothing."""
+    graph, rng = Graph(repository), np.random.default_rng(0)
+
+    def conv(x, inputs, outputs, size, stride=1, groups=1, clip=True):
+        shape = outputs, inputs // groups, size, size
+        weight = rng.standard_normal(shape, np.float32) * float(np.prod(shape[1:]) ** -0.5)
+        scale, shift, mean, variance = rng.uniform(0.5, 1.5, (4, outputs)).astype(np.float32)
+        x = graph.op("Conv", x, weight, strides=[stride] * 2, pads=[size // 2] * 4, group=groups)
+        x = graph.op("BatchNormalization", x, scale, shift / 2, mean - 1, variance)
+        return graph.op("Clip", x, np.float32(0), np.float32(6)) if clip else x
+
+    x, width = conv("image", 3, 32, 3, stride=2), 32
+    stages = [(16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)]
+    for outputs, blocks, first_stride in stages:
+        for stride in [first_stride] + [1] * (blocks - 1):
+            wide = width if outputs == 16 else 6 * width
+            y = x if wide == width else conv(x, width, wide, 1)
+            y = conv(conv(y, wide, wide, 3, stride, groups=wide), wide, outputs, 1, clip=False)
+            x, width = graph.op("Add", x, y) if width == outputs else y, outputs
+    x = graph.op("Flatten", graph.op("GlobalAveragePool", conv(x, width, 1280, 1)))
+    weight = rng.standard_normal((1000, 1280), np.float32) / 36
+    logits = graph.op("Gemm", x, weight, np.zeros(1000, np.float32), transB=1)
     image = helper.make_tensor_value_info("image", TensorProto.FLOAT, [1, 3, 224, 224])
     graph.save(path, [image], logits, [1, 1000])
 
@@ -143,6 +171,7 @@ def copy_onnx(repository, path):
 MODELS = {
     "resnet18": (write_resnet, "timm/resnet18.a1_in1k", None),
     "resnet50": (write_resnet, "timm/resnet50.a1_in1k", None),
+    "mobilenetv2": (write_mobilenet, None, None),
     "minilm": (copy_onnx, "Xenova/all-MiniLM-L6-v2", TOKENS),
     "bert": (write_bert, "google-bert/bert-base-uncased", None),
 }
@@ -160,7 +189,7 @@ def fetch(name, folder):
 
 def example_inputs(name):
     rng = np.random.default_rng(0)
-    if name.startswith("resnet"):
+    if "net" in name:
         return {"image": rng.standard_normal((1, 3, 224, 224), np.float32)}
     ones = np.ones((1, 128), np.int64)
     words = rng.integers(1000, 20000, (1, 128))

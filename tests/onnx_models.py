@@ -15,6 +15,7 @@ def save(path, text, opset=17, **weights):
     rng = np.random.default_rng(0)
     for name, given in weights.items():
         array = rng.normal(0, 0.2, given).astype("f4") if isinstance(given, tuple) else given
+        array = np.asarray(array)
         model.graph.initializer.append(numpy_helper.from_array(array, name))
     onnx.save(model, path)
     return Path(path).absolute()
@@ -53,7 +54,9 @@ def chain(path, length):
 
 
 def assert_matches_onnxruntime(path, inputs, outputs):
-    expected = onnxruntime.InferenceSession(str(path)).run(None, inputs)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # It warns of outputs whose shape was left out.
+    expected = onnxruntime.InferenceSession(str(path), options).run(None, inputs)
     for got, wanted in zip(outputs, expected, strict=True):
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
         assert np.abs(got - wanted).max() <= 1e-4 * np.abs(wanted).max()

@@ -39,23 +39,54 @@ def tuned(tmp_path_factory):
 
 def test_tasks_are_deduplicated_weighted_and_named():
     done = aiotune("tasks", onnx_models.convnet(), *FLAGS, "--json")
-    conv, dense = json.loads(done.stdout)
-    assert (conv["name"], conv["weight"]) == ("conv2d_relu 2x4x8x8>2x4x8x8", 2)
+    conv, dense, *copies = json.loads(done.stdout)
+    assert (conv["name"], conv["weight"]) == ("conv3x3_relu 2x8x8x4>2x8x8x4", 1)
     assert conv["flops"] == 2 * 4 * 8 * 8 * (2 * 4 * 3 * 3 + 1)
-    assert conv["workload"]["tensors"][1] == "float32[4,4,3,3]"
-    assert (dense["name"], dense["weight"]) == ("matmul_add 2x256>2x5", 1)
+    assert conv["workload"]["tensors"][1] == "float32[3,3,4,4]"
+    assert [task["name"].split()[0] for task in [dense, *copies]] == [
+        "conv3x3_relu",
+        "dense_add",
+        "copy",
+    ]
+    done = aiotune("tasks", onnx_models.convnet(), *FLAGS, "--no-templates", "--json")
+    named = [(task["name"], task["weight"]) for task in json.loads(done.stdout)]
+    assert named == [("conv2d_relu 2x4x8x8>2x4x8x8", 2), ("matmul_add 2x256>2x5", 1)]
 
 
 def test_tune_compile_and_run_agree_with_onnxruntime(tuned):
     model, results, compiled = tuned
-    assert [task["check"] for task in results] == ["reference"] * 2
-    assert "2 of 2 tasks used a record" in compiled
+    assert [task["check"] for task in results] == ["reference"] * 4
+    assert "4 of 4 tasks used a record" in compiled
     np.savez("in.npz", image=IMAGE)
     done = aiotune("run", model.with_name("m.so"), "--inputs", "in.npz", "--outputs", "out.npz")
-    assert "latency" in done.stdout
+    assert "p99" in done.stdout and "ONNX Runtime: " in done.stdout
     with np.load("out.npz") as outputs:
         assert list(outputs) == ["maps", "scores"]
         assert_matches_onnxruntime(model, {"image": IMAGE}, outputs.values())
+
+
+def test_run_reports_percentiles_each_layer_and_onnxruntime(tuned):
+    library = tuned[0].with_name("m.so")
+    report = json.loads(aiotune("run", library, "--profile", "--repeat", 7, "--json").stdout)
+    assert report["calls"] == 7
+    assert sorted(report["percentiles"].values()) == list(report["percentiles"].values())
+    assert {row["name"] for row in report["profile"]} == {task["name"] for task in tuned[1]}
+    assert report["onnxruntime"]["difference"] < 1e-5
+    moved = shutil.copy(library, "alone.so")
+    assert json.loads(aiotune("run", moved, "--repeat", 1, "--json").stdout)["onnxruntime"] is None
+    done = aiotune("run", moved, "--compare", onnx_models.text_model())
+    assert (done.returncode, "ONNX Runtime cannot run" in done.stderr) == (2, True)
+
+
+def test_running_a_model_needs_no_compiler(tuned):
+    script = f"""
+        import sys
+        from aiotune import models
+        model = models.load({str(tuned[0].with_name("m.so"))!r})
+        model(model.example_inputs())
+        print("tvm" in sys.modules)
+    """
+    assert python(write("script.py", script)).stdout == "False\n"
 
 
 def test_a_finished_model_resumes_and_its_host_never_imports_tvm(tuned):
@@ -87,8 +118,8 @@ async def test_records_of_another_setting_are_not_used_and_that_is_said(
     report = await models.compile_model(
         tuned[0], "m.so", records=records, input_shapes=SHAPES, **options
     )
-    assert (report.tuned, len(report.untuned), report.estimated_latency) == ([], 2, None)
-    assert caplog.text.count(why) == 2
+    assert (report.tuned, len(report.untuned), report.estimated_latency) == ([], 4, None)
+    assert caplog.text.count(why) == 4
     assert_matches_onnxruntime(tuned[0], {"image": IMAGE}, models.load("m.so")(image=IMAGE))
 
 
@@ -109,7 +140,8 @@ async def test_a_path_that_is_compiled_again_loads_the_new_code_and_layout_can_c
     first = save("a.onnx", "(float[2,4,8,8] image) => (float[2,4,8,8] y) { y = Neg(image) }")
     await models.compile_model(first, "m.so")
     old = models.load("m.so")
-    await models.compile_model(onnx_models.convnet(), "m.so", input_shapes=SHAPES, layout="NHWC")
+    options = {"input_shapes": SHAPES, "layout": "NHWC", "templates": False}
+    await models.compile_model(onnx_models.convnet(), "m.so", **options)
     assert_matches_onnxruntime("convnet.onnx", {"image": IMAGE}, models.load("m.so")(image=IMAGE))
     assert_matches_onnxruntime(first, {"image": IMAGE}, old(image=IMAGE))
 

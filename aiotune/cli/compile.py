@@ -40,7 +40,14 @@ def _lines(report: CompileReport, output: str) -> Iterator[Line]:
     used = f"{len(report.tuned)} of {text.count(total, 'task')} used a record"
     if report.estimated_latency:
         used += f"; estimated latency {text.duration(report.estimated_latency)}"
+    if not report.tuned:
+        used = (
+            f"No record was used, so {text.count(total, 'task')} got defaults. See `aiotune tune`"
+        )
     yield [(f"{used}.", "yellow" if report.untuned else "")]
+    if report.latency is not None:
+        took = text.duration(report.latency)
+        yield [(f"Close configs were compared in the whole model; the best takes {took}.", "")]
     if report.error is not None:
         yield [
             (f"Outputs match the untuned model's, within {report.error:.1e} of the largest.", "")

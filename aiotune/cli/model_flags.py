@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from aiotune.cli.output import stdout_to_stderr
+from aiotune.cli.taskfile import load_variable
 from aiotune.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,7 +18,8 @@ T = TypeVar("T")
 MAX_LENGTH = 100_000
 
 _SHAPE = re.compile(r"[\s,;]*([^\s\[(]+?)\s*[:=]\s*[\[(]([^\])]*)[\])][\s,;]*")
-_MODEL_ONLY = ("input_shapes", "target", "threads", "layout", "model_timeout")
+_MODEL_ONLY: tuple[str, ...] = ("input_shapes", "target", "threads", "layout", "model_timeout")
+_MODEL_ONLY += ("no_winograd", "templates", "no_templates")
 
 
 def is_model(file: str) -> bool:
@@ -30,7 +33,14 @@ def model_options(flags: Namespace) -> "ModelOptions":
         "target": flags.target,
         "threads": flags.threads,
         "layout": flags.layout,
+        "winograd": not flags.no_winograd,
+        "templates": not flags.no_templates,
     }
+    if flags.templates is not None:
+        if flags.no_templates:
+            raise InputError("Give --templates or --no-templates, not both.")
+        with stdout_to_stderr():
+            options["templates"] = load_variable(flags.templates, "templates")
     if flags.model_timeout is not None:
         options["timeout"] = flags.model_timeout
     return options

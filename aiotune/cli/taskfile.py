@@ -19,8 +19,8 @@ def load_tasks(given: str) -> list[Task]:
     return as_tasks(load_variable(given))
 
 
-def load_variable(given: str) -> Any:
-    """The file's `tasks`, whatever that holds."""
+def load_variable(given: str, name: str = "tasks") -> Any:
+    """The file's variable of that name, whatever it holds."""
     path = Path(given).absolute()
     module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
     module.__file__ = str(path)
@@ -31,11 +31,11 @@ def load_variable(given: str) -> Any:
         exec(compile(source, str(path), "exec"), vars(module))  # noqa: S102
     except (Exception, SystemExit) as error:
         raise InputError(_explain(error, path, given)) from None
-    if "tasks" not in vars(module):
-        found = [name for name, value in vars(module).items() if isinstance(value, Task)]
-        example = ", ".join(found) or "aiotune.CKernel(...)"
-        raise InputError(f"{given} has no `tasks` variable. Add a line: tasks = [{example}]")
-    return module.tasks
+    if name not in vars(module):
+        found = [one for one, value in vars(module).items() if isinstance(value, Task)]
+        example = (", ".join(found) or "aiotune.CKernel(...)") if name == "tasks" else "..."
+        raise InputError(f"{given} has no `{name}` variable. Add a line: {name} = [{example}]")
+    return vars(module)[name]
 
 
 def _read(path: Path, given: str) -> bytes | str:

@@ -1,11 +1,21 @@
 """Whole models: extract their kernels as tasks, tune those, and compile a library.
 
-Apache TVM generates the code. It needs the `models` extra, but only `load` imports it here.
+Apache TVM generates the code. It needs the `models` extra, but of TVM only its runtime is
+imported here, by `load`.
 """
 
 from aiotune.models.compile import CompileReport, compile_model
 from aiotune.models.extract import extract_tasks
 from aiotune.models.model import Model, load
 from aiotune.models.task import TVMKernel
+from aiotune.models.templates.template import Template
 
-__all__ = ["CompileReport", "Model", "TVMKernel", "compile_model", "extract_tasks", "load"]
+__all__ = [
+    "CompileReport",
+    "Model",
+    "TVMKernel",
+    "Template",
+    "compile_model",
+    "extract_tasks",
+    "load",
+]

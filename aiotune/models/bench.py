@@ -1,21 +1,16 @@
 """Loads a scheduled kernel as a candidate, in the run worker."""
 
-import ctypes
 import dataclasses
 import functools
-import importlib.util
-import os
 from itertools import repeat
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from aiotune.imports import hidden
 from aiotune.jsonvalue import Config
 from aiotune.models.facts import Kernel, Target
 from aiotune.models.inputs import make_input
-from aiotune.models.threads import use_threads
+from aiotune.models.tvm_runtime import runtime, use_threads
 from aiotune.worker.bench import Measured
 from aiotune.worker.check import Tolerance
 from aiotune.worker.expectation import Expectation
@@ -35,7 +30,7 @@ class TensorBench(KernelBench):
 
     def open(self) -> list[str]:
         super().open()
-        self._tensors = [_runtime().from_dlpack(array) for array in self.arguments.values]
+        self._tensors = [runtime().from_dlpack(array) for array in self.arguments.values]
         return []
 
     def load(self, config: Config, artifact: str | None) -> Candidate:
@@ -58,7 +53,7 @@ class TensorBench(KernelBench):
 
     def _load_on_cpu(self, artifact: str | None) -> Candidate:
         use_threads(self.target.threads)
-        return calling(_runtime().load_module(artifact, keep_module_alive=False), self._tensors)
+        return calling(runtime().load_module(artifact, keep_module_alive=False), self._tensors)
 
 
 def calling(module: Any, tensors: list[Any]) -> Candidate:
@@ -85,17 +80,3 @@ def _arguments(
             array *= terms**-0.5  # Sums stay near 1, where a sigmoid after them hides no error.
         values.append(inout(array) if tensor.role == "inout" else array)
     return values
-
-
-@functools.cache
-def _runtime() -> Any:
-    """TVM's runtime alone, which loads in a quarter of the time that its compiler takes."""
-    # By default its idle threads spin for 150 ms, on the cores that the next builds need.
-    os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "20000")
-    with hidden("torch", "ml_dtypes"):
-        import tvm_ffi
-    spec = importlib.util.find_spec("tvm")
-    assert spec is not None and spec.origin is not None
-    (library,) = Path(spec.origin).parent.glob("lib/libtvm_runtime.*")
-    ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
-    return tvm_ffi

@@ -9,15 +9,12 @@ from typing import Any, Unpack
 
 import anyio
 
-from aiotune import machine
 from aiotune.errors import InputError
+from aiotune.jsonvalue import Config
 from aiotune.models.extract import name_tasks
-from aiotune.models.facts import Target
 from aiotune.models.frontend import ModelOptions, open_frontend
-from aiotune.models.task import ScheduleTask
+from aiotune.models.shortlist import Archive, Shortlist
 from aiotune.records import log
-from aiotune.records.record import Record
-from aiotune.records.standings import Standings
 from aiotune.tasks import toolchain
 
 PathLike = str | os.PathLike[str]
@@ -32,8 +29,12 @@ class CompileReport:
     """The tasks that used a record."""
     untuned: dict[str, str]
     """For each of the others, why it did not."""
+    configs: dict[str, Config]
+    """What each task was compiled with, unless its schedule was guessed."""
     estimated_latency: float | None
     """The weighted sum of the recorded seconds, if every task has a record."""
+    latency: float | None
+    """Of the whole model, if close configs were compared in it."""
     error: float | None
     """The outputs' distance from the untuned model's, relative to their largest value.
 
@@ -52,34 +53,50 @@ async def compile_model(
 ) -> CompileReport:
     """Write `model`, with its weights and the best schedules in `records`, as a shared library.
 
-    Give the options that `extract_tasks` was given. A task with no record gets a guessed schedule
-    and a warning. `output` is written only if the library agrees with the untuned model, on
-    `inputs` (arrays by name) or else on random ones.
+    Give the options that `extract_tasks` was given. A task with no record gets its default. Where
+    the records show close configs, those are compared in the whole model. `output` is written only
+    if it agrees with the untuned model, on `inputs` (arrays by name) or else on random ones.
     `compiler` links it, and must be a cross-compiler for a target of another architecture.
     """
-    path, linker, standings = await anyio.to_thread.run_sync(_prepare, output, records, compiler)
+    path, linker, archive = await anyio.to_thread.run_sync(_prepare, output, records, compiler)
     async with open_frontend(model, options) as frontend:
         kernels, target = await frontend.extract()
-        tasks = name_tasks(kernels, target)
-        found = _match(tasks, target, standings)
-        chosen = {task: one for task, one in found.items() if isinstance(one, Record)}
+        tasks = name_tasks(kernels, target, options)
+        found = await anyio.to_thread.run_sync(archive.match, tasks)
+        tuned = {task: one for task, one in found.items() if isinstance(one, Shortlist)}
         untuned = {task.name: one for task, one in found.items() if isinstance(one, str)}
-        for name, why in untuned.items():
+        for name, why in untuned.items() if records is not None else ():
             _logger.warning("%s is not tuned: %s.", name, why)
-        configs = {task.kernel.digest: record.trial.config for task, record in chosen.items()}
-        arguments = configs, linker, str(path), inputs and dict(inputs)
-        error = await frontend.call("compiling", "compile", *arguments)
+        entrants = {task.kernel.digest: [task.default] for task in tasks if task.default}
+        entrants |= {task.kernel.digest: one.entrants() for task, one in tuned.items()}
+        await frontend.call("compiling", "prepare", entrants, inputs and dict(inputs))
+        choice, latency = await frontend.call("comparing the configs of", "compare", alone=True)
+        names = {task.kernel.digest: task.name for task in tasks}
+        source = _source(model, path)
+        error = await frontend.call("compiling", "write", linker, str(path), names, source)
     if error is None:
         why = target.obstacle or "the untuned model gives no finite value. Try other inputs"
         _logger.warning("The outputs were not checked: %s.", why)
-    seconds = sum(task.weight * (record.trial.cost or 0) for task, record in chosen.items())
-    tuned = [task.name for task in chosen]
-    return CompileReport(path, tuned, untuned, None if untuned else seconds, error)
+    costs = {task: one.cost(choice[task.kernel.digest]) for task, one in tuned.items()}
+    seconds = sum(task.weight * (cost or 0) for task, cost in costs.items())
+    estimate = None if untuned or None in costs.values() else seconds
+    configs = {name: choice[digest] for digest, name in names.items() if digest in choice}
+    return CompileReport(
+        path, [task.name for task in tuned], untuned, configs, estimate, latency, error
+    )
+
+
+def _source(model: Any, library: Path) -> str | None:
+    """Where an ONNX file is, as seen from the library, so that `aiotune run` can compare."""
+    if not isinstance(model, str | os.PathLike) or os.fspath(model).endswith(".pt2"):
+        return None
+    file = Path(model).expanduser().absolute()
+    return os.path.relpath(file, library.parent) if file.drive == library.drive else None
 
 
 def _prepare(
     output: PathLike, folder: PathLike | None, compiler: PathLike | None
-) -> tuple[Path, Sequence[str], Standings]:
+) -> tuple[Path, Sequence[str], Archive]:
     path = Path(output).expanduser().absolute()
     records = None if folder is None else Path(folder).expanduser()
     if path.suffix not in (".so", ".dylib"):
@@ -88,45 +105,6 @@ def _prepare(
         raise InputError(f"Cannot write {path}: it is a folder, or its folder is not writable.")
     if records is not None and not records.exists():
         raise InputError(f"There are no records at {records}: it does not exist.")
-    standings = Standings()
-    for record in () if records is None else log.read(records, _logger.warning):
-        standings.add(record)
+    archive = Archive(() if records is None else log.read(records, _logger.warning))
     linker = toolchain.find(None if compiler is None else [os.fspath(compiler)], cplusplus=False)
-    return path, linker.command, standings
-
-
-def _match(
-    tasks: Sequence[ScheduleTask], target: Target, standings: Standings
-) -> dict[ScheduleTask, Record | str]:
-    """Each task's best record, whichever model it was tuned in; or why it has none."""
-    device = target.gpu_name or machine.cpu_name()
-    by_source: dict[str | None, list[Record]] = {}
-    for record in standings.leaders(device):
-        by_source.setdefault(record.subject.fingerprint.get("source"), []).append(record)
-    found: dict[ScheduleTask, Record | str] = {}
-    elsewhere = set()
-    for task in tasks:
-        alike = by_source.get(task.kernel.digest, [])
-        identity = task.identity.items()
-        fitting = [one for one in alike if identity <= one.subject.fingerprint.items()]
-        if fitting:
-            best = min(fitting, key=lambda one: (one.subject.device != device, one.trial.cost))
-            found[task] = best
-            elsewhere |= {best.subject.device} - {device}
-        elif alike:
-            others = " and ".join(sorted({_setting(one.subject.workload) for one in alike}))
-            mine = _setting(task.workload)
-            other_tools = "its records are from other rules, target options or another TVM"
-            found[task] = (
-                other_tools if others == mine else f"its records are for {others}, not {mine}"
-            )
-        else:
-            found[task] = "it has no record"
-    if elsewhere and target.obstacle is None:
-        _logger.warning("Some records were measured on %s, not here.", ", ".join(sorted(elsewhere)))
-    return found
-
-
-def _setting(workload: dict[str, Any]) -> str:
-    threads = workload.get("threads")
-    return f"{workload.get('target')}{'' if threads is None else f' with threads={threads}'}"
+    return path, linker.command, archive

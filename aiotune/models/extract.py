@@ -6,7 +6,8 @@ from typing import Any, Unpack
 
 from aiotune.errors import InputError
 from aiotune.models.facts import Kernel, Target, Tensor
-from aiotune.models.frontend import ModelOptions, open_frontend
+from aiotune.models.frontend import ModelOptions, open_frontend, own_templates
+from aiotune.models.kernel_task import KernelTask
 from aiotune.models.task import ScheduleTask
 from aiotune.tasks.task import Task
 
@@ -16,7 +17,9 @@ async def extract_tasks(model: Any, **options: Unpack[ModelOptions]) -> list[Tas
 
     `model` is the path of an ONNX or `.pt2` file, an `onnx.ModelProto` or a `torch.export` program.
     `input_shapes` fixes symbolic dimensions. `target` is this CPU by default, and `threads` all its
-    cores. `layout="NHWC"` converts the convolutions. `timeout` bounds TVM's work, in seconds.
+    cores. `templates` lists some of your own, or is False for generated spaces alone, and
+    `winograd=False` leaves that algorithm out. `layout="NHWC"` converts the convolutions that get
+    generated spaces. `timeout` bounds TVM's work, in seconds.
     """
     async with open_frontend(model, options) as frontend:
         kernels, target = await frontend.extract()
@@ -25,10 +28,12 @@ async def extract_tasks(model: Any, **options: Unpack[ModelOptions]) -> list[Tas
             f"{frontend.name} has nothing to tune: once constants are folded, it only passes on, "
             "reshapes or sorts its inputs, or has shapes that depend on their values."
         )
-    return list(name_tasks(kernels, target))
+    return list(name_tasks(kernels, target, options))
 
 
-def name_tasks(kernels: Sequence[Kernel], target: Target) -> list[ScheduleTask]:
+def name_tasks(
+    kernels: Sequence[Kernel], target: Target, options: ModelOptions
+) -> list[KernelTask]:
     ordered = sorted(kernels, key=lambda one: (-one.calls * one.flops, one.operators, one.digest))
     short = Counter(_name(kernel, 1) for kernel in ordered)
     used: Counter[str] = Counter()
@@ -37,12 +42,25 @@ def name_tasks(kernels: Sequence[Kernel], target: Target) -> list[ScheduleTask]:
         name = _name(kernel, 1 if short[_name(kernel, 1)] == 1 else 2)
         used[name] += 1
         name += f" #{used[name]}" if used[name] > 1 else ""
-        tasks.append(ScheduleTask(kernel, target, name=name, weight=kernel.calls))
+        tasks.append(_task(kernel, target, options, name))
     return tasks
 
 
+def _task(kernel: Kernel, target: Target, options: ModelOptions, name: str) -> KernelTask:
+    if kernel.default is None or target.cpu is None:
+        return ScheduleTask(kernel, target, name=name, weight=kernel.calls)
+    from aiotune.models.layer_task import LayerTask  # Brings in NumPy.
+    from aiotune.models.layers.layer import Layer
+    from aiotune.models.templates.catalogue import Catalogue
+
+    own = tuple(one for one in own_templates(options) if one.name in kernel.own)
+    layer = Layer.from_json(kernel.ir)
+    catalogue = Catalogue(layer, target.cpu, options.get("winograd", True), own)
+    return LayerTask(kernel, target, catalogue, name=name, weight=kernel.calls)
+
+
 def _name(kernel: Kernel, inputs: int) -> str:
-    """As in `conv2d_add_relu 64x56x56>128x28x28`: the operators, an input and the output."""
+    """As in `conv3x3_add_relu 56x56x64>28x28x128`: the operators, an input and the output."""
     given = ",".join([_shape(one) for one in kernel.tensors if one.role == "in"][:inputs])
     return f"{kernel.operators} {given}>{_shape(kernel.tensors[-1])}"
 

@@ -25,6 +25,7 @@ from aiotune.jsonvalue import to_json
 from aiotune.models.extra import require_extra
 from aiotune.models.facts import REAL_INPUTS_HINT, Kernel, Target
 from aiotune.models.remote import Remote
+from aiotune.models.templates.template import Template
 from aiotune.process.child import Child, ChildDied, RemoteError
 from aiotune.process.launch import Launch
 from aiotune.process.parcel import Parcel
@@ -44,6 +45,8 @@ class ModelOptions(TypedDict, total=False):
     input_shapes: Mapping[str, Sequence[int]] | None
     target: str | Mapping[str, Any] | None
     threads: int | None
+    templates: Sequence[Template] | bool
+    winograd: bool
     layout: str | None
     timeout: float
 
@@ -54,22 +57,24 @@ class Frontend:
     parcel: Parcel
     name: str
     timeout: float
+    cpu: CpuLock
 
     async def extract(self) -> tuple[list[Kernel], Target]:
         reply = await self.call("extracting the tasks of", "extract")
-        return [Kernel.of(kernel) for kernel in reply["kernels"]], Target(**reply["target"])
+        return [Kernel.of(kernel) for kernel in reply["kernels"]], Target.of(reply["target"])
 
-    async def call(self, doing: str, method: str, *arguments: Any) -> Any:
+    async def call(self, doing: str, method: str, *arguments: Any, alone: bool = False) -> Any:
         try:
-            with anyio.fail_after(self.timeout):
-                return await self.child.call(self.parcel, method, *arguments)
+            async with self.cpu.hold(_logger.warning, alone=alone):
+                with anyio.fail_after(self.timeout):
+                    return await self.child.call(self.parcel, method, *arguments)
         except TimeoutError:
             raise AiotuneError(
                 f"TVM was stopped after {self.timeout:g} s of {doing} {self.name}. Raise timeout= "
                 "(--model-timeout) to allow more."
             ) from None
         except ChildDied as death:
-            hint = f"\n{REAL_INPUTS_HINT}" if method == "compile" else ""
+            hint = f"\n{REAL_INPUTS_HINT}" if method != "extract" else ""
             raise AiotuneError(f"TVM crashed while {doing} {self.name}: {death}{hint}") from None
         except RemoteError as error:
             if error.was(AiotuneError):
@@ -97,8 +102,8 @@ async def open_frontend(model: Any, options: ModelOptions) -> AsyncIterator[Fron
     try:
         parcel, locks = await anyio.to_thread.run_sync(_pack, model, options, scratch)
         name = os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
-        async with CpuLock(locks).hold(_logger.warning, alone=False), pool.lease() as child:
-            yield Frontend(child, parcel, name, timeout)
+        async with pool.lease() as child:
+            yield Frontend(child, parcel, name, timeout, CpuLock(locks))
     finally:
         await uninterrupted(close())
 
@@ -108,6 +113,23 @@ def thread_count(given: int | None) -> int:
         return machine.usable_cores()
     require_count("threads", given, 1)
     return int(given)
+
+
+def own_templates(options: ModelOptions) -> list[Template]:
+    given = options.get("templates", True)
+    if isinstance(given, bool):
+        return []
+    if not isinstance(given, Sequence) or not all(isinstance(one, Template) for one in given):
+        raise InputError(
+            f"templates is a list of instances of aiotune.models.Template, or False, not {given!r}."
+        )
+    return list(given)
+
+
+def _switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} is True or False, not {value!r}.")
+    return value
 
 
 def _pack(model: Any, options: ModelOptions, scratch: Path) -> tuple[Parcel, Path]:
@@ -122,6 +144,8 @@ def _pack(model: Any, options: ModelOptions, scratch: Path) -> tuple[Parcel, Pat
         to_json(options.get("target"), "target"),
         thread_count(options.get("threads")),
         layout,
+        None if options.get("templates") is False else own_templates(options),
+        _switch("winograd", options.get("winograd", True)),
     )
     return Parcel.of(service, "The model"), lock_folder()
 

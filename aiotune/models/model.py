@@ -19,30 +19,44 @@ if TYPE_CHECKING:
 class Model:
     """Call it with arrays by input name, as keywords or in one dict, for the list of outputs."""
 
-    def __init__(self, library: "Library", threads: int | None) -> None:
+    def __init__(self, library: "Library", folder: Path, threads: int | None) -> None:
         self._library = library
         self._lock = threading.Lock()  # TVM's virtual machine runs one call at a time.
         self.threads: int = threads or library.label["target"]["threads"]
         self.inputs = {one["name"]: Tensor.of(one) for one in library.label["inputs"]}
         """Each has a `shape` and a `dtype`."""
         self.outputs: list[str] = library.label["outputs"]
+        self.source = library.label["source"] and Path(folder, library.label["source"])
+        """Where the ONNX file that it was compiled from lay, as seen from the library; or None."""
 
     def __call__(
         self, inputs: Mapping[str, Any] | None = None, /, **named: Any
     ) -> list["NDArray[Any]"]:
-        from aiotune.models.inputs import in_order
-
-        if not isinstance(inputs, Mapping | None):
-            raise InputError(f"Give the inputs by name. They are: {', '.join(self.inputs)}.")
-        arrays = in_order(self.inputs, {**(inputs or {}), **named})
+        arrays = self._in_order(inputs, named)
         with self._lock:
             return self._library.run(arrays, self.threads)
+
+    def profile(
+        self, inputs: Mapping[str, Any] | None = None, /, **named: Any
+    ) -> list[tuple[str, float]]:
+        """Run once, and give each layer's task and its seconds, in the order that they ran."""
+        arrays, tasks = self._in_order(inputs, named), self._library.label["tasks"]
+        with self._lock:
+            calls = self._library.profile(arrays, self.threads)
+        return [(tasks.get(name, name), took) for name, took in calls if not name.startswith("vm.")]
 
     def example_inputs(self) -> dict[str, "NDArray[Any]"]:
         """Seeded random inputs, with small integers."""
         from aiotune.models.inputs import make_model_inputs
 
         return make_model_inputs(self.inputs.values(), self._library.label["index_bound"])
+
+    def _in_order(self, inputs: object, named: Mapping[str, Any]) -> list["NDArray[Any]"]:
+        from aiotune.models.inputs import in_order
+
+        if not isinstance(inputs, Mapping | None):
+            raise InputError(f"Give the inputs by name. They are: {', '.join(self.inputs)}.")
+        return in_order(self.inputs, {**(inputs or {}), **named})
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
@@ -58,4 +72,4 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
         raise missing_file(file)
     from aiotune.models.runtime import Library
 
-    return Model(Library(file), threads)
+    return Model(Library(file), file.parent, threads)

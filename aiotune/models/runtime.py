@@ -1,97 +1,104 @@
-"""A compiled library inside TVM's virtual machine."""
+"""A compiled model inside TVM's virtual machine."""
 
-import json
-import platform
-import re
-import shutil
-import struct
+import functools
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tvm
-import tvm_ffi
 from numpy.typing import NDArray
 
+from aiotune import machine
 from aiotune.errors import InputError
-from aiotune.models.threads import use_threads
+from aiotune.models import library_file, remote
+from aiotune.models.arena import Arena, aligned
+from aiotune.models.tvm_runtime import runtime, use_threads
 
-LABEL_FUNCTION = "aiotune_label"
-LABEL_VERSION = 1
-
-# LLVM lists tuning hints among a CPU's features. These are the ones that add instructions.
-_INSTRUCTIONS = re.compile(
-    r"(sse|ssse|avx|fma|bmi|sve|sme)[\w.]*|amx-\w+|f16c|xop|gfni|dotprod|fullfp16|bf16|i8mm"
-)
+_CPU, _POOLED = 1, 2
 
 
-class Library:
+class Machine:
+    """Runs an executable's `main`, which takes the inputs and then the weights."""
+
+    def __init__(self, module: Any, weights: Arena, gpu: Any = None) -> None:
+        self._module, self._gpu = module, gpu
+        self._machine = self._start()
+        self._main = self._machine["main"]
+        self._weights = [runtime().from_dlpack(array) for array in weights.arrays]
+        self._inputs: list[NDArray[Any]] = []
+        self._watched = self._start()
+        self._marks: list[tuple[str, float]] = []
+        self._watched["set_instrument"](functools.partial(_mark, self._marks, gpu))
+
+    def run(self, arrays: Sequence[NDArray[Any]], threads: int) -> list[NDArray[Any]]:
+        use_threads(threads)
+        return list(self._flatten(self._main(*self._tensors(arrays), *self._weights)))
+
+    def profile(self, arrays: Sequence[NDArray[Any]], threads: int) -> list[tuple[str, float]]:
+        """Run once, and give the name and the seconds of each function that was called."""
+        use_threads(threads)
+        self._marks.clear()
+        self._watched["main"](*self._tensors(arrays), *self._weights)
+        pairs = zip(self._marks[::2], self._marks[1::2], strict=True)
+        return [(str(name), end - start) for (name, start), (_, end) in pairs]
+
+    def _start(self) -> Any:
+        started = self._module["vm_load_executable"]()
+        gpu = () if self._gpu is None else (int(self._gpu.dlpack_device_type()), 0, _POOLED)
+        started["vm_initialization"](*gpu, _CPU, 0, _POOLED)
+        return started
+
+    def _tensors(self, arrays: Sequence[NDArray[Any]]) -> list[Any]:
+        if self._gpu is not None:
+            return [remote.make("abilities.to_device", array, self._gpu) for array in arrays]
+        self._inputs = self._inputs or [aligned(array.shape, array.dtype) for array in arrays]
+        for copy, array in zip(self._inputs, arrays, strict=True):
+            copy[...] = array
+        return [runtime().from_dlpack(copy) for copy in self._inputs]
+
+    def _flatten(self, value: Any) -> Iterator[NDArray[Any]]:
+        if isinstance(value, runtime().Tensor):
+            yield np.from_dlpack(value).copy() if self._gpu is None else value.numpy()
+        elif isinstance(value, runtime().Shape | int | float):
+            yield np.array(value)
+        else:
+            for part in value:
+                yield from self._flatten(part)
+
+
+def _mark(marks: list[tuple[str, float]], gpu: Any, function: Any, name: str, *_: Any) -> None:
+    """Called before and after each function."""
+    if gpu is not None:
+        gpu.sync()
+    marks.append((name, time.perf_counter()))
+
+
+class Library(Machine):
     def __init__(self, path: Path) -> None:
         try:
-            _require_whole(path)
             # By a name of its own: the system would hand back the old code of a path it has seen,
             # and crash if that file were overwritten.
             with tempfile.TemporaryDirectory() as folder:
-                copy = shutil.copyfile(path, Path(folder, "model.so"))
-                module = tvm_ffi.load_module(str(copy), keep_module_alive=False)
-            label = tvm.relax.VirtualMachine(module, tvm.cpu())[LABEL_FUNCTION]()
-            self.label: dict[str, Any] = json.loads(label.numpy().tobytes())
+                self.label, weights = library_file.unpack(path, copy := Path(folder, "model.so"))
+                gpu = _require_runnable(path, self.label)
+                module = runtime().load_module(str(copy), keep_module_alive=False)
+        except InputError:
+            raise
         except Exception as error:
             reason = str(error).strip().rpartition("model.so: ")[2].partition("\n")[0]
             raise InputError(
                 f"{path} is not a library that `aiotune compile` made for this machine: {reason}"
             ) from None
-        if self.label["version"] > LABEL_VERSION:
-            raise InputError(f"{path} was compiled by a newer aiotune. Upgrade aiotune.")
-        target = self.label["target"]
-        if reason_not := obstacle(target["spec"]):
-            raise InputError(f"{path} was compiled for {target['label']}, but {reason_not}.")
-        self._device = tvm.device(target["spec"]["kind"].replace("llvm", "cpu"))
-        self._machine = tvm.relax.VirtualMachine(module, self._device)
-        self._module = module
-
-    def run(self, arrays: Sequence[NDArray[Any]], threads: int) -> list[NDArray[Any]]:
-        use_threads(threads)
-        tensors = [tvm.runtime.tensor(array, self._device) for array in arrays]
-        return list(_flatten(self._machine["main"](*tensors)))
+        super().__init__(module, weights, gpu)
 
 
-def obstacle(spec: dict[str, Any]) -> str | None:
-    """Why code for a target cannot run on this machine, if it cannot."""
-    if spec["kind"] != "llvm":
-        return None if tvm.device(spec["kind"]).exist else "this machine has no such GPU"
-    codegen = tvm.target.codegen
-    here = codegen.llvm_get_system_triple()
-    if _architecture(spec.get("mtriple", here)) != _architecture(here):
-        return f"this machine is {platform.machine()}"
-    host = tvm.target.Target({"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()})
-    wanted = {*codegen.llvm_get_cpu_features(tvm.target.Target(spec))}
-    wanted |= {flag[1:] for flag in spec.get("mattr", ()) if flag.startswith("+")}
-    lacking = sorted(filter(_INSTRUCTIONS.fullmatch, wanted - codegen.llvm_get_cpu_features(host)))
-    return f"this CPU lacks {', '.join(lacking)}" if lacking else None
-
-
-def _architecture(triple: str) -> str:
-    return triple.partition("-")[0].replace("arm64", "aarch64")
-
-
-def _require_whole(path: Path) -> None:
-    """The system's loader crashes on a cut ELF file, whose last part is its table of sections."""
-    with path.open("rb") as file:
-        header = file.read(64)
-    if header.startswith(b"\x7fELF\x02\x01") and len(header) == 64:
-        start, size, count = struct.unpack_from("<Q10xHH", header, 40)
-        if path.stat().st_size < start + size * count:
-            raise ValueError("it is cut short")
-
-
-def _flatten(value: Any) -> Iterator[NDArray[Any]]:
-    if hasattr(value, "numpy"):
-        yield value.numpy()
-    elif isinstance(value, tvm_ffi.Shape | int | float):
-        yield np.array(value)
-    else:
-        for part in value:
-            yield from _flatten(part)
+def _require_runnable(path: Path, label: dict[str, Any]) -> Any:
+    """Its GPU, if it needs one. Only an unknown CPU costs an import of TVM's compiler."""
+    spec = label["target"]["spec"]
+    if spec["kind"] == "llvm" and label["runs_on"] == machine.cpu_name():
+        return None
+    if why_not := remote.make("abilities.obstacle", spec):
+        raise InputError(f"{path} was compiled for {label['target']['label']}, but {why_not}.")
+    return None if spec["kind"] == "llvm" else remote.make("abilities.device_of", spec)

@@ -4,22 +4,19 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
-from aiotune import machine
 from aiotune.errors import InputError
-from aiotune.jsonvalue import canonical
 from aiotune.models import remote
-from aiotune.models.extra import TVM_VERSION, require_extra
+from aiotune.models.extra import require_extra
 from aiotune.models.facts import GENERATOR, UNSCHEDULED, Kernel, Target
 from aiotune.models.frontend import thread_count
-from aiotune.process.parcel import Parcel
+from aiotune.models.kernel_task import KernelTask
 from aiotune.search.seams import SearchSpace
-from aiotune.tasks import toolchain
 from aiotune.tasks.fingerprint import digest
 from aiotune.tasks.kernel import CheckOptions
-from aiotune.tasks.task import Plan, Task
+from aiotune.tasks.task import Plan
 
 
-class ScheduleTask(Task):
+class ScheduleTask(KernelTask):
     """A config is a sketch's number, and a value for each of that sketch's decisions."""
 
     def __init__(
@@ -33,25 +30,13 @@ class ScheduleTask(Task):
         self._tolerances = options.pop("rtol", None), options.pop("atol", None)
         if options.get("default") is not None:
             raise InputError("A generated space takes no default: its knobs are not known ahead.")
-        workload = {"tensors": [str(one) for one in kernel.tensors], "target": target.label}
-        workload |= {} if target.is_gpu else {"threads": target.threads}  # type: ignore[dict-item]
-        options["workload"] = workload | dict(options.get("workload") or {})
-        options.setdefault("flops", kernel.flops)
-        super().__init__(kernel.operators, **options)  # type: ignore[misc]
-        self.family = kernel.family
-        self.kernel = kernel
-        self._target = target
+        generator = f"generator {GENERATOR}"
+        super().__init__(kernel, target, generator, (schedule, rules), **options)  # type: ignore[misc]
         self._recipe = kernel.ir, target.spec, schedule, rules
 
     @property
-    def identity(self) -> dict[str, str]:
-        """What a recorded config must share with this task to mean the same code."""
-        return {
-            "source": self.kernel.digest,
-            "rules": digest(self._recipe[2:]),
-            "target": digest(canonical(self._target.spec)),
-            "toolchain": f"TVM {TVM_VERSION}, generator {GENERATOR}",
-        }
+    def conditions(self) -> dict[str, str]:
+        return {"check": digest(self._tolerances)}
 
     def search_space(self) -> Callable[[], SearchSpace]:
         return functools.partial(remote.make, "space.ScheduleSpace", *self._recipe)
@@ -60,28 +45,12 @@ class ScheduleTask(Task):
         from aiotune.models.bench import TensorBench
         from aiotune.models.device_bench import DeviceBench
 
-        target = self._target
-        if target.obstacle is not None:
-            raise InputError(
-                f"Cannot tune for {target.label} here: {target.obstacle}. Tune on such a machine, "
-                "and copy its records here to compile."
-            )
-        if target.threads > (cores := machine.usable_cores()):
-            raise InputError(
-                f"Cannot time {target.threads} threads on this machine's {cores} cores."
-            )
-        bench = (DeviceBench if target.is_gpu else TensorBench)(
-            self.kernel, target, *self._tolerances
-        )
-        linker = toolchain.find(None, cplusplus=False).command
-        builder = remote.Remote("builder.ScheduleBuilder", linker, *self._recipe)
-        return Plan(
-            self.name,
-            self.identity | {"check": digest(self._tolerances)},
-            Parcel.of(bench, "The task"),
-            Parcel.of(builder, "The task"),
+        kind = DeviceBench if self.target.is_gpu else TensorBench
+        return self.plan_with(
+            kind(self.kernel, self.target, *self._tolerances),
+            "builder.ScheduleBuilder",
+            self._recipe,
             baseline=UNSCHEDULED,
-            device=target.gpu_name,
         )
 
 

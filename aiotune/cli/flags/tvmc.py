@@ -24,7 +24,6 @@ def add_tvmc(tune: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="xgb, ga, random or gridsearch",
     )
-    add("--enable-autoscheduler", action="store_true", help="always so: spaces are generated")
     for flag, instead in _REFUSED.items():
 
         def refuse(_: str, instead: str = instead) -> NoReturn:

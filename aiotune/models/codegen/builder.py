@@ -1,20 +1,24 @@
-"""The build worker's object: compiles one schedule of one kernel."""
+"""The build worker's objects: each compiles one config of one kernel."""
 
+import functools
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import tvm
 from tvm import tirx
 
+from aiotune.errors import InvalidConfig
 from aiotune.jsonvalue import Config
 from aiotune.models.codegen.graph import link
+from aiotune.models.codegen.layer_code import build_layer
 from aiotune.models.codegen.sketches import Sketches
 from aiotune.models.codegen.stack import on_large_stack
 from aiotune.models.codegen.targets import host_spec
 from aiotune.models.facts import UNSCHEDULED
+from aiotune.models.templates.catalogue import Catalogue
 from aiotune.trial import Status
 
 
@@ -30,7 +34,6 @@ class ScheduleBuilder:
 
     @on_large_stack
     def build(self, config: Config, kinds: Any, folder: str) -> dict[str, Any]:
-        os.makedirs(folder, exist_ok=True)
         module, target = self._sketches.module, self._sketches.target
         if config != UNSCHEDULED:
             module = self._sketches.build(config)
@@ -39,11 +42,34 @@ class ScheduleBuilder:
             target = host if config == UNSCHEDULED else target.with_host(host)
         if module is None:
             return {"status": Status.INVALID, "error": "TVM rejects this schedule"}
-        library = Path(folder, "kernel.so")
-        try:
-            link(tirx.build(module, target), self._linker, str(library))
-        except Exception as error:
-            lines = str(error).strip().splitlines() or [type(error).__name__]
-            return {"status": Status.BUILD_ERROR, "error": "\n".join(lines[-8:])[-2000:]}
-        digest = hashlib.sha256(library.read_bytes()).hexdigest()
-        return {"status": Status.OK, "artifact": str(library), "digest": digest}
+        return _library(lambda: tirx.build(module, target), self._linker, folder)
+
+
+class LayerBuilder:
+    def __init__(self, linker: Sequence[str], catalogue: Catalogue, spec: dict[str, Any]) -> None:
+        self._linker, self._catalogue, self._spec = linker, catalogue, spec
+
+    def open(self) -> None:
+        pass
+
+    @on_large_stack
+    def build(self, config: Config, kinds: Any, folder: str) -> dict[str, Any]:
+        make = functools.partial(build_layer, self._catalogue, config, self._spec, "main")
+        return _library(make, self._linker, folder, str(self._catalogue.packing(config)))
+
+
+def _library(
+    make: Callable[[], Any], linker: Sequence[str], folder: str, packing: str = ""
+) -> dict[str, Any]:
+    """The same code on weights that are packed otherwise is another candidate."""
+    os.makedirs(folder, exist_ok=True)
+    library = Path(folder, "kernel.so")
+    try:
+        link(make(), linker, str(library))
+    except InvalidConfig as refusal:
+        return {"status": Status.INVALID, "error": str(refusal)[:2000] or "InvalidConfig"}
+    except Exception as error:
+        lines = f"{type(error).__name__}: {error}".strip().splitlines()
+        return {"status": Status.BUILD_ERROR, "error": "\n".join(lines[-8:])[-2000:]}
+    digest = hashlib.sha256(library.read_bytes() + packing.encode()).hexdigest()
+    return {"status": Status.OK, "artifact": str(library), "digest": digest}

@@ -1,6 +1,5 @@
 """A whole Relax module: fusing it into kernels, scheduling those, and linking the library."""
 
-import json
 import shlex
 import subprocess
 import sys
@@ -8,14 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import relax, tirx
 
 from aiotune.errors import InputError
+from aiotune.models.codegen.constants import fold_constants
 from aiotune.models.codegen.kernels import describe, digest_of
 from aiotune.models.facts import Kernel
-from aiotune.models.runtime import LABEL_FUNCTION
 
 # TVM's ready-made pipelines would legalise and fuse again, and so lose the schedules.
 _LOWERING = (
@@ -32,14 +30,26 @@ _LOWERING = (
 )
 
 
+def simplify(module: Any, target: Any) -> Any:
+    """Break up compound operators, and work out all that is constant."""
+    steps = relax.transform
+    module = _run([steps.DecomposeOpsForInference(), steps.CanonicalizeBindings()], module, target)
+    passes = [steps.FoldConstant(), steps.CanonicalizeBindings(), steps.DeadCodeElimination()]
+    return _run(passes, fold_constants(module), target)
+
+
 def fuse(module: Any, target: Any, layout: str | None) -> Any:
-    """Lower every operator to TIR, fold constants, and fuse."""
-    passes = [relax.transform.DecomposeOpsForInference(), relax.transform.CanonicalizeBindings()]
+    """Lower every operator to TIR, and fuse."""
+    passes = []
     if layout == "NHWC":
         passes.append(relax.transform.ConvertLayout({"relax.nn.conv2d": ["NHWC", "HWIO"]}))
     passes += [*relax.pipeline.library_dispatch_passes(target), relax.get_pipeline("zero")]
     # A reshape becomes a view, which costs nothing and so is no task.
     passes += [relax.transform.RewriteDataflowReshape(), relax.transform.DeadCodeElimination()]
+    return _run(passes, module, target)
+
+
+def _run(passes: list[Any], module: Any, target: Any) -> Any:
     try:
         with target, tvm.transform.PassContext(opt_level=3):
             return tvm.transform.Sequential(passes)(module)
@@ -77,19 +87,14 @@ def with_schedules(module: Any, scheduled: Callable[[str], Any]) -> Any:
     return module
 
 
-def export(
-    module: Any, target: Any, label: dict[str, Any], linker: Sequence[str], path: str
-) -> None:
-    """Write the library. `label` says how to call it, and travels inside as a constant."""
-    builder = relax.BlockBuilder(module.clone())
-    with builder.function(LABEL_FUNCTION, []):
-        builder.emit_func_output(relax.const(np.frombuffer(json.dumps(label).encode(), np.uint8)))
+def build(module: Any, target: Any, layers: Sequence[Any] = ()) -> Any:
+    """An executable for TVM's virtual machine. `layers` are modules with the functions it calls."""
     passes = [getattr(relax.transform, name)() for name in _LOWERING]
     if "gpu" in target.keys:
         passes.insert(0, tvm.s_tir.transform.DefaultGPUSchedule())
+    module = module.with_attr("external_mods", list(layers)) if layers else module
     with target, tvm.transform.PassContext(opt_level=3):
-        pipeline = tvm.transform.Sequential(passes)
-        link(relax.build(builder.get(), target, relax_pipeline=pipeline), linker, path)
+        return relax.build(module, target, relax_pipeline=tvm.transform.Sequential(passes))
 
 
 def link(built: Any, linker: Sequence[str], path: str) -> None:

@@ -4,13 +4,15 @@ import contextlib
 import io
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnx
 import onnx.inliner
+import tvm
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
+from tvm import relax, topi
 from tvm.relax.frontend.onnx import from_onnx
 
 from aiotune.errors import InputError, did_you_mean
@@ -38,7 +40,7 @@ def import_onnx(path: str, shapes: Mapping[str, list[int]]) -> tuple[Any, list[T
         widen(model.graph)
     printed = io.StringIO()
     try:
-        with contextlib.redirect_stdout(printed):
+        with contextlib.redirect_stdout(printed), _operators_kept_whole():
             return from_onnx(model, {one.name: list(one.shape) for one in inputs}), inputs, outputs
     except Exception as error:
         reason = str(error).strip()[:600] or type(error).__name__
@@ -48,6 +50,30 @@ def import_onnx(path: str, shapes: Mapping[str, list[int]]) -> tuple[Any, list[T
         operator = re.search(r"Error converting operator (\w+)", printed.getvalue())
         what = f"its {operator[1]} operator" if operator else "it"
         raise InputError(f"TVM cannot convert {what}: {reason}") from None
+
+
+@contextlib.contextmanager
+def _operators_kept_whole() -> Iterator[None]:
+    """TVM's importer writes Clip and Pad straight into TIR, where they could not be fused."""
+    emit_te = relax.BlockBuilder.emit_te
+
+    def emit(builder: Any, function: Any, *given: Any, **named: Any) -> Any:
+        if function in (topi.maximum, topi.minimum) and isinstance(given[1], tvm.ir.Expr):
+            return builder.emit(getattr(relax.op, function.__name__)(*given))
+        if function is topi.nn.pad and len(given) == 4 and not named:
+            data, before, after, value = given
+            amounts = [amount for pair in zip(before, after, strict=True) for amount in pair]
+            amounts = [getattr(amount, "value", amount) for amount in amounts]
+            plain = all(type(amount) is int and amount >= 0 for amount in amounts)
+            if plain and isinstance(value, int | float) and str(data.ty.dtype) == "float32":
+                return builder.emit(relax.op.nn.pad(data, amounts, pad_value=float(value)))
+        return emit_te(builder, function, *given, **named)
+
+    relax.BlockBuilder.emit_te = emit
+    try:
+        yield
+    finally:
+        relax.BlockBuilder.emit_te = emit_te
 
 
 def _read(path: str) -> Any:

@@ -1,143 +1,131 @@
 """The object in the worker that reads and compiles one model."""
 
 import dataclasses
-import functools
 import os
 import secrets
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from random import Random
 from typing import Any
 
-import numpy as np
 import tvm
-from numpy.typing import NDArray
 
+from aiotune import machine
 from aiotune.errors import AiotuneError
 from aiotune.jsonvalue import Config
+from aiotune.models import library_file
+from aiotune.models.arena import Arena
 from aiotune.models.codegen import graph, targets
+from aiotune.models.codegen.assembly import Assembly, Choice
+from aiotune.models.codegen.check import Witness
+from aiotune.models.codegen.contest import Contest
 from aiotune.models.codegen.kernels import index_bound
-from aiotune.models.codegen.space import ScheduleSpace
 from aiotune.models.codegen.stack import on_large_stack
-from aiotune.models.facts import REAL_INPUTS_HINT, Kernel, Target
-from aiotune.models.inputs import in_order, make_model_inputs
-from aiotune.models.runtime import LABEL_VERSION, Library
-from aiotune.search.kindred import KindredSearch, SharedModel
+from aiotune.models.runtime import Library, Machine
+from aiotune.models.templates.catalogue import WINOGRAD
+from aiotune.models.templates.template import Template
 
-Inputs = Mapping[str, Any] | None
-
-_TOLERANCE = {"float16": 2e-2, "other": 1e-3}
-_INTEGERS_THAT_MAY_DIFFER = 0.01  # An argmax between near equals may go either way.
+_WINOGRAD_HINT = " Winograd rounds more than other algorithms: try --no-winograd (winograd=False)."
 
 
+@dataclasses.dataclass
 class ModelService:
-    def __init__(
-        self,
-        path: str,
-        shapes: Mapping[str, list[int]],
-        target: str | Mapping[str, Any] | None,
-        threads: int,
-        layout: str | None,
-    ) -> None:
-        self._path, self._shapes, self._layout = path, shapes, layout
-        self._wanted = target, threads
+    """The host calls `extract`; and to compile, then `prepare`, `compare` and `write`."""
+
+    path: str
+    shapes: Mapping[str, list[int]]
+    target: str | Mapping[str, Any] | None
+    threads: int
+    layout: str | None
+    templates: Sequence[Template] | None
+    winograd: bool
 
     @on_large_stack
     def extract(self) -> dict[str, Any]:
-        self._target = targets.resolve(*self._wanted)
-        if self._path.endswith(".pt2"):
+        self._target = targets.resolve(self.target, self.threads)
+        if self.path.endswith(".pt2"):
             from aiotune.models.codegen.torch_import import import_torch as read
         else:
             from aiotune.models.codegen.onnx_import import import_onnx as read
-        self._imported, self._inputs, self._outputs = read(self._path, self._shapes)
-        self._fused = self._fuse(self._target)
-        self._kernels = {kernel.digest: kernel for kernel in graph.kernels_of(self._fused)}
+        imported, self._inputs, self._outputs = read(self.path, self.shapes)
+        self._module = graph.simplify(imported, tvm.target.Target(self._target.spec))
+        self._assembly = Assembly(
+            self._module, self._target, self.layout, self.templates, self.winograd
+        )
         return {
-            "kernels": [dataclasses.asdict(kernel) for kernel in self._kernels.values()],
+            "kernels": [dataclasses.asdict(kernel) for kernel in self._assembly.kernels.values()],
             "target": dataclasses.asdict(self._target),
         }
 
     @on_large_stack
-    def compile(
-        self, configs: Mapping[str, Config], linker: Sequence[str], output: str, inputs: Inputs
+    def prepare(
+        self, entrants: Mapping[str, Sequence[Config]], inputs: Mapping[str, Any] | None
+    ) -> None:
+        """`entrants` are the configs of each kernel that has any, the likeliest first."""
+        functions = [one for one in self._assembly.fused.functions.values() if _is_tir(one)]
+        self._index_bound = min(filter(None, map(index_bound, functions)), default=None)
+        self._choice: Choice = {digest: configs[0] for digest, configs in entrants.items()}
+        self._witness = self._contest = None
+        if self._target.obstacle is None:
+            self._witness = Witness(self._plain(), self._inputs, self._index_bound, inputs)
+            if any(len(configs) > 1 for configs in entrants.values()):
+                self._contest = Contest(self._assembly, entrants)
+
+    @on_large_stack
+    def compare(self) -> tuple[Choice, float | None]:
+        """The config that each kernel gets; and the model's latency, if it was measured."""
+        latency, contest, self._contest = None, self._contest, None
+        if contest is not None and self._witness is not None:
+            self._choice, latency = contest.hold(self._witness.inputs)
+        return self._choice, latency
+
+    @on_large_stack
+    def write(
+        self, linker: Sequence[str], output: str, names: Mapping[str, str], source: str | None
     ) -> float | None:
         """Returns the distance from the untuned model's outputs, if they can be compared."""
-
-        @functools.cache
-        def scheduled(digest: str) -> Any:
-            kernel = self._kernels.get(digest)
-            return kernel and self._schedule(kernel, configs.get(digest))
-
         # Beside the output, so that one rename puts it in place.
         draft = Path(output).with_name(f".{secrets.token_hex(4)}-{Path(output).name}")
         with tempfile.TemporaryDirectory() as folder:
-            tuned = Path(folder, "tuned.so")
-            self._export(graph.with_schedules(self._fused, scheduled), self._target, linker, tuned)
-            error = None if self._target.obstacle else self._check(tuned, linker, inputs)
+            library = Path(folder, "model.so")
+            executable = self._assembly.executable(self._choice, with_layers=True)
+            graph.link(executable, linker, str(library))
             try:
-                shutil.move(tuned, draft)
+                weights = self._assembly.weights(self._choice)
+                library_file.append(library, weights, self._label(names, source))
+                del weights
+                error = self._check(library)
+                shutil.move(library, draft)
                 os.replace(draft, output)
             except OSError as failure:
                 draft.unlink(missing_ok=True)
                 raise AiotuneError(f"cannot write {output}: {failure.strerror}.") from None
         return error
 
-    def _fuse(self, target: Target) -> Any:
-        return graph.fuse(self._imported, tvm.target.Target(target.spec), self._layout)
+    def _plain(self) -> Machine:
+        target = tvm.target.Target(targets.host_spec())
+        return Machine(graph.build(graph.fuse(self._module, target, None), target).jit(), Arena([]))
 
-    def _schedule(self, kernel: Kernel, config: Config | None) -> Any:
-        space = ScheduleSpace(kernel.ir, self._target.spec)
-        if config is None:
-            guesses: list[Any] = KindredSearch(space, Random(0), SharedModel(0)).ask(1)
-            return space.sketches.build(space.to_config(guesses[0])) if guesses else None
-        if (module := space.sketches.build(config)) is None:
-            raise AiotuneError(f"the recorded schedule of {kernel.operators} is invalid: {config}")
-        return module
+    def _check(self, library: Path) -> float | None:
+        if self._witness is None:
+            return None
+        outputs = Library(library).run(self._witness.inputs, self._target.threads)
+        used = {config.get("algorithm") for config in self._choice.values()}
+        return self._witness.distance(outputs, _WINOGRAD_HINT if used & WINOGRAD else "")
 
-    def _export(self, module: Any, target: Target, linker: Sequence[str], path: Path) -> None:
-        functions = [one for one in self._fused.functions.values() if hasattr(one, "specialize")]
-        label = {
-            "version": LABEL_VERSION,
+    def _label(self, names: Mapping[str, str], source: str | None) -> dict[str, Any]:
+        target, functions = self._target, self._assembly.functions().items()
+        return {
             "target": {"spec": target.spec, "label": target.label, "threads": target.threads},
+            "runs_on": None if target.obstacle else machine.cpu_name(),
             "inputs": [dataclasses.asdict(tensor) for tensor in self._inputs],
             "outputs": self._outputs,
-            "index_bound": min(filter(None, map(index_bound, functions)), default=None),
+            "index_bound": self._index_bound,
+            "tasks": {function: names[digest] for function, digest in functions if digest in names},
+            "source": source,
         }
-        host = {"host": targets.host_spec()} if target.is_gpu else {}
-        graph.export(module, tvm.target.Target(target.spec | host), label, linker, str(path))
-
-    def _check(self, tuned: Path, linker: Sequence[str], inputs: Inputs) -> float | None:
-        plain = targets.resolve(None, 1) if self._target.is_gpu else self._target
-        fused = self._fuse(plain) if self._target.is_gpu else self._fused
-        self._export(fused, plain, linker, tuned.with_name("untuned.so"))
-        untuned = Library(tuned.with_name("untuned.so"))
-        wanted, bound = {one.name: one for one in self._inputs}, untuned.label["index_bound"]
-        for positive in (False, True):
-            made = inputs or make_model_inputs(self._inputs, bound, positive=positive)
-            arrays = in_order(wanted, made)
-            expected = untuned.run(arrays, 1)
-            if inputs or all(np.isfinite(output).all() for output in expected):
-                break
-        if not any(np.isfinite(output).any() for output in expected):
-            return None
-        pairs = zip(Library(tuned).run(arrays, self._target.threads), expected, strict=True)
-        return max(_distance(at, got, wanted) for at, (got, wanted) in enumerate(pairs))
 
 
-def _distance(at: int, got: NDArray[Any], wanted: NDArray[Any]) -> float:
-    differs = (got != wanted) & ~((got != got) & (wanted != wanted))
-    if not differs.any():
-        return 0.0
-    distance, limit = float(differs.mean()), _INTEGERS_THAT_MAY_DIFFER
-    if wanted.dtype.kind == "f":
-        largest = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-30))
-        distance = float(np.abs(got[differs].astype(float) - wanted[differs]).max()) / largest
-        limit = _TOLERANCE.get(wanted.dtype.name, _TOLERANCE["other"])
-    if not distance <= limit:
-        raise AiotuneError(
-            f"output {at} differs from the untuned model's by {distance:.2g} of its largest value, "
-            f"above the limit of {limit:g}. No library was written. {REAL_INPUTS_HINT}"
-        )
-    return distance
+def _is_tir(function: Any) -> bool:
+    return isinstance(function, tvm.tirx.PrimFunc)

@@ -7,12 +7,14 @@ from typing import Any
 
 import tvm
 
+from aiotune import machine
 from aiotune.errors import InputError, did_you_mean
-from aiotune.models.facts import Target
-from aiotune.models.runtime import obstacle
+from aiotune.models.codegen.abilities import features_of, obstacle
+from aiotune.models.facts import Cpu, Target
 
 _TRIPLES = ("x86_64-linux-gnu", "aarch64-linux-gnu")
 _CUDA_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}
+_USUAL_CACHES = {1: 32 << 10, 2: 512 << 10}
 _FORMS = "Give a CPU (skylake, neoverse-n1), 'llvm -mcpu=...', cuda, or 'cuda -arch=sm_80'."
 
 
@@ -66,7 +68,18 @@ def _cpu(spec: dict[str, Any], threads: int) -> Target:
         spec |= {} if triple == here else {"mtriple": triple}
     threads = spec.setdefault("num-cores", threads)
     label = " ".join([spec.get("mcpu") or spec["mtriple"], *spec.get("mattr", ())])
-    return Target(spec, label, threads, obstacle(spec))
+    why_not = obstacle(spec)
+    return Target(spec, label, threads, why_not, cpu=_describe(spec, runs_here=why_not is None))
+
+
+def _describe(spec: dict[str, Any], *, runs_here: bool) -> Cpu:
+    features = features_of(spec)
+    triple = spec.get("mtriple") or tvm.target.codegen.llvm_get_system_triple()
+    lanes = 16 if "avx512f" in features else 8 if "avx" in features else 4
+    registers = 32 if lanes == 16 or triple.startswith(("aarch64", "arm64")) else 16
+    caches = machine.cache_sizes() if runs_here else {}
+    l1, l2 = (caches.get(level, usual) for level, usual in _USUAL_CACHES.items())
+    return Cpu(lanes, registers, spec["num-cores"], l1, l2)
 
 
 def _cpus_of(triple: str) -> list[str]:

@@ -1,0 +1,85 @@
+"""What the tasks of a model share, whether their space is a template's or a generated one."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from aiotune import machine
+from aiotune.errors import InputError
+from aiotune.jsonvalue import canonical
+from aiotune.models import remote
+from aiotune.models.extra import TVM_VERSION
+from aiotune.models.facts import Kernel, Target
+from aiotune.process.parcel import Parcel
+from aiotune.tasks import devices, toolchain
+from aiotune.tasks.fingerprint import digest
+from aiotune.tasks.task import Plan, Task, TaskOptions
+from aiotune.worker.bench import Bench
+
+
+class KernelTask(Task):
+    def __init__(
+        self,
+        kernel: Kernel,
+        target: Target,
+        generator: str,
+        rules: object,
+        **options: Unpack[TaskOptions],
+    ) -> None:
+        workload = {"tensors": [str(one) for one in kernel.tensors], "target": target.label}
+        workload |= {} if target.is_gpu else {"threads": target.threads}  # type: ignore[dict-item]
+        options["workload"] = workload | dict(options.get("workload") or {})
+        options.setdefault("flops", kernel.flops)
+        super().__init__(kernel.operators, **options)
+        self.family = kernel.family
+        self.kernel, self.target = kernel, target
+        self._generator, self._rules = generator, rules
+        self._made_on = machine.cpu_name()
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """What a recorded config must share with this task to mean the same code."""
+        return {
+            "source": self.kernel.digest,
+            "rules": digest(self._rules),
+            "target": digest(canonical(self.target.spec)),
+            "toolchain": f"TVM {TVM_VERSION}, {self._generator}",
+        }
+
+    @property
+    @abstractmethod
+    def conditions(self) -> dict[str, str]:
+        """What else its timings depend on."""
+
+    @property
+    def device_name(self) -> str | None:
+        """What it is timed on, if not the CPU."""
+        return self.target.gpu_name
+
+    def plan_with(self, bench: Bench, builder: str, recipe: Sequence[Any], **fields: Any) -> Plan:
+        """`builder` names the class that a build worker makes, of the linker and `recipe`."""
+        self._require_runnable()
+        linker = toolchain.find(None, cplusplus=False).command
+        return Plan(
+            self.name,
+            self.identity | self.conditions,
+            Parcel.of(bench, "The task"),
+            Parcel.of(remote.Remote(builder, linker, *recipe), "The task"),
+            device=self.device_name,
+            devices=devices.cuda_devices_named(name) if (name := self.target.gpu_name) else (),
+            **fields,
+        )
+
+    def _require_runnable(self) -> None:
+        target, why_not = self.target, self.target.obstacle
+        if self._made_on != machine.cpu_name():  # As on a worker of a cluster.
+            why_not = remote.make("abilities.obstacle", target.spec)
+        if why_not is not None:
+            raise InputError(
+                f"Cannot tune for {target.label} here: {why_not}. Tune on such a machine, and "
+                "copy its records here to compile."
+            )
+        if target.threads > (cores := machine.usable_cores()):
+            raise InputError(
+                f"Cannot time {target.threads} threads on this machine's {cores} cores."
+            )

@@ -1,0 +1,125 @@
+"""Checks and times one layer's candidates, in the run worker, as they will run in the model."""
+
+import dataclasses
+import functools
+import time
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiotune.jsonvalue import Config
+from aiotune.models.arena import aligned, rounded
+from aiotune.models.layers import reference
+from aiotune.models.layers.layer import Layer
+from aiotune.models.templates.catalogue import Catalogue
+from aiotune.models.tvm_runtime import runtime, use_threads
+from aiotune.worker.check import Tolerance
+from aiotune.worker.kernel import Candidate, Checking, KernelBench
+from aiotune.worker.markers import out
+
+_RTOL = 3e-4
+"""Room for Winograd's rounding on the values near 0, and little more."""
+_NEED_POSITIVE = {"sqrt", "log", "divide"}
+_PACKINGS_KEPT = 2
+
+
+class LayerBench(KernelBench):
+    compiled = True
+
+    def __init__(self, catalogue: Catalogue, footprint: int) -> None:
+        self.catalogue, self._footprint = catalogue, footprint
+        self._packed: dict[object, NDArray[Any]] = {}
+        arguments = functools.partial(_arguments, catalogue.layer)
+        super().__init__(Checking(arguments, None, Tolerance(_RTOL)))
+
+    def open(self) -> list[str]:
+        layer, self._weights = self.catalogue.layer, None
+        if layer.weights is not None:
+            self._weights = _values(layer, layer.weights, np.random.default_rng(1))
+            # Sums stay near 1, where a sigmoid after them hides no error.
+            self._weights *= layer.terms ** (-1 if _is_positive(layer) else -0.5)
+        self._checking = dataclasses.replace(
+            self._checking, reference=lambda *given: reference.compute(layer, given, self._weights)
+        )
+        super().open()
+        return []
+
+    def packed(self, config: Config) -> NDArray[Any] | None:
+        if self._weights is None:
+            return None
+        if (key := self.catalogue.packing(config)) not in self._packed:
+            weights = self.catalogue.pack(config, self._weights)
+            self._packed = dict([*self._packed.items()][1 - _PACKINGS_KEPT :])
+            self._packed[key] = aligned([weights.size])
+            self._packed[key][:] = weights.ravel()
+        return self._packed[key]
+
+    def load(self, config: Config, artifact: str | None) -> Candidate:
+        use_threads(self.catalogue.cpu.threads)
+        module = runtime().load_module(artifact, keep_module_alive=False)
+        tensors = [runtime().from_dlpack(array) for array in self.arguments.values]
+        inputs = len(self.catalogue.layer.inputs)
+        return _Call(module, tensors[:inputs], self.packed(config), tensors[inputs:])
+
+    def time_calls(self, candidate: Candidate, flush_cache: bool, calls: int) -> float:
+        """A model reads all its other weights before it reads these again. So each call gets the
+        next stretch of a ring of the model's size, which is just as cold."""
+        assert isinstance(candidate, _Call)
+        if flush_cache or candidate.weights is None or candidate.weights.nbytes >= self._footprint:
+            return super().time_calls(candidate, flush_cache, calls)
+        ring = _ring(self._footprint)
+        stretches = [ring.take(candidate.weights.size) for _ in range(calls)]
+        function, before, after = candidate.function, candidate.before, candidate.after
+        start = time.perf_counter()
+        for weights in stretches:
+            function(*before, weights, *after)
+        return time.perf_counter() - start
+
+
+@dataclasses.dataclass
+class _Call:
+    module: Any
+    """The library is unloaded when this is dropped."""
+    before: list[Any]
+    weights: NDArray[Any] | None
+    after: list[Any]
+
+    def __post_init__(self) -> None:
+        self.function = self.module["main"]
+        weights = [] if self.weights is None else [runtime().from_dlpack(self.weights)]
+        self._tensors = *self.before, *weights, *self.after
+
+    def __call__(self, times: int) -> None:
+        for _ in range(times):
+            self.function(*self._tensors)
+
+
+class _Ring:
+    def __init__(self, size: int) -> None:
+        self._floats, self._next = aligned([size // 4]), 0
+        self._floats.reshape(-1, 1024)[:] = np.random.default_rng(0).uniform(0.001, 0.002, 1024)
+
+    def take(self, count: int) -> Any:
+        start = self._next if self._next + count <= self._floats.size else 0
+        self._next = start + rounded(count)
+        return runtime().from_dlpack(self._floats[start : start + count])
+
+
+_ring = functools.lru_cache(maxsize=1)(_Ring)
+
+
+def _is_positive(layer: Layer) -> bool:
+    return any(step.op in _NEED_POSITIVE for step in layer.epilogue)
+
+
+def _values(layer: Layer, shape: Any, rng: np.random.Generator) -> NDArray[Any]:
+    values: NDArray[Any] = rng.random(shape, np.float32)
+    return np.asarray(values + 0.5 if _is_positive(layer) else 4 * values - 2)
+
+
+def _arguments(layer: Layer, rng: np.random.Generator) -> list[Any]:
+    given = [_values(layer, one.span, rng) for one in layer.inputs + layer.extras]
+    if layer.kind == "matmul":
+        given[1] *= layer.terms ** (-1 if _is_positive(layer) else -0.5)
+    return [*given, out((layer.output.span,), np.float32)]

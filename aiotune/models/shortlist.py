@@ -1,0 +1,122 @@
+"""Finds, in the records, the configs that each of a model's tasks could be compiled with."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiotune import machine
+from aiotune.jsonvalue import Config, canonical
+from aiotune.models.kernel_task import KernelTask
+from aiotune.records.record import TRIAL, Record, Subject
+from aiotune.records.standings import Standings
+from aiotune.trial import Trial
+
+_MOST = 4
+_CLOSE, _CLOSE_BY_ANOTHER_ALGORITHM = 1.15, 1.4
+
+_logger = logging.getLogger("aiotune")
+
+
+@dataclass
+class _Variant:
+    subject: Subject
+    trials: dict[str, Trial] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Shortlist:
+    trials: list[Trial]
+    """All that worked, the winner first."""
+
+    def entrants(self) -> list[Config]:
+        """The winner; then the best of other algorithms, and the runners-up, if they are close."""
+        winner, *others = self.trials
+        if "algorithm" not in winner.config:
+            return [winner.config]
+        firsts = {one.config["algorithm"]: one for one in reversed(self.trials)}
+        rivals = [one for one in others if one is firsts[one.config["algorithm"]]]
+        close = _within(rivals, winner, _CLOSE_BY_ANOTHER_ALGORITHM)
+        close += _within([one for one in others if one not in rivals], winner, _CLOSE)
+        return [one.config for one in [winner, *close][:_MOST]]
+
+    def cost(self, config: Config) -> float | None:
+        return next((one.cost for one in self.trials if one.config == config), None)
+
+
+class Archive:
+    """Records by the kernel that they measured, whichever model it was tuned in."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self._standings = Standings()
+        self._variants: dict[str | None, dict[object, _Variant]] = {}
+        for record in records:
+            subject, key = record.subject, canonical(record.trial.config)
+            self._standings.add(record)
+            variants = self._variants.setdefault(subject.fingerprint.get("source"), {})
+            variant = variants.setdefault((subject.task, subject.variant), _Variant(subject))
+            if record.trial.cost is None:
+                variant.trials.pop(key, None)
+            elif record.kind == TRIAL:
+                variant.trials[key] = record.trial
+
+    def match(self, tasks: Sequence[KernelTask]) -> dict[KernelTask, Shortlist | str]:
+        """Each task's shortlist, or why it has none."""
+        found: dict[KernelTask, Shortlist | str] = {}
+        elsewhere = set()
+        for task in tasks:
+            device = task.device_name or machine.cpu_name()
+            alike = [
+                one for one in self._variants.get(task.kernel.digest, {}).values() if one.trials
+            ]
+            identity = task.identity.items()
+            fitting = [
+                (one.subject, trials)
+                for one in alike
+                if identity <= one.subject.fingerprint.items()
+                and (trials := self._ranked(one, task))
+            ]
+            if not fitting:
+                found[task] = _why_not(task, [one.subject for one in alike])
+                continue
+            conditions = task.conditions.items()
+            subject, trials = min(
+                fitting,
+                key=lambda pair: (
+                    pair[0].device != device,
+                    not conditions <= pair[0].fingerprint.items(),
+                    pair[1][0].cost,
+                ),
+            )
+            found[task] = Shortlist(trials)
+            if subject.device != device and task.target.obstacle is None:
+                elsewhere.add(subject.device)
+        if elsewhere:
+            _logger.warning(
+                "Some records were measured on %s, not here.", ", ".join(sorted(elsewhere))
+            )
+        return found
+
+    def _ranked(self, variant: _Variant, task: KernelTask) -> list[Trial]:
+        trials = sorted(variant.trials.values(), key=lambda one: one.cost or 0)
+        if leader := self._standings.leader_of_variant(variant.subject):
+            trials = [leader.trial, *(one for one in trials if one.config != leader.trial.config)]
+        return [one for one in trials if task.admits(one.config)]
+
+
+def _within(trials: Sequence[Trial], winner: Trial, factor: float) -> list[Trial]:
+    return [one for one in trials if (one.cost or 0) <= factor * (winner.cost or 0)]
+
+
+def _why_not(task: KernelTask, alike: Sequence[Subject]) -> str:
+    if not alike:
+        return "it has no record"
+    others = " and ".join(sorted({_setting(one.workload) for one in alike}))
+    if others == (mine := _setting(task.workload)):
+        return "its records are from other templates or rules, target options or another TVM"
+    return f"its records are for {others}, not {mine}"
+
+
+def _setting(workload: dict[str, Any]) -> str:
+    threads = workload.get("threads")
+    return f"{workload.get('target')}{'' if threads is None else f' with threads={threads}'}"

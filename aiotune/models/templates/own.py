@@ -1,0 +1,61 @@
+"""A user's `Template`, applied to one layer."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any, Self
+
+from numpy.typing import NDArray
+
+from aiotune.errors import InputError
+from aiotune.jsonvalue import Config, canonical
+from aiotune.models.facts import Cpu
+from aiotune.models.layers.layer import Layer
+from aiotune.models.templates.template import Template
+from aiotune.search.knob_space import KnobSpace
+from aiotune.space.space import as_space
+from aiotune.worker.bench import describe
+
+MAX_CONFIGS = 20_000
+_OPEN_TO_USERS = ("conv2d", "dense", "matmul", "max_pool", "avg_pool")
+
+
+@dataclass(frozen=True)
+class OwnAlgorithm:
+    template: Template
+    layer: Layer
+    listed: list[Config]
+
+    @classmethod
+    def of(cls, template: Template, layer: Layer, cpu: Cpu) -> Self | None:
+        if layer.kind not in _OPEN_TO_USERS:
+            return None
+        who = f"The template {template.name}"
+        try:
+            knobs = template.space(layer, cpu)
+            if knobs is None or knobs == {}:
+                return None if knobs is None else cls(template, layer, [{}])
+            space = KnobSpace(as_space(knobs))
+            listed = list(map(space.to_config, itertools.islice(space.walk(), MAX_CONFIGS + 1)))
+        except Exception as error:
+            raise InputError(f"{who} failed to give its space: {describe(error)}") from None
+        if len(listed) > MAX_CONFIGS:
+            raise InputError(f"{who} has more than {MAX_CONFIGS:,} configs for one layer.")
+        if "algorithm" in space.knobs:
+            raise InputError(f"{who} has a knob 'algorithm', which is where its name goes.")
+        return cls(template, layer, listed)
+
+    @property
+    def name(self) -> str:
+        return self.template.name
+
+    def configs(self) -> list[Config]:
+        return self.listed
+
+    def cycles(self, config: Config) -> None:
+        return None
+
+    def packing(self, config: Config) -> object:
+        return canonical(config)
+
+    def pack(self, config: Config, weights: NDArray[Any]) -> NDArray[Any]:
+        return self.template.pack(self.layer, config, weights)

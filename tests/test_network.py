@@ -1,0 +1,126 @@
+"""Rewriting a model into layers: what is fused, what is never copied, and that it stays right."""
+
+import numpy as np
+import pytest
+from layer_checks import check_model, kinds
+from onnx_models import save
+
+
+def ints(*values):
+    return np.int64(values)
+
+
+def norm(channels):
+    rng = np.random.default_rng(1)
+    return {name: rng.uniform(0.5, 1.5, channels).astype("f4") for name in ("g", "h", "mu", "var")}
+
+
+CASES = {
+    "batch norm, padding, residual and clip cost no pass, and the layout changes only at the end": (
+        """(float[1,3,10,10] x) => (float y) {
+            padded = Pad(x, pads)
+            a = Conv(padded, w1)
+            n = BatchNormalization(a, g, h, mu, var)
+            r = Clip(n, zero, six)
+            b = Conv<auto_pad="SAME_UPPER">(r, w2)
+            s = Add(b, r)
+            y = Relu(s)
+        }""",
+        {"pads": ints(0, 0, 1, 0, 0, 0, 2, 1), "w1": (8, 3, 3, 3), "w2": (8, 8, 3, 3), **norm(8)}
+        | {"zero": np.float32(0), "six": np.float32(6)},
+        ["conv3x3_add_relu", "conv3x3_add_relu_min", "copy"],
+    ),
+    "attention's heads are split, turned and joined with no copy": (
+        """(float[2,6,8] x, float[2,1,1,6] mask) => (float y) {
+            all = MatMul(x, w)
+            q, k, v = Split<axis=2>(all)
+            q4 = Reshape(q, heads)  k4 = Reshape(k, heads)  v4 = Reshape(v, heads)
+            qt = Transpose<perm=[0,2,1,3]>(q4)
+            kt = Transpose<perm=[0,2,3,1]>(k4)
+            vt = Transpose<perm=[0,2,1,3]>(v4)
+            raw = MatMul(qt, kt)  scores = Add(raw, mask)  p = Softmax(scores)
+            mixed = MatMul(p, vt)
+            back = Transpose<perm=[0,2,1,3]>(mixed)
+            joined = Reshape(back, whole)
+            y = MatMul(joined, w2)
+        }""",
+        {"w": (8, 24), "w2": (8, 8), "heads": ints(2, 6, 2, 4), "whole": ints(2, 6, 8)},
+        ["dense", "dense", "matmul", "matmul_add", "softmax"],
+    ),
+    "squeeze and excitation, with a value that is used twice": (
+        """(float[2,3,6,5] x) => (float y) {
+            a = Conv(x, w1)  gate = Sigmoid(a)  swish = Mul(a, gate)
+            pooled = GlobalAveragePool(swish)
+            b = Conv(pooled, w2)  weight = HardSigmoid(b)
+            scaled = Mul(weight, swish)
+            c = Conv(scaled, w2)  most = GlobalMaxPool(c)
+            y = Flatten(most)
+        }""",
+        {"w1": (20, 3, 1, 1), "w2": (20, 20, 1, 1)},
+        None,
+    ),
+    "concat, a channel shuffle, a slice and a flatten": (
+        """(float[1,3,5,4] x) => (float y) {
+            a = Conv(x, w1)  b = Conv(x, w2)  leaky = LeakyRelu(b)
+            both = Concat<axis=1>(a, leaky, extra)
+            grouped = Reshape(both, groups)
+            turned = Transpose<perm=[0,2,1,3,4]>(grouped)
+            shuffled = Reshape(turned, image)
+            part = Slice(shuffled, starts, stops, axes, steps)
+            c = Conv(part, w3)
+            flat = Flatten(c)
+            y = Gemm<transB=1>(flat, w4)
+        }""",
+        {"w1": (6, 3, 1, 1), "w2": (5, 3, 1, 1), "w3": (7, 5, 1, 1), "w4": (3, 112)}
+        | {"extra": (1, 1, 5, 4), "groups": ints(1, 2, 6, 5, 4), "image": ints(1, 12, 5, 4)}
+        | {"starts": ints(2, 1), "stops": ints(99, 5), "axes": ints(1, 2), "steps": ints(2, 1)},
+        None,
+    ),
+    "upsampling, by a transposed convolution and by a resize": (
+        """(float[2,5,4,3] x) => (float y, float z) {
+            a = ConvTranspose<strides=[2,3], pads=[1,0,1,2], output_padding=[1,0]>(x, w1, b)
+            y = PRelu(a, slope)
+            c = Conv(x, w2)
+            big = Resize<mode="linear">(c, , scales)
+            z = InstanceNormalization(big, b, b)
+        }""",
+        {"w1": (5, 6, 3, 4), "w2": (6, 5, 1, 1), "b": (6,), "slope": (6, 1, 1)}
+        | {"scales": np.float32([1, 1, 2, 2])},
+        None,
+    ),
+    "one-dimensional convolutions, and operators that stay TVM's between them": (
+        """(float[1,6,20] x) => (float[1,9,8] y, int64[1,1,8] best, float[1,9,10] r) {
+            a = Conv<pads=[2,1], strides=[2]>(x, w)
+            r = Relu(a)
+            wave = Sin(r)
+            pooled = MaxPool<kernel_shape=[3]>(wave)
+            y = LogSoftmax<axis=1>(pooled)
+            best = ArgMax<axis=1>(y)
+        }""",
+        {"w": (9, 6, 4)},
+        ["argmax", "conv1x4_relu", *["copy"] * 4, "max_pool", "max_sub_exp_etc", "sin"],
+    ),
+    "a layer norm over channels, spelt out": (
+        """(float[1,3,4,6] x) => (float y) {
+            a = Conv<strides=[2,2]>(x, w)
+            mean = ReduceMean<axes=[1]>(a)  centred = Sub(a, mean)  square = Pow(centred, two)
+            variance = ReduceMean<axes=[1]>(square)  safe = Add(variance, tiny)  spread = Sqrt(safe)
+            normal = Div(centred, spread)  scaled = Mul(normal, g)  shifted = Add(scaled, h)
+            last = Transpose<perm=[0,2,3,1]>(shifted)
+            y = MatMul(last, w2)
+        }""",
+        {"w": (10, 3, 2, 2), "w2": (10, 4), "g": (10, 1, 1), "h": (10, 1, 1)}
+        | {"two": np.float32(2), "tiny": np.float32(1e-5)},
+        ["conv2x2", "dense", "layernorm"],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_rewritten_model_agrees_with_onnxruntime(name):
+    text, weights, expected = CASES[name]
+    assembly = check_model(save("m.onnx", text, **weights), list(CASES).index(name))
+    if expected is None:
+        assert not any("conv2d" in kind or "matmul" in kind for kind in kinds(assembly))
+    else:
+        assert kinds(assembly) == expected, kinds(assembly)
