@@ -66,7 +66,11 @@ def make_app(records, ballast_mb, argument_mb, nice):
         return at.Objective(lambda a, b, c, d: abs(a - b) + c * d, space, workload={"copy": copy})
 
     engine = at.Engine(records, nice=nice)
-    lags = []
+    lags, collections = [], []
+
+    def time_collection(phase, _):
+        now = time.perf_counter()
+        collections.append(now if phase == "start" else now - collections.pop())
 
     async def tick():
         while True:
@@ -88,12 +92,19 @@ def make_app(records, ballast_mb, argument_mb, nice):
 
     @app.post("/lag")
     async def watch_lag(seconds: float):
-        """How late a timer fires, each time, over so many seconds."""
+        """How late a timer fires, each time, over so many seconds; and the longest collection."""
+        gc.callbacks.append(time_collection)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(tick(), seconds)
-        seen = lags[:]
+        gc.callbacks.remove(time_collection)
+        seen = {"lags": lags[:], "collection": max(collections, default=0)}
         lags.clear()
+        collections.clear()
         return seen
+
+    @app.post("/freeze")
+    async def freeze():
+        gc.freeze()
 
     @app.post("/collect")
     async def collect():

@@ -25,14 +25,15 @@ CASES = [
 
 
 async def watch(client, seconds):
-    """The loop's lags and the requests' latencies, in ms."""
+    """The loop's lags, the requests' latencies and the longest garbage collection, in ms."""
     lags, latencies = asyncio.create_task(client.post(f"/lag?seconds={seconds}")), []
     end = time.perf_counter() + seconds
     while (before := time.perf_counter()) < end:
         (await client.get("/ping")).raise_for_status()
         latencies.append(time.perf_counter() - before)
         await asyncio.sleep(PAUSE_SECONDS)
-    return 1e3 * np.array((await lags).json()), 1e3 * np.array(latencies)
+    seen = (await lags).json()
+    return 1e3 * np.array(seen["lags"]), 1e3 * np.array(latencies), 1e3 * seen["collection"]
 
 
 async def cancel(client, run):
@@ -49,18 +50,21 @@ def show(values):
     return f"p50 {middle:5.2f}  p99 {high:6.2f}  worst {values.max():6.1f} ms"
 
 
-async def measure(title, tasks, options, seconds):
+async def measure(title, tasks, options, seconds, freeze):
     async with service(**options) as (client, _):
-        idle_lags, idle_latencies = await watch(client, seconds / 4)
+        if freeze:
+            await client.post("/freeze")
+        idle_lags, idle_latencies, _ = await watch(client, seconds / 4)
         watching = asyncio.create_task(watch(client, seconds))
         await asyncio.sleep(0.05)
         runs = [await start(client, task, at, seconds=3000) for at, task in enumerate(tasks)]
-        lags, latencies = await watching
+        lags, latencies, collection = await watching
         waits, trials = zip(*[await cancel(client, run) for run in runs], strict=True)
     met = np.percentile(lags, 99) < 10 and lags.max() < 100
     print(f"{title}: trials {' '.join(map(str, trials))}")
     print(f"  loop lag   idle   {show(idle_lags)}")
     print(f"             tuning {show(lags)}  (under 10 and 100: {verdict(met)})")
+    print(f"             of which the longest garbage collection: {collection:.0f} ms")
     print(f"  a request  idle   {show(idle_latencies)}")
     print(f"             tuning {show(latencies)}")
     print(f"  cancel     worst {max(waits):.0f} ms  (under 200: {verdict(max(waits) < 200)})")
@@ -70,10 +74,11 @@ async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=15, help="of tuning, in each case")
     parser.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)), help="from 0")
+    parser.add_argument("--freeze", action="store_true", help="gc.freeze(), as in `aiotune serve`")
     flags = parser.parse_args()
     print_machine()
     for case in flags.cases:
-        await measure(*CASES[case], flags.seconds)
+        await measure(*CASES[case], flags.seconds, flags.freeze)
 
 
 if __name__ == "__main__":

@@ -67,8 +67,9 @@ async def test_runs_past_max_runs_wait_in_a_queue_that_has_an_end():
 async def test_a_run_is_told_when_it_waits_for_anothers_workers(monkeypatch):
     monkeypatch.setattr(tenancy, "_QUIET_SECONDS", 0.05)
     async with at.Engine(workers=1) as engine:
-        hog = engine.start(stuck(), strategy="grid")
-        while not engine._runner._evaluators._tenancy:
+        task = at.Objective(lambda x: write("begun", "") and time.sleep(STRAY_SECONDS), {"x": [1]})
+        hog = engine.start(task, strategy="grid")
+        while not os.path.exists("begun"):
             await asyncio.sleep(0.02)
         behind = engine.start(valley(), strategy="grid")
         assert "another run" in (await first(behind, at.Notice)).message

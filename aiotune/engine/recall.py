@@ -39,7 +39,9 @@ def read_leaders(records: Path) -> dict[Key, Record]:
     return {record.subject.task: record for record in found}
 
 
-def recall(task: Task, leader: Record | None, records: Path, *, can_tune: bool, confirm: bool) -> Recalled:
+def recall(
+    task: Task, leader: Record | None, records: Path, *, can_tune: bool, confirm: bool
+) -> Recalled:
     if leader is None or not task.admits(leader.trial.config):
         return Recalled()
     doubtful = Recalled(leader if task.default is None else None)

@@ -52,9 +52,9 @@ class Desk:
                 raise HTTPException(409, f"It is being resumed already, as run {other.id}.")
         if self._engine._runner is None:
             raise HTTPException(503, "The service is stopping.")
-        most: RunOptions = {"trials": int(self.limits["trials"])}
+        limit: RunOptions = {"trials": int(self.limits["trials"])}
         unbounded = options.get("trials") is None
-        run = self._engine.start(tasks, **options | most if unbounded else options)
+        run = self._engine.start(tasks, **options | limit if unbounded else options)
         if options.get("seconds") is None:
             run._most_seconds = self.limits["seconds"]
         recorder = self._runs.recorder_of(run)
