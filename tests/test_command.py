@@ -85,6 +85,17 @@ async def test_each_candidate_builds_in_its_own_copy_of_the_files():
     assert (await only(task, records="r")).cost == 203
 
 
+async def test_an_options_file_is_copied_and_an_unlisted_module_is_explained():
+    write("input.txt", "7")
+    write("sibling.py", "")
+    code = "import sys; __import__(sys.argv[2]); print(open(sys.argv[1][5:]).read())"
+    space = {"module": ["os", "sibling"]}
+    task = at.Command(script(code, "--in=input.txt", "{module}"), None, space, "(7)", noisy=False)
+    result = await only(task)
+    assert result.cost == 7
+    assert "list what it needs in files=" in trial_at(result, module="sibling").error
+
+
 async def test_equal_builds_run_once_unless_their_commands_differ():
     write("limit.h", "#define LIMIT 0\n")
     task = kinds.command({"WAY": [0, "0+0"]}, '#include "limit.h"')

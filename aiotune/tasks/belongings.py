@@ -42,7 +42,8 @@ class Belongings:
 
     def add_named(self, words: Sequence[Word], products: Collection[str]) -> None:
         """The files that a command's words name, but for those that tuning itself makes."""
-        for word in map(str, words):
+        spelt = [*map(str, words)]
+        for word in (one.partition("=")[2] if one.startswith("-") else one for one in spelt):
             name = PurePath(os.path.normpath(word))
             if name.as_posix() in products or not os.path.isfile(self._home / word):
                 continue
@@ -56,9 +57,7 @@ class Belongings:
                 self._copy(name.as_posix(), path)
             elif is_code(word):  # Any other may be a log, which changes as tuning goes on.
                 self.in_place.append(path)
-            for header in (
-                headers_of(path, list(map(str, words)), self._home) if _is_c(word) else ()
-            ):
+            for header in headers_of(path, spelt, self._home) if _is_c(word) else ():
                 if not name.is_absolute() and header.is_relative_to(self._home.resolve()):
                     self._copy(header.relative_to(self._home.resolve()).as_posix(), header)
                 else:

@@ -1,6 +1,7 @@
 """Runs one program to its end, and keeps what it printed."""
 
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -19,6 +20,7 @@ MAX_OUTPUT = 32 << 20
 _CHUNK = 1 << 16
 _SHOWN = 1500
 _ECHOED = 4096
+_LACKS_A_FILE = re.compile(r"No such file|No module named|no makefile found")
 _WINDOWS_FAULTS = 0x80000000
 
 
@@ -49,7 +51,9 @@ class Ended:
 
     def failure(self, status: Status, cause: str, detail: str | None = None) -> Failure:
         detail = self.last_words if detail is None else detail
-        lines = cause, detail, f"The command was: {machine.shell_line(self.words)[:_SHOWN]}"
+        lines = [cause, detail, f"The command was: {machine.shell_line(self.words)[:_SHOWN]}"]
+        if _LACKS_A_FILE.search(cause + detail):
+            lines.append("It runs in a folder of its own, so list what it needs in files=.")
         return Failure(status, "\n".join(filter(None, lines)))
 
 
