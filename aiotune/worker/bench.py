@@ -1,9 +1,10 @@
 """The run worker's object: one task, ready to measure its candidates."""
 
 import os
+import statistics
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,13 @@ _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 class Measured:
     samples: list[float]
     metrics: Metrics = field(default_factory=dict)
+
+
+def median_metrics(calls: Sequence[Measured]) -> Metrics:
+    return {
+        name: statistics.median(one.metrics[name] for one in calls if name in one.metrics)
+        for name in calls[0].metrics
+    }
 
 
 class Bench(ABC):

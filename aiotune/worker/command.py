@@ -1,6 +1,5 @@
 """Measures a program, in the folder that its `Recipe` filled."""
 
-import statistics
 import subprocess
 import time
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from aiotune.sizes import show_bytes
 from aiotune.timing import Timing
 from aiotune.trial import Failure, Metrics, Status
 from aiotune.worker import gauges, program
-from aiotune.worker.bench import Bench, Measured
+from aiotune.worker.bench import Bench, Measured, median_metrics
 from aiotune.worker.readout import COST, OutputCheck, Readout
 from aiotune.worker.recipe import Invocation
 from aiotune.worker.sampling import Allowance, Sampler, cool_down
@@ -74,10 +73,7 @@ class CommandBench(Bench):
             return Measured(Sampler(allowance).timings(lambda n: sum(call() for _ in range(n)), []))
         else:
             samples = Sampler(allowance).values(call, -1 if self.maximize else 1)
-        metrics = {
-            name: statistics.median(one.metrics[name] for one in calls if name in one.metrics)
-            for name in calls[0].metrics
-        }
+        metrics = median_metrics(calls)
         self.scoring.enforce(config, metrics)
         return Measured(samples, metrics)
 

@@ -1,7 +1,6 @@
 """Measures a function by the number, or the numbers, that it returns."""
 
 import copy
-import statistics
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from aiotune.jsonvalue import Config
 from aiotune.timing import Timing
 from aiotune.trial import Failure, Metrics, Status
-from aiotune.worker.bench import Bench, Measured
+from aiotune.worker.bench import Bench, Measured, median_metrics
 from aiotune.worker.sampling import Allowance, Sampler, cool_down
 from aiotune.worker.scoring import Scoring, as_number
 
@@ -33,10 +32,7 @@ class ObjectiveBench(Bench):
 
         sign = -1 if self.maximize else 1
         samples = Sampler(allowance).values(call, sign) if self.noisy else [call()]
-        metrics = {
-            name: statistics.median(one.metrics[name] for one in calls if name in one.metrics)
-            for name in calls[0].metrics
-        }
+        metrics = median_metrics(calls)
         self.scoring.enforce(config, metrics)
         return Measured(samples, metrics)
 
