@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import keyword
 import os
 import sys
 from collections.abc import Sequence
@@ -17,8 +18,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     options = make_parser().parse_args(arguments)
+    module = options.command + "_" * keyword.iskeyword(options.command)
     try:
-        status: int = importlib.import_module(f"aiotune.cli.{options.command}").run(options)
+        status: int = importlib.import_module(f"aiotune.cli.{module}").run(options)
         sys.stdout.flush()
     except AiotuneError as error:
         print(f"aiotune: {printable(str(error))}", file=sys.stderr)

@@ -4,6 +4,9 @@ import argparse
 
 from aiotune import __version__
 from aiotune.cli.flags import DEFAULT_RECORDS, TASK_FILE
+from aiotune.cli.flags.completion import add_completion
+from aiotune.cli.flags.exchange import add_export, add_import
+from aiotune.cli.flags.init import add_init
 from aiotune.cli.flags.models import add_compile, add_model, add_run
 from aiotune.cli.flags.replay import add_replay
 from aiotune.cli.flags.report import add_report
@@ -27,6 +30,7 @@ def make_parser() -> argparse.ArgumentParser:
         one.add_argument("--json", action="store_true", help="print one JSON document")
         return one
 
+    add_init(command("init", "Write a starter that is ready to tune."))
     add_tune(command("tune", "Tune the tasks in a file."))
     tasks = command("tasks", "List the tasks of a model or a file.")
     tasks.add_argument("file", metavar="FILE", help=TASK_FILE)
@@ -39,6 +43,9 @@ def make_parser() -> argparse.ArgumentParser:
         "records", metavar="DIR", nargs="?", default=DEFAULT_RECORDS, help="default: %(default)s"
     )
     add_report(command("report", "Write a records folder as one HTML page."))
+    add_import(command("import", "Add another tuner's results to a records folder."))
+    add_export(command("export", "Write records as best configs, CSV, T4 or for MetaSchedule."))
     add_serve(command("serve", "Tune the tasks in a file on request, over HTTP."))
     command("doctor", "Check this machine, and say how to fix what it lacks.")
+    add_completion(command("completion", "Print the script that completes commands in a shell."))
     return parser
