@@ -54,14 +54,16 @@ async def measure(title, tasks, options, seconds, freeze):
     async with service(**options) as (client, _):
         if freeze:
             await client.post("/freeze")
-        idle_lags, idle_latencies, _ = await watch(client, seconds / 4)
+        idle_lags, idle_latencies, _ = await watch(client, seconds / 5)
+        seconds *= 2 if "large" in tasks else 1  # Eight such tasks are long in loading.
         watching = asyncio.create_task(watch(client, seconds))
         await asyncio.sleep(0.05)
         runs = [await start(client, task, at, seconds=3000) for at, task in enumerate(tasks)]
         lags, latencies, collection = await watching
         waits, trials = zip(*[await cancel(client, run) for run in runs], strict=True)
     met = np.percentile(lags, 99) < 10 and lags.max() < 100
-    print(f"{title}: trials {' '.join(map(str, trials))}")
+    unfinished = "" if all(trials) else " (too short to judge: raise --seconds)"
+    print(f"{title}: trials {' '.join(map(str, trials))}{unfinished}")
     print(f"  loop lag   idle   {show(idle_lags)}")
     print(f"             tuning {show(lags)}  (under 10 and 100: {verdict(met)})")
     print(f"             of which the longest garbage collection: {collection:.0f} ms")
@@ -72,7 +74,7 @@ async def measure(title, tasks, options, seconds, freeze):
 
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=15, help="of tuning, in each case")
+    parser.add_argument("--seconds", type=float, default=12, help="of tuning; twice that if large")
     parser.add_argument("--cases", type=int, nargs="+", default=range(len(CASES)), help="from 0")
     parser.add_argument("--freeze", action="store_true", help="gc.freeze(), as in `aiotune serve`")
     flags = parser.parse_args()
