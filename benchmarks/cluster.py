@@ -114,7 +114,7 @@ async def main():
     flags = parser.parse_args()
     print_machine()
     print(
-        "| Workers | Strategy | Trials/s | Whole call | CPU ms a trial: host | scheduler | workers |"
+        "| Workers | Strategy | Trials/s | Whole call | CPU ms each: host | scheduler | workers |"
     )
     with tempfile.TemporaryDirectory() as folder, DaskCluster(folder) as cluster:
         os.environ["TMPDIR"], tempfile.tempdir = folder, None  # One CPU lock, and no one else's.

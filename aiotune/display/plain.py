@@ -40,7 +40,7 @@ class PlainProgress:
             finalists = text.count(len(event.finalists), "finalist")
             self._say(event, f"{self._tally.row_of(event).label}: racing {finalists}")
         elif isinstance(event, TrialFinished):
-            self._report(event, improved=event.best != before)
+            self._report(event, improved=before != event.best == event.trial.cost)
             if event.elapsed - self._last_status >= _HEARTBEAT_SECONDS:
                 self._last_status = event.elapsed
                 parts = self._tally.status(event.elapsed), self._tally.latency()

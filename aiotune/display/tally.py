@@ -61,7 +61,9 @@ class Tally:
             self.measured += 1
             row.trials += 1
             row.failures += event.trial.cost is None
-            row.config = event.trial.config if event.best != row.best else row.config
+            row.config = (
+                event.trial.config if row.best != event.best == event.trial.cost else row.config
+            )
             row.latest, row.best = event.trial, event.best
         elif isinstance(event, RaceStarted):
             self.row_of(event).stage = f"racing {len(event.finalists)}"

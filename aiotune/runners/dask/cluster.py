@@ -214,7 +214,7 @@ class Cluster:
         """Seat a worker in its teams. Those that it is the first of make a new crew."""
         able = {name: one for name, one in offers.items() if "outline" in one}
         new = [
-            Team(Plan(name, bench=_NO_PARCEL, **one["outline"]), one["memory_limit"])
+            Team(Plan(name, bench=_NO_PARCEL, **one["outline"]), one["memory_limit"], one["pace"])
             for name, one in able.items()
             if (name, one["outline"]["device"]) not in self._teams
         ]

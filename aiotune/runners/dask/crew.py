@@ -44,6 +44,8 @@ class Team:
     plan: Plan
     """An outline: the parcels are on the workers."""
     memory_limit: int
+    pace: dict[str, float]
+    """The latest from any seat."""
     seats: list[Seat] = field(default_factory=list)
     home: Seat | None = None
     """The one that times configs again, so that a race is held on one machine."""
@@ -108,10 +110,10 @@ class Crew:
         pass
 
     def seconds_to_start(self, plan: Plan, configs: Sequence[Config]) -> float:
-        if not (seats := self._teams[plan].seats):
-            return 0.0
-        unbuilt = len(configs) * (1 - 1 / len(seats))  # Most were built by other workers.
-        return seats[0].pace["start"] + unbuilt * seats[0].pace["build"]
+        """Most finalists were built by other workers, and the smallest race has three."""
+        team = self._teams[plan]
+        unbuilt = max(len(configs), 3) * (1 - 1 / max(len(team.seats), 1))
+        return team.pace["start"] + unbuilt * team.pace["build"]
 
     async def measure(self, plan: Plan, config: Config, policy: Policy) -> Trial:
         team, losses = self._teams[plan], 0
@@ -167,7 +169,7 @@ class Crew:
         except Interrupted:
             self.unseat(seat.line)
             raise
-        seat.pace = reply["pace"]
+        seat.pace = self._teams[plan].pace = reply["pace"]
         return reply["value"]
 
     def _dismiss(self, team: Team, seat: Seat, error: AiotuneError, policy: Policy) -> None:
