@@ -21,6 +21,8 @@ from aiotune.trial import Trial
 
 NO_WORKERS = "no_workers"
 _MAX_LOSSES = 6
+_SETTLE_SECONDS = 1.0
+"""Workers often go together, and a candidate must not count a loss on each of them in turn."""
 
 
 @dataclass(eq=False)
@@ -168,6 +170,7 @@ class Crew:
             reply = await seat.line.call(method, plan.name, policy.best(), *rest)
         except Interrupted:
             self.unseat(seat.line)
+            await anyio.sleep(_SETTLE_SECONDS)
             raise
         seat.pace = self._teams[plan].pace = reply["pace"]
         return reply["value"]
