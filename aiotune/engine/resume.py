@@ -15,6 +15,7 @@ from aiotune.trial import Status
 _PARTS = {
     "arguments": "other arguments (random ones need a fixed seed)",
     "check": "another reference, default or tolerance",
+    "driver": "another driver",
     "metrics": "other metrics, limits or objective",
     "source": "other code or data",
     "toolchain": "another compiler or Python",

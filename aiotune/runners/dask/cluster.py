@@ -42,7 +42,7 @@ async def open_cluster(
     notify: Callable[..., None],
 ) -> AsyncIterator["Cluster"]:
     """When the block ends, so have the run's processes on every worker that can be reached."""
-    packed = await in_daemon_thread(lambda: luggage.pack(tasks))
+    packed = await in_daemon_thread(lambda: luggage.pack(tasks), heavy=True)
     async with connect(runner) as client:
         names = [task.name for task in tasks]
         cluster = Cluster(client, names, packed, terms, here, patience_of(runner), notify)
