@@ -52,7 +52,7 @@ def test_tvmcs_flags_map_onto_ours():
 @pytest.mark.parametrize(
     ("words", "instead"),
     [
-        (["--rpc-key", "pi"], "on the device itself"),
+        (["--num-cores", "4"], "Use --threads"),
         (["--log-estimated-latency"], "always shows"),
     ],
 )

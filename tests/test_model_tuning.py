@@ -120,7 +120,7 @@ async def test_a_faulty_template_loses_and_harms_nothing():
 
 
 async def test_what_is_no_template_is_refused():
-    with pytest.raises(at.InputError, match="list of instances of aiotune.models.Template"):
+    with pytest.raises(at.InputError, match="templates is a list of instances"):
         await models.extract_tasks(perceptron(), templates=[Faulty])
     with pytest.raises(at.InputError, match="two templates are named 'faulty'"):
         await models.extract_tasks(perceptron(), templates=[Faulty(), Faulty()])

@@ -4,7 +4,7 @@ import re
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiotune.cli.output import stdout_to_stderr
 from aiotune.cli.taskfile import load_variable
@@ -20,6 +20,7 @@ MAX_LENGTH = 100_000
 _SHAPE = re.compile(r"[\s,;]*([^\s\[(]+?)\s*[:=]\s*[\[(]([^\])]*)[\])][\s,;]*")
 _MODEL_ONLY: tuple[str, ...] = ("input_shapes", "target", "threads", "layout", "model_timeout")
 _MODEL_ONLY += ("no_winograd", "templates", "no_templates")
+_BOARD = {"rpc_tracker": "rpc_tracker", "rpc_key": "rpc_key", "cross_compiler": "compiler"}
 
 
 def is_model(file: str) -> bool:
@@ -46,9 +47,14 @@ def model_options(flags: Namespace) -> "ModelOptions":
     return options
 
 
+def board_options(flags: Namespace) -> dict[str, Any]:
+    """Only `tune` has these flags."""
+    return {keyword: getattr(flags, name, None) for name, keyword in _BOARD.items()}
+
+
 def refuse_model_flags(flags: Namespace) -> None:
-    for name in _MODEL_ONLY:
-        if getattr(flags, name) is not None:
+    for name in (*_MODEL_ONLY, *_BOARD):
+        if getattr(flags, name, None) is not None:
             raise InputError(f"--{name.replace('_', '-')} is for a model, not for a Python file.")
 
 

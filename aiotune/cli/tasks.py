@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 
 from aiotune.cli.loop import run_async
-from aiotune.cli.model_flags import is_model, model_options, refuse_model_flags
+from aiotune.cli.model_flags import board_options, is_model, model_options, refuse_model_flags
 from aiotune.cli.output import Line, print_json, print_lines, stdout_to_stderr
 from aiotune.cli.taskfile import load_tasks
 from aiotune.display import text
@@ -30,7 +30,7 @@ def read_tasks(flags: Namespace) -> list[Task]:
     if is_model(flags.file):
         from aiotune.models import extract_tasks
 
-        return run_async(extract_tasks(flags.file, **model_options(flags)))
+        return run_async(extract_tasks(flags.file, **board_options(flags), **model_options(flags)))
     with stdout_to_stderr():
         tasks = load_tasks(flags.file)
     refuse_model_flags(flags)

@@ -9,6 +9,8 @@ from aiotune.worker.kernel import Candidate
 
 
 class DeviceBench(TensorBench):
+    undisturbed = False  # Builds go on meanwhile.
+
     def open(self) -> list[str]:
         with hidden("torch"):
             import tvm

@@ -1,10 +1,13 @@
 """A model's kernels, as named and weighted tasks."""
 
+import dataclasses
+import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Unpack
 
 from aiotune.errors import InputError
+from aiotune.models.board import Board
 from aiotune.models.facts import Kernel, Target, Tensor
 from aiotune.models.frontend import ModelOptions, open_frontend, own_templates
 from aiotune.models.kernel_task import KernelTask
@@ -12,7 +15,14 @@ from aiotune.models.task import ScheduleTask
 from aiotune.tasks.task import Task
 
 
-async def extract_tasks(model: Any, **options: Unpack[ModelOptions]) -> list[Task]:
+async def extract_tasks(
+    model: Any,
+    *,
+    rpc_tracker: str | None = None,
+    rpc_key: str | None = None,
+    compiler: str | os.PathLike[str] | None = None,
+    **options: Unpack[ModelOptions],
+) -> list[Task]:
     """One task for each distinct kernel of `model`, weighted by its calls, the heaviest first.
 
     `model` is the path of an ONNX or `.pt2` file, an `onnx.ModelProto` or a `torch.export` program.
@@ -20,7 +30,13 @@ async def extract_tasks(model: Any, **options: Unpack[ModelOptions]) -> list[Tas
     cores. `templates` lists some of your own, or is False for generated spaces alone, and
     `winograd=False` leaves that algorithm out. `layout="NHWC"` converts the convolutions that get
     generated spaces. `timeout` bounds TVM's work, in seconds.
+
+    With `rpc_tracker` (`"host:port"`) and `rpc_key`, candidates are linked by `compiler` and timed
+    on the board that has registered with TVM's tracker under that key.
     """
+    board = Board.of(rpc_tracker, rpc_key, None if compiler is None else os.fspath(compiler))
+    if board is not None and options.get("target") is None:
+        raise InputError("Say which CPU the board has, as in --target cortex-a76 --threads 4.")
     async with open_frontend(model, options) as frontend:
         kernels, target = await frontend.extract()
     if not kernels:
@@ -28,7 +44,9 @@ async def extract_tasks(model: Any, **options: Unpack[ModelOptions]) -> list[Tas
             f"{frontend.name} has nothing to tune: once constants are folded, it only passes on, "
             "reshapes or sorts its inputs, or has shapes that depend on their values."
         )
-    return list(name_tasks(kernels, target, options))
+    if board is not None and target.is_gpu:
+        raise InputError("Only a board's CPU can be tuned over RPC.")
+    return list(name_tasks(kernels, dataclasses.replace(target, board=board), options))
 
 
 def name_tasks(

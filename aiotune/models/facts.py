@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from aiotune.models.board import Board
+
 UNSCHEDULED = {"sketch": None}
 """The config of a kernel as it was written, which every candidate is checked against."""
 
@@ -85,6 +87,8 @@ class Target:
     """Why its code cannot run on this machine, or None if it can."""
     gpu_name: str | None = None
     cpu: Cpu | None = None
+    board: Board | None = None
+    """Where its candidates are timed, if not on this machine."""
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Self:

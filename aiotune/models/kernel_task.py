@@ -54,12 +54,16 @@ class KernelTask(Task):
     @property
     def device_name(self) -> str | None:
         """What it is timed on, if not the CPU."""
-        return self.target.gpu_name
+        return self.target.board.name if self.target.board else self.target.gpu_name
 
     def plan_with(self, bench: Bench, builder: str, recipe: Sequence[Any], **fields: Any) -> Plan:
         """`builder` names the class that a build worker makes, of the linker and `recipe`."""
-        self._require_runnable()
-        linker = toolchain.find(None, cplusplus=False).command
+        board = self.target.board
+        if board is None:
+            self._require_runnable()
+        linker = toolchain.find(
+            [board.compiler] if board and board.compiler else None, cplusplus=False
+        ).command
         return Plan(
             self.name,
             self.identity | self.conditions,
@@ -67,6 +71,7 @@ class KernelTask(Task):
             Parcel.of(remote.Remote(builder, linker, *recipe), "The task"),
             device=self.device_name,
             devices=devices.cuda_devices_named(name) if (name := self.target.gpu_name) else (),
+            reserves=board is not None,
             **fields,
         )
 
@@ -77,7 +82,7 @@ class KernelTask(Task):
         if why_not is not None:
             raise InputError(
                 f"Cannot tune for {target.label} here: {why_not}. Tune on such a machine, and "
-                "copy its records here to compile."
+                "copy its records here to compile; or reach one with --rpc-tracker and --rpc-key."
             )
         if target.threads > (cores := machine.usable_cores()):
             raise InputError(

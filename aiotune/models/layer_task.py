@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Unpack
 
 from aiotune.jsonvalue import Config
+from aiotune.models.board_bench import BoardLayerBench
 from aiotune.models.facts import TEMPLATES, Kernel, Target
 from aiotune.models.kernel_task import KernelTask
 from aiotune.models.layer_bench import LayerBench
@@ -37,8 +38,12 @@ class LayerTask(KernelTask):
         return functools.partial(LayerSpace, self._catalogue)
 
     def plan(self) -> Plan:
+        recipe = self._catalogue, self.kernel.footprint
+        bench = LayerBench(*recipe)
+        if self.target.board is not None:
+            bench = BoardLayerBench(*recipe).on(self.target, self.kernel.footprint)
         return self.plan_with(
-            LayerBench(self._catalogue, self.kernel.footprint),
+            bench,
             "builder.LayerBuilder",
             (self._catalogue, self.target.spec),
             default=self.default,

@@ -43,13 +43,17 @@ class ScheduleTask(KernelTask):
 
     def plan(self) -> Plan:
         from aiotune.models.bench import TensorBench
+        from aiotune.models.board_bench import BoardTensorBench
         from aiotune.models.device_bench import DeviceBench
 
-        kind = DeviceBench if self.target.is_gpu else TensorBench
+        recipe = self.kernel, self.target, *self._tolerances
+        bench = (DeviceBench if self.target.is_gpu else TensorBench)(*recipe)
+        if self.target.board is not None:
+            bench = BoardTensorBench(*recipe).on(self.target)
         return self.plan_with(
-            kind(self.kernel, self.target, *self._tolerances),
+            bench,
             "builder.ScheduleBuilder",
-            self._recipe,
+            (self.target.is_gpu or self.target.board is not None, *self._recipe),
             baseline=UNSCHEDULED,
         )
 

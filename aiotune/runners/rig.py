@@ -11,7 +11,7 @@ from aiotune.jsonvalue import Config
 from aiotune.process.child import Child
 from aiotune.process.pool import Pool
 from aiotune.runners.runner import BaselineFailed, Policy
-from aiotune.runners.step import Bill, open_parcel, take_step
+from aiotune.runners.step import Bill, open_parcel, reserve, take_step
 from aiotune.tasks.task import Plan
 from aiotune.trial import Failure, Status, Trial
 from aiotune.worker.sampling import Allowance
@@ -139,6 +139,8 @@ class Rig:
     async def _step(
         self, child: Child, method: str, arguments: Sequence[Any], policy: Policy
     ) -> Any:
+        if self._plan.reserves and method != "calibrate":
+            await reserve(child, self._plan.bench, policy)
         child.seasoned, before = True, child.offspring
         try:
             return await take_step(child, self._plan.bench, method, arguments, "run", policy)

@@ -11,7 +11,7 @@ from aiotune.errors import AiotuneError, InputError
 from aiotune.process.child import Child, ChildDied, RemoteError
 from aiotune.process.parcel import Parcel
 from aiotune.process.pool import Pool
-from aiotune.runners.runner import Policy
+from aiotune.runners.runner import Halt, Policy
 from aiotune.trial import Failure, Status
 
 _IMPORT_SECONDS = 30.0
@@ -56,6 +56,20 @@ async def take_step(
     if reply.get("corrupted"):
         child.kill()
     raise Failure(Status(reply["status"]), reply["error"], reply.get("metrics"))
+
+
+async def reserve(child: Child, parcel: Parcel, policy: Policy) -> None:
+    """Wait for a shared device. That is on no candidate's clock, and none is blamed for it."""
+    patience = policy.build_timeout + policy.run_timeout
+    try:
+        with anyio.fail_after(patience + _IMPORT_SECONDS):
+            why_not = await child.call(parcel, "reserve", policy.run_timeout + 1, patience)
+    except TimeoutError:
+        why_not = "the device does not answer"
+    except (ChildDied, RemoteError) as error:
+        why_not = f"the device cannot be had: {error}"
+    if why_not is not None:
+        raise Halt("no_workers", f"The search stops, as {why_not}. The same call resumes it.")
 
 
 async def open_parcel(child: Child, task: str, parcel: Parcel, doing: str, policy: Policy) -> Any:

@@ -61,6 +61,8 @@ class Plan:
     """The model of what it is timed on, if not the runner's CPU."""
     devices: tuple[Device, ...] = ()
     """This machine's devices of that model that it may use."""
+    reserves: bool = False
+    """Whether its bench must `reserve` a shared device before each step."""
     by_binary: bool = True
     """Whether its cost is a time that the binary alone decides."""
     recorded: Mapping[str, Trial] | None = None

@@ -3,10 +3,7 @@
 import argparse
 from typing import NoReturn
 
-_ON_THE_DEVICE = "Run aiotune on the device itself, and copy its records back to compile."
 _REFUSED = {
-    "--rpc-tracker": _ON_THE_DEVICE,
-    "--rpc-key": _ON_THE_DEVICE,
     "--target-host": "Name the CPU in --target; a GPU's host is this machine.",
     "--model-format": "Convert the model to ONNX, or save a torch.export program as .pt2.",
     "--include-simple-tasks": "Every kernel is tuned; choose among them with --tasks.",
@@ -16,6 +13,11 @@ _REFUSED = {
 
 
 def add_tvmc(tune: argparse.ArgumentParser) -> None:
+    add = tune.add_argument_group("a model on a board, through TVM's RPC").add_argument
+    add("--rpc-tracker", metavar="HOST:PORT", help="where `tvm.exec.rpc_tracker` listens")
+    add("--rpc-key", metavar="KEY", help="what the board's `tvm.exec.rpc_server` registered as")
+    add("--cross-compiler", metavar="CC", help="links candidates for the board")
+
     add = tune.add_argument_group("from tvmc, besides the second names above").add_argument
     add(
         "--tuner",

@@ -19,12 +19,16 @@ from aiotune.models.codegen.stack import on_large_stack
 from aiotune.models.codegen.targets import host_spec
 from aiotune.models.facts import UNSCHEDULED
 from aiotune.models.templates.catalogue import Catalogue
+from aiotune.tasks import toolchain
 from aiotune.trial import Status
 
 
 class ScheduleBuilder:
-    def __init__(self, linker: Sequence[str], ir: str, spec: dict[str, Any], *rules: Any) -> None:
-        self._linker = linker
+    def __init__(
+        self, linker: Sequence[str], elsewhere: bool, ir: str, spec: dict[str, Any], *rules: Any
+    ) -> None:
+        """If candidates run `elsewhere`, the unscheduled kernel is still built for this CPU."""
+        self._linker, self._elsewhere = linker, elsewhere
         self._recipe: tuple[Any, ...] = (ir, spec, *rules)
         self._on_gpu = spec["kind"] != "llvm"
 
@@ -37,12 +41,15 @@ class ScheduleBuilder:
         module, target = self._sketches.module, self._sketches.target
         if config != UNSCHEDULED:
             module = self._sketches.build(config)
-        if self._on_gpu:
-            host = tvm.target.Target(host_spec())
-            target = host if config == UNSCHEDULED else target.with_host(host)
+        linker = self._linker
+        if config == UNSCHEDULED and self._elsewhere:
+            target = tvm.target.Target(host_spec())
+            linker = toolchain.find(None, cplusplus=False).command
+        elif self._on_gpu:
+            target = target.with_host(tvm.target.Target(host_spec()))
         if module is None:
             return {"status": Status.INVALID, "error": "TVM rejects this schedule"}
-        return _library(lambda: tirx.build(module, target), self._linker, folder)
+        return _library(lambda: tirx.build(module, target), linker, folder)
 
 
 class LayerBuilder:

@@ -81,14 +81,10 @@ class Code(Vectors):
         return function.with_attr("global_symbol", name)
 
     def parameter(self) -> Memory:
-        return self.memory(self.tensor_address())
-
-    def tensor_address(self) -> Any:
-        """Add a parameter, and give the address of its first element."""
         self._parameters.append(tensor := tirx.Var(f"tensor{len(self._parameters)}", "handle"))
         data = tirx.tvm_struct_get(tensor, 0, _DATA, _POINTER)
         offset = tirx.tvm_struct_get(tensor, 0, _BYTE_OFFSET, "uint64")
-        return tirx.reinterpret(_POINTER, tirx.reinterpret("uint64", data) + offset)
+        return self.memory(tirx.reinterpret(_POINTER, tirx.reinterpret("uint64", data) + offset))
 
     def add(self, statement: Any) -> None:
         self._scopes[-1].append(statement)

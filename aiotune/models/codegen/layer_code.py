@@ -27,9 +27,12 @@ _LOWERING = (
 def build_layer(catalogue: Catalogue, config: Config, spec: dict[str, Any], name: str) -> Any:
     """An LLVM module with one function, of that name."""
     layer, algorithm = catalogue.layer, catalogue.algorithms[config["algorithm"]]
-    code = Code(catalogue.cpu.threads)
     if isinstance(algorithm, OwnAlgorithm):
-        return tirx.build(_own_function(algorithm, config, code, name), tvm.target.Target(spec))
+        function = _own_function(algorithm, config).with_attr("global_symbol", name)
+        # Its callers are trusted, and pass tensors of other shapes.
+        with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
+            return tirx.build(function, tvm.target.Target(spec))
+    code = Code(catalogue.cpu.threads)
     inputs = [code.parameter() for _ in layer.inputs]
     weights = code.parameter() if layer.weights else None
     extras = [code.parameter() for _ in layer.extras]
@@ -56,7 +59,7 @@ class _Scalars(Vectors):
         return super().apply(op, values, lanes)
 
 
-def _own_function(algorithm: OwnAlgorithm, config: Config, code: Code, name: str) -> Any:
+def _own_function(algorithm: OwnAlgorithm, config: Config) -> Any:
     layer, template = algorithm.layer, algorithm.template
     inputs, extras = (
         [te.placeholder((one.span,), name=f"{role}{at}_flat") for at, one in enumerate(layouts)]
@@ -91,11 +94,7 @@ def _own_function(algorithm: OwnAlgorithm, config: Config, code: Code, name: str
     for view in views:
         schedule.compute_inline(schedule.get_sblock(view.op.name))
     template.schedule(layer, config, schedule)
-    function = schedule.mod["main"]
-    for buffer in function.params:
-        code.add(tirx.DeclBuffer(buffer, data=code.let(code.tensor_address())))
-    code.add(function.body)
-    return code.function(name).with_attr("tirx.noalias", True)
+    return schedule.mod["main"]
 
 
 def _reader(flat: Any, layout: Strided) -> Any:
