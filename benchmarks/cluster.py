@@ -2,7 +2,8 @@
 
 The scheduler, each `dask worker` and this program are separate processes on loopback. A candidate
 is an `Objective` that sleeps for 200 ms. That needs no CPU to itself, so it stands for a candidate
-on a machine of its own; timed kernels on one machine would take turns instead.
+on a machine of its own; timed kernels on one machine would take turns instead. Dask's profiler is
+off, as the manual advises.
 """
 
 import argparse

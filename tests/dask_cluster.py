@@ -12,6 +12,7 @@ import psutil
 
 HOST = "127.0.0.1"
 _QUIET = ("--host", HOST, "--no-dashboard", "--dashboard-address", f"{HOST}:0")
+_NO_PROFILER = {"DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False"}
 # So that a test that is killed leaves no cluster behind.
 _WATCHDOG = """
 import os, threading, time, psutil
@@ -103,7 +104,7 @@ class DaskCluster:
 
     def _start(self, role, *words, python=sys.executable, **environment):
         command = [python, "-m", "dask", role, *map(str, (*words, *_QUIET, *self._flags))]
-        environment = os.environ | {"TMPDIR": str(self.folder)} | environment
+        environment = os.environ | _NO_PROFILER | {"TMPDIR": str(self.folder)} | environment
         with open(self.folder / "dask.log", "ab") as log:
             self._started.append(
                 subprocess.Popen(
