@@ -4,7 +4,7 @@ import pytest
 from helpers import ROOT, python, write
 
 import aiotune as at
-from aiotune import models
+from aiotune import models, web
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
@@ -32,4 +32,5 @@ def test_links_lead_somewhere(page):
 
 def test_the_api_page_lists_exactly_the_public_names():
     rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
-    assert sorted(re.findall(r"`(\w+)`", " ".join(rows))) == sorted(at.__all__ + models.__all__)
+    public = at.__all__ + models.__all__ + web.__all__
+    assert sorted(re.findall(r"`(\w+)`", " ".join(rows))) == sorted(public)

@@ -100,6 +100,23 @@ CASES = {
         {"w": (9, 6, 4)},
         ["argmax", "conv1x4_relu", *["copy"] * 4, "max_pool", "max_sub_exp_etc", "sin"],
     ),
+    "padding whose amounts are computed, as PyTorch exports it": (
+        """(float[1,3,6,6] x) => (float y) {
+            sides = Shape(x)  rank = Size(sides)  twice = Mul(rank, two)  missing = Sub(twice, four)
+            zeros = ConstantOfShape<value=int64[1] {0}>(missing)
+            all = Concat<axis=0>(given, zeros)
+            pairs = Reshape(all, by_two)
+            reversed = Slice(pairs, last, beyond, first, last)
+            turned = Transpose<perm=[1,0]>(reversed)
+            pads = Reshape(turned, last)
+            padded = Pad(x, pads)
+            c = Conv<strides=[2,2]>(padded, w)
+            y = GlobalAveragePool(c)
+        }""",
+        {"two": ints(2), "four": ints(4), "given": ints(0, 1, 2, 1), "by_two": ints(-1, 2)}
+        | {"last": ints(-1), "beyond": ints(-99), "first": ints(0), "w": (8, 3, 3, 3)},
+        ["conv3x3", "reduce_sum_mul"],
+    ),
     "a layer norm over channels, spelt out": (
         """(float[1,3,4,6] x) => (float y) {
             a = Conv<strides=[2,2]>(x, w)

@@ -16,6 +16,7 @@ from tvm import relax, topi
 from tvm.relax.frontend.onnx import from_onnx
 
 from aiotune.errors import InputError, did_you_mean
+from aiotune.models.codegen.onnx_fold import fold
 from aiotune.models.codegen.onnx_widen import widen
 from aiotune.models.facts import Tensor
 
@@ -38,10 +39,17 @@ def import_onnx(path: str, shapes: Mapping[str, list[int]]) -> tuple[Any, list[T
             model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
     if any(one.dtype == "float16" for one in inputs) or _has_half_weights(model.graph):
         widen(model.graph)
+    with contextlib.suppress(InputError):
+        return _convert(model, inputs), inputs, outputs
+    fold(model, inputs)
+    return _convert(model, inputs), inputs, outputs
+
+
+def _convert(model: Any, inputs: list[Tensor]) -> Any:
     printed = io.StringIO()
     try:
         with contextlib.redirect_stdout(printed), _operators_kept_whole():
-            return from_onnx(model, {one.name: list(one.shape) for one in inputs}), inputs, outputs
+            return from_onnx(model, {one.name: list(one.shape) for one in inputs})
     except Exception as error:
         reason = str(error).strip()[:600] or type(error).__name__
         if type(error).__name__ == "OpNotImplemented" and "frontend ONNX: " in reason:

@@ -42,11 +42,16 @@ class Rows(Algorithm):
     def write(self, code: "Code", ports: Ports, config: Config) -> None:
         parts = self._parts() if config["parallel"] else 1
         columns = Columns.of(self.layer.shape[-1], self.cpu, config["vectors"])
-        for item in code.loop(
-            math.prod(self.layer.shape[:-1]) * parts, parallel=config["parallel"]
-        ):
-            row, part = code.divide(item, parts)
-            _Row(code, self.layer, ports, columns, row).write(parts, part)
+        steps, items = self.layer.epilogue, math.prod(self.layer.shape[:-1]) * parts
+        summed = [step.uses[0] for step in steps if step.op in ROW_REDUCTIONS]
+        bands = min(self.cpu.threads, items) if config["parallel"] else 1
+        for band in code.loop(bands, parallel=True):
+            room = {
+                at: code.scratch(columns.count) for at in summed if steps[at].op in _WORTH_KEEPING
+            }
+            for item in code.loop(*share(code, items, bands, band)):
+                row, part = code.divide(item, parts)
+                _Row(code, self.layer, ports, columns, row).write(parts, part, room)
 
     def _parts(self) -> int:
         """A few long rows are cut up for the threads, unless they are summed."""
@@ -68,11 +73,13 @@ class _Row:
         """The steps that have one value for the whole row."""
         self._kept: dict[int, Memory] = {}
 
-    def write(self, parts: int, part: Any) -> None:
+    def write(self, parts: int, part: Any, room: dict[int, "Memory"]) -> None:
+        """`room` is for the steps that are kept from one pass to the next."""
         code, columns, last = self._code, self._columns, len(self._steps) - 1
         for at, step in enumerate(self._steps):
             if step.op in ROW_REDUCTIONS:
-                self._scalars[at] = self._reduce(step.op == "row_sum", step.uses[0])
+                (of,) = step.uses
+                self._scalars[at] = self._reduce(step.op == "row_sum", of, room.get(of))
             elif step.op == CONSTANT:
                 self._scalars[at] = code.constant(float(step.detail), 1)
             elif step.op == EXTRA:
@@ -89,10 +96,9 @@ class _Row:
                 value = self._vector(last, column)
                 self._epilogue.output.store(self._starts[-1] + column, value, columns.lanes)
 
-    def _reduce(self, summing: bool, of: int) -> Any:
+    def _reduce(self, summing: bool, of: int, keep: "Memory | None") -> Any:
         code, columns, lanes = self._code, self._columns, self._columns.lanes
         op, nothing = ("add", 0.0) if summing else ("maximum", -math.inf)
-        keep = code.scratch(columns.count) if self._steps[of].op in _WORTH_KEEPING else None
         sums = [code.register(code.constant(nothing, lanes)) for _ in range(columns.vectors)]
 
         def take(column: Any, which: int, seen: int = 0) -> None:

@@ -129,7 +129,10 @@ class Placer:
             layer = Layer(
                 "rows", (outer, count), (), output, (Strided.packed((outer, count)),), steps
             )
-        return View(self._writer.call(layer, [tensor]), Strided.packed(first.shape, order))
+        return View(
+            self._writer.call(layer, [tensor], shape=first.shape),
+            Strided.packed(first.shape, order),
+        )
 
     def _rows(self, group: Group) -> View:
         used = [one for member in group.members for one in member.inputs]
