@@ -1,7 +1,7 @@
 """Tunes a model with TVM's MetaSchedule for some seconds, and writes its library.
 
-It gets the same fused kernels and the same generated spaces as aiotune. Its two blockers are worked
-round as in aiotune: the ffi package is pinned, and only this CPU's intrinsics are imported.
+It gets TVM's own fused kernels and generated spaces. Its two blockers are worked round as in
+aiotune: the ffi package is pinned, and only this CPU's intrinsics are imported.
 """
 
 import json
@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 START = time.perf_counter()
 TRIALS_PER_ROUND = 16  # With its default of 64, most tasks would get no turn in 400 s.
@@ -27,6 +28,9 @@ def main(model, shapes, threads, seconds, seed, output):
     import tvm
     from tvm.s_tir import meta_schedule as ms
 
+    from aiotune.models import library_file
+    from aiotune.models.arena import Arena
+    from aiotune.models.codegen import graph
     from aiotune.models.codegen.service import ModelService
 
     @tvm.ir.utils.derived_object
@@ -37,10 +41,12 @@ def main(model, shapes, threads, seconds, seed, output):
             if time.perf_counter() - START >= seconds:
                 raise RuntimeError("time is up")
 
-    service = ModelService(model, shapes, None, threads, None)
+    service = ModelService(model, shapes, None, threads, None, templates=None, winograd=False)
     service.extract()
+    service._index_bound = None
+    fused = service._assembly.fused
     target = tvm.target.Target(service._target.spec)
-    tasks = ms.relax_integration.extract_tasks(service._fused, target)
+    tasks = ms.relax_integration.extract_tasks(fused, target)
     with tempfile.TemporaryDirectory() as folder:
         strategy = ms.search_strategy.EvolutionarySearch(
             population_size=POPULATION, init_min_unmeasured=TRIALS_PER_ROUND * 2
@@ -65,8 +71,9 @@ def main(model, shapes, threads, seconds, seed, output):
                 raise
         took = time.perf_counter() - START
         with target, database, tvm.transform.PassContext(opt_level=3):
-            tuned = tvm.relax.transform.MetaScheduleApplyDatabase()(service._fused)
-        service._export(tuned, service._target, ["cc"], output)
+            tuned = tvm.relax.transform.MetaScheduleApplyDatabase()(fused)
+        graph.link(graph.build(tuned, target), ["cc"], output)
+        library_file.append(Path(output), Arena([]), service._label({}, None))
         scheduled = sum(bool(f.attrs.get("tirx.is_scheduled")) for f in tuned.functions.values())
         facts = {"seconds": took, "trials": len(database), "scheduled": f"{scheduled}/{len(tasks)}"}
     print(json.dumps(facts))

@@ -4,7 +4,7 @@
     python examples/hub_models.py resnet18 --seconds 120
 
 The weights are their publishers': timm's ResNets, Google's BERT, and Xenova's ONNX export of
-sentence-transformers' all-MiniLM-L6-v2.
+sentence-transformers' all-MiniLM-L6-v2. MobileNetV2 has random ones.
 """
 
 import argparse

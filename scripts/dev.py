@@ -66,6 +66,8 @@ def main(command="", *rest):
         tool(PYTHON, "-m", "aiotune", "tune", "examples/matmul.py", *flags)
     elif command == "test":
         install("test")
+        # Thousands of workers would each compile their imports anew.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         tool(PYTHON, "-m", "pytest", "--numprocesses=2", *rest)
     elif command == "lint":
         install("lint")
