@@ -8,7 +8,7 @@ import ast
 import operator
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from aiotune.errors import InputError, did_you_mean
 from aiotune.space.operations import FUNCTIONS, OPERATORS
@@ -19,8 +19,8 @@ MAX_DEPTH = 100
 Evaluator = Callable[[Mapping[str, Any]], Any]
 
 
-class _Refused(Exception):
-    pass
+class Refused(Exception):
+    """Why a part of an expression cannot be translated."""
 
 
 class Expression:
@@ -29,6 +29,10 @@ class Expression:
     >>> Expression("1 < a * b <= 6")({"a": 2, "b": 3})
     True
     """
+
+    operators: ClassVar[Mapping[type[ast.AST], Callable[..., Any]]] = OPERATORS
+    functions: ClassVar[Mapping[str, Callable[..., Any]]] = FUNCTIONS
+    remedy = " For this, give a function instead."
 
     def __init__(self, text: str) -> None:
         self.text = text.strip()
@@ -39,35 +43,39 @@ class Expression:
             with warnings.catch_warnings(action="ignore"):
                 # In brackets, an expression may run over several lines.
                 tree = ast.parse(f"({self.text}\n)" if self.text else "", mode="eval")
-            if isinstance(tree.body, ast.Tuple):
-                raise _Refused("it holds several expressions. Join them with `and`.")
             self.tree = tree.body
-            self.evaluate = self._translate(tree.body, 0)
+            self.evaluate = self._translate_whole(tree.body)
         except (SyntaxError, ValueError) as error:
             raise InputError(f"Cannot read {self.text!r}: {self._explain(error)}") from None
         except (RecursionError, MemoryError):
             raise InputError(f"{self.text[:40]!r}... is nested too deeply.") from None
-        except _Refused as error:
+        except Refused as error:
             raise InputError(f"Cannot use {self.text!r}: {error}") from None
 
     def __call__(self, config: Mapping[str, Any]) -> Any:
         return self.evaluate(config)
 
     def __reduce__(self) -> tuple[type["Expression"], tuple[str]]:
-        return Expression, (self.text,)
+        return type(self), (self.text,)
 
     def _explain(self, error: Exception) -> str:
         if any(sign in self.text for sign in ("&&", "||")):
             return "expressions are written as in Python, with `and`, `or` and `not`."
         return f"{getattr(error, 'msg', error)}."
 
+    def _translate_whole(self, node: ast.expr) -> Evaluator:
+        if isinstance(node, ast.Tuple):
+            raise Refused("it holds several expressions. Join them with `and`.")
+        return self._translate(node, 0)
+
     def _translate(self, node: ast.expr, depth: int) -> Evaluator:
         if depth > MAX_DEPTH:
-            raise _Refused(f"it is nested more than {MAX_DEPTH} deep.")
+            raise Refused(f"it is nested more than {MAX_DEPTH} deep.")
 
         def inner(child: ast.expr) -> Evaluator:
             return self._translate(child, depth + 1)
 
+        operators, functions = self.operators, self.functions
         match node:
             case ast.Constant(value=int() | float() | str() | None):
                 constant = node.value
@@ -77,17 +85,17 @@ class Expression:
                     self.names.append(name)
                 return operator.itemgetter(name)
             case ast.Set(elts=items):
-                listed = inner(ast.List(items))
-                return lambda config: FUNCTIONS["set"](listed(config))
+                listed, distinct = inner(ast.List(items)), functions.get("set", list)
+                return lambda config: distinct(listed(config))
             case ast.List(elts=items) | ast.Tuple(elts=items):
                 # Both are lists, as the values of knobs are, so that `tile == (4, 8)` can be true.
                 parts = [inner(item) for item in items]
                 return lambda config: [part(config) for part in parts]
             case ast.UnaryOp():
-                unary, operand = OPERATORS[type(node.op)], inner(node.operand)
+                unary, operand = operators[type(node.op)], inner(node.operand)
                 return lambda config: unary(operand(config))
-            case ast.BinOp() if type(node.op) in OPERATORS:
-                return _binary(OPERATORS[type(node.op)], inner(node.left), inner(node.right))
+            case ast.BinOp() if type(node.op) in operators:
+                return _binary(operators[type(node.op)], inner(node.left), inner(node.right))
             case ast.Subscript():
                 return _binary(operator.getitem, inner(node.value), inner(node.slice))
             case ast.Slice():
@@ -97,20 +105,20 @@ class Expression:
             case ast.BoolOp():
                 return _boolean(isinstance(node.op, ast.Or), [inner(part) for part in node.values])
             case ast.Compare():
-                tests = [OPERATORS[type(sign)] for sign in node.ops]
+                tests = [operators[type(sign)] for sign in node.ops]
                 return _chain(tests, [inner(side) for side in (node.left, *node.comparators)])
             case ast.IfExp():
                 test, yes, no = inner(node.test), inner(node.body), inner(node.orelse)
                 return lambda config: yes(config) if test(config) else no(config)
             case ast.Call(func=ast.Name(id=name), keywords=[]):
-                if name not in FUNCTIONS:
-                    raise _Refused(
-                        f"there is no function {name!r}.{did_you_mean(name, FUNCTIONS)} "
-                        f"The functions are {', '.join(FUNCTIONS)}."
+                if name not in functions:
+                    raise Refused(
+                        f"there is no function {name!r}.{did_you_mean(name, functions)} "
+                        f"The functions are {', '.join(functions)}."
                     )
-                function, arguments = FUNCTIONS[name], [inner(item) for item in node.args]
+                function, arguments = functions[name], [inner(item) for item in node.args]
                 return lambda config: function(*[argument(config) for argument in arguments])
-        raise _Refused(f"`{ast.unparse(node)}` is not allowed. For this, give a function instead.")
+        raise Refused(f"`{ast.unparse(node)}` is not allowed.{self.remedy}")
 
 
 def _binary(function: Callable[..., Any], left: Evaluator, right: Evaluator) -> Evaluator:

@@ -14,7 +14,7 @@ def _within(bits: int) -> None:
         raise ValueError(f"the result would have more than {MAX_BITS} bits")
 
 
-def _multiply(left: Any, right: Any) -> Any:
+def multiply(left: Any, right: Any) -> Any:
     if isinstance(left, int) and isinstance(right, int):
         _within(left.bit_length() + right.bit_length())
     elif isinstance(left, str | list) or isinstance(right, str | list):
@@ -42,8 +42,14 @@ def _modulo(left: Any, right: Any) -> Any:
 def _product(values: Any) -> Any:
     product = 1
     for value in values:
-        product = _multiply(product, value)
+        product = multiply(product, value)
     return product
+
+
+def _sum(values: Any, start: Any = 0) -> Any:
+    if isinstance(start, list):  # Each step would copy all that came before.
+        raise TypeError("only numbers can be summed")
+    return sum(values, start)
 
 
 def _distinct(values: Any) -> list[Any]:
@@ -55,7 +61,7 @@ def _distinct(values: Any) -> list[Any]:
 OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
-    ast.Mult: _multiply,
+    ast.Mult: multiply,
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: _modulo,
@@ -98,7 +104,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "round": lambda value: round(value),
     "set": _distinct,
     "sqrt": math.sqrt,
-    "sum": sum,
+    "sum": _sum,
 }
 
 OPERATIONS = FUNCTIONS | {sign.__name__: function for sign, function in OPERATORS.items()}

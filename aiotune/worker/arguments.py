@@ -43,7 +43,7 @@ class Arguments:
     def __init__(self, given: Sequence[Any], *, row_major: bool) -> None:
         self._given = given
         self.values = list(given)
-        self.output_places = [at for at, one in enumerate(given) if isinstance(one, Out | InOut)]
+        self.output_places = [at for at, one in enumerate(given) if type(one) in (Out, InOut)]
         self._buffers: dict[int, Buffer] = {}
         self._originals: dict[int, NDArray[np.uint8]] = {}
         self._containers: dict[int, bytes] = {}

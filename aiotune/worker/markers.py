@@ -21,6 +21,10 @@ class InOut:
     array: "NDArray[Any]"
 
 
+class Scratch(InOut):
+    """An array that the kernel may change, and that is not checked."""
+
+
 def out(shape: int | Sequence[int], dtype: "DTypeLike") -> Out:
     """An array that the kernel fills. It starts as garbage, so every element must be written."""
     import numpy as np

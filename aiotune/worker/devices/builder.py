@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ from aiotune.worker.compiler import macros
 from aiotune.worker.devices.device import Device, part_of
 from aiotune.worker.devices.launch import Geometry
 from aiotune.worker.devices.parameters import Argument
+
+_UNROLL = re.compile(rb"^[ \t]*#[ \t]*pragma[ \t]+unroll[ \t]+(\w+)(?=[ \t]*(?:$|/[/*]))", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,16 @@ class Unit:
             f"#define {name} {' '.join(text.splitlines())}\n" for name, text in macros(config)
         ]
         name = json.dumps(str(self.path or "source"), ensure_ascii=False)
-        return os.fsencode(f"{''.join(defined)}#line 1 {name}\n") + self.text + b"\n"
+        text = _UNROLL.sub(lambda pragma: _unroll(pragma, config), self.text)
+        return os.fsencode(f"{''.join(defined)}#line 1 {name}\n") + text + b"\n"
+
+
+def _unroll(pragma: re.Match[bytes], config: Config) -> bytes:
+    """Not every compiler expands a macro there. A knob of 0 leaves the loop to the compiler."""
+    factor = config.get(pragma[1].decode())
+    if type(factor) is not int:
+        return pragma[0]
+    return b"#pragma unroll %d" % factor if factor else b""
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Tasks that are described by data and not by Python: TOML task files, and T1 files."""

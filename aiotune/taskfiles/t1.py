@@ -1,0 +1,179 @@
+"""Reads a T1 file: the description of a tuning problem that Kernel Tuner and KTT share."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from aiotune.errors import InputError, missing_file
+from aiotune.jsonvalue import Config, to_json
+from aiotune.space.knobs import Knob
+from aiotune.space.space import Space, require_config
+from aiotune.taskfiles.contents import Contents
+from aiotune.taskfiles.entry import Entry, Table, portable
+from aiotune.taskfiles.spaces import anchor_flags, make_space, read_knob, with_constants
+from aiotune.taskfiles.t1_arguments import read_arguments
+from aiotune.taskfiles.t1_search import read_search
+from aiotune.tasks import devices
+from aiotune.tasks.csource import CSource
+from aiotune.tasks.cuda import CudaKernel
+from aiotune.tasks.opencl import OpenCLKernel
+
+_TOP = ("ConfigurationSpace", "KernelSpecification", "Search", "Budget", "BenchmarkConfig")
+_KERNEL = (
+    *("Language", "KernelName", "KernelFile", "CompilerOptions", "Device", "SharedMemory"),
+    *("GlobalSizeType", "GlobalSize", "LocalSize", "ProblemSize", "GridDivX", "GridDivY"),
+    *("GridDivZ", "Arguments", "ReferenceArguments"),
+)
+_GRID_SIZES = {"CUDA": "gridDim.{axis}", "OpenCL": "get_num_groups({at})"}
+
+
+def read_t1(entry: Entry) -> Contents:
+    top = entry.table(_TOP, more=True)
+    if not top.keys() & _TOP[:2]:
+        raise entry.error(
+            "it has no ConfigurationSpace, so it is no T1 file. Results, such as a cache or a T4 "
+            "file, are read by `aiotune import`."
+        )
+    kernel = top["KernelSpecification"].table(_KERNEL, more=True)
+    language = kernel["Language"].choice(["CUDA", "OpenCL"])
+    constants, notes = _constants(top, kernel), list[str]()
+    space, default = _space(top["ConfigurationSpace"], constants, notes)
+    constants = {name: value for name, value in constants.items() if name not in space.knobs}
+    keywords = _launch(kernel, language, constants)
+    block = keywords["block" if language == "CUDA" else "local_size"]
+    keywords |= read_arguments(kernel, language, space, constants)
+    if "ProblemSize" in constants:
+        keywords["workload"] = {"problem_size": constants["ProblemSize"]}
+    if "Device" in kernel:
+        keywords["device"] = _device(kernel["Device"], language.lower(), notes)
+    source, obstacle = _source(kernel["KernelFile"])
+    words = [word for one in kernel.items_of("CompilerOptions") for word in one.text().split()]
+    function = kernel["KernelName"].text()
+    with kernel["KernelFile"].blame():
+        flags = [*anchor_flags(words, entry.document), *_macros(source, language, space, block)]
+    with kernel.entry.blame():
+        make = CudaKernel if language == "CUDA" else OpenCLKernel
+        task = make(source, function, space, default=default, flags=flags, **keywords)
+    return Contents([task], read_search(top, space, notes), notes, obstacle)
+
+
+def _constants(top: Table, kernel: Table) -> dict[str, Any]:
+    found = dict(top["BenchmarkConfig"].table()) if "BenchmarkConfig" in top else {}
+    found |= {"ProblemSize": kernel["ProblemSize"]} if "ProblemSize" in kernel else {}
+    constants = {}
+    for name, entry in found.items():
+        with entry.blame():
+            constants[name] = to_json(entry.value, name)
+    return constants
+
+
+def _space(
+    entry: Entry, constants: Mapping[str, Any], notes: list[str]
+) -> tuple[Space, Config | None]:
+    parts = entry.table(["TuningParameters", "Conditions"], more=True)
+    knobs: dict[str, Knob] = {}
+    defaults = {}
+    for one in parts["TuningParameters"].items():
+        keys = one.table(["Name", "Type", "Values", "Default"], more=True)
+        if (name := keys["Name"].text().strip()) in knobs:
+            raise keys["Name"].error(f"two parameters are named {name!r}.")
+        knobs[name] = read_knob(name, keys["Values"], {"true": True, "false": False, **constants})
+        defaults |= {name: item.value for item in keys.items_of("Default")[:1]}
+    rules = [
+        one.table(["Expression", "Parameters"], more=True)["Expression"]
+        for one in parts.items_of("Conditions")
+    ]
+    space = make_space(entry, knobs, rules, constants)
+    try:
+        return space, _default(space, defaults) if defaults else None
+    except InputError as error:
+        notes.append(f"{error} So the file's defaults are not measured.")
+        return space, None
+
+
+def _default(space: Space, given: Config) -> Config:
+    """Other tuners never run it, so files hold defaults that cannot be run."""
+    config = {}
+    for name, knob in space.knobs.items():
+        if knob.size == 1:
+            config[name] = knob[0]
+        elif name in given:
+            value = to_json(given[name], f"The default of {name}")
+            number = isinstance(value, int | float) and abs(value) < 2**53 and value % 1 == 0
+            spellings = [value, int(value), float(value), bool(value)] if number else [value]
+            if not (found := [one for one in spellings if one == value and one in knob]):
+                raise InputError(f"The default of {name}, {value!r}, is not among its values.")
+            config[name] = found[0]
+    return require_config(space, config, "The default")
+
+
+def _launch(kernel: Table, language: str, constants: Mapping[str, Any]) -> dict[str, Any]:
+    def size(entry: Entry) -> str:
+        if type(entry.value) is int:
+            return str(entry.value)
+        return with_constants(entry, constants)
+
+    def sizes(key: str) -> list[str]:
+        axes = kernel[key].table("XYZ")
+        return [size(axes[axis]) if axis in axes or axis == "X" else "1" for axis in "XYZ"]
+
+    def product(*factors: str) -> str:
+        return " * ".join(f"({factor}\n)" for factor in factors)
+
+    block = sizes("LocalSize")
+    inner = {"block" if language == "CUDA" else "local_size": block}
+    if "ProblemSize" in kernel:  # Kernel Tuner then ignores GlobalSize, and its files rely on that.
+        divisors = [
+            product(*map(size, kernel.items_of(f"GridDiv{axis}"))) or threads
+            for axis, threads in zip("XYZ", block, strict=True)
+        ]
+        problem = [size(one) for one in kernel["ProblemSize"].items()]
+        return inner | {"problem_size": problem, "grid_divisors": divisors}
+    style = kernel.get("GlobalSizeType", kernel["Language"]).choice(["CUDA", "OpenCL", "Vulkan"])
+    outer = sizes("GlobalSize")
+    if language == "CUDA":
+        return inner | {"problem_size" if style == "OpenCL" else "grid": outer}
+    return inner | {"global_size": outer if style == "OpenCL" else [*map(product, outer, block)]}
+
+
+def _source(entry: Entry) -> tuple[Path | str, InputError | None]:
+    """Kernel Tuner also looks in the current folder, and in the one above the file."""
+    name = portable(entry.text())
+    for path in (entry.file(), Path(name).absolute(), entry.document.folder.parent / name):
+        if os.path.isfile(path):
+            return path, None
+    with entry.blame():
+        return "#error The kernel's file is missing\n", entry.error(str(missing_file(entry.file())))
+
+
+def _macros(source: Path | str, language: str, space: Space, block: list[str]) -> list[str]:
+    """Those that Kernel Tuner defines beside the knobs, if the kernel relies on them."""
+    text = CSource(source).read().decode(errors="replace")
+    macros = {}
+    for at, axis in enumerate("xyz"):
+        macros[f"grid_size_{axis}"] = _GRID_SIZES[language].format(axis=axis, at=at)
+        if block[at].isdigit() or block[at].isidentifier():
+            macros[f"block_size_{axis}"] = block[at]
+    return ["-Dkernel_tuner=1"] + [
+        f"-D{name}={value}"
+        for name, value in macros.items()
+        if name not in space.knobs and name in text and not re.search(rf"\bint\s+{name}\b", text)
+    ]
+
+
+def _device(entry: Entry, api: str, notes: list[str]) -> devices.Wish:
+    """A file names its author's device, which need not be here."""
+    keys = entry.table(["Name", "DeviceId", "PlatformId"], more=True)
+    wish: devices.Wish = keys["Name"].text().strip() if "Name" in keys else None
+    if not wish and "DeviceId" in keys:
+        wish = keys["DeviceId"].count({})
+    if wish in (None, ""):
+        return None
+    try:
+        devices.find(api, wish)
+    except InputError:
+        notes.append(f"The file's device, {wish!r}, is not here. So the first GPU is used, if any.")
+        return None
+    return wish
