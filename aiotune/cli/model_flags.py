@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from aiotune.cli.output import stdout_to_stderr
 from aiotune.cli.taskfile import load_variable
 from aiotune.errors import InputError
+from aiotune.taskfiles.reader import is_task_file
 
 if TYPE_CHECKING:
     from aiotune.models.frontend import ModelOptions
@@ -24,8 +25,9 @@ _BOARD = {"rpc_tracker": "rpc_tracker", "rpc_key": "rpc_key", "cross_compiler": 
 
 
 def is_model(file: str) -> bool:
-    """Anything but a Python file is given to the model reader, which can say what is wrong."""
-    return Path(file).suffix.lower() != ".py" and Path(file).is_file()
+    """A file of no known kind is given to the model reader, which can say what is wrong."""
+    path = Path(file)
+    return path.suffix.lower() != ".py" and path.is_file() and not is_task_file(path)
 
 
 def model_options(flags: Namespace) -> "ModelOptions":

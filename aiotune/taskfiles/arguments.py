@@ -23,7 +23,9 @@ MAX_SIDES = 32
 ROLES = ("in", "out", "inout", "scratch")
 INDEX = "i"
 
-_NUMPY = "abs ceil clip cos cumsum exp floor log max maximum mean min minimum sin sort sqrt sum tanh"
+_NUMPY = (
+    "abs ceil clip cos cumsum exp floor log max maximum mean min minimum sin sort sqrt sum tanh"
+)
 _NUMPY += " transpose where"
 
 
@@ -61,7 +63,9 @@ class Array:
     def __post_init__(self) -> None:
         size = math.prod(self.shape[:MAX_SIDES]) * np.dtype(self.dtype).itemsize
         if len(self.shape) > MAX_SIDES or max(size, *self.shape, 0) > MAX_ARRAY_BYTES:
-            raise InputError(f"An array has at most {MAX_ARRAY_BYTES >> 30} GB and {MAX_SIDES} sides.")
+            raise InputError(
+                f"An array has at most {MAX_ARRAY_BYTES >> 30} GB and {MAX_SIDES} sides."
+            )
         if isinstance(self.fill, np.ndarray) and self.fill.size != math.prod(self.shape):
             raise InputError(
                 f"The file holds {self.fill.size:,} numbers, but the array has "
@@ -122,9 +126,9 @@ class Reference:
         named = {name: one for name, one in zip(self.names, inputs, strict=True) if name}
         rng = np.random.default_rng(0)
         return [
-            one.values(rng, self.constants) if isinstance(one, Array) else one(
-                {**self.constants, **named}
-            )
+            one.values(rng, self.constants)
+            if isinstance(one, Array)
+            else one({**self.constants, **named})
             for one in self.answers
         ]
 

@@ -15,9 +15,7 @@ from aiotune.taskfiles.syntax import Place, line_of
 
 _UNWRITABLE = re.compile("[\0\ud800-\udfff]")
 # In "src\table.c", the parser took `\t` for a tab.
-_SEPARATORS = str.maketrans(
-    {"\\": "/", "\b": "/b", "\f": "/f", "\n": "/n", "\r": "/r", "\t": "/t"}
-)
+_SEPARATORS = str.maketrans({"\\": "/", "\b": "/b", "\f": "/f", "\n": "/n", "\r": "/r", "\t": "/t"})
 
 
 class Located(InputError):

@@ -25,7 +25,9 @@ def make_space(
     whole: Entry, knobs: Mapping[str, Knob], rules: Sequence[Entry], constants: Mapping[str, Any]
 ) -> Space:
     if len(knobs) > MAX_KNOBS or len(rules) > MAX_CONSTRAINTS:
-        raise whole.error(f"a space has at most {MAX_KNOBS} knobs and {MAX_CONSTRAINTS} constraints.")
+        raise whole.error(
+            f"a space has at most {MAX_KNOBS} knobs and {MAX_CONSTRAINTS} constraints."
+        )
     constants = {name: value for name, value in constants.items() if name not in knobs}
     texts = [with_constants(rule, constants) for rule in rules]
     for rule, text in zip(rules, texts, strict=True):

@@ -86,7 +86,9 @@ def _explain(error: ValueError, text: str, name: str) -> InputError:
         hint = " It is given twice."
     elif "inline table" in cause or (line.endswith(("{", ",")) and "key part" in cause):
         hint = " Write {key = value, key = value}, on one line."
-    return InputError(f"{name}, line {number}: it is not valid TOML. {cause}.{hint}\n  {line[:100]}")
+    return InputError(
+        f"{name}, line {number}: it is not valid TOML. {cause}.{hint}\n  {line[:100]}"
+    )
 
 
 def _tokens(text: str) -> Iterator[re.Match[str]]:

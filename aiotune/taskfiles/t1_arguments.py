@@ -21,7 +21,9 @@ _TOLERANCES = {
     "SideBySideComparison": "atol",
     "SideBySideRelativeComparison": "rtol",
 }
-_TYPES = {f"{sign}int{bits}": (f"{sign}int{bits}", 1) for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_TYPES = {
+    f"{sign}int{bits}": (f"{sign}int{bits}", 1) for sign in ("", "u") for bits in (8, 16, 32, 64)
+}
 _TYPES |= {"bool": ("bool", 1), "int": ("int32", 1), "uint": ("uint32", 1), "custom": ("uint8", 1)}
 _TYPES |= {
     f"{name}{lanes if lanes > 1 else ''}": (dtype, lanes)

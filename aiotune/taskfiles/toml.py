@@ -119,7 +119,9 @@ def _space(keys: Table, workload: Mapping[str, Any]) -> Space:
     constants = {name: value for name, value in workload.items() if name not in listed}
     for name, entry in listed.items():
         if name in _NEVER_KNOBS:
-            raise entry.error(f"here {name} would be a knob. Move it above the heading of the space.")
+            raise entry.error(
+                f"here {name} would be a knob. Move it above the heading of the space."
+            )
         if not isinstance(entry.value, dict):
             knobs[name] = read_knob(name, entry, workload)
             continue

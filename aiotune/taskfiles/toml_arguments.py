@@ -18,7 +18,9 @@ def read_arguments(task: Table, constants: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords `args` and `reference`, and `constant_memory` if the task has it."""
     given, names = [], []
     for entry in task.items_of("args"):
-        keys = entry.table(_KEYS) if isinstance(entry.value, dict) else Table(entry, {"value": entry})
+        keys = (
+            entry.table(_KEYS) if isinstance(entry.value, dict) else Table(entry, {"value": entry})
+        )
         name = keys["name"].text() if "name" in keys else None
         if name and name in names:
             raise entry.error(f"two arguments are named {name!r}.")

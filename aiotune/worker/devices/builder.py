@@ -15,7 +15,9 @@ from aiotune.worker.devices.device import Device, part_of
 from aiotune.worker.devices.launch import Geometry
 from aiotune.worker.devices.parameters import Argument
 
-_UNROLL = re.compile(rb"^[ \t]*#[ \t]*pragma[ \t]+unroll[ \t]+(\w+)(?=[ \t]*(?:$|/[/*]))", re.MULTILINE)
+_UNROLL = re.compile(
+    rb"^[ \t]*#[ \t]*pragma[ \t]+unroll[ \t]+(\w+)(?=[ \t]*(?:$|/[/*]))", re.MULTILINE
+)
 
 
 @dataclass(frozen=True)
