@@ -218,7 +218,7 @@ def test_devices_are_chosen_by_name_kind_or_index(monkeypatch):
     with pytest.raises(at.InputError, match=r"There is no CUDA device\. .*nvidia-smi"):
         kinds.cuda({"WAY": [0]}).plan()
     monkeypatch.setattr(devices, "is_installed", lambda api: False)
-    with pytest.raises(at.InputError, match=r"pip install 'aiotune\[opencl\]'"):
+    with pytest.raises(at.InputError, match=r"pip install .*aiotune\[opencl\]"):
         kinds.opencl({"WAY": [0]}).plan()
 
 

@@ -16,10 +16,11 @@ from aiotune.cli import FAILED
 from aiotune.cli.output import Line, print_json, print_lines
 from aiotune.display import text
 from aiotune.errors import AiotuneError
+from aiotune.extras import install_command
 from aiotune.tasks import devices, toolchain
 
 _PROBE_SECONDS = 60
-_EXTRA = re.compile(r"""([\w.-]+)([^;]*);.*extra == ["']([\w-]+)["']""")
+_EXTRA = re.compile(r"""([\w.-]+)[^;]*;.*extra == ["']([\w-]+)["']""")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,22 +105,22 @@ def _package(name: str, purpose: str, *, required: bool = False) -> Finding:
     if done.returncode == 0:
         return Finding(name, True, f"{done.stdout.strip()}, {purpose}", required=required)
     reason = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
-    fix = _pip("--force-reinstall", name) if _version(name) else _pip(name)
+    fix = install_command("--force-reinstall", name) if _version(name) else install_command(name)
     if sys.platform == "darwin" and "libomp" in done.stderr:
         fix = "brew install libomp"
     return Finding(name, False, f"{purpose}: {reason}", fix, required)
 
 
 def _extras() -> Iterator[Finding]:
-    extras: dict[str, dict[str, str]] = {}
+    extras: dict[str, list[str]] = {}
     for requirement in (_version("aiotune") and metadata.requires("aiotune")) or ():
         if match := _EXTRA.match(requirement):
-            package, bounds, extra = match.groups()
-            extras.setdefault(extra, {})[package] = package + bounds.strip()
+            extras.setdefault(match[2], []).append(match[1])
     for extra, packages in extras.items():
-        missing = [wanted for package, wanted in packages.items() if not _version(package)]
+        missing = not all(map(_version, packages))
         detail = ", ".join(f"{one} {_version(one) or 'is not installed'}" for one in packages)
-        yield Finding(f"extra {extra}", not missing, detail, _pip(*missing) if missing else None)
+        fix = install_command(f"aiotune[{extra}]") if missing else None
+        yield Finding(f"extra {extra}", not missing, detail, fix)
 
 
 def _devices() -> Iterator[Finding]:
@@ -131,7 +132,7 @@ def _devices() -> Iterator[Finding]:
         except AiotuneError as error:
             installed = devices.is_installed(api)
             detail = str(error).partition(". To fix")[0] if installed else "its extra is absent"
-            fix = devices.REMEDIES[api] if installed else _pip(f"aiotune[{api}]")
+            fix = devices.REMEDIES[api] if installed else install_command(f"aiotune[{api}]")
             yield Finding(title, False, detail, fix)
             continue
         for one in found:
@@ -150,7 +151,3 @@ def _version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
-
-
-def _pip(*words: str) -> str:
-    return machine.shell_line([sys.executable, "-m", "pip", "install", *words])

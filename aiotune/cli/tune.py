@@ -11,7 +11,7 @@ from aiotune.cli.loop import on_stop_signals, run_async
 from aiotune.cli.model_flags import select
 from aiotune.cli.output import print_json, print_lines, stdout_to_stderr
 from aiotune.cli.summary import summarise
-from aiotune.cli.tasks import read_tasks
+from aiotune.cli.tasks import read_runnable
 from aiotune.cli.tasks import run as list_tasks
 from aiotune.display.progress import for_here
 from aiotune.display.tally import Tally
@@ -24,22 +24,21 @@ from aiotune.runners.dask.runner import DaskRunner
 from aiotune.tasks.task import Task
 from aiotune.timing import Timing
 
+_BUDGET = {"trials", "seconds", "early_stopping"}
+
 
 def run(flags: Namespace) -> int:
     if flags.tasks == "list":
         return list_tasks(flags)
     logging.getLogger("aiotune").addHandler(logging.NullHandler())  # Progress shows the notices.
-    given = {name: value for name, value in vars(flags).items() if value is not None}
-    timing = Timing(**{name: given[name] for name in given.keys() & Timing.__annotations__})
-    chosen = {name: given[name] for name in given.keys() & RunOptions.__annotations__}
-    keywords = cast(RunOptions, chosen | {"timing": timing})
-    options = Options.of(keywords)
+    Options.of(_keywords(flags, {}))  # A bad flag is refused before a model is read.
     records = _records(flags)
     limits = {"workers": flags.workers, "memory_limit": flags.memory_limit}
     engine = Engine(records, runner=_runner(flags), nice=0, **limits)
     signals: list[int] = []
-    tasks = select(read_tasks(flags), flags.tasks)
-    tally = Tally(tasks, options)
+    contents = read_runnable(flags)
+    tasks, keywords = select(contents.tasks, flags.tasks), _keywords(flags, contents.options)
+    tally = Tally(tasks, Options.of(keywords))
     with stdout_to_stderr():
         outcome = run_async(_tune(engine, tasks, keywords, tally, signals))
     if isinstance(outcome, TuningError):
@@ -51,6 +50,16 @@ def run(flags: Namespace) -> int:
     else:
         print_lines(summarise(tasks, outcome, tally.measured, records))
     return 128 + signals[0] if signals else 0
+
+
+def _keywords(flags: Namespace, from_file: dict[str, Any]) -> RunOptions:
+    """A budget in the flags replaces the file's whole, or the file's could cut it short."""
+    given = {name: value for name, value in vars(flags).items() if value is not None}
+    replaced = _BUDGET if given.keys() & _BUDGET else set()
+    given = {name: value for name, value in from_file.items() if name not in replaced} | given
+    timing = Timing(**{name: given[name] for name in given.keys() & Timing.__annotations__})
+    chosen = {name: given[name] for name in given.keys() & RunOptions.__annotations__}
+    return cast(RunOptions, chosen | {"timing": timing})
 
 
 async def _tune(

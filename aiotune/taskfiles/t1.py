@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from aiotune.errors import InputError, missing_file
+from aiotune.errors import InputError
 from aiotune.jsonvalue import Config, to_json
 from aiotune.space.knobs import Knob
 from aiotune.space.space import Space, require_config
@@ -74,13 +74,14 @@ def _space(
 ) -> tuple[Space, Config | None]:
     parts = entry.table(["TuningParameters", "Conditions"], more=True)
     knobs: dict[str, Knob] = {}
-    defaults = {}
+    defaults: Config = {}
     for one in parts["TuningParameters"].items():
         keys = one.table(["Name", "Type", "Values", "Default"], more=True)
         if (name := keys["Name"].text().strip()) in knobs:
             raise keys["Name"].error(f"two parameters are named {name!r}.")
         knobs[name] = read_knob(name, keys["Values"], {"true": True, "false": False, **constants})
-        defaults |= {name: item.value for item in keys.items_of("Default")[:1]}
+        if listed := keys.items_of("Default"):
+            defaults[name] = listed[0].value
     rules = [
         one.table(["Expression", "Parameters"], more=True)["Expression"]
         for one in parts.items_of("Conditions")
@@ -144,8 +145,8 @@ def _source(entry: Entry) -> tuple[Path | str, InputError | None]:
     for path in (entry.file(), Path(name).absolute(), entry.document.folder.parent / name):
         if os.path.isfile(path):
             return path, None
-    with entry.blame():
-        return "#error The kernel's file is missing\n", entry.error(str(missing_file(entry.file())))
+    missing = entry.error(f"tuning needs the kernel, but {entry.file()} does not exist.")
+    return "#error The kernel's file is missing\n", missing
 
 
 def _macros(source: Path | str, language: str, space: Space, block: list[str]) -> list[str]:

@@ -29,14 +29,12 @@ MAX_TASKS = 256
 _EVERY = "kind name space where default workload weight flops objective limits metrics maximize"
 _KERNEL = f"{_EVERY} rtol atol source function flags args reference"
 _DEVICE = f"{_KERNEL} problem_size grid_divisors device flush_l2"
+_COMMAND = f"{_EVERY} rtol atol run build metric env files"
 _KINDS: dict[str, tuple[Callable[..., Task], list[str]]] = {
     "c": (CKernel, f"{_KERNEL} compiler language".split()),
     "opencl": (OpenCLKernel, f"{_DEVICE} global_size local_size local_memory".split()),
     "cuda": (CudaKernel, f"{_DEVICE} grid block shared_memory constant_memory".split()),
-    "command": (
-        Command,
-        f"{_EVERY} rtol atol run build metric env files templates output expect noisy device".split(),
-    ),
+    "command": (Command, f"{_COMMAND} templates output expect noisy device".split()),
 }
 _TASK_KEYS = list(dict.fromkeys(key for _, keys in _KINDS.values() for key in keys))
 _SUFFIXES = {".cl": "opencl", ".cu": "cuda", ".cuh": "cuda"}
@@ -66,7 +64,9 @@ def read_toml(top: Entry) -> Contents:
 
 def _options(entry: Entry) -> dict[str, Any]:
     keys = entry.table([*_RUN_KEYS.split(), *Timing.__annotations__])
-    options = {key: one.flag() if key in _SWITCHES else one.value for key, one in keys.items()}
+    options: dict[str, Any] = {
+        key: one.flag() if key in _SWITCHES else one.value for key, one in keys.items()
+    }
     for key, value in options.items():
         with keys[key].blame():
             (Timing if key in Timing.__annotations__ else Options)(**{key: value})

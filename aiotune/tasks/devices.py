@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from aiotune.errors import InputError
+from aiotune.extras import missing_extra
 from aiotune.process.exits import describe_exit
 from aiotune.process.link import DETACHED
 from aiotune.tasks.task import Plan
@@ -52,7 +53,7 @@ def is_installed(api: str) -> bool:
 def survey(api: str) -> tuple[Device, ...]:
     """All of them, or an `InputError` if there is none. It blocks."""
     if not is_installed(api):
-        raise InputError(f"{TITLES[api]} needs an extra: pip install 'aiotune[{api}]'")
+        raise missing_extra(TITLES[api], api, f"{_PACKAGES[api]} is not installed")
     return _survey(api, frozenset(os.environ.items()))
 
 

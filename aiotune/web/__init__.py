@@ -1,8 +1,8 @@
 """Tuning over HTTP, with a dashboard: `create_app(engine, tasks)`. Needs the extra `web`."""
 
-from aiotune.web.extra import require_extra
+from aiotune.extras import require_extra
 
-require_extra()
+require_extra("Serving", "web", "fastapi", "prometheus_client", "uvicorn")
 
 from aiotune.web.app import create_app  # noqa: E402
 

@@ -2,13 +2,13 @@
 
 import argparse
 
-from aiotune.cli.flags import DEFAULT_RECORDS, TASK_FILE
+from aiotune.cli.flags import DEFAULT_RECORDS, add_file
 from aiotune.cli.flags.models import add_model
 
 
 def add_serve(command: argparse.ArgumentParser) -> None:
+    add_file(command)
     add = command.add_argument
-    add("file", metavar="FILE", help=TASK_FILE)
     add("--records", default=DEFAULT_RECORDS, metavar="DIR", help="default: %(default)s")
     add("--port", type=int, default=8000, metavar="N", help="default: %(default)s; 0 for any")
     add("--host", default="127.0.0.1", help="default: %(default)s; off loopback it needs a token")

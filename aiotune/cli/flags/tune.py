@@ -2,13 +2,13 @@
 
 import argparse
 
-from aiotune.cli.flags import DEFAULT_RECORDS, TASK_FILE
+from aiotune.cli.flags import DEFAULT_RECORDS, add_file
 from aiotune.cli.flags.models import add_model
 from aiotune.cli.flags.tvmc import add_tvmc
 
 
 def add_tune(tune: argparse.ArgumentParser) -> None:
-    tune.add_argument("file", metavar="FILE", help=TASK_FILE)
+    add_file(tune)
     tune.add_argument("--tasks", default="all", metavar="WHICH", help="all, list, 0,2 or 3-5")
     where = tune.add_mutually_exclusive_group().add_argument
     where(
@@ -48,12 +48,23 @@ def add_tune(tune: argparse.ArgumentParser) -> None:
     add("--build-timeout", type=float, metavar="S", help="per candidate (default: 60)")
     add("--run-timeout", "--timeout", type=float, metavar="S", help="per candidate (default: 30)")
     add("--memory-limit", metavar="SIZE", help="per worker, as in 4GB (default: a share of all)")
-    add("--no-confirm", dest="confirm", action="store_false", help="do not race the finalists")
+    add(
+        "--no-confirm",
+        dest="confirm",
+        action="store_const",
+        const=False,
+        help="do not race the finalists",
+    )
     add("--number", type=int, metavar="N", help="calls per sample (default: adaptive)")
     add("--repeat", type=int, metavar="N", help="samples per candidate (default: adaptive)")
     add("--min-repeat-ms", type=float, metavar="MS", help="the least time a sample takes")
     add("--cooldown-ms", type=float, metavar="MS", help="a pause before each sample")
-    add("--flush-cache", action="store_true", help="evict the CPU's caches before each call")
+    add(
+        "--flush-cache",
+        action="store_const",
+        const=True,
+        help="evict the CPU's caches before each call",
+    )
 
     add = tune.add_argument_group("measuring on a Dask cluster").add_argument
     add("--scheduler", metavar="ADDRESS", help="its scheduler, as in tcp://host:8786")

@@ -9,8 +9,8 @@ import sys
 from collections.abc import AsyncIterator
 from typing import Any
 
-from aiotune import machine
 from aiotune.errors import InputError, require_amount
+from aiotune.extras import require_extra
 from aiotune.process.shield import uninterrupted
 
 CONNECT_SECONDS = 10.0
@@ -25,12 +25,7 @@ class DaskRunner:
     """
 
     def __init__(self, scheduler: Any, *, wait: float = 60.0) -> None:
-        if importlib.util.find_spec("distributed") is None:
-            install = machine.shell_line([sys.executable, "-m", "pip", "install", "distributed"])
-            raise InputError(
-                "A cluster needs the extra aiotune[dask]. In a clone of aiotune, run: "
-                f'pip install ".[dask]". Or anywhere: {install}'
-            )
+        require_extra("A cluster", "dask", "distributed")
         address = getattr(scheduler, "scheduler_address", scheduler)
         if not _is_client(scheduler) and not (isinstance(address, str) and address.strip()):
             raise InputError(
