@@ -5,9 +5,11 @@ import contextlib
 import gzip
 import io
 import json
+import os
 import re
+import secrets
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -18,7 +20,7 @@ MAX_DEPTH = 64
 MAX_SWELLING = 250
 """How many times its size a gzipped file may unpack to. Logs reach about 50, and bombs 1,000."""
 
-_HARMLESS_BYTES = 16 << 20
+_CHUNK, _HARMLESS_BYTES = 1 << 20, 16 << 20
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _COMMENT = re.compile(rf"({_STRING})|(?://|#)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)")
 _LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[\]}}])")
@@ -28,7 +30,9 @@ def read_text(path: Path, most: int = MAX_BYTES) -> str:
     """The whole text, with lines that end in a line feed. `most` limits its bytes, unpacked."""
     with _open_bytes(path, most) as file:
         encoding = _encoding(file)
-        data = file.read(most + 1)  # A pipe or a device states no size.
+        data = bytearray()  # A pipe or a device states no size.
+        while len(data) <= most and (chunk := file.read(_CHUNK)):
+            data += chunk
     if len(data) > most:
         raise _too_large(path, most)
     try:
@@ -47,6 +51,28 @@ def open_text(path: Path, most: int) -> Iterator[IO[str]]:
         io.TextIOWrapper(file, _encoding(file), errors="replace") as text,
     ):
         yield text
+
+
+def write_text(path: Path, pieces: Iterable[str]) -> None:
+    """All or nothing, in UTF-8, and gzipped if the name says so."""
+    if path.exists() and not path.is_file():  # Such as /dev/stdout, which no rename may replace.
+        draft = target = path
+    else:
+        target = Path(os.path.realpath(path))
+        draft = target.with_name(f".{secrets.token_hex(6)}.draft")
+    try:
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        opened = gzip.open if path.suffix == ".gz" else open
+        with opened(draft, "wt", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            file.writelines(pieces)
+        if draft != target:
+            os.replace(draft, target)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        if draft != target:
+            with contextlib.suppress(OSError):
+                draft.unlink()
 
 
 def parse_json(text: str, path: Path | str) -> Any:
@@ -104,7 +130,7 @@ def _open_bytes(path: Path, most: int) -> Iterator[io.BufferedReader]:
                 yield raw
                 return
             with gzip.GzipFile(fileobj=raw) as unpacked:
-                _measure(path, unpacked, most)
+                _measure(path, unpacked, raw, most)
                 yield cast(io.BufferedReader, unpacked)
     except FileNotFoundError:
         raise missing_file(path) from None
@@ -113,13 +139,12 @@ def _open_bytes(path: Path, most: int) -> Iterator[io.BufferedReader]:
         raise InputError(f"Cannot read {path}: {cause}.") from None
 
 
-def _measure(path: Path, unpacked: gzip.GzipFile, most: int) -> None:
+def _measure(path: Path, unpacked: gzip.GzipFile, raw: IO[bytes], most: int) -> None:
     """Unpacks it into nothing first, since the size that it states can be a lie."""
-    assert unpacked.fileobj is not None
-    while unpacked.read(1 << 20):
+    while unpacked.read(_CHUNK):
         if unpacked.tell() > most:
             raise _too_large(path, most)
-        if unpacked.tell() > max(_HARMLESS_BYTES, MAX_SWELLING * unpacked.fileobj.tell()):  # type: ignore[attr-defined]
+        if unpacked.tell() > max(_HARMLESS_BYTES, MAX_SWELLING * raw.tell()):
             raise InputError(f"{path} unpacks to more than {MAX_SWELLING} times its size.")
     unpacked.seek(0)
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import aiotune as at
-from aiotune.records import table
+from aiotune.replay import recording
 from aiotune.search.strategies import STRATEGIES
 
 SMALL = "tile,scale,kind,status,time_ms\n8,0.5,café,ok,1.5\n16,2,b,compile_error,\n4,2,b,ok,0.25\n"
@@ -89,9 +89,9 @@ def test_the_command_compares_strategies_and_warm_starts():
 def test_files_as_people_save_them_read_like_a_clean_one(save):
     Path("clean.csv").write_bytes(SMALL.encode())
     Path("saved.csv").write_bytes(save(SMALL))
-    clean = table.read(Path("clean.csv"))
+    clean = recording.read(Path("clean.csv"), None).trials
     assert (clean[0].config, clean[0].cost) == ({"tile": 8, "scale": 0.5, "kind": "café"}, 0.0015)
-    assert table.read(Path("saved.csv")) == clean
+    assert recording.read(Path("saved.csv"), None).trials == clean
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_files_as_people_save_them_read_like_a_clean_one(save):
         (b"a,time_ms\n1,-1", "not a number above zero"),
         (b"a,status,time_ms\n1,good,1", "its status, 'good'"),
         (gzip.compress(SMALL.encode())[:-9], "Cannot read"),
-        (gzip.compress(bytes(1 << 20)) * 300, "more than 256 MB"),
+        (gzip.compress(bytes(1 << 20)) * 300, "more than 250 times its size"),
     ],
     ids=range(10),
 )
@@ -128,12 +128,14 @@ def test_any_text_is_read_or_refused(tmp_path_factory, text):
 
 def test_a_quoted_cell_keeps_its_line_break():
     Path("t.csv").write_text('k,time_ms\n"a\nb",1\n')
-    assert table.read(Path("t.csv"))[0].config == {"k": "a\nb"}
+    assert recording.read(Path("t.csv"), None).trials[0].config == {"k": "a\nb"}
 
 
 def test_later_columns_are_metrics_and_repeated_rows_give_their_median():
     Path("t.csv").write_text("k,time_ms,watts\n1,9,30\n1,1,10\n2,4\n1,2,20\n")
-    assert [(one.config, one.cost, one.metrics) for one in table.read(Path("t.csv"))] == [
+    assert [
+        (one.config, one.cost, one.metrics) for one in recording.read(Path("t.csv"), None).trials
+    ] == [
         ({"k": 1}, 0.002, {"watts": 20}),
         ({"k": 2}, 0.004, {}),
     ]

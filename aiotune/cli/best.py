@@ -14,10 +14,10 @@ from aiotune.cli.output import Line, print_json, print_lines, show_warnings
 from aiotune.display import text
 from aiotune.errors import InputError
 from aiotune.jsonvalue import show
-from aiotune.records import log
 from aiotune.records.best import Winner, winner_of
-from aiotune.records.record import REPLAY_OF
-from aiotune.records.standings import Standings
+from aiotune.records.summary import standings_of
+
+_LONGEST_SHOWN = 600
 
 
 def run(flags: Namespace) -> int:
@@ -36,10 +36,7 @@ def _winners(path: Path) -> list[list[Winner]]:
     """For each task, the winner that `Best` would give here, then those of other devices."""
     if not path.exists():
         raise InputError(f"There are no records at {path}: it does not exist.")
-    standings = Standings()
-    for record in log.read(path, logging.getLogger("aiotune").warning):
-        if not record.subject.device.startswith(REPLAY_OF):
-            standings.add(record)
+    standings = standings_of(path, logging.getLogger("aiotune").warning)
     leaders = standings.leaders(machine.cpu_name())
     return [[*map(winner_of, (one, *standings.on_other_devices(one)))] for one in leaders]
 
@@ -59,4 +56,6 @@ def _lines(winners: list[Winner]) -> Iterator[Line]:
             (text.score(winner.cost, timed=winner.timed, flops=winner.flops), "bold green"),
             (", unchecked" if winner.timed and not winner.checked else "", "yellow"),
         ]
-        yield [(f"  {show(winner.config)}", "cyan")]
+        config = show(winner.config)
+        more = "... (--json has it all)" if len(config) > _LONGEST_SHOWN else ""
+        yield [(f"  {config[: _LONGEST_SHOWN // 4] if more else config}", "cyan"), (more, "dim")]

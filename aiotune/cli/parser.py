@@ -3,7 +3,7 @@
 import argparse
 
 from aiotune import __version__
-from aiotune.cli.flags import DEFAULT_RECORDS, TASK_FILE
+from aiotune.cli.flags import DEFAULT_RECORDS, add_file
 from aiotune.cli.flags.completion import add_completion
 from aiotune.cli.flags.exchange import add_export, add_import
 from aiotune.cli.flags.init import add_init
@@ -18,7 +18,7 @@ def make_parser() -> argparse.ArgumentParser:
     # Abbreviations are off, since a new flag would break a script that relied on one.
     parser = argparse.ArgumentParser(
         prog="aiotune",
-        description="Find the fastest config of a C or Python kernel, or of a whole model.",
+        description="Find the fastest config of a kernel, a program or a whole model.",
         epilog="Exit status: 0 done, 1 no working candidate, 2 bad input, 130 interrupted.",
         allow_abbrev=False,
     )
@@ -33,7 +33,7 @@ def make_parser() -> argparse.ArgumentParser:
     add_init(command("init", "Write a starter that is ready to tune."))
     add_tune(command("tune", "Tune the tasks in a file."))
     tasks = command("tasks", "List the tasks of a model or a file.")
-    tasks.add_argument("file", metavar="FILE", help=TASK_FILE)
+    add_file(tasks)
     add_model(tasks)
     add_compile(command("compile", "Make a library from a model and its records."))
     add_run(command("run", "Run and time a compiled model."))

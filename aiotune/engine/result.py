@@ -5,15 +5,20 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aiotune.engine.ledger import Ledger
 from aiotune.errors import did_you_mean
+from aiotune.extras import MissingExtra, install_command
 from aiotune.jsonvalue import Config
+from aiotune.records.columns import Columns
 from aiotune.records.record import Subject
 from aiotune.search.importance import importance
 from aiotune.tasks.task import KnobTask, Task
 from aiotune.trial import Metrics, Trial
+
+if TYPE_CHECKING:
+    import pandas
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +68,28 @@ class TaskResult:
         losses = [None if trial.cost is None else sign * trial.cost for trial in trials]
         return importance([trial.config for trial in trials], losses)
 
+    def to_dataframe(self) -> "pandas.DataFrame":
+        """A row for each trial, on every device. It needs pandas."""
+        return _as_dataframe([self])
+
     def _repr_html_(self) -> str:
         return _as_html([self])
+
+
+def _as_dataframe(results: Iterable[TaskResult]) -> "pandas.DataFrame":
+    try:
+        import pandas
+    except ImportError:
+        raise MissingExtra(f"A DataFrame needs pandas. Run: {install_command('pandas')}") from None
+    each = [one for result in results for one in result.by_device.values()]
+    table = Columns(
+        [
+            (one._subject or Subject(one.name, one.workload, one.device, {}), one.trials)
+            for one in each
+        ]
+    )
+    frame = pandas.DataFrame(copy.deepcopy([*table.rows()]), columns=table.heading)
+    return frame.astype({"cost": float, "time_ms": float})
 
 
 def _as_html(results: Iterable[TaskResult]) -> str:
@@ -140,6 +165,10 @@ class Result(Mapping[str, TaskResult]):
 
     def __repr__(self) -> str:
         return f"Result({[*self._tasks.values()]}, reason={self.reason!r})"
+
+    def to_dataframe(self) -> "pandas.DataFrame":
+        """A row for each trial of each task. It needs pandas."""
+        return _as_dataframe(self._tasks.values())
 
     def _repr_html_(self) -> str:
         return _as_html(self._tasks.values())

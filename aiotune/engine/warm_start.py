@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from aiotune.engine.ledger import Ledger
 from aiotune.jsonvalue import Config, canonical
 from aiotune.records.kinship import distance
-from aiotune.records.record import RETRACTED, TRIAL, Record, Subject
+from aiotune.records.record import IMPORTED, RETRACTED, TRIAL, Record, Subject
 from aiotune.tasks.task import KnobTask
 
 _MAX_SOURCES = 4
@@ -60,7 +60,7 @@ def _is_kin(ledger: Ledger, record: Record, offered: bool) -> bool:
     knobs, recorded = ledger.task.space.knobs.keys(), record.trial.config.keys()
     if mine.name == theirs.name:
         return bool(knobs & recorded)
-    return knobs == recorded and (same_source or offered)
+    return knobs == recorded and (same_source or offered or IMPORTED in theirs.fingerprint)
 
 
 def _remoteness(mine: Subject, theirs: Subject) -> float:

@@ -8,7 +8,9 @@ from typing import Any
 from aiotune import machine
 from aiotune.jsonvalue import Config, canonical
 from aiotune.models.kernel_task import KernelTask
-from aiotune.records.record import TRIAL, Record, Subject
+from aiotune.models.task import ScheduleTask
+from aiotune.records.formats import metaschedule
+from aiotune.records.record import IMPORTED, TRIAL, Record, Subject
 from aiotune.records.standings import Standings
 from aiotune.trial import Trial
 
@@ -77,7 +79,9 @@ class Archive:
                 and (trials := self._ranked(one, task))
             ]
             if not fitting:
-                found[task] = _why_not(task, [one.subject for one in alike])
+                found[task] = self._imported(task, alike) or _why_not(
+                    task, [one.subject for one in alike]
+                )
                 continue
             conditions = task.conditions.items()
             subject, trials = min(
@@ -95,13 +99,46 @@ class Archive:
             _logger.warning(
                 "Some records were measured on %s, not here.", ", ".join(sorted(elsewhere))
             )
+        self._mention_imported(found)
         return found
+
+    def _imported(self, task: KernelTask, alike: Sequence[_Variant]) -> Shortlist | None:
+        """MetaSchedule's, for this kind of target; and for this very one, if there are any."""
+        device, threads = metaschedule.device_of(task.target.spec), task.target.threads
+        fitting = []
+        for one in alike if isinstance(task, ScheduleTask) else ():
+            theirs = str(one.subject.workload.get("target"))
+            if _is_imported(one.subject) and theirs.split()[:1] == device.split()[:1]:
+                trials = self._ranked(one, task)
+                if trials := [t for t in trials if theirs == device or not _has_intrinsics(t)]:
+                    other_threads = one.subject.workload.get("threads", threads) != threads
+                    fitting.append((theirs != device, other_threads, trials[0].cost, trials))
+        return Shortlist(min(fitting, key=lambda one: one[:3])[3]) if fitting else None
+
+    def _mention_imported(self, found: dict[KernelTask, Shortlist | str]) -> None:
+        if all(isinstance(task, ScheduleTask) for task in found):
+            return
+        unused = self._variants.keys() - {task.kernel.digest for task in found} - {None}
+        if any(_is_imported(one.subject) for key in unused for one in self._variants[key].values()):
+            _logger.warning(
+                "The records hold schedules from MetaSchedule, which do not apply to aiotune's "
+                "templates. To use them, compile with --no-templates (templates=False)."
+            )
 
     def _ranked(self, variant: _Variant, task: KernelTask) -> list[Trial]:
         trials = sorted(variant.trials.values(), key=lambda one: one.cost or 0)
         if leader := self._standings.leader_of_variant(variant.subject):
             trials = [leader.trial, *(one for one in trials if one.config != leader.trial.config)]
         return [one for one in trials if task.admits(one.config)]
+
+
+def _is_imported(subject: Subject) -> bool:
+    return subject.fingerprint.get(IMPORTED) == metaschedule.NAME
+
+
+def _has_intrinsics(trial: Trial) -> bool:
+    """Another model of CPU or GPU may lack those instructions."""
+    return '"Tensorize"' in canonical(trial.config)
 
 
 def _within(trials: Sequence[Trial], winner: Trial, factor: float) -> list[Trial]:

@@ -10,11 +10,10 @@ from typing import Any, TypeVar, overload
 from aiotune import machine
 from aiotune.errors import InputError
 from aiotune.jsonvalue import Config, canonical, show, to_json
-from aiotune.process.courtesy import courteously
-from aiotune.records import log
 from aiotune.records.kinship import UNLIKE, distance
 from aiotune.records.record import REPLAY_OF, Record, Subject
 from aiotune.records.standings import Standings
+from aiotune.records.summary import standings_of
 
 T = TypeVar("T")
 Nearest = bool | Container[Config] | Mapping[str, Iterable[Any]] | Callable[[Config], object]
@@ -60,7 +59,7 @@ class Best:
         device: str | None = None,
         missing_ok: bool = False,
     ) -> "Best":
-        """Read a records folder, or one file of it.
+        """Read a records folder, one file of it, or the winners that `aiotune export` wrote.
 
         Each task's winner is that of its latest source, flags and arguments. Records from `device`
         (by default this machine's CPU) come first; another device's are used with a warning.
@@ -70,14 +69,14 @@ class Best:
             if missing_ok:
                 return cls()
             raise InputError(f"There are no records at {path}: it does not exist.")
-        models: dict[tuple[str, str], set[str]] = {}
-        found = leaders(path, wanted, models)
-        foreign = [record.subject for record in found if record.subject.device != wanted]
+        standings = _standings(path, wanted)
+        found = list(standings.leaders(wanted))
+        foreign = [record for record in found if record.subject.device != wanted]
         # Which GPU a program will use is not known here, so only a choice among several is news.
-        gpus = [one for one in foreign if device is None and "driver" in one.fingerprint]
-        if where := _where(one for one in foreign if one not in gpus):
+        gpus = [one for one in foreign if device is None and "driver" in one.subject.fingerprint]
+        if where := _where(one.subject for one in foreign if one not in gpus):
             _logger.warning("Using winners that were not tuned on %s: %s.", wanted, where)
-        if where := _where(one for one in gpus if len(models[one.task]) > 1):
+        if where := _where(one.subject for one in gpus if standings.on_other_devices(one)):
             _logger.warning("Of several devices, using %s. Pass device= to choose.", where)
         return cls(map(winner_of, found))
 
@@ -172,20 +171,13 @@ class Best:
         return sum(map(len, self._winners.values()))
 
 
-def leaders(
-    path: Path, device: str, models: dict[tuple[str, str], set[str]] | None = None
-) -> list[Record]:
-    """Each task's leading record, from `device` if it has any. This blocks.
+def leaders(path: Path, device: str) -> list[Record]:
+    """Each task's leading record, from `device` if it has any. This blocks."""
+    return list(_standings(path, device).leaders(device))
 
-    `models` is given the devices that each task has records of.
-    """
-    standings = Standings()
-    for record in courteously(log.read(path, _logger.warning)):
-        if record.subject.device == device or not record.subject.device.startswith(REPLAY_OF):
-            standings.add(record)
-            if models is not None:
-                models.setdefault(record.subject.task, set()).add(record.subject.device)
-    return list(standings.leaders(device))
+
+def _standings(path: Path, device: str) -> Standings:
+    return standings_of(path, _logger.warning, device if device.startswith(REPLAY_OF) else None)
 
 
 def copy_of(value: Any) -> Any:

@@ -1,21 +1,25 @@
 """A records folder: one JSON Lines file per run. All of this blocks, so it runs off the loop."""
 
-import codecs
 import contextlib
 import hashlib
-import io
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from aiotune import machine
+from aiotune import machine, textfile
 from aiotune.errors import InputError
-from aiotune.records.record import FORMAT_VERSION, NewerFormat, Record, parse
+from aiotune.records import winners_file
+from aiotune.records.record import Heads, NewerFormat, Record, newer_format, parse
 
 MAX_LINE = 16 << 20
+
+_ENDINGS = ".jsonl", ".jsonl.gz"
+_ANY_SIZE = 1 << 62  # A log is read a line at a time.
+_START = 4096
+_YEAR_3000 = 32_503_680_000
 
 
 class LogWriter:
@@ -39,9 +43,7 @@ class LogWriter:
         if not self._unwritten:
             return
         if self._name is None:
-            # Names sort by time, which is the order in which files are read.
-            stamp = datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
-            self._name = f"{stamp}-{secrets.token_hex(3)}"
+            self._name = f"{stamp()}-{secrets.token_hex(3)}"
         try:
             _append(self._folder / f"{self._name}.jsonl", self._unwritten)
         except OSError:
@@ -59,6 +61,19 @@ class LogWriter:
             self.refuge = None
 
 
+def stamp(time: float | None = None) -> str:
+    """Starts a file's name. Names sort by time, which is the order in which files are read."""
+    moment = datetime.now(UTC)
+    if time is not None and 0 <= time < _YEAR_3000:
+        moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=time)
+    return moment.strftime("%Y%m%dT%H%M%S.%fZ")
+
+
+def key_of(folder: Path) -> str:
+    """Names what is kept elsewhere on a folder's behalf."""
+    return hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:16]
+
+
 def _append(path: Path, data: bytearray) -> None:
     """Takes from `data` what it has written."""
     if not path.parent.exists():
@@ -69,8 +84,7 @@ def _append(path: Path, data: bytearray) -> None:
 
 
 def _refuge(folder: Path, *, create: bool = False) -> Path:
-    name = hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:16]
-    return machine.user_folder(create=create) / "unsaved" / name
+    return machine.user_folder(create=create) / "unsaved" / key_of(folder)
 
 
 def _sheltered(folder: Path) -> list[Path]:
@@ -108,16 +122,31 @@ def files(path: Path) -> list[Path]:
         if not path.is_dir():
             return [path]
         # Hidden files are left by editors, and by macOS beside whatever it copies.
-        names = [name for name in os.listdir(path) if name.endswith(".jsonl") and name[0] != "."]
+        names = {name for name in os.listdir(path) if name.endswith(_ENDINGS) and name[0] != "."}
+        names -= {f"{name}.gz" for name in names}
         logs = [path / name for name in names] + _sheltered(path)
         return sorted(filter(Path.is_file, logs), key=lambda file: file.name)
 
 
 def read(path: Path, warn: Callable[[str], None]) -> Iterator[Record]:
     """The records of a folder or of one file, oldest first. Damage is reported and skipped."""
-    with _reading():
-        for file in files(path):
-            yield from _read_file(file, warn)
+    yield from read_files(files(path), warn)
+
+
+def read_files(paths: Iterable[Path], warn: Callable[[str], None]) -> Iterator[Record]:
+    heads: Heads = {}
+    for path in paths:
+        if not path.name.endswith(_ENDINGS) and winners_file.matches(_start_of(path)):
+            yield from winners_file.read(textfile.read_text(path), path)
+        else:
+            yield from _read_file(path, warn, heads)
+
+
+def _start_of(path: Path) -> str:
+    if not path.is_file():  # A pipe can be read only once.
+        return ""
+    with textfile.open_text(path, _ANY_SIZE) as text:
+        return text.read(_START)
 
 
 @contextlib.contextmanager
@@ -128,33 +157,27 @@ def _reading() -> Iterator[None]:
         raise InputError(f"Cannot read records from {error.filename}: {error.strerror}.") from None
 
 
-def _read_file(path: Path, warn: Callable[[str], None]) -> Iterator[Record]:
+def _read_file(path: Path, warn: Callable[[str], None], heads: Heads) -> Iterator[Record]:
     damage: list[str] = []
-    damaged = 0
-    subject = None
-    with path.open("rb") as raw:
-        wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with io.TextIOWrapper(raw, "utf-16" if wide else "utf-8", errors="replace") as text:
-            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE), ""), 1):
-                if len(line) == MAX_LINE:
-                    raise InputError(f"{path}, line {number} is over {MAX_LINE >> 20} MB long.")
-                if not (content := line.strip().lstrip("\ufeff")):
-                    continue
-                try:
-                    record = parse(content, subject)
-                except NewerFormat as newer:
-                    raise InputError(
-                        f"{path}, line {number} is in record format {newer}, but this aiotune "
-                        f"reads up to format {FORMAT_VERSION}. Upgrade aiotune."
-                    ) from None
-                except ValueError as error:
-                    # An unfinished last line is what a kill, or a run still going, leaves.
-                    if line.endswith("\n"):
-                        damage = damage or [f"line {number} was skipped: {error}"]
-                        damaged += 1
-                else:
-                    subject = record.subject
-                    yield record
+    damaged = number = 0
+    with textfile.open_text(path, _ANY_SIZE) as text:
+        while line := text.readline(MAX_LINE):
+            number += 1
+            if len(line) == MAX_LINE:
+                raise InputError(f"{path}, line {number} is over {MAX_LINE >> 20} MB long.")
+            if not (content := line.strip().lstrip("\ufeff")) or content.startswith(("#", "//")):
+                continue
+            try:
+                record = parse(content, heads)
+            except NewerFormat as newer:
+                raise newer_format(f"{path}, line {number}", newer) from None
+            except ValueError as error:
+                # An unfinished last line is what a kill, or a run still going, leaves.
+                if line.endswith("\n"):
+                    damage = damage or [f"line {number} was skipped: {error}"]
+                    damaged += 1
+            else:
+                yield record
     if damaged:
         more = f" So were {damaged - 1} more." if damaged > 1 else ""
         warn(f"{path}, {damage[0]}.{more}")

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from aiotune.jsonvalue import Config, canonical
+from aiotune.errors import InputError
+from aiotune.jsonvalue import Config, canonical, show
 from aiotune.trial import Status, Trial
 from aiotune.verdict import Verdict
 
@@ -19,11 +20,27 @@ TRIAL, WINNER, RETRACTED = "trial", "winner", "retracted"
 REPLAY_OF = "replay of "
 """Starts the device of a replay's records, so that they never pass for measurements."""
 
+IMPORTED = "imported"
+"""The part of a fingerprint that names the format which another tuner's results came in."""
+
+_HEAD_END = '},"config":'
+_MOST_HEADS = 10_000
+_STATUSES = {status.value: status for status in Status}
+_NUMBER = int, float
+_TEXT_OR_NONE = str, type(None)
+_decode = json.JSONDecoder().raw_decode
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 class NewerFormat(Exception):
     pass
+
+
+def newer_format(where: str, version: object) -> InputError:
+    return InputError(
+        f"{where} is in record format {version}, but this aiotune reads up to format "
+        f"{FORMAT_VERSION}. Upgrade aiotune."
+    )
 
 
 @dataclass(frozen=True)
@@ -51,6 +68,10 @@ class Subject:
     def variant(self) -> tuple[str, str]:
         """Within a task, trials of one variant can be compared and reused."""
         return self.device, canonical(self.fingerprint)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({show(self.workload)})" if self.workload else self.name
 
     @cached_property
     def encoded(self) -> str:
@@ -99,61 +120,90 @@ class Record:
         return f"{start}{_encode(fields)[1:]}\n"
 
 
-def parse(line: str | bytes, previous: Subject | None = None) -> Record:
-    """Raises ValueError if the line is damaged. `previous` is shared if it is the same subject."""
+Heads = dict[str, tuple[str, Subject]]
+"""The kind and the subject that each start of a line has been found to stand for."""
+
+
+def parse(line: str, heads: Heads | None = None) -> Record:
+    """Raises ValueError if the line is damaged. With `heads`, a subject is read only once."""
     try:
+        cut = line.find(_HEAD_END) + 1
+        if (
+            heads is not None
+            and cut
+            and (head := heads.get(line[:cut]) or _learn(line[:cut], heads))
+        ):
+            fields, end = _decode("{" + line[cut + 1 :])
+            if cut + end == len(line):
+                return _record(fields, *head)
         fields = json.loads(line)
-        if _typed(fields, "version", int) > FORMAT_VERSION:
-            raise NewerFormat(fields["version"])
-        limits = fields.get("limits")
-        return Record(
-            _subject(_typed(fields, "task", dict), previous),
-            _trial(fields),
-            _typed(fields, "kind", str),
-            None if limits is None else (*_pair(limits[:2]), *map(float, limits[2:3])),
-            _typed(fields, "time", int | float),
-            _verdict(fields["race"]) if fields.get("race") else None,
-        )
+        return _record(fields, *_head(fields))
     except json.JSONDecodeError:
         raise ValueError("it is not JSON") from None
     except (LookupError, TypeError, AttributeError, RecursionError, OverflowError):
         raise ValueError("it is not an aiotune record") from None
 
 
-def _subject(fields: dict[str, Any], previous: Subject | None) -> Subject:
-    values = (
-        _typed(fields, "name", str),
-        _typed(fields, "workload", dict),
-        _typed(fields, "device", str),
-        _typed(fields, "fingerprint", dict),
-        _typed(fields, "maximize", bool),
-        _typed(fields, "timed", bool),
-        _typed(fields, "flops", int | float | None),
-        _typed(fields, "space", str),
-        _typed(fields, "weight", int | float | None) or 1.0,
-        _typed(fields, "default", dict | None),
+def _learn(start: str, heads: Heads) -> tuple[str, Subject] | None:
+    try:
+        fields = json.loads(start + "}")
+    except ValueError:  # The mark was inside the workload.
+        return None
+    if fields.keys() != {"version", "kind", "task"}:
+        return None
+    if len(heads) >= _MOST_HEADS:
+        heads.clear()
+    heads[start] = _head(fields)
+    return heads[start]
+
+
+def _head(fields: dict[str, Any]) -> tuple[str, Subject]:
+    if _typed(fields, "version", int) > FORMAT_VERSION:
+        raise NewerFormat(fields["version"])
+    task = _typed(fields, "task", dict)
+    return _typed(fields, "kind", str), Subject(
+        _typed(task, "name", str),
+        _typed(task, "workload", dict),
+        _typed(task, "device", str),
+        _typed(task, "fingerprint", dict),
+        _typed(task, "maximize", bool),
+        _typed(task, "timed", bool),
+        _typed(task, "flops", int | float | None),
+        _typed(task, "space", str),
+        _typed(task, "weight", int | float | None) or 1.0,
+        _typed(task, "default", dict | None),
     )
-    subject = Subject(*values)
-    # `==` takes 1 for 1.0 and for True, which are other workloads.
-    same = subject == previous and repr(subject.workload) == repr(previous.workload)
-    return previous if same and previous is not None else subject
+
+
+def _record(fields: dict[str, Any], kind: str, subject: Subject) -> Record:
+    limits = fields.get("limits")
+    return Record(
+        subject,
+        _trial(fields),
+        kind,
+        None if limits is None else (*_pair(limits[:2]), *map(float, limits[2:3])),
+        _typed(fields, "time", _NUMBER),
+        _verdict(fields["race"]) if fields.get("race") else None,
+    )
 
 
 def _trial(fields: dict[str, Any]) -> Trial:
-    status = Status(fields["status"])
-    cost = _typed(fields, "cost", int | float if status is Status.OK else type(None))
+    status = _STATUSES.get(fields["status"]) or Status(fields["status"])
+    cost = _typed(fields, "cost", _NUMBER if status == "ok" else type(None))
     if cost is not None and not math.isfinite(cost):
         raise ValueError("its cost is not finite")
-    metrics = _typed(fields, "metrics", dict | None) or {}
+    metrics = {} if fields.get("metrics") is None else _typed(fields, "metrics", dict)
+    for name in metrics:
+        _typed(metrics, name, _NUMBER)
     return Trial(
         _typed(fields, "config", dict),
         status,
         cost,
-        _typed(fields, "error", str | None),
+        _typed(fields, "error", _TEXT_OR_NONE),
         _typed(fields, "samples", int),
         _typed(fields, "checked", bool),
-        _typed(fields, "seconds", int | float),
-        {name: _typed(metrics, name, int | float) for name in metrics},
+        _typed(fields, "seconds", _NUMBER),
+        metrics,
     )
 
 

@@ -1,8 +1,9 @@
 """Which record leads for each task."""
 
 from collections.abc import Iterator
+from typing import Any, Self
 
-from aiotune.records.record import RETRACTED, TRIAL, WINNER, Record, Subject
+from aiotune.records.record import RETRACTED, TRIAL, WINNER, Heads, Record, Subject, parse
 from aiotune.trial import Status, Trial
 
 _CHECKED_PARTS = ("source", "arguments", "check")
@@ -34,6 +35,31 @@ class Standings:
         elif wins := record.kind == WINNER or subject.prefers(record.trial, to_beat):
             self._to_beat[place] = record.trial
         variants[subject.variant] = record if wins else leader
+
+    def to_json(self) -> list[list[str]]:
+        """Each variant's leader, and the trial to beat. A task with none left keeps its place."""
+        return [
+            [*task, *(line for one in variants.values() for line in self._lines(one))]
+            for task, variants in self._tasks.items()
+        ]
+
+    def _lines(self, leader: Record) -> tuple[str, str]:
+        to_beat = self._to_beat[leader.subject.task, leader.subject.variant]
+        rival = "" if to_beat is leader.trial else Record(leader.subject, to_beat).to_line()
+        return leader.to_line().strip(), rival.strip()
+
+    @classmethod
+    def from_json(cls, state: list[Any]) -> Self:
+        standings = cls()
+        heads: Heads = {}
+        for name, workload, *lines in state:
+            variants = standings._tasks[name, workload] = {}
+            for line, rival in zip(lines[::2], lines[1::2], strict=True):
+                leader = parse(line, heads)
+                variants[leader.subject.variant] = leader
+                to_beat = parse(rival, heads) if rival else leader
+                standings._to_beat[leader.subject.task, leader.subject.variant] = to_beat.trial
+        return standings
 
     def leaders(self, device: str) -> Iterator[Record]:
         """For each task, the leader of its latest variant on `device`, or else on any other."""

@@ -1,4 +1,4 @@
-"""Reads one task's measured configs, from a CSV file or from records."""
+"""Reads one task's measured configs, from records or from any file that can be imported."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from aiotune.errors import InputError, did_you_mean
-from aiotune.jsonvalue import show
-from aiotune.records import log, table
+from aiotune.records import log
+from aiotune.records.formats import recognition
 from aiotune.records.record import REPLAY_OF, RETRACTED, TRIAL, Record, Subject
 from aiotune.trial import Trial
 
@@ -21,28 +21,23 @@ class Recording:
 
 
 def read(path: Path, task: str | None) -> Recording:
-    if _holds_records(path):
-        return _choose(path, _read_records(path), task)
-    name = path.name.removesuffix(".gz").removesuffix(".csv") or path.name
-    return Recording(Subject(name, {}, name, {}), table.read(path))
+    return _choose(path, _recordings(read_all(path, _logger.warning)), task)
 
 
 def read_all(path: Path, warn: Callable[[str], None]) -> Iterable[Record]:
     """Every record, of whichever task."""
-    if _holds_records(path) or not path.exists():
+    if path.is_dir() or path.suffix == ".jsonl" or not path.exists():
         return log.read(path, warn)
-    recording = read(path, None)
-    return (Record(recording.subject, trial) for trial in recording.trials)
+    source, records = recognition.read(path)
+    for warning in source.warnings:
+        warn(warning)
+    return records
 
 
-def _holds_records(path: Path) -> bool:
-    return path.is_dir() or path.suffix == ".jsonl"
-
-
-def _read_records(path: Path) -> dict[str, Recording]:
+def _recordings(records: Iterable[Record]) -> dict[str, Recording]:
     """Of each task, the variant with the most trials, since variants cannot be compared."""
     found: dict[object, Recording] = {}
-    for record in log.read(path, _logger.warning):
+    for record in records:
         if record.kind in (TRIAL, RETRACTED):
             subject = record.subject
             key = subject.task, subject.variant
@@ -53,7 +48,7 @@ def _read_records(path: Path) -> dict[str, Recording]:
 
     def label(subject: Subject) -> str:
         lone = len(workloads[subject.name]) == 1
-        return subject.name if lone else f"{subject.name} ({show(subject.workload)})"
+        return subject.name if lone else subject.label
 
     return {label(one.subject): one for one in sorted(found.values(), key=_worth)}
 

@@ -5,7 +5,7 @@ import argparse
 
 def add_replay(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("file", metavar="FILE", help="a CSV file (knobs, status, time_ms), or records")
+    add("file", metavar="FILE", help="records, a CSV file (knobs, time_ms), or what import reads")
     add("--task", metavar="NAME", help="which task of the records")
     add("--strategy", default="xgb", metavar="NAMES", help="one, several with commas, or all")
     add("--trials", type=int, metavar="N", help="default: 200")

@@ -1,16 +1,20 @@
 """TVM's sketches of one kernel, and the schedule that a config stands for."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
 import tvm
 from tvm.s_tir import Schedule, meta_schedule
+from tvm.s_tir.schedule import Trace
 
 from aiotune.errors import InputError
 from aiotune.jsonvalue import Config
 from aiotune.models.codegen import load_intrinsics
 from aiotune.models.sketch import AT_ROOT, INLINED, Choice, Decision, Sketch, Tile
+from aiotune.records.formats.metaschedule import TRACE
 
 _TILES = ("SamplePerfectTile", "SamplePartitionedTile")
 _SAMPLES = (*_TILES, "SampleCategorical", "SampleComputeLocation")
@@ -52,6 +56,10 @@ class Sketches:
 
     def replay(self, point: Sequence[int]) -> tuple[tuple[int, ...], Any] | None:
         """The point as TVM repaired it, and its module. None if TVM rejects it."""
+        replayed = self._replay(point)
+        return replayed and (replayed[0], replayed[1].mod)
+
+    def _replay(self, point: Sequence[int]) -> tuple[tuple[int, ...], Any] | None:
         sketch = self.all[point[0]]
         upcoming = zip(sketch.decisions, sketch.spans, strict=True)
 
@@ -72,12 +80,24 @@ class Sketches:
             valid = all(step.apply(schedule) for step in self._context.space_generator.postprocs)
         except (RuntimeError, ValueError):
             return None
-        return (repaired, schedule.mod) if valid else None
+        return (repaired, schedule) if valid else None
 
     def build(self, config: Config) -> Any:
         """The scheduled module, or None if the config is not a valid one."""
+        schedule = self.schedule(config)
+        return None if schedule is None else schedule.mod
+
+    def schedule(self, config: Config) -> Any:
+        """An imported trace is applied as it is, since other rules than ours may have made it."""
+        if TRACE in config:
+            schedule = Schedule(self.module, seed=1, error_render_level="none")
+            try:
+                Trace.apply_json_to_schedule(config[TRACE], schedule)
+            except (RuntimeError, ValueError, TypeError):
+                return None
+            return schedule
         point = self.to_point(config)
-        replayed = None if point is None else self.replay(point)
+        replayed = None if point is None else self._replay(point)
         return replayed and replayed[1]
 
     def to_config(self, point: Sequence[int]) -> Config:
@@ -87,6 +107,8 @@ class Sketches:
         }
 
     def to_point(self, config: Config) -> tuple[int, ...] | None:
+        if TRACE in config:
+            return self._point_of_trace(*config[TRACE])
         if config.get("sketch") not in range(len(self.all)):
             return None
         point = [config["sketch"]]
@@ -97,6 +119,25 @@ class Sketches:
                 return None
             point += values
         return tuple(point)
+
+    def _point_of_trace(self, steps: list[Any], made: list[Any]) -> tuple[int, ...] | None:
+        """If it is of one of our sketches, so that an imported database can guide the search."""
+        try:
+            point = [self._outlines.index(_outline(steps))]
+            for decision, (at, value) in zip(
+                self.all[point[0]].decisions, sorted(made), strict=True
+            ):
+                if isinstance(decision, Tile):
+                    point += value
+                else:
+                    point.append(value if decision.is_location else steps[at][2][0][value])
+            return self.to_point(self.to_config(point))
+        except (ValueError, TypeError, LookupError):
+            return None
+
+    @functools.cached_property
+    def _outlines(self) -> list[list[Any]]:
+        return [_outline(trace.as_json()[0]) for trace in self._traces]
 
     def _study(self, trace: Any) -> Sketch:
         """Replay a sketch once, to see what each of its decisions is about."""
@@ -144,6 +185,15 @@ class Sketches:
 
         trace.apply_to_schedule(schedule, True, note)
         return sketch
+
+
+def _outline(steps: Sequence[Any]) -> list[Any]:
+    """Which steps a trace takes on which loops, before its post-processing."""
+    own = takewhile(lambda step: step[0] != "EnterPostproc", steps)
+    return [
+        (str(kind), [str(one) for one in inputs if isinstance(one, str)])
+        for kind, inputs, *_ in own
+    ]
 
 
 def _read_back(trace: Any, sketch: Sketch) -> list[int]:

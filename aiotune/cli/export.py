@@ -1,0 +1,152 @@
+"""`aiotune export`."""
+
+import logging
+import re
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from aiotune import machine
+from aiotune.cli.flags.exchange import EXPORTS
+from aiotune.cli.output import print_json, print_lines, show_warnings
+from aiotune.display import text
+from aiotune.errors import InputError, TuningError, did_you_mean, missing_file
+from aiotune.records import log, winners_file
+from aiotune.records.columns import Columns
+from aiotune.records.current import current
+from aiotune.records.formats import metaschedule, t4, table
+from aiotune.records.record import REPLAY_OF, Record, Subject
+from aiotune.records.standings import Standings
+from aiotune.textfile import write_text
+
+_MOST_LISTED = 12
+
+_logger = logging.getLogger("aiotune")
+
+
+def run(flags: Namespace) -> int:
+    show_warnings()
+    folder, output = Path(flags.records).expanduser(), Path(flags.output).expanduser()
+    if not folder.exists():
+        raise missing_file(folder)
+    kind = flags.format or _format_of(output, flags)
+    if output.suffix == ".jsonl" or (output.exists() and output.samefile(folder)):
+        raise InputError(f"{output} is no place for an export, as records may be lost.")
+    if flags.file and kind != "metaschedule":
+        raise InputError("--model is for --format metaschedule alone.")
+    tasks, count = _WRITERS[kind](_chosen(folder, flags), output, flags)
+    noun = "winner" if kind == "best" else "trial"
+    if flags.json:
+        print_json({"path": str(output), "format": kind, "tasks": tasks, f"{noun}s": count})
+    else:
+        contents = f"{text.count(count, noun)} of {text.count(tasks, 'task')}"
+        print_lines([[(f"Wrote {output}", "bold green"), (f", with {contents}.", "")]])
+    return 0
+
+
+def _format_of(output: Path, flags: Namespace) -> str:
+    name = Path(output.name.lower().removesuffix(".gz"))
+    if flags.file or output.is_dir():
+        return "metaschedule"
+    if "t4" in re.split("[^a-z0-9]", name.name) and name.suffix != ".csv":
+        return "t4"
+    if name.suffix in (".json", ".csv"):
+        return "best" if name.suffix == ".json" else "csv"
+    raise InputError(
+        f"The name {output.name} does not tell the format. End it in .json (the best configs), "
+        f".csv or .t4.json, or give --format, one of {', '.join(EXPORTS)}."
+    )
+
+
+def _chosen(folder: Path, flags: Namespace) -> Iterator[Record]:
+    subjects: dict[object, Subject] = {}
+    wanted: dict[object, bool] = {}
+    for record in log.read(folder, _logger.warning):
+        if (key := (record.subject.task, record.subject.device)) not in wanted:
+            subject = subjects[key] = record.subject
+            unreal = flags.device is None and subject.device.startswith(REPLAY_OF)
+            named = flags.task in (None, subject.name, subject.label)
+            wanted[key] = named and flags.device in (None, subject.device) and not unreal
+        if wanted[key]:
+            yield record
+    if any(wanted.values()):
+        return
+    tasks = {one.label for one in subjects.values() if flags.device in (None, one.device)}
+    if flags.task is not None and tasks:
+        hint = did_you_mean(flags.task, {one.name for one in subjects.values()})
+        raise InputError(f"{folder} has no task {flags.task!r}.{hint} It has{_listed(tasks)}")
+    if flags.device is not None and subjects:
+        devices = _listed(one.device for one in subjects.values())
+        raise InputError(f"{folder} has no records of {flags.device!r}. It has{devices}")
+    raise InputError(f"{folder} holds no measured trials.")
+
+
+def _listed(names: Iterable[str]) -> str:
+    ordered = sorted(set(names))
+    more = [f"and {len(ordered) - _MOST_LISTED:,} more"] if len(ordered) > _MOST_LISTED else []
+    return ":" + "".join(f"\n  {name}" for name in [*ordered[:_MOST_LISTED], *more])
+
+
+def _write_best(records: Iterable[Record], output: Path, flags: Namespace) -> tuple[int, int]:
+    standings = Standings()
+    for record in records:
+        standings.add(record)
+    # No device is named "", so these are the winners that any other machine falls back on.
+    latest = list(standings.leaders(""))
+    if not latest:
+        raise TuningError(f"{flags.records} has no record of a working candidate.")
+    winners = [one for last in latest for one in (*standings.on_other_devices(last), last)]
+    write_text(output, winners_file.write(winners))
+    return len(latest), len(winners)
+
+
+def _versions(records: Iterable[Record]) -> list[list[Record]]:
+    found = current(records)
+    if found.outdated:
+        trials = text.count(found.outdated, "trial")
+        _logger.warning("Left out %s of earlier sources, flags or arguments.", trials)
+    return found.versions
+
+
+def _write_csv(records: Iterable[Record], output: Path, flags: Namespace) -> tuple[int, int]:
+    versions = _versions(records)
+    groups = [(some[-1].subject, [one.trial for one in some]) for some in versions]
+    lines = list(table.write(Columns(groups)))
+    mark = "" if all(map(str.isascii, lines)) else "\ufeff"  # Without it, Excel garbles accents.
+    write_text(output, [mark, *lines])
+    return len({subject.task for subject, _ in groups}), len(lines) - 1
+
+
+def _write_t4(records: Iterable[Record], output: Path, flags: Namespace) -> tuple[int, int]:
+    versions = _versions(records)
+    subjects = [some[-1].subject for some in versions]
+    if len(tasks := {subject.label for subject in subjects}) > 1:
+        raise InputError(f"A T4 file holds one task. Choose it with --task{_listed(tasks)}")
+    if len(subjects) != 1:
+        devices = _listed(subject.device for subject in subjects)
+        raise InputError(f"A T4 file holds one device's trials. Choose with --device{devices}")
+    write_text(output, t4.write(versions[0]))
+    return 1, len(versions[0])
+
+
+def _write_database(records: Iterable[Record], output: Path, flags: Namespace) -> tuple[int, int]:
+    from aiotune.cli.loop import run_async
+    from aiotune.cli.model_flags import model_options
+    from aiotune.models.database import export_database
+
+    if not flags.file:
+        example = machine.shell_line(["aiotune", "export", flags.records, "-o", flags.output])
+        raise InputError(
+            "A MetaSchedule database holds each kernel's code, which records do not. Give the "
+            f"model, with the flags that it was tuned with: {example} --model model.onnx"
+        )
+    names = metaschedule.WORKLOADS, metaschedule.RECORDS
+    if output.is_file() or any((output / name).exists() for name in names):
+        raise InputError(f"{output} is a file, or holds a database already. Name a new folder.")
+    options = model_options(flags)
+    return run_async(export_database(flags.file, list(records), output.absolute(), options))
+
+
+_WRITERS: dict[str, Callable[[Iterable[Record], Path, Namespace], tuple[int, int]]] = dict(
+    zip(EXPORTS, (_write_best, _write_csv, _write_t4, _write_database), strict=True)
+)

@@ -1,0 +1,102 @@
+"""`aiotune import`."""
+
+import dataclasses
+import logging
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from aiotune import machine
+from aiotune.cli.output import Line, print_json, print_lines, show_warnings
+from aiotune.display import text
+from aiotune.errors import InputError
+from aiotune.records.formats import metaschedule, recognition
+from aiotune.records.formats.source import Source
+from aiotune.records.importing import Importer
+from aiotune.records.record import TRIAL, Record, Subject
+
+_logger = logging.getLogger("aiotune")
+
+
+def run(flags: Namespace) -> int:
+    show_warnings()
+    importer = Importer(Path(flags.records).expanduser(), _logger.warning)
+    files = [one for name in flags.files for one in recognition.files_of(Path(name).expanduser())]
+    reports, refusals = [], []
+    for file in files:  # One bad file must not hold back the rest.
+        try:
+            reports.append(_import(file, importer, flags))
+        except InputError as error:
+            refusals.append(str(error))
+    if flags.json and reports:
+        print_json(reports)
+    elif reports:
+        print_lines(_lines(reports, flags.records))
+    if refusals:
+        raise InputError("\n".join(refusals))
+    return 0
+
+
+def _import(file: Path, importer: Importer, flags: Namespace) -> dict[str, Any]:
+    source, records = recognition.read(file, flags.better and flags.better == "higher")
+    for warning in source.warnings:
+        _logger.warning("%s", warning)
+    origin = source.format or "aiotune's records"
+    if origin == metaschedule.NAME:
+        records = _with_kernels(source, records)
+    names = {record.subject.name for record in records}
+    if flags.name and len(names) > 1:
+        raise InputError(f"--name is for a file of one task, but {file} has {len(names)}.")
+    given = {key: value for key in ("name", "device") if (value := getattr(flags, key))}
+    records = _changed(records, lambda subject: given)
+    added = importer.add(records, file, nameless=source.nameless and not given)
+    trials = [record for record in records if record.kind == TRIAL]
+    return {
+        "file": str(file),
+        "format": origin,
+        "tasks": len({record.subject.task for record in records}),
+        "names": sorted({record.subject.name for record in records}),
+        "trials": len(trials),
+        "failed": sum(record.trial.cost is None for record in trials),
+        "added": sum(record.kind == TRIAL for record in added),
+        "damaged": source.skipped,
+    }
+
+
+def _with_kernels(source: Source, records: list[Record]) -> list[Record]:
+    """Only TVM can tell which kernel a workload is, and `compile` needs to know."""
+    from aiotune.cli.loop import run_async
+    from aiotune.models.database import identify_kernels
+
+    digests = run_async(identify_kernels(source.path))
+
+    def identified(subject: Subject) -> dict[str, Any]:
+        digest = digests.get(subject.workload["module"])
+        return {"fingerprint": {**subject.fingerprint, "source": digest}} if digest else {}
+
+    return _changed(records, identified)
+
+
+def _changed(records: list[Record], changes: Callable[[Subject], dict[str, Any]]) -> list[Record]:
+    subjects = {id(record.subject): record.subject for record in records}
+    changed = {key: dataclasses.replace(one, **changes(one)) for key, one in subjects.items()}
+    return [dataclasses.replace(one, subject=changed[id(one.subject)]) for one in records]
+
+
+def _lines(reports: list[dict[str, Any]], folder: str) -> Iterator[Line]:
+    for report in reports:
+        tasks = report["names"][0] if report["tasks"] == 1 else text.count(report["tasks"], "task")
+        facts = f"{text.count(report['trials'], 'trial')} of {tasks}"
+        facts += f", {report['failed']:,} failed" if report["failed"] else ""
+        there = report["trials"] - report["added"]
+        yield [
+            (report["file"], "bold"),
+            (f" ({report['format']}): {facts}", ""),
+            (f", {there:,} there already" if there else "", ""),
+            (f"; {report['damaged']:,} more skipped" if report["damaged"] else "", "yellow"),
+            (".", ""),
+        ]
+    added = text.count(sum(report["added"] for report in reports), "trial")
+    see = machine.shell_line(["aiotune", "best", folder])
+    yield [(f"Added {added} to {folder}.", "bold green"), (f" See the winners: {see}", "")]

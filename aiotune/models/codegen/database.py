@@ -1,0 +1,72 @@
+"""Reads the workloads of a MetaSchedule database, and writes one for a model."""
+
+import base64
+import contextlib
+import pickle
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from aiotune.errors import InputError
+from aiotune.jsonvalue import Config
+from aiotune.models.codegen.kernels import digest_of
+from aiotune.models.codegen.service import ModelService
+from aiotune.models.codegen.stack import on_large_stack
+
+_LENGTH_BYTES = 8  # Before the module's JSON.
+
+
+def extend(service: bytes) -> "DatabaseService":
+    """`service` is the host's own parcel of a `ModelService`."""
+    return DatabaseService(**vars(pickle.loads(service)))
+
+
+class DatabaseService(ModelService):
+    @on_large_stack
+    def identify(self, modules: Mapping[str, str]) -> dict[str, str]:
+        digests = {}
+        for key, encoded in modules.items():
+            with contextlib.suppress(Exception):
+                text = base64.b64decode(encoded)[_LENGTH_BYTES:].decode()
+                (function,) = tvm.ir.load_json(text).functions.values()
+                digests[key] = digest_of(function)
+        return digests
+
+    @on_large_stack
+    def export(self, trials: Mapping[str, Sequence[tuple[Config, float]]], folder: str) -> int:
+        """After `extract`. `trials` are by kernel. Returns how many were written."""
+        with tempfile.TemporaryDirectory() as draft:
+            written = sum(self._commit(draft, trials))
+            try:
+                Path(folder).mkdir(parents=True, exist_ok=True)
+                for file in Path(draft).iterdir():
+                    shutil.copyfile(file, Path(folder, file.name))
+            except OSError as error:
+                raise InputError(f"cannot write {folder}: {error.strerror}.") from None
+        return written
+
+    def _commit(self, folder: str, trials: Mapping[str, Sequence[Any]]) -> list[bool]:
+        from tvm.s_tir import meta_schedule  # It is slow to import.
+
+        from aiotune.models.codegen.sketches import Sketches
+
+        database = meta_schedule.database.JSONDatabase(work_dir=folder)
+        committed = []
+        for name, digest in self._assembly.functions().items():
+            # As TVM will ask for it: with the attributes that our digest leaves out.
+            module = meta_schedule.tune_context._normalize_mod(self._assembly.fused[name])
+            if digest not in trials or database.has_workload(module):
+                continue
+            workload = database.commit_workload(module)
+            sketches = Sketches(self._assembly.kernels[digest].ir, self._target.spec, None, None)
+            arguments = meta_schedule.arg_info.ArgInfo.from_prim_func(module["main"])
+            for config, cost in trials[digest]:
+                committed.append((schedule := sketches.schedule(config)) is not None)
+                if schedule is not None:
+                    record = schedule.trace, workload, [cost], sketches.target, arguments
+                    database.commit_tuning_record(meta_schedule.database.TuningRecord(*record))
+        return committed

@@ -1,0 +1,59 @@
+"""Kernel Tuner's cache, which lacks its closing braces while a run goes on or after a kill."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from aiotune.errors import InputError
+from aiotune.records.formats.entries import Document
+from aiotune.records.formats.objective import FAILURES, Objective, unix_time
+from aiotune.records.formats.source import Source, numbers_in, require
+from aiotune.records.record import Record
+
+NAME = "Kernel Tuner cache"
+
+_OPENING = re.compile(r'"cache"\s*+:\s*+\{')
+_ENTRY = re.compile(r'(?<!\\)"[^"\n]*+"\s*+:\s*+\{')
+_SPENT = ("compile_time", "verification_time", "benchmark_time")
+_OVERHEADS = (*_SPENT, "strategy_time", "framework_time")
+_MILLISECOND = 1e-3
+
+
+def matches(text: str) -> bool:
+    return '"tune_params' in text and bool(_OPENING.search(text))
+
+
+def read(source: Source) -> Iterator[Record]:
+    document = Document(source, _OPENING, _ENTRY)
+    knobs = document.field("tune_params_keys", list) or document.field("tune_params", dict)
+    if not knobs or not all(isinstance(knob, str) for knob in knobs):
+        raise InputError(f"{source.path} does not name its knobs, in 'tune_params_keys'.")
+    objective = Objective.named(document.field("objective", str) or "time", source)
+    size = document.field("problem_size", list | int | str)
+    subject = source.subject(
+        NAME,
+        document.field("kernel_name", str),
+        {} if size is None else {"problem_size": size},
+        document.field("device_name", str),
+        maximize=objective.maximize,
+        timed=objective.timed,
+    )
+    not_metrics = {*knobs, *_OVERHEADS, objective.name}
+
+    def record(entry: dict[str, Any]) -> Record:
+        config = {knob: require(entry, knob) for knob in knobs}
+        words = (one for key, one in entry.items() if isinstance(one, str) and key not in config)
+        failed = next((word for word in words if word in FAILURES), None)
+        numbers, times = numbers_in(entry), entry.get("times")
+        trial = objective.trial(
+            config,
+            failed or require(entry, objective.name),
+            _MILLISECOND,
+            seconds=sum(numbers.get(part, 0) for part in _SPENT) * _MILLISECOND,
+            samples=len(times) if isinstance(times, list) and times else 1,
+            checked=numbers.get("verification_time", 0) > 0,
+            metrics={name: one for name, one in numbers.items() if name not in not_metrics},
+        )
+        return source.record(subject, trial, unix_time(entry.get("timestamp")))
+
+    return source.convert(document.entries, record)

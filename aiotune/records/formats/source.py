@@ -1,0 +1,135 @@
+"""A file that is being turned into records, and what its readers share."""
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from aiotune.errors import InputError, did_you_mean
+from aiotune.jsonvalue import canonical, to_json
+from aiotune.records.record import IMPORTED, Record, Subject
+from aiotune.trial import Metrics, Status, Trial
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+UNKNOWN_DEVICE = "an unknown device"
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+
+_FAULTS_SHOWN = 5
+_BUILD_SECONDS = 1.0
+_FAILED_SECONDS = 1e9
+"""Tools that have no other way to say so give a failure this time, or more."""
+_YEAR_3000 = 32_503_680_000
+
+
+@dataclass
+class Source:
+    path: Path
+    text: str
+    maximize: bool | None = None
+    """Which way is better, if the user has said so."""
+    modified: float = 0.0
+    """Stands in for the time of a trial that has none."""
+    warnings: list[str] = field(default_factory=list)
+    skipped: int = 0
+    format: str = ""
+    """Its name, unless the file is one of ours."""
+    nameless: bool = False
+    """Whether its task had to be named after the file."""
+    _subjects: dict[str, Subject] = field(default_factory=dict)
+
+    def skip(self, line: int, why: str) -> None:
+        self.skipped += 1
+        if self.skipped <= _FAULTS_SHOWN:
+            self.warnings.append(f"{self.path}, line {line}: {why[:300].rstrip('.?')}{_end(why)}")
+
+    def convert(self, entries: Iterable[tuple[int, T]], read: Callable[[T], R]) -> Iterator[R]:
+        """What `read` makes of each entry. One that it cannot read is skipped, by its line."""
+        for line, entry in entries:
+            try:
+                yield read(entry)
+            except RecursionError:
+                self.skip(line, "it is nested too deep")
+            except MALFORMED as error:
+                said = type(error) in (ValueError, InputError) and str(error).startswith("it")
+                self.skip(line, str(error) if said else "it is not laid out as this format's are")
+
+    def conclude(self, count: int) -> None:
+        """Damage is a warning while something is left, and otherwise an error."""
+        if (more := self.skipped - _FAULTS_SHOWN) > 0:
+            self.warnings.append(f"{self.path} has {more:,} more damaged entries.")
+        if not count:
+            raise InputError("\n".join(self.warnings) or f"{self.path} holds no trials.")
+
+    def subject(self, origin: str, name: Any, workload: Any, device: Any, **more: Any) -> Subject:
+        self.format = origin
+        if not name:
+            self.nameless, name = True, Path(self.path.name.removesuffix(".gz")).stem
+        device = device or UNKNOWN_DEVICE
+        if not (isinstance(name, str) and isinstance(device, str) and isinstance(workload, dict)):
+            raise ValueError("its task's name, workload or device is of the wrong type")
+        if (key := canonical([name, workload, device, more])) not in self._subjects:
+            workload = to_json(workload, "its workload")
+            self._subjects[key] = Subject(name, workload, device, {IMPORTED: origin}, **more)
+        return self._subjects[key]
+
+    def record(self, subject: Subject, trial: Trial, time: Any = None) -> Record:
+        if not isinstance(trial.config, dict):
+            raise ValueError("its config is not an object")
+        # A replay's clock needs each trial to have taken some time.
+        seconds = trial.seconds if 0 < trial.seconds < _FAILED_SECONDS else None
+        trial = dataclasses.replace(
+            trial,
+            config=to_json(trial.config, "its config"),
+            seconds=seconds or _BUILD_SECONDS + ((trial.cost or 0) if subject.timed else 0),
+        )
+        known = is_number(time) and 0 < time < _YEAR_3000
+        return Record(subject, trial, time=time if known else self.modified)
+
+
+def _end(sentence: str) -> str:
+    return "?" if sentence.endswith("?") else "."
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e300
+
+
+def numbers_in(values: dict[Any, Any]) -> Metrics:
+    return {str(name): float(value) for name, value in values.items() if is_number(value)}
+
+
+def require(entry: Any, key: str) -> Any:
+    if not isinstance(entry, dict):
+        raise ValueError("it is not an object")
+    if key not in entry:
+        hint = did_you_mean(key, entry).replace("Did you mean", "Is that")
+        raise ValueError(f"it has no {key!r}.{hint}")
+    return entry[key]
+
+
+def failure(config: Any, status: Status, word: object, seconds: float = 0.0) -> Trial:
+    return Trial(config, status, error=f"recorded as {str(word)[:200]}", seconds=seconds)
+
+
+def timing(config: Any, times: Any, seconds: float = 0.0) -> Trial:
+    """From the seconds of each repeat. Their mean is what the tools themselves rank by."""
+    if not (isinstance(times, list) and times and all(map(is_number, times))):
+        raise ValueError("its times are not a list of numbers")
+    if max(times) >= _FAILED_SECONDS:
+        return failure(config, Status.RUN_ERROR, "a failure", seconds)
+    if min(times) < 0 or not 0 < (cost := statistics.fmean(times)) < math.inf:
+        raise ValueError("its time is not above zero")
+    return Trial(config, Status.OK, cost, samples=len(times), seconds=seconds)
+
+
+def tensor_text(tensor: Any) -> Any:
+    """TVM's `["TENSOR", ...]` as in `float32[1,64]`. Anything else stays as it is."""
+    if isinstance(tensor, list) and len(tensor) == 3 and tensor[0] == "TENSOR":
+        shape, dtype = tensor[1:] if isinstance(tensor[1], list) else tensor[:0:-1]
+        return f"{dtype}[{','.join(map(str, shape))}]"
+    return tensor

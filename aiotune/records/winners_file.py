@@ -1,0 +1,83 @@
+"""The winners alone, as a small JSON file to ship with a program."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from aiotune import textfile
+from aiotune.errors import InputError, did_you_mean
+from aiotune.records.record import FORMAT_VERSION, TRIAL, WINNER, Record, newer_format, parse
+from aiotune.verdict import Verdict
+
+MARK = "aiotune_winners"
+
+_START = re.compile(rf'"{MARK}"\s*+:')
+_TASK: dict[str, Any] = {
+    "name": None,
+    "workload": {},
+    "device": "an unknown device",
+    "timed": True,
+    "maximize": False,
+    "flops": None,
+    "fingerprint": {},
+}
+_TRIAL: dict[str, Any] = {"config": None, "cost": None, "checked": False, "metrics": {}}
+_KEYS = (*_TASK, *_TRIAL, "interval")
+
+
+def matches(text: str) -> bool:
+    return bool(_START.search(text))
+
+
+def write(leaders: Iterable[Record]) -> Iterator[str]:
+    """A winner a line, for a readable diff. Of a task's devices, the last is the fallback."""
+    yield f'{{"version": {FORMAT_VERSION}, "{MARK}": ['
+    for at, record in enumerate(leaders):
+        fields = {key: getattr(record.subject, key) for key in _TASK}
+        fields |= {key: getattr(record.trial, key) for key in _TRIAL}
+        fields["interval"] = record.verdict and record.verdict.interval
+        usual = _TASK | _TRIAL | {"interval": None}
+        order = dict.fromkeys(("name", "workload", "config", "cost", *_KEYS))
+        shown = {
+            key: fields[key] for key in order if key == "workload" or fields[key] != usual[key]
+        }
+        yield f"{',' if at else ''}\n  {json.dumps(shown)}"
+    yield "\n]}\n"
+
+
+def read(text: str, path: Path) -> Iterator[Record]:
+    """A program must not quietly lose a winner, so here any damage is an error."""
+    document = textfile.parse_json(text, path)
+    version = document.get("version") if isinstance(document, dict) else None
+    if type(version) is int and version > FORMAT_VERSION:
+        raise newer_format(str(path), version)
+    if type(version) is not int or not isinstance(document.get(MARK), list):
+        raise InputError(f"{path} needs a 'version', and a list {MARK!r}.")
+    for number, fields in enumerate(document[MARK], 1):
+        try:
+            yield from _records(fields)
+        except ValueError as error:
+            raise InputError(f"{path}, winner {number}: {error}") from None
+
+
+def _records(fields: Any) -> Iterator[Record]:
+    if not isinstance(fields, dict):
+        raise ValueError("it is not an object.")
+    for key in fields:
+        if key not in _KEYS:
+            raise ValueError(f"there is no key {key!r}.{did_you_mean(key, _KEYS)}")
+    task = {key: fields.get(key, usual) for key, usual in _TASK.items()} | {"space": ""}
+    line = {key: fields.get(key, usual) for key, usual in _TRIAL.items()}
+    line |= {"version": FORMAT_VERSION, "kind": TRIAL, "task": task, "status": "ok"}
+    try:
+        record = parse(json.dumps(line | {"samples": 1, "seconds": 0.0, "time": 0.0}))
+        low, high = map(float, fields.get("interval") or (0, 0))
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ValueError(f"{error}.") from None
+    yield record
+    if fields.get("interval"):
+        verdict = Verdict((low, high), [], None, None, None, "", record.trial.config)
+        yield replace(record, kind=WINNER, verdict=verdict)
