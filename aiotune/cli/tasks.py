@@ -89,4 +89,6 @@ def _extent(task: Task) -> str:
     space = task.space
     size = f"{space.size:,}" if space.size < 10**12 else f"over 1e{int(math.log10(space.size))}"
     before = " before constraints" if space.constraints else ""
-    return f"  {text.count(len(space.knobs), 'knob')}, {size} configs{before}"
+    return (
+        f"  {text.count(len(space.knobs), 'knob')}, {size} config{'s' * (space.size > 1)}{before}"
+    )

@@ -5,17 +5,17 @@ its operands. So the steps bound both time and memory.
 """
 
 import ast
+import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from aiotune.errors import InputError, did_you_mean
 from aiotune.space import knobs
 from aiotune.space.expression import Evaluator, Expression, Refused
-from aiotune.space.operations import FUNCTIONS, OPERATORS, multiply
+from aiotune.space.operations import FUNCTIONS, OPERATORS, multiply, short_range
 
 MAX_STEPS = 300_000
-
-_FACTORISING_STEPS = 2000
 
 
 class Meter:
@@ -58,13 +58,6 @@ def _too_long() -> ValueError:
     return ValueError(f"a file's expressions may take {MAX_STEPS:,} steps in all")
 
 
-def _range(*bounds: int) -> range:
-    values = range(*bounds)
-    if values[knobs.MAX_LISTED_VALUES :]:
-        raise ValueError(f"a range has at most {knobs.MAX_LISTED_VALUES:,} values")
-    return values
-
-
 def _repeat(left: Any, right: Any) -> Any:
     items, times = (left, right) if isinstance(left, list) else (right, left)
     if not (isinstance(items, list) and isinstance(times, int)):
@@ -91,9 +84,8 @@ class Computation(Expression):
         "divisors": knobs.divisors,
         "list": list,
         "permutation": knobs.permutation,
-        "pow": lambda base, exponent: OPERATORS[ast.Pow](base, exponent),
         "pow2": knobs.pow2,
-        "range": _range,
+        "range": functools.partial(short_range, knobs.MAX_LISTED_VALUES),
         "reversed": lambda values: list(values)[::-1],
         "set": _distinct,
         "sorted": sorted,
@@ -139,8 +131,10 @@ class Computation(Expression):
             case ast.Call(func=ast.Name(id="divisors" | "split")):
 
                 def factorise(names: Mapping[str, Any]) -> Any:
-                    self._meter.spend(_FACTORISING_STEPS)
-                    return evaluate(names)
+                    values = evaluate(names)
+                    number = values[-1] if isinstance(values, list) else values.n
+                    self._meter.spend(10 * math.isqrt(math.isqrt(number)))  # As Pollard's rho does.
+                    return values
 
                 return factorise
         return evaluate

@@ -37,6 +37,7 @@ class Expression:
     def __init__(self, text: str) -> None:
         self.text = text.strip()
         self.names: list[str] = []
+        self._reads = 0
         if len(text) > MAX_LENGTH:
             raise InputError(f"An expression is longer than {MAX_LENGTH:,} characters.")
         try:
@@ -73,7 +74,9 @@ class Expression:
             raise Refused(f"it is nested more than {MAX_DEPTH} deep.")
 
         def inner(child: ast.expr) -> Evaluator:
-            return self._translate(child, depth + 1)
+            reads = self._reads
+            evaluate = self._translate(child, depth + 1)
+            return _settled(evaluate) if reads == self._reads and _may_swell(child) else evaluate
 
         operators, functions = self.operators, self.functions
         match node:
@@ -81,6 +84,7 @@ class Expression:
                 constant = node.value
                 return lambda config: constant
             case ast.Name(id=name):
+                self._reads += 1
                 if name not in self.names:
                     self.names.append(name)
                 return operator.itemgetter(name)
@@ -119,6 +123,24 @@ class Expression:
                 function, arguments = functions[name], [inner(item) for item in node.args]
                 return lambda config: function(*[argument(config) for argument in arguments])
         raise Refused(f"`{ast.unparse(node)}` is not allowed.{self.remedy}")
+
+
+def _may_swell(node: ast.expr) -> bool:
+    match node:
+        case ast.BinOp(op=ast.Pow() | ast.LShift()) | ast.Call(func=ast.Name(id="pow" | "range")):
+            return True
+    return False
+
+
+def _settled(evaluate: Evaluator) -> Evaluator:
+    """A part that reads no name is worked out now, so that one past a limit is refused at once."""
+    try:
+        value = evaluate({})
+    except ValueError as error:
+        raise Refused(f"{error}.") from None
+    except (ArithmeticError, LookupError, TypeError):
+        return evaluate
+    return lambda config: value
 
 
 def _binary(function: Callable[..., Any], left: Evaluator, right: Evaluator) -> Evaluator:

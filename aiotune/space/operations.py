@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 MAX_BITS = 4096
+MAX_RANGE = 10_000
 
 
 def _within(bits: int) -> None:
@@ -46,6 +47,13 @@ def _product(values: Any) -> Any:
     return product
 
 
+def short_range(most: int, *bounds: int) -> range:
+    values = range(*bounds)
+    if values[most:]:
+        raise ValueError(f"a range has at most {most:,} values")
+    return values
+
+
 def _sum(values: Any, start: Any = 0) -> Any:
     if isinstance(start, list):  # Each step would copy all that came before.
         raise TypeError("only numbers can be summed")
@@ -55,6 +63,8 @@ def _sum(values: Any, start: Any = 0) -> Any:
 def _distinct(values: Any) -> list[Any]:
     """A list stands for a set, as values may be lists, which cannot be hashed."""
     values = list(values)
+    if all(type(value) is int for value in values):
+        return list(dict.fromkeys(values))
     return [value for at, value in enumerate(values) if values.index(value) == at]
 
 
@@ -100,7 +110,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log2": math.log2,
     "max": max,
     "min": min,
+    "pow": _power,
     "prod": _product,
+    "range": lambda *bounds: list(short_range(MAX_RANGE, *bounds)),
     "round": lambda value: round(value),
     "set": _distinct,
     "sqrt": math.sqrt,

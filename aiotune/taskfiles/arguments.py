@@ -11,10 +11,11 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from aiotune.errors import InputError, did_you_mean, missing_file
+from aiotune.errors import InputError, missing_file
 from aiotune.space.expression import Expression
 from aiotune.space.operations import OPERATORS
 from aiotune.taskfiles.entry import Entry
+from aiotune.taskfiles.spaces import require_names
 from aiotune.worker.markers import InOut, Out, Scratch
 
 MAX_ARRAY_BYTES = 64 << 30
@@ -170,10 +171,5 @@ def read_data(path: Path, dtype: str) -> NDArray[Any]:
 def read_expression(entry: Entry, known: Collection[str]) -> ArrayExpression:
     with entry.blame():
         expression = ArrayExpression(entry.text())
-    for name in expression.names:
-        if name not in known:
-            hint = did_you_mean(name, known)
-            raise entry.error(
-                f"{entry.label} uses {name!r}.{hint} It may use {', '.join(known) or 'no names'}."
-            )
+    require_names(entry, expression, known)
     return expression

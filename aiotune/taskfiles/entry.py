@@ -85,7 +85,7 @@ class Entry:
         if known is not None:
             absent = [one.casefold() for one in known if one not in parts]
             for key in (key for key in parts if key not in known):
-                if not more or difflib.get_close_matches(key.casefold(), absent, 1, 0.85):
+                if not more or difflib.get_close_matches(key.casefold(), absent, 1, 0.8):
                     hint = did_you_mean(key, known) or f" The keys are {', '.join(known)}."
                     raise parts[key].error(f"there is no key {key!r} here.{hint}")
         return Table(self, parts)

@@ -7,6 +7,8 @@ from aiotune.errors import InputError
 from aiotune.taskfiles import syntax
 from aiotune.taskfiles.contents import Contents
 from aiotune.taskfiles.entry import Document, Entry
+from aiotune.taskfiles.t1 import read_t1
+from aiotune.taskfiles.toml import read_toml
 from aiotune.textfile import open_text, read_text
 
 MAX_BYTES = 1 << 20
@@ -34,8 +36,5 @@ def read_task_file(path: Path) -> Contents:
 
 
 def read_document(document: Document) -> Contents:
-    from aiotune.taskfiles.t1 import read_t1  # They import NumPy, which other files may not need.
-    from aiotune.taskfiles.toml import read_toml
-
     top = Entry(syntax.parse(document.text, str(document.path)), document)
     return read_t1(top) if syntax.is_json(document.text) else read_toml(top)

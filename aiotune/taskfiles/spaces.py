@@ -1,11 +1,12 @@
-"""Knobs, constraints and compiler flags, as both kinds of file write them."""
+"""Knobs, expressions over them, and compiler flags, as both kinds of file write them."""
 
 import ast
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from aiotune.errors import did_you_mean
 from aiotune.space.constraint import Constraint
 from aiotune.space.expression import Expression
 from aiotune.space.knobs import Knob, as_knob
@@ -60,6 +61,12 @@ def with_constants(entry: Entry, constants: Mapping[str, Any]) -> str:
         return ast.unparse(Substitution().visit(expression.tree))
     except ValueError as error:
         raise entry.error(f"{error}.") from None
+
+
+def require_names(entry: Entry, expression: Expression, known: Collection[str]) -> None:
+    for name in (name for name in expression.names if name not in known):
+        hint = did_you_mean(name, known) or f" It may use {', '.join(known) or 'no names'}."
+        raise entry.error(f"{entry.label} uses {name!r}, which stands for nothing here.{hint}")
 
 
 def anchor_flags(flags: Sequence[str], document: Document) -> list[str]:

@@ -8,12 +8,18 @@ from typing import Any
 
 from aiotune.errors import InputError
 from aiotune.jsonvalue import Config, to_json
+from aiotune.space.expression import Expression
 from aiotune.space.knobs import Knob
 from aiotune.space.space import Space, require_config
 from aiotune.taskfiles.contents import Contents
 from aiotune.taskfiles.entry import Entry, Table, portable
-from aiotune.taskfiles.spaces import anchor_flags, make_space, read_knob, with_constants
-from aiotune.taskfiles.t1_arguments import read_arguments
+from aiotune.taskfiles.spaces import (
+    anchor_flags,
+    make_space,
+    read_knob,
+    require_names,
+    with_constants,
+)
 from aiotune.taskfiles.t1_search import read_search
 from aiotune.tasks import devices
 from aiotune.tasks.csource import CSource
@@ -41,8 +47,10 @@ def read_t1(entry: Entry) -> Contents:
     constants, notes = _constants(top, kernel), list[str]()
     space, default = _space(top["ConfigurationSpace"], constants, notes)
     constants = {name: value for name, value in constants.items() if name not in space.knobs}
-    keywords = _launch(kernel, language, constants)
+    keywords = _launch(kernel, language, space, constants)
     block = keywords["block" if language == "CUDA" else "local_size"]
+    from aiotune.taskfiles.t1_arguments import read_arguments  # NumPy would delay a refusal.
+
     keywords |= read_arguments(kernel, language, space, constants)
     if "ProblemSize" in constants:
         keywords["workload"] = {"problem_size": constants["ProblemSize"]}
@@ -53,7 +61,7 @@ def read_t1(entry: Entry) -> Contents:
     function = kernel["KernelName"].text()
     with kernel["KernelFile"].blame():
         flags = [*anchor_flags(words, entry.document), *_macros(source, language, space, block)]
-    with kernel.entry.blame():
+    with kernel.entry.blame({"function": kernel["KernelName"]}):
         make = CudaKernel if language == "CUDA" else OpenCLKernel
         task = make(source, function, space, default=default, flags=flags, **keywords)
     return Contents([task], read_search(top, space, notes), notes, obstacle)
@@ -110,11 +118,16 @@ def _default(space: Space, given: Config) -> Config:
     return require_config(space, config, "The default")
 
 
-def _launch(kernel: Table, language: str, constants: Mapping[str, Any]) -> dict[str, Any]:
+def _launch(
+    kernel: Table, language: str, space: Space, constants: Mapping[str, Any]
+) -> dict[str, Any]:
     def size(entry: Entry) -> str:
         if type(entry.value) is int:
             return str(entry.value)
-        return with_constants(entry, constants)
+        text = with_constants(entry, constants)
+        with entry.blame():
+            require_names(entry, Expression(text), space.knobs)
+        return text
 
     def sizes(key: str) -> list[str]:
         axes = kernel[key].table("XYZ")

@@ -15,7 +15,6 @@ from aiotune.space.space import Space
 from aiotune.taskfiles.contents import Contents
 from aiotune.taskfiles.entry import Entry, Table, portable
 from aiotune.taskfiles.spaces import anchor_flags, make_space, read_knob, with_constants
-from aiotune.taskfiles.toml_arguments import read_arguments
 from aiotune.tasks.ckernel import CKernel
 from aiotune.tasks.command import Command
 from aiotune.tasks.csource import CSource
@@ -25,6 +24,7 @@ from aiotune.tasks.task import Task
 from aiotune.timing import Timing
 
 MAX_TASKS = 256
+MAX_SHARED = 1 << 20
 
 _EVERY = "kind name space where default workload weight flops objective limits metrics maximize"
 _KERNEL = f"{_EVERY} rtol atol source function flags args reference"
@@ -53,6 +53,8 @@ def read_toml(top: Entry) -> Contents:
     listed = shared.pop("task")
     if len(listed.items()) > MAX_TASKS:
         raise listed.error(f"a file has at most {MAX_TASKS} tasks.")
+    if len(listed.items()) * len(str([one.value for one in shared.values()])) > MAX_SHARED:
+        raise listed.error(f"the keys that tasks share come to over {MAX_SHARED >> 20} MB in all.")
     tasks: list[Task] = []
     for entry in listed.items():
         tasks.append(_task(Table(entry, shared | entry.table(_TASK_KEYS))))
@@ -91,6 +93,8 @@ def _task(keys: Table) -> Task:
     if kind == "command":
         keywords["run"] = _keyword("run", keys["run"], workload)
     else:
+        from aiotune.taskfiles.toml_arguments import read_arguments  # It imports NumPy.
+
         keywords |= read_arguments(keys, workload)
         keywords |= {"source": _source(keys["source"]), "function": keys["function"].text()}
     # A command finds its files from the folder that it is made in.

@@ -16,7 +16,8 @@ def read_scoring(objective: Any, limits: Any, metrics: Any, knobs: Collection[st
     listed = list(limits) if several else [] if limits is None else [limits]
     if not isinstance(metrics, Mapping):  # Names alone ask for those to be measured.
         names = [metrics] if isinstance(metrics, str) else metrics or []
-        metrics = {name: name for name in names} if isinstance(names, list | tuple) else {0: 0}
+        words = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+        metrics = {name: name for name in names} if words else {0: 0}
     for name in metrics:
         if not isinstance(name, str) or not name.isidentifier() or name in knobs:
             raise InputError(
