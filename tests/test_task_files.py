@@ -1,6 +1,7 @@
 """TOML task files, and `aiotune init`."""
 
 import json
+import re
 import shutil
 import tomllib
 from pathlib import Path
@@ -203,3 +204,12 @@ def test_a_damaged_file_is_read_or_refused_with_its_name(start, length, text):
         assert read(AXPY[:start] + text + AXPY[start + length :]).tasks
     except at.InputError as error:
         assert "my.toml" in str(error)  # noqa: PT017
+
+
+def test_the_manuals_examples_are_read():
+    page = (ROOT / "docs/task-files.md").read_text("utf-8")
+    kernel, commands, knobs = re.findall(r"```toml\n(.*?)```", page, re.DOTALL)
+    write("matmul.c", "void matmul();")
+    texts = (kernel, commands, f"run = ['program']\n{knobs}")
+    tasks = [task for text in texts for task in read_task_file(write("a.toml", text)).tasks]
+    assert [task.space.size for task in tasks] == [60, 10, 10, 34 * 4]
