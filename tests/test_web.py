@@ -109,7 +109,7 @@ async def test_a_run_from_start_to_best_under_a_prefix_and_again_after_a_restart
     values = {(one.name, *one.labels.values()): one.value for one in samples}
     assert values["aiotune_trials_total", "run_error"] == 4
     assert values["aiotune_runs_ended_total", "finished"] == 1
-    assert values["aiotune_best_cost", "bowl", "{}"] == 0
+    assert values["aiotune_best_cost", task["device"], "bowl", "{}"] == 0
 
     async with serving(mounted(at.Engine("r"), bowl(), shifted), "/a/b") as client:
         assert await look(client, run) == before

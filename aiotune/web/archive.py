@@ -101,13 +101,14 @@ class Archive:
             return (self._folder / run / "trials").stat().st_size
         return 0
 
-    def trials(self, summary: Summary) -> dict[str, list[Trial]]:
-        found: dict[str, dict[int, Trial]] = {task["name"]: {} for task in summary["tasks"]}
+    def trials(self, summary: Summary) -> list[list[Trial]]:
+        """For each of the summary's tasks."""
+        found: list[dict[int, Trial]] = [{} for _ in summary["tasks"]]
         for line in courteously(self._lines(summary["id"], "trials")):
             with contextlib.suppress(*_DAMAGE):
-                task, place, fields = json.loads(line)
-                found[task][place] = Trial(**fields | {"status": Status(fields["status"])})
-        return {task: list(trials.values()) for task, trials in found.items()}
+                row, place, fields = json.loads(line)
+                found[row][place] = Trial(**fields | {"status": Status(fields["status"])})
+        return [list(trials.values()) for trials in found]
 
     def ask_to_cancel(self, run: str) -> None:
         """For a run of another process."""

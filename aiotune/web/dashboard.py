@@ -64,11 +64,10 @@ async def knob_importance(request: Request, run_id: str, place: Place) -> Respon
 
 
 async def _task(request: Request, run_id: str, place: int) -> tuple[dict[str, Any], list[Trial]]:
-    runs = request.app.state.runs
-    tasks = (await runs.describe(run_id))["tasks"]
+    tasks: list[tuple[dict[str, Any], list[Trial]]] = await request.app.state.runs.trials(run_id)
     if place >= len(tasks):
         raise HTTPException(404, f"The run has only {len(tasks)} tasks.")
-    return tasks[place], (await runs.trials(run_id))[tasks[place]["name"]]
+    return tasks[place]
 
 
 def _brief(summary: Summary) -> dict[str, Any]:

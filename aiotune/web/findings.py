@@ -28,7 +28,7 @@ class Findings:
         self._engine = engine
         self._lane = lane
         self._winners: tuple[object, list[dict[str, Any]]] = (None, [])
-        self._shares: dict[tuple[str, str], tuple[int, dict[str, float]]] = {}
+        self._shares: dict[tuple[str, str, str], tuple[int, dict[str, float]]] = {}
 
     async def winners(self) -> list[dict[str, Any]]:
         return await self._lane(self._read_winners)
@@ -37,7 +37,7 @@ class Findings:
         self, run: str, task: dict[str, Any], trials: Sequence[Trial]
     ) -> dict[str, float]:
         """In the search worker, where it can neither stall the loop nor disturb a timing."""
-        key, count = (run, task["name"]), len(trials)
+        key, count = (run, task["name"], task["device"]), len(trials)
         if self._shares.get(key, (None,))[0] != count:
             sample = await self._lane(_sample, trials[:count], task["maximize"])
             parcel = await self._lane(Parcel.of, importance, "importance")

@@ -13,7 +13,7 @@ from aiotune.web.summary import UNDER_WAY, Summary
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-_MAX_COSTS = 1000
+_MAX_COSTS = 200
 
 
 class Metrics:
@@ -28,11 +28,11 @@ class Metrics:
 
         self._under_way = gauge("runs_under_way", "Runs that have not ended.", "state")
         self._streams = gauge("event_streams", "Open event streams.")
-        self._costs = gauge("best_cost", "The cost of a task's leader.", "task", "workload")
+        self._costs = gauge("best_cost", "A leader's cost.", "task", "workload", "device")
         self._ended = counter("runs_ended", "Runs that have ended.", "state")
         self._trials = counter("trials", "Configs that were measured.", "status")
         self._seconds = counter("trial_seconds", "Time that trials took in workers.")
-        self._shown: dict[tuple[str, str], None] = {}
+        self._shown: dict[tuple[str, ...], None] = {}
         for status in Status:  # A rate needs its series from zero.
             self._trials.labels(status.value)
         for state in set(get_args(State)) - set(UNDER_WAY):
@@ -61,8 +61,8 @@ class Metrics:
         """Clients choose workloads, so only the latest are kept."""
         for task in summary["tasks"]:
             if task["cost"] is not None:
-                name = task["name"].encode(errors="replace").decode()
-                labels = name, canonical(task["workload"])
+                texts = task["name"], canonical(task["workload"]), task["device"]
+                labels = tuple(text.encode(errors="replace").decode() for text in texts)
                 self._costs.labels(*labels).set(task["cost"])
                 self._shown[labels] = self._shown.pop(labels, None)
         for labels in [*self._shown][:-_MAX_COSTS]:

@@ -6,6 +6,7 @@ import logging
 import operator
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
@@ -14,6 +15,7 @@ from aiotune.engine.events import Event, Notice, plain
 from aiotune.engine.ledger import Ledger
 from aiotune.engine.run import Run
 from aiotune.process.courtesy import courteously
+from aiotune.tasks.task import Task
 from aiotune.trial import Trial
 from aiotune.web.answers import encode
 from aiotune.web.archive import Archive
@@ -26,6 +28,16 @@ _SAVE_SECONDS = 1.0
 _NOTICES_SHOWN = 20
 _AT_ONCE = 2000
 _logger = logging.getLogger("aiotune")
+
+
+@dataclass
+class _Row:
+    """One task on one model of device."""
+
+    task: Task
+    ledger: Ledger | None = None
+    trials: list[Trial] = field(default_factory=list)
+    failures: int = 0
 
 
 class Recorder:
@@ -44,14 +56,14 @@ class Recorder:
         self._created = time.time()
         self._notices: collections.deque[str] = collections.deque(maxlen=_NOTICES_SHOWN)
         self._last: dict[str, Any] | None = None
-        self._taken: dict[str, list[Trial]] = {task.name: [] for task in self._job.tasks}
-        self._failures: collections.Counter[str] = collections.Counter()
+        self._rows = [_Row(task) for task in self._job.tasks]
+        self._ledgers_placed = 0
 
-    def trials(self) -> dict[str, list[Trial]]:
-        return self._taken
+    def trials(self) -> list[list[Trial]]:
+        """For each of the summary's tasks."""
+        return [row.trials for row in self._current_rows()]
 
     def summary(self) -> Summary:
-        ledgers = self._ledgers()
         summary = {
             "id": self.id,
             "state": "queued" if self.run._queued else "running",
@@ -66,9 +78,8 @@ class Recorder:
             "options": self.options,
             "notices": [*self._notices],
             "tasks": [
-                standing(task, ledgers.get(task.name), self._failures[task.name])
-                | {"trials": len(self._taken[task.name])}
-                for task in self._job.tasks
+                standing(row.task, row.ledger, len(row.trials), row.failures)
+                for row in self._current_rows()
             ],
         }
         if self._last is not None and self.feed.closed:
@@ -79,7 +90,7 @@ class Recorder:
         self, archive: Archive, lane: Lane, count: Callable[[Sequence[Event]], None]
     ) -> None:
         """An event is written before it is sent, so that its number holds after a kill."""
-        log, saved_at, stale = self._job.events, 0.0, True
+        log, saved_at, rows_saved, stale = self._job.events, 0.0, 0, True
         await lane(self._guarded, archive.create, self.id)
         while not self.feed.closed:
             done = len(self.feed.frames)
@@ -88,7 +99,8 @@ class Recorder:
             self._notices.extend(one.message for one in events if isinstance(one, Notice))
             trials, summary = self._new_trials(last=last), None
             stale |= bool(events)
-            if last or (stale and time.monotonic() > saved_at + _SAVE_SECONDS):
+            grown, rows_saved = len(self._rows) > rows_saved, len(self._rows)
+            if last or grown or (stale and time.monotonic() > saved_at + _SAVE_SECONDS):
                 summary, saved_at, stale = self.summary(), time.monotonic(), False
                 summary["events"] += len(events)
                 if last:
@@ -103,36 +115,44 @@ class Recorder:
                 with anyio.move_on_after(_SAVE_SECONDS if stale else None):
                     await log.after(len(self.feed.frames))
 
-    def _ledgers(self) -> dict[str, Ledger]:
-        """On several models of device, the first stands for the task, as in a `Result`."""
-        return {ledger.task.name: ledger for ledger in reversed(self._job.ledgers)}
+    def _current_rows(self) -> list[_Row]:
+        """A cluster's further models of device get rows at the end, so that none ever moves."""
+        if new := self._job.ledgers[self._ledgers_placed :]:
+            self._ledgers_placed += len(new)
+            vacant = {row.task.name: row for row in self._rows if row.ledger is None}
+            for ledger in new:
+                if row := vacant.pop(ledger.task.name, None):
+                    row.ledger = ledger
+                else:
+                    self._rows.append(_Row(ledger.task, ledger))
+        return self._rows
 
-    def _new_trials(self, *, last: bool) -> list[tuple[str, int, list[Trial]]]:
-        """For each task, a place in its list and the trials from there on."""
+    def _new_trials(self, *, last: bool) -> list[tuple[int, int, list[Trial]]]:
+        """For each row, a place in its list and the trials from there on."""
         news = []
-        for name, ledger in self._ledgers().items():
-            taken = self._taken[name]
-            if last and not all(map(operator.is_, taken, ledger.trials)):  # Some were retracted.
-                start = [*map(operator.is_, taken, ledger.trials)].index(False)
-                self._failures[name] -= sum(trial.cost is None for trial in taken[start:])
+        for at, row in enumerate(self._current_rows()):
+            taken, measured = row.trials, row.ledger.trials if row.ledger else []
+            if last and not all(map(operator.is_, taken, measured)):  # Some were retracted.
+                start = [*map(operator.is_, taken, measured)].index(False)
+                row.failures -= sum(trial.cost is None for trial in taken[start:])
                 del taken[start:]
-            if trials := ledger.trials[len(taken) :]:
-                news.append((name, len(taken), trials))
+            if trials := measured[len(taken) :]:
+                news.append((at, len(taken), trials))
                 taken += trials
-                self._failures[name] += sum(trial.cost is None for trial in trials)
+                row.failures += sum(trial.cost is None for trial in trials)
         return news
 
     def _write(
         self,
         archive: Archive,
         events: Sequence[Event],
-        trials: Sequence[tuple[str, int, list[Trial]]],
+        trials: Sequence[tuple[int, int, list[Trial]]],
         summary: Summary | None,
     ) -> list[bytes]:
         lines = [encode(event.to_json()) for event in courteously(events)]
         rows = [
-            encode([name, place, plain(trial)])
-            for name, start, some in trials
+            encode([row, place, plain(trial)])
+            for row, start, some in trials
             for place, trial in enumerate(courteously(some), start)
         ]
         self._guarded(archive.append, self.id, "trials", rows)

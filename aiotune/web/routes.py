@@ -10,10 +10,14 @@ from aiotune.engine.events import plain
 from aiotune.errors import InputError, did_you_mean
 from aiotune.jsonvalue import canonical
 from aiotune.records.best import Winner
+from aiotune.trial import Trial
 from aiotune.web import metrics, schemas
 from aiotune.web.answers import Encoded, Json, encode_all
 from aiotune.web.archive import is_under_way
 from aiotune.web.summary import Summary
+
+Device = Annotated[str | None, Query(description="On a cluster. By default, a task's first.")]
+Row = tuple[dict[str, Any], list[Trial]]
 
 _MAX_NUMBER = 2**53
 _MAX_RUNS, _MAX_TRIALS = 1000, 5000
@@ -126,15 +130,16 @@ async def list_trials(
     request: Request,
     run_id: str,
     task: Annotated[str | None, Query(description="Needed if the run has several.")] = None,
+    device: Device = None,
     after: Annotated[int, Query(ge=0, le=_MAX_NUMBER)] = 0,
     limit: Annotated[int, Query(ge=0, le=_MAX_TRIALS)] = _MAX_TRIALS,
 ) -> Response:
     """A task's trials in the order measured, those that the records supplied first."""
     runs = request.app.state.runs
-    chosen = _only(await runs.trials(run_id), task)
+    chosen = _only(await runs.trials(run_id), task, device)
     if len(chosen) > 1:
         raise InputError("The run has several tasks, so give one as task=.")
-    (trials,) = chosen.values()
+    ((_, trials),) = chosen.values()
     total, page = len(trials), trials[after : after + limit]
     encoded = await runs.reading(encode_all, map(plain, page))
     return Json(Encoded(f'{{"total":{total},"trials":{encoded}}}'))
@@ -145,13 +150,14 @@ async def list_trials(
     response_model=dict[str, dict[str, float]],
     responses=_problems(404),
 )
-async def knob_importance(request: Request, run_id: str, task: str | None = None) -> Response:
+async def knob_importance(
+    request: Request, run_id: str, task: str | None = None, device: Device = None
+) -> Response:
     """For each task, each knob's share in the differences between its trials."""
     state = request.app.state
-    summary, trials = await state.runs.describe(run_id), await state.runs.trials(run_id)
-    tasks = _only({one["name"]: one for one in summary["tasks"]}, task)
+    chosen = _only(await state.runs.trials(run_id), task, device)
     judge = state.findings.importance
-    return Json({name: await judge(run_id, one, trials[name]) for name, one in tasks.items()})
+    return Json({name: await judge(run_id, *row) for name, row in chosen.items()})
 
 
 @router.get("/best", response_model=list[Winner])
@@ -184,7 +190,14 @@ def _created(request: Request, summary: Summary) -> Response:
     return Json(summary, 201, {"Location": relative or f"../{summary['id']}"})
 
 
-def _only(by_task: dict[str, Any], task: str | None) -> dict[str, Any]:
+def _only(rows: list[Row], task: str | None, device: str | None) -> dict[str, Row]:
+    by_task: dict[str, Row] = {}
+    for row in rows:
+        if device in (None, row[0]["device"]):
+            by_task.setdefault(row[0]["name"], row)
+    if device is not None and not by_task:
+        used = [*dict.fromkeys(one["device"] for one, _ in rows if one["device"])]
+        raise HTTPException(404, f"The run has no device {device[:100]!r}. It has {used}.")
     if task is not None and task not in by_task:
         hint = did_you_mean(task[:100], by_task)
         raise HTTPException(404, f"The run has no task {task[:100]!r}.{hint}")

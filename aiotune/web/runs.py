@@ -43,7 +43,7 @@ class Runs:
         self.reading, self._writing = Lane(), Lane()
         self._chores: set[asyncio.Task[None]] = set()
         self._listener: asyncio.Task[None] | None = None
-        self._loaded: dict[tuple[str, int], dict[str, list[Trial]]] = {}
+        self._loaded: dict[tuple[str, int, int], list[list[Trial]]] = {}
         self._latest = 0
         engine._roster.watchers.append(self._follow)
         engine._closers.append(self._aclose)
@@ -69,11 +69,14 @@ class Runs:
         found = [live[one].summary() if one in live else saved[one] for one in ids]
         return [summary for summary in found if summary is not None]
 
-    async def trials(self, run_id: str) -> dict[str, list[Trial]]:
-        """The lists are shared, so they are not to be changed."""
-        if run_id in self.live:
-            return self.live[run_id].trials()
-        return await self.reading(self._load_trials, await self.describe(run_id))
+    async def trials(self, run_id: str) -> list[tuple[dict[str, Any], list[Trial]]]:
+        """Each of its tasks with its trials. The lists are shared, and not to be changed."""
+        if recorder := self.live.get(run_id):
+            summary, trials = recorder.summary(), recorder.trials()
+        else:
+            summary = await self.describe(run_id)
+            trials = await self.reading(self._load_trials, summary)
+        return list(zip(summary["tasks"], trials, strict=True))
 
     async def cancel(self, run_id: str) -> Summary:
         if recorder := self.live.get(run_id):
@@ -109,8 +112,8 @@ class Runs:
                 if (polls := polls + 1) % _POLLS_PER_PING == 0:
                     yield PING
 
-    def _load_trials(self, summary: Summary) -> dict[str, list[Trial]]:
-        key = summary["id"], self._archive.trials_size(summary["id"])
+    def _load_trials(self, summary: Summary) -> list[list[Trial]]:
+        key = summary["id"], len(summary["tasks"]), self._archive.trials_size(summary["id"])
         if key not in self._loaded:
             self._loaded = dict([*self._loaded.items()][-1:]) | {key: self._archive.trials(summary)}
         return self._loaded[key]

@@ -106,7 +106,7 @@ class RunState(BaseModel):
     request: dict[str, Any] | None = Field(description="What would start it again.")
     options: dict[str, Any]
     notices: list[str] = Field(description="The latest.")
-    tasks: list[TaskStanding]
+    tasks: list[TaskStanding] = Field(description="One for each task and model of device.")
 
 
 class Trial(BaseModel):

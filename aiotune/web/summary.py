@@ -14,7 +14,7 @@ UNDER_WAY = ("queued", "running")
 _CUT_SHORT = ("cancelled", "failed", "interrupted")
 
 
-def standing(task: Task, ledger: Ledger | None, failures: int) -> dict[str, Any]:
+def standing(task: Task, ledger: Ledger | None, trials: int, failures: int) -> dict[str, Any]:
     verdict, default = (ledger.verdict, ledger.default) if ledger else (None, None)
     raced_default = verdict.default_cost if verdict and task.default is not None else None
     return {
@@ -26,7 +26,7 @@ def standing(task: Task, ledger: Ledger | None, failures: int) -> dict[str, Any]
         "timed": task.timed,
         "default": task.default,
         "device": ledger and ledger.subject.device,
-        "trials": len(ledger.trials) if ledger else 0,
+        "trials": trials,
         "failures": failures,
         **_leading(ledger.leader if ledger else None),
         "interval": plain(verdict and verdict.interval),
@@ -36,9 +36,9 @@ def standing(task: Task, ledger: Ledger | None, failures: int) -> dict[str, Any]
     }
 
 
-def recount(summary: Summary, trials: Mapping[str, Sequence[Trial]]) -> None:
-    for task in summary["tasks"]:
-        sign, own = -1 if task["maximize"] else 1, trials[task["name"]]
+def recount(summary: Summary, trials: Sequence[Sequence[Trial]]) -> None:
+    for task, own in zip(summary["tasks"], trials, strict=True):
+        sign = -1 if task["maximize"] else 1
         working = [trial for trial in own if trial.cost is not None]
         if len(own) > task["trials"]:
             best = min(working, key=lambda trial: sign * (trial.cost or 0), default=None)
