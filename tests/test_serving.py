@@ -253,6 +253,8 @@ def test_a_tuned_kernel_takes_any_layout_and_refuses_what_would_crash_it():
             kernel(*arguments)
     loose = scale().tuned({"SLOW": 0}, any_shape=True)
     assert loose(np.empty(2, np.float32), X[:2], where, 2, 1.0)[0].tolist() == [1, 0]
+    for longer in (np.full(9, 7, np.float32)[skip:][:8] for skip in (0, 1)):  # One is unaligned.
+        assert loose(longer, X, where, 2, 1.0)[0].tolist() == [1, 0, *[7] * 6]
     with pytest.raises(at.InputError, match="not in its space"):
         scale().tuned({"SLOW": "1; evil()"})
 

@@ -139,7 +139,7 @@ class TunedKernel:
         if fit:
             return value
         cell = self._empty(value.shape, value.dtype)
-        if not parameter.is_out:
+        if not parameter.is_out or self._any_shape:  # Then the kernel may fill only a part.
             cell[...] = value
         return cell
 
