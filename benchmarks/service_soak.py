@@ -10,9 +10,9 @@ import time
 from common import print_machine
 from service_app import service, start, verdict, wait_for
 
-AT_ONCE, STAGES = 4, 5
+AT_ONCE, STAGES = 4, 10
 SLACK = {"MB": 0.05, "objects": 0.02}
-"""How much more than after two fifths of the runs, when malloc has settled, counts as flat."""
+"""How much more than after the first tenth of the runs counts as flat."""
 SPARE_PROCESSES, DESCRIPTORS_EACH = 4, 3
 """A cancelled run's workers are replaced only when next needed, so the count goes up and down."""
 
@@ -33,7 +33,7 @@ async def holdings(client, server):
     counts = (await client.post("/collect")).json()
     workers = server.children(recursive=True)
     return counts | {
-        "MB": round(held / 1e6),
+        "MB": round(held / 1e6, 1),
         "workers' MB": round(sum(one.memory_info().rss for one in workers) / 1e6),
         "descriptors": server.num_fds(),
         "processes": len(workers),
@@ -46,7 +46,7 @@ async def main():
     parser.add_argument("--runs", type=int, default=1000)
     runs = parser.parse_args().runs
     print_machine()
-    rows, begun = [], time.perf_counter()
+    rows = []
     async with service() as (client, server):
 
         async def take_turns(copies):
@@ -56,16 +56,18 @@ async def main():
         for stage in range(STAGES):
             done = runs * (stage + 1) // STAGES
             copies = iter(range(runs * stage // STAGES, done))
+            begun = time.perf_counter()
             await asyncio.gather(*(take_turns(copies) for _ in range(AT_ONCE)))
+            each = 1e3 * (time.perf_counter() - begun) * STAGES / runs
             rows.append(await holdings(client, server))
             row = ", ".join(f"{count} {name}" for name, count in rows[-1].items())
-            print(f"{done:5} runs, {time.perf_counter() - begun:3.0f} s: {row}", flush=True)
-    first, last = rows[1], rows[-1]
+            print(f"{done:5} runs, {each:3.0f} ms each: {row}", flush=True)
+    first, last = rows[0], rows[-1]
     flat = all(last[name] <= first[name] * (1 + slack) for name, slack in SLACK.items())
     flat &= last["processes"] <= first["processes"] + SPARE_PROCESSES
     flat &= last["descriptors"] <= first["descriptors"] + SPARE_PROCESSES * DESCRIPTORS_EACH // 2
     growth = (last["MB"] - first["MB"]) / first["MB"]
-    print(f"Since the second row, memory has changed by {growth:+.1%}. All flat: {verdict(flat)}")
+    print(f"Since the first row, memory has changed by {growth:+.1%}. All flat: {verdict(flat)}")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from aiotune import machine
+from aiotune.engine.inventory import Inventory
 from aiotune.engine.job import Commons, Job, Remote
 from aiotune.engine.options import Options, RunOptions, as_tasks
 from aiotune.engine.own_strategy import require_fit
@@ -68,6 +69,7 @@ class Engine:
         if records == "" or not isinstance(records, str | os.PathLike | None):
             raise InputError(f"records must be the path of a folder, not {records!r}.")
         self._records = None if records is None else Path(records).expanduser().absolute()
+        self._inventory = Inventory(self._records) if self._records else None
         self._workers = workers
         self._memory_limit = None
         if memory_limit is not None:
@@ -78,7 +80,7 @@ class Engine:
             self._remote = Remote(runner, workers and int(workers), self._memory_limit)
         self._share = Share(int(nice), int(cores or 0))
         self._roster = Roster(max_runs, max_queued)
-        self._serving = Serving(self._records, self._roster, self.start, background)
+        self._serving = Serving(self._inventory, self._roster, self.start, background)
         self._closers: list[Callable[[], Awaitable[None]]] = []
         """Awaited on closing, once the runs have ended."""
         self._runner: LocalRunner | None = None
@@ -140,7 +142,7 @@ class Engine:
         cores = share.cores or cores
         scratch, workers = self._scratch.path, int(self._workers or cores)
         searchers = Pool(1, Launch(scratch, ONE_THREAD, machine.usable_memory() // 2, share))
-        self._commons = Commons(self._records, searchers, cores, self._roster.is_shared)
+        self._commons = Commons(self._inventory, searchers, cores, self._roster.is_shared)
         self._runner = LocalRunner(device, workers, scratch, locks, self._memory_limit, share)
 
     async def _close(self, runner: LocalRunner) -> None:

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import anyio
 
 from aiotune.engine.campaign import Campaign
 from aiotune.engine.events import EventLog, RunStarted
+from aiotune.engine.inventory import Inventory
 from aiotune.engine.journal import Journal
 from aiotune.engine.ledger import Ledger
 from aiotune.engine.options import Options
@@ -34,7 +34,7 @@ _WIND_DOWN_SECONDS, _CLUSTER_WIND_DOWN_SECONDS = 0.15, 0.4
 class Commons:
     """What the jobs of one engine share."""
 
-    records: Path | None
+    records: Inventory | None
     searchers: Pool
     cores: int
     """How many a candidate may use."""
@@ -69,7 +69,7 @@ class Job:
         self._remote = remote
         self.events = EventLog()
         self._campaigns: list[Campaign] = []
-        self.journal = Journal(commons.records, self.events)
+        self.journal = Journal(commons.records.folder if commons.records else None, self.events)
         self._deadline = math.inf
 
     @property

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from aiotune import machine
+from aiotune.engine.inventory import Inventory
 from aiotune.engine.ledger import Ledger
 from aiotune.engine.options import Options
 from aiotune.engine.resume import resume
@@ -33,7 +34,7 @@ def prepare(
     tasks: Sequence[Task],
     options: Options,
     runner: Runner,
-    records: Path | None,
+    records: Inventory | None,
     cores: int,
     plans: Mapping[str, Plan] | None,
 ) -> Prepared:
@@ -49,10 +50,12 @@ def prepare(
     seed = secrets.randbits(64) if options.seed is None else int(options.seed)
     prepared = Prepared(ledgers, Parcel.of(Searcher(spaces, seed), "A space"))
     prepared.notices += [f"{one.task.name}: {note}" for one in ledgers for note in one.plan.notes]
-    kin = Kin(ledgers) if options.warm_start else None
     if records is not None:
-        prepared.corrections = resume(records, ledgers, prepared.notices.append, kin)
-    if kin is not None:
+        prepared.corrections = resume(records, ledgers, prepared.notices.append)
+    if options.warm_start:
+        kin = Kin(ledgers)
+        if records is not None:
+            kin.add_nearest(records)
         if not isinstance(options.warm_start, bool):
             for record in read_all(Path(options.warm_start).expanduser(), prepared.notices.append):
                 kin.add(record, offered=True)

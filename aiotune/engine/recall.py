@@ -1,15 +1,18 @@
 """What the records hold for a task that a service asks about. All of this blocks."""
 
+import contextlib
 import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 from aiotune import machine
 from aiotune.engine.claim import Claim
+from aiotune.engine.inventory import Inventory
 from aiotune.errors import AiotuneError
 from aiotune.jsonvalue import canonical
 from aiotune.records.best import leaders
-from aiotune.records.record import Record
+from aiotune.records.record import REPLAY_OF, Record
+from aiotune.records.standings import Standings
 from aiotune.tasks.task import Task
 
 Key = tuple[str, str]
@@ -37,6 +40,17 @@ def read_leaders(records: Path) -> dict[Key, Record]:
         _logger.warning("Serving defaults: %s", error)
         return {}
     return {record.subject.task: record for record in found}
+
+
+def read_leader(inventory: Inventory, key: Key) -> dict[Key, Record]:
+    """As `read_leaders`, for one task. Damage is for the run that follows to report."""
+    standings = Standings()
+    with contextlib.suppress(AiotuneError):
+        for record in inventory.read({key}, lambda _: None):
+            if not record.subject.device.startswith(REPLAY_OF):
+                standings.add(record)
+        return {one.subject.task: one for one in standings.leaders(machine.cpu_name())}
+    return {}
 
 
 def recall(

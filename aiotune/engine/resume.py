@@ -1,10 +1,9 @@
 """Takes from the records what a run need not measure again. This blocks."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
+from aiotune.engine.inventory import Inventory
 from aiotune.engine.ledger import Ledger
-from aiotune.engine.warm_start import Kin
 from aiotune.jsonvalue import canonical
 from aiotune.process.courtesy import courteously
 from aiotune.records import log
@@ -23,20 +22,17 @@ _PARTS = {
 
 
 def resume(
-    folder: Path, ledgers: Sequence[Ledger], warn: Callable[[str], None], kin: Kin | None
+    inventory: Inventory, ledgers: Sequence[Ledger], warn: Callable[[str], None]
 ) -> list[Record]:
     """Fill the ledgers. Returns the records to add, so that `Best` agrees with them."""
-    log.create_folder(folder)
-    log.bring_home(folder)
+    log.create_folder(inventory.folder)
+    log.bring_home(inventory.folder)
     by_task = {ledger.subject.task: ledger for ledger in ledgers}
     usable: dict[Ledger, dict[str, Record]] = {ledger: {} for ledger in ledgers}
     outdated: dict[Ledger, Subject] = {}
     standings = Standings()
-    for record in courteously(log.read(folder, warn)):
-        if kin is not None:
-            kin.add(record)
-        if (ledger := by_task.get(record.subject.task)) is None:
-            continue
+    for record in inventory.read(by_task, warn):
+        ledger = by_task[record.subject.task]
         standings.add(record)
         if record.subject.variant != ledger.subject.variant:
             outdated[ledger] = record.subject

@@ -10,12 +10,12 @@ import time
 import weakref
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
 from aiotune.engine.claim import Claim
+from aiotune.engine.inventory import Inventory
 from aiotune.engine.options import Options, RunOptions
-from aiotune.engine.recall import Key, key_of, read_leaders, recall
+from aiotune.engine.recall import Key, key_of, read_leader, read_leaders, recall
 from aiotune.engine.result import Result
 from aiotune.engine.roster import Roster
 from aiotune.engine.run import Run
@@ -30,6 +30,7 @@ T = TypeVar("T")
 
 SWITCH = "AIOTUNE_BACKGROUND"
 _DEFAULT_TRIALS = 200
+_UNASKED_KEPT = 100
 _AFTER_BUSY_SECONDS, _AFTER_FAILURE_SECONDS = 1.0, 300.0
 _logger = logging.getLogger("aiotune")
 
@@ -60,7 +61,7 @@ class _Served:
 
 class Serving:
     def __init__(
-        self, records: Path | None, roster: Roster, start: Callable[..., Run], background: bool
+        self, records: Inventory | None, roster: Roster, start: Callable[..., Run], background: bool
     ) -> None:
         self._records = records
         self._roster = roster
@@ -68,6 +69,8 @@ class Serving:
         switched_off = os.environ.get(SWITCH, "").strip().lower() in ("0", "off", "false", "no")
         self._background = bool(background) and not switched_off
         self._standings: dict[Key, _Standing] = {}
+        self._unasked: dict[Key, None] = {}
+        """Those of them that a run has won but nobody has asked for, the oldest first."""
         self._served: weakref.WeakKeyDictionary[Task, _Served] = weakref.WeakKeyDictionary()
         self._leaders: asyncio.Task[dict[Key, Record]] | None = None
         self._chores: set[asyncio.Task[Any]] = set()
@@ -98,6 +101,7 @@ class Serving:
         if self._chores:
             await asyncio.wait(self._chores)
         self._standings.clear()
+        self._unasked.clear()
         self._served.clear()
         self._leaders = None
 
@@ -119,9 +123,10 @@ class Serving:
             raise InputError(f"Give one task, not {task!r}.")
         Options.of(options)
         standing = self._standings.setdefault(key_of(task), _Standing())
+        self._unasked.pop(key_of(task), None)
         if self._records is not None and (standing.config is None or standing.recalling):
             if self._leaders is None:
-                self._leaders = self._begin(self._read(self._records))
+                self._leaders = self._read(read_leaders, self._records.folder)
             if standing.recalling is None:
                 standing.recalling = self._begin(
                     self._recall(task, standing, options, self._leaders)
@@ -129,8 +134,8 @@ class Serving:
             await _outcome(standing.recalling)
         return self._served.setdefault(task, _Served(standing, task.default))
 
-    async def _read(self, records: Path) -> dict[Key, Record]:
-        return await in_daemon_thread(functools.partial(read_leaders, records), heavy=True)
+    def _read(self, read: Callable[..., T], *arguments: Any) -> asyncio.Task[T]:
+        return self._begin(in_daemon_thread(functools.partial(read, *arguments), heavy=True))
 
     async def _recall(
         self,
@@ -145,7 +150,7 @@ class Serving:
         if leader is None:
             return False
         terms = {"can_tune": self._background, "confirm": options.get("confirm", True)}
-        work = functools.partial(recall, task, leader, self._records, **terms)
+        work = functools.partial(recall, task, leader, self._records.folder, **terms)
         found = await in_daemon_thread(work, heavy=True)
         if found.record is not None and standing.config is before:  # Or a run was quicker.
             standing.config, standing.cost = found.record.trial.config, found.record.trial.cost
@@ -164,10 +169,10 @@ class Serving:
             if self._records is None:
                 await self._tune(task, options)
                 return
-            claim = Claim(self._records, key_of(task))
+            claim = Claim(self._records.folder, key_of(task))
             async with claim.held():
                 # Another process may have done it since we read the records.
-                leaders = self._begin(self._read(self._records))
+                leaders = self._read(read_leader, self._records, key_of(task))
                 if not await self._recall(task, standing, options, leaders):
                     self._roster.require_room()
                     await claim.mark(unfinished=True)
@@ -202,13 +207,23 @@ class Serving:
                 found.interval is None and (to_race or result.reason == "cancelled")
             ):
                 continue
-            standing = self._standings.setdefault(key_of(task), _Standing())
+            standing = self._standings.get(key := key_of(task)) or self._admit_unasked(key)
             sign = -1 if task.maximize else 1
             # With records, a run knows all that earlier ones did. Without, it may know less.
             if self._records or standing.cost is None or sign * found.cost < sign * standing.cost:
                 standing.cost, standing.due = found.cost, math.inf
                 if found.config is not None and found.config != standing.config:
                     standing.config = copy_of(found.config)
+
+    def _admit_unasked(self, key: Key) -> _Standing:
+        """Clients may tune any number of workloads, so older winners are left to the records."""
+        if self._records is not None:
+            self._unasked[key] = None
+            if len(self._unasked) > _UNASKED_KEPT:
+                oldest = next(iter(self._unasked))
+                del self._unasked[oldest], self._standings[oldest]
+                self._leaders = None
+        return self._standings.setdefault(key, _Standing())
 
     async def _build(self, task: Any, served: _Served, config: Config) -> None:
         """Meanwhile, and if this fails, the function that was built before goes on serving."""

@@ -1,12 +1,17 @@
 """Finds the records that cannot stand for a task's trials, but can guide its search."""
 
+import functools
+import heapq
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from aiotune.engine.inventory import Holding, Inventory, source_of
 from aiotune.engine.ledger import Ledger
 from aiotune.jsonvalue import Config, canonical
+from aiotune.process.courtesy import courteously
 from aiotune.records.kinship import distance
-from aiotune.records.record import IMPORTED, RETRACTED, TRIAL, Record, Subject
+from aiotune.records.record import IMPORTED, RETRACTED, TRIAL, Record
 from aiotune.tasks.task import KnobTask
 
 _MAX_SOURCES = 4
@@ -15,67 +20,90 @@ _AMPLE = 32
 
 _Source = dict[str, tuple[Config, float | None]]
 
+_decode = functools.lru_cache(64)(json.loads)
+"""For fingerprints, which many workloads share."""
+
 
 class Kin:
     """Is shown records, and keeps those of each task's relatives."""
 
     def __init__(self, ledgers: Sequence[Ledger]) -> None:
         self._ledgers = ledgers
-        self._sources: dict[object, tuple[Subject, list[Ledger], _Source]] = {}
+        self._sources: dict[object, tuple[Holding, list[Ledger], _Source]] = {}
+
+    def add_nearest(self, inventory: Inventory) -> None:
+        """Only these are read and held, however many workloads a service has tuned."""
+        merged: dict[tuple[str, ...], Holding] = {}
+        for one in inventory.holdings():
+            if earlier := merged.get(one.source):
+                trials, working = earlier.trials + one.trials, earlier.working + one.working
+                one = earlier._replace(trials=trials, working=working)
+            merged[one.source] = one
+
+        def ranked(ledger: Ledger) -> Iterator[tuple[float, int, Holding]]:
+            for age, one in enumerate(courteously(reversed(merged.values()))):
+                if one.working and _is_kin(ledger, one, offered=False):
+                    yield _remoteness(ledger, one) + _scantiness(one.trials), age, one
+
+        nearest = (heapq.nsmallest(_MAX_SOURCES, ranked(ledger)) for ledger in self._ledgers)
+        chosen = {one.source for some in nearest for *_, one in some}
+        for record in inventory.read_sources(chosen):
+            self.add(record)
 
     def add(self, record: Record, *, offered: bool = False) -> None:
         """Records that the user has `offered` as guides need only have the same knobs."""
         subject, trial = record.subject, record.trial
         if record.kind not in (TRIAL, RETRACTED):
             return
-        if (key := (subject.task, subject.variant, offered)) not in self._sources:
-            related = [one for one in self._ledgers if _is_kin(one, record, offered)]
-            self._sources[key] = subject, related, {}
-        _, related, source = self._sources[key]
+        if (key := (source_of(record), offered)) not in self._sources:
+            holding = Holding.of(record)
+            related = [one for one in self._ledgers if _is_kin(one, holding, offered)]
+            self._sources[key] = holding, related, {}
+        holding, related, source = self._sources[key]
         if related:
             loss = -trial.cost if trial.cost is not None and subject.maximize else trial.cost
             source[canonical(trial.config)] = trial.config, loss
             if len(source) > 4 * _MAX_HINTS:
-                self._sources[key] = subject, related, _thinned(source)
+                self._sources[key] = holding, related, _thinned(source)
 
     def hand_out(self) -> None:
         latest_first = list(reversed(self._sources.values()))
         for ledger in self._ledgers:
             useful = [
-                (_remoteness(ledger.subject, subject) + _scantiness(source), source)
-                for subject, related, source in latest_first
+                (_remoteness(ledger, holding) + _scantiness(len(source)), source)
+                for holding, related, source in latest_first
                 if ledger in related and any(loss is not None for _, loss in source.values())
             ]
             useful.sort(key=lambda pair: pair[0])
             ledger.hints = [[*_thinned(source).values()] for _, source in useful[:_MAX_SOURCES]]
 
 
-def _is_kin(ledger: Ledger, record: Record, offered: bool) -> bool:
-    mine, theirs = ledger.subject, record.subject
-    if not offered and (mine.task, mine.variant) == (theirs.task, theirs.variant):
+def _is_kin(ledger: Ledger, theirs: Holding, offered: bool) -> bool:
+    mine = ledger.subject
+    if not offered and mine.task + mine.variant == theirs.source:
         return False  # Those are resumed.
-    same_source = mine.fingerprint.get("source", 0) == theirs.fingerprint.get("source")
+    fingerprint = _decode(theirs.fingerprint)
+    same_source = mine.fingerprint.get("source", 0) == fingerprint.get("source")
     if not isinstance(ledger.task, KnobTask):  # A generated config means nothing in another kernel.
-        return same_source
-    knobs, recorded = ledger.task.space.knobs.keys(), record.trial.config.keys()
+        return bool(same_source)
+    knobs = ledger.task.space.knobs.keys()
     if mine.name == theirs.name:
-        return bool(knobs & recorded)
-    return knobs == recorded and (same_source or offered or IMPORTED in theirs.fingerprint)
+        return not knobs.isdisjoint(theirs.knobs)
+    return knobs == set(theirs.knobs) and (same_source or offered or IMPORTED in fingerprint)
 
 
-def _remoteness(mine: Subject, theirs: Subject) -> float:
+def _remoteness(ledger: Ledger, theirs: Holding) -> float:
     """Another device, or another source, counts about as much as a size twice as large."""
+    mine, fingerprint = ledger.subject, _decode(theirs.fingerprint)
     parts = mine.fingerprint.items()
-    changed = sum(theirs.fingerprint.get(part) != value for part, value in parts) / (
-        len(parts) or 1
-    )
+    changed = sum(fingerprint.get(part) != value for part, value in parts) / (len(parts) or 1)
     unlike = (mine.name != theirs.name) + (mine.device != theirs.device)
-    return distance(mine.workload, theirs.workload) + changed + unlike
+    return float(distance(mine.workload, json.loads(theirs.workload)) + changed + unlike)
 
 
-def _scantiness(source: _Source) -> float:
+def _scantiness(trials: int) -> float:
     """A trial or two of a near shape are worth less than a whole search of a far one."""
-    return 2 * max(math.log2(_AMPLE / len(source)), 0)
+    return 2 * max(math.log2(_AMPLE / trials), 0)
 
 
 def _thinned(source: _Source) -> _Source:

@@ -1,0 +1,123 @@
+"""Remembers which tasks each file of records holds, so that a run reads only what it needs.
+
+All of this blocks, and may be called from several threads.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Container, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from aiotune.process.courtesy import courteously
+from aiotune.records import log
+from aiotune.records.record import TRIAL, Record
+
+Warn = Callable[[str], None]
+
+
+class Holding(NamedTuple):
+    """What a file has of one variant of one task. A service keeps one for each run it has had."""
+
+    name: str
+    workload: str
+    device: str
+    fingerprint: str
+    knobs: tuple[str, ...]
+    """Those of its first record."""
+    trials: int = 0
+    working: int = 0
+
+    @classmethod
+    def of(cls, record: Record) -> "Holding":
+        name, workload, device, fingerprint = map(sys.intern, source_of(record))
+        knobs = tuple(map(sys.intern, record.trial.config))
+        return cls(name, workload, device, fingerprint, knobs)
+
+    @property
+    def task(self) -> tuple[str, str]:
+        return self.name, self.workload
+
+    @property
+    def source(self) -> tuple[str, ...]:
+        return self[:4]
+
+
+def source_of(record: Record) -> tuple[str, ...]:
+    return record.subject.task + record.subject.variant
+
+
+class _Contents(NamedTuple):
+    path: str
+    stamp: int
+    holdings: tuple[Holding, ...]
+    damage: tuple[str, ...]
+
+
+class Inventory:
+    """Of one folder. Each look lists it afresh, as other processes write there too."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._files: dict[str, _Contents] = {}
+        """By name, as of the last look, the oldest first. It is replaced, never changed.
+
+        pathlib interns each name. Were they let go between looks, Python would keep rebuilding its
+        table of such strings, 2 MB at a time, in memory that malloc does not give back.
+        """
+
+    def read(self, tasks: Container[tuple[str, str]], warn: Warn) -> Iterator[Record]:
+        """The records of these tasks, the oldest first. Damage in any file is reported."""
+        before, now = self._files, {}
+        for file in courteously(log.files(self.folder)):
+            path = str(file)
+            stamp, contents = _stamp(path), before.get(file.name)
+            changed = contents is None or contents.stamp != stamp
+            if contents is None or changed or any(one.task in tasks for one in contents.holdings):
+                tally, damage = _Tally(), list[str]()
+                for record in courteously(log.read(file, damage.append)):
+                    tally.add(record)
+                    if record.subject.task in tasks:
+                        yield record
+                contents = _Contents(path, stamp, tally.holdings(), tuple(damage))
+            now[file.name] = contents
+            for message in contents.damage:
+                warn(message)
+        self._files = now
+
+    def holdings(self) -> Iterator[Holding]:
+        """As of the last `read`, the oldest first."""
+        return courteously(one for file in self._files.values() for one in file.holdings)
+
+    def read_sources(self, sources: Container[tuple[str, ...]]) -> Iterator[Record]:
+        """The records of some of those holdings."""
+        for path, _, holdings, _ in courteously(self._files.values()):
+            if any(one.source in sources for one in holdings) and os.path.exists(path):
+                records = courteously(log.read(Path(path), lambda _: None))
+                yield from (record for record in records if source_of(record) in sources)
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self._counts: dict[tuple[str, ...], tuple[Holding, list[int]]] = {}
+
+    def add(self, record: Record) -> None:
+        if (source := source_of(record)) not in self._counts:
+            self._counts[source] = Holding.of(record), [0, 0]
+        if record.kind == TRIAL:
+            counts = self._counts[source][1]
+            counts[0] += 1
+            counts[1] += record.trial.cost is not None
+
+    def holdings(self) -> tuple[Holding, ...]:
+        found = self._counts.values()
+        return tuple(one._replace(trials=total, working=good) for one, (total, good) in found)
+
+
+def _stamp(path: str) -> int:
+    """Taken before reading, so that lines which come meanwhile make it stale."""
+    try:
+        status = os.stat(path)
+    except OSError:  # Reading it will say why.
+        return 0
+    return hash((status.st_size, status.st_mtime_ns, status.st_ino))
