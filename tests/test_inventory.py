@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import functools
 import threading
 from pathlib import Path
 
@@ -81,3 +82,20 @@ async def test_heavy_work_shares_a_thread_and_is_dropped_if_cancelled_in_the_que
     freed.set()
     assert len(set(await asyncio.gather(*others))) == 1
     assert await first and not ran
+
+
+async def test_a_first_call_for_the_best_does_not_wait_behind_runs_that_are_starting(monkeypatch):
+    monkeypatch.setattr(thread, "_TURN_SECONDS", 60)
+    under_way, behind = threading.Event(), threading.Event()
+    async with at.Engine("r", background=False) as engine:
+        waits = (functools.partial(one.wait, 60) for one in (under_way, behind))
+        ahead = asyncio.gather(*(thread.in_daemon_thread(one, heavy=True) for one in waits))
+        asking = asyncio.create_task(engine.best(shape(1)))
+        for _ in range(3):  # Until it is in the queue.
+            await asyncio.sleep(0)
+        under_way.set()
+        try:
+            assert await asyncio.wait_for(asking, 30) is None
+        finally:
+            behind.set()
+            await ahead

@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import enum
+import fractions
 import json
 import os
 import re
@@ -400,3 +401,13 @@ async def test_the_example_service_gives_the_same_answer_once_it_is_tuned(monkey
             answer = await get(client, "similar", item=7)
     scores = example["items"][7] @ example["items"].T
     assert answer["similar"] == first["similar"] and first["similar"][0] == scores.argsort()[-2]
+
+
+async def test_health_answers_head_and_a_run_is_listed_whatever_numbers_its_options_are():
+    engine = at.Engine("r")
+    async with serving(create_app(engine, token="secret")) as client:
+        assert (await client.head("health")).status_code == 200
+        client.headers["Authorization"] = "Bearer secret"
+        await engine.start(bowl(), seconds=fractions.Fraction(121, 2), trials=1, **GRID).result()
+        (run,) = await get(client, "runs")
+        assert run["options"] == {"seconds": 60.5, "trials": 1, "confirm": True, **GRID}

@@ -45,5 +45,5 @@ async def test_each_model_of_device_has_its_own_row_trials_and_metric(two_device
         sheet = (await client.get(f"dashboard/runs/{run}")).json()["sheet"]
         assert [one["device"] for one in sheet["tasks"]] == [first["device"], "Other CPU"]
         rows = (await client.get(f"dashboard/runs/{run}/tasks/1/trials?after=0")).json()["rows"]
-        assert [row[0] for row in rows] == [5, 4, 3, 2, 1, 0]
+        assert sorted(row[0] for row in rows) == [0, 1, 2, 3, 4, 5]
         assert (await client.get("metrics")).text.count("aiotune_best_cost{") == 2

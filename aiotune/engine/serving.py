@@ -126,7 +126,7 @@ class Serving:
         self._unasked.pop(key_of(task), None)
         if self._records is not None and (standing.config is None or standing.recalling):
             if self._leaders is None:
-                self._leaders = self._read(read_leaders, self._records.folder)
+                self._leaders = self._read(read_leaders, self._records.folder, urgent=True)
             if standing.recalling is None:
                 standing.recalling = self._begin(
                     self._recall(task, standing, options, self._leaders)
@@ -134,8 +134,9 @@ class Serving:
             await _outcome(standing.recalling)
         return self._served.setdefault(task, _Served(standing, task.default))
 
-    def _read(self, read: Callable[..., T], *arguments: Any) -> asyncio.Task[T]:
-        return self._begin(in_daemon_thread(functools.partial(read, *arguments), heavy=True))
+    def _read(self, read: Callable[..., T], *arguments: Any, urgent: bool) -> asyncio.Task[T]:
+        work = functools.partial(read, *arguments)
+        return self._begin(in_daemon_thread(work, heavy=True, urgent=urgent))
 
     async def _recall(
         self,
@@ -151,7 +152,7 @@ class Serving:
             return False
         terms = {"can_tune": self._background, "confirm": options.get("confirm", True)}
         work = functools.partial(recall, task, leader, self._records.folder, **terms)
-        found = await in_daemon_thread(work, heavy=True)
+        found = await in_daemon_thread(work, heavy=True, urgent=True)  # A request may be waiting.
         if found.record is not None and standing.config is before:  # Or a run was quicker.
             standing.config, standing.cost = found.record.trial.config, found.record.trial.cost
             if found.final:
@@ -172,7 +173,7 @@ class Serving:
             claim = Claim(self._records.folder, key_of(task))
             async with claim.held():
                 # Another process may have done it since we read the records.
-                leaders = self._read(read_leader, self._records, key_of(task))
+                leaders = self._read(read_leader, self._records, key_of(task), urgent=False)
                 if not await self._recall(task, standing, options, leaders):
                     self._roster.require_room()
                     await claim.mark(unfinished=True)

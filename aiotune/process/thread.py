@@ -29,9 +29,9 @@ class _Queue:
         self._thread: threading.Thread | None = None
         self._overdue = math.inf
 
-    def add(self, work: Callable[[], None]) -> None:
+    def add(self, work: Callable[[], None], urgent: bool) -> None:
         with self._changed:
-            self._waiting.append(work)
+            (self._waiting.appendleft if urgent else self._waiting.append)(work)
             self._changed.notify()
 
     def nudge(self) -> None:
@@ -63,10 +63,12 @@ _heavy = _Queue()
 """The GIL is the process's, so the queue is too."""
 
 
-async def in_daemon_thread(work: Callable[[], T], *, heavy: bool = False) -> T:
+async def in_daemon_thread(
+    work: Callable[[], T], *, heavy: bool = False, urgent: bool = False
+) -> T:
     """Python waits at exit for a pool's threads, so one stuck in user code would block Ctrl-C.
 
-    Work that is `heavy` waits for its turn.
+    Work that is `heavy` waits for its turn, which is the next if it is `urgent`.
     """
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
@@ -80,7 +82,7 @@ async def in_daemon_thread(work: Callable[[], T], *, heavy: bool = False) -> T:
     outcome = asyncio.wrap_future(future)
     try:
         if heavy:
-            _heavy.add(run)
+            _heavy.add(run, urgent)
             while not (future.running() or future.done()):
                 _heavy.nudge()
                 await asyncio.wait([outcome], timeout=_NUDGE_SECONDS)

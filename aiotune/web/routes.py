@@ -41,6 +41,7 @@ open_router = APIRouter()
 router = APIRouter(responses=_problems(401, 403, 422))
 
 
+@open_router.head("/health", include_in_schema=False)  # As many monitors ask.
 @open_router.get("/health", response_model=dict[str, str])
 async def health() -> Response:
     """Whether the engine is open. Needs no token."""

@@ -123,7 +123,7 @@ class Runs:
         tasks, settings = run._job.tasks, run._job.options
         given = {name: getattr(settings, name, None) for name in RunRequest.model_fields}
         options: dict[str, Any] = {
-            name: value.item() if hasattr(value, "item") else value
+            name: _as_json(value)
             for name, value in given.items()
             if isinstance(value, str | numbers.Real)
         }
@@ -174,3 +174,10 @@ class Runs:
             await self._writing(self._archive.close)
         self.reading.close()
         self._writing.close()
+
+
+def _as_json(option: Any) -> Any:
+    """It may be one of NumPy's numbers, or a Fraction."""
+    if isinstance(option, str | bool):
+        return option
+    return int(option) if isinstance(option, numbers.Integral) else float(option)
