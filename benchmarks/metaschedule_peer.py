@@ -43,7 +43,7 @@ def main(model, shapes, threads, seconds, seed, output):
 
     service = ModelService(model, shapes, None, threads, None, templates=None, winograd=False)
     service.extract()
-    service._index_bound = None
+    service.prepare({}, None, check=False)
     fused = service._assembly.fused
     target = tvm.target.Target(service._target.spec)
     tasks = ms.relax_integration.extract_tasks(fused, target)

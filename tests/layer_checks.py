@@ -44,6 +44,13 @@ def check_model(path, seed, inputs=None, templates=()):
     return assembly
 
 
+def run_with_defaults(path, *inputs):
+    assembly, _ = assemble(path)
+    choice = {digest: kernel.default for digest, kernel in assembly.kernels.items()}
+    machine = Machine(assembly.executable(choice, with_layers=True).jit(), assembly.weights(choice))
+    return machine.run(inputs, 1)
+
+
 def check_layer(assembly, digest, config):
     """Against NumPy, between guard zones that spoil a stray read and show a stray write."""
     catalogue, rng = assembly.catalogues[digest], np.random.default_rng(0)

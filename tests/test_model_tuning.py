@@ -124,3 +124,24 @@ async def test_what_is_no_template_is_refused():
         await models.extract_tasks(perceptron(), templates=[Faulty])
     with pytest.raises(at.InputError, match="two templates are named 'faulty'"):
         await models.extract_tasks(perceptron(), templates=[Faulty(), Faulty()])
+
+
+async def test_without_onnxruntime_the_untuned_model_is_the_witness():
+    """ONNX Runtime's Erf takes no doubles."""
+    text = """(float[6,40] x) => (double[6,32] y) {
+        p = MatMul(x, w)  wide = Cast<to=11>(p)  y = Erf(wide)
+    }"""
+    report = await models.compile_model(save("m.onnx", text, w=(40, 32)), "m.so")
+    assert (report.checked_against, report.error < 1e-5) == ("the untuned model", True)
+
+
+async def test_a_library_that_disagrees_is_written_only_if_asked():
+    text = """(float[8,512] x) => (float[8,512] y) {
+        p = MatMul(x, w)  large = Mul(p, factor)  y = Sin(large)
+    }"""
+    path = save("chaos.onnx", text, w=(512, 512), factor=np.float32(1e6))
+    with pytest.raises(at.AiotuneError, match=r"differs from that of ONNX Runtime.*--no-check"):
+        await models.compile_model(path, "m.so")
+    assert not Path("m.so").exists()
+    report = await models.compile_model(path, "m.so", check=False)
+    assert (report.error, report.checked_against, report.path.exists()) == (None, None, True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from layer_checks import check_model, kinds
+from layer_checks import check_model, kinds, run_with_defaults
 from onnx_models import save
 
 
@@ -117,6 +117,37 @@ CASES = {
         | {"last": ints(-1), "beyond": ints(-99), "first": ints(0), "w": (8, 3, 3, 3)},
         ["conv3x3", "reduce_sum_mul"],
     ),
+    "a masked mean, a split into one part, and Max and Sum of two": (
+        """(float[4,16,32] x, float[4,1,32] n) => (float y, float z) {
+            whole = Split<axis=1>(x)  total = ReduceSum(whole, one)  y = Div(total, n)
+            most = Max(n, x)  z = Sum(most, x)
+        }""",
+        {"one": ints(1)},
+        ["max_add", "sum_div"],
+    ),
+    "one row against a transposed array needs no packing": (
+        """(float[1,40] x, float[50,40] keys) => (float y) { y = Gemm<transB=1>(x, keys) }""",
+        {},
+        ["mul_sum", "reshape"],
+    ),
+    "a widely dilated depthwise convolution in one dimension": (
+        """(float[1,32,900] x) => (float y) {
+            y = Conv<group=32, dilations=[200], pads=[200,200]>(x, w)
+        }""",
+        {"w": (32, 1, 3)},
+        ["copy", "copy", "depthwise1x3"],
+    ),
+    "an If leaves the templates to the rest": (
+        """(float[1,3,4,4] x, bool c) => (float[1,8,4,4] y) {
+            a = Conv(x, w)
+            y = If(c) <
+                then_branch = yes () => (float[1,8,4,4] up) { up = Relu(a) },
+                else_branch = no () => (float[1,8,4,4] down) { down = Neg(a) }
+            >
+        }""",
+        {"w": (8, 3, 1, 1)},
+        ["conv1x1", "copy", "negative", "relu"],
+    ),
     "a layer norm over channels, spelt out": (
         """(float[1,3,4,6] x) => (float y) {
             a = Conv<strides=[2,2]>(x, w)
@@ -141,3 +172,18 @@ def test_a_rewritten_model_agrees_with_onnxruntime(name):
         assert not any("conv2d" in kind or "matmul" in kind for kind in kinds(assembly))
     else:
         assert kinds(assembly) == expected, kinds(assembly)
+
+
+def test_weights_that_are_used_again_are_held_once():
+    text = "(float[2,99] x) => (float y) { a = MatMul(x, w)  b = MatMul(a, w)  y = MatMul(b, v) }"
+    assert (
+        check_model(save("m.onnx", text, w=(99, 99), v=(99, 99)), 0).weight_bytes == 2 * 4 * 99**2
+    )
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_sum_of_a_million_equal_terms_keeps_its_accuracy(axis):
+    shape = [1 << 20, 2][:: 1 - 2 * axis]
+    text = f"(float{shape} x) => (float y) {{ y = ReduceMean<axes=[{axis}]>(x) }}"
+    (mean,) = run_with_defaults(save("m.onnx", text), np.full(shape, 0.7, np.float32))
+    np.testing.assert_allclose(mean, 0.7, rtol=3e-5)

@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from layer_checks import CPUS, assemble, check_layer, check_model, kinds
+from layer_checks import CPUS, assemble, check_layer, check_model, kinds, run_with_defaults
 from onnx_models import save
 
 from aiotune.models.layers.layer import Layer
 from aiotune.models.layers.strides import Strided
-from aiotune.models.runtime import Machine
 
 SEEDS = range(int(os.environ.get("TEMPLATE_SEEDS", "6")))
 
@@ -117,14 +116,10 @@ def test_softmax_and_layer_norm(seed):
 def test_vector_functions_are_accurate_to_the_ends_of_their_range(operator, exact):
     sizes = np.geomspace(1e-20, 86, 20_000)
     x = np.float32([*sizes, *-sizes, 0, 88.7, 89, 1e30, -1e30, np.inf, -np.inf, np.nan])
-    assembly, _ = assemble(
-        save("m.onnx", f"(float[{x.size}] x) => (float y) {{ y = {operator}(x) }}")
-    )
-    choice = {digest: kernel.default for digest, kernel in assembly.kernels.items()}
-    machine = Machine(assembly.executable(choice, with_layers=True).jit(), assembly.weights(choice))
+    path = save("m.onnx", f"(float[{x.size}] x) => (float y) {{ y = {operator}(x) }}")
     with np.errstate(all="ignore"):
         wanted = exact(x.astype(float)).astype(np.float32)
-    np.testing.assert_allclose(machine.run([x], 1)[0], wanted, rtol=4e-7)
+    np.testing.assert_allclose(run_with_defaults(path, x)[0], wanted, rtol=4e-7)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ def run(flags: Namespace) -> int:
         records=records,
         inputs=inputs,
         compiler=flags.cross_compiler,
+        check=flags.check,
         **model_options(flags),
     )
     report = run_async(compiling)
@@ -49,7 +50,6 @@ def _lines(report: CompileReport, output: str) -> Iterator[Line]:
         took = text.duration(report.latency)
         yield [(f"Close configs were compared in the whole model; the best takes {took}.", "")]
     if report.error is not None:
-        yield [
-            (f"Outputs match the untuned model's, within {report.error:.1e} of the largest.", "")
-        ]
+        within = f"within {report.error:.1e} of the largest"
+        yield [(f"Outputs match those of {report.checked_against}, {within}.", "")]
     yield [(f"Wrote {output}.", "bold green")]

@@ -19,6 +19,8 @@ from aiotune.tasks import toolchain
 
 PathLike = str | os.PathLike[str]
 
+_TOO_LARGE = "it is too large to run untuned. ONNX Runtime could check it: pip install onnxruntime"
+
 _logger = logging.getLogger("aiotune")
 
 
@@ -36,10 +38,12 @@ class CompileReport:
     latency: float | None
     """Of the whole model, if close configs were compared in it."""
     error: float | None
-    """The outputs' distance from the untuned model's, relative to their largest value.
+    """The outputs' distance from those of `checked_against`, relative to their largest value.
 
     None if nothing could be checked, as when the target cannot run here.
     """
+    checked_against: str | None
+    """`ONNX Runtime`, or else `the untuned model`."""
 
 
 async def compile_model(
@@ -49,13 +53,15 @@ async def compile_model(
     records: PathLike | None = None,
     inputs: Mapping[str, Any] | None = None,
     compiler: PathLike | None = None,
+    check: bool = True,
     **options: Unpack[ModelOptions],
 ) -> CompileReport:
     """Write `model`, with its weights and the best schedules in `records`, as a shared library.
 
     Give the options that `extract_tasks` was given. A task with no record gets its default. Where
     the records show close configs, those are compared in the whole model. `output` is written only
-    if it agrees with the untuned model, on `inputs` (arrays by name) or else on random ones.
+    if it agrees with ONNX Runtime, or else with the untuned model, on `inputs` (arrays by name) or
+    else on random ones; unless `check=False`.
     `compiler` links it, and must be a cross-compiler for a target of another architecture.
     """
     path, linker, archive = await anyio.to_thread.run_sync(_prepare, output, records, compiler)
@@ -69,20 +75,22 @@ async def compile_model(
             _logger.warning("%s is not tuned: %s.", name, why)
         entrants = {task.kernel.digest: [task.default] for task in tasks if task.default}
         entrants |= {task.kernel.digest: one.entrants() for task, one in tuned.items()}
-        await frontend.call("compiling", "prepare", entrants, inputs and dict(inputs))
+        given = entrants, inputs and dict(inputs), check
+        witness = await frontend.call("compiling", "prepare", *given)
         choice, latency = await frontend.call("comparing the configs of", "compare", alone=True)
         names = {task.kernel.digest: task.name for task in tasks}
         source = _source(model, path)
         error = await frontend.call("compiling", "write", linker, str(path), names, source)
-    if error is None:
-        why = target.obstacle or "the untuned model gives no finite value. Try other inputs"
+    if error is None and check:
+        why = f"{witness} gives no finite value. Try other inputs" if witness else _TOO_LARGE
+        why = target.obstacle or why
         _logger.warning("The outputs were not checked: %s.", why)
     costs = {task: one.cost(choice[task.kernel.digest]) for task, one in tuned.items()}
     seconds = sum(task.weight * (cost or 0) for task, cost in costs.items())
     estimate = None if untuned or None in costs.values() else seconds
     configs = {name: choice[digest] for digest, name in names.items() if digest in choice}
     return CompileReport(
-        path, [task.name for task in tuned], untuned, configs, estimate, latency, error
+        path, [task.name for task in tuned], untuned, configs, estimate, latency, error, witness
     )
 
 

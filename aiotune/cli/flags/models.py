@@ -29,6 +29,7 @@ def add_compile(command: argparse.ArgumentParser) -> None:
     add("--records", "--tuning-records", metavar="DIR", help=f"default: {DEFAULT_RECORDS}")
     add("-o", "--output", metavar="FILE", help="default: the model's name, with .so")
     add("--inputs", metavar="NPZ", help="check on these arrays (default: random ones)")
+    add("--no-check", dest="check", action="store_false", help="do not check its outputs")
     add("--cross-compiler", metavar="CC", help="links for a target of another architecture")
     add_model(command)
 

@@ -1,6 +1,5 @@
 """A model for one target, and its parts for any choice of configs."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from random import Random
@@ -116,7 +115,7 @@ class Assembly:
 
     def _footprint(self) -> int:
         """A power of two, so that like models share their records."""
-        read = sum(4 * math.prod(layer.weights or [0]) for layer in self._contents.calls)
+        read = sum(one.array.nbytes for one in self._contents.weights if one.layer)
         largest = min(4 * machine.largest_cache(), _LARGEST_FOOTPRINT)
         return 1 << (min(read, largest) - 1).bit_length() if read > _SMALLEST_FOOTPRINT else 0
 

@@ -33,7 +33,9 @@ _LOWERING = (
 def simplify(module: Any, target: Any) -> Any:
     """Break up compound operators, and work out all that is constant."""
     steps = relax.transform
-    module = _run([steps.DecomposeOpsForInference(), steps.CanonicalizeBindings()], module, target)
+    passes = [steps.ConvertToDataflow(1)]  # The importer makes no such block if there is an If.
+    passes += [steps.DecomposeOpsForInference(), steps.CanonicalizeBindings()]
+    module = _run(passes, module, target)
     passes = [steps.FoldConstant(), steps.CanonicalizeBindings(), steps.DeadCodeElimination()]
     return _run(passes, fold_constants(module), target)
 

@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 from tvm import relax, topi
 from tvm.relax.frontend.onnx import from_onnx
+from tvm.relax.frontend.onnx.onnx_frontend import MultiInputBase
 
 from aiotune.errors import InputError, did_you_mean
 from aiotune.models.codegen.onnx_fold import fold
@@ -62,8 +63,15 @@ def _convert(model: Any, inputs: list[Tensor]) -> Any:
 
 @contextlib.contextmanager
 def _operators_kept_whole() -> Iterator[None]:
-    """TVM's importer writes Clip and Pad straight into TIR, where they could not be fused."""
-    emit_te = relax.BlockBuilder.emit_te
+    """TVM's importer writes Clip and Pad straight into TIR, and stacks the operands of Max, Min and
+    Sum. Neither could then be fused."""
+    emit_te, stacking = relax.BlockBuilder.emit_te, vars(MultiInputBase)["_impl_v1"]
+
+    def combine(kind: Any, builder: Any, inputs: Any, *rest: Any) -> Any:
+        computed = [one for one in inputs if not isinstance(one, tvm.ir.GenericConst)]
+        if kind.binary_op and computed and all(map(_is_float, computed)):
+            return kind._impl_dynamic(builder, inputs)
+        return stacking.__func__(kind, builder, inputs, *rest)
 
     def emit(builder: Any, function: Any, *given: Any, **named: Any) -> Any:
         if function in (topi.maximum, topi.minimum) and isinstance(given[1], tvm.ir.Expr):
@@ -77,11 +85,15 @@ def _operators_kept_whole() -> Iterator[None]:
                 return builder.emit(relax.op.nn.pad(data, amounts, pad_value=float(value)))
         return emit_te(builder, function, *given, **named)
 
-    relax.BlockBuilder.emit_te = emit
+    relax.BlockBuilder.emit_te, MultiInputBase._impl_v1 = emit, classmethod(combine)
     try:
         yield
     finally:
-        relax.BlockBuilder.emit_te = emit_te
+        relax.BlockBuilder.emit_te, MultiInputBase._impl_v1 = emit_te, stacking
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value.ty, relax.TensorType) and str(value.ty.dtype) == "float32"
 
 
 def _read(path: str) -> Any:

@@ -1,5 +1,6 @@
 """The object in the worker that reads and compiles one model."""
 
+import contextlib
 import dataclasses
 import os
 import secrets
@@ -9,12 +10,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tvm
 
 from aiotune import machine
-from aiotune.errors import AiotuneError
+from aiotune.errors import AiotuneError, InputError
 from aiotune.jsonvalue import Config
-from aiotune.models import library_file
+from aiotune.models import library_file, onnx_peer
 from aiotune.models.arena import Arena
 from aiotune.models.codegen import graph, targets
 from aiotune.models.codegen.assembly import Assembly, Choice
@@ -22,10 +24,13 @@ from aiotune.models.codegen.check import Witness
 from aiotune.models.codegen.contest import Contest
 from aiotune.models.codegen.kernels import index_bound
 from aiotune.models.codegen.stack import on_large_stack
+from aiotune.models.inputs import in_order, make_model_inputs
 from aiotune.models.runtime import Library, Machine
 from aiotune.models.templates.catalogue import WINOGRAD
 from aiotune.models.templates.template import Template
 
+_PLAIN_FLOPS = 6e10
+"""With no schedule, so many take a minute or two."""
 _WINOGRAD_HINT = " Winograd rounds more than other algorithms: try --no-winograd (winograd=False)."
 
 
@@ -60,31 +65,42 @@ class ModelService:
 
     @on_large_stack
     def prepare(
-        self, entrants: Mapping[str, Sequence[Config]], inputs: Mapping[str, Any] | None
-    ) -> None:
-        """`entrants` are the configs of each kernel that has any, the likeliest first."""
+        self,
+        entrants: Mapping[str, Sequence[Config]],
+        inputs: Mapping[str, Any] | None,
+        check: bool,
+    ) -> str | None:
+        """`entrants` are the configs of each kernel that has any, the likeliest first.
+
+        Returns the name of what the outputs will be checked against, if anything.
+        """
         functions = [one for one in self._assembly.fused.functions.values() if _is_tir(one)]
         self._index_bound = min(filter(None, map(index_bound, functions)), default=None)
         self._choice: Choice = {digest: configs[0] for digest, configs in entrants.items()}
         self._witness = self._contest = None
-        if self._target.obstacle is None:
-            self._witness = Witness(self._plain(), self._inputs, self._index_bound, inputs)
-            if any(len(configs) > 1 for configs in entrants.values()):
-                self._contest = Contest(self._assembly, entrants)
+        if self._target.obstacle is not None:
+            return None
+        made = inputs or make_model_inputs(self._inputs, self._index_bound)
+        self._arrays = in_order({one.name: one for one in self._inputs}, made)
+        if check and (witness := self._find_witness(inputs)):
+            self._witness, self._arrays = witness, witness.inputs
+        if any(len(configs) > 1 for configs in entrants.values()):
+            self._contest = Contest(self._assembly, entrants)
+        return self._witness.name if self._witness else None
 
     @on_large_stack
     def compare(self) -> tuple[Choice, float | None]:
         """The config that each kernel gets; and the model's latency, if it was measured."""
         latency, contest, self._contest = None, self._contest, None
-        if contest is not None and self._witness is not None:
-            self._choice, latency = contest.hold(self._witness.inputs)
+        if contest is not None:
+            self._choice, latency = contest.hold(self._arrays)
         return self._choice, latency
 
     @on_large_stack
     def write(
         self, linker: Sequence[str], output: str, names: Mapping[str, str], source: str | None
     ) -> float | None:
-        """Returns the distance from the untuned model's outputs, if they can be compared."""
+        """Returns the distance from the witness's outputs, if they can be compared."""
         # Beside the output, so that one rename puts it in place.
         draft = Path(output).with_name(f".{secrets.token_hex(4)}-{Path(output).name}")
         with tempfile.TemporaryDirectory() as folder:
@@ -103,9 +119,23 @@ class ModelService:
                 raise AiotuneError(f"cannot write {output}: {failure.strerror}.") from None
         return error
 
-    def _plain(self) -> Machine:
+    def _find_witness(self, inputs: Mapping[str, Any] | None) -> Witness | None:
+        case = self._inputs, self._index_bound, inputs
+        if not self.path.endswith(".pt2"):
+            with contextlib.suppress(InputError):  # It is missing, or it lacks an operator.
+                return Witness("ONNX Runtime", self._run_onnxruntime, *case)
+        if sum(one.flops * one.calls for one in self._assembly.kernels.values()) > _PLAIN_FLOPS:
+            return None
         target = tvm.target.Target(targets.host_spec())
-        return Machine(graph.build(graph.fuse(self._module, target, None), target).jit(), Arena([]))
+        code = graph.build(graph.fuse(self._module, target, None), target).jit()
+        plain = Machine(code, Arena([]))
+        return Witness("the untuned model", lambda feed: plain.run([*feed.values()], 1), *case)
+
+    def _run_onnxruntime(self, feed: Mapping[str, Any]) -> list[Any]:
+        outputs = onnx_peer.start(Path(self.path), feed, self._target.threads)()
+        if not all(isinstance(one, np.ndarray) for one in outputs):
+            raise InputError("its outputs are not all tensors")
+        return outputs
 
     def _check(self, library: Path) -> float | None:
         if self._witness is None:

@@ -1,5 +1,6 @@
 """What a layer should give, in plain NumPy. Every candidate is checked against this."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +28,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "tanh": np.tanh,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": lambda x: np.vectorize(math.erf, [np.float32])(x),
-    "row_sum": lambda x: x.sum(-1, keepdims=True),
+    "row_sum": lambda x: x.sum(-1, np.float64, keepdims=True),
     "row_max": lambda x: x.max(-1, keepdims=True),
 }
 
@@ -48,7 +49,7 @@ def compute(layer: Layer, arrays: Sequence[Array], weights: Array | None) -> Arr
             else:
                 values.append(OPERATIONS[step.op](*(values[at] for at in step.uses)))
     flat = np.zeros(layer.output.span, np.float32)
-    _view(flat, layer.output)[...] = values[-1]
+    _view(flat, layer.output)[...] = values[-1][..., : layer.output.shape[-1]]
     return flat
 
 
@@ -71,7 +72,7 @@ def _operate(layer: Layer, inputs: Sequence[Array], weights: Any) -> Any:
         case "reduce_max":
             return data.max(1)
         case "max_pool":
-            return np.maximum.reduce(list(_taps(layer, data, -np.inf)))
+            return functools.reduce(np.maximum, _taps(layer, data, -np.inf))
         case "avg_pool":
             assert layer.window is not None
             ones = np.ones_like(data[..., :1])

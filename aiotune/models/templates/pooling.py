@@ -11,6 +11,7 @@ from aiotune.models.templates.algorithm import Algorithm, Ports
 from aiotune.models.templates.columns import Columns
 from aiotune.models.templates.direct import window_of
 from aiotune.models.templates.sweep import Sweep
+from aiotune.models.templates.totals import Totals
 
 if TYPE_CHECKING:
     from aiotune.models.codegen.code import Code
@@ -73,16 +74,15 @@ class Columnwise(Algorithm):
     def write(self, code: "Code", ports: Ports, config: Config) -> None:
         outer, count, inner = self.layer.inputs[0].shape
         columns = Columns.of(inner, self.cpu, config["vectors"])
-        op, nothing = ("add", 0.0) if self.layer.kind == "reduce_sum" else ("maximum", -math.inf)
-        lanes = columns.lanes
+        lanes, summing = columns.lanes, self.layer.kind == "reduce_sum"
         for item in code.loop(outer * columns.panels, parallel=config["parallel"]):
             row, panel = code.divide(item, columns.panels)
             starts = [columns.start(code, panel, vector) for vector in range(columns.vectors)]
-            sums = [code.register(code.constant(nothing, lanes)) for _ in starts]
-            for at in code.loop(count):
-                for start, total in zip(starts, sums, strict=True):
+            totals = Totals(code, len(starts), lanes, summing=summing)
+            for at in totals.steps(count):
+                for which, start in enumerate(starts):
                     value = ports.inputs[0].load((row * count + at) * inner + start, lanes)
-                    total.set(code.apply(op, [total.get(), value], lanes))
+                    totals.take(which, value)
             finish = ports.epilogue.of_row(row)
-            for start, total in zip(starts, sums, strict=True):
-                finish(start, total.get(), lanes)
+            for start, total in zip(starts, totals.values(), strict=True):
+                finish(start, total, lanes)

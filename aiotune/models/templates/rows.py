@@ -11,6 +11,7 @@ from aiotune.models.layers.layer import CONSTANT, EXTRA, ROW_REDUCTIONS, Layer
 from aiotune.models.templates.algorithm import Algorithm, Ports, share
 from aiotune.models.templates.columns import Columns
 from aiotune.models.templates.epilogue import epilogue_cycles, evaluate, row_start
+from aiotune.models.templates.totals import Totals
 
 if TYPE_CHECKING:
     from aiotune.models.codegen.code import Code, Memory
@@ -98,8 +99,7 @@ class _Row:
 
     def _reduce(self, summing: bool, of: int, keep: "Memory | None") -> Any:
         code, columns, lanes = self._code, self._columns, self._columns.lanes
-        op, nothing = ("add", 0.0) if summing else ("maximum", -math.inf)
-        sums = [code.register(code.constant(nothing, lanes)) for _ in range(columns.vectors)]
+        totals = Totals(code, columns.vectors, lanes, summing=summing)
 
         def take(column: Any, which: int, seen: int = 0) -> None:
             value = self._vector(of, column)
@@ -107,9 +107,9 @@ class _Row:
                 keep.store(column, value, lanes)
             if seen and summing:
                 value = code.without_first(value, seen, lanes)
-            sums[which].set(code.apply(op, [sums[which].get(), value], lanes))
+            totals.take(which, value)
 
-        for panel in code.loop(columns.count // columns.width):
+        for panel in totals.steps(columns.count // columns.width):
             for vector in range(columns.vectors):
                 take(code.let(panel * columns.width + vector * lanes), vector)
         rest = range(columns.count // columns.width * columns.width, columns.count, lanes)
@@ -118,9 +118,8 @@ class _Row:
             take(column - early, vector, early)
         if keep is not None:
             self._kept[of] = keep
-        vectors = (one.get() for one in sums)
-        total = functools.reduce(lambda *pair: code.apply(op, pair, lanes), vectors)
-        return code.across(op, total, lanes)
+        total = functools.reduce(lambda *pair: code.apply(totals.op, pair, lanes), totals.values())
+        return code.across(totals.op, total, lanes)
 
     def _vector(self, wanted: int, column: Any) -> Any:
         code, lanes = self._code, self._columns.lanes

@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from aiotune.jsonvalue import Config
-from aiotune.models.templates.algorithm import L3_FLOATS, Algorithm, Ports, ceil_div
+from aiotune.models.templates.algorithm import L3_FLOATS, Algorithm, Ports, ceil_div, share
 from aiotune.models.templates.columns import Columns
 from aiotune.models.templates.direct import window_of
 from aiotune.models.templates.epilogue import epilogue_cycles
 
 if TYPE_CHECKING:
     from aiotune.models.codegen.code import Code
+
+_Users = dict[int, list[tuple[int, int]]]
+"""For each input of a tile's line that is not padding, the pixels and taps that use it."""
 
 _WIDTHS = (2, 4, 5, 7, 8, 10, 14)
 
@@ -52,23 +55,22 @@ class Sweep(Algorithm):
         lines = math.prod(layer.shape[:2])
         total = lines * ceil_div(layer.shape[2], pixels) * self.channels.panels * each
         total += (layer.inputs[0].span + layer.output.span) / L3_FLOATS / 2
-        return self.shared(total, lines if config["parallel"] else 1)
+        return self.shared(total, lines * self._parts() if config["parallel"] else 1)
 
     def write(self, code: "Code", ports: Ports, config: Config) -> None:
         batch, height, width, _ = self.layer.shape
         pixels = config["pixels"]
         starts = [min(start, width - pixels) for start in range(0, width, pixels)]
-        for line in code.loop(batch * height, parallel=config["parallel"]):
-            # Tiles at an edge are written one by one, each without the taps that it lacks.
-            for clear, run in itertools.groupby(starts, lambda at: self._is_clear(at, pixels)):
-                group = list(run)
-                if not clear:
-                    for left in group:
-                        self._write_tile(code, ports, line, left, pixels)
-                    continue
-                for number in code.loop(len(group)):
-                    left = code.least(group[0] + number * pixels, group[-1])
-                    self._write_tile(code, ports, line, left, pixels)
+        parts = self._parts() if config["parallel"] else 1
+        for item in code.loop(batch * height * parts, parallel=config["parallel"]):
+            line, part = code.divide(item, parts)
+            vectors = share(code, self.channels.panels, parts, part)
+            # Tiles that lack the same taps, at an edge or nowhere, share their code.
+            for users, run in itertools.groupby(starts, lambda left: self._users(left, pixels)):
+                lefts = list(run)
+                for number in code.loop(len(lefts)):
+                    left = code.least(lefts[0] + number * pixels, lefts[-1])
+                    self._write_tile(code, ports, (line, left, pixels), vectors, users)
 
     def taps_inside(self, code: "Code", axis: int, at: Any, low: int, high: int) -> tuple[Any, Any]:
         """The first and the stop of the taps of output `at` that fall from `low` to `high`."""
@@ -79,25 +81,36 @@ class Sweep(Algorithm):
         )
         return start, code.least(stop, window.size[axis])
 
-    def _is_clear(self, left: int, pixels: int) -> bool:
-        window = window_of(self.layer)
-        first = left * window.strides[1] - window.before[1]
-        reach = (pixels - 1) * window.strides[1] + (window.size[1] - 1) * window.dilation[1]
-        return first >= 0 and first + reach < self.layer.inputs[0].shape[2]
+    def _parts(self) -> int:
+        """With few lines, as in one dimension, the threads share the channels too."""
+        few = math.prod(self.layer.shape[:2]) < 2 * self.cpu.threads
+        return min(self.cpu.threads, self.channels.panels) if few else 1
 
-    def _write_tile(self, code: "Code", ports: Ports, line: Any, left: Any, pixels: int) -> None:
+    def _users(self, left: int, pixels: int) -> _Users:
+        window, users = window_of(self.layer), _Users()
+        first = left * window.strides[1] - window.before[1]
+        for pixel, tap in itertools.product(range(pixels), range(window.size[1])):
+            across = pixel * window.strides[1] + tap * window.dilation[1]
+            if 0 <= first + across < self.layer.inputs[0].shape[2]:
+                users.setdefault(across, []).append((pixel, tap))
+        return users
+
+    def _write_tile(
+        self,
+        code: "Code",
+        ports: Ports,
+        tile: tuple[Any, Any, int],
+        vectors: tuple[Any, Any],
+        users: _Users,
+    ) -> None:
+        line, left, pixels = tile
         window, lanes = window_of(self.layer), self.channels.lanes
         _, height, width, depth = self.layer.inputs[0].shape
         image, y = code.divide(line, self.layer.shape[1])
         top = code.let(image * height + y * window.strides[0] - window.before[0])
         first = code.let(left * window.strides[1] - window.before[1])
-        users: dict[int, list[tuple[int, int]]] = {}
-        for pixel, tap in itertools.product(range(pixels), range(window.size[1])):
-            across = pixel * window.strides[1] + tap * window.dilation[1]
-            if not isinstance(first, int) or 0 <= first + across < width:
-                users.setdefault(across, []).append((pixel, tap))
         taps = self.taps_inside(code, 0, y, 0, height)
-        for vector in code.loop(self.channels.panels):
+        for vector in code.loop(*vectors):
             column = self.channels.start(code, vector)
             sums = [code.register(code.constant(self.nothing, lanes)) for _ in range(pixels)]
             for down in code.loop(*taps):

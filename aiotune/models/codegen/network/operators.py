@@ -131,6 +131,11 @@ def _matmul(attrs: Any, shape: Shape, left: Node, right: Node) -> Node:
         result = Node(
             "dense", [left], (*left.shape[:-1], right.shape[-1]), windows.Weighted(weights)
         )
+    elif left.shape[-2] == 1 and right.op == "permute" and right.detail[-2] == len(right.shape) - 1:
+        # For one row, packing a transposed operand would cost far more than the product.
+        rank = len(right.shape)
+        lines = permute(right, (*range(rank - 2), rank - 1, rank - 2))
+        result = reduce("sum", apply("multiply", lines, left), [-1])
     else:
         result = Node("matmul", [left, right], (*batch, left.shape[-2], right.shape[-1]))
     return reshape(result, shape)
@@ -151,7 +156,9 @@ def _slice(attrs: Any, shape: Shape, x: Node, *lists: list[int]) -> Node | None:
     return x if x.shape == shape else None
 
 
-def _split(attrs: Any, shapes: list[Shape], x: Node) -> list[Node]:
+def _split(attrs: Any, shapes: list[Shape] | Shape, x: Node) -> list[Node] | Node:
+    if not isinstance(shapes, list):  # Into one part.
+        return x
     axis, done = attrs.axis % len(x.shape), 0
     return [narrow(x, axis, range(done, done := done + shape[axis])) for shape in shapes]
 

@@ -54,6 +54,7 @@ class Writer:
         self.bindings: list[Any] = []
         self._contents = contents
         self._builder = relax.BlockBuilder()
+        self._held: dict[object, list[tuple[NDArray[Any], Any]]] = {}
 
     def emit(self, value: Any, name: Any = None) -> Any:
         value = self._builder.normalize(value)
@@ -97,9 +98,17 @@ class Writer:
         return tensor if shape_of(tensor) == shape else self.emit(relax.op.reshape(tensor, shape))
 
     def _outside(self, weights: Weights, kind: Any) -> Any:
+        """Weights that are used again, as by the steps of a recurrent network, are held once."""
+        array = weights.array
+        sample = array.flat[:: array.size // 64 + 1].tobytes()
+        alike = self._held.setdefault((weights.layer, array.shape, sample), [])
+        for other, variable in alike:
+            if np.array_equal(other, array):
+                return variable
+        alike.append((array, variable := relax.Var("weights", kind)))
         self._contents.weights.append(weights)
-        self._contents.variables.append(relax.Var("weights", kind))
-        return self._contents.variables[-1]
+        self._contents.variables.append(variable)
+        return variable
 
 
 def shape_of(tensor: Any) -> Shape:
