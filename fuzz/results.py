@@ -1,0 +1,43 @@
+"""Fuzzes the readers of results: other tuners' files, CSV, our records and our file of winners.
+
+Whatever is read must also be fit to store, to rank and to export.
+"""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import atheris
+from harness import fuzz
+
+with atheris.instrument_imports(include=["aiotune.records"]):
+    from aiotune.records import log, winners_file
+    from aiotune.records.columns import Columns
+    from aiotune.records.formats import recognition, t4, table
+    from aiotune.records.record import parse
+    from aiotune.records.standings import Standings
+
+FIXTURES = Path(__file__).resolve().parents[1] / "tests" / "fixtures"
+
+
+def exports(records):
+    standings = Standings()
+    for record in records:
+        standings.add(parse(record.to_line().strip(), {}))
+    leaders = Standings.from_json(standings.to_json()).leaders("")
+    columns = Columns([(record.subject, [record.trial]) for record in records])
+    return [*map("".join, (winners_file.write(leaders), t4.write(records), table.write(columns)))]
+
+
+def read(text):
+    file.write_text(text, "utf-8")
+    exports(recognition.read(file)[1])
+
+
+samples = [*(FIXTURES / "formats").iterdir(), *(FIXTURES / "records-v1").iterdir()]
+seeds = [path.read_text("utf-8") for path in samples]
+seeds += exports(list(log.read(FIXTURES / "records-v1", print)))
+with tempfile.TemporaryDirectory() as folder:
+    shutil.copy(FIXTURES / "formats" / "database_workload.json", folder)
+    file = Path(folder, "fuzzed")
+    fuzz(read, seeds)
