@@ -111,6 +111,12 @@ def test_damage_is_named_by_its_line_and_the_rest_is_kept(name, good, bad, messa
     assert f"data, {message}" in warnings and "\n" not in warnings
 
 
+def test_our_own_records_are_stored_only_if_they_are_json():
+    first, second, *_ = text_of(OURS).splitlines()
+    records, warnings = read(first.replace('"MR":4', '"MR":NaN') + "\n" + second)
+    assert costs(records) == [0.0011] and "line 1: its config or workload holds nan" in warnings
+
+
 def test_a_damaged_last_entry_does_not_lose_the_unit_that_follows_it():
     records, warnings = read(text_of("t4.json").replace('"unit": "ms"', '"unit" "ms"'))
     assert costs(records) == COSTS[:3] and "line 5" in warnings

@@ -56,7 +56,7 @@ def _stamp(first: Record, origin: Path) -> str:
     """
     if IMPORTED in first.subject.fingerprint:
         return f"0-{log.stamp()}"
-    return named[1] if (named := _RUN.match(origin.name)) else log.stamp(first.time)
+    return named[1] if (named := _RUN.match(origin.name)) else log.stamp(first.moment)
 
 
 def _place(subject: Subject) -> _Place:

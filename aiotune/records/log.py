@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 
 from aiotune import machine, textfile
@@ -19,7 +19,6 @@ MAX_LINE = 16 << 20
 _ENDINGS = ".jsonl", ".jsonl.gz"
 _ANY_SIZE = 1 << 62  # A log is read a line at a time.
 _START = 4096
-_YEAR_3000 = 32_503_680_000
 
 
 class LogWriter:
@@ -61,12 +60,9 @@ class LogWriter:
             self.refuge = None
 
 
-def stamp(time: float | None = None) -> str:
+def stamp(moment: datetime | None = None) -> str:
     """Starts a file's name. Names sort by time, which is the order in which files are read."""
-    moment = datetime.now(UTC)
-    if time is not None and 0 <= time < _YEAR_3000:
-        moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=time)
-    return moment.strftime("%Y%m%dT%H%M%S.%fZ")
+    return (moment or datetime.now(UTC)).strftime("%Y%m%dT%H%M%S.%fZ")
 
 
 def key_of(folder: Path) -> str:

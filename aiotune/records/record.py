@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any
 
@@ -23,6 +24,7 @@ REPLAY_OF = "replay of "
 IMPORTED = "imported"
 """The part of a fingerprint that names the format which another tuner's results came in."""
 
+_EPOCH, _YEAR_3000 = datetime(1970, 1, 1, tzinfo=UTC), 32_503_680_000
 _HEAD_END = '},"config":'
 _MOST_HEADS = 10_000
 _STATUSES = {status.value: status for status in Status}
@@ -99,6 +101,10 @@ class Record:
     verdict: Verdict | None = None
     """For a winner that won a race."""
 
+    @property
+    def moment(self) -> datetime:
+        return _EPOCH + timedelta(seconds=self.time if 0 <= self.time < _YEAR_3000 else 0)
+
     def to_line(self) -> str:
         trial = self.trial
         fields: dict[str, Any] = {
@@ -116,7 +122,8 @@ class Record:
             fields["metrics"] = trial.metrics
         if self.verdict is not None:
             fields["race"] = dataclasses.asdict(self.verdict)
-        start = f'{{"version":{FORMAT_VERSION},"kind":"{self.kind}","task":{self.subject.encoded},'
+        kind, task = _encode(self.kind), self.subject.encoded
+        start = f'{{"version":{FORMAT_VERSION},"kind":{kind},"task":{task},'
         return f"{start}{_encode(fields)[1:]}\n"
 
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 from aiotune.records.record import RETRACTED, TRIAL, WINNER, Heads, Record, Subject, parse
 from aiotune.trial import Status, Trial
 
+_RULED_OUT = Status.WRONG_ANSWER, Status.INVALID
 _CHECKED_PARTS = ("source", "arguments", "check")
 
 
@@ -19,7 +20,7 @@ class Standings:
         self._to_beat: dict[object, Trial] = {}
 
     def add(self, record: Record) -> None:
-        if record.trial.status in (Status.WRONG_ANSWER, Status.INVALID) or record.kind == RETRACTED:
+        if record.trial.status in _RULED_OUT or record.kind == RETRACTED:
             self._disqualify(record)
         if record.trial.cost is None or record.kind not in (TRIAL, WINNER):
             return

@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -41,7 +42,10 @@ def standings_of(path: Path, warn: Callable[[str], None], replay: str | None = N
 def _fold(
     standings: Standings, files: Sequence[Path], warn: Callable[[str], None], replay: str | None
 ) -> None:
-    for record in courteously(log.read_files(files, warn)):
+    records = log.read_files(files, warn)
+    # Courtesy takes time, and is for an event loop that waits on the main thread.
+    aside = threading.current_thread() is not threading.main_thread()
+    for record in courteously(records) if aside else records:
         if not (device := record.subject.device).startswith(REPLAY_OF) or device == replay:
             standings.add(record)
 
@@ -61,8 +65,8 @@ def _through_cache(path: Path, files: Sequence[Path], warn: Callable[[str], None
     _fold(standings, files[done:], warnings.append, None)
     # A file that changes meanwhile will not match its stamp, which was taken before it was read.
     if stamps is not None and done < len(files):
-        body = json.dumps([_code(), stamps, warnings, standings.to_json()])
         with contextlib.suppress(OSError, InputError, ValueError):
+            body = json.dumps([_code(), stamps, warnings, standings.to_json()])
             write_text(_cache_file(path, create=True), [_checksum(body), "\n", body])
     for warning in warnings:
         warn(warning)

@@ -1,17 +1,18 @@
 """Tells a file's format by its content, and reads it as records."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from aiotune import textfile
 from aiotune.errors import InputError
+from aiotune.jsonvalue import to_json
 from aiotune.records import log, winners_file
 from aiotune.records.formats import entries, kernel_tuner, metaschedule, t4, table, tvm_logs
 from aiotune.records.formats.source import MALFORMED, Source
-from aiotune.records.record import Record
+from aiotune.records.record import Heads, NewerFormat, Record, newer_format, parse
 
 Reader = Callable[[Source], Iterable[Record]]
 
@@ -76,7 +77,7 @@ def _reader(source: Source) -> Reader:
                 "that wrote it write it again, with protocol='json'."
             )
     if winners_file.matches(text):
-        return lambda one: winners_file.read(one.text, one.path)
+        return _read_winners
     for module in (kernel_tuner, t4):
         if module.matches(text):
             reader: Reader = module.read
@@ -99,8 +100,24 @@ def _is_ours(line: Any) -> bool:
     return type(line.get("version")) is int
 
 
-def _read_ours(source: Source) -> Iterable[Record]:
-    return log.read(source.path, source.warnings.append)
+def _read_ours(source: Source) -> Iterator[Record]:
+    heads: Heads = {}
+    for number, line in entries.lines(source.text):
+        try:
+            yield from source.convert([(number, line)], lambda one: _storable(parse(one, heads)))
+        except NewerFormat as newer:
+            raise newer_format(f"{source.path}, line {number}", newer) from None
+
+
+def _read_winners(source: Source) -> Iterator[Record]:
+    return map(_storable, winners_file.read(source.text, source.path))
+
+
+def _storable(record: Record) -> Record:
+    """Python reads NaN as JSON, but must not write it."""
+    to_json([record.trial.config, record.subject.workload], "its config or workload")
+    record.to_line()
+    return record
 
 
 def _read_partner(source: Source) -> Iterable[Record]:

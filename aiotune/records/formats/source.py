@@ -23,7 +23,6 @@ _FAULTS_SHOWN = 5
 _BUILD_SECONDS = 1.0
 _FAILED_SECONDS = 1e9
 """Tools that have no other way to say so give a failure this time, or more."""
-_YEAR_3000 = 32_503_680_000
 
 
 @dataclass
@@ -87,7 +86,7 @@ class Source:
             config=to_json(trial.config, "its config"),
             seconds=seconds or _BUILD_SECONDS + ((trial.cost or 0) if subject.timed else 0),
         )
-        known = is_number(time) and 0 < time < _YEAR_3000
+        known = is_number(time) and time > 0
         return Record(subject, trial, time=time if known else self.modified)
 
 

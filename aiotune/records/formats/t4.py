@@ -4,7 +4,6 @@ import json
 import re
 import statistics
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from aiotune.errors import InputError
@@ -41,7 +40,6 @@ _UNITS = {
     for spelling in spellings
 }
 _SPENT = ("compilation", "compilation_time", "validation", "benchmark")
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def matches(text: str) -> bool:
@@ -119,7 +117,7 @@ def _result(record: Record) -> dict[str, Any]:
     value = failed if trial.cost is None else trial.cost * scale
     metrics = ((key, one, "") for key, one in trial.metrics.items() if key != name)
     return {
-        "timestamp": str(_EPOCH + timedelta(seconds=record.time)),
+        "timestamp": str(record.moment),
         "configuration": trial.config,
         "times": {
             "benchmark": trial.seconds * 1e3,
