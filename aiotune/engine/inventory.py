@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from aiotune.process.courtesy import courteously
 from aiotune.records import log
@@ -35,10 +35,6 @@ class Holding(NamedTuple):
         return cls(name, workload, device, fingerprint, knobs)
 
     @property
-    def task(self) -> tuple[str, str]:
-        return self.name, self.workload
-
-    @property
     def source(self) -> tuple[str, ...]:
         return self[:4]
 
@@ -47,11 +43,8 @@ def source_of(record: Record) -> tuple[str, ...]:
     return record.subject.task + record.subject.variant
 
 
-class _Contents(NamedTuple):
-    path: str
-    stamp: int
-    holdings: tuple[Holding, ...]
-    damage: tuple[str, ...]
+_Contents = tuple[str, int, tuple[tuple[Any, ...], ...], tuple[str, ...]]
+"""A file's path, stamp, holdings and damage; in plain tuples, which garbage collection skips."""
 
 
 class Inventory:
@@ -70,29 +63,29 @@ class Inventory:
         """The records of these tasks, the oldest first. Damage in any file is reported."""
         before, now = self._files, {}
         for file in courteously(log.files(self.folder)):
-            path = str(file)
-            stamp, contents = _stamp(path), before.get(file.name)
-            changed = contents is None or contents.stamp != stamp
-            if contents is None or changed or any(one.task in tasks for one in contents.holdings):
-                tally, damage = _Tally(), list[str]()
-                for record in courteously(log.read(file, damage.append)):
+            stamp = _stamp(path := str(file))
+            _, stamp_then, holdings, damage = before.get(file.name, (path, None, (), ()))
+            if stamp != stamp_then or any(one[:2] in tasks for one in holdings):
+                tally, messages = _Tally(), list[str]()
+                for record in courteously(log.read(file, messages.append)):
                     tally.add(record)
                     if record.subject.task in tasks:
                         yield record
-                contents = _Contents(path, stamp, tally.holdings(), tuple(damage))
-            now[file.name] = contents
-            for message in contents.damage:
+                holdings, damage = tally.holdings(), tuple(messages)
+            now[file.name] = path, stamp, holdings, damage
+            for message in damage:
                 warn(message)
         self._files = now
 
     def holdings(self) -> Iterator[Holding]:
         """As of the last `read`, the oldest first."""
-        return courteously(one for file in self._files.values() for one in file.holdings)
+        files = courteously(self._files.values())
+        return (Holding(*one) for _, _, holdings, _ in files for one in holdings)
 
     def read_sources(self, sources: Container[tuple[str, ...]]) -> Iterator[Record]:
         """The records of some of those holdings."""
         for path, _, holdings, _ in courteously(self._files.values()):
-            if any(one.source in sources for one in holdings) and os.path.exists(path):
+            if any(one[:4] in sources for one in holdings) and os.path.exists(path):
                 records = courteously(log.read(Path(path), lambda _: None))
                 yield from (record for record in records if source_of(record) in sources)
 
@@ -109,9 +102,8 @@ class _Tally:
             counts[0] += 1
             counts[1] += record.trial.cost is not None
 
-    def holdings(self) -> tuple[Holding, ...]:
-        found = self._counts.values()
-        return tuple(one._replace(trials=total, working=good) for one, (total, good) in found)
+    def holdings(self) -> tuple[tuple[Any, ...], ...]:
+        return tuple((*one[:5], *counts) for one, counts in self._counts.values())
 
 
 def _stamp(path: str) -> int:
