@@ -82,6 +82,14 @@ def test_what_each_format_says_is_kept():
     assert (subject.name, subject.device) == ("blur", "llvm skylake")
 
 
+@pytest.mark.parametrize("name", ["cache.json", "t4.json"])
+def test_what_follows_the_entries_is_not_taken_for_one(name):
+    document = json.loads(text_of(name))
+    document = dict(sorted(document.items())) | {"host": {"timestamp": 1}}
+    records, warnings = read(json.dumps(document))
+    assert (costs(records), warnings) == (COSTS, "")
+
+
 @pytest.mark.parametrize("ending", ["", ",", ",\n", "\n}"])
 def test_a_cache_that_was_never_closed_is_whole(ending):
     records, warnings = read(text_of("cache.json").removesuffix("\n}\n}\n") + ending)

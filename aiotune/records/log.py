@@ -176,4 +176,5 @@ def _read_file(path: Path, warn: Callable[[str], None], heads: Heads) -> Iterato
                 yield record
     if damaged:
         more = f" So were {damaged - 1} more." if damaged > 1 else ""
-        warn(f"{path}, {damage[0]}.{more}")
+        hint = "" if path.name.endswith(_ENDINGS) else " For another tuner's, see `aiotune import`."
+        warn(f"{path}, {damage[0]}.{more}{hint}")

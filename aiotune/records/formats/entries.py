@@ -63,7 +63,7 @@ class Document:
         """Returns where the entries end."""
         keyed, line, counted, faults = text[at - 1 : at] == "{", 1, 0, 0
         while (at := _GAP.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-            if text[at] in "]}" and not start.search(text, at):
+            if text[at] in "]}" and (not start.search(text, at) or _is_the_rest(text[at + 1 :])):
                 break
             line, counted = line + text.count("\n", counted, at), at
             try:
@@ -85,6 +85,14 @@ class Document:
                 return max(text.rfind("]"), at)
             at = following.start()
         return at
+
+
+def _is_the_rest(tail: str) -> bool:
+    """Whether these are the last members of the whole document."""
+    try:
+        return bool(json.loads('{"": 0' + tail))
+    except (ValueError, RecursionError):
+        return False
 
 
 def _entry(text: str, at: int, keyed: bool) -> tuple[Any, int]:

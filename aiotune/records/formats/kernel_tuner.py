@@ -13,7 +13,7 @@ from aiotune.records.record import Record
 NAME = "Kernel Tuner cache"
 
 _OPENING = re.compile(r'"cache"\s*+:\s*+\{')
-_ENTRY = re.compile(r'(?<!\\)"[^"\n]*+"\s*+:\s*+\{')
+_ENTRY = re.compile(r'(?<!\\)"(?!tune_params")[^"\n]*+"\s*+:\s*+\{')
 _SPENT = ("compile_time", "verification_time", "benchmark_time")
 _OVERHEADS = (*_SPENT, "strategy_time", "framework_time")
 _MILLISECOND = 1e-3
