@@ -141,7 +141,9 @@ def test_lowest(uv, wheel, repository, work):
     words = ("--resolution", "lowest-direct", wheel, *lowest_requirements())
     programs = install(uv, work / "lowest", *words)
     shutil.rmtree(repository / "aiotune")  # So that the tests find the installed one.
-    report = run(programs / "pytest", "-q", "--numprocesses=2", *LOWEST_TESTS, cwd=repository)
+    report = run(
+        programs / "pytest", "-q", "--tb=short", "--numprocesses=2", *LOWEST_TESTS, cwd=repository
+    )
     return report.strip().splitlines()[-1]
 
 

@@ -20,8 +20,9 @@ def read(text):
     return read_document(Document(FIXTURES / "my.json", text))
 
 
-def test_the_space_the_default_and_the_budget():
-    contents = read(SHIFT)
+@pytest.mark.parametrize("size", ["[1000]", "[1e3]", '["1000"]'])
+def test_the_space_the_default_and_the_budget(size):
+    contents = read(SHIFT.replace("[1000]", size))
     (task,) = contents.tasks
     configs = [(one["block_size_x"], one["items"]) for one in task.space]
     assert configs == [(16, 1), (16, 2), (16, 4), (32, 2)]

@@ -4,6 +4,8 @@ import ast
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from aiotune.errors import did_you_mean
@@ -13,7 +15,8 @@ from aiotune.space.knobs import Knob, as_knob
 from aiotune.space.space import MAX_CONSTRAINTS, MAX_KNOBS, Space
 from aiotune.taskfiles.entry import Document, Entry
 
-_FOLDER_FLAG = re.compile(r"(-I|-L|-isystem|-iquote|-include|--include-path=)(.*)")
+_FOLDER_FLAGS = ("-I", "-L", "-isystem", "-iquote", "--include-path=")
+_FOLDER_FLAG = re.compile(f"({'|'.join(_FOLDER_FLAGS)})(.*)")
 
 
 def read_knob(name: str, values: Entry, constants: Mapping[str, Any]) -> Knob:
@@ -45,17 +48,24 @@ def with_constants(entry: Entry, constants: Mapping[str, Any]) -> str:
     if not constants.keys() & expression.names:
         return expression.text
 
+    def literal(value: Any) -> ast.AST:
+        entry.document.meter.spend(len(spelt := repr(value)))
+        return ast.Name(f"({spelt})" if spelt.startswith("-") else spelt)
+
     class Substitution(ast.NodeTransformer):
         def visit_Call(self, node: ast.Call) -> ast.AST:
             node.args = [self.visit(argument) for argument in node.args]
             return node
 
+        def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+            match node:
+                case ast.Subscript(value=ast.Name(id=name), slice=ast.Constant(value=int(at))):
+                    if isinstance(items := constants.get(name), list) and at < len(items):
+                        return literal(items[at])
+            return self.generic_visit(node)
+
         def visit_Name(self, node: ast.Name) -> ast.AST:
-            if node.id not in constants:
-                return node
-            spelt = f"({constants[node.id]!r})"
-            entry.document.meter.spend(len(spelt))
-            return ast.Name(spelt)
+            return literal(constants[node.id]) if node.id in constants else node
 
     try:
         return ast.unparse(Substitution().visit(expression.tree))
@@ -72,11 +82,12 @@ def require_names(entry: Entry, expression: Expression, known: Collection[str]) 
 def anchor_flags(flags: Sequence[str], document: Document) -> list[str]:
     """Paths in flags count from the file's folder, but compilers run in the current one."""
     anchored = []
-    for flag in flags:
+    for before, flag in pairwise(["", *flags]):
         found = _FOLDER_FLAG.fullmatch(flag)
         option, spelt = found.groups() if found else ("", flag)
         path = document.locate(spelt)
-        if spelt and os.path.exists(path) and path != type(path)(spelt).absolute():
+        exists = os.path.exists if option or before in _FOLDER_FLAGS else os.path.isfile
+        if spelt and exists(path) and path != Path(spelt).absolute():
             flag = f"{option}{path}"
         anchored.append(flag)
     return anchored

@@ -69,12 +69,22 @@ def read_t1(entry: Entry) -> Contents:
 
 def _constants(top: Table, kernel: Table) -> dict[str, Any]:
     found = dict(top["BenchmarkConfig"].table()) if "BenchmarkConfig" in top else {}
-    found |= {"ProblemSize": kernel["ProblemSize"]} if "ProblemSize" in kernel else {}
     constants = {}
     for name, entry in found.items():
         with entry.blame():
             constants[name] = to_json(entry.value, name)
+    if "ProblemSize" in kernel:
+        sizes = [_size(one, constants) for one in kernel["ProblemSize"].items()]
+        several = isinstance(kernel["ProblemSize"].value, list)
+        constants["ProblemSize"] = sizes if several else sizes[0]
     return constants
+
+
+def _size(entry: Entry, constants: Mapping[str, Any]) -> int | str:
+    """A number, however it is spelt; or an expression over the knobs."""
+    if not isinstance(entry.value, str) or entry.value.strip().isdecimal():
+        return entry.count({})
+    return with_constants(entry, constants)
 
 
 def _space(
@@ -122,9 +132,7 @@ def _launch(
     kernel: Table, language: str, space: Space, constants: Mapping[str, Any]
 ) -> dict[str, Any]:
     def size(entry: Entry) -> str:
-        if type(entry.value) is int:
-            return str(entry.value)
-        text = with_constants(entry, constants)
+        text = str(_size(entry, constants))
         with entry.blame():
             require_names(entry, Expression(text), space.knobs)
         return text

@@ -60,7 +60,7 @@ class ExpectedArray:
         with np.errstate(invalid="ignore"):
             expected = self.values.astype(dtype)
         if dtype.kind in "iu":  # Half the range away, so that no tolerance reaches it.
-            return expected ^ (np.ones((), dtype) << (8 * dtype.itemsize - 1))
+            return expected ^ (dtype.type(1) << dtype.type(8 * dtype.itemsize - 1))
         return np.frombuffer(bytes(byte == 0 for byte in expected.tobytes()), dtype).reshape(
             expected.shape
         )
