@@ -65,7 +65,11 @@ int cuInit(unsigned flags) {
     return flags ? INVALID_VALUE : count ? OK : NO_DEVICE;
 }
 
-int cuDriverGetVersion(int *version) { *version = 13000; return OK; }
+int cuDriverGetVersion(int *version) {
+    *version = getenv("FAKE_VERSION") ? atoi(getenv("FAKE_VERSION")) : 13000;
+    return OK;
+}
+
 int cuDeviceGetCount(int *found) { *found = count; return OK; }
 
 int cuDeviceGet(int *handle, int ordinal) {

@@ -1,6 +1,9 @@
+import contextlib
 import json
+import os
 import re
 import sys
+import time
 from pathlib import Path
 
 import kinds
@@ -21,6 +24,7 @@ from hypothesis import strategies as st
 
 import aiotune as at
 from aiotune.trial import Failure
+from aiotune.worker import program
 from aiotune.worker.placeholders import Placeholders
 from aiotune.worker.readout import OutputCheck, Readout
 
@@ -94,6 +98,48 @@ async def test_an_options_file_is_copied_and_an_unlisted_module_is_explained():
     result = await only(task)
     assert result.cost == 7
     assert "list what it needs in files=" in trial_at(result, module="sibling").error
+
+
+@pytest.mark.skipif(WINDOWS, reason="it needs sh")
+async def test_the_ways_of_real_programs():
+    Path("env/bin").mkdir(parents=True)
+    write("env/pyvenv.cfg", "4")
+    write("env/bin/show", '#!/bin/sh\ncat "$(dirname "$0")/../pyvenv.cfg"').chmod(0o755)
+    write("in 1.txt", "1"), write("in 2.txt", "2"), write("run.in", "#!/bin/sh\necho {x}")
+    three, digit = {"x": [3]}, {"metric": r"(\d)", "noisy": False}
+    report = """echo 'got {"fine": true, "loss": NaN, "runs": [{"ms": 5}], "all": [1]}'"""
+    as_json = {"space": three, "metric": "json", "noisy": False}
+    tasks = {
+        "files": at.Command(["cat", "in {n}.txt"], None, {"n": ["1", "2"]}, name="files", **digit),
+        "venv": at.Command(["env/bin/show"], None, three, name="venv", **digit),
+        "run": at.Command(["./run"], None, three, templates={"run": "run.in"}, **digit),
+        "echo": at.Command(["echo", "{cost}", "6"], None, {"cost": [1]}, **digit),
+        "ms": at.Command(["sh", "-c", report], objective="runs_0_ms * fine", name="ms", **as_json),
+        "nan": at.Command(["sh", "-c", report], objective="loss", name="nan", **as_json),
+        "only": at.Command(["echo", ' {"ok": true, "ms": 7}'], name="only", **as_json),
+    }
+    expected = {"files": 1, "venv": 4, "run": 3, "echo": 6, "ms": 5, "nan": None, "only": 7}
+    if sys.platform == "linux":
+        tidy = "trap '' TERM; trap 'kill 0' EXIT; echo 8"
+        tasks["sh"], expected["sh"] = at.Command(["sh", "-c", tidy], None, three, **digit), 8
+    result = await at.tune([*tasks.values()], strategy="grid", workers=1)
+    assert {name: one.cost for name, one in result.items()} == expected
+    assert result["nan"].trials[0].error == "metric loss returned nan, not a finite number"
+    before = tasks["files"].plan().fingerprint
+    write("in 2.txt", "0")
+    assert tasks["files"].plan().fingerprint != before
+
+
+@pytest.mark.skipif(WINDOWS, reason="its pipes always block")
+def test_output_is_kept_from_a_pipe_that_was_left_full_and_not_blocking(monkeypatch):
+    read = os.read
+    monkeypatch.setattr(os, "read", lambda *words: time.sleep(0.05) or read(*words))
+    written = 0
+    with program._Capture() as capture, contextlib.suppress(BlockingIOError):
+        os.set_blocking(capture.entrance, False)
+        while True:
+            written += os.write(capture.entrance, b"x" * 4096)
+    assert capture.content == b"x" * written
 
 
 async def test_equal_builds_run_once_unless_their_commands_differ():

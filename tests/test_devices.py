@@ -309,25 +309,40 @@ async def test_a_function_waits_for_its_device(name, monkeypatch, tmp_path):
     assert sum('device="cuda"' in getattr(event, "message", "") for event in events) == 1
 
 
-def test_a_triton_kernel_reaches_a_worker_and_its_cache_is_no_part_of_it():
+def test_a_triton_kernel_travels_with_its_text_and_without_its_cache():
     Path("triton/runtime").mkdir(parents=True)
     fake = """
-        import threading
-        class JITFunction:  # A FAKE, with the lock and the cache of the real one.
+        import inspect, threading
+        class JITFunction:  # A FAKE, which reads its source, and has a lock and a cache.
             def __init__(self, fn, debug=None):
                 self.fn, self.debug, self.lock, self.cache = fn, debug, threading.RLock(), []
+                self.src = inspect.getsource(fn)
     """
     write("triton/runtime/jit.py", fake)
-    code = """import pickle, aiotune as at
-from triton.runtime.jit import JITFunction
-kernel = JITFunction(lambda: 7, debug=True)
-task = at.Function(lambda k: (kernel.fn(), kernel.debug, kernel.cache), {"k": [1]})
-before = task.plan()
-kernel.cache.append(1)
-assert task.plan().fingerprint == before.fingerprint
-print(pickle.loads(task.plan().bench.pickled).function(1))"""
-    done = python("-c", code)
-    assert done.stdout == "(7, True, [])\n", done.stderr
+    host = """
+        import pathlib, cloudpickle, aiotune as at
+        from triton.runtime.jit import JITFunction
+        def seven(): return 7
+        kernel = JITFunction(seven, debug=True)
+        task = at.Function(lambda k: (kernel.src, kernel.debug, kernel.cache), {"k": [1]})
+        before = task.plan()
+        kernel.cache.append(1)
+        assert task.plan().fingerprint == before.fingerprint
+        pathlib.Path("task").write_bytes(cloudpickle.dumps(task))
+    """
+    done = python(write("host.py", host))
+    Path("host.py").unlink()
+    far_away = "import pickle as p; task = p.load(open('task', 'rb'))"
+    shown = python("-c", f"{far_away}; print(p.loads(task.plan().bench.pickled).function(1))")
+    assert shown.stdout == "('def seven(): return 7\\n', True, [])\n", done.stderr + shown.stderr
+
+
+def test_an_old_driver_keeps_out_kernels_but_not_functions_or_programs(monkeypatch):
+    kinds.use_fake_gpus(monkeypatch)
+    monkeypatch.setenv("FAKE_VERSION", "11080")
+    assert at.Function(lambda x: x, {"x": [1]}, device="cuda").plan().device == "Fake A1"
+    with pytest.raises(at.InputError, match=r"of CUDA 11\.8, cannot run what NVRTC"):
+        kinds.cuda({"WAY": [0]}).plan()
 
 
 @pytest.mark.parametrize(
@@ -348,15 +363,28 @@ def test_examples_tune_with_no_failure(name):
     assert [one.trial.error for one in records] == [None] * 3
 
 
-def test_the_cuda_example_compiles(monkeypatch, tmp_path):
+def test_the_cuda_example_compiles_as_do_usual_headers_with_no_toolkit(monkeypatch):
     kinds.use_fake_gpus(monkeypatch)
-    code = """import pickle, runpy, sys
-from aiotune.worker.devices.parameters import describe
-(task,) = runpy.run_path(sys.argv[1])["tasks"]
-builder = pickle.loads(task.plan().builder.pickled)
-builder.open()
-arguments = [{"bytes": 4, "dtype": "float32"}] * 3 + [describe(4096, "")] * 2
-for config in (task.default, task.default | {"SHARED": 1, "TX": 2, "TY": 4}):
+    write("string.h", "#define MINE 1")
+    headers = "stdint.h", "cstdio", "cmath", "float.h", "climits", "string.h", "cuda_fp16.h"
+    kernel = """float twice(float x) { return 2 * x; }
+        static_assert(sizeof(std::uint64_t) == 8 && INT_MIN == -2147483648LL && MINE, "");
+        static_assert(UINT32_MAX + 1 == 0 && 1 + FLT_EPSILON > 1 && 1 + FLT_EPSILON / 2 == 1, "");
+        __global__ void f(__half *y, float *, float *, int32_t n, uint16_t) {
+            *y = twice(std::sqrt(M_PI * n)) + INFINITY;
+        }"""
+    write("usual.cu", "".join(f"#include <{name}>\n" for name in headers) + kernel)
+    code = """import pickle, runpy, sys, aiotune as at
+from aiotune.worker.devices import cuda_compiler, parameters
+if cuda_compiler.version() >= (13, 3):
+    cuda_compiler._toolkit_headers = list
+(example,) = runpy.run_path(sys.argv[1])["tasks"]
+usual = at.CudaKernel("usual.cu", "f", {"A": [1]}, grid=1, block=1)
+arguments = [{"bytes": 4, "dtype": "float32"}] * 3 + [parameters.describe(4096, "")] * 2
+shared = example.default | {"SHARED": 1, "TX": 2, "TY": 4}
+for task, config in ((example, example.default), (example, shared), (usual, {"A": 1})):
+    builder = pickle.loads(task.plan().builder.pickled)
+    builder.open()
     print(builder.build(config, arguments, "built").get("error"))"""
     done = python("-c", code, ROOT / "examples/cuda_convolution.py")
-    assert done.stdout == "None\nNone\n", done.stderr
+    assert done.stdout == "None\n" * 3, done.stdout + done.stderr

@@ -136,7 +136,8 @@ def _devices() -> Iterator[Finding]:
             yield Finding(title, False, detail, fix)
             continue
         for one in found:
-            yield Finding(title, True, f"device {one.index}: {one.name} ({one.kind}, {one.driver})")
+            detail = f"device {one.index}: {one.name} ({one.kind}, {one.driver})"
+            yield Finding(title, True, detail, one.obstacle and f"for kernels, {one.obstacle}")
 
 
 def _try(command: list[str]) -> subprocess.CompletedProcess[str]:

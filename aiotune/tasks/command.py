@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path, PurePath
 from typing import Any, Unpack
@@ -12,7 +12,7 @@ from aiotune.process.parcel import Parcel
 from aiotune.tasks import devices, scoring
 from aiotune.tasks.belongings import Belongings, is_code, stamp
 from aiotune.tasks.callables import require_parameters
-from aiotune.tasks.csource import read_file
+from aiotune.tasks.csource import read_file, texts_of
 from aiotune.tasks.fingerprint import digest
 from aiotune.tasks.kernel import CheckOptions
 from aiotune.tasks.task import KnobOptions, KnobTask, Plan, SpaceLike
@@ -147,18 +147,30 @@ class Command(KnobTask):
 
         return [str(word) if isinstance(word, Path) else fix(word) for word in words]
 
+    def _chosen(self, words: Sequence[Word]) -> Iterator[str]:
+        """What the words become where one knob's texts may choose among files."""
+        marks = Placeholders([*self.space.knobs, HERE], any_word=True)
+        for word in words:
+            if isinstance(word, Path) or "[" in word:
+                continue
+            if len(names := {*marks.names_in(word)} & self.space.knobs.keys()) == 1:
+                (name,) = names
+                for text in texts_of(self.space.knobs[name]):
+                    yield marks.fill(word, {HERE: str(self._home), name: text})
+
     def _belongings(self) -> Belongings:
         commands = [self._fixed(words) for words in (*self._steps, self._run)]
-        made = [after for words in commands for word, after in pairwise(words) if word == "-o"]
-        made += [*self._templates, self._output or ""]
-        if self._steps and not is_code(commands[-1][0]):
-            made.append(commands[-1][0])  # An old copy would seem up to date to `make`.
+        outputs = [after for word, after in pairwise(self._all_words()) if word == "-o"]
+        made = [*self._fixed(outputs), *self._chosen(outputs), *self._templates, self._output or ""]
+        if self._steps:  # An old copy of the program would seem up to date to `make`.
+            programs = commands[-1][0], *self._chosen(self._run[:1])
+            made += [one for one in programs if not is_code(one)]
         products = {PurePath(os.path.normpath(name)).as_posix() for name in made}
         found = Belongings(self._home)
         for place in self._files:
             found.add_listed(place)
-        for words in commands:
-            found.add_named(words, products)
+        for given, words in zip((*self._steps, self._run), commands, strict=True):
+            found.add_named([*words, *self._chosen(given)], products)
         return found
 
     def _programs(self, found: Belongings) -> list[str]:
@@ -224,7 +236,17 @@ def _words(given: Any, what: str) -> list[Word]:
         )
     if not isinstance(given, list | tuple) or not given:
         raise InputError(f"{what} must be a list of arguments that is not empty, not {given!r}.")
-    return [_word(one, f"An argument of {what}") for one in given]
+    first, *rest = (_word(one, f"An argument of {what}") for one in given)
+    return [f"{{{HERE}}}/{first}" if _is_rooted(first) else first, *rest]
+
+
+def _is_rooted(name: Word) -> bool:
+    """Whether a program's copy would be lost: a venv's Python, or a link in `node_modules`."""
+    path = Path(name)
+    if path.anchor or len(path.parts) < 2:
+        return False
+    in_venv = os.path.isfile(path.parent.parent / "pyvenv.cfg")
+    return in_venv or (os.path.islink(path) and "node_modules" in path.parts)
 
 
 def _word(given: Any, what: str) -> Word:
@@ -266,9 +288,14 @@ def _templates(given: Any) -> dict[str, Word]:
         ]
         given = {str(name).removesuffix(".in"): one for name, one in zip(inner, paths, strict=True)}
     return {
-        _inner_name(name, "A template's name"): _word(source, "A template")
+        _inner_name(name, "A template's name"): _as_file(_word(source, "A template"))
         for name, source in given.items()
     }
+
+
+def _as_file(source: Word) -> Word:
+    """Text that is just a file's name stands for that file, as a kernel's source does."""
+    return Path(source).absolute() if os.path.isfile(source) else source
 
 
 def _inner_name(given: Any, what: str) -> str:

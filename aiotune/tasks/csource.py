@@ -10,7 +10,7 @@ from typing import Any
 
 from aiotune import machine
 from aiotune.errors import InputError, missing_file
-from aiotune.space.knobs import Listed
+from aiotune.space.knobs import Knob, Listed
 from aiotune.space.space import Space
 
 MAX_SOURCE_BYTES = 64 << 20
@@ -93,11 +93,14 @@ def headers_of(source: Path, flags: Sequence[str], home: Path) -> list[Path]:
     return list(_follow([(source.parent, read_file(source))], flags, home, {}))
 
 
+def texts_of(knob: Knob) -> list[str]:
+    inner = getattr(knob, "inner", knob)
+    return [one for one in inner if isinstance(one, str)] if isinstance(inner, Listed) else []
+
+
 def _headers_in_knobs(space: Space) -> bytes:
     """For `#include KNOB`."""
-    inner = [getattr(knob, "inner", knob) for knob in space.knobs.values()]
-    knobs = [knob for knob in inner if isinstance(knob, Listed)]
-    names = [value for knob in knobs for value in knob if isinstance(value, str)]
+    names = [name for knob in space.knobs.values() for name in texts_of(knob)]
     return "".join(f"#include {name}\n" for name in names).encode()
 
 

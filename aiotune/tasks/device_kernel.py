@@ -83,6 +83,8 @@ class DeviceKernel(Kernel):
         from aiotune.worker.devices.builder import DeviceBuilder, Unit
 
         found = devices.find(self.api, self._wish)
+        if found[0].obstacle is not None:
+            raise InputError(f"Cannot compile for {found[0].name}: {found[0].obstacle}")
         on_cpu = found[0].kind == "cpu"
         if not on_cpu:
             self._refuse_host_gauges()

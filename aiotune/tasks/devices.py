@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import importlib.util
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -25,9 +25,9 @@ Wish = str | int | Sequence[int] | None
 TITLES = {"opencl": "OpenCL", "cuda": "CUDA"}
 REMEDIES = {
     "opencl": "install the device's OpenCL driver; for the CPU, PoCL (apt install pocl-opencl-icd)",
-    "cuda": "check that nvidia-smi shows a GPU and CUDA 13 or later, and CUDA_VISIBLE_DEVICES",
+    "cuda": "check that nvidia-smi shows a GPU, and CUDA_VISIBLE_DEVICES",
 }
-_PACKAGES = {"opencl": "pyopencl", "cuda": "cuda"}
+_PACKAGES = {"opencl": "pyopencl", "cuda": "cuda-bindings"}
 _SURVEY_SECONDS = 60
 _SURVEY = (
     f"import sys; sys.path.insert(0, {str(Path(__file__).resolve().parents[2])!r}); "
@@ -47,7 +47,8 @@ def require_wish(given: Any) -> Wish:
 
 
 def is_installed(api: str) -> bool:
-    return importlib.util.find_spec(_PACKAGES[api]) is not None
+    """By its package, since any folder called `cuda` can be imported."""
+    return any(importlib.metadata.distributions(name=_PACKAGES[api]))
 
 
 def survey(api: str) -> tuple[Device, ...]:

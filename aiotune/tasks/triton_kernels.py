@@ -1,7 +1,7 @@
 """Lets `@triton.jit` kernels travel to a worker, though they hold locks and compiled code."""
 
 import copyreg
-import functools
+import linecache
 import sys
 from typing import Any
 
@@ -9,13 +9,22 @@ _OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noi
 
 
 def make_picklable() -> None:
-    """As the function that was decorated, which is also all that a fingerprint should count."""
+    """As the function that was decorated and its text, which is all that a fingerprint counts."""
     kind = getattr(sys.modules.get("triton.runtime.jit"), "JITFunction", None)
     if kind is not None and kind not in copyreg.dispatch_table:
         copyreg.pickle(kind, _reduce)
 
 
-def _reduce(kernel: Any) -> tuple[Any, tuple[Any]]:
+def _reduce(kernel: Any) -> tuple[Any, tuple[Any, ...]]:
     options = {name: value for name in _OPTIONS if (value := getattr(kernel, name, None))}
-    kind: Any = type(kernel)
-    return functools.partial(kind, **options), (kernel.fn,)
+    return _revive, (type(kernel), kernel.fn, kernel.src, options)
+
+
+def _revive(kind: Any, function: Any, text: str, options: dict[str, Any]) -> Any:
+    """Triton compiles a function's text, whose file may be edited, a notebook's, or far away."""
+    make_picklable()  # A cluster's worker passes it on.
+    name, code = f"<triton kernel {function.__name__}>", function.__code__
+    lines = ["\n"] * (code.co_firstlineno - 1) + text.splitlines(keepends=True)
+    linecache.cache[name] = len(text), None, lines, name
+    function.__code__ = code.replace(co_filename=name)
+    return kind(function, **options)

@@ -1,6 +1,7 @@
 """Measures a program, in the folder that its `Recipe` filled."""
 
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from aiotune.worker.bench import Bench, Measured, median_metrics
 from aiotune.worker.readout import COST, OutputCheck, Readout
 from aiotune.worker.recipe import Invocation
 from aiotune.worker.sampling import Allowance, Sampler, cool_down
-from aiotune.worker.scoring import OUTPUT, Scoring
+from aiotune.worker.scoring import OUTPUT, Scoring, as_number
 
 STDOUT = "stdout"
 _CHECKS, _CHECK_SECONDS = 5, 0.3
@@ -107,11 +108,15 @@ class CommandBench(Bench):
         metrics, main = {"time": ended.seconds}, "time"
         if self.readout is not None:
             printed = self._read(self.readout, ended, config)
-            main = next(iter(printed)) if len(printed) == 1 else COST
+            numbers = [name for name, one in printed.items() if not isinstance(one, bool)]
+            main = numbers[0] if len(numbers) == 1 else COST
             if main not in printed and self.scoring.objective is None:
                 cause = f"it printed the metrics {list(printed)}"
                 raise Failure(Status.RUN_ERROR, f"{cause}. Say which is the cost, with objective=")
-            metrics |= printed
+            for name, one in printed.items():
+                is_cost = name == main and self.scoring.objective is None
+                if is_cost or self.scoring.reads(name) or abs(one) <= sys.float_info.max:
+                    metrics[name] = as_number(one, f"metric {name}")
         wanted = self.expectation is not None or self.scoring.reads(OUTPUT)
         produced = self._produced(ended, artifact) if wanted else b""
         if self.expectation is not None:
@@ -140,7 +145,8 @@ class CommandBench(Bench):
     def _read(self, readout: Readout, ended: program.Ended, config: Config) -> Metrics:
         printed = readout.read(_text(ended.stdout), _text(ended.stderr)) or {}
         # A program may well print its settings beside its results.
-        if printed := {name: one for name, one in printed.items() if name not in config}:
+        settings = config.keys() - ({COST} if readout.pattern else set())
+        if printed := {name: one for name, one in printed.items() if name not in settings}:
             return printed
         if readout.pattern is None:
             raise ended.failure(Status.RUN_ERROR, "it printed no JSON object with a number in it")

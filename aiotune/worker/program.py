@@ -22,6 +22,8 @@ _SHOWN = 1500
 _ECHOED = 4096
 _LACKS_A_FILE = re.compile(r"No such file|No module named|no makefile found")
 _WINDOWS_FAULTS = 0x80000000
+_OWN_GROUP = 0 if sys.platform == "linux" else None
+"""So that a script's `kill 0` spares the worker. Elsewhere, strays are found by their group."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ def run(
                 stderr=err.entrance,
                 cwd=folder,
                 env=environment,
+                process_group=_OWN_GROUP,
             )
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", error)
@@ -113,6 +116,8 @@ class _Capture:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if sys.platform != "win32":  # The program shared this setting, and Node.js changes it.
+            os.set_blocking(self.entrance, True)
         os.write(self.entrance, self._marker)
         self._reader.join()
         os.close(self.entrance)

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import reprlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -14,7 +15,8 @@ from aiotune.worker.scoring import as_number
 
 COST = "cost"
 _OPENING = re.compile(r"^\{", re.MULTILINE)
-_MAX_OPENINGS = 1000
+_ANY_OPENING = re.compile(r'\{\s*"')
+_MAX_OPENINGS, _MAX_LISTED = 1000, 16
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Readout:
     """None for JSON."""
 
     def read(self, stdout: str, stderr: str) -> Metrics | None:
+        """JSON's may be booleans, or not finite."""
         if self.pattern is None:
             found = _last_object(stdout)
             return None if found is None else dict(_numbers(found[0], ""))
@@ -111,14 +114,23 @@ def _float(text: str) -> float | str:
 
 
 def _last_object(text: str) -> tuple[Any, tuple[int, int]] | None:
-    """The last JSON object that starts a line, and where it lies."""
-    for opening in [*_OPENING.finditer(text)][: -_MAX_OPENINGS - 1 : -1]:
-        try:
-            found, end = json.JSONDecoder().raw_decode(text, opening.start())
-        except (ValueError, RecursionError):
-            continue
-        return found, (opening.start(), end)
-    return None
+    """The last JSON object that starts a line, or else the last of all, and where it lies."""
+    for opening in reversed(deque(_OPENING.finditer(text), _MAX_OPENINGS)):
+        if found := _object_at(text, opening.start()):
+            return found
+    last = None
+    for opening in deque(_ANY_OPENING.finditer(text), _MAX_OPENINGS):
+        if last is None or opening.start() >= last[1][1]:
+            last = _object_at(text, opening.start()) or last
+    return last
+
+
+def _object_at(text: str, start: int) -> tuple[Any, tuple[int, int]] | None:
+    try:
+        found, end = json.JSONDecoder().raw_decode(text, start)
+    except (ValueError, RecursionError):
+        return None
+    return found, (start, end)
 
 
 def _numbers(found: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
@@ -126,8 +138,11 @@ def _numbers(found: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
         name = prefix + re.sub(r"\W", "_", key)
         if isinstance(value, dict):
             yield from _numbers(value, f"{name}_")
+        elif isinstance(value, list):  # As of Google Benchmark. Lists of numbers are samples.
+            listed = enumerate(value[:_MAX_LISTED])
+            yield from _numbers({str(at): x for at, x in listed if isinstance(x, dict)}, f"{name}_")
         elif isinstance(value, int | float):
-            yield name, as_number(value, f"metric {name}")
+            yield name, value
 
 
 def _wrong(detail: str) -> Failure:

@@ -91,14 +91,12 @@ class Recipe:
     def _furnish(self, private: Path, config: Config) -> None:
         private.mkdir(parents=True)
         for name, copy in self.copies.items():
-            path = _write(private / name, copy.content)
-            if copy.executable:
-                path.chmod(path.stat().st_mode | stat.S_IXUSR)
+            path = _write(private / name, copy.content, executable=copy.executable)
             os.utime(path, ns=(copy.modified, copy.modified))
         values = {HERE: str(self.run.home)} | config
         for name, text in self.templates.items():
-            filled = Placeholders(values).fill(text, values)
-            _write(private / name, filled.encode(errors="surrogateescape"))
+            filled = Placeholders(values).fill(text, values).encode(errors="surrogateescape")
+            _write(private / name, filled, executable=filled.startswith(b"#!"))
 
 
 def _take(step: Invocation, config: Config, private: Path) -> None:
@@ -111,9 +109,11 @@ def _take(step: Invocation, config: Config, private: Path) -> None:
         raise ended.failure(Status.BUILD_ERROR, "\n".join(said.splitlines()[:6]), "")
 
 
-def _write(path: Path, content: bytes) -> Path:
+def _write(path: Path, content: bytes, *, executable: bool) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
+    if executable:
+        path.chmod(path.stat().st_mode | stat.S_IXUSR)
     return path
 
 

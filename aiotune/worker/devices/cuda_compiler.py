@@ -9,12 +9,14 @@ from typing import Any
 from cuda import pathfinder
 from cuda.bindings import nvrtc
 
+from aiotune import machine
 from aiotune.errors import InputError
 from aiotune.jsonvalue import Config
 from aiotune.trial import Failure, Status
 from aiotune.worker.compiler import from_first_error
 from aiotune.worker.devices.artifact import Artifact
 from aiotune.worker.devices.builder import Unit
+from aiotune.worker.devices.cuda_headers import STAND_INS
 from aiotune.worker.devices.device import Device
 from aiotune.worker.devices.launch import Launch, invalid
 from aiotune.worker.devices.parameters import Argument, Parameter, bind
@@ -47,31 +49,43 @@ template <class aiotune_type> __global__ void aiotune_signature() {}
     for number, (_, _, names) in enumerate(_TYPES)
     for name in names
 )
+_FIRST_WITH_CACHE, _FIRST_WITH_HEADERS = (12, 9), (13, 3)
+_ALL_ON_DEVICE = "--device-as-default-execution-space"
+"""Or a helper with no `__device__` is an error, as are those of `cuda.h`."""
 _NAMES = "__nv_name_map"
 _ARCHITECTURE = re.compile(r"-arch\b|--gpu-architecture\b")
+_MISSING_HEADER = re.compile(r'open source file "([^"]+)"')
 _BEYOND_LIMITS = re.compile(r"uses too much .*")
 
 
 class Compiler:
     def __init__(self, unit: Unit, device: Device) -> None:
         self._unit = unit
+        self._stand_ins: set[str] = set()
         target = [] if any(map(_ARCHITECTURE.match, unit.flags)) else [_target(device)]
-        folders = [f"-I{folder}" for folder in (unit.folder, *_toolkit_headers())]
+        toolkit = [*_toolkit_headers()]
+        self._has_toolkit = bool(toolkit)
+        folders = [f"-I{folder}" for folder in (unit.folder, *toolkit)]
         # For its cache, NVRTC would start the driver in every build worker.
-        self._options = [*map(os.fsencode, ["--no-cache", *target, *unit.flags, *folders])]
+        cache = ["--no-cache"] if version() >= _FIRST_WITH_CACHE else []
+        words = [*cache, _ALL_ON_DEVICE, *target, *unit.flags, *folders]
+        self._options = [*map(os.fsencode, words)]
 
     def compile(self, config: Config, launch: Launch, arguments: Sequence[Argument]) -> Artifact:
         unit = self._unit
         signature = f"aiotune_signature<decltype(aiotune_spell({unit.function}))>"
         names = [unit.function, signature, *(f"&{name}" for name in unit.constants)]
         text = unit.text_for(config) + _SIGNATURE.encode()
-        program = _call(nvrtc.nvrtcCreateProgram, text, b"source.cu", 0, [], [])
+        program = _call(nvrtc.nvrtcCreateProgram, text, b"source.cu", *self._headers())
         try:
             for name in names:
                 _call(nvrtc.nvrtcAddNameExpression, program, name.encode())
             if nvrtc.nvrtcCompileProgram(program, len(self._options), self._options)[0]:
                 log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
-                raise self._explain(log.rstrip(b"\0").decode(errors="replace"))
+                said = log.rstrip(b"\0").decode(errors="replace")
+                if (missed := _MISSING_HEADER.search(said)) and self._supply(missed[1]):
+                    return self.compile(config, launch, arguments)
+                raise self._explain(said)
             entry, spelt, *symbols = (
                 _call(nvrtc.nvrtcGetLoweredName, program, name.encode()).decode() for name in names
             )
@@ -86,6 +100,22 @@ class Compiler:
         return Artifact(
             code, entry, launch, bindings, None, dict(zip(unit.constants, symbols, strict=True))
         )
+
+    def _supply(self, header: str) -> bool:
+        """Whether to try again. It waits until one is missed, so as to hide none of the user's."""
+        if header in STAND_INS.keys() - self._stand_ins:
+            self._stand_ins.add(header)
+            return True
+        if self._has_toolkit or version() < _FIRST_WITH_HEADERS:
+            return False
+        self._has_toolkit = True
+        folder = machine.user_folder() / "nvrtc-{}.{}".format(*version())
+        self._options.append(os.fsencode(f"--use-bundled-headers={folder}"))
+        return True
+
+    def _headers(self) -> tuple[int, list[bytes], list[bytes]]:
+        names = sorted(self._stand_ins)
+        return len(names), [STAND_INS[one].encode() for one in names], [*map(str.encode, names)]
 
     def _explain(self, log: str) -> Failure:
         said = from_first_error(log) or log.strip()[:2000]

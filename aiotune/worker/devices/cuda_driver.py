@@ -14,6 +14,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from aiotune.extras import install_command
 from aiotune.trial import Failure, Status
 from aiotune.worker.bench import DeviceFault
 from aiotune.worker.devices import cuda_compiler
@@ -22,6 +23,7 @@ from aiotune.worker.devices.device import DEVICE_VARIABLE, Device
 from aiotune.worker.devices.driver import Bytes, Launcher, Memory
 from aiotune.worker.devices.launch import invalid
 
+_FOR_CUDA_12 = "cuda-bindings==12.*", "nvidia-cuda-nvrtc-cu12"
 _STREAM = cu.CUstream(0)
 _UNASKED_SHARED = 48 << 10
 """A kernel has to ask for more shared memory than this."""
@@ -37,14 +39,24 @@ def survey() -> list[Device]:
         return []
     _require(result, "cuInit")
     major, minor = divmod(_call(cu.cuDriverGetVersion) // 10, 100)
-    nvrtc = cuda_compiler.version()
-    if major < nvrtc[0]:
-        raise RuntimeError(f"the driver is of CUDA {major}.{minor}, too old for NVRTC {nvrtc[0]}")
-    driver = f"CUDA {major}.{minor}, NVRTC {nvrtc[0]}.{nvrtc[1]}"
-    return [_describe(index, driver) for index in range(_call(cu.cuDeviceGetCount))]
+    driver, obstacle = f"CUDA {major}.{minor}", None
+    try:
+        nvrtc = cuda_compiler.version()
+    except RuntimeError:
+        obstacle = f"NVRTC is not installed. To install it, run: {install_command('aiotune[cuda]')}"
+    else:
+        driver += f", NVRTC {nvrtc[0]}.{nvrtc[1]}"
+        if major < nvrtc[0]:
+            obstacle = (
+                f"its driver, of CUDA {major}.{minor}, cannot run what NVRTC {nvrtc[0]} makes. "
+                "Update the driver"
+            )
+            if major == 12:
+                obstacle += f", or run: {install_command(*_FOR_CUDA_12)}"
+    return [_describe(index, driver, obstacle) for index in range(_call(cu.cuDeviceGetCount))]
 
 
-def _describe(index: int, driver: str) -> Device:
+def _describe(index: int, driver: str, obstacle: str | None) -> Device:
     handle = _call(cu.cuDeviceGet, index)
 
     def get(word: str) -> int:
@@ -69,6 +81,7 @@ def _describe(index: int, driver: str) -> Device:
         get("TOTAL_CONSTANT_MEMORY"),
         max(2 * get("L2_CACHE_SIZE"), 1 << 20),
         10 * get("COMPUTE_CAPABILITY_MAJOR") + get("COMPUTE_CAPABILITY_MINOR"),
+        obstacle=obstacle,
     )
 
 

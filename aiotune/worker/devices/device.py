@@ -32,6 +32,8 @@ class Device:
     """CUDA's compute capability, as in 86."""
     compiles_at_launch: bool = False
     """PoCL makes machine code for each size of work-group, when that is first launched."""
+    obstacle: str | None = None
+    """Why we cannot compile for it. Code that brings its own compiler can still use it."""
 
 
 def part_of(api: str, role: str) -> Any:
