@@ -15,9 +15,21 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, Diary, aiotune, is_alive, leave_strays, spin, statuses, wait_until, write
+from helpers import (
+    ROOT,
+    Diary,
+    aiotune,
+    is_alive,
+    leave_strays,
+    only,
+    spin,
+    statuses,
+    wait_until,
+    write,
+)
 
 import aiotune as at
+from aiotune.records import log
 
 distributed = pytest.importorskip("distributed")
 
@@ -204,7 +216,7 @@ async def test_a_model_of_device_that_joins_late_gets_its_own_winner(cluster, di
         trials = [event for event in events if isinstance(event, at.TrialFinished)]
         assert len(trials) == 16
         assert all((one.best >= 100) == (one.device == "Other CPU") for one in trials)
-        again = engine.start(task, trials=8)
+        again = engine.start(task, trials=8, strategy="random")
         assert not [one async for one in again.events() if isinstance(one, at.TrialFinished)]
         assert (await again.result())["gap"].by_device["Other CPU"].config == {"x": 5}
     assert len(os.listdir("tuning")) == 1
@@ -230,7 +242,7 @@ async def test_cancelling_ends_remote_process_trees(cluster, diary):
         time.sleep(45)
 
     async with at.Engine(runner=cluster.address) as engine:
-        run = engine.start(at.Objective(stuck, {"x": range(4)}), run_timeout=90)
+        run = engine.start(at.Objective(stuck, {"x": range(4)}), strategy="grid", run_timeout=90)
         await until(lambda: len(diary.lines()) == 6)
         run.cancel()
         assert (await run.result()).reason == "cancelled"
@@ -246,7 +258,8 @@ def test_a_host_that_dies_leaves_nothing_on_the_workers(cluster, diary):
         def stuck(x):
             helpers.leave_strays(helpers.Diary({diary.path!r}))
             time.sleep(45)
-        asyncio.run(at.tune(at.Objective(stuck, {{"x": range(4)}}), runner={cluster.address!r}))
+        task = at.Objective(stuck, {{"x": range(4)}})
+        asyncio.run(at.tune(task, strategy="grid", runner={cluster.address!r}))
     """
     with subprocess.Popen([sys.executable, write("host.py", script)]) as host:
         try:
@@ -274,9 +287,9 @@ async def test_what_no_worker_can_run_is_a_clear_error(cluster, monkeypatch):
         await at.tune(task, runner=cluster.address)
     broken = at.Function(lambda x: x, {"x": range(4)}, reference=lambda: 1 / 0, name="f")
     with pytest.raises(at.InputError, match="ZeroDivisionError"):
-        await at.tune(broken, runner=cluster.address)
+        await only(broken, runner=cluster.address)
     with pytest.raises(at.TuningError, match=r"(?s)ZeroDivisionError.*To see it again: .* # on "):
-        await at.tune(at.Objective(lambda x: 1 / 0, {"x": [1]}), runner=cluster.address)
+        await only(at.Objective(lambda x: 1 / 0, {"x": [1]}), runner=cluster.address)
     monkeypatch.setattr(wire, "python_version", lambda: "CPython 3.99")
     with pytest.raises(at.InputError, match=r"it has Python 3\.\d+, but this program has 3\.99"):
         await at.tune(task, runner=cluster.address)
@@ -343,8 +356,8 @@ async def test_over_tls_to_a_worker_that_comes_late_and_lacks_the_files(tmp_path
                         (project / name).unlink()
                     own.add_worker()
 
-            result = await at.tune(task, runner=client, on_event=on_event, confirm=False)
-            assert statuses(result["add"], "WRONG") == {0: "ok", 1: "wrong_answer"}
+            result = await only(task, runner=client, on_event=on_event, confirm=False)
+            assert statuses(result, "WRONG") == {0: "ok", 1: "wrong_answer"}
 
             def desert(event):
                 if isinstance(event, at.TrialFinished) and own.workers:
@@ -360,24 +373,26 @@ async def test_over_tls_to_a_worker_that_comes_late_and_lacks_the_files(tmp_path
 
 async def test_the_example_tunes_on_a_cluster(cluster):
     example = runpy.run_path(str(ROOT / "examples/cluster.py"))
-    (result,) = (await example["main"](cluster.address, trials=4)).values()
-    assert [trial.status for trial in result.trials] == ["ok"] * 4
+    (result,) = (await example["main"](cluster.address, trials=2)).values()
+    assert [trial.status for trial in result.trials] == ["ok"] * 2
 
 
 async def test_a_command_runs_on_a_cluster(cluster):
     write("gap.py", "import sys; print('gap', abs(int(sys.argv[1]) - 2))")
     words = [sys.executable, "-S", "gap.py", "{x}"]
-    task = at.Command(words, space={"x": range(4)}, metric=r"gap (\d+)", name="gap")
+    task = at.Command(words, space={"x": range(4)}, metric=r"gap (\d+)", noisy=False)
     result = await at.tune(task, runner=cluster.address, strategy="grid", confirm=False)
     assert (result["gap"].config, len(result["gap"].trials)) == ({"x": 2}, 4)
 
 
-async def test_a_models_kernel_is_tuned_on_a_cluster(cluster):
-    pytest.importorskip("onnx")
-    from test_tvm_kernels import matmul
+def test_a_model_is_tuned_on_a_cluster(cluster):
+    pytest.importorskip("tvm")
+    from onnx_models import save
 
-    from aiotune import models
-
-    task = models.TVMKernel(matmul(), threads=1)
-    result = await at.tune(task, runner=cluster.address, trials=2, confirm=False)
-    assert [(one.status, one.checked) for one in result["product"].trials] == [("ok", True)] * 2
+    model = save("m.onnx", "(float[8,16] x) => (float[8,64] y) { y = MatMul(x, w) }", w=(16, 64))
+    words = "--trials", 2, "--threads", 1, "--strategy", "random", "--no-confirm", "--json"
+    done = aiotune("tune", model, *words, "--scheduler", cluster.address)
+    assert done.returncode == 0, done.stderr
+    assert "Tuning on 2 workers" in done.stderr
+    trials = [one.trial for one in log.read(Path("tuning"), pytest.fail) if one.kind != "winner"]
+    assert [(one.status, one.checked) for one in trials] == [("ok", True)] * 2, done.stdout

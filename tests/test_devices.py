@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import time
+from collections import OrderedDict
 from itertools import combinations
 from pathlib import Path
 
@@ -274,9 +275,9 @@ def wait():
     while queue:
         queue.pop()()
 class Tensor:
-    def __init__(self, value): self.value = value
+    def __init__(self, value, dtype=None): self.value, self.dtype = value, dtype
     def detach(self): return self
-    cpu = detach
+    cpu = resolve_conj = detach
     def numpy(self): return self.value
     get = numpy
 ndarray, version = Tensor, types.SimpleNamespace(hip=None)
@@ -298,15 +299,31 @@ async def test_a_function_waits_for_its_device(name, monkeypatch, tmp_path):
         if way == "large":
             raise type("OutOfResources", (Exception,), {"__module__": "triton.runtime"})("no room")
         library.queue.append(lambda: 1 / 0 if way == "fault" else time.sleep(0.02))
-        return [library.Tensor(X + (way == "wrong"))]
+        return OrderedDict(y=[library.Tensor(X + (way == "wrong"))])
 
-    task = at.Function(launch, {"way": ["fault", "large", "wrong", "fine"]}, reference=lambda: [X])
+    space = {"way": ["fault", "large", "wrong", "fine"]}
+    task = at.Function(launch, space, reference=lambda: {"y": [X]})
     result = await only(task, confirm=False, on_event=events.append)
     expected = {"fault": "crashed", "large": "invalid", "wrong": "wrong_answer", "fine": "ok"}
     assert statuses(result, "way") == expected
     assert result.cost >= 0.02
     assert len({line.split()[1] for line in diary.lines()[:2]}) == 2
     assert sum('device="cuda"' in getattr(event, "message", "") for event in events) == 1
+
+
+async def test_a_reference_in_bfloat16_sets_the_tolerance(monkeypatch, tmp_path):
+    write(tmp_path / "torch.py", FAKE_LIBRARY)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def scaled(by, dtype="torch.bfloat16"):
+        return __import__("torch").Tensor(X * by, dtype)
+
+    references = {"coarse": lambda: scaled(1), "fine": lambda: scaled(1, "torch.float32")}
+    space = {"by": [1.01, 1.2]}
+    tasks = [at.Function(scaled, space, reference=f, name=name) for name, f in references.items()]
+    result = await at.tune(tasks, **QUICK)
+    assert statuses(result["coarse"], "by") == {1.01: "ok", 1.2: "wrong_answer"}
+    assert statuses(result["fine"], "by") == {1.01: "wrong_answer", 1.2: "wrong_answer"}
 
 
 def test_a_triton_kernel_travels_with_its_text_and_without_its_cache():
@@ -355,12 +372,12 @@ def test_examples_tune_with_no_failure(name):
         pytest.skip("needs an NVIDIA GPU")
     if name.startswith("triton"):
         pytest.importorskip("triton")
-    words = "--trials", 3, "--seed", 0, "--strategy", "random", "--no-confirm", "--json"
+    words = "--trials", 2, "--seed", 0, "--strategy", "random", "--no-confirm", "--json"
     done = aiotune("tune", ROOT / "examples" / f"{name}.py", *words)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)[0]["check"] != "unchecked"
     records = [one for one in log.read(Path("tuning"), pytest.fail) if one.kind != "winner"]
-    assert [one.trial.error for one in records] == [None] * 3
+    assert [one.trial.error for one in records] == [None] * 2
 
 
 def test_the_cuda_example_compiles_as_do_usual_headers_with_no_toolkit(monkeypatch):

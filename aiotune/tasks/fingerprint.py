@@ -115,7 +115,7 @@ def _object_parts(value: Any) -> Iterable[object]:
         return kind, value.__wrapped__, sorted(options.items())
     if isinstance(value, classmethod):
         return (value.__func__,)
-    if kind.__module__.startswith("torch") and hasattr(value, "detach"):
+    if kind.__module__.startswith("torch") and hasattr(kind, "detach"):
         # A tensor's pickle holds the address of its storage.
         return kind, str(value.dtype), value.detach().cpu().double().numpy()
     try:

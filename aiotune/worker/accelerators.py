@@ -11,6 +11,8 @@ from typing import Any
 from aiotune.trial import Failure, Status
 from aiotune.worker.bench import DeviceFault
 
+_BFLOAT16_RTOL = 4 * 2.0**-7
+
 
 def waits() -> dict[str, Callable[[], Any]]:
     """For each kind of device that is in use, what waits until it is idle."""
@@ -48,18 +50,23 @@ def to_host(value: Any) -> Any:
     if torch is None and cupy is None:
         return value
     if torch is not None and isinstance(value, torch.Tensor):
-        tensor = value.detach().cpu()
+        tensor = value.detach().cpu().resolve_conj()
         try:
             return tensor.numpy()
         except TypeError:  # NumPy lacks bfloat16 and float8.
             return tensor.float().numpy()
     if cupy is not None and isinstance(value, cupy.ndarray):
         return value.get()
-    if type(value) is dict:
+    if isinstance(value, dict):
         return {key: to_host(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(to_host, value))
     return value
+
+
+def coarse_rtol(value: Any) -> float | None:
+    """For a bfloat16 tensor, whose copy on the host looks more exact than it is."""
+    return _BFLOAT16_RTOL if str(getattr(value, "dtype", "")) == "torch.bfloat16" else None
 
 
 @functools.cache

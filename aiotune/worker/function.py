@@ -1,5 +1,6 @@
 """Loads a Python function as a candidate."""
 
+import dataclasses
 import gc
 import os
 import sys
@@ -19,6 +20,7 @@ class FunctionBench(KernelBench):
     def __init__(self, function: Callable[..., Any], checking: Checking) -> None:
         super().__init__(checking)
         self.function = function
+        self._coarse_rtol: float | None = None
 
     @property
     def note(self) -> str | None:
@@ -30,7 +32,14 @@ class FunctionBench(KernelBench):
         )
 
     def to_host(self, returned: Any) -> Any:
+        self._coarse_rtol = accelerators.coarse_rtol(returned)
         return accelerators.to_host(returned)
+
+    def _expect(self, compute: Callable[[], Any]) -> None:
+        super()._expect(compute)
+        if self._coarse_rtol is not None and self.tolerance.rtol is None:
+            self.tolerance = dataclasses.replace(self.tolerance, rtol=self._coarse_rtol)
+            super()._expect(compute)
 
     def load(self, config: Config, artifact: str | None) -> Candidate:
         function, values, modules = self.function, self.arguments.values, sys.modules
