@@ -221,7 +221,7 @@ async def test_bad_models_are_explained(make, options, message):
 async def test_a_missing_extra_gives_the_command(monkeypatch):
     monkeypatch.setitem(extra._WANTED, "no-such-package", None)
     extra.require_extra.cache_clear()
-    with pytest.raises(at.InputError, match=r'pip install "\.\[models\]"'):
+    with pytest.raises(at.InputError, match=r"pip install .*aiotune\[models\]"):
         await models.extract_tasks(onnx_models.convnet())
 
 

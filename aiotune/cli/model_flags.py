@@ -57,7 +57,7 @@ def board_options(flags: Namespace) -> dict[str, Any]:
 def refuse_model_flags(flags: Namespace) -> None:
     for name in (*_MODEL_ONLY, *_BOARD):
         if getattr(flags, name, None) is not None:
-            raise InputError(f"--{name.replace('_', '-')} is for a model, not for a Python file.")
+            raise InputError(f"--{name.replace('_', '-')} is for a model, not for {flags.file}.")
 
 
 def parse_shapes(text: str) -> dict[str, list[int]]:

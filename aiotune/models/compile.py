@@ -19,7 +19,7 @@ from aiotune.tasks import toolchain
 
 PathLike = str | os.PathLike[str]
 
-_TOO_LARGE = "it is too large to run untuned. ONNX Runtime could check it: pip install onnxruntime"
+_TOO_LARGE = "it is too large to run untuned; with the package onnxruntime it could be checked"
 
 _logger = logging.getLogger("aiotune")
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiotune.errors import InputError, missing_file
+from aiotune.extras import install_command
 
 _ERRORS_ONLY = 4
 
@@ -20,7 +21,7 @@ def is_installed() -> bool:
 def start(path: Path, inputs: Mapping[str, Any], threads: int) -> Callable[[], list[Any]]:
     """What runs the model on these inputs. It has been called once."""
     if not is_installed():
-        raise InputError("ONNX Runtime is not installed. Run: pip install onnxruntime")
+        raise InputError(f"ONNX Runtime is not installed. Run: {install_command('onnxruntime')}")
     if not path.exists():
         raise missing_file(path)
     import onnxruntime

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from aiotune.errors import InputError
+from aiotune.extras import install_command
 from aiotune.models.facts import Tensor
 
 
@@ -12,7 +13,7 @@ def import_torch(path: str, shapes: Mapping[str, list[int]]) -> tuple[Any, list[
     try:
         import torch
     except ImportError:
-        raise InputError("reading it needs PyTorch. Run: pip install torch") from None
+        raise InputError(f"reading it needs PyTorch. Run: {install_command('torch')}") from None
     from tvm.relax.frontend.torch import from_exported_program
 
     if shapes:
