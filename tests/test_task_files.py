@@ -101,7 +101,8 @@ def test_commands_and_devices_get_their_keywords():
 @pytest.mark.parametrize("name", ["task.TOML", "task.toml.txt"])
 def test_as_windows_saves_it(encoding, name, capsys):
     shutil.copy(FIXTURES / "axpy.c", ".")
-    Path(name).write_text(AXPY.replace("small", "pétit"), encoding, newline="\r\n")
+    text = AXPY.replace("small", "pétit").replace('= "2 * n"', '=\xa0"2\xa0* n"')
+    Path(name).write_text(text, encoding, newline="\r\n")
     assert main(["tasks", name, "--json"]) == 0
     listed = [(one["name"], one["flops"]) for one in json.loads(capsys.readouterr().out)]
     assert listed == [("pétit", 128), ("large", 192)]

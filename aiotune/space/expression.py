@@ -6,6 +6,7 @@ an expression from a stranger's file can neither reach the interpreter nor run f
 
 import ast
 import operator
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -15,6 +16,8 @@ from aiotune.space.operations import FUNCTIONS, OPERATORS
 
 MAX_LENGTH = 10_000
 MAX_DEPTH = 100
+
+_PASTED_SPACE = re.compile(r"""('[^']*'|"[^"]*")|\xa0""")
 
 Evaluator = Callable[[Mapping[str, Any]], Any]
 
@@ -40,6 +43,7 @@ class Expression:
         self._reads = 0
         if len(text) > MAX_LENGTH:
             raise InputError(f"An expression is longer than {MAX_LENGTH:,} characters.")
+        self.text = _PASTED_SPACE.sub(lambda found: found[1] or " ", self.text)
         try:
             with warnings.catch_warnings(action="ignore"):
                 # In brackets, an expression may run over several lines.
@@ -62,7 +66,8 @@ class Expression:
     def _explain(self, error: Exception) -> str:
         if any(sign in self.text for sign in ("&&", "||")):
             return "expressions are written as in Python, with `and`, `or` and `not`."
-        return f"{getattr(error, 'msg', error)}."
+        cause = str(getattr(error, "msg", error))
+        return cause if cause.endswith("?") else f"{cause}."
 
     def _translate_whole(self, node: ast.expr) -> Evaluator:
         if isinstance(node, ast.Tuple):

@@ -22,7 +22,7 @@ _STRING = (
     r"|'[^'\n]*+'?"
 )
 _COMMENT = r"(?:#|//)[^\n]*|/\*.*?(?:\*/|\Z)"
-_QUOTED = re.compile(rf"(?P<string>{_STRING})|{_COMMENT}", re.DOTALL)
+_QUOTED = re.compile(rf"{_STRING}|{_COMMENT}|\xa0", re.DOTALL)
 _TOKEN = re.compile(rf"{_STRING}|(?P<comment>{_COMMENT})|[\w+-]+|[\n\[\]{{}},=:]", re.DOTALL)
 _ESCAPE = re.compile(r'\\(?:([btnfr"\\/]|u[\da-fA-F]{4}|U[\da-fA-F]{8}|[ \t]*\n)|.)')
 _LONG_WORD = re.compile(rf"(?<!\w)\w{{{MAX_WORD + 1}}}")
@@ -69,6 +69,8 @@ def line_of(text: str, place: Place) -> int | None:
 def _mend(found: re.Match[str]) -> str:
     """A string with an escape that does not exist is a Windows path or a regular expression."""
     text = found[0]
+    if text == "\xa0":  # Pasted from a web page.
+        return " "
     if not text.startswith('"') or all(escape[1] for escape in _ESCAPE.finditer(text)):
         return text
     return re.sub(r'\\([\\"])?', lambda slash: slash[0] if slash[1] else "\\\\", text)
