@@ -42,7 +42,9 @@ async def test_each_model_of_device_has_its_own_row_trials_and_metric(two_device
             assert (await client.get(f"runs/{run}/trials{query}")).json()["total"] == total
         missing = await client.get(f"runs/{run}/importance?device=None")
         assert missing.status_code == 404 and "Other CPU" in missing.text
-        sheet = (await client.get(f"dashboard/runs/{run}")).json()["sheet"]
+        shown = (await client.get(f"dashboard/runs/{run}")).json()
+        sheet = shown["sheet"]
+        assert shown["options"]["trials"] == 6 and sheet["facts"][0][:2] == ["Tasks", "1"]
         assert [one["device"] for one in sheet["tasks"]] == [first["device"], "Other CPU"]
         rows = (await client.get(f"dashboard/runs/{run}/tasks/1/trials?after=0")).json()["rows"]
         assert sorted(row[0] for row in rows) == [0, 1, 2, 3, 4, 5]

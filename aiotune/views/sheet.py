@@ -37,7 +37,7 @@ def sheet(entries: Sequence[Entry], *, together: bool = True) -> dict[str, Any]:
     return {
         "facts": [
             *(latency.facts() if latency else ()),
-            Fact("Tasks", f"{len(current):,}"),
+            Fact("Tasks", f"{len({one.task for one in subjects}):,}"),
             trials,
         ],
         "tasks": [_task(entry, shares.get(at)) for at, entry in enumerate(entries)],

@@ -1,5 +1,6 @@
 """The dashboard's page, and the runs in the shape that it draws. These routes are not public."""
 
+import collections
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Query, Request, Response
@@ -19,7 +20,7 @@ Place = Annotated[int, Path(ge=0)]
 
 _MAX_RUNS = 1000
 _TRIALS_AT_ONCE, _MESSAGE_BUDGET = 2000, 200_000
-_SHOWN = ("id", "state", "reason", "created", "elapsed", "resumable", "options")
+_SHOWN = ("id", "state", "reason", "created", "elapsed", "resumable")
 
 router = APIRouter(include_in_schema=False)
 
@@ -72,7 +73,12 @@ async def _task(request: Request, run_id: str, place: int) -> tuple[dict[str, An
 
 def _brief(summary: Summary) -> dict[str, Any]:
     asked = summary["request"] or summary  # A factory's name says more than those of its tasks.
+    options = dict(summary["options"])
+    if "trials" in options:  # On a cluster, each model of device has the whole budget.
+        names = collections.Counter(task["name"] for task in summary["tasks"])
+        options["trials"] *= max(names.values())
     return {name: summary[name] for name in _SHOWN} | {
+        "options": options,
         "title": title_of(task["name"] for task in asked["tasks"]),
         "trials": sum(task["trials"] for task in summary["tasks"]),
     }
