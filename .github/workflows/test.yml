@@ -17,6 +17,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: python scripts/dev.py lint
+      - run: python scripts/check_install.py
 
   test:
     strategy:
