@@ -106,6 +106,7 @@ class Drafted:
     """The least of a space of generated schedules. A draft settles on an even number below 50."""
 
     work = 1.0
+    openings = ()
 
     def draft(self, n, rng):
         return [rng.randrange(100) for _ in range(n)]

@@ -8,7 +8,7 @@ import pytest
 
 import aiotune as at
 from aiotune import models
-from aiotune.models.codegen import service, tvm
+from aiotune.models.codegen.check import Witness, tvm
 from aiotune.models.device_bench import DeviceBench
 from aiotune.search.kindred import KindredSearch, SharedModel
 from aiotune.worker.sampling import Allowance
@@ -100,7 +100,7 @@ def test_the_device_path_checks_what_comes_back_from_the_device(tmp_path):
     builder = pickle.loads(task.plan().builder.pickled)
     builder.open()
     library = builder.build({"sketch": None}, [], str(tmp_path / "plain"))["artifact"]
-    bench = DeviceBench(task.kernel, task._target, None, None)
+    bench = DeviceBench(task.kernel, task.target, None, None)
     bench.open()
     bench.take_as_reference({}, library)
     allowance = Allowance(at.Timing(repeat=2), None, 30)
@@ -111,12 +111,13 @@ def test_the_device_path_checks_what_comes_back_from_the_device(tmp_path):
 
 @pytest.mark.parametrize(
     ("got", "wanted"),
-    [([1.0, 2.01], [1.0, 2.0]), ([np.nan, 2.0], [1.0, 2.0]), ([1, 3], [1, 2])],
+    [([1.0, 2.01], [1.0, 2.0]), ([np.nan, 2.0], [1.0, 2.0]), ([1, 3], [1, 2]), ([1], [1, 1])],
 )
 def test_the_whole_model_check_refuses_other_outputs(got, wanted):
-    assert service._distance(0, np.array(wanted), np.array(wanted)) == 0
-    with pytest.raises(at.AiotuneError, match="differs from the untuned"):
-        service._distance(0, np.array(got), np.array(wanted))
+    witness = Witness("its source", lambda _: [np.array(wanted)], [], None, None)
+    assert witness.distance([np.array(wanted)], "") == 0
+    with pytest.raises(at.AiotuneError, match="differs from that of its source"):
+        witness.distance([np.array(got)], "")
 
 
 @pytest.mark.parametrize(

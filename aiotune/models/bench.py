@@ -10,7 +10,7 @@ import numpy as np
 from aiotune.jsonvalue import Config
 from aiotune.models.facts import Kernel, Target
 from aiotune.models.inputs import make_input
-from aiotune.models.tvm_runtime import runtime, use_threads
+from aiotune.models.tvm_runtime import runtime, spread_out, use_threads
 from aiotune.worker.bench import Measured
 from aiotune.worker.check import Tolerance
 from aiotune.worker.expectation import Expectation
@@ -35,6 +35,10 @@ class TensorBench(KernelBench):
 
     def load(self, config: Config, artifact: str | None) -> Candidate:
         return self._load_on_cpu(artifact)
+
+    def clock(self, candidate: Candidate, calls: int) -> tuple[float, Any]:
+        with spread_out(self.target.threads):
+            return super().clock(candidate, calls)
 
     def take_as_reference(self, config: Config, artifact: str | None) -> Measured:
         """Once is enough for the unscheduled kernel, which is slow and has no threads to race."""

@@ -110,6 +110,9 @@ class OnBoard(KernelBench):
             for copy, array in zip(self._copies, self.arguments.values, strict=True):
                 array[...] = copy.numpy()
 
+    def clock(self, candidate: Candidate, calls: int) -> tuple[float, Any]:
+        return KernelBench.clock(self, candidate, calls)  # This machine's cores are not its own.
+
     def time_calls(self, candidate: Candidate, flush_cache: bool, calls: int) -> float:
         assert isinstance(candidate, _Upload)
         flush = _MAX_FLUSH if flush_cache else min(self._flush_bytes, _MAX_FLUSH)

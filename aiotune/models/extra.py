@@ -6,7 +6,12 @@ from importlib import metadata
 from aiotune.extras import missing_extra
 
 TVM_VERSION = "0.27.0.post1"
-_WANTED = {"apache-tvm": TVM_VERSION, "apache-tvm-ffi": "0.1.14.post1", "onnx": None}
+_WANTED = {
+    "apache-tvm": TVM_VERSION,
+    "apache-tvm-ffi": "0.1.14.post1",
+    "onnx": None,
+    "threadpoolctl": None,
+}
 
 
 @functools.cache

@@ -3,17 +3,19 @@
 import dataclasses
 import functools
 import time
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
 from aiotune.jsonvalue import Config
 from aiotune.models.arena import aligned, rounded
 from aiotune.models.layers import reference
 from aiotune.models.layers.layer import Layer
 from aiotune.models.templates.catalogue import Catalogue
-from aiotune.models.tvm_runtime import runtime, use_threads
+from aiotune.models.tvm_runtime import runtime, spread_out, use_threads
 from aiotune.worker.check import Tolerance
 from aiotune.worker.kernel import Candidate, Checking, KernelBench
 from aiotune.worker.markers import out
@@ -42,14 +44,16 @@ class LayerBench(KernelBench):
         self._checking = dataclasses.replace(
             self._checking, reference=lambda *given: reference.compute(layer, given, self._weights)
         )
-        super().open()
+        with _one_blas_thread():
+            super().open()
         return []
 
     def packed(self, config: Config) -> NDArray[Any] | None:
         if self._weights is None:
             return None
         if (key := self.catalogue.packing(config)) not in self._packed:
-            weights = self.catalogue.pack(config, self._weights)
+            with _one_blas_thread():
+                weights = self.catalogue.pack(config, self._weights)
             self._packed = dict([*self._packed.items()][1 - _PACKINGS_KEPT :])
             self._packed[key] = aligned([weights.size])
             self._packed[key][:] = weights.ravel()
@@ -62,19 +66,26 @@ class LayerBench(KernelBench):
         inputs = len(self.catalogue.layer.inputs)
         return _Call(module, tensors[:inputs], self.packed(config), tensors[inputs:])
 
+    def clock(self, candidate: Candidate, calls: int) -> tuple[float, Any]:
+        with spread_out(self.catalogue.cpu.threads):
+            return super().clock(candidate, calls)
+
     def time_calls(self, candidate: Candidate, flush_cache: bool, calls: int) -> float:
         """A model reads all its other weights before it reads these again. So each call gets the
         next stretch of a ring of the model's size, which is just as cold."""
         assert isinstance(candidate, _Call)
-        if flush_cache or candidate.weights is None or candidate.weights.nbytes >= self._footprint:
+        if flush_cache:
             return super().time_calls(candidate, flush_cache, calls)
-        ring = _ring(self._footprint)
-        stretches = [ring.take(candidate.weights.size) for _ in range(calls)]
-        function, before, after = candidate.function, candidate.before, candidate.after
-        start = time.perf_counter()
-        for weights in stretches:
-            function(*before, weights, *after)
-        return time.perf_counter() - start
+        turns = [candidate.tensors] * (calls + 1)
+        if candidate.weights is not None and candidate.weights.nbytes < self._footprint:
+            ring, size = _ring(self._footprint), candidate.weights.size
+            turns = [(*candidate.before, ring.take(size), *candidate.after) for _ in turns]
+        with spread_out(self.catalogue.cpu.threads):
+            candidate.function(*turns.pop(0))  # In a model, the threads are awake already.
+            start = time.perf_counter()
+            for tensors in turns:
+                candidate.function(*tensors)
+            return time.perf_counter() - start
 
 
 @dataclasses.dataclass
@@ -88,11 +99,11 @@ class _Call:
     def __post_init__(self) -> None:
         self.function = self.module["main"]
         weights = [] if self.weights is None else [runtime().from_dlpack(self.weights)]
-        self._tensors = *self.before, *weights, *self.after
+        self.tensors = *self.before, *weights, *self.after
 
     def __call__(self, times: int) -> None:
         for _ in range(times):
-            self.function(*self._tensors)
+            self.function(*self.tensors)
 
 
 class _Ring:
@@ -107,6 +118,12 @@ class _Ring:
 
 
 _ring = functools.lru_cache(maxsize=1)(_Ring)
+_thread_pools = functools.cache(ThreadpoolController)
+
+
+def _one_blas_thread() -> AbstractContextManager[Any]:
+    """Its others would go on spinning through the timing that follows."""
+    return cast(AbstractContextManager[Any], _thread_pools().limit(limits=1))
 
 
 def _is_positive(layer: Layer) -> bool:

@@ -1,17 +1,19 @@
 """TVM's runtime without its compiler, which would take a second and 150 MB to import."""
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
 import os
 import sys
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from aiotune.imports import hidden
 
-_SHARE_ALL_CORES = -3
+_ONE_CORE_EACH, _SHARE_ALL_CORES = -2, -3
 _local = threading.local()
 
 
@@ -32,7 +34,33 @@ def runtime() -> Any:
 def use_threads(count: int) -> None:
     """TVM has a pool for each calling thread. Left alone it takes half the cores, and pins them."""
     if getattr(_local, "count", None) != count:
-        cores = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
-        configure = runtime().get_global_func("runtime.config_threadpool")
-        configure(_SHARE_ALL_CORES, min(count, len(cores)), [str(core) for core in cores])
+        _configure(_SHARE_ALL_CORES, count)
         _local.count = count
+
+
+@contextlib.contextmanager
+def spread_out(count: int) -> Iterator[None]:
+    """For a short timing on all the cores. With none idle just then, Linux wakes a thread on its
+    waker's core, and takes longer than the timing to move it."""
+    cores = _cores()
+    if sys.platform != "linux" or not 1 < len(cores) <= count:
+        yield
+        return
+    _configure(_ONE_CORE_EACH, count)
+    _local.count = None
+    os.sched_setaffinity(0, cores[:1])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def _cores() -> list[int]:
+    return sorted(
+        os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+    )
+
+
+def _configure(mode: int, count: int) -> None:
+    cores, configure = _cores(), runtime().get_global_func("runtime.config_threadpool")
+    configure(mode, min(count, len(cores)), [str(core) for core in cores])
