@@ -114,8 +114,9 @@ class Assembly:
         return module
 
     def _footprint(self) -> int:
-        """A power of two, so that like models share their records."""
-        read = sum(one.array.nbytes for one in self._contents.weights if one.layer)
+        """Twice the weights, for their packing and for the arrays between the layers; as a power
+        of two, so that like models share their records."""
+        read = 2 * sum(one.array.nbytes for one in self._contents.weights if one.layer)
         largest = min(4 * machine.largest_cache(), _LARGEST_FOOTPRINT)
         return 1 << (min(read, largest) - 1).bit_length() if read > _SMALLEST_FOOTPRINT else 0
 
