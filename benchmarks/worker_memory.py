@@ -24,7 +24,7 @@ async def main(trials):
     task = models.TVMKernel([image, weights, topi.nn.conv2d_nchw(image, weights, 1, 0, 1)])
     async with at.Engine() as engine:
         runner = engine._runner
-        pools = {"search": engine._searchers, "build": runner._builders, "run": runner._timer}
+        pools = {"search": engine._searchers, "build": runner._builds.pool, "run": runner._timer.pool}
         marks = {name: [] for name in pools}
         count = 0
         async for event in engine.start(task, trials=trials).events():

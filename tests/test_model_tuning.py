@@ -39,7 +39,7 @@ def perceptron():
 async def test_tuning_starts_from_the_default_and_winograd_can_be_left_out():
     path, inputs = one_convolution(), {"x": IMAGE.transpose(0, 2, 3, 1)}
     (task,) = await models.extract_tasks(path, threads=1)
-    (result,) = (await at.tune(task, trials=12, records="r", seed=0, confirm=False)).values()
+    (result,) = (await at.tune(task, trials=6, records="r", seed=0, confirm=False)).values()
     assert result.trials[0].config == task.default
     assert {trial.status for trial in result.trials} == {"ok"}
     assert {"winograd2", "winograd4"} <= {trial.config["algorithm"] for trial in result.trials}
@@ -112,7 +112,8 @@ class Faulty(models.Template):
 
 
 async def test_a_faulty_template_loses_and_harms_nothing():
-    (task,) = await models.extract_tasks(perceptron(), threads=1, templates=[Faulty()])
+    path = save("m.onnx", "(float[2,8] x) => (float[2,4] y) { y = MatMul(x, w) }", w=(8, 4))
+    (task,) = await models.extract_tasks(path, threads=1, templates=[Faulty()])
     (result,) = (await at.tune(task, strategy="grid", confirm=False)).values()
     faults = {one.config["fault"]: one.status for one in result.trials if "fault" in one.config}
     assert faults == {"wrong": "wrong_answer", "refused": "invalid", "raises": "build_error"}

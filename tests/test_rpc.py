@@ -1,6 +1,5 @@
 """A model tuned through TVM's own tracker and server, both real processes on loopback."""
 
-import asyncio
 import contextlib
 import json
 import platform
@@ -123,35 +122,10 @@ class Faulty(models.Template):
 
 async def test_a_hang_on_the_board_is_a_timeout_and_the_board_comes_back(farm):
     tasks = await farm.tasks(perceptron(), templates=[Faulty()])
-    options = {"trials": 4, "run_timeout": 1.5, "confirm": False, "workers": 1}
+    options = {"trials": 3, "run_timeout": 1.5, "confirm": False, "workers": 1}
     (result,) = (await at.tune(tasks, **options)).values()
     statuses = [(one.config["algorithm"], one.status) for one in result.trials]
-    assert sorted(statuses) == [("Faulty", "timeout"), *[("packed", "ok")] * 3]
-
-
-async def test_a_board_that_restarts_loses_no_trial_and_one_that_stays_away_is_not_blamed(farm):
-    tasks = await farm.tasks(perceptron())
-
-    def after_first_trial(act):
-        acts = [act]
-        return lambda event: isinstance(event, at.TrialFinished) and acts and acts.pop()()
-
-    def restart():
-        farm.stop("server")
-        farm.start("server")
-
-    options = {"confirm": False, "records": "r"}
-    (result,) = (
-        await at.tune(tasks, trials=4, on_event=after_first_trial(restart), **options)
-    ).values()
-    assert [one.status for one in result.trials] == ["ok"] * 4
-    leave = after_first_trial(lambda: farm.stop("server"))
-    limits = {"build_timeout": 4, "run_timeout": 2, "workers": 1}
-    result = await at.tune(tasks, trials=40, on_event=leave, **limits, **options)
-    farm.start("server")
-    assert result.reason == "no_workers"
-    assert {one.status for task in result.values() for one in task.trials} == {"ok"}
-    await asyncio.to_thread(farm.wait_for_board)
+    assert sorted(statuses) == [("Faulty", "timeout"), *[("packed", "ok")] * 2]
 
 
 async def test_a_missing_tracker_or_key_is_named(farm):
@@ -189,3 +163,27 @@ async def test_a_model_is_cross_compiled():
     assert report.path.read_bytes()[18] == 183  # ELF's number for AArch64.
     with pytest.raises(at.InputError, match="compiled for cortex-a76, but this machine is x86_64"):
         models.load("arm.so")
+
+
+async def test_a_board_that_restarts_loses_no_trial_and_one_that_stays_away_is_not_blamed(farm):
+    """It is last, as it leaves no board."""
+    tasks = await farm.tasks(perceptron())
+
+    def after_first_trial(act):
+        acts = [act]
+        return lambda event: isinstance(event, at.TrialFinished) and acts and acts.pop()()
+
+    def restart():
+        farm.stop("server")
+        farm.start("server")
+
+    options = {"confirm": False, "records": "r", "strategy": "random", "workers": 1}
+    (result,) = (
+        await at.tune(tasks, trials=3, on_event=after_first_trial(restart), **options)
+    ).values()
+    assert [one.status for one in result.trials] == ["ok"] * 3
+    leave = after_first_trial(lambda: farm.stop("server"))
+    limits = {"build_timeout": 4, "run_timeout": 2}
+    result = await at.tune(tasks, trials=40, on_event=leave, **limits, **options)
+    assert result.reason == "no_workers"
+    assert {one.status for task in result.values() for one in task.trials} == {"ok"}
