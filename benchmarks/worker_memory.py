@@ -23,8 +23,8 @@ async def main(trials):
     image, weights = te.placeholder((1, 8, 12, 12)), te.placeholder((8, 8, 1, 1))
     task = models.TVMKernel([image, weights, topi.nn.conv2d_nchw(image, weights, 1, 0, 1)])
     async with at.Engine() as engine:
-        runner = engine._runner
-        pools = {"search": engine._searchers, "build": runner._builds.pool, "run": runner._timer.pool}
+        runner, searchers = engine._runner, engine._commons.searchers
+        pools = {"search": searchers, "build": runner._builds.pool, "run": runner._timer.pool}
         marks = {name: [] for name in pools}
         count = 0
         async for event in engine.start(task, trials=trials).events():
