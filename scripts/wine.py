@@ -20,7 +20,8 @@ SITE = VENV / "Lib" / "site-packages"
 VERSION = "3.12"
 # Listed here because pip, run on Linux, would read the project's markers as Linux does.
 PACKAGES = [
-    *("anyio", "cloudpickle", "colorama", "numpy", "psutil", "rich", "xgboost-cpu"),
+    *("anyio", "cloudpickle", "colorama", "numpy", "psutil", "rich", "shtab", "xgboost-cpu"),
+    *("distributed", "fastapi", "httpx", "prometheus-client", "uvicorn"),
     *("hypothesis", "ipykernel", "nbclient", "pytest", "pytest-asyncio"),
     *("rpds-py==0.18.0", "jsonschema==4.21.1"),  # Later ones need a DLL that Wine 8 lacks.
 ]

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 if importlib.util.find_spec("tvm") is None:  # As on Windows, where the extra is not installed.
-    collect_ignore = ["onnx_models.py", "test_models.py", "test_tvm_kernels.py"]
+    NEED_TVM = "metaschedule model_tuning models network rpc templates tvm_kernels"
+    collect_ignore = [f"test_{name}.py" for name in NEED_TVM.split()]
 
 settings.register_profile(
     "quick",

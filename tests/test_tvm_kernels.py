@@ -8,7 +8,8 @@ import pytest
 
 import aiotune as at
 from aiotune import models
-from aiotune.models.codegen.check import Witness, tvm
+from aiotune.models.codegen import tvm
+from aiotune.models.codegen.check import Witness
 from aiotune.models.device_bench import DeviceBench
 from aiotune.search.kindred import KindredSearch, SharedModel
 from aiotune.worker.sampling import Allowance
