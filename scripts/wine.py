@@ -19,12 +19,17 @@ BASE, MINGW, VENV = HOME / "python", HOME / "mingw", HOME / "venv"
 SITE = VENV / "Lib" / "site-packages"
 VERSION = "3.12"
 # Listed here because pip, run on Linux, would read the project's markers as Linux does.
+# Dask is left out: it waits for ever for a tick of a coarse clock, and Wine's is fine.
 PACKAGES = [
     *("anyio", "cloudpickle", "colorama", "numpy", "psutil", "rich", "shtab", "xgboost-cpu"),
-    *("distributed", "fastapi", "httpx", "prometheus-client", "uvicorn"),
+    *("fastapi", "httpx", "prometheus-client", "uvicorn"),
     *("hypothesis", "ipykernel", "nbclient", "pytest", "pytest-asyncio"),
-    *("rpds-py==0.18.0", "jsonschema==4.21.1"),  # Later ones need a DLL that Wine 8 lacks.
 ]
+# Extensions written in Rust, such as pydantic's, need this one function of a DLL that Wine 8 lacks.
+RANDOM_BYTES = """#include <windows.h>
+BOOLEAN WINAPI SystemFunction036(void *, ULONG);
+__declspec(dllexport) BOOL ProcessPrng(void *to, SIZE_T n) { return SystemFunction036(to, n); }
+"""
 
 
 def windows_path(path):
@@ -57,6 +62,13 @@ def wine(*words):
     return process.returncode
 
 
+def add_random_bytes():
+    (source := HOME / "random.c").write_text(RANDOM_BYTES)
+    library = HOME / "prefix" / "drive_c" / "windows" / "system32" / "bcryptprimitives.dll"
+    if wine("gcc", "-shared", windows_path(source), "-o", windows_path(library)):
+        sys.exit("MinGW's GCC does not run.")
+
+
 def set_up():
     channel = ["--platform", "win-64", "--override-channels", "-c", "conda-forge"]
     for folder, package in ((BASE, f"python={VERSION}"), (MINGW, "m2w64-gcc")):
@@ -66,6 +78,7 @@ def set_up():
     wine("winecfg", "-v", "win10")
     if wine(BASE / "python.exe", "-m", "venv", "--without-pip", windows_path(VENV)):
         sys.exit("Windows Python does not run.")
+    add_random_bytes()
     target = ["--target", SITE, "--platform", "win_amd64", "--python-version", VERSION]
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:"]
     subprocess.run([*pip, *target, *PACKAGES], check=True)
