@@ -27,6 +27,13 @@ class InvalidConfig(AiotuneError):
     """Raise this from a `Function` or an `Objective` to give its config the status `invalid`."""
 
 
+def first_leaf(error: BaseException) -> BaseException:
+    """Candidates of one task hit a fault of the task together; one report of it is enough."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing if no choice is close."""
     import difflib

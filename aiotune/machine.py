@@ -111,9 +111,14 @@ def shell_line(words: Sequence[str]) -> str:
     return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
+_QUOTED_OR_BACKSLASH = re.compile(r"""('[^']*+'?|"(?:[^"\\]|\\.)*+"?|\\[^\w.])|\\""", re.DOTALL)
+
+
 def shell_words(line: str) -> list[str]:
-    """The reverse of `shell_line`. On Windows a backslash is part of a path."""
-    return shlex.split(line.replace("\\", "\\\\") if sys.platform == "win32" else line)
+    """The reverse of `shell_line`. A backslash is part of a path on Windows, or before a name."""
+    if sys.platform == "win32":
+        return shlex.split(line.replace("\\", "\\\\"))
+    return shlex.split(_QUOTED_OR_BACKSLASH.sub(lambda found: found[1] or "\\\\", line))
 
 
 if sys.platform == "win32":

@@ -62,9 +62,11 @@ def write_text(path: Path, pieces: Iterable[str]) -> None:
         draft = target.with_name(f".{secrets.token_hex(6)}.draft")
     try:
         draft.parent.mkdir(parents=True, exist_ok=True)
-        opened = gzip.open if path.suffix == ".gz" else open
-        with opened(draft, "wt", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            file.writelines(pieces)
+        with open(draft, "wb") as raw:
+            # gzip keeps a name to unpack to, which must not be the draft's.
+            binary = gzip.GzipFile(path.name, "wb", fileobj=raw) if path.suffix == ".gz" else raw
+            with io.TextIOWrapper(binary, "utf-8", "backslashreplace", newline="") as file:
+                file.writelines(pieces)
         if draft != target:
             os.replace(draft, target)
     except OSError as error:

@@ -12,7 +12,7 @@ class Timing:
     number: int | None = None
     """Calls per sample. By default, as many as fill `min_repeat_ms`."""
     repeat: int | None = None
-    """Samples per candidate. By default 1 to 15: the closer to the best, the more."""
+    """Samples per candidate. By default 1 to 7: the closer to the best, the more."""
     min_repeat_ms: float | None = None
     """The least time a sample takes; it raises `number`. By default 0.5, or 0 with `number`."""
     cooldown_ms: float = 0.0

@@ -117,7 +117,7 @@ def test_no_working_candidate_is_status_1():
         (ENDLESS, ["best", "nowhere"], "does not exist"),
         (ENDLESS.replace("tasks =", "job ="), ["tune", "tasks.py"], "tasks = [job]"),
         (ENDLESS.replace("10**6", "0"), ["tune", "tasks.py"], "tasks.py, line 3: Knob 'x' has no"),
-        ("tasks = 3", ["tune", "tasks.py"], "must be a CKernel"),
+        ("tasks = 3", ["tune", "tasks.py"], "must be a task"),
         ("tasks = [", ["tune", "tasks.py"], "SyntaxError"),
         ("import nothing_of_the_kind", ["tune", "tasks.py"], "ModuleNotFoundError"),
         ("raise SystemExit(0)", ["tune", "tasks.py"], "SystemExit"),

@@ -28,7 +28,7 @@ from aiotune.worker import program
 from aiotune.worker.placeholders import Placeholders
 from aiotune.worker.readout import OutputCheck, Readout
 
-PYTHON = [sys.executable, "-S"]
+PYTHON = [sys._base_executable, "-S"]  # On Windows, an environment's own is only a launcher.
 ONCE = {"timing": at.Timing(repeat=1), "confirm": False}
 TESTS = str(Path(__file__).parent)
 
@@ -310,3 +310,11 @@ def test_outputs_are_compared_by_word_or_by_byte(got, expected, rtol, detail):
     else:
         with pytest.raises(Failure, match=detail):
             OutputCheck(expected, rtol, 0).check(got)
+
+
+def test_a_program_is_never_taken_from_the_working_folder(tmp_path):
+    name = "solver.exe" if WINDOWS else "solver"
+    Path(name).touch(0o755)
+    assert program.locate("solver", str(tmp_path)) is None
+    (tmp_path / name).touch(0o755)
+    assert Path(program.locate("solver", str(tmp_path))) == tmp_path / name

@@ -53,6 +53,11 @@ def test_best_reads_the_winners_as_it_reads_their_records(folder, name):
     assert len(at.Best.load(name)) == 2 and Path(name).stat().st_size < 700
 
 
+def test_a_gzipped_export_unpacks_to_its_own_name(folder):
+    assert command("export", folder, "-o", "best.json.gz").returncode == 0
+    assert Path("best.json.gz").read_bytes()[10:].startswith(b"best.json\0")
+
+
 def test_winners_may_be_edited_by_hand():
     text = '// Mine\n{"version":1,"aiotune_winners":[{"name":"f","cost":1,"config":{"a":1},}]}'
     Path("best.json").write_text(text, "utf-16")
@@ -114,6 +119,8 @@ def test_t4_passes_the_schema_that_kernel_tuner_ships():
     [
         (["-o", "out.txt"], "does not tell the format"),
         (["-o", "r/run.jsonl", "--format", "csv"], "records may be lost"),
+        (["-o", "r/run.jsonl.gz", "--format", "csv"], "records may be lost"),
+        (["-o", "b.json", "--threads", "2"], "--threads is for a model"),
         (["-o", "b.json", "--task", "energie"], "Did you mean 'énergie'"),
         (["-o", "b.json", "--device", "other"], "Some GPU"),
         (["-o", "db", "--format", "metaschedule"], "--model model.onnx"),

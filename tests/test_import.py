@@ -12,6 +12,7 @@ from commands import command
 from helpers import only
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sample_records import subject, tried, write_run
 
 import aiotune as at
 from aiotune.records import log
@@ -235,3 +236,10 @@ def test_any_edit_is_read_or_refused(name, place, cut, put):
     except at.InputError as error:
         is_sound = "my résults" in str(error)
     assert is_sound
+
+
+def test_several_devices_are_not_merged_under_one_name():
+    write_run(Path("two"), *(tried(subject("k", device=one), 1.0, x=1) for one in "AB"))
+    done = command("import", *Path("two").iterdir(), "--device", "C", "--records", "r")
+    assert done.returncode == 2 and "one device, but" in done.stderr
+    assert len(at.Best.load("r", missing_ok=True)) == 0

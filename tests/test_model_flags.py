@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from aiotune import InputError
 from aiotune.cli import main
-from aiotune.cli.model_flags import parse_shapes, select
+from aiotune.cli.model_flags import parse_shapes
 from aiotune.cli.parser import make_parser
+from aiotune.cli.task_source import select
 
 names = st.from_regex(r"[a-zA-Z_][\w./:-]{0,8}", fullmatch=True)
 

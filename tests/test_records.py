@@ -27,8 +27,8 @@ trials = st.builds(at.Trial, dicts, st.just(at.Status.OK), numbers) | st.builds(
 subjects = st.builds(Subject, st.text(), dicts, st.text(), st.just({"source": "a"}), st.booleans())
 
 
-def record(x, cost, *, workload=None, device=None, source="a"):
-    subject = Subject("k", workload or {}, device or machine.cpu_name(), {"source": source})
+def record(x, cost, *, name="k", workload=None, device=None, source="a"):
+    subject = Subject(name, workload or {}, device or machine.cpu_name(), {"source": source})
     status = at.Status.CRASHED if cost is None else at.Status.OK
     return Record(subject, at.Trial({"x": x}, status, cost), time=1.0)
 
@@ -135,6 +135,12 @@ def test_best_prefers_this_device_and_warns_of_another(caplog):
     assert caplog.text == ""
     assert at.Best.load(elsewhere).get("k") == {"x": 2}
     assert "k on Other CPU" in caplog.text
+
+
+def test_the_warning_of_other_devices_stays_short(caplog):
+    save(*(record(1, 1.0, name=f"k{at}", device="Other CPU") for at in range(50)))
+    assert len(at.Best.load("r")) == 50
+    assert caplog.text.count("Other CPU") == 3 and "and 47 more" in caplog.text
 
 
 def test_a_missing_folder_is_an_error_unless_allowed():

@@ -59,6 +59,7 @@ def test_the_command_writes_one_file_and_warns_of_damage_without_importing_xgboo
     [
         (["recrods"], "Did you mean 'records'?"),
         (["records", "-o", "records/run.jsonl"], "records may be lost"),
+        (["records", "-o", "records/run.jsonl.gz"], "records may be lost"),
         (["records", "-o", "records/run.jsonl/r.html"], "Cannot write"),
     ],
 )

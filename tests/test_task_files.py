@@ -69,7 +69,8 @@ def test_several_c_tasks_are_tuned_and_checked():
     assert "Measured 0 configs" in again.stdout
 
 
-async def test_data_files_and_windows_paths_from_another_folder():
+@pytest.mark.parametrize("flags", [r'["-I.\include"]', r"'-O1 -I.\include'"])
+async def test_data_files_and_windows_paths_from_another_folder(flags):
     home = Path("my kernels é")
     (home / "test").mkdir(parents=True)
     (home / "include").mkdir()
@@ -81,12 +82,12 @@ async def test_data_files_and_windows_paths_from_another_folder():
     text = r"""
         source = ".\test\new.c"
         function = "f"
-        flags = ["-I.\include"]
+        flags = FLAGS
         args = [{ type = "int16", shape = 1, role = "out" }, { file = 'test\x.npy' }]
         reference = { file = "test\\y.bin" }
         space.WAY = [0, 1]
     """
-    (task,) = read_task_file(write(home / "task.toml", text)).tasks
+    (task,) = read_task_file(write(home / "task.toml", text.replace("FLAGS", flags))).tasks
     assert statuses(await only(task, confirm=False), "WAY") == {0: "ok", 1: "wrong_answer"}
 
 

@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import enum
 import fractions
+import gzip
 import json
 import os
 import re
@@ -25,6 +26,7 @@ import httpx
 from fastapi import FastAPI
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import Field
+from sample_records import subject, tried
 from servers import client_of, read_events, serve_command, serving
 
 from aiotune.web import create_app, guard, schemas, streams
@@ -177,6 +179,16 @@ async def test_bad_requests_are_refused_with_their_cause_and_start_nothing():
             assert (await client.get(path)).status_code == 404
         assert (await client.get("best?workload={")).status_code == 422
         assert await get(client, "runs") == []
+
+
+async def test_a_default_budget_keeps_to_the_limit_and_best_sees_records_that_are_copied_in():
+    async with serving(create_app(at.Engine("r"), bowl(), max_trials=5)) as client:
+        events = await read_events(client, await start(client, "bowl"))
+        assert sum(event["type"] == "trial_finished" for event in events) == 5
+        assert len(await get(client, "best")) == 1
+        line = tried(subject("other"), 1.0, x=1).to_line()
+        Path("r/copied.jsonl.gz").write_bytes(gzip.compress(line.encode()))
+        assert {one["name"] for one in await get(client, "best")} == {"bowl", "other"}
 
 
 async def test_foreign_pages_and_hosts_are_refused():

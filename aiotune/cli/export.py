@@ -8,6 +8,7 @@ from pathlib import Path
 
 from aiotune import machine
 from aiotune.cli.flags.exchange import EXPORTS
+from aiotune.cli.model_flags import model_options, refuse_model_flags
 from aiotune.cli.output import print_json, print_lines, show_warnings
 from aiotune.display import text
 from aiotune.errors import InputError, TuningError, did_you_mean, missing_file
@@ -30,10 +31,11 @@ def run(flags: Namespace) -> int:
     if not folder.exists():
         raise missing_file(folder)
     kind = flags.format or _format_of(output, flags)
-    if output.suffix == ".jsonl" or (output.exists() and output.samefile(folder)):
-        raise InputError(f"{output} is no place for an export, as records may be lost.")
+    log.refuse_as_output(output, folder)
     if flags.file and kind != "metaschedule":
         raise InputError("--model is for --format metaschedule alone.")
+    if kind != "metaschedule":
+        refuse_model_flags(flags, f"--format {kind}")
     tasks, count = _WRITERS[kind](_chosen(folder, flags), output, flags)
     noun = "winner" if kind == "best" else "trial"
     if flags.json:
@@ -131,7 +133,6 @@ def _write_t4(records: Iterable[Record], output: Path, flags: Namespace) -> tupl
 
 def _write_database(records: Iterable[Record], output: Path, flags: Namespace) -> tuple[int, int]:
     from aiotune.cli.loop import run_async
-    from aiotune.cli.model_flags import model_options
     from aiotune.models.database import export_database
 
     if not flags.file:

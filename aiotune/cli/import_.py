@@ -45,10 +45,11 @@ def _import(file: Path, importer: Importer, flags: Namespace) -> dict[str, Any]:
     origin = source.format or "aiotune's records"
     if origin == metaschedule.NAME:
         records = _with_kernels(source, records)
-    names = {record.subject.name for record in records}
-    if flags.name and len(names) > 1:
-        raise InputError(f"--name is for a file of one task, but {file} has {len(names)}.")
     given = {key: value for key in ("name", "device") if (value := getattr(flags, key))}
+    for key in given:  # Or costs that have nothing to do with each other would be ranked together.
+        if (count := len({getattr(record.subject, key) for record in records})) > 1:
+            noun = "task" if key == "name" else key
+            raise InputError(f"--{key} is for a file of one {noun}, but {file} has {count}.")
     records = _changed(records, lambda subject: given)
     added = importer.add(records, file, nameless=source.nameless and not given)
     trials = [record for record in records if record.kind == TRIAL]

@@ -19,8 +19,14 @@ def on_stop_signals(stop: Callable[[int], None]) -> None:
     """Call `stop`, with the signal's number, on Ctrl-C or a request to end."""
     loop = asyncio.get_running_loop()
     if sys.platform == "win32":
+
+        def handle(*_: object) -> None:
+            if loop.is_closed():  # The handler outlives it.
+                raise KeyboardInterrupt
+            loop.call_soon_threadsafe(stop, signal.SIGINT)
+
         for number in (signal.SIGINT, signal.SIGBREAK):
-            signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop, signal.SIGINT))
+            signal.signal(number, handle)
     else:
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, stop, number)

@@ -2,19 +2,16 @@
 
 import re
 from argparse import Namespace
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from aiotune.cli.output import stdout_to_stderr
-from aiotune.cli.taskfile import load_variable
+from aiotune.cli.python_file import load_variable
 from aiotune.errors import InputError
 from aiotune.taskfiles.reader import is_task_file
 
 if TYPE_CHECKING:
     from aiotune.models.frontend import ModelOptions
-
-T = TypeVar("T")
 
 MAX_LENGTH = 100_000
 
@@ -54,10 +51,10 @@ def board_options(flags: Namespace) -> dict[str, Any]:
     return {keyword: getattr(flags, name, None) for name, keyword in _BOARD.items()}
 
 
-def refuse_model_flags(flags: Namespace) -> None:
+def refuse_model_flags(flags: Namespace, what: str) -> None:
     for name in (*_MODEL_ONLY, *_BOARD):
         if getattr(flags, name, None) is not None:
-            raise InputError(f"--{name.replace('_', '-')} is for a model, not for {flags.file}.")
+            raise InputError(f"--{name.replace('_', '-')} is for a model, not for {what}.")
 
 
 def parse_shapes(text: str) -> dict[str, list[int]]:
@@ -79,20 +76,3 @@ def parse_shapes(text: str) -> dict[str, list[int]]:
         shapes[match[1]] = [int(side) for side in sides]
         rest = rest[match.end() :]
     return shapes
-
-
-def select(tasks: Sequence[T], text: str) -> list[T]:
-    """`all`, or numbers and ranges as `aiotune tasks` lists them: `0,2`, `3-5`, `4-`."""
-    if text == "all":
-        return list(tasks)
-    chosen: set[int] = set()
-    for part in text.replace(" ", "").split(","):
-        match = re.fullmatch(r"([0-9]{0,9})(-?)([0-9]{0,9})", part)
-        if match is None or not (match[1] or match[3]):
-            raise InputError(f"Cannot read --tasks {text!r}. Write all, list, 0,2 or 3-5.")
-        first = int(match[1] or 0)
-        last = int(match[3] or len(tasks) - 1) if match[2] else first
-        if not first <= last < len(tasks):
-            raise InputError(f"--tasks {part} is not within the tasks, 0 to {len(tasks) - 1}.")
-        chosen.update(range(first, last + 1))
-    return [tasks[at] for at in sorted(chosen)]

@@ -31,6 +31,10 @@ def print_json(document: Any) -> None:
     print(json.dumps(document, indent=2))
 
 
+def print_warning(message: str) -> None:
+    print(f"warning: {printable(message)}", file=sys.stderr)
+
+
 @contextlib.contextmanager
 def stdout_to_stderr() -> Iterator[None]:
     """Whatever the user's file prints, from Python or from C, must not mix with the result."""

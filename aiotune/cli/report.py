@@ -5,10 +5,11 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from aiotune.cli.output import print_json, print_lines
+from aiotune.cli.output import print_json, print_lines, print_warning
 from aiotune.display import text
 from aiotune.errors import InputError, missing_file
 from aiotune.process.pool import ONE_THREAD
+from aiotune.records import log
 from aiotune.views.history import History
 from aiotune.views.report import render
 
@@ -19,12 +20,11 @@ def run(flags: Namespace) -> int:
     records, output = Path(flags.records).expanduser(), Path(flags.output).expanduser()
     if not records.exists():
         raise missing_file(records)
-    if output.suffix == ".jsonl" or (output.exists() and output.samefile(records)):
-        raise InputError(f"{output} is no place for a report, as records may be lost. Use .html.")
+    log.refuse_as_output(output, records)
     warnings: list[str] = []
     history = History(records, warnings.append)
     for warning in warnings:
-        print(f"warning: {text.printable(warning)}", file=sys.stderr)
+        print_warning(warning)
     if len(history.series) >= _TASKS_THAT_TAKE_A_WHILE:
         print(f"Weighing the knobs of {len(history.series):,} tasks...", file=sys.stderr)
     os.environ.update(ONE_THREAD)  # On small matrices and a busy machine, more are far slower.

@@ -17,8 +17,8 @@ import uvicorn
 from aiotune.cli.loop import run_async
 from aiotune.cli.model_flags import refuse_model_flags
 from aiotune.cli.output import show_warnings, stdout_to_stderr
-from aiotune.cli.taskfile import load_variable
-from aiotune.cli.tasks import read_tasks
+from aiotune.cli.python_file import load_variable
+from aiotune.cli.task_source import read_tasks
 from aiotune.display import text
 from aiotune.engine.engine import Engine
 from aiotune.engine.options import as_tasks
@@ -67,7 +67,7 @@ def _offers(flags: Namespace) -> list[Any]:
     """Here a Python file's `tasks` may hold factories too."""
     if Path(flags.file).suffix.lower() != ".py":
         return read_tasks(flags)
-    refuse_model_flags(flags)
+    refuse_model_flags(flags, flags.file)
     with stdout_to_stderr():
         found = load_variable(flags.file)
     several = isinstance(found, Iterable) and not isinstance(found, str | dict)
@@ -89,7 +89,7 @@ def _listen(family: socket.AddressFamily, address: Any) -> socket.socket:
     try:
         listener = socket.create_server(address, family=family, backlog=2048)
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else error
+        reason = (error.strerror or str(error)).partition(" (while")[0].rstrip(".")
         raise InputError(
             f"Cannot listen on port {address[1]} of {address[0]}: {reason}. Try another --port."
         ) from None

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from aiotune.cli.output import Line
 from aiotune.display import text
+from aiotune.engine.events import UNFINISHED
 from aiotune.engine.failures import by_cause
 from aiotune.engine.result import Result, TaskResult
 from aiotune.jsonvalue import show
@@ -11,7 +12,6 @@ from aiotune.tasks.task import KnobTask, Task
 
 _CAUSES_SHOWN = 3
 _TRIALS_FOR_IMPORTANCE = 30
-_UNFINISHED = ("cancelled", "no_workers")
 _REASONS = {
     "trials": "The budget of trials is spent.",
     "seconds": "The time is up.",
@@ -39,7 +39,7 @@ def summarise(
     reused = f", and reused {resumed:,}" if resumed else ""
     yield [(f"{done}{reused}. {_REASONS[result.reason]}", "dim")]
     if records is not None:
-        again = " The same command resumes." if result.reason in _UNFINISHED else ""
+        again = " The same command resumes." if result.reason in UNFINISHED else ""
         yield [(f"Records are in {records}.{again}", "dim")]
 
 

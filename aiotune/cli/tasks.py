@@ -1,27 +1,19 @@
 """`aiotune tasks`."""
 
 import math
-import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from aiotune.cli.flags import DEFAULT_FILE
-from aiotune.cli.loop import run_async
-from aiotune.cli.model_flags import board_options, is_model, model_options, refuse_model_flags
-from aiotune.cli.output import Line, print_json, print_lines, stdout_to_stderr
-from aiotune.cli.taskfile import load_tasks
+from aiotune.cli.output import Line, print_json, print_lines, print_warning
+from aiotune.cli.task_source import read_contents
 from aiotune.display import text
-from aiotune.errors import InputError
-from aiotune.taskfiles.contents import Contents
-from aiotune.taskfiles.reader import is_task_file, read_task_file
 from aiotune.tasks.task import KnobTask, Task
 
 
 def run(flags: Namespace) -> int:
-    contents = _read(flags)
+    contents = read_contents(flags)
     if contents.obstacle is not None:
-        _warn(str(contents.obstacle))
+        print_warning(str(contents.obstacle))
     tasks = contents.tasks
     if flags.json:
         fields = ("name", "weight", "workload")
@@ -34,42 +26,6 @@ def run(flags: Namespace) -> int:
     else:
         print_lines(_lines(tasks))
     return 0
-
-
-def read_tasks(flags: Namespace) -> list[Task]:
-    return read_runnable(flags).tasks
-
-
-def read_runnable(flags: Namespace) -> Contents:
-    contents = _read(flags)
-    if contents.obstacle is not None:
-        raise contents.obstacle
-    return contents
-
-
-def _read(flags: Namespace) -> Contents:
-    path = Path(flags.file)
-    if flags.file == DEFAULT_FILE and not path.exists():
-        raise InputError(
-            f"There is no {DEFAULT_FILE} here. Name a FILE, or write a starter with `aiotune init`."
-        )
-    if path.is_dir() and (path / DEFAULT_FILE).is_file():
-        path /= DEFAULT_FILE
-    if is_model(flags.file):
-        from aiotune.models import extract_tasks
-
-        found = extract_tasks(flags.file, **board_options(flags), **model_options(flags))
-        return Contents(run_async(found))
-    with stdout_to_stderr():
-        contents = read_task_file(path) if is_task_file(path) else Contents(load_tasks(flags.file))
-    refuse_model_flags(flags)
-    for note in contents.notes:
-        _warn(f"{path}: {note}")
-    return contents
-
-
-def _warn(message: str) -> None:
-    print(f"warning: {text.printable(message)}", file=sys.stderr)
 
 
 def _lines(tasks: Sequence[Task]) -> Iterator[Line]:

@@ -8,10 +8,9 @@ from typing import Any, cast
 
 from aiotune.cli.flags import DEFAULT_RECORDS
 from aiotune.cli.loop import on_stop_signals, run_async
-from aiotune.cli.model_flags import select
 from aiotune.cli.output import print_json, print_lines, stdout_to_stderr
 from aiotune.cli.summary import summarise
-from aiotune.cli.tasks import read_runnable
+from aiotune.cli.task_source import read_runnable, select
 from aiotune.cli.tasks import run as list_tasks
 from aiotune.display.progress import for_here
 from aiotune.display.tally import Tally

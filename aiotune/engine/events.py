@@ -14,6 +14,9 @@ import anyio
 from aiotune.jsonvalue import Config
 from aiotune.trial import Trial
 
+UNFINISHED = ("cancelled", "disk_full", "no_workers")
+"""The reasons for which a run ends with its job not done."""
+
 _BURST = 256
 
 

@@ -63,7 +63,7 @@ class Inventory:
         """The records of these tasks, the oldest first. Damage in any file is reported."""
         before, now = self._files, {}
         for file in courteously(log.files(self.folder)):
-            stamp = _stamp(path := str(file))
+            stamp = log.state_of(path := str(file))
             _, stamp_then, holdings, damage = before.get(file.name, (path, None, (), ()))
             if stamp != stamp_then or any(one[:2] in tasks for one in holdings):
                 tally, messages = _Tally(), list[str]()
@@ -104,12 +104,3 @@ class _Tally:
 
     def holdings(self) -> tuple[tuple[Any, ...], ...]:
         return tuple((*one[:5], *counts) for one, counts in self._counts.values())
-
-
-def _stamp(path: str) -> int:
-    """Taken before reading, so that lines which come meanwhile make it stale."""
-    try:
-        status = os.stat(path)
-    except OSError:  # Reading it will say why.
-        return 0
-    return hash((status.st_size, status.st_mtime_ns, status.st_ino))

@@ -16,7 +16,7 @@ from aiotune.engine.options import Options
 from aiotune.engine.own_strategy import is_ready_made
 from aiotune.engine.preparation import prepare
 from aiotune.engine.result import Result, without_trials
-from aiotune.errors import AiotuneError, TuningError
+from aiotune.errors import AiotuneError, TuningError, first_leaf
 from aiotune.process.pool import Pool
 from aiotune.process.thread import in_daemon_thread
 from aiotune.runners.dask.runner import DaskRunner
@@ -177,7 +177,4 @@ class Job:
             if campaign is not None or self._admits(crew):
                 await self._run_crew(crew, campaign or await self._prepare(crew, crew.plans))
         except* AiotuneError as errors:
-            error: BaseException = errors
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
-            self.journal.notify(f"Tuning for {crew.device} has stopped: {error}")
+            self.journal.notify(f"Tuning for {crew.device} has stopped: {first_leaf(errors)}")

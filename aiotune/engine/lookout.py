@@ -1,6 +1,5 @@
 """Times each task's leader again now and then, to notice when the machine's speed changes."""
 
-import contextlib
 import time
 
 from aiotune.engine.journal import Journal
@@ -46,13 +45,14 @@ class Lookout:
         self._looking = True
         leaders = {canonical(one): one for one in (drift.witness, ledger.best.config) if one}
         start = time.perf_counter()
-        # The race deals with a leader that fails, and the next candidate with a task that does.
-        with contextlib.suppress(AiotuneError, BaselineFailed):
+        try:
             turns = [*leaders.values()] * _SAMPLES
             samples = await self._runner.resample(ledger.plan, turns, self._policy)
             for at, config in enumerate(leaders.values()):
                 if costs := [one for one in samples[at :: len(leaders)] if isinstance(one, float)]:
                     drift.observe(config, costs)
+        except* (AiotuneError, BaselineFailed):
+            pass  # The race deals with a failing leader; the next candidate, with a failing task.
         # Most of the wall time may have been a wait for the CPU, which is no reason to look less.
         needed = 3 * len(leaders) * _SAMPLES * ledger.sample_seconds(ledger.best)
         self._due = ledger.seconds + _SEARCH_PER_LOOK * min(time.perf_counter() - start, needed)

@@ -99,7 +99,7 @@ def as_tasks(given: Any) -> list[Task]:
     for task in tasks:
         if not isinstance(task, Task):
             raise InputError(
-                f"tasks must be a CKernel, Function or Objective, or a list of them, not {task!r}."
+                f"tasks must be a task, such as a CKernel, or a list of them, not {task!r}."
             )
     if not tasks:
         raise InputError("There is nothing to tune: tasks is empty.")

@@ -10,7 +10,7 @@ import anyio
 from aiotune.engine.events import Cursor, Event, RunFinished
 from aiotune.engine.job import Job
 from aiotune.engine.result import Result
-from aiotune.errors import AiotuneError, require_count
+from aiotune.errors import AiotuneError, first_leaf, require_count
 from aiotune.process.shield import uninterrupted
 from aiotune.process.tenancy import tenant
 
@@ -79,7 +79,7 @@ class Run:
                 await uninterrupted(job.journal.flush())
             self._outcome = await job.conclude(reason)
         except Exception as failure:
-            self._outcome = _first_leaf(failure)
+            self._outcome = first_leaf(failure)
             reason, error = "failed", str(self._outcome)
             if isinstance(self._outcome, AiotuneError):
                 # Its text says all, and the frames would keep the tasks' pickles.
@@ -89,10 +89,3 @@ class Run:
             while self._callbacks:
                 self._callbacks.pop(0)(self)
             self._job = None
-
-
-def _first_leaf(error: BaseException) -> BaseException:
-    """Candidates of one task hit a fault of the task together; one report of it is enough."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error

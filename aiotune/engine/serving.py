@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from aiotune.engine.claim import Claim
+from aiotune.engine.events import UNFINISHED
 from aiotune.engine.inventory import Inventory
 from aiotune.engine.options import Options, RunOptions
 from aiotune.engine.recall import Key, key_of, read_leader, read_leaders, recall
@@ -192,7 +193,7 @@ class Serving:
         if unraced and result.reason == "seconds" and self._records is not None:
             race: RunOptions = {"trials": 0, "seconds": None}
             result = await self._start(task, **options | race).result()
-        return result.reason != "cancelled"
+        return result.reason not in UNFINISHED
 
     def _runs_of(self, key: Key) -> list[Run]:
         return [one for one in self._roster.runs if one._job and key in map(key_of, one._job.tasks)]
@@ -205,7 +206,7 @@ class Serving:
             found = result[task.name]
             to_race = task.noisy and run._job.options.confirm and self._records is not None
             if found.cost is None or (
-                found.interval is None and (to_race or result.reason == "cancelled")
+                found.interval is None and (to_race or result.reason in UNFINISHED)
             ):
                 continue
             standing = self._standings.get(key := key_of(task)) or self._admit_unasked(key)

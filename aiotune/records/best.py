@@ -19,6 +19,7 @@ T = TypeVar("T")
 Nearest = bool | Container[Config] | Mapping[str, Iterable[Any]] | Callable[[Config], object]
 
 _MAX_SAID, _MAX_KEYS = 1000, 10_000
+_MOST_NAMED = 3
 _NESTED = frozenset((list, dict))
 _logger = logging.getLogger("aiotune")
 
@@ -188,7 +189,9 @@ def copy_of(value: Any) -> Any:
 
 
 def _where(subjects: Iterable[Subject]) -> str:
-    return ", ".join(dict.fromkeys(f"{one.name} on {one.device}" for one in subjects))
+    names = list(dict.fromkeys(f"{one.name} on {one.device}" for one in subjects))
+    more = f", and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
 
 
 def winner_of(record: Record) -> Winner:

@@ -112,6 +112,11 @@ def create_folder(folder: Path) -> None:
         raise InputError(f"Cannot create the records folder {folder}: {error.strerror}.") from None
 
 
+def refuse_as_output(output: Path, records: Path) -> None:
+    if output.name.endswith(_ENDINGS) or (output.exists() and output.samefile(records)):
+        raise InputError(f"Cannot write {output}, as records may be lost. Give it another name.")
+
+
 def files(path: Path) -> list[Path]:
     """A folder's files of records, oldest first; or just the file that is given."""
     with _reading():
@@ -122,6 +127,15 @@ def files(path: Path) -> list[Path]:
         names -= {f"{name}.gz" for name in names}
         logs = [path / name for name in names] + _sheltered(path)
         return sorted(filter(Path.is_file, logs), key=lambda file: file.name)
+
+
+def state_of(file: str | Path) -> int:
+    """Changes when the file does. Take it before reading, so that later lines make it stale."""
+    try:
+        status = os.stat(file)
+    except OSError:  # Reading it will say why.
+        return 0
+    return hash((status.st_size, status.st_mtime_ns, status.st_ino))
 
 
 def read(path: Path, warn: Callable[[str], None]) -> Iterator[Record]:

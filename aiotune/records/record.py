@@ -18,6 +18,7 @@ from aiotune.verdict import Verdict
 FORMAT_VERSION = 1
 TRIAL, WINNER, RETRACTED = "trial", "winner", "retracted"
 
+UNKNOWN_DEVICE = "an unknown device"
 REPLAY_OF = "replay of "
 """Starts the device of a replay's records, so that they never pass for measurements."""
 

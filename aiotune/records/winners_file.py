@@ -9,7 +9,15 @@ from typing import Any
 
 from aiotune import textfile
 from aiotune.errors import InputError, did_you_mean
-from aiotune.records.record import FORMAT_VERSION, TRIAL, WINNER, Record, newer_format, parse
+from aiotune.records.record import (
+    FORMAT_VERSION,
+    TRIAL,
+    UNKNOWN_DEVICE,
+    WINNER,
+    Record,
+    newer_format,
+    parse,
+)
 from aiotune.verdict import Verdict
 
 MARK = "aiotune_winners"
@@ -18,7 +26,7 @@ _START = re.compile(rf'"{MARK}"\s*+:')
 _TASK: dict[str, Any] = {
     "name": None,
     "workload": {},
-    "device": "an unknown device",
+    "device": UNKNOWN_DEVICE,
     "timed": True,
     "maximize": False,
     "flops": None,

@@ -1,10 +1,8 @@
 """A C kernel with one config, called in the user's own process on NumPy arrays."""
 
-import contextlib
 import ctypes
 import math
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +15,7 @@ from aiotune.jsonvalue import Config, canonical, show
 from aiotune.tasks.kernel import Args
 from aiotune.trial import Status
 from aiotune.worker.compiler import CBuilder
-from aiotune.worker.library import kind_of
+from aiotune.worker.library import allow_libraries, kind_of
 from aiotune.worker.markers import InOut, Out
 
 Entry = Callable[[Any, int], None]
@@ -150,9 +148,7 @@ class TunedKernel:
 
 
 def _load(name: str, builder: CBuilder, config: Config, kinds: Sequence[str]) -> Entry:
-    if sys.platform == "win32":  # MinGW keeps its OpenMP and C++ libraries beside itself.
-        with contextlib.suppress(OSError):
-            os.add_dll_directory(os.path.dirname(builder.compiler[0]))
+    allow_libraries(os.path.dirname(builder.compiler[0]))
     with tempfile.TemporaryDirectory(prefix="aiotune-", ignore_cleanup_errors=True) as folder:
         built = builder.build(config, kinds, os.path.join(folder, "tuned"))
         if built["status"] != Status.OK:

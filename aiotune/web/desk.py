@@ -40,6 +40,9 @@ class Desk:
                 raise InputError(f"{name}: this service allows {most:g} at most.")
         options = with_a_budget(self._defaults | cast(RunOptions, asked))
         Options.of(options)
+        for name, most in self.limits.items():  # The service's own defaults are held to them too.
+            if (given := cast(float | None, options.get(name))) is not None:
+                options |= cast(RunOptions, {name: min(given, most)})
         choices = request.tasks or self._catalog.ready()
         self._engine._roster.require_room(self._making)  # A factory may take time and memory.
         self._making += 1

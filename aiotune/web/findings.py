@@ -2,7 +2,6 @@
 
 import heapq
 import logging
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from aiotune.jsonvalue import Config
 from aiotune.process.child import ChildDied, RemoteError
 from aiotune.process.courtesy import courteously
 from aiotune.process.parcel import Parcel
+from aiotune.records import log
 from aiotune.records.best import leaders, winner_of
 from aiotune.search.importance import importance
 from aiotune.trial import Trial
@@ -57,12 +57,9 @@ class Findings:
     def _read_winners(self) -> list[dict[str, Any]]:
         folder = self._engine._records
         assert folder is not None
-        try:
-            with os.scandir(folder) as entries:
-                files = [one for one in courteously(entries) if one.name.endswith(".jsonl")]
-                state = hash(frozenset((one.name, os.stat(one).st_size) for one in files))
-        except FileNotFoundError:
+        if not folder.exists():
             return []
+        state = hash(tuple(map(log.state_of, courteously(log.files(folder)))))
         if state != self._winners[0]:
             found = leaders(folder, machine.cpu_name())
             self._winners = state, [plain(winner_of(record)) for record in found]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from aiotune.engine.events import plain
+from aiotune.engine.events import UNFINISHED, plain
 from aiotune.engine.ledger import Ledger
 from aiotune.tasks.task import Task
 from aiotune.trial import Trial
@@ -56,8 +56,7 @@ def conclude(summary: Summary, last: Mapping[str, Any], *, interrupted: bool = F
         "error": last["error"],
         "elapsed": last["elapsed"],
         "events": last["number"],
-        "resumable": summary["request"] is not None
-        and reason in (*_CUT_SHORT, "disk_full", "no_workers"),
+        "resumable": summary["request"] is not None and reason in (*_CUT_SHORT, *UNFINISHED),
     }
 
 

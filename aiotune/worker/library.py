@@ -24,10 +24,7 @@ class LibraryBench(KernelBench):
 
     def open(self) -> list[str]:
         """Returns the kind of each argument, from which the builder writes the call."""
-        if sys.platform == "win32":  # MinGW keeps its OpenMP and C++ libraries beside itself.
-            for folder in (*os.get_exec_path(), self._compiler_folder):
-                with contextlib.suppress(OSError):  # And Python does not look along PATH.
-                    os.add_dll_directory(folder)
+        allow_libraries(self._compiler_folder)
         super().open()
         values = self.arguments.values
         kinds = [kind_of(value, at) for at, value in enumerate(values)]
@@ -52,6 +49,14 @@ class LibraryBench(KernelBench):
             raise Failure(Status.BUILD_ERROR, f"the library does not load: {reason}") from None
         entry.argtypes, entry.restype = (ctypes.c_void_p, ctypes.c_long), None
         return functools.partial(entry, self._addresses)
+
+
+def allow_libraries(compiler_folder: str) -> None:
+    """On Windows, Python does not look along PATH, nor beside MinGW for its OpenMP and C++."""
+    if sys.platform == "win32":
+        for folder in (*os.get_exec_path(), compiler_folder):
+            with contextlib.suppress(OSError):
+                os.add_dll_directory(folder)
 
 
 def kind_of(value: Any, at: int) -> str:

@@ -63,9 +63,16 @@ def locate(program: str, folder: str, path: str | None = None) -> str | None:
     """A program in `folder`, or else on PATH."""
     inside = os.path.join(folder, program)
     if os.path.dirname(program):
-        endings = ("", ".exe") if sys.platform == "win32" else ("",)
-        return next(filter(os.path.isfile, (inside + one for one in endings)), None)
-    return shutil.which(program, path=folder) or shutil.which(program, path=path)
+        suffixes = ("", ".exe") if sys.platform == "win32" else ("",)
+        return next(filter(os.path.isfile, (inside + one for one in suffixes)), None)
+    if sys.platform != "win32":
+        return shutil.which(program, path=folder) or shutil.which(program, path=path)
+    # `which` would look in the working folder first, where an old build of the user's may lie.
+    endings = tuple(os.environ.get("PATHEXT", ".EXE").lower().split(os.pathsep))
+    names = [program] if program.lower().endswith(endings) else [program + one for one in endings]
+    places = folder, *filter(None, os.get_exec_path(None if path is None else {"PATH": path}))
+    files = (os.path.abspath(os.path.join(place, name)) for place in places for name in names)
+    return next(filter(os.path.isfile, files), None)
 
 
 def run(

@@ -51,7 +51,9 @@ def main(file: str) -> None:
     faulthandler.enable()
     case: Case = pickle.loads(Path(file).read_bytes())
     print(f"Running {show(case.config)}", flush=True)
-    with tempfile.TemporaryDirectory(dir=Path(file).resolve().parent) as scratch:
+    beside = Path(file).resolve().parent
+    # Windows cannot delete a library that is loaded.
+    with tempfile.TemporaryDirectory(dir=beside, ignore_cleanup_errors=True) as scratch:
         try:
             print(f"ok: {case.run(scratch)[0]:g}")
         except Failure as failure:

@@ -10,13 +10,12 @@ from typing import Any, TypeVar
 
 from aiotune.errors import InputError, did_you_mean
 from aiotune.jsonvalue import canonical, to_json
-from aiotune.records.record import IMPORTED, Record, Subject
+from aiotune.records.record import IMPORTED, UNKNOWN_DEVICE, Record, Subject
 from aiotune.trial import Metrics, Status, Trial
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-UNKNOWN_DEVICE = "an unknown device"
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 _FAULTS_SHOWN = 5

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import aiotune
-from aiotune.errors import AiotuneError, InputError
+from aiotune.errors import AiotuneError, InputError, first_leaf
 from aiotune.runners.runner import BaselineFailed, Halt
 from aiotune.tasks.fingerprint import python_version
 from aiotune.timing import Timing
@@ -44,8 +44,7 @@ def unpack_trial(fields: dict[str, Any]) -> Trial:
 
 
 def pack_error(error: BaseException) -> dict[str, Any]:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_leaf(error)
     if isinstance(error, BaselineFailed):
         return {"baseline": pack_trial(error.trial)}
     if isinstance(error, Halt):
