@@ -189,7 +189,7 @@ KERNEL = {"source": "void f(void) {}", "function": "f", "space": {"K": [1]}}
     ("make", "options", "message"),
     [
         (list, {}, "nothing to tune"),
-        (lambda: [print], {}, "must be a CKernel"),
+        (lambda: [print], {}, "must be a task"),
         (lambda: [line(), line()], {}, "Duplicate task name 'line'"),
         (lambda: line(default={"y": 1}), {}, "'y', which is not a knob"),
         (lambda: line(default={}), {}, "no value for x"),
