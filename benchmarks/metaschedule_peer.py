@@ -28,6 +28,7 @@ def main(model, shapes, threads, seconds, seed, output):
     import tvm
     from tvm.s_tir import meta_schedule as ms
 
+    from aiotune import machine
     from aiotune.models import library_file
     from aiotune.models.arena import Arena
     from aiotune.models.codegen import graph
@@ -52,7 +53,7 @@ def main(model, shapes, threads, seconds, seed, output):
             population_size=POPULATION, init_min_unmeasured=TRIALS_PER_ROUND * 2
         )
         contexts, weights = ms.relax_integration.extracted_tasks_to_tune_contexts(
-            tasks, folder, strategy=strategy, num_threads=threads, seed=seed
+            tasks, folder, strategy=strategy, num_threads=machine.usable_cores(), seed=seed
         )
         database = ms.database.JSONDatabase(work_dir=folder)
         try:

@@ -20,32 +20,32 @@ from common import load_example, print_machine, spread, turn
 import aiotune as at
 from aiotune import machine, models
 
-THREADS = machine.usable_cores()
 ROUNDS = 7
 
 
-def tune_peer(path, shapes, seconds, seed, output):
-    job = {"model": str(path), "shapes": shapes or {}, "threads": THREADS}
-    job |= {"seconds": seconds, "seed": seed, "output": output}
+def tune_peer(path, shapes, flags, output):
+    job = {"model": str(path), "shapes": shapes or {}, "threads": flags.threads}
+    job |= {"seconds": flags.peer_seconds, "seed": flags.seed, "output": output}
     script = Path(__file__).with_name("metaschedule_peer.py")
     done = subprocess.run([sys.executable, script, json.dumps(job)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout.splitlines()[-1])
 
 
-async def tune_ours(path, shapes, seconds, records, output):
+async def tune_ours(path, shapes, flags, records, output):
+    options = {"input_shapes": shapes, "threads": flags.threads}
     start = time.perf_counter()
-    tasks = await models.extract_tasks(path, input_shapes=shapes)
-    result = await at.tune(tasks, seconds=seconds, records=records)
-    await models.compile_model(path, output, records=records, input_shapes=shapes)
+    tasks = await models.extract_tasks(path, **options)
+    result = await at.tune(tasks, seconds=flags.seconds, records=records)
+    await models.compile_model(path, output, records=records, **options)
     return time.perf_counter() - start, sum(len(task.trials) for task in result.values())
 
 
 def compare(name, path, shapes, inputs, flags):
     with tempfile.TemporaryDirectory() as folder:
         libraries = ours, peer = f"{folder}/ours.so", f"{folder}/peer.so"
-        facts = tune_peer(path, shapes, flags.peer_seconds, flags.seed, peer)
-        seconds, trials = asyncio.run(tune_ours(path, shapes, flags.seconds, folder, ours))
+        facts = tune_peer(path, shapes, flags, peer)
+        seconds, trials = asyncio.run(tune_ours(path, shapes, flags, folder, ours))
         calls = [functools.partial(models.load(one), inputs) for one in libraries]
         times = np.array([[turn(call) for call in calls] for _ in range(ROUNDS)])
     ms = np.median(times, axis=0) * 1e3
@@ -60,6 +60,7 @@ def compare(name, path, shapes, inputs, flags):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=["resnet18"])
+    parser.add_argument("--threads", type=int, default=machine.usable_cores())
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--peer-seconds", type=float, default=400)
     parser.add_argument("--seconds", type=float, default=15, help="of aiotune's search")
