@@ -14,7 +14,8 @@ MARKS = 10
 
 
 def megabytes(pool):
-    workers = [psutil.Process(child._process.pid).children() for child in pool._children]
+    supervisors = [psutil.Process(child._process._process.pid) for child in pool._children]
+    workers = [supervisor.children() for supervisor in supervisors]
     return {one.pid: one.memory_info().rss / 1e6 for some in workers for one in some}
 
 
