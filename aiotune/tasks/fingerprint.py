@@ -2,7 +2,7 @@
 
 Pickle bytes are not: they change with object identity, hash seeds and file paths. So values are
 walked. The user's own functions count by their bytecode and all that they refer to; installed
-libraries count by name and version.
+libraries count by name and version, and aiotune's own code by its `released_name`.
 """
 
 import copyreg
@@ -15,6 +15,7 @@ from typing import Any, cast
 
 from aiotune.process.references import closure_of, codes_in, globals_of
 from aiotune.process.setting import is_installed
+from aiotune.tasks.released_names import released_name
 
 _ATOMS = (type(None), bool, int, float, complex, str, range, slice, type(...))
 _CLASS_NOISE = {"__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "_abc_impl"}
@@ -72,7 +73,7 @@ def _parts(value: Any) -> Iterable[object]:
         return _function_parts(value)
     if isinstance(value, type):
         if _is_library(value.__module__):
-            return value.__module__, value.__qualname__, _version(value.__module__)
+            return _library_name(value.__module__, value.__qualname__)
         members = sorted(item for item in vars(value).items() if item[0] not in _CLASS_NOISE)
         return value.__name__, value.__bases__, members
     return _object_parts(value)
@@ -84,7 +85,7 @@ def _function_parts(function: types.FunctionType) -> Iterator[object]:
         module = function.__globals__["__name__"]
         # It may wrap a function of the user's, or hold the numbers that it was made with.
         held = [cell for cell in cells if callable(cell) or type(cell) in _ATOMS]
-        yield module, function.__qualname__, _version(module), held
+        yield *_library_name(module, function.__qualname__), held
         return
     # Dunder globals, such as `__file__`, say where code lives and not what it does.
     used = {name: one for name, one in globals_of(function).items() if not name.startswith("__")}
@@ -138,6 +139,12 @@ def _is_library(module: str | None) -> bool:
     if top == "aiotune" or (file is None and top in sys.stdlib_module_names):
         return True
     return file is not None and is_installed(file)
+
+
+def _library_name(module: str, qualname: str) -> tuple[str, str, str]:
+    if module.partition(".")[0] == "aiotune":
+        module, qualname = released_name(qualname)
+    return module, qualname, _version(module)
 
 
 def _version(module: str) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import inspect
 import json
 import math
 from dataclasses import dataclass
@@ -74,7 +75,8 @@ class Layer:
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(self.to_json().encode()).hexdigest()[:16]
+        """What identifies this layer in records. It must not change from release to release."""
+        return hashlib.sha256(json.dumps(_identity(self)).encode()).hexdigest()[:16]
 
     @property
     def is_depthwise(self) -> bool:
@@ -96,6 +98,29 @@ class Layer:
         """As if computed directly, whatever an algorithm saves."""
         each = self.terms * (2 if self.kind in ("conv2d", "dense", "matmul") else 1)
         return float(math.prod(self.shape) * (each + sum(bool(one.uses) for one in self.epilogue)))
+
+
+_ALWAYS_HASHED = {
+    Layer: "kind shape inputs output extras epilogue weights window groups axis",
+    Window: "size strides dilation before after counts_padding",
+    Strided: "shape strides offset",
+    Step: "op uses detail",
+}
+"""The fields of version 0.1, in its order. Never add to them."""
+
+
+def _identity(value: Any) -> Any:
+    """A later field counts only where it is not at its default, so older layers keep theirs."""
+    kind = type(value)
+    if kind not in _ALWAYS_HASHED:
+        return [*map(_identity, value)] if isinstance(value, tuple) else value
+    fields = {name: getattr(value, name) for name in _ALWAYS_HASHED[kind].split()}
+    for name, parameter in sorted(inspect.signature(kind).parameters.items()):
+        if name not in fields and getattr(value, name) != parameter.default:
+            fields[name] = getattr(value, name)
+    hashed = {name: _identity(field) for name, field in fields.items()}
+    # A step is hashed as a list, as JSON writes a tuple. Its later fields keep their names.
+    return [*hashed.values()][:3] + [*hashed.items()][3:] if kind is Step else hashed
 
 
 def _with_tuples(value: Any) -> Any:
