@@ -1,18 +1,18 @@
 """Text files as people save them: gzipped or not, in UTF-8 or UTF-16, with any line endings."""
 
-import codecs
 import contextlib
 import gzip
 import io
 import json
-import os
+import math
 import re
-import secrets
 import zlib
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
+from aiotune.atomic import atomic_write
 from aiotune.errors import InputError, missing_file
 
 MAX_BYTES = 512 << 20
@@ -26,55 +26,60 @@ _COMMENT = re.compile(rf"({_STRING})|(?://|#)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)")
 _LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[\]}}])")
 
 
+def encoding_of(data: bytes | bytearray) -> str:
+    """The codec of a user's file: UTF-16 with a BOM, UTF-8, or else cp1252, as Excel saves."""
+    from charset_normalizer import from_bytes  # Here, since it takes 25 ms to import.
+
+    # Code and tables are not prose, so only what decodes counts, and not what looks like language.
+    match = from_bytes(
+        data,
+        cp_isolation=["utf_8", "utf_16", "cp1252"],
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    ).best()
+    return "cp1252" if match is None else match.encoding.replace("utf_8", "utf_8_sig")
+
+
+def source_code(data: bytes) -> bytes:
+    """Source for a compiler: UTF-8 with no BOM. cp1252 stays, as string literals hold its bytes."""
+    encoding = encoding_of(data)
+    return data.removeprefix(BOM_UTF8) if encoding == "cp1252" else data.decode(encoding).encode()
+
+
 def read_text(path: Path, most: int = MAX_BYTES) -> str:
     """The whole text, with lines that end in a line feed. `most` limits its bytes, unpacked."""
     with _open_bytes(path, most) as file:
-        encoding = _encoding(file)
         data = bytearray()  # A pipe or a device states no size.
         while len(data) <= most and (chunk := file.read(_CHUNK)):
             data += chunk
     if len(data) > most:
         raise _too_large(path, most)
-    try:
-        text = data.decode(encoding, "replace" if encoding == "utf-16" else "strict")
-    except UnicodeDecodeError:  # As Excel saves it.
-        marked = data.startswith(codecs.BOM_UTF8)
-        text = data.decode(encoding if marked else "cp1252", "replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return data.decode(encoding_of(data), "replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextlib.contextmanager
 def open_text(path: Path, most: int) -> Iterator[IO[str]]:
-    """For a file that is read a line at a time."""
+    """Open a file to be read a line at a time. Its first bytes decide its encoding."""
     with (
         _open_bytes(path, most) as file,
-        io.TextIOWrapper(file, _encoding(file), errors="replace") as text,
+        io.TextIOWrapper(file, encoding_of(file.peek(4)[:4]), errors="replace") as text,
     ):
         yield text
 
 
 def write_text(path: Path, pieces: Iterable[str]) -> None:
     """All or nothing, in UTF-8, and gzipped if the name says so."""
-    if path.exists() and not path.is_file():  # Such as /dev/stdout, which no rename may replace.
-        draft = target = path
-    else:
-        target = Path(os.path.realpath(path))
-        draft = target.with_name(f".{secrets.token_hex(6)}.draft")
     try:
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        with open(draft, "wb") as raw:
-            # gzip keeps a name to unpack to, which must not be the draft's.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as temporary, open(temporary, "wb") as raw:
+            # gzip keeps a name to unpack to, which must not be the temporary one.
             binary = gzip.GzipFile(path.name, "wb", fileobj=raw) if path.suffix == ".gz" else raw
             with io.TextIOWrapper(binary, "utf-8", "backslashreplace", newline="") as file:
                 file.writelines(pieces)
-        if draft != target:
-            os.replace(draft, target)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
-    finally:
-        if draft != target:
-            with contextlib.suppress(OSError):
-                draft.unlink()
 
 
 def parse_json(text: str, path: Path | str) -> Any:
@@ -153,8 +158,3 @@ def _measure(path: Path, unpacked: gzip.GzipFile, raw: IO[bytes], most: int) -> 
 
 def _too_large(path: Path, most: int) -> InputError:
     return InputError(f"{path} holds more than {most >> 20:,} MB.")
-
-
-def _encoding(file: io.BufferedReader) -> str:
-    wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return "utf-16" if wide else "utf-8-sig"

@@ -10,7 +10,7 @@ import pytest
 
 import aiotune as at
 from aiotune.engine import serving
-from aiotune.process import thread
+from aiotune.process.offload import HEAVY, offload
 from aiotune.records import log
 
 QUICK = {"trials": 2, "strategy": "grid"}
@@ -68,11 +68,11 @@ async def test_winners_that_nobody_asks_for_are_left_to_the_records(monkeypatch)
 
 
 async def test_heavy_work_shares_a_thread_and_is_dropped_if_cancelled_in_the_queue(monkeypatch):
-    monkeypatch.setattr(thread, "_TURN_SECONDS", 60)
+    monkeypatch.setattr("aiotune.process.offload._STALL_SECONDS", 60)
     freed, ran = threading.Event(), []
 
     def queue(work):
-        return asyncio.create_task(thread.in_daemon_thread(work, heavy=True))
+        return asyncio.create_task(offload(work, executor=HEAVY))
 
     first, dropped = queue(lambda: freed.wait(60)), queue(lambda: ran.append(1))
     others = [queue(threading.current_thread) for _ in range(8)]
@@ -85,11 +85,11 @@ async def test_heavy_work_shares_a_thread_and_is_dropped_if_cancelled_in_the_que
 
 
 async def test_a_first_call_for_the_best_does_not_wait_behind_runs_that_are_starting(monkeypatch):
-    monkeypatch.setattr(thread, "_TURN_SECONDS", 60)
+    monkeypatch.setattr("aiotune.process.offload._STALL_SECONDS", 60)
     under_way, behind = threading.Event(), threading.Event()
     async with at.Engine("r", background=False) as engine:
         waits = (functools.partial(one.wait, 60) for one in (under_way, behind))
-        ahead = asyncio.gather(*(thread.in_daemon_thread(one, heavy=True) for one in waits))
+        ahead = asyncio.gather(*(offload(one, executor=HEAVY) for one in waits))
         asking = asyncio.create_task(engine.best(shape(1)))
         for _ in range(3):  # Until it is in the queue.
             await asyncio.sleep(0)

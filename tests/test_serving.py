@@ -20,7 +20,8 @@ import pytest
 from helpers import STRAY_SECONDS, Diary, write
 
 import aiotune as at
-from aiotune.process import tenancy, thread
+from aiotune.process import tenancy
+from aiotune.process.offload import HEAVY, offload
 from aiotune.process.parcel import Parcel
 from aiotune.tasks import toolchain
 
@@ -302,12 +303,12 @@ async def test_heavy_threads_go_one_by_one_and_one_that_is_stuck_is_overtaken(mo
         crowds.append(len(inside))
         inside.pop()
 
-    monkeypatch.setattr(thread, "_TURN_SECONDS", STRAY_SECONDS)
-    await asyncio.gather(*(thread.in_daemon_thread(work, heavy=True) for _ in range(8)))
+    monkeypatch.setattr("aiotune.process.offload._STALL_SECONDS", STRAY_SECONDS)
+    await asyncio.gather(*(offload(work, executor=HEAVY) for _ in range(8)))
     assert crowds == [1] * 8
-    monkeypatch.setattr(thread, "_TURN_SECONDS", 0.01)
+    monkeypatch.setattr("aiotune.process.offload._STALL_SECONDS", 0.01)
     both = functools.partial(freed.wait, STRAY_SECONDS), freed.set
-    assert (await asyncio.gather(*(thread.in_daemon_thread(one, heavy=True) for one in both)))[0]
+    assert (await asyncio.gather(*(offload(one, executor=HEAVY) for one in both)))[0]
 
 
 @pytest.mark.parametrize("ending", ["trials", "cancelled", "failed", "refused"])

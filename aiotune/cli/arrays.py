@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from aiotune.atomic import atomic_write
 from aiotune.errors import InputError, missing_file
 
 
@@ -25,7 +26,7 @@ def read_arrays(path: Path) -> dict[str, Any]:
 def write_arrays(path: Path, outputs: dict[str, Any]) -> None:
     """Not `savez`, which would add a suffix and take some names for its own arguments."""
     try:
-        with zipfile.ZipFile(path, "w") as archive:
+        with atomic_write(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
             for name, array in outputs.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array)

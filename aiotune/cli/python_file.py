@@ -1,6 +1,5 @@
 """Loads the tasks of a user's Python file."""
 
-import codecs
 import sys
 import traceback
 import types
@@ -10,6 +9,7 @@ from typing import Any
 from aiotune.engine.options import as_tasks
 from aiotune.errors import InputError, missing_file
 from aiotune.tasks.task import Task
+from aiotune.textfile import source_code
 
 # No worker can import this name, so the file's functions travel by value and it runs only once.
 _MODULE = "__aiotune_tasks__"
@@ -38,15 +38,14 @@ def load_variable(given: str, name: str = "tasks") -> Any:
     return vars(module)[name]
 
 
-def _read(path: Path, given: str) -> bytes | str:
+def _read(path: Path, given: str) -> bytes:
     try:
         source = path.read_bytes()
     except FileNotFoundError:
         raise missing_file(Path(given)) from None
     except OSError as error:
         raise InputError(f"Cannot read {given}: {error.strerror}.") from None
-    wide = source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return source.decode("utf-16", errors="replace") if wide else source
+    return source_code(source)
 
 
 def _explain(error: BaseException, path: Path, given: str) -> str:

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from aiotune.cli.output import print_json, print_lines, print_warning
 from aiotune.display import text
-from aiotune.errors import InputError, missing_file
+from aiotune.errors import missing_file
 from aiotune.process.pool import ONE_THREAD
 from aiotune.records import log
+from aiotune.textfile import write_text
 from aiotune.views.history import History
 from aiotune.views.report import render
 
@@ -29,11 +30,7 @@ def run(flags: Namespace) -> int:
         print(f"Weighing the knobs of {len(history.series):,} tasks...", file=sys.stderr)
     os.environ.update(ONE_THREAD)  # On small matrices and a busy machine, more are far slower.
     page = render(history, records.resolve().name, warnings)
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_bytes(page.encode(errors="backslashreplace"))
-    except OSError as error:
-        raise InputError(f"Cannot write {output}: {error.strerror}.") from None
+    write_text(output, [page])
     tasks = len({series.subject.task for series in history.series})
     trials = sum(len(series.trials) for series in history.series)
     if flags.json:

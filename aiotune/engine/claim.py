@@ -9,6 +9,7 @@ from pathlib import Path
 from aiotune import machine
 from aiotune.jsonvalue import canonical
 from aiotune.process import filelock
+from aiotune.process.offload import offload
 
 _POLL_SECONDS = 0.25
 
@@ -26,13 +27,13 @@ class Claim:
 
     async def mark(self, *, unfinished: bool) -> None:
         with contextlib.suppress(OSError):
-            await asyncio.to_thread(self._mark.touch if unfinished else self._mark.unlink)
+            await offload(self._mark.touch if unfinished else self._mark.unlink)
 
     @contextlib.asynccontextmanager
     async def held(self) -> AsyncIterator[None]:
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
-                await asyncio.to_thread(self._lock.parent.mkdir, parents=True, exist_ok=True)
+                await offload(lambda: self._lock.parent.mkdir(parents=True, exist_ok=True))
                 file = filelock.open_lock(self._lock)
                 stack.callback(filelock.release, file)
                 while not filelock.try_lock(file, exclusive=True):  # noqa: ASYNC110 (another process)

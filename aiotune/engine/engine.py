@@ -17,6 +17,7 @@ from aiotune.engine.serving import Serving
 from aiotune.errors import AiotuneError, InputError, require_count
 from aiotune.jsonvalue import Config
 from aiotune.process.launch import Launch
+from aiotune.process.offload import offload
 from aiotune.process.pool import ONE_THREAD, Pool
 from aiotune.process.scratch import Scratch
 from aiotune.process.share import LOWEST_PRIORITY, Share
@@ -137,7 +138,7 @@ class Engine:
         return self._runner
 
     async def _open(self) -> None:
-        device, cores, locks, self._scratch = await asyncio.to_thread(_survey)
+        device, cores, locks, self._scratch = await offload(_survey)
         share = Share(self._share.nice, self._share.cores if self._share.cores < cores else 0)
         cores = share.cores or cores
         scratch, workers = self._scratch.path, int(self._workers or cores)
@@ -153,7 +154,7 @@ class Engine:
         finally:
             pools = self._commons.searchers, *runner.pools
             await asyncio.gather(*(pool.aclose() for pool in pools))
-            await asyncio.to_thread(self._scratch.remove)
+            await offload(self._scratch.remove)
 
 
 def _survey() -> tuple[str, int, Path, Scratch]:

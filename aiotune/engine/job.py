@@ -17,8 +17,8 @@ from aiotune.engine.own_strategy import is_ready_made
 from aiotune.engine.preparation import prepare
 from aiotune.engine.result import Result, without_trials
 from aiotune.errors import AiotuneError, TuningError, first_leaf
+from aiotune.process.offload import HEAVY, offload
 from aiotune.process.pool import Pool
-from aiotune.process.thread import in_daemon_thread
 from aiotune.runners.dask.runner import DaskRunner
 from aiotune.runners.replay import ReplayRunner
 from aiotune.runners.runner import Runner
@@ -117,7 +117,7 @@ class Job:
     async def _prepare(self, runner: Runner, plans: Mapping[str, Plan] | None) -> Campaign:
         tasks = [task for task in self.tasks if plans is None or task.name in plans]
         arguments = tasks, self.options, runner, self._commons.records, self._commons.cores, plans
-        prepared = await in_daemon_thread(lambda: prepare(*arguments), heavy=True)
+        prepared = await offload(lambda: prepare(*arguments), executor=HEAVY)
         campaign = Campaign(prepared, self.options, runner, self._commons.searchers, self.journal)
         self._campaigns.append(campaign)
         return campaign

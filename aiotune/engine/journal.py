@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from aiotune.engine.events import Event, EventLog, Notice
+from aiotune.process.offload import offload
 from aiotune.records.log import LogWriter
 from aiotune.records.record import Record
 
@@ -62,7 +63,7 @@ class Journal:
         records, news, self._records, self._news = self._records, self._news, [], []
         self._busy = True
         try:
-            await asyncio.to_thread(writer.append, records)
+            await offload(writer.append, records)
             self._behind = False
         except OSError as error:
             self._behind = True

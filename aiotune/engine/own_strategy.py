@@ -1,7 +1,6 @@
 """Drives a user's own ask/tell object, in the host, where its user can look at it afterwards."""
 
 import copy
-import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import Any, Protocol
 from aiotune.engine.ledger import Ledger
 from aiotune.errors import InputError, TuningError
 from aiotune.jsonvalue import Config, canonical, to_json
-from aiotune.process.thread import in_daemon_thread
+from aiotune.process.offload import DAEMON, offload
 from aiotune.space.conditional import Conditional
 from aiotune.space.space import require_config
 from aiotune.tasks.task import KnobTask, Task
@@ -153,7 +152,7 @@ def _as_configs(ledger: Ledger, asked: Any) -> list[Config]:
 
 async def _call(ledger: Ledger, method: Callable[[Any], Any], argument: Any) -> Any:
     try:
-        answer = await in_daemon_thread(functools.partial(method, argument))
+        answer = await offload(method, argument, executor=DAEMON)
         return await answer if inspect.isawaitable(answer) else answer
     except Exception as error:
         name = ledger.task.name

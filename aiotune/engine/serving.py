@@ -22,7 +22,7 @@ from aiotune.engine.roster import Roster
 from aiotune.engine.run import Run
 from aiotune.errors import AiotuneError, EngineBusy, InputError
 from aiotune.jsonvalue import Config
-from aiotune.process.thread import in_daemon_thread
+from aiotune.process.offload import DAEMON, HEAVY, HEAVY_URGENT, offload
 from aiotune.records.best import copy_of
 from aiotune.records.record import Record
 from aiotune.tasks.task import Task
@@ -137,7 +137,7 @@ class Serving:
 
     def _read(self, read: Callable[..., T], *arguments: Any, urgent: bool) -> asyncio.Task[T]:
         work = functools.partial(read, *arguments)
-        return self._begin(in_daemon_thread(work, heavy=True, urgent=urgent))
+        return self._begin(offload(work, executor=HEAVY_URGENT if urgent else HEAVY))
 
     async def _recall(
         self,
@@ -153,7 +153,7 @@ class Serving:
             return False
         terms = {"can_tune": self._background, "confirm": options.get("confirm", True)}
         work = functools.partial(recall, task, leader, self._records.folder, **terms)
-        found = await in_daemon_thread(work, heavy=True, urgent=True)  # A request may be waiting.
+        found = await offload(work, executor=HEAVY_URGENT)  # A request may be waiting.
         if found.record is not None and standing.config is before:  # Or a run was quicker.
             standing.config, standing.cost = found.record.trial.config, found.record.trial.cost
             if found.final:
@@ -230,7 +230,7 @@ class Serving:
     async def _build(self, task: Any, served: _Served, config: Config) -> None:
         """Meanwhile, and if this fails, the function that was built before goes on serving."""
         try:
-            served.function = await in_daemon_thread(functools.partial(task.tuned, config))
+            served.function = await offload(task.tuned, config, executor=DAEMON)
         except Exception as error:
             if served.function is None:
                 raise

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-import anyio
-
 from aiotune.errors import InputError
 from aiotune.jsonvalue import Config
 from aiotune.models.extract import name_tasks
 from aiotune.models.frontend import ModelOptions, open_frontend
 from aiotune.models.shortlist import Archive, Shortlist
+from aiotune.process.offload import offload
 from aiotune.records import log
 from aiotune.tasks import toolchain
 
@@ -64,11 +63,11 @@ async def compile_model(
     else on random ones; unless `check=False`.
     `compiler` links it, and must be a cross-compiler for a target of another architecture.
     """
-    path, linker, archive = await anyio.to_thread.run_sync(_prepare, output, records, compiler)
+    path, linker, archive = await offload(_prepare, output, records, compiler)
     async with open_frontend(model, options) as frontend:
         kernels, target = await frontend.extract()
         tasks = name_tasks(kernels, target, options)
-        found = await anyio.to_thread.run_sync(archive.match, tasks)
+        found = await offload(archive.match, tasks)
         tuned = {task: one for task, one in found.items() if isinstance(one, Shortlist)}
         untuned = {task.name: one for task, one in found.items() if isinstance(one, str)}
         for name, why in untuned.items() if records is not None else ():

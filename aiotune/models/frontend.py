@@ -1,6 +1,5 @@
 """The host's side of a worker that reads and compiles one model."""
 
-import asyncio
 import contextlib
 import logging
 import os
@@ -28,6 +27,7 @@ from aiotune.models.remote import Remote
 from aiotune.models.templates.template import Template
 from aiotune.process.child import Child, ChildDied, RemoteError
 from aiotune.process.launch import Launch
+from aiotune.process.offload import offload
 from aiotune.process.parcel import Parcel
 from aiotune.process.pool import ONE_THREAD, Pool
 from aiotune.process.scratch import Scratch
@@ -90,17 +90,17 @@ async def open_frontend(model: Any, options: ModelOptions) -> AsyncIterator[Fron
             f"There is no model option {word!r}.{did_you_mean(word, ModelOptions.__annotations__)}"
         )
     require_amount("timeout", timeout := options.get("timeout", 600.0))
-    folder = await anyio.to_thread.run_sync(Scratch)
+    folder = await offload(Scratch)
     scratch = folder.path
     environment = ONE_THREAD | {"TMPDIR": str(scratch)}
     pool = Pool(1, Launch(scratch, environment, machine.usable_memory()))
 
     async def close() -> None:
         await pool.aclose()
-        await asyncio.to_thread(folder.remove)
+        await offload(folder.remove)
 
     try:
-        parcel, locks = await anyio.to_thread.run_sync(_pack, model, options, scratch)
+        parcel, locks = await offload(_pack, model, options, scratch)
         name = os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
         async with pool.lease() as child:
             yield Frontend(child, parcel, name, timeout, CpuLock(locks))

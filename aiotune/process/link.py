@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from aiotune.process.launch import Launch
+from aiotune.process.offload import offload
 from aiotune.process.threaded_link import ThreadedLink
 
 # Ctrl-C is for the host, which decides what to keep.
@@ -58,7 +60,9 @@ async def spawn(launch: Launch, base: Mapping[str, str]) -> Link:
             process = await asyncio.create_subprocess_exec(*command, env=environment, **options)
             return _LoopLink(process)
     start = subprocess.Popen
-    return ThreadedLink(await asyncio.to_thread(start, command, env=environment, **options))
+    return ThreadedLink(
+        await offload(functools.partial(start, command, env=environment, **options))
+    )
 
 
 def _may_race() -> bool:

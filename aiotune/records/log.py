@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from aiotune import machine, textfile
+from aiotune.atomic import atomic_write
 from aiotune.errors import InputError
 from aiotune.records import winners_file
 from aiotune.records.record import Heads, NewerFormat, Record, newer_format, parse
@@ -93,14 +94,10 @@ def _sheltered(folder: Path) -> list[Path]:
 def bring_home(folder: Path) -> None:
     """Move into the folder the lines that it could not take before, if it can now."""
     for file in _sheltered(folder):
-        draft = folder / f".{file.name}"
-        try:
-            shutil.copyfile(file, draft)
-            draft.rename(folder / f"{file.stem}{secrets.token_hex(2)}.jsonl")
+        with contextlib.suppress(OSError):
+            with atomic_write(folder / f"{file.stem}{secrets.token_hex(2)}.jsonl") as temporary:
+                shutil.copyfile(file, temporary)
             file.unlink()
-        except OSError:
-            with contextlib.suppress(OSError):
-                draft.unlink()
 
 
 def create_folder(folder: Path) -> None:

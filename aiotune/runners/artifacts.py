@@ -6,8 +6,7 @@ import shutil
 import time
 from pathlib import Path
 
-import anyio
-
+from aiotune.process.offload import offload
 from aiotune.race.race import MAX_FINALISTS
 
 _RETRY_SECONDS = 10.0
@@ -36,7 +35,7 @@ class Workspace:
             folders, self._stuck = folders + self._stuck, []
             self._retry_at = time.monotonic() + _RETRY_SECONDS
         if folders:
-            left = await anyio.to_thread.run_sync(_remove, folders)
+            left = await offload(_remove, folders)
             self._stuck += left
 
 

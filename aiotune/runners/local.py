@@ -16,6 +16,7 @@ import anyio
 from aiotune import machine
 from aiotune.jsonvalue import Config, canonical
 from aiotune.process.launch import Launch
+from aiotune.process.offload import offload
 from aiotune.process.pool import ONE_THREAD, Pool
 from aiotune.process.setting import Setting
 from aiotune.process.share import ALL, Share
@@ -194,9 +195,9 @@ class LocalRunner:
         pass
 
     async def command_to_repeat(self, plan: Plan, trial: Trial, policy: Policy) -> str:
-        folder = await anyio.to_thread.run_sync(keepsakes.new_folder, plan)
+        folder = await offload(keepsakes.new_folder, plan)
         if plan.builder is None or trial.status is not Status.BUILD_ERROR or not plan.shell_build:
-            return await anyio.to_thread.run_sync(keepsakes.save_case, plan, trial.config, folder)
+            return await offload(keepsakes.save_case, plan, trial.config, folder)
         arguments = trial.config, await self._state(plan).learn_kinds(policy), str(folder)
         async with self._builds.pool.lease() as child:
             return str(await child.call(plan.builder, "command_to_repeat", *arguments))

@@ -1,6 +1,5 @@
 """A C, C++, OpenCL or CUDA source, given as text or as a file, and the files that it draws in."""
 
-import codecs
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ from aiotune import machine
 from aiotune.errors import InputError, missing_file
 from aiotune.space.knobs import Knob, Listed
 from aiotune.space.space import Space
+from aiotune.textfile import source_code
 
 MAX_SOURCE_BYTES = 64 << 20
 
@@ -46,9 +46,7 @@ class CSource:
     def read(self) -> bytes:
         """The source as it is now, in a form that a compiler takes."""
         text = self._text if self.path is None else read_file(self.path)
-        if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            text = text.decode("utf-16", errors="replace").encode()
-        text = text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+        text = source_code(text).replace(b"\r\n", b"\n")
         if not text.strip():
             raise InputError(f"{self.path or 'The source'} is empty.")
         return text

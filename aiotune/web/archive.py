@@ -14,6 +14,7 @@ import time
 from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 
+from aiotune.atomic import atomic_write
 from aiotune.engine.events import RunFinished
 from aiotune.process import filelock
 from aiotune.process.courtesy import courteously
@@ -59,16 +60,8 @@ class Archive:
                 opened.write("\n".join([*lines, ""]).encode())
 
     def save(self, summary: Summary) -> None:
-        draft = self._folder / summary["id"] / f"{self._owner}.draft"
-        draft.write_text(encode({"version": 1, "owner": self._owner, "run": summary}))
-        for attempts_left in reversed(range(20)):
-            try:
-                draft.replace(draft.with_name("run.json"))
-                return
-            except PermissionError:  # Windows refuses while someone reads it.
-                if not attempts_left:
-                    raise
-                time.sleep(0.01)
+        with atomic_write(self._folder / summary["id"] / "run.json") as temporary:
+            temporary.write_text(encode({"version": 1, "owner": self._owner, "run": summary}))
 
     def ids(self) -> list[str]:
         """The newest first."""

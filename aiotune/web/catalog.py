@@ -9,7 +9,7 @@ import pydantic
 
 from aiotune.engine.options import as_tasks
 from aiotune.errors import InputError, did_you_mean
-from aiotune.process.thread import in_daemon_thread
+from aiotune.process.offload import DAEMON, offload
 from aiotune.tasks.task import KnobTask, Task
 from aiotune.web.answers import encode, explain
 from aiotune.web.schemas import TaskChoice
@@ -55,7 +55,7 @@ class Factory:
             raise InputError(f"{self.name}: {explain(error.errors())}") from None
         keywords = {name: getattr(model, f"field_{name}") for name in self._names}
         try:
-            made = await in_daemon_thread(lambda: self._function(**keywords))
+            made = await offload(lambda: self._function(**keywords), executor=DAEMON)
             return as_tasks(await made if inspect.isawaitable(made) else made)
         except ValueError as error:
             raise InputError(f"{self.name}: {error}") from None

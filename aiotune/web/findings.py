@@ -2,7 +2,7 @@
 
 import heapq
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from aiotune import machine
@@ -16,7 +16,6 @@ from aiotune.records import log
 from aiotune.records.best import leaders, winner_of
 from aiotune.search.importance import importance
 from aiotune.trial import Trial
-from aiotune.web.lane import Lane
 
 _BEST_SENT, _OTHERS_SENT = 30, 1000
 _SHARES_KEPT = 1000
@@ -24,14 +23,15 @@ _logger = logging.getLogger("aiotune")
 
 
 class Findings:
-    def __init__(self, engine: Engine, lane: Lane) -> None:
+    def __init__(self, engine: Engine, in_thread: Callable[..., Awaitable[Any]]) -> None:
         self._engine = engine
-        self._lane = lane
+        self._in_thread = in_thread
         self._winners: tuple[object, list[dict[str, Any]]] = (None, [])
         self._shares: dict[tuple[str, str, str], tuple[int, dict[str, float]]] = {}
 
     async def winners(self) -> list[dict[str, Any]]:
-        return await self._lane(self._read_winners)
+        winners: list[dict[str, Any]] = await self._in_thread(self._read_winners)
+        return winners
 
     async def importance(
         self, run: str, task: dict[str, Any], trials: Sequence[Trial]
@@ -39,8 +39,8 @@ class Findings:
         """In the search worker, where it can neither stall the loop nor disturb a timing."""
         key, count = (run, task["name"], task["device"]), len(trials)
         if self._shares.get(key, (None,))[0] != count:
-            sample = await self._lane(_sample, trials[:count], task["maximize"])
-            parcel = await self._lane(Parcel.of, importance, "importance")
+            sample = await self._in_thread(_sample, trials[:count], task["maximize"])
+            parcel = await self._in_thread(Parcel.of, importance, "importance")
             runner, searchers = self._engine._opened(), self._engine._commons.searchers
             async with runner.beside_builds(_logger.info), searchers.lease() as child:
                 if self._shares.get(key, (None,))[0] != count:  # Or one ahead of us has asked.

@@ -5,7 +5,7 @@ import collections
 import logging
 import operator
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,6 @@ from aiotune.trial import Trial
 from aiotune.web.answers import encode
 from aiotune.web.archive import Archive
 from aiotune.web.feed import Feed, frame
-from aiotune.web.lane import Lane
 from aiotune.web.summary import Summary, conclude, standing
 
 _GATHER_SECONDS = 0.02
@@ -87,11 +86,14 @@ class Recorder:
         return summary
 
     async def record(
-        self, archive: Archive, lane: Lane, count: Callable[[Sequence[Event]], None]
+        self,
+        archive: Archive,
+        in_thread: Callable[..., Awaitable[Any]],
+        count: Callable[[Sequence[Event]], None],
     ) -> None:
         """An event is written before it is sent, so that its number holds after a kill."""
         log, saved_at, rows_saved, stale = self._job.events, 0.0, 0, True
-        await lane(self._guarded, archive.create, self.id)
+        await in_thread(self._guarded, archive.create, self.id)
         while not self.feed.closed:
             done = len(self.feed.frames)
             events = log.between(done, done + _AT_ONCE)
@@ -106,7 +108,7 @@ class Recorder:
                 if last:
                     self._last = events[-1].to_json()
                     conclude(summary, self._last, interrupted=self.run._interrupted)
-            frames = await lane(self._write, archive, events, trials, summary)
+            frames = await in_thread(self._write, archive, events, trials, summary)
             self.feed.publish(frames, last=last)
             self.listed.set()
             count(events)

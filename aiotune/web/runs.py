@@ -6,7 +6,9 @@ import contextlib
 import numbers
 import secrets
 import time
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import anyio
 from starlette.exceptions import HTTPException
@@ -14,11 +16,11 @@ from starlette.exceptions import HTTPException
 from aiotune.engine.engine import Engine
 from aiotune.engine.run import Run
 from aiotune.process.courtesy import courteously
+from aiotune.process.offload import offload
 from aiotune.trial import Trial
 from aiotune.web.archive import Archive, is_under_way
 from aiotune.web.catalog import Catalog
 from aiotune.web.feed import PING, Frames, frame
-from aiotune.web.lane import Lane
 from aiotune.web.metrics import Metrics
 from aiotune.web.recorder import Recorder
 from aiotune.web.schemas import RunRequest
@@ -28,6 +30,8 @@ _CANCEL_SECONDS = 0.15
 _POLL_SECONDS = 0.25
 _POLLS_PER_PING = 60
 _UNSAVED_KEPT = 16
+
+T = TypeVar("T")
 
 
 class Runs:
@@ -40,7 +44,7 @@ class Runs:
         self.live: dict[str, Recorder] = {}
         self._unsaved: collections.deque[str] = collections.deque()
         self._archive = Archive(engine._records, kept, self.live)
-        self.reading, self._writing = Lane(), Lane()
+        self._reader, self._writer = _one_thread(), _one_thread()
         self._chores: set[asyncio.Task[None]] = set()
         self._listener: asyncio.Task[None] | None = None
         self._loaded: dict[tuple[str, int, int], list[list[Trial]]] = {}
@@ -172,8 +176,20 @@ class Runs:
             await asyncio.wait([self._listener, *self._chores])
             self._listener = None
             await self._writing(self._archive.close)
-        self.reading.close()
-        self._writing.close()
+        self._reader.shutdown(wait=False)
+        self._writer.shutdown(wait=False)
+        self._reader, self._writer = _one_thread(), _one_thread()  # The engine may open again.
+
+    async def reading(self, function: Callable[..., T], *args: Any) -> T:
+        return await offload(function, *args, executor=self._reader)
+
+    async def _writing(self, function: Callable[..., T], *args: Any) -> T:
+        return await offload(function, *args, executor=self._writer)
+
+
+def _one_thread() -> ThreadPoolExecutor:
+    """One call at a time, so that the loop has one rival for the GIL, not dozens."""
+    return ThreadPoolExecutor(1, "aiotune-web")
 
 
 def _as_json(option: Any) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from aiotune.atomic import atomic_write
 from aiotune.jsonvalue import Config, canonical
 from aiotune.process import filelock
 from aiotune.sizes import show_bytes
@@ -53,9 +54,8 @@ class CommandBench(Bench):
             while not filelock.try_lock(lock, exclusive=True):
                 time.sleep(_LOCK_SECONDS)
             if not answer.exists():
-                draft = answer.with_suffix(".draft")
-                draft.write_bytes(self._steady_output(config, artifact))
-                draft.replace(answer)
+                with atomic_write(answer) as temporary:
+                    temporary.write_bytes(self._steady_output(config, artifact))
         finally:
             filelock.release(lock)
         self.expectation = OutputCheck(answer.read_bytes(), *self.tolerances)

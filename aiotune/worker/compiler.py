@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from aiotune import machine
+from aiotune.atomic import atomic_write
 from aiotune.jsonvalue import Config
 from aiotune.trial import Status
 
@@ -86,12 +87,11 @@ class CBuilder:
         # One path for all candidates, since debug information holds it and binaries are compared.
         unit = Path(folder).parent / self._file_name
         if not unit.exists():
-            draft = Path(folder, self._file_name)
             name = json.dumps(str(self.path or self._file_name), ensure_ascii=False)
             heading = os.fsencode(f"#line 1 {name}\n")
-            draft.write_bytes(heading + self.source + self._call(kinds))
-            with contextlib.suppress(FileExistsError, PermissionError):
-                draft.rename(unit)  # Windows refuses if another worker was quicker.
+            # Windows refuses if another worker was quicker, and its compiler has the file open.
+            with contextlib.suppress(PermissionError), atomic_write(unit) as temporary:
+                temporary.write_bytes(heading + self.source + self._call(kinds))
         library = Path(folder, _LIBRARY)
         quoted = ["-iquote", str(self.path.parent)] if self.path else []
         try:

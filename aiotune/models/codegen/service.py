@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
-import secrets
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -14,6 +12,7 @@ import numpy as np
 import tvm
 
 from aiotune import machine
+from aiotune.atomic import atomic_write
 from aiotune.errors import AiotuneError, InputError
 from aiotune.jsonvalue import Config
 from aiotune.models import library_file, onnx_peer
@@ -101,8 +100,6 @@ class ModelService:
         self, linker: Sequence[str], output: str, names: Mapping[str, str], source: str | None
     ) -> float | None:
         """Returns the distance from the witness's outputs, if they can be compared."""
-        # Beside the output, so that one rename puts it in place.
-        draft = Path(output).with_name(f".{secrets.token_hex(4)}-{Path(output).name}")
         with tempfile.TemporaryDirectory() as folder:
             library = Path(folder, "model.so")
             executable = self._assembly.executable(self._choice, with_layers=True)
@@ -112,10 +109,9 @@ class ModelService:
                 library_file.append(library, weights, self._label(names, source))
                 del weights
                 error = self._check(library)
-                shutil.move(library, draft)
-                os.replace(draft, output)
+                with atomic_write(Path(output)) as temporary:
+                    shutil.move(library, temporary)
             except OSError as failure:
-                draft.unlink(missing_ok=True)
                 raise AiotuneError(f"cannot write {output}: {failure.strerror}.") from None
         return error
 

@@ -11,9 +11,9 @@ import anyio
 
 from aiotune.errors import AiotuneError, InputError
 from aiotune.jsonvalue import canonical
+from aiotune.process.offload import HEAVY, offload
 from aiotune.process.parcel import Parcel
 from aiotune.process.shield import uninterrupted
-from aiotune.process.thread import in_daemon_thread
 from aiotune.runners.dask import luggage
 from aiotune.runners.dask.crew import Crew, Seat, Team
 from aiotune.runners.dask.line import Line
@@ -42,7 +42,7 @@ async def open_cluster(
     notify: Callable[..., None],
 ) -> AsyncIterator["Cluster"]:
     """When the block ends, so have the run's processes on every worker that can be reached."""
-    packed = await in_daemon_thread(lambda: luggage.pack(tasks), heavy=True)
+    packed = await offload(lambda: luggage.pack(tasks), executor=HEAVY)
     async with connect(runner) as client:
         names = [task.name for task in tasks]
         cluster = Cluster(client, names, packed, terms, here, patience_of(runner), notify)

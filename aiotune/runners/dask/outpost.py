@@ -15,6 +15,7 @@ from aiotune.errors import AiotuneError, InputError
 from aiotune.jsonvalue import Config
 from aiotune.process.child import ChildDied, RemoteError
 from aiotune.process.launch import Launch
+from aiotune.process.offload import offload
 from aiotune.process.pool import Pool
 from aiotune.process.scratch import Scratch
 from aiotune.process.setting import Setting
@@ -41,8 +42,8 @@ async def open_outpost(
     opened: list[Outpost] = []
 
     async def open_() -> None:
-        scratch = await asyncio.to_thread(Scratch)
-        stack.push_async_callback(asyncio.to_thread, scratch.remove)
+        scratch = await offload(Scratch)
+        stack.push_async_callback(offload, scratch.remove)
         workers = terms.workers or dask_worker.state.nthreads
         runner = LocalRunner(
             machine.cpu_name(), workers, scratch.path, lock_folder(), terms.memory_limit
@@ -99,7 +100,7 @@ class Outpost:
         """Plan each task. Returns what the host must know of it, or why it cannot run here."""
         packed, self._luggage = self._luggage, bytearray()
         root = self._scratch / "host"
-        planner, copies = await anyio.to_thread.run_sync(luggage.unpack, packed, root)
+        planner, copies = await offload(luggage.unpack, packed, root)
         self._uses_copies = copies is not None
         file, offers = self._scratch / "plan.pickle", {}
 
@@ -117,7 +118,7 @@ class Outpost:
             for name in await ask("names"):
                 try:
                     await ask("plan", name, copies, str(file))
-                    self._plans[name] = await anyio.to_thread.run_sync(_read_plan, file)
+                    self._plans[name] = await offload(_read_plan, file)
                     offers[name] = self._offer(self._plans[name])
                 except AiotuneError as error:
                     offers[name] = {"obstacle": str(error)}

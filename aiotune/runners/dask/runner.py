@@ -11,6 +11,7 @@ from typing import Any
 
 from aiotune.errors import InputError, require_amount
 from aiotune.extras import require_extra
+from aiotune.process.offload import DAEMON, offload
 from aiotune.process.shield import uninterrupted
 
 CONNECT_SECONDS = 10.0
@@ -71,7 +72,7 @@ def _is_client(value: object) -> bool:
 
 
 async def _new_client(address: str, security: Any) -> Any:
-    distributed = await asyncio.to_thread(importlib.import_module, "distributed")
+    distributed = await offload(importlib.import_module, "distributed", executor=DAEMON)
     client = None
     try:
         client = distributed.Client(

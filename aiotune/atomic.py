@@ -1,0 +1,36 @@
+"""`atomic_write`: the one way to write a file so that no reader sees a part of it."""
+
+import contextlib
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+_RETRY_SECONDS = (0.01,) * 20
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yield a temporary path to fill, and rename it to `path` if the block succeeds.
+
+    A symbolic link is followed. A device such as /dev/stdout, which no rename may replace, is
+    yielded itself.
+    """
+    if path.exists() and not path.is_file():
+        yield path
+        return
+    target = Path(os.path.realpath(path))
+    temporary = target.with_name(f".{secrets.token_hex(6)}.tmp")
+    try:
+        yield temporary
+        for pause in _RETRY_SECONDS if os.name == "nt" else ():
+            # Windows refuses while another process reads the target.
+            with contextlib.suppress(PermissionError):
+                os.replace(temporary, target)
+                return
+            time.sleep(pause)
+        os.replace(temporary, target)
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
