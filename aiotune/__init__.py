@@ -9,6 +9,10 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from aiotune.api import tune
+    from aiotune.core.errors import AiotuneError, EngineBusy, InputError, InvalidConfig, TuningError
+    from aiotune.core.timing import Timing
+    from aiotune.core.trial import Status, Trial
     from aiotune.engine.engine import Engine
     from aiotune.engine.events import (
         Event,
@@ -19,27 +23,20 @@ if TYPE_CHECKING:
         RunStarted,
         TrialFinished,
     )
-    from aiotune.engine.own_strategy import Strategy
     from aiotune.engine.result import Result, TaskResult
     from aiotune.engine.run import Run
-    from aiotune.errors import AiotuneError, EngineBusy, InputError, InvalidConfig, TuningError
+    from aiotune.engine.user_strategy import Strategy
+    from aiotune.measure.arg_roles import inout, out
     from aiotune.records.best import Best, Winner
-    from aiotune.replay.task import Replay
     from aiotune.runners.dask.runner import DaskRunner
-    from aiotune.space.conditional import when
-    from aiotune.space.knobs import divisors, permutation, pow2, split
+    from aiotune.runners.replay.task import Replay
+    from aiotune.space.knobs import divisors, permutation, pow2, split, when
     from aiotune.space.space import Space
-    from aiotune.tasks.ckernel import CKernel
-    from aiotune.tasks.command import Command
-    from aiotune.tasks.cuda import CudaKernel
-    from aiotune.tasks.function import Function
-    from aiotune.tasks.objective import Objective
-    from aiotune.tasks.opencl import OpenCLKernel
+    from aiotune.tasks.c.task import CKernel
+    from aiotune.tasks.command.task import Command
+    from aiotune.tasks.device.task import CudaKernel, OpenCLKernel
+    from aiotune.tasks.python.task import Function, Objective
     from aiotune.tasks.task import Task
-    from aiotune.timing import Timing
-    from aiotune.trial import Status, Trial
-    from aiotune.tuning import tune
-    from aiotune.worker.markers import inout, out
 
 _HOMES = {
     "engine.engine": ("Engine",),
@@ -52,27 +49,24 @@ _HOMES = {
         "RunStarted",
         "TrialFinished",
     ),
-    "engine.own_strategy": ("Strategy",),
+    "engine.user_strategy": ("Strategy",),
     "engine.result": ("Result", "TaskResult"),
     "engine.run": ("Run",),
-    "errors": ("AiotuneError", "EngineBusy", "InputError", "InvalidConfig", "TuningError"),
+    "core.errors": ("AiotuneError", "EngineBusy", "InputError", "InvalidConfig", "TuningError"),
     "records.best": ("Best", "Winner"),
-    "replay.task": ("Replay",),
+    "runners.replay.task": ("Replay",),
     "runners.dask.runner": ("DaskRunner",),
-    "space.conditional": ("when",),
-    "space.knobs": ("divisors", "permutation", "pow2", "split"),
+    "space.knobs": ("divisors", "permutation", "pow2", "split", "when"),
     "space.space": ("Space",),
-    "tasks.ckernel": ("CKernel",),
-    "tasks.command": ("Command",),
-    "tasks.cuda": ("CudaKernel",),
-    "tasks.function": ("Function",),
-    "tasks.objective": ("Objective",),
-    "tasks.opencl": ("OpenCLKernel",),
+    "tasks.c.task": ("CKernel",),
+    "tasks.command.task": ("Command",),
+    "tasks.device.task": ("CudaKernel", "OpenCLKernel"),
+    "tasks.python.task": ("Function", "Objective"),
     "tasks.task": ("Task",),
-    "timing": ("Timing",),
-    "trial": ("Status", "Trial"),
-    "tuning": ("tune",),
-    "worker.markers": ("inout", "out"),
+    "core.timing": ("Timing",),
+    "core.trial": ("Status", "Trial"),
+    "api": ("tune",),
+    "measure.arg_roles": ("inout", "out"),
 }
 
 __all__ = [

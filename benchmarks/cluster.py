@@ -21,8 +21,8 @@ from common import print_machine
 import aiotune as at
 from aiotune.records import log
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-from dask_cluster import DaskCluster
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+from tests.runners.dask.dask_cluster import DaskCluster
 
 SLEEP, TARGET = 0.2, 13
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from aiotune import machine
+from aiotune.core import machine
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 TURN_SECONDS = 0.15

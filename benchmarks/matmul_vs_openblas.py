@@ -17,7 +17,7 @@ from common import EXAMPLES, aligned, load_example, print_machine, spread, turn
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import aiotune as at
-from aiotune.tasks import toolchain
+from aiotune.tasks.c import toolchain
 
 ROUNDS = 15
 

@@ -28,11 +28,11 @@ def main(model, shapes, threads, seconds, seed, output):
     import tvm
     from tvm.s_tir import meta_schedule as ms
 
-    from aiotune import machine
-    from aiotune.models import library_file
-    from aiotune.models.arena import Arena
+    from aiotune.core import machine
     from aiotune.models.codegen import graph
     from aiotune.models.codegen.service import ModelService
+    from aiotune.models.runtime import artifact
+    from aiotune.models.runtime.arena import Arena
 
     @tvm.ir.utils.derived_object
     class Clock(ms.measure_callback.PyMeasureCallback):
@@ -74,7 +74,7 @@ def main(model, shapes, threads, seconds, seed, output):
         with target, database, tvm.transform.PassContext(opt_level=3):
             tuned = tvm.relax.transform.MetaScheduleApplyDatabase()(fused)
         graph.link(graph.build(tuned, target), ["cc"], output)
-        library_file.append(Path(output), Arena([]), service._label({}, None))
+        artifact.append(Path(output), Arena([]), service._label({}, None))
         scheduled = sum(bool(f.attrs.get("tirx.is_scheduled")) for f in tuned.functions.values())
         facts = {"seconds": took, "trials": len(database), "scheduled": f"{scheduled}/{len(tasks)}"}
     print(json.dumps(facts))

@@ -18,7 +18,8 @@ import numpy as np
 from common import load_example, print_machine, spread, turn
 
 import aiotune as at
-from aiotune import machine, models
+from aiotune import models
+from aiotune.core import machine
 
 ROUNDS = 7
 

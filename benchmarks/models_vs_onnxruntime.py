@@ -17,7 +17,7 @@ from common import load_example, print_machine, spread, turn
 
 import aiotune as at
 from aiotune import models
-from aiotune.models import onnx_peer
+from aiotune.models.runtime import ort_reference
 
 ROUNDS = 9
 PEAK = """import json, sys, numpy as np
@@ -65,8 +65,8 @@ def compare(name, path, shapes, inputs, threads, seconds):
         report, how = asyncio.run(make(path, folder, seconds, input_shapes=shapes, threads=threads))
         tuned, untuned = (models.load(f"{folder}/{one}.so") for one in ("tuned", "untuned"))
         calls = [lambda: tuned(inputs), lambda: untuned(inputs)]
-        calls.append(onnx_peer.start(path, inputs, threads))
-        error = onnx_peer.difference(calls[0](), calls[2]())
+        calls.append(ort_reference.start(path, inputs, threads))
+        error = ort_reference.difference(calls[0](), calls[2]())
         times = np.array([[turn(call) for call in calls] for _ in range(ROUNDS)])
         np.savez(arrays := f"{folder}/inputs.npz", **inputs)
         ours = peak_megabytes("ours", str(report.path), threads, arrays)

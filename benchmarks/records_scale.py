@@ -16,9 +16,9 @@ from pathlib import Path
 
 from common import print_machine
 
-from aiotune import machine
-from aiotune.records.record import Record, Subject
-from aiotune.trial import Status, Trial
+from aiotune.core import machine
+from aiotune.core.trial import Status, Trial
+from aiotune.records.record import Record, TaskKey
 
 TASKS, FILES = 200, 10
 PARTS = ("source", "flags", "toolchain", "arguments", "check", "threads", "caches")
@@ -31,7 +31,7 @@ def write_records(folder, count):
     rng, least = random.Random(0), {}
     fingerprint = {part: f"{rng.getrandbits(64):016x}" for part in PARTS}
     subjects = [
-        Subject(
+        TaskKey(
             "matmul", {"n": n}, machine.cpu_name(), fingerprint, flops=2.0 * n**3, space="0" * 16
         )
         for n in range(1, TASKS + 1)

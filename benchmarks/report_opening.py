@@ -13,9 +13,9 @@ from pathlib import Path
 
 from common import print_machine, spread
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
-from browsing import CHROMIUM, chromium
-from sample_records import searched, subject, write_run
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+from tests.records.sample_records import searched, subject, write_run
+from tests.ui.browsing import CHROMIUM, chromium
 
 TARGET_SECONDS = 3
 PAINTED = """async () => {

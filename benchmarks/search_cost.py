@@ -14,9 +14,9 @@ from common import print_machine, spread
 import aiotune as at
 from aiotune.search.knob_space import KnobSpace
 from aiotune.search.model_annealing import anneal
-from aiotune.search.shortlist import Shortlist
-from aiotune.search.strategies import STRATEGIES
-from aiotune.search.surrogate import Surrogate
+from aiotune.search.registry import STRATEGIES
+from aiotune.search.shortlist import CandidatePool
+from aiotune.search.surrogate.ensemble import Surrogate
 
 CHAINS, STEPS, SEEDS = 128, 500, range(1000, 1005)
 KNOBS = {
@@ -50,7 +50,7 @@ def search(space, trials, seed):
 def seconds_to_anneal(space, losses, rng):
     model = Surrogate(space, [], rng)
     model.fit(losses, len(losses))
-    promise, starts = Shortlist(model, list(losses), losses).promise, space.sample(CHAINS, rng)
+    promise, starts = CandidatePool(model, list(losses), losses).promise, space.sample(CHAINS, rng)
     start = time.process_time()
     anneal(space, promise, starts, STEPS, rng)
     return time.process_time() - start

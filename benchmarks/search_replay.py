@@ -18,7 +18,7 @@ import numpy as np
 from search_peers import grey_wolf
 
 import aiotune as at
-from aiotune.records.record import Record, Subject
+from aiotune.records.record import Record, TaskKey
 
 TRIALS, MARKS, FIRST_SEED = 200, (50, 100, 200), 1000
 STRATEGIES = ("xgb", "ga", "sa", "descent", "random")
@@ -75,7 +75,7 @@ async def cold(file, seeds, folder):
 
 def write_records(stem, file, trials, seed):
     """Those of this run, and the same with its outcomes dealt out at random."""
-    subject = Subject(file.name, {}, file.name, {})
+    subject = TaskKey(file.name, {}, file.name, {})
     dealt = random.Random(seed).sample(trials, len(trials))
     shuffled = [replace(other, config=one.config) for one, other in zip(trials, dealt, strict=True)]
     for label, some in ((WARM, trials), (MISLED, shuffled)):

@@ -14,10 +14,17 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["aiotune.space", "aiotune.taskfiles", "aiotune.textfile"]):
-    from aiotune.errors import InputError
-    from aiotune.space import computation, expression
-    from aiotune.taskfiles import entry, reader, t1_arguments, toml_arguments  # noqa: F401
+with atheris.instrument_imports(
+    include=["aiotune.space", "aiotune.tasks.files", "aiotune.core.textfile"]
+):
+    from aiotune.core.errors import InputError
+    from aiotune.space import expression, value_expression
+    from aiotune.tasks.files import (
+        located_value,
+        reader,
+        t1_arguments,  # noqa: F401
+        toml_arguments,  # noqa: F401
+    )
 
 FIXTURES = Path(__file__).resolve().parents[1] / "tests" / "fixtures" / "task-files"
 ODD_VALUES = (
@@ -28,13 +35,13 @@ ODD_VALUES = (
 
 
 def read_file(text):
-    reader.read_document(entry.Document(FIXTURES / "fuzzed", text))
+    reader.read_document(located_value.Document(FIXTURES / "fuzzed", text))
 
 
 def evaluate(text):
     names = {"a": 3, "b": [2, 4, 8], "c": "text"}
     with contextlib.suppress(InputError):
-        computation.Computation(text, computation.Meter()).value(names)
+        value_expression.ValueExpression(text, value_expression.StepBudget()).value(names)
     parsed = expression.Expression(text)
     with contextlib.suppress(ArithmeticError, LookupError, TypeError, ValueError):
         parsed(names)

@@ -12,26 +12,26 @@ from harness import fuzz
 
 with atheris.instrument_imports(include=["aiotune.records"]):
     from aiotune.records import log, winners_file
-    from aiotune.records.columns import Columns
-    from aiotune.records.formats import recognition, t4, table
+    from aiotune.records.formats import detect, t4, table
+    from aiotune.records.leaderboard import Leaderboard
     from aiotune.records.record import parse
-    from aiotune.records.standings import Standings
+    from aiotune.records.trial_table import TrialTable
 
 FIXTURES = Path(__file__).resolve().parents[1] / "tests" / "fixtures"
 
 
 def exports(records):
-    standings = Standings()
+    standings = Leaderboard()
     for record in records:
         standings.add(parse(record.to_line().strip(), {}))
-    leaders = Standings.from_json(standings.to_json()).leaders("")
-    columns = Columns([(record.subject, [record.trial]) for record in records])
+    leaders = Leaderboard.from_json(standings.to_json()).leaders("")
+    columns = TrialTable([(record.subject, [record.trial]) for record in records])
     return [*map("".join, (winners_file.write(leaders), t4.write(records), table.write(columns)))]
 
 
 def read(text):
     file.write_text(text, "utf-8")
-    exports(recognition.read(file)[1])
+    exports(detect.read(file)[1])
 
 
 samples = [*(FIXTURES / "formats").iterdir(), *(FIXTURES / "records-v1").iterdir()]

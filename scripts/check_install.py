@@ -23,17 +23,17 @@ BIN = "Scripts" if os.name == "nt" else "bin"
 LOWEST_EXTRAS = ("web", "dask")
 TEST_TOOLS = ("httpx", "hypothesis", "psutil", "pytest", "pytest-asyncio", "pytest-xdist")
 LOWEST_TESTS = (
-    "tests/test_cli.py::test_on_a_terminal_progress_is_live",
-    "tests/test_engine.py::test_cancel_keeps_the_best_so_far",
-    "tests/test_engine.py::test_the_callers_exception_comes_out_unwrapped",
-    "tests/test_hosts.py::test_closures_work_with_no_main_guard_and_the_host_stays_light",
-    "tests/test_search_model.py::test_a_users_feature_reveals_what_the_knobs_hide",
-    "tests/test_check.py",
-    "tests/test_task_files.py::test_several_c_tasks_are_tuned_and_checked",
-    "tests/test_completion.py",
-    "tests/test_web.py::test_a_run_from_start_to_best_under_a_prefix_and_again_after_a_restart",
-    "tests/test_web.py::test_bad_requests_are_refused_with_their_cause_and_start_nothing",
-    "tests/test_dask.py::test_faults_are_contained_remotely_and_the_records_resume_here",
+    "tests/cli/test_cli.py::test_on_a_terminal_progress_is_live",
+    "tests/engine/test_engine.py::test_cancel_keeps_the_best_so_far",
+    "tests/engine/test_engine.py::test_the_callers_exception_comes_out_unwrapped",
+    "tests/engine/test_hosts.py::test_closures_work_with_no_main_guard_and_the_host_stays_light",
+    "tests/search/test_surrogate.py::test_a_users_feature_reveals_what_the_knobs_hide",
+    "tests/measure/test_check.py",
+    "tests/tasks/files/test_task_files.py::test_several_c_tasks_are_tuned_and_checked",
+    "tests/cli/test_completion.py",
+    "tests/web/test_web.py::test_a_run_from_start_to_best_under_a_prefix_and_again_after_a_restart",
+    "tests/web/test_web.py::test_bad_requests_are_refused_with_their_cause_and_start_nothing",
+    "tests/runners/dask/test_dask.py::test_faults_are_contained_remotely_and_the_records_resume_here",
 )
 
 

@@ -7,9 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 if importlib.util.find_spec("tvm") is None:  # As on Windows, where the extra is not installed.
-    NEED_TVM = "metaschedule model_tuning models network rpc templates tvm_kernels"
-    collect_ignore = [f"test_{name}.py" for name in NEED_TVM.split()]
-    collect_ignore += ["layer_checks.py", "onnx_models.py"]
+    collect_ignore = ["models"]
 
 settings.register_profile(
     "quick",

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
 WINDOWS = sys.platform == "win32"
 WINE = WINDOWS and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 SEGFAULT = "access violation" if WINDOWS else "SIGSEGV"
@@ -68,7 +69,7 @@ def leave_strays(diary, *, disguised=False):
 
 def compiler_script(path, before, after=""):
     """The words that run a compiler with some Python around each build."""
-    from aiotune.tasks import toolchain
+    from aiotune.tasks.c import toolchain
 
     command = list(toolchain.find(None, cplusplus=False).command)
     lines = [

@@ -11,10 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import write
 
 import aiotune as at
-from aiotune.tasks import devices, toolchain
+from aiotune.tasks.c import toolchain
+from aiotune.tasks.device import discovery
+from tests.helpers import write
 
 Way = enum.IntEnum("Way", "FINE SLOW WRONG CRASH HANG OVERRUN MEDDLE BROKEN ADD CONSTANT", start=0)
 N = 1000
@@ -76,7 +77,7 @@ def cuda(space, suffix="", **options):
 @functools.cache
 def has_device(api, wish=None):
     try:
-        return bool(devices.find(api, wish))
+        return bool(discovery.find(api, wish))
     except at.InputError:
         return False
 
@@ -88,7 +89,7 @@ def require_pocl():
 
 def use_fake_gpus(monkeypatch, names="Fake A1"):
     """Has NVIDIA's real bindings load `fake_libcuda.c`. Returns what reads the fake's log."""
-    if sys.platform != "linux" or not devices.is_installed("cuda"):
+    if sys.platform != "linux" or not discovery.is_installed("cuda"):
         pytest.skip("needs Linux and the cuda extra")
     monkeypatch.setenv("LD_LIBRARY_PATH", _fake_library_folder())
     monkeypatch.setenv("FAKE_GPUS", names)

@@ -1,10 +1,10 @@
 import re
 
 import pytest
-from helpers import ROOT, python, write
 
 import aiotune as at
 from aiotune import models, web
+from tests.helpers import ROOT, python, write
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, aiotune, python
 
 import aiotune as at
 from aiotune.records import log
+from tests.helpers import ROOT, aiotune, python
 
 EXAMPLES = ROOT / "examples"
 

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 
 from aiotune.cli.parser import make_parser
-from aiotune.display.text import printable
-from aiotune.errors import AiotuneError, InputError
+from aiotune.core.errors import AiotuneError, InputError
+from aiotune.ui.text import printable
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from aiotune.atomic import atomic_write
-from aiotune.errors import InputError, missing_file
+from aiotune.core.atomic import atomic_write
+from aiotune.core.errors import InputError, missing_file
 
 
 def read_arrays(path: Path) -> dict[str, Any]:

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from aiotune import machine
 from aiotune.cli import FAILED
 from aiotune.cli.output import Line, print_json, print_lines, show_warnings
-from aiotune.display import text
-from aiotune.errors import InputError
-from aiotune.jsonvalue import show
+from aiotune.core import machine
+from aiotune.core.errors import InputError
+from aiotune.core.jsonvalue import show
 from aiotune.records.best import Winner, winner_of
-from aiotune.records.summary import standings_of
+from aiotune.records.leaderboard_cache import load_leaderboard
+from aiotune.ui import text
 
 _LONGEST_SHOWN = 600
 
@@ -36,7 +36,7 @@ def _winners(path: Path) -> list[list[Winner]]:
     """For each task, the winner that `Best` would give here, then those of other devices."""
     if not path.exists():
         raise InputError(f"There are no records at {path}: it does not exist.")
-    standings = standings_of(path, logging.getLogger("aiotune").warning)
+    standings = load_leaderboard(path, logging.getLogger("aiotune").warning)
     leaders = standings.leaders(machine.cpu_name())
     return [[*map(winner_of, (one, *standings.on_other_devices(one)))] for one in leaders]
 

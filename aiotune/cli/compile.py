@@ -10,8 +10,8 @@ from aiotune.cli.flags import DEFAULT_RECORDS
 from aiotune.cli.loop import run_async
 from aiotune.cli.model_flags import model_options
 from aiotune.cli.output import Line, print_json, print_lines, show_warnings
-from aiotune.display import text
 from aiotune.models import CompileReport, compile_model
+from aiotune.ui import text
 
 
 def run(flags: Namespace) -> int:

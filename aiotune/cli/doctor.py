@@ -11,13 +11,15 @@ from argparse import Namespace
 from collections.abc import Iterator
 from importlib import metadata
 
-from aiotune import __version__, machine
+from aiotune import __version__
 from aiotune.cli import FAILED
 from aiotune.cli.output import Line, print_json, print_lines
-from aiotune.display import text
-from aiotune.errors import AiotuneError
-from aiotune.extras import install_command
-from aiotune.tasks import devices, toolchain
+from aiotune.core import machine
+from aiotune.core.errors import AiotuneError
+from aiotune.core.imports import install_command
+from aiotune.tasks.c import toolchain
+from aiotune.tasks.device import discovery
+from aiotune.ui import text
 
 _PROBE_SECONDS = 60
 _EXTRA = re.compile(r"""([\w.-]+)[^;]*;.*extra == ["']([\w-]+)["']""")
@@ -91,7 +93,7 @@ def _compilers() -> Iterator[Finding]:
             yield _openmp(compiler)
 
 
-def _openmp(compiler: toolchain.Compiler) -> Finding:
+def _openmp(compiler: toolchain.CCompiler) -> Finding:
     if compiler.has_openmp:
         return Finding("OpenMP", True, "-fopenmp works")
     on_mac = "brew install llvm libomp, and set CC=$(brew --prefix llvm)/bin/clang"
@@ -126,13 +128,13 @@ def _extras() -> Iterator[Finding]:
 def _devices() -> Iterator[Finding]:
     cores = text.count(machine.usable_cores(), "core")
     yield Finding("CPU", True, f"{machine.cpu_name()}, {cores}")
-    for api, title in devices.TITLES.items():
+    for api, title in discovery.TITLES.items():
         try:
-            found = devices.survey(api)
+            found = discovery.survey(api)
         except AiotuneError as error:
-            installed = devices.is_installed(api)
+            installed = discovery.is_installed(api)
             detail = str(error).partition(". To fix")[0] if installed else "its extra is absent"
-            fix = devices.REMEDIES[api] if installed else install_command(f"aiotune[{api}]")
+            fix = discovery.REMEDIES[api] if installed else install_command(f"aiotune[{api}]")
             yield Finding(title, False, detail, fix)
             continue
         for one in found:

@@ -6,19 +6,19 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from aiotune import machine
 from aiotune.cli.flags.exchange import EXPORTS
 from aiotune.cli.model_flags import model_options, refuse_model_flags
 from aiotune.cli.output import print_json, print_lines, show_warnings
-from aiotune.display import text
-from aiotune.errors import InputError, TuningError, did_you_mean, missing_file
+from aiotune.core import machine
+from aiotune.core.errors import InputError, TuningError, did_you_mean, missing_file
+from aiotune.core.textfile import write_text
 from aiotune.records import log, winners_file
-from aiotune.records.columns import Columns
-from aiotune.records.current import current
 from aiotune.records.formats import metaschedule, t4, table
-from aiotune.records.record import REPLAY_OF, Record, Subject
-from aiotune.records.standings import Standings
-from aiotune.textfile import write_text
+from aiotune.records.latest_trials import current
+from aiotune.records.leaderboard import Leaderboard
+from aiotune.records.record import REPLAY_OF, Record, TaskKey
+from aiotune.records.trial_table import TrialTable
+from aiotune.ui import text
 
 _MOST_LISTED = 12
 
@@ -61,7 +61,7 @@ def _format_of(output: Path, flags: Namespace) -> str:
 
 
 def _chosen(folder: Path, flags: Namespace) -> Iterator[Record]:
-    subjects: dict[object, Subject] = {}
+    subjects: dict[object, TaskKey] = {}
     wanted: dict[object, bool] = {}
     for record in log.read(folder, _logger.warning):
         if (key := (record.subject.task, record.subject.device)) not in wanted:
@@ -90,7 +90,7 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def _write_best(records: Iterable[Record], output: Path, flags: Namespace) -> tuple[int, int]:
-    standings = Standings()
+    standings = Leaderboard()
     for record in records:
         standings.add(record)
     # No device is named "", so these are the winners that any other machine falls back on.
@@ -113,7 +113,7 @@ def _versions(records: Iterable[Record]) -> list[list[Record]]:
 def _write_csv(records: Iterable[Record], output: Path, flags: Namespace) -> tuple[int, int]:
     versions = _versions(records)
     groups = [(some[-1].subject, [one.trial for one in some]) for some in versions]
-    lines = list(table.write(Columns(groups)))
+    lines = list(table.write(TrialTable(groups)))
     mark = "" if all(map(str.isascii, lines)) else "\ufeff"  # Without it, Excel garbles accents.
     write_text(output, [mark, *lines])
     return len({subject.task for subject, _ in groups}), len(lines) - 1
@@ -133,7 +133,7 @@ def _write_t4(records: Iterable[Record], output: Path, flags: Namespace) -> tupl
 
 def _write_database(records: Iterable[Record], output: Path, flags: Namespace) -> tuple[int, int]:
     from aiotune.cli.loop import run_async
-    from aiotune.models.database import export_database
+    from aiotune.models.tvm.database import export_database
 
     if not flags.file:
         example = machine.shell_line(["aiotune", "export", flags.records, "-o", flags.output])

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from aiotune import machine
 from aiotune.cli.output import Line, print_json, print_lines, show_warnings
-from aiotune.display import text
-from aiotune.errors import InputError
-from aiotune.records.formats import metaschedule, recognition
+from aiotune.core import machine
+from aiotune.core.errors import InputError
+from aiotune.records.formats import detect, metaschedule
 from aiotune.records.formats.source import Source
 from aiotune.records.importing import Importer
-from aiotune.records.record import TRIAL, Record, Subject
+from aiotune.records.record import TRIAL, Record, TaskKey
+from aiotune.ui import text
 
 _logger = logging.getLogger("aiotune")
 
@@ -22,7 +22,7 @@ _logger = logging.getLogger("aiotune")
 def run(flags: Namespace) -> int:
     show_warnings()
     importer = Importer(Path(flags.records).expanduser(), _logger.warning)
-    files = [one for name in flags.files for one in recognition.files_of(Path(name).expanduser())]
+    files = [one for name in flags.files for one in detect.files_of(Path(name).expanduser())]
     reports, refusals = [], []
     for file in files:  # One bad file must not hold back the rest.
         try:
@@ -39,7 +39,7 @@ def run(flags: Namespace) -> int:
 
 
 def _import(file: Path, importer: Importer, flags: Namespace) -> dict[str, Any]:
-    source, records = recognition.read(file, flags.better and flags.better == "higher")
+    source, records = detect.read(file, flags.better and flags.better == "higher")
     for warning in source.warnings:
         _logger.warning("%s", warning)
     origin = source.format or "aiotune's records"
@@ -68,18 +68,18 @@ def _import(file: Path, importer: Importer, flags: Namespace) -> dict[str, Any]:
 def _with_kernels(source: Source, records: list[Record]) -> list[Record]:
     """Only TVM can tell which kernel a workload is, and `compile` needs to know."""
     from aiotune.cli.loop import run_async
-    from aiotune.models.database import identify_kernels
+    from aiotune.models.tvm.database import identify_kernels
 
     digests = run_async(identify_kernels(source.path))
 
-    def identified(subject: Subject) -> dict[str, Any]:
+    def identified(subject: TaskKey) -> dict[str, Any]:
         digest = digests.get(subject.workload["module"])
         return {"fingerprint": {**subject.fingerprint, "source": digest}} if digest else {}
 
     return _changed(records, identified)
 
 
-def _changed(records: list[Record], changes: Callable[[Subject], dict[str, Any]]) -> list[Record]:
+def _changed(records: list[Record], changes: Callable[[TaskKey], dict[str, Any]]) -> list[Record]:
     subjects = {id(record.subject): record.subject for record in records}
     changed = {key: dataclasses.replace(one, **changes(one)) for key, one in subjects.items()}
     return [dataclasses.replace(one, subject=changed[id(one.subject)]) for one in records]

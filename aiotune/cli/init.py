@@ -9,9 +9,9 @@ from importlib import resources
 from pathlib import Path
 
 from aiotune.cli.output import print_json, print_lines
-from aiotune.errors import InputError
-from aiotune.machine import shell_line
-from aiotune.tasks import toolchain
+from aiotune.core.errors import InputError
+from aiotune.core.machine import shell_line
+from aiotune.tasks.c import toolchain
 
 
 def run(flags: Namespace) -> int:
@@ -48,7 +48,7 @@ def _usual_kind() -> tuple[str, str]:
 
 
 def _starter(kind: str) -> dict[str, str]:
-    folder = resources.files("aiotune.taskfiles") / "starters" / kind
+    folder = resources.files("aiotune.tasks.files") / "starters" / kind
     files = sorted((one for one in folder.iterdir() if one.is_file()), key=lambda one: one.name)
     return {one.name: one.read_text("utf-8").replace('"python3"', _python()) for one in files}
 

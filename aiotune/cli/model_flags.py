@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from aiotune.cli.output import stdout_to_stderr
 from aiotune.cli.python_file import load_variable
-from aiotune.errors import InputError
-from aiotune.taskfiles.reader import is_task_file
+from aiotune.core.errors import InputError
+from aiotune.tasks.files.reader import is_task_file
 
 if TYPE_CHECKING:
-    from aiotune.models.frontend import ModelOptions
+    from aiotune.models.tuning.compiler_client import ModelOptions
 
 MAX_LENGTH = 100_000
 

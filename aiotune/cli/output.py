@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from aiotune.display.text import printable
+from aiotune.ui.text import printable
 
 Line = list[tuple[str, str]]
 """Pieces of text, each with its rich style."""

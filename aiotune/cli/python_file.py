@@ -6,10 +6,10 @@ import types
 from pathlib import Path
 from typing import Any
 
+from aiotune.core.errors import InputError, missing_file
+from aiotune.core.textfile import source_code
 from aiotune.engine.options import as_tasks
-from aiotune.errors import InputError, missing_file
 from aiotune.tasks.task import Task
-from aiotune.textfile import source_code
 
 # No worker can import this name, so the file's functions travel by value and it runs only once.
 _MODULE = "__aiotune_tasks__"

@@ -8,16 +8,16 @@ from typing import Any
 
 from aiotune.cli.loop import run_async
 from aiotune.cli.output import Line, print_json, print_lines, show_warnings
-from aiotune.display import text
+from aiotune.core.errors import InputError, TuningError, require_count
+from aiotune.core.jsonvalue import show
 from aiotune.engine.engine import Engine
 from aiotune.engine.events import TrialFinished
 from aiotune.engine.options import Options, RunOptions
 from aiotune.engine.result import Result, TaskResult
 from aiotune.engine.run import Run
-from aiotune.errors import InputError, TuningError, require_count
-from aiotune.jsonvalue import show
-from aiotune.replay.task import Replay
-from aiotune.search.strategies import STRATEGIES
+from aiotune.runners.replay.task import Replay
+from aiotune.search.registry import STRATEGIES
+from aiotune.ui import text
 
 _DEFAULT_TRIALS = 200
 _MARKS = (25, 50, 100, 200, 400, 1000, 2000, 5000, 10_000)

@@ -6,13 +6,13 @@ from argparse import Namespace
 from pathlib import Path
 
 from aiotune.cli.output import print_json, print_lines, print_warning
-from aiotune.display import text
-from aiotune.errors import missing_file
+from aiotune.core.errors import missing_file
+from aiotune.core.textfile import write_text
 from aiotune.process.pool import ONE_THREAD
 from aiotune.records import log
-from aiotune.textfile import write_text
-from aiotune.views.history import History
-from aiotune.views.report import render
+from aiotune.ui import text
+from aiotune.ui.history import History
+from aiotune.ui.report import render
 
 _TASKS_THAT_TAKE_A_WHILE = 30
 

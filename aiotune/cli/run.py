@@ -13,9 +13,10 @@ import numpy as np
 
 from aiotune.cli.arrays import read_arrays, write_arrays
 from aiotune.cli.output import Line, print_json, print_lines, show_warnings
-from aiotune.display import text
-from aiotune.errors import InputError, require_count
-from aiotune.models import Model, load, onnx_peer
+from aiotune.core.errors import InputError, require_count
+from aiotune.models import Model, load
+from aiotune.models.runtime import ort_reference
+from aiotune.ui import text
 
 _TIMING_SECONDS = 1.0
 _MAX_CALLS, _MAX_PROFILES = 1000, 50
@@ -50,7 +51,7 @@ def run(flags: Namespace) -> int:
         "profile": _profile(model, inputs) if flags.profile else None,
     }
     if peer is not None:
-        difference = onnx_peer.difference(arrays, peer())
+        difference = ort_reference.difference(arrays, peer())
         report["onnxruntime"] = {"latency": statistics.median(theirs[0]), "difference": difference}
     if flags.json:
         print_json(report)
@@ -61,13 +62,13 @@ def run(flags: Namespace) -> int:
 
 def _peer(model: Model, inputs: dict[str, Any], flags: Namespace) -> Callable[[], Any] | None:
     if flags.compare is not None:
-        return onnx_peer.start(Path(flags.compare).expanduser(), inputs, model.threads)
+        return ort_reference.start(Path(flags.compare).expanduser(), inputs, model.threads)
     if flags.no_compare or not (model.source and model.source.is_file()):
         return None
     try:
-        return onnx_peer.start(model.source, inputs, model.threads)
+        return ort_reference.start(model.source, inputs, model.threads)
     except InputError as error:
-        if onnx_peer.is_installed():
+        if ort_reference.is_installed():
             logging.getLogger("aiotune").warning("%s", error)
         return None
 

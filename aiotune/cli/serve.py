@@ -19,12 +19,12 @@ from aiotune.cli.model_flags import refuse_model_flags
 from aiotune.cli.output import show_warnings, stdout_to_stderr
 from aiotune.cli.python_file import load_variable
 from aiotune.cli.task_source import read_tasks
-from aiotune.display import text
+from aiotune.core.errors import InputError
 from aiotune.engine.engine import Engine
 from aiotune.engine.options import as_tasks
-from aiotune.errors import InputError
 from aiotune.records.log import create_folder
-from aiotune.web.guard import TOKEN_VARIABLE, is_loopback
+from aiotune.ui import text
+from aiotune.web.auth import TOKEN_VARIABLE, is_loopback
 
 _ENGINE_FLAGS = ("workers", "cores", "nice", "memory_limit", "max_runs", "max_queued")
 _APP_FLAGS = ("token", "max_trials", "max_seconds", "build_timeout", "run_timeout")

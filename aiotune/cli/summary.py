@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from aiotune.cli.output import Line
-from aiotune.display import text
+from aiotune.core.jsonvalue import show
 from aiotune.engine.events import UNFINISHED
-from aiotune.engine.failures import by_cause
+from aiotune.engine.failures import group_by_cause
 from aiotune.engine.result import Result, TaskResult
-from aiotune.jsonvalue import show
 from aiotune.tasks.task import KnobTask, Task
+from aiotune.ui import text
 
 _CAUSES_SHOWN = 3
 _TRIALS_FOR_IMPORTANCE = 30
@@ -67,9 +67,9 @@ def _task_lines(task: Task, result: TaskResult, label: str) -> Iterator[Line]:
         shares = [f"{name} {one:.0%}" for name, one in result.importance.items() if one >= 0.05]
         if shares and len(task.space.knobs) > 1:
             yield [(f"  knobs that mattered: {', '.join(shares[:6])}", "dim")]
-    if task.clocked and result.check == "unchecked":
+    if task.measures_time and result.check == "unchecked":
         yield [("  unchecked: give reference= or default= to have outputs checked", "yellow")]
-    groups = by_cause(result.trials)
+    groups = group_by_cause(result.trials)
     for group in groups[:_CAUSES_SHOWN]:
         cause = (group[0].error or "").partition("\n")[0]
         yield [(f"  {len(group):,} of {len(result.trials):,} {group[0].status}: {cause}", "yellow")]

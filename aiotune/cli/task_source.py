@@ -10,9 +10,9 @@ from aiotune.cli.loop import run_async
 from aiotune.cli.model_flags import board_options, is_model, model_options, refuse_model_flags
 from aiotune.cli.output import print_warning, stdout_to_stderr
 from aiotune.cli.python_file import load_tasks
-from aiotune.errors import InputError
-from aiotune.taskfiles.contents import Contents
-from aiotune.taskfiles.reader import is_task_file, read_task_file
+from aiotune.core.errors import InputError
+from aiotune.tasks.files.reader import is_task_file, read_task_file
+from aiotune.tasks.files.task_file import TaskFile
 from aiotune.tasks.task import Task
 
 
@@ -20,14 +20,14 @@ def read_tasks(flags: Namespace) -> list[Task]:
     return read_runnable(flags).tasks
 
 
-def read_runnable(flags: Namespace) -> Contents:
+def read_runnable(flags: Namespace) -> TaskFile:
     contents = read_contents(flags)
     if contents.obstacle is not None:
         raise contents.obstacle
     return contents
 
 
-def read_contents(flags: Namespace) -> Contents:
+def read_contents(flags: Namespace) -> TaskFile:
     path = Path(flags.file)
     if flags.file == DEFAULT_FILE and not path.exists():
         raise InputError(
@@ -39,9 +39,9 @@ def read_contents(flags: Namespace) -> Contents:
         from aiotune.models import extract_tasks
 
         found = extract_tasks(flags.file, **board_options(flags), **model_options(flags))
-        return Contents(run_async(found))
+        return TaskFile(run_async(found))
     with stdout_to_stderr():
-        contents = read_task_file(path) if is_task_file(path) else Contents(load_tasks(flags.file))
+        contents = read_task_file(path) if is_task_file(path) else TaskFile(load_tasks(flags.file))
     refuse_model_flags(flags, flags.file)
     for note in contents.notes:
         print_warning(f"{path}: {note}")

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from aiotune.cli.output import Line, print_json, print_lines, print_warning
 from aiotune.cli.task_source import read_contents
-from aiotune.display import text
 from aiotune.tasks.task import KnobTask, Task
+from aiotune.ui import text
 
 
 def run(flags: Namespace) -> int:

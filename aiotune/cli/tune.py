@@ -12,16 +12,16 @@ from aiotune.cli.output import print_json, print_lines, stdout_to_stderr
 from aiotune.cli.summary import summarise
 from aiotune.cli.task_source import read_runnable, select
 from aiotune.cli.tasks import run as list_tasks
-from aiotune.display.progress import for_here
-from aiotune.display.tally import Tally
-from aiotune.engine.allocation import SHARINGS
+from aiotune.core.errors import InputError, TuningError
+from aiotune.core.timing import Timing
 from aiotune.engine.engine import Engine
 from aiotune.engine.options import Options, RunOptions
 from aiotune.engine.result import Result, TaskResult, without_trials
-from aiotune.errors import InputError, TuningError
+from aiotune.engine.task_scheduler import SHARINGS
 from aiotune.runners.dask.runner import DaskRunner
 from aiotune.tasks.task import Task
-from aiotune.timing import Timing
+from aiotune.ui.progress import for_here
+from aiotune.ui.progress_state import ProgressState
 
 _BUDGET = {"trials", "seconds", "early_stopping"}
 
@@ -37,7 +37,7 @@ def run(flags: Namespace) -> int:
     signals: list[int] = []
     contents = read_runnable(flags)
     tasks, keywords = select(contents.tasks, flags.tasks), _keywords(flags, contents.options)
-    tally = Tally(tasks, Options.of(keywords))
+    tally = ProgressState(tasks, Options.of(keywords))
     with stdout_to_stderr():
         outcome = run_async(_tune(engine, tasks, keywords, tally, signals))
     if isinstance(outcome, TuningError):
@@ -62,7 +62,11 @@ def _keywords(flags: Namespace, from_file: dict[str, Any]) -> RunOptions:
 
 
 async def _tune(
-    engine: Engine, tasks: Sequence[Task], keywords: RunOptions, tally: Tally, signals: list[int]
+    engine: Engine,
+    tasks: Sequence[Task],
+    keywords: RunOptions,
+    tally: ProgressState,
+    signals: list[int],
 ) -> Result | TuningError:
     async with engine:
         job = engine.start(tasks, **keywords)

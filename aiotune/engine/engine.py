@@ -6,29 +6,29 @@ from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import Any, Self, Unpack
 
-from aiotune import machine
-from aiotune.engine.inventory import Inventory
-from aiotune.engine.job import Commons, Job, Remote
+from aiotune.core import machine
+from aiotune.core.errors import AiotuneError, InputError, require_count
+from aiotune.core.jsonvalue import Config
+from aiotune.core.machine import parse_bytes
+from aiotune.engine.job import ClusterConfig, Job, SharedResources
 from aiotune.engine.options import Options, RunOptions, as_tasks
-from aiotune.engine.own_strategy import require_fit
-from aiotune.engine.roster import Roster
 from aiotune.engine.run import Run
-from aiotune.engine.serving import Serving
-from aiotune.errors import AiotuneError, InputError, require_count
-from aiotune.jsonvalue import Config
-from aiotune.process.launch import Launch
+from aiotune.engine.run_queue import RunQueue
+from aiotune.engine.serving.winners import Serving
+from aiotune.engine.user_strategy import require_fit
+from aiotune.process.cpu_quota import LOWEST_PRIORITY, CpuQuota
 from aiotune.process.offload import offload
 from aiotune.process.pool import ONE_THREAD, Pool
-from aiotune.process.scratch import Scratch
-from aiotune.process.share import LOWEST_PRIORITY, Share
+from aiotune.process.rwlock import lock_folder
+from aiotune.process.scratch import ScratchFolder
 from aiotune.process.shield import uninterrupted
-from aiotune.replay.task import Replay
-from aiotune.runners.cpu_lock import lock_folder
+from aiotune.process.worker_spec import WorkerSpec
+from aiotune.records.index import RecordIndex
 from aiotune.runners.dask.runner import DaskRunner
-from aiotune.runners.local import LocalRunner
-from aiotune.runners.replay import ReplayRunner
-from aiotune.runners.runner import Runner
-from aiotune.sizes import parse_bytes
+from aiotune.runners.local.runner import LocalRunner
+from aiotune.runners.protocol import Runner
+from aiotune.runners.replay.runner import ReplayRunner
+from aiotune.runners.replay.task import Replay
 from aiotune.tasks.task import Task
 
 _LEAST_MEMORY = 32 << 20
@@ -70,7 +70,7 @@ class Engine:
         if records == "" or not isinstance(records, str | os.PathLike | None):
             raise InputError(f"records must be the path of a folder, not {records!r}.")
         self._records = None if records is None else Path(records).expanduser().absolute()
-        self._inventory = Inventory(self._records) if self._records else None
+        self._inventory = RecordIndex(self._records) if self._records else None
         self._workers = workers
         self._memory_limit = None
         if memory_limit is not None:
@@ -78,9 +78,9 @@ class Engine:
         self._remote = None
         if runner is not None:
             runner = runner if isinstance(runner, DaskRunner) else DaskRunner(runner)
-            self._remote = Remote(runner, workers and int(workers), self._memory_limit)
-        self._share = Share(int(nice), int(cores or 0))
-        self._roster = Roster(max_runs, max_queued)
+            self._remote = ClusterConfig(runner, workers and int(workers), self._memory_limit)
+        self._share = CpuQuota(int(nice), int(cores or 0))
+        self._roster = RunQueue(max_runs, max_queued)
         self._serving = Serving(self._inventory, self._roster, self.start, background)
         self._closers: list[Callable[[], Awaitable[None]]] = []
         """Awaited on closing, once the runs have ended."""
@@ -139,11 +139,11 @@ class Engine:
 
     async def _open(self) -> None:
         device, cores, locks, self._scratch = await offload(_survey)
-        share = Share(self._share.nice, self._share.cores if self._share.cores < cores else 0)
+        share = CpuQuota(self._share.nice, self._share.cores if self._share.cores < cores else 0)
         cores = share.cores or cores
         scratch, workers = self._scratch.path, int(self._workers or cores)
-        searchers = Pool(1, Launch(scratch, ONE_THREAD, machine.usable_memory() // 2, share))
-        self._commons = Commons(self._inventory, searchers, cores, self._roster.is_shared)
+        searchers = Pool(1, WorkerSpec(scratch, ONE_THREAD, machine.usable_memory() // 2, share))
+        self._commons = SharedResources(self._inventory, searchers, cores, self._roster.is_shared)
         self._runner = LocalRunner(device, workers, scratch, locks, self._memory_limit, share)
 
     async def _close(self, runner: LocalRunner) -> None:
@@ -157,9 +157,9 @@ class Engine:
             await offload(self._scratch.remove)
 
 
-def _survey() -> tuple[str, int, Path, Scratch]:
+def _survey() -> tuple[str, int, Path, ScratchFolder]:
     device, cores, _ = machine.cpu_name(), machine.usable_cores(), machine.usable_memory()
     try:
-        return device, cores, lock_folder(), Scratch()
+        return device, cores, lock_folder(), ScratchFolder()
     except OSError as error:
         raise AiotuneError(f"Cannot make a working folder: {error}") from error

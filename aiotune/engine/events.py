@@ -11,8 +11,8 @@ from typing import Any
 
 import anyio
 
-from aiotune.jsonvalue import Config
-from aiotune.trial import Trial
+from aiotune.core.jsonvalue import Config
+from aiotune.core.trial import Trial
 
 UNFINISHED = ("cancelled", "disk_full", "no_workers")
 """The reasons for which a run ends with its job not done."""
@@ -29,7 +29,7 @@ class Event:
 
     def to_json(self) -> dict[str, Any]:
         """Its fields as JSON values, and its `type`: the class's name, as in `trial_finished`."""
-        return {"type": _type_name(type(self).__name__), **plain(self)}
+        return {"type": _type_name(type(self).__name__), **to_plain_json(self)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,18 +96,18 @@ class RunFinished(Event):
     error: str | None
 
 
-def plain(value: Any) -> Any:
+def to_plain_json(value: Any) -> Any:
     """A copy that strict JSON can hold: a dataclass becomes a dict, and NaN or infinity None."""
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
+        return {key: to_plain_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [to_plain_json(item) for item in value]
     if dataclasses.is_dataclass(value):
-        return {name: plain(getattr(value, name)) for name in value.__dataclass_fields__}
+        return {name: to_plain_json(getattr(value, name)) for name in value.__dataclass_fields__}
     return value
 
 

@@ -3,9 +3,9 @@
 import textwrap
 from collections.abc import Iterable
 
-from aiotune.engine.ledger import Ledger
-from aiotune.jsonvalue import show
-from aiotune.trial import Status, Trial, cause_of
+from aiotune.core.jsonvalue import show
+from aiotune.core.trial import Status, Trial, cause_of
+from aiotune.engine.task_state import TaskState
 
 _CAUSES_SHOWN = 5
 _LINES_SHOWN = 8
@@ -19,7 +19,7 @@ _VERBS = {
 }
 
 
-def by_cause(trials: Iterable[Trial]) -> list[list[Trial]]:
+def group_by_cause(trials: Iterable[Trial]) -> list[list[Trial]]:
     """The failures among `trials`, the commonest cause first."""
     groups: dict[tuple[Status, str], list[Trial]] = {}
     for trial in trials:
@@ -28,9 +28,9 @@ def by_cause(trials: Iterable[Trial]) -> list[list[Trial]]:
     return sorted(groups.values(), key=len, reverse=True)
 
 
-def explain(ledger: Ledger, reason: str, *, gave_up: bool, command: str | None) -> str:
-    name, groups, total = ledger.task.name, by_cause(ledger.trials), len(ledger.trials)
-    if not groups and not ledger.baseline_failure:
+def explain(state: TaskState, reason: str, *, gave_up: bool, command: str | None) -> str:
+    name, groups, total = state.task.name, group_by_cause(state.trials), len(state.trials)
+    if not groups and not state.baseline_failure:
         ends = {
             "seconds": "within the time budget",
             "trials": "within the budget of trials",
@@ -38,9 +38,9 @@ def explain(ledger: Ledger, reason: str, *, gave_up: bool, command: str | None) 
             "disk_full": "before the disk of the temporary folder was full",
         }
         return f"{name}: no candidate was measured {ends.get(reason, 'before the run ended')}."
-    first = ledger.baseline_failure or groups[0][0]
-    if baseline := ledger.baseline_failure:
-        what = "default" if baseline.config == ledger.task.default else "unscheduled kernel"
+    first = state.baseline_failure or groups[0][0]
+    if baseline := state.baseline_failure:
+        what = "default" if baseline.config == state.task.default else "unscheduled kernel"
         lines = [
             f"{name}: the {what}, which the other candidates are checked against, "
             f"{_VERBS[baseline.status]}:",
@@ -59,7 +59,7 @@ def explain(ledger: Ledger, reason: str, *, gave_up: bool, command: str | None) 
             lines.append(f"{sum(map(len, rest))} more failed, for {len(rest)} other reasons.")
     if first.status is Status.BUILD_ERROR:
         lines.append(f"The space defines {', '.join(first.config)}.")
-    if total and not ledger.measured:
+    if total and not state.measured:
         lines.append("These come from the records. To measure afresh, use another records folder.")
     if command is not None:
         lines.append(f"To see it again: {command}")

@@ -7,34 +7,34 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from aiotune.engine.campaign import Campaign
+from aiotune.core.errors import AiotuneError, TuningError, first_leaf
+from aiotune.engine.device_session import DeviceSession
 from aiotune.engine.events import EventLog, RunStarted
-from aiotune.engine.inventory import Inventory
-from aiotune.engine.journal import Journal
-from aiotune.engine.ledger import Ledger
 from aiotune.engine.options import Options
-from aiotune.engine.own_strategy import is_ready_made
 from aiotune.engine.preparation import prepare
+from aiotune.engine.record_writer import RecordWriter
 from aiotune.engine.result import Result, without_trials
-from aiotune.errors import AiotuneError, TuningError, first_leaf
+from aiotune.engine.task_state import TaskState
+from aiotune.engine.user_strategy import is_ready_made
 from aiotune.process.offload import HEAVY, offload
 from aiotune.process.pool import Pool
+from aiotune.records.index import RecordIndex
 from aiotune.runners.dask.runner import DaskRunner
-from aiotune.runners.replay import ReplayRunner
-from aiotune.runners.runner import Runner
+from aiotune.runners.protocol import Runner
+from aiotune.runners.replay.runner import ReplayRunner
 from aiotune.tasks.task import Plan, Task
 
 if TYPE_CHECKING:
-    from aiotune.runners.dask.crew import Crew
+    from aiotune.runners.dask.device_group import DeviceGroupRunner
 
 _WIND_DOWN_SECONDS, _CLUSTER_WIND_DOWN_SECONDS = 0.15, 0.4
 
 
 @dataclass(frozen=True)
-class Commons:
+class SharedResources:
     """What the jobs of one engine share."""
 
-    records: Inventory | None
+    records: RecordIndex | None
     searchers: Pool
     cores: int
     """How many a candidate may use."""
@@ -43,7 +43,7 @@ class Commons:
 
 
 @dataclass(frozen=True)
-class Remote:
+class ClusterConfig:
     """A cluster to measure on, and the engine's options for each of its workers."""
 
     runner: DaskRunner
@@ -59,8 +59,8 @@ class Job:
         tasks: Sequence[Task],
         options: Options,
         runner: Runner,
-        commons: Commons,
-        remote: Remote | None = None,
+        commons: SharedResources,
+        remote: ClusterConfig | None = None,
     ) -> None:
         self.tasks = tasks
         self.options = options
@@ -68,13 +68,15 @@ class Job:
         self._commons = commons
         self._remote = remote
         self.events = EventLog()
-        self._campaigns: list[Campaign] = []
-        self.journal = Journal(commons.records.folder if commons.records else None, self.events)
+        self._campaigns: list[DeviceSession] = []
+        self.journal = RecordWriter(
+            commons.records.folder if commons.records else None, self.events
+        )
         self._deadline = math.inf
 
     @property
-    def ledgers(self) -> list[Ledger]:
-        return [ledger for campaign in self._campaigns for ledger in campaign.ledgers]
+    def states(self) -> list[TaskState]:
+        return [state for campaign in self._campaigns for state in campaign.states]
 
     async def tune(self) -> str:
         # Time in the queue is not counted, and a replay's seconds are on its runner's clock.
@@ -114,33 +116,35 @@ class Job:
         virtual = self._runner.now if isinstance(self._runner, ReplayRunner) else None
         return Result(results, reason, self.events.elapsed if virtual is None else virtual)
 
-    async def _prepare(self, runner: Runner, plans: Mapping[str, Plan] | None) -> Campaign:
+    async def _prepare(self, runner: Runner, plans: Mapping[str, Plan] | None) -> DeviceSession:
         tasks = [task for task in self.tasks if plans is None or task.name in plans]
         arguments = tasks, self.options, runner, self._commons.records, self._commons.cores, plans
         prepared = await offload(lambda: prepare(*arguments), executor=HEAVY)
-        campaign = Campaign(prepared, self.options, runner, self._commons.searchers, self.journal)
+        campaign = DeviceSession(
+            prepared, self.options, runner, self._commons.searchers, self.journal
+        )
         self._campaigns.append(campaign)
         return campaign
 
     def _announce_start(self) -> None:
-        firsts: dict[str, Ledger] = {}
-        for ledger in self.ledgers:
-            firsts.setdefault(ledger.task.name, ledger)
-        resumed = {name: len(ledger.trials) for name, ledger in firsts.items()}
-        best = {name: ledger.best_cost() for name, ledger in firsts.items()}
-        guides = {name: sum(map(len, ledger.hints)) for name, ledger in firsts.items()}
-        devices = {name: ledger.subject.device for name, ledger in firsts.items()}
+        firsts: dict[str, TaskState] = {}
+        for state in self.states:
+            firsts.setdefault(state.task.name, state)
+        resumed = {name: len(state.trials) for name, state in firsts.items()}
+        best = {name: state.best_cost() for name, state in firsts.items()}
+        guides = {name: sum(map(len, state.hints)) for name, state in firsts.items()}
+        devices = {name: state.subject.device for name, state in firsts.items()}
         self.events.emit(RunStarted, resumed, best, guides, devices)
 
-    async def _tune_on_cluster(self, remote: Remote) -> None:
+    async def _tune_on_cluster(self, remote: ClusterConfig) -> None:
         from aiotune.runners.dask.cluster import open_cluster
-        from aiotune.runners.dask.wire import Terms
+        from aiotune.runners.dask.wire import SessionConfig
 
         limits = self.options.timing, self.options.build_timeout, self.options.run_timeout
-        terms = Terms(remote.workers, remote.memory_limit, *limits)
+        terms = SessionConfig(remote.workers, remote.memory_limit, *limits)
         place = open_cluster(remote.runner, self.tasks, terms, self._runner, self.journal.notify)
         async with place as cluster:
-            first, *others = await cluster.muster()
+            first, *others = await cluster.wait_for_workers()
             cluster.on_crew = others.append
             campaigns = {first: await self._prepare(first, first.plans)}
             while others:
@@ -156,7 +160,7 @@ class Job:
             finally:
                 cluster.on_crew = lambda _: None
 
-    def _admits(self, crew: "Crew") -> bool:
+    def _admits(self, crew: "DeviceGroupRunner") -> bool:
         if is_ready_made(self.options.strategy):
             self.journal.notify(
                 f"The workers with {crew.device} are not used, since one strategy object cannot "
@@ -166,12 +170,12 @@ class Job:
         self.journal.notify(f"Tuning for {crew.device} too, apart from the rest.", warn=False)
         return True
 
-    async def _run_crew(self, crew: "Crew", campaign: Campaign) -> None:
+    async def _run_crew(self, crew: "DeviceGroupRunner", campaign: DeviceSession) -> None:
         crew.on_growth = campaign.scheduler.wake
         await campaign.run(self._deadline, apart=lambda: False)
         await campaign.find_commands(self._deadline)
 
-    async def _run_further(self, crew: "Crew", campaign: Campaign | None) -> None:
+    async def _run_further(self, crew: "DeviceGroupRunner", campaign: DeviceSession | None) -> None:
         """What goes wrong on one more kind of machine must not end the others' work."""
         try:
             if campaign is not None or self._admits(crew):

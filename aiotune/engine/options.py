@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
-from aiotune.engine.allocation import SHARINGS
-from aiotune.engine.own_strategy import OwnStrategy, is_ready_made
-from aiotune.errors import InputError, did_you_mean, require_amount, require_count
-from aiotune.search.strategies import STRATEGIES
+from aiotune.core.errors import InputError, did_you_mean, require_amount, require_count
+from aiotune.core.timing import Timing
+from aiotune.engine.task_scheduler import SHARINGS
+from aiotune.engine.user_strategy import OwnStrategy, is_ready_made
+from aiotune.search.registry import STRATEGIES
 from aiotune.tasks.task import Task
-from aiotune.timing import Timing
 
 DEFAULT_PATIENCE = 1000
 

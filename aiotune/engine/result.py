@@ -7,15 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from aiotune.engine.ledger import Ledger
-from aiotune.errors import did_you_mean
-from aiotune.extras import MissingExtra, install_command
-from aiotune.jsonvalue import Config
-from aiotune.records.columns import Columns
-from aiotune.records.record import Subject
+from aiotune.core.errors import did_you_mean
+from aiotune.core.imports import MissingExtra, install_command
+from aiotune.core.jsonvalue import Config
+from aiotune.core.trial import Metrics, Trial
+from aiotune.engine.task_state import TaskState
+from aiotune.records.record import TaskKey
+from aiotune.records.trial_table import TrialTable
 from aiotune.search.importance import importance
 from aiotune.tasks.task import KnobTask, Task
-from aiotune.trial import Metrics, Trial
 
 if TYPE_CHECKING:
     import pandas
@@ -53,7 +53,7 @@ class TaskResult:
     _others: tuple["TaskResult", ...] = field(default=(), repr=False)
     _outsider: Trial | None = field(default=None, repr=False, compare=False)
     """A default that lies outside the space, and so says nothing of its knobs."""
-    _subject: Subject | None = field(default=None, repr=False, compare=False)
+    _subject: TaskKey | None = field(default=None, repr=False, compare=False)
 
     @property
     def by_device(self) -> dict[str, "TaskResult"]:
@@ -82,9 +82,9 @@ def _as_dataframe(results: Iterable[TaskResult]) -> "pandas.DataFrame":
     except ImportError:
         raise MissingExtra(f"A DataFrame needs pandas. Run: {install_command('pandas')}") from None
     each = [one for result in results for one in result.by_device.values()]
-    table = Columns(
+    table = TrialTable(
         [
-            (one._subject or Subject(one.name, one.workload, one.device, {}), one.trials)
+            (one._subject or TaskKey(one.name, one.workload, one.device, {}), one.trials)
             for one in each
         ]
     )
@@ -93,7 +93,7 @@ def _as_dataframe(results: Iterable[TaskResult]) -> "pandas.DataFrame":
 
 
 def _as_html(results: Iterable[TaskResult]) -> str:
-    from aiotune.views.notebook import as_html
+    from aiotune.ui.notebook import as_html
 
     return as_html([(one, one._subject) for each in results for one in each.by_device.values()])
 
@@ -102,36 +102,36 @@ def without_trials(task: Task, error: str) -> TaskResult:
     return TaskResult(name=task.name, workload=task.workload, error=error)
 
 
-def from_ledger(ledger: Ledger, error: str | None) -> TaskResult:
-    task, winner, verdict = ledger.task, ledger.leader, ledger.verdict
+def from_state(state: TaskState, error: str | None) -> TaskResult:
+    task, winner, verdict = state.task, state.leader, state.verdict
     cost = None if winner is None else winner.cost
-    default_cost = None if ledger.default is None else ledger.default.cost
+    default_cost = None if state.default is None else state.default.cost
     if verdict is not None and verdict.default_cost is not None and task.default is not None:
         default_cost = verdict.default_cost
-    by_default = ledger.plan.baseline is not None and ledger.plan.baseline == task.default
+    by_default = state.plan.baseline is not None and state.plan.baseline == task.default
     check = "default" if by_default else "reference"
     return TaskResult(
         name=task.name,
         workload=task.workload,
-        config=copy.deepcopy(ledger.leader_config),
+        config=copy.deepcopy(state.leader_config),
         cost=cost,
         interval=verdict.interval if verdict else None,
         speedup=default_cost / cost if task.timed and cost and default_cost else None,
         speedup_interval=verdict.speedup_interval if verdict else None,
         tie=bool(verdict.tied) if verdict else None,
         tied=copy.deepcopy(verdict.tied) if verdict else [],
-        drift=verdict.drift if verdict else ledger.drift.ratio,
+        drift=verdict.drift if verdict else state.drift.ratio,
         check=check if winner is not None and winner.checked else "unchecked",
         default_cost=default_cost,
         error=error,
-        trials=ledger.trials,
+        trials=state.trials,
         metrics={} if winner is None else dict(winner.metrics),
         maximize=task.maximize,
-        device=ledger.subject.device,
+        device=state.subject.device,
         _outsider=None
         if isinstance(task, KnobTask) and task.default in task.space
-        else ledger.default,
-        _subject=ledger.subject,
+        else state.default,
+        _subject=state.subject,
     )
 
 

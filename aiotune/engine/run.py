@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator, Callable
 
 import anyio
 
+from aiotune.core.errors import AiotuneError, first_leaf, require_count
 from aiotune.engine.events import Cursor, Event, RunFinished
 from aiotune.engine.job import Job
 from aiotune.engine.result import Result
-from aiotune.errors import AiotuneError, first_leaf, require_count
+from aiotune.process.contention import tenant
 from aiotune.process.shield import uninterrupted
-from aiotune.process.tenancy import tenant
 
 _WAITING = "Waiting for workers that another run of this Engine is using."
 

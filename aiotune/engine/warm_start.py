@@ -6,12 +6,12 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 
-from aiotune.engine.inventory import Holding, Inventory, source_of
-from aiotune.engine.ledger import Ledger
-from aiotune.jsonvalue import Config, canonical
-from aiotune.process.courtesy import courteously
-from aiotune.records.kinship import distance
+from aiotune.core.jsonvalue import Config, canonical
+from aiotune.engine.task_state import TaskState
+from aiotune.process.gil import yielding_gil
+from aiotune.records.index import IndexEntry, RecordIndex, source_of
 from aiotune.records.record import IMPORTED, RETRACTED, TRIAL, Record
+from aiotune.records.workload_distance import workload_distance
 from aiotune.tasks.task import KnobTask
 
 _MAX_SOURCES = 4
@@ -24,28 +24,28 @@ _decode = functools.lru_cache(64)(json.loads)
 """For fingerprints, which many workloads share."""
 
 
-class Kin:
+class RelatedRecords:
     """Is shown records, and keeps those of each task's relatives."""
 
-    def __init__(self, ledgers: Sequence[Ledger]) -> None:
-        self._ledgers = ledgers
-        self._sources: dict[object, tuple[Holding, list[Ledger], _Source]] = {}
+    def __init__(self, states: Sequence[TaskState]) -> None:
+        self._states = states
+        self._sources: dict[object, tuple[IndexEntry, list[TaskState], _Source]] = {}
 
-    def add_nearest(self, inventory: Inventory) -> None:
+    def add_nearest(self, inventory: RecordIndex) -> None:
         """Only these are read and held, however many workloads a service has tuned."""
-        merged: dict[tuple[str, ...], Holding] = {}
+        merged: dict[tuple[str, ...], IndexEntry] = {}
         for one in inventory.holdings():
             if earlier := merged.get(one.source):
                 trials, working = earlier.trials + one.trials, earlier.working + one.working
                 one = earlier._replace(trials=trials, working=working)
             merged[one.source] = one
 
-        def ranked(ledger: Ledger) -> Iterator[tuple[float, int, Holding]]:
-            for age, one in enumerate(courteously(reversed(merged.values()))):
-                if one.working and _is_kin(ledger, one, offered=False):
-                    yield _remoteness(ledger, one) + _scantiness(one.trials), age, one
+        def ranked(state: TaskState) -> Iterator[tuple[float, int, IndexEntry]]:
+            for age, one in enumerate(yielding_gil(reversed(merged.values()))):
+                if one.working and _is_kin(state, one, offered=False):
+                    yield _remoteness(state, one) + _scantiness(one.trials), age, one
 
-        nearest = (heapq.nsmallest(_MAX_SOURCES, ranked(ledger)) for ledger in self._ledgers)
+        nearest = (heapq.nsmallest(_MAX_SOURCES, ranked(state)) for state in self._states)
         chosen = {one.source for some in nearest for *_, one in some}
         for record in inventory.read_sources(chosen):
             self.add(record)
@@ -56,8 +56,8 @@ class Kin:
         if record.kind not in (TRIAL, RETRACTED):
             return
         if (key := (source_of(record), offered)) not in self._sources:
-            holding = Holding.of(record)
-            related = [one for one in self._ledgers if _is_kin(one, holding, offered)]
+            holding = IndexEntry.of(record)
+            related = [one for one in self._states if _is_kin(one, holding, offered)]
             self._sources[key] = holding, related, {}
         holding, related, source = self._sources[key]
         if related:
@@ -68,37 +68,37 @@ class Kin:
 
     def hand_out(self) -> None:
         latest_first = list(reversed(self._sources.values()))
-        for ledger in self._ledgers:
+        for state in self._states:
             useful = [
-                (_remoteness(ledger, holding) + _scantiness(len(source)), source)
+                (_remoteness(state, holding) + _scantiness(len(source)), source)
                 for holding, related, source in latest_first
-                if ledger in related and any(loss is not None for _, loss in source.values())
+                if state in related and any(loss is not None for _, loss in source.values())
             ]
             useful.sort(key=lambda pair: pair[0])
-            ledger.hints = [[*_thinned(source).values()] for _, source in useful[:_MAX_SOURCES]]
+            state.hints = [[*_thinned(source).values()] for _, source in useful[:_MAX_SOURCES]]
 
 
-def _is_kin(ledger: Ledger, theirs: Holding, offered: bool) -> bool:
-    mine = ledger.subject
+def _is_kin(state: TaskState, theirs: IndexEntry, offered: bool) -> bool:
+    mine = state.subject
     if not offered and mine.task + mine.variant == theirs.source:
         return False  # Those are resumed.
     fingerprint = _decode(theirs.fingerprint)
     same_source = mine.fingerprint.get("source", 0) == fingerprint.get("source")
-    if not isinstance(ledger.task, KnobTask):  # A generated config means nothing in another kernel.
+    if not isinstance(state.task, KnobTask):  # A generated config means nothing in another kernel.
         return bool(same_source)
-    knobs = ledger.task.space.knobs.keys()
+    knobs = state.task.space.knobs.keys()
     if mine.name == theirs.name:
         return not knobs.isdisjoint(theirs.knobs)
     return knobs == set(theirs.knobs) and (same_source or offered or IMPORTED in fingerprint)
 
 
-def _remoteness(ledger: Ledger, theirs: Holding) -> float:
+def _remoteness(state: TaskState, theirs: IndexEntry) -> float:
     """Another device, or another source, counts about as much as a size twice as large."""
-    mine, fingerprint = ledger.subject, _decode(theirs.fingerprint)
+    mine, fingerprint = state.subject, _decode(theirs.fingerprint)
     parts = mine.fingerprint.items()
     changed = sum(fingerprint.get(part) != value for part, value in parts) / (len(parts) or 1)
     unlike = (mine.name != theirs.name) + (mine.device != theirs.device)
-    return float(distance(mine.workload, json.loads(theirs.workload)) + changed + unlike)
+    return float(workload_distance(mine.workload, json.loads(theirs.workload)) + changed + unlike)
 
 
 def _scantiness(trials: int) -> float:

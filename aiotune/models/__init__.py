@@ -6,9 +6,9 @@ imported here, by `load`.
 
 from aiotune.models.compile import CompileReport, compile_model
 from aiotune.models.extract import extract_tasks
-from aiotune.models.model import Model, load
-from aiotune.models.task import TVMKernel
+from aiotune.models.runtime.model import Model, load
 from aiotune.models.templates.template import Template
+from aiotune.models.tvm.schedule_task import TVMKernel
 
 __all__ = [
     "CompileReport",

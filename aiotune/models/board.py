@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
-from aiotune.errors import InputError
+from aiotune.core.errors import InputError
 
 _USUAL_PORT = 9190
 _ADDRESS = re.compile(r"([\w.-]+)(?::([0-9]{1,5}))?", re.ASCII)

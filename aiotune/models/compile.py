@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-from aiotune.errors import InputError
-from aiotune.jsonvalue import Config
+from aiotune.core.errors import InputError
+from aiotune.core.jsonvalue import Config
 from aiotune.models.extract import name_tasks
-from aiotune.models.frontend import ModelOptions, open_frontend
-from aiotune.models.shortlist import Archive, Shortlist
+from aiotune.models.tuning.compiler_client import ModelOptions, open_compiler
+from aiotune.models.tuning.record_lookup import Archive, Shortlist
 from aiotune.process.offload import offload
 from aiotune.records import log
-from aiotune.tasks import toolchain
+from aiotune.tasks.c import toolchain
 
 PathLike = str | os.PathLike[str]
 
@@ -64,7 +64,7 @@ async def compile_model(
     `compiler` links it, and must be a cross-compiler for a target of another architecture.
     """
     path, linker, archive = await offload(_prepare, output, records, compiler)
-    async with open_frontend(model, options) as frontend:
+    async with open_compiler(model, options) as frontend:
         kernels, target = await frontend.extract()
         tasks = name_tasks(kernels, target, options)
         found = await offload(archive.match, tasks)

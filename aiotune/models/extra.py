@@ -3,7 +3,7 @@
 import functools
 from importlib import metadata
 
-from aiotune.extras import missing_extra
+from aiotune.core.imports import missing_extra
 
 TVM_VERSION = "0.27.0.post1"
 _WANTED = {

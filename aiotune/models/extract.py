@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from aiotune.errors import InputError
+from aiotune.core.errors import InputError
 from aiotune.models.board import Board
-from aiotune.models.facts import Kernel, Target, Tensor
-from aiotune.models.frontend import ModelOptions, open_frontend, own_templates
-from aiotune.models.kernel_task import KernelTask
-from aiotune.models.task import ScheduleTask
+from aiotune.models.tuning.compiler_client import ModelOptions, open_compiler, own_templates
+from aiotune.models.tuning.kernel_task import KernelTask
+from aiotune.models.tvm.schedule_task import ScheduleTask
+from aiotune.models.types import Kernel, Target, Tensor
 from aiotune.tasks.task import Task
 
 
@@ -37,7 +37,7 @@ async def extract_tasks(
     board = Board.of(rpc_tracker, rpc_key, None if compiler is None else os.fspath(compiler))
     if board is not None and options.get("target") is None:
         raise InputError("Say which CPU the board has, as in --target cortex-a76 --threads 4.")
-    async with open_frontend(model, options) as frontend:
+    async with open_compiler(model, options) as frontend:
         kernels, target = await frontend.extract()
     if not kernels:
         raise InputError(
@@ -67,9 +67,9 @@ def name_tasks(
 def _task(kernel: Kernel, target: Target, options: ModelOptions, name: str) -> KernelTask:
     if kernel.default is None or target.cpu is None:
         return ScheduleTask(kernel, target, name=name, weight=kernel.calls)
-    from aiotune.models.layer_task import LayerTask  # Brings in NumPy.
     from aiotune.models.layers.layer import Layer
     from aiotune.models.templates.catalogue import Catalogue
+    from aiotune.models.tuning.layer_task import LayerTask  # Brings in NumPy.
 
     own = tuple(one for one in own_templates(options) if one.name in kernel.own)
     layer = Layer.from_json(kernel.ir)

@@ -13,13 +13,13 @@ from typing import Any
 
 import anyio
 
-from aiotune.errors import AiotuneError
-from aiotune.process import frames, link
-from aiotune.process.exits import describe_exit
-from aiotune.process.launch import Launch
-from aiotune.process.parcel import Parcel
+from aiotune.core.errors import AiotuneError
+from aiotune.core.machine import show_bytes
+from aiotune.process import frames, transport
+from aiotune.process.exit_status import describe_exit
+from aiotune.process.payload import Payload
 from aiotune.process.supervisor import OUT_OF_MEMORY
-from aiotune.sizes import show_bytes
+from aiotune.process.worker_spec import WorkerSpec
 
 _OUTPUT_KEPT = 2000
 _CHUNK = 1 << 20
@@ -49,12 +49,12 @@ class RemoteError(Exception):
 class Child:
     """Serves one call at a time. A call that is interrupted kills it, with all that it started."""
 
-    def __init__(self, process: link.Link, memory_limit: int, born: float) -> None:
+    def __init__(self, process: transport.Transport, memory_limit: int, born: float) -> None:
         self._process = process
         self._memory_limit = memory_limit
         self._output = b""
         self._drainer = asyncio.create_task(self._drain(process.stderr))
-        self._parcels: dict[int, weakref.ref[Parcel]] = {}
+        self._parcels: dict[int, weakref.ref[Payload]] = {}
         self._next_key = 0
         self._killed = False
         self._memory_when_loaded = 0
@@ -64,17 +64,17 @@ class Child:
         """When it was spawned and, once it has answered, when it was ready. In Unix time."""
         self.offspring: set[int] = set()
         """The processes that the worker had running at the end of its latest call."""
-        self.seasoned = False
+        self.used = False
         """Set this once it has run code that may have damaged it."""
         self.tainted = False
         """Set this to have the worker replaced once its lease ends."""
 
     @classmethod
-    async def spawn(cls, launch: Launch, base: Mapping[str, str] | None = None) -> "Child":
+    async def spawn(cls, launch: WorkerSpec, base: Mapping[str, str] | None = None) -> "Child":
         """Start a worker. Never cancel this: asyncio would kill the supervisor alone, and hang."""
         born = time.time()
         try:
-            process = await link.spawn(launch, os.environ if base is None else base)
+            process = await transport.spawn(launch, os.environ if base is None else base)
         except OSError as error:
             raise AiotuneError(f"Cannot start a worker with {sys.executable}: {error}") from error
         return cls(process, launch.memory_limit, born)
@@ -88,22 +88,22 @@ class Child:
         """The end of what the worker printed during its latest call."""
         return self._output.decode(errors="replace").strip()
 
-    def holds(self, parcel: Parcel) -> bool:
-        return self._key(parcel) is not None
+    def holds(self, payload: Payload) -> bool:
+        return self._key(payload) is not None
 
-    async def call(self, parcel: Parcel, method: str, *arguments: Any) -> Any:
+    async def call(self, payload: Payload, method: str, *arguments: Any) -> Any:
         """Call a method of the worker's copy of the parcel's object."""
         dropped = [key for key, held in self._parcels.items() if held() is None]
         for old in dropped:
             del self._parcels[old]
-        key, setting = self._key(parcel), None
+        key, setting = self._key(payload), None
         if key is None:
             key = self._next_key = self._next_key + 1
-            setting = (parcel.folder, parcel.path)
+            setting = (payload.folder, payload.path)
         self._output = b""
         try:
             request = pickle.dumps((key, setting, dropped, method, arguments))
-            reply = await self._exchange(request, parcel.pickled if setting else None)
+            reply = await self._exchange(request, payload.pickled if setting else None)
         except (asyncio.IncompleteReadError, ConnectionError):
             raise await self._post_mortem() from None
         except BaseException:
@@ -114,7 +114,7 @@ class Child:
         if setting:
             self._memory_when_loaded = reply["memory"] - self.memory_growth
             if reply.get("loaded", True):
-                self._parcels[key] = weakref.ref(parcel)
+                self._parcels[key] = weakref.ref(payload)
         self.memory_growth = reply["memory"] - self._memory_when_loaded
         if "error" in reply:
             raise RemoteError(reply)
@@ -137,8 +137,8 @@ class Child:
         self._drainer.cancel()
         self._process.close()
 
-    def _key(self, parcel: Parcel) -> int | None:
-        return next((key for key, held in self._parcels.items() if held() is parcel), None)
+    def _key(self, payload: Payload) -> int | None:
+        return next((key for key, held in self._parcels.items() if held() is payload), None)
 
     async def _exchange(self, request: bytes, pickled: bytes | None) -> Any:
         self._process.write(frames.pack(request))

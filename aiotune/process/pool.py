@@ -8,9 +8,9 @@ from typing import Any, TypeVar, cast
 import anyio
 
 from aiotune.process.child import Child
-from aiotune.process.launch import Launch
-from aiotune.process.setting import Setting
-from aiotune.process.tenancy import Tenancy
+from aiotune.process.contention import ContentionMonitor
+from aiotune.process.environment import WorkerEnvironment
+from aiotune.process.worker_spec import WorkerSpec
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 class Pool:
     """Starts workers as they are needed, and replaces those that die, grow or wear out."""
 
-    def __init__(self, size: int, launch: Launch, max_calls: int | None = None) -> None:
+    def __init__(self, size: int, launch: WorkerSpec, max_calls: int | None = None) -> None:
         self.size = size
         self.launch = launch
         self._max_growth = min(_MAX_MEMORY_GROWTH, launch.memory_limit // 4)
@@ -31,8 +31,8 @@ class Pool:
         self._children: set[Child] = set()
         self._idle: list[Child] = []
         self._apart: set[Child] = set()
-        self._tenancy = Tenancy()
-        self._setting: Setting | None = None
+        self._tenancy = ContentionMonitor()
+        self._setting: WorkerEnvironment | None = None
         self._outdated: set[Child] = set()
         # Spawning and reaping are tasks of their own, which a caller's cancellation cannot reach.
         self._chores: set[asyncio.Task[Any]] = set()
@@ -70,7 +70,7 @@ class Pool:
         while self._count(apart=False) < min(count, self.size):
             await asyncio.shield(self._start_spawn(apart=False))
 
-    def adopt(self, setting: Setting) -> None:
+    def set_environment(self, setting: WorkerEnvironment) -> None:
         """Replace the workers, as they fall free, if they were started in another setting."""
         if self._setting is not None and setting.outdates(self._setting):
             self._outdated = set(self._children)

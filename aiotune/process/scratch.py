@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from aiotune import machine
+from aiotune.core import machine
 from aiotune.process import filelock
 
 _PREFIX = "run-"
@@ -15,7 +15,7 @@ _LOCK = "owner.lock"
 _REMOVAL_SECONDS = 3.0
 
 
-class Scratch:
+class ScratchFolder:
     """If the host is killed, its supervisors remove this, or failing them the next one made.
 
     Making and removing it both block.

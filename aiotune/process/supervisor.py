@@ -11,7 +11,7 @@ import os
 import sys
 
 from aiotune.process import trees
-from aiotune.process.share import Share
+from aiotune.process.cpu_quota import CpuQuota
 
 OUT_OF_MEMORY = b"\0out of memory\0"
 """The last bytes on standard error, if the tree was killed for that."""
@@ -25,7 +25,7 @@ def main() -> None:
     host, scratch, limit, nice, cores, *command = sys.argv[1:]
     if sys.platform != "win32" and os.getpgrp() != os.getpid():
         os.setpgid(0, 0)  # Out of the way of Ctrl-C, which is for the host.
-    Share(int(nice), int(cores)).take()
+    CpuQuota(int(nice), int(cores)).take()
     tree = trees.kind()(int(host), command)
     os.close(0)  # A write to a dead worker must fail, not wait on our copy of the pipe.
     code, room = None, int(limit)

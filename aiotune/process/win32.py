@@ -62,7 +62,7 @@ class _Pids(ctypes.Structure):
     _fields_ = (("assigned", DWORD), ("listed", DWORD), ("pids", c_size_t * _MAX_LISTED))
 
 
-class Memory(ctypes.Structure):
+class MemoryStatus(ctypes.Structure):
     _fields_ = (
         ("header", DWORD * 2),
         ("PeakWorkingSetSize", c_size_t),
@@ -102,7 +102,7 @@ def open_members(job: int, but: int) -> Iterator[int]:
                 kernel32.CloseHandle(handle)
 
 
-def memory_of(process: int) -> Memory:
-    found = Memory()
+def memory_of(process: int) -> MemoryStatus:
+    found = MemoryStatus()
     kernel32.K32GetProcessMemoryInfo(process, ctypes.byref(found), ctypes.sizeof(found))
     return found

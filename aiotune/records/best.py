@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
-from aiotune import machine
-from aiotune.errors import InputError
-from aiotune.jsonvalue import Config, canonical, show, to_json
-from aiotune.records.kinship import UNLIKE, distance
-from aiotune.records.record import REPLAY_OF, Record, Subject
-from aiotune.records.standings import Standings
-from aiotune.records.summary import standings_of
+from aiotune.core import machine
+from aiotune.core.errors import InputError
+from aiotune.core.jsonvalue import Config, canonical, show, to_json
+from aiotune.records.leaderboard import Leaderboard
+from aiotune.records.leaderboard_cache import load_leaderboard
+from aiotune.records.record import REPLAY_OF, Record, TaskKey
+from aiotune.records.workload_distance import UNLIKE, workload_distance
 
 T = TypeVar("T")
 Nearest = bool | Container[Config] | Mapping[str, Iterable[Any]] | Callable[[Config], object]
@@ -148,7 +148,9 @@ class Best:
             valid = Space(valid)
         if not (valid is True or callable(valid) or hasattr(valid, "knobs")):
             raise InputError(f"nearest is True, a space or a function of a config, not {valid!r}.")
-        gaps = [(distance(workload, one.workload), one) for one in self._winners[name].values()]
+        gaps = [
+            (workload_distance(workload, one.workload), one) for one in self._winners[name].values()
+        ]
         for gap, winner in sorted(gaps, key=lambda pair: pair[0]):
             config = copy_of(winner.config)
             if gap < UNLIKE and (
@@ -177,8 +179,8 @@ def leaders(path: Path, device: str) -> list[Record]:
     return list(_standings(path, device).leaders(device))
 
 
-def _standings(path: Path, device: str) -> Standings:
-    return standings_of(path, _logger.warning, device if device.startswith(REPLAY_OF) else None)
+def _standings(path: Path, device: str) -> Leaderboard:
+    return load_leaderboard(path, _logger.warning, device if device.startswith(REPLAY_OF) else None)
 
 
 def copy_of(value: Any) -> Any:
@@ -188,7 +190,7 @@ def copy_of(value: Any) -> Any:
     return {key: copy_of(one) if type(one) in _NESTED else one for key, one in value.items()}
 
 
-def _where(subjects: Iterable[Subject]) -> str:
+def _where(subjects: Iterable[TaskKey]) -> str:
     names = list(dict.fromkeys(f"{one.name} on {one.device}" for one in subjects))
     more = f", and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more

@@ -7,11 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from aiotune.errors import InputError
-from aiotune.jsonvalue import canonical
+from aiotune.core.errors import InputError
+from aiotune.core.jsonvalue import canonical
+from aiotune.core.textfile import write_text
 from aiotune.records import log
-from aiotune.records.record import IMPORTED, TRIAL, Record, Subject
-from aiotune.textfile import write_text
+from aiotune.records.record import IMPORTED, TRIAL, Record, TaskKey
 
 _Place = tuple[tuple[str, str], tuple[str, str]]
 _RUN = re.compile(r"(\d{8}T\d{6}\.\d{6}Z)-")
@@ -59,7 +59,7 @@ def _stamp(first: Record, origin: Path) -> str:
     return named[1] if (named := _RUN.match(origin.name)) else log.stamp(first.moment)
 
 
-def _place(subject: Subject) -> _Place:
+def _place(subject: TaskKey) -> _Place:
     return subject.task, subject.variant
 
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from aiotune import machine, textfile
-from aiotune.atomic import atomic_write
-from aiotune.errors import InputError
+from aiotune.core import machine, textfile
+from aiotune.core.atomic import atomic_write
+from aiotune.core.errors import InputError
 from aiotune.records import winners_file
 from aiotune.records.record import Heads, NewerFormat, Record, newer_format, parse
 
@@ -91,7 +91,7 @@ def _sheltered(folder: Path) -> list[Path]:
         return []
 
 
-def bring_home(folder: Path) -> None:
+def recover_spilled(folder: Path) -> None:
     """Move into the folder the lines that it could not take before, if it can now."""
     for file in _sheltered(folder):
         with contextlib.suppress(OSError):

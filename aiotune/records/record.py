@@ -10,10 +10,9 @@ from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Any
 
-from aiotune.errors import InputError
-from aiotune.jsonvalue import Config, canonical, show
-from aiotune.trial import Status, Trial
-from aiotune.verdict import Verdict
+from aiotune.core.errors import InputError
+from aiotune.core.jsonvalue import Config, canonical, show
+from aiotune.core.trial import RaceStats, Status, Trial
 
 FORMAT_VERSION = 1
 TRIAL, WINNER, RETRACTED = "trial", "winner", "retracted"
@@ -47,7 +46,7 @@ def newer_format(where: str, version: object) -> InputError:
 
 
 @dataclass(frozen=True)
-class Subject:
+class TaskKey:
     """What was tuned, and where. Every line repeats it, so that each stands alone."""
 
     name: str
@@ -93,13 +92,13 @@ class Subject:
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    subject: Subject
+    subject: TaskKey
     trial: Trial
     kind: str = TRIAL
     limits: tuple[float, ...] | None = None
     """If it passed one: the build, run and memory limits, as higher ones may let it finish."""
     time: float = field(default_factory=time.time)
-    verdict: Verdict | None = None
+    verdict: RaceStats | None = None
     """For a winner that won a race."""
 
     @property
@@ -128,7 +127,7 @@ class Record:
         return f"{start}{_encode(fields)[1:]}\n"
 
 
-Heads = dict[str, tuple[str, Subject]]
+Heads = dict[str, tuple[str, TaskKey]]
 """The kind and the subject that each start of a line has been found to stand for."""
 
 
@@ -152,7 +151,7 @@ def parse(line: str, heads: Heads | None = None) -> Record:
         raise ValueError("it is not an aiotune record") from None
 
 
-def _learn(start: str, heads: Heads) -> tuple[str, Subject] | None:
+def _learn(start: str, heads: Heads) -> tuple[str, TaskKey] | None:
     try:
         fields = json.loads(start + "}")
     except ValueError:  # The mark was inside the workload.
@@ -165,11 +164,11 @@ def _learn(start: str, heads: Heads) -> tuple[str, Subject] | None:
     return heads[start]
 
 
-def _head(fields: dict[str, Any]) -> tuple[str, Subject]:
+def _head(fields: dict[str, Any]) -> tuple[str, TaskKey]:
     if _typed(fields, "version", int) > FORMAT_VERSION:
         raise NewerFormat(fields["version"])
     task = _typed(fields, "task", dict)
-    return _typed(fields, "kind", str), Subject(
+    return _typed(fields, "kind", str), TaskKey(
         _typed(task, "name", str),
         _typed(task, "workload", dict),
         _typed(task, "device", str),
@@ -183,7 +182,7 @@ def _head(fields: dict[str, Any]) -> tuple[str, Subject]:
     )
 
 
-def _record(fields: dict[str, Any], kind: str, subject: Subject) -> Record:
+def _record(fields: dict[str, Any], kind: str, subject: TaskKey) -> Record:
     limits = fields.get("limits")
     return Record(
         subject,
@@ -215,9 +214,9 @@ def _trial(fields: dict[str, Any]) -> Trial:
     )
 
 
-def _verdict(fields: dict[str, Any]) -> Verdict:
+def _verdict(fields: dict[str, Any]) -> RaceStats:
     speedups = _typed(fields, "speedup_interval", list | None)
-    return Verdict(
+    return RaceStats(
         _pair(fields["interval"]),
         [dict(config) for config in _typed(fields, "tied", list)],
         _typed(fields, "default_cost", int | float | None),

@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from aiotune import textfile
-from aiotune.errors import InputError, did_you_mean
+from aiotune.core import textfile
+from aiotune.core.errors import InputError, did_you_mean
+from aiotune.core.trial import RaceStats
 from aiotune.records.record import (
     FORMAT_VERSION,
     TRIAL,
@@ -18,7 +19,6 @@ from aiotune.records.record import (
     newer_format,
     parse,
 )
-from aiotune.verdict import Verdict
 
 MARK = "aiotune_winners"
 
@@ -87,5 +87,5 @@ def _records(fields: Any) -> Iterator[Record]:
         raise ValueError(f"{error}.") from None
     yield record
     if fields.get("interval"):
-        verdict = Verdict((low, high), [], None, None, None, "", record.trial.config)
+        verdict = RaceStats((low, high), [], None, None, None, "", record.trial.config)
         yield replace(record, kind=WINNER, verdict=verdict)

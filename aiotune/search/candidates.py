@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any
 
-from aiotune.search.gaussian import Array
 from aiotune.search.knob_space import KnobSpace
 from aiotune.search.model_annealing import anneal
 from aiotune.search.moves import affordable_sample
-from aiotune.search.seams import Features, Point, SearchSpace
+from aiotune.search.protocols import Features, Point, SearchSpace
+from aiotune.search.surrogate.gp import Array
 
 _DRAWS = 80
 _CHAINS, _STEPS = 128, 5

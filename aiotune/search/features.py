@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from aiotune.search.knob_columns import KnobColumns, Table, twos
 from aiotune.search.knob_rules import KnobPoint
-from aiotune.search.seams import Features, Geometry
+from aiotune.search.protocols import Features, GPFeatures
 from aiotune.search.user_features import UserFeatures
 from aiotune.space.knobs import Knob
 
@@ -74,6 +74,6 @@ class KnobFeatures:
         extra = self.extra.rows(points) if self.extra else np.empty((len(points), 0), np.float32)
         rows = np.hstack([extra, sizes, even, sizes / even, *gather("labels")], dtype=np.float32)
         places = np.concatenate(gather("places"), axis=1)
-        roundness = np.sum(gather("roundness"), axis=0)
-        geometry = Geometry(places, self._axes, self._weights, roundness, extra)
+        pow2_count = np.sum(gather("roundness"), axis=0)
+        geometry = GPFeatures(places, self._axes, self._weights, pow2_count, extra)
         return Features(rows, geometry=geometry)

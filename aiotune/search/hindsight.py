@@ -5,10 +5,10 @@ from random import Random
 
 import numpy as np
 
-from aiotune.search.cost_model import CostModel
-from aiotune.search.gaussian import Array
 from aiotune.search.merit import merits
-from aiotune.search.seams import Hints, SearchSpace
+from aiotune.search.protocols import SearchSpace, WarmStart
+from aiotune.search.surrogate.cost_model import CostModel
+from aiotune.search.surrogate.gp import Array
 
 _MAX_TRAINING = 1000
 _TESTABLE = 24
@@ -22,9 +22,9 @@ _ROUNDS = 25
 class Hindsight:
     """A model of each source. One that cannot even predict its own results is dropped."""
 
-    def __init__(self, space: SearchSpace, hints: Hints, rng: Random) -> None:
+    def __init__(self, space: SearchSpace, hints: WarmStart, rng: Random) -> None:
         self._models: list[CostModel] = []
-        self.hints: Hints = []
+        self.hints: WarmStart = []
         """Those that were kept."""
         skills = []
         for source in hints:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from random import Random
 
-from aiotune.jsonvalue import Config
+from aiotune.core.jsonvalue import Config
 
 _FEWEST_TRIALS = 8
 _SAMPLE, _BEST = 300, 30

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiotune.space.conditional import Conditional
-from aiotune.space.knobs import Knob, Permutation
+from aiotune.space.knobs import Conditional, Knob, Permutation
 
 EXACT = 2**53
 
@@ -35,7 +34,7 @@ class Table:
     """Numbers, which the trees also see multiplied in pairs."""
     labels: NDArray[np.float32]
     places: NDArray[np.float32]
-    roundness: NDArray[np.float32]
+    pow2_count: NDArray[np.float32]
 
 
 class KnobColumns:
@@ -74,13 +73,13 @@ class KnobColumns:
         elif self._odd_ones:
             identity = self._identity(positions)
             labels = [identity[:, :_MAX_ONE_HOT], identity.argmax(axis=1)[:, None]]
-        roundness = np.zeros(len(positions))
+        pow2_count = np.zeros(len(positions))
         for column, seen in zip(sizes.T, self._seen.T, strict=False):
             if _are_counts(seen) and self._knob.size > 2:
-                roundness += (_is_power(column) - _is_power(seen).mean()) * self._fineness
+                pow2_count += (_is_power(column) - _is_power(seen).mean()) * self._fineness
         single = np.float32
         return Table(
-            sizes, np.hstack(labels, dtype=single), places.astype(single), roundness.astype(single)
+            sizes, np.hstack(labels, dtype=single), places.astype(single), pow2_count.astype(single)
         )
 
     def _read(self, position: int) -> list[float]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 
 from aiotune.space.constraint import Constraint
-from aiotune.space.solver import Group
+from aiotune.space.solver.components import Component
 from aiotune.space.space import Space
 
 KnobPoint = tuple[int, ...]
@@ -20,12 +20,12 @@ _PROBES = 200
 
 
 class KnobRules:
-    def __init__(self, space: Space, groups: Sequence[Group]) -> None:
+    def __init__(self, space: Space, groups: Sequence[Component]) -> None:
         self._space = space
         self._index = {name: at for at, name in enumerate(space.knobs)}
         self._group_of = {self._index[name]: group for group in groups for name in group.names}
         self._readers: list[list[_Test]] = [[] for _ in space.knobs]
-        self._tests_of: defaultdict[Group, list[_Test]] = defaultdict(list)
+        self._tests_of: defaultdict[Component, list[_Test]] = defaultdict(list)
         for constraint in space.constraints:
             if constraint.names:
                 test = self._remembering(constraint)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from random import Random
 from typing import TYPE_CHECKING, Any, cast
 
-from aiotune.jsonvalue import Config
+from aiotune.core.jsonvalue import Config
 from aiotune.search.knob_moves import KnobMoves
 from aiotune.search.knob_rules import KnobPoint, KnobRules
-from aiotune.search.seams import Features
-from aiotune.space.solver import Positions, TooSparse, groups, walk
+from aiotune.search.protocols import Features
+from aiotune.space.solver.components import Positions, TooSparse, components, walk
 from aiotune.space.space import PATIENCE, Space
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class KnobSpace:
 
     def __init__(self, space: Space, features: Callable[[Config], Any] | None = None) -> None:
         self.knobs = space.knobs
-        self._groups = groups(space.knobs, space.constraints)
+        self._groups = components(space.knobs, space.constraints)
         self._user_features = features
         self.rules = KnobRules(space, self._groups)
         self.moves = KnobMoves(list(space.knobs.values()), self.rules)

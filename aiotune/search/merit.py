@@ -5,7 +5,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from aiotune.search.gaussian import Array
+from aiotune.search.surrogate.gp import Array
 
 _GAP_SHARE = 0.45
 _NARROW, _WIDEST = 0.3, 10.0

@@ -6,10 +6,10 @@ from random import Random
 import numpy as np
 
 from aiotune.search.features import MAX_TABULATED
-from aiotune.search.gaussian import Array
 from aiotune.search.knob_rules import KnobPoint
 from aiotune.search.knob_space import KnobSpace
-from aiotune.search.seams import Features
+from aiotune.search.protocols import Features
+from aiotune.search.surrogate.gp import Array
 
 _NEAR_SHARE = 0.6
 _WIDENED = 6

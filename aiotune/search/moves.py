@@ -5,7 +5,7 @@ from random import Random
 from typing import Any, Protocol
 
 from aiotune.search.knob_space import KnobSpace
-from aiotune.search.seams import Point, SearchSpace
+from aiotune.search.protocols import Point, SearchSpace
 
 _LINE_LENGTH = 4
 _OPAQUE_AXES = 6

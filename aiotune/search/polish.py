@@ -3,7 +3,7 @@
 from random import Random
 
 from aiotune.search.moves import Moves
-from aiotune.search.seams import Point
+from aiotune.search.protocols import Point
 from aiotune.search.star import Star
 
 _MEMORY = 0.95

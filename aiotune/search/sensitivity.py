@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from aiotune.jsonvalue import canonical
-from aiotune.search.gaussian import Array, Relevance, Sites
+from aiotune.core.jsonvalue import canonical
 from aiotune.search.knob_columns import KnobColumns
 from aiotune.search.merit import log_gaps, standardised
+from aiotune.search.surrogate.gp import Array, Relevance, Sites
 from aiotune.space.knobs import Listed
 
 _FREEDOM, _STEPS = 2.5, 30

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from aiotune.search.gaussian import Array, amplitude, log_expected_gain
 from aiotune.search.merit import merits
-from aiotune.search.seams import Features, Point
-from aiotune.search.surrogate import Surrogate, View
+from aiotune.search.protocols import Features, Point
+from aiotune.search.surrogate.ensemble import Surrogate, View
+from aiotune.search.surrogate.gp import Array, amplitude, log_expected_gain
 
 _MAX_PICKS = 96
 
@@ -17,7 +17,7 @@ _BOLDNESS = (1.0, 1.0, 0.3)
 """What doubt counts for in successive picks. A timid one refines the best region found."""
 
 
-class Shortlist:
+class CandidatePool:
     """The Gaussian process, given some anchors: measured points, and those under way.
 
     A point under way is believed to turn out as predicted. That removes the doubt around it, and

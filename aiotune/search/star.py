@@ -4,7 +4,7 @@ from collections import deque
 from random import Random
 
 from aiotune.search.moves import Moves
-from aiotune.search.seams import Point
+from aiotune.search.protocols import Point
 
 _PROBES_IN_A_ROW = 2
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from random import Random
 
-from aiotune.jsonvalue import Config
+from aiotune.core.jsonvalue import Config
 from aiotune.search.knob_rules import KnobPoint
 from aiotune.search.knob_space import KnobSpace
 from aiotune.space.space import Space

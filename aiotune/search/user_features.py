@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiotune.errors import InputError
-from aiotune.jsonvalue import Config, show
+from aiotune.core.errors import InputError
+from aiotune.core.jsonvalue import Config, show
 from aiotune.search.knob_rules import KnobPoint
 
 _REMEMBERED = 2**14

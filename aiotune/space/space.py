@@ -6,13 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from random import Random
 from typing import Any
 
-from aiotune.errors import InputError, did_you_mean
-from aiotune.jsonvalue import Config, to_json
-from aiotune.space.activation import Activation, activations
-from aiotune.space.conditional import Condition, Conditional
-from aiotune.space.constraint import Constraint
-from aiotune.space.knobs import Knob, as_knob
-from aiotune.space.solver import groups, walk
+from aiotune.core.errors import InputError, did_you_mean
+from aiotune.core.jsonvalue import Config, to_json
+from aiotune.space.constraint import Activation, Constraint, activations
+from aiotune.space.knobs import Condition, Conditional, Knob, as_knob
+from aiotune.space.solver.components import components, walk
 
 MAX_KNOBS = 1000
 MAX_CONSTRAINTS = 1000
@@ -67,7 +65,7 @@ class Space:
 
     def __iter__(self) -> Iterator[Config]:
         """Each valid config once, made as it is asked for."""
-        for positions in walk(groups(self.knobs, self.constraints), PATIENCE):
+        for positions in walk(components(self.knobs, self.constraints), PATIENCE):
             yield {name: knob.value(positions[name]) for name, knob in self.knobs.items()}
 
     def __repr__(self) -> str:
@@ -87,7 +85,7 @@ def require_satisfiable(space: Space, seconds: float) -> None:
     """
     deadline = time.monotonic() + seconds
     rng = Random(0)
-    waiting = groups(space.knobs, space.constraints)
+    waiting = components(space.knobs, space.constraints)
     # In turns, so that one hard group does not hide the quick proof in another.
     turn = seconds / 16
     while waiting := [group for group in waiting if group.seek(rng, turn / len(waiting)) is None]:

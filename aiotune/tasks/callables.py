@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from aiotune.errors import InputError
+from aiotune.core.errors import InputError
 
 
 def name_of(function: object) -> str:

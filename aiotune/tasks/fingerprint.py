@@ -13,8 +13,8 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
-from aiotune.process.references import closure_of, codes_in, globals_of
-from aiotune.process.setting import is_installed
+from aiotune.process.closure_vars import closure_of, codes_in, globals_of
+from aiotune.process.environment import is_installed
 from aiotune.tasks.released_names import released_name
 
 _ATOMS = (type(None), bool, int, float, complex, str, range, slice, type(...))

@@ -58,15 +58,15 @@ RELEASED_NAMES |= {
     "InOut": ("worker.markers", "InOut"),
     "Out": ("worker.markers", "Out"),
     "Scratch": ("worker.markers", "Scratch"),
-    "Arguments": ("taskfiles.arguments", "Arguments"),
-    "Array": ("taskfiles.arguments", "Array"),
+    "ArgumentSpec": ("taskfiles.arguments", "Arguments"),
+    "ArraySpec": ("taskfiles.arguments", "Array"),
     "ArrayExpression": ("taskfiles.arguments", "ArrayExpression"),
-    "Reference": ("taskfiles.arguments", "Reference"),
+    "ReferenceSpec": ("taskfiles.arguments", "Reference"),
     "Uniform": ("taskfiles.arguments", "Uniform"),
     # Triton kernels.
     "_revive": ("tasks.triton_kernels", "_revive"),
     # Launches on a device.
-    "Geometry": ("worker.devices.launch", "Geometry"),
+    "LaunchGeometry": ("worker.devices.launch", "Geometry"),
     "Sizes": ("worker.devices.launch", "Sizes"),
 }
 

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from aiotune.errors import InputError, did_you_mean
-from aiotune.space.formula import Formula
+from aiotune.core.errors import InputError, did_you_mean
+from aiotune.measure.scoring import Scoring
+from aiotune.space.expression import Formula
 from aiotune.tasks.fingerprint import digest
-from aiotune.worker.scoring import Scoring
 
 
 def read_scoring(objective: Any, limits: Any, metrics: Any, knobs: Collection[str]) -> Scoring:

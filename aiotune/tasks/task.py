@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
-from aiotune.errors import InputError, did_you_mean, require_amount
-from aiotune.jsonvalue import Config, canonical, to_json
-from aiotune.process.parcel import Parcel
+from aiotune.core.errors import InputError, did_you_mean, require_amount
+from aiotune.core.jsonvalue import Config, canonical, to_json
+from aiotune.core.trial import Trial
+from aiotune.process.payload import Payload
 from aiotune.search.knob_space import KnobSpace
-from aiotune.search.seams import SearchSpace
-from aiotune.space.formula import FormulaLike
+from aiotune.search.protocols import SearchSpace
+from aiotune.space.expression import FormulaLike
 from aiotune.space.space import Space, as_space, require_config, require_satisfiable
+from aiotune.tasks.device.device import Device
 from aiotune.tasks.fingerprint import digest
 from aiotune.tasks.scoring import read_scoring
-from aiotune.trial import Trial
-from aiotune.worker.devices.device import Device
 
 SpaceLike = Space | Mapping[str, Iterable[Any]]
 
@@ -48,8 +48,8 @@ class Plan:
     name: str
     fingerprint: Mapping[str, str]
     """Digests of all that a result depends on. A record is reused only if every one matches."""
-    bench: Parcel
-    builder: Parcel | None = None
+    harness: Payload
+    builder: Payload | None = None
     shell_build: bool = False
     """Whether the builder can give a shell command that repeats a build."""
     default: Config | None = None
@@ -77,7 +77,7 @@ class Task(ABC):
     maximize = False
     timed = True
     """Whether a cost is seconds per call."""
-    clocked = True
+    measures_time = True
     """Whether its calls are timed, be that its cost or only one of its metrics."""
     noisy = True
     """Whether a config's cost varies, so that its finalists are raced."""

@@ -1,6 +1,6 @@
 """Tuning over HTTP, with a dashboard: `create_app(engine, tasks)`. Needs the extra `web`."""
 
-from aiotune.extras import require_extra
+from aiotune.core.imports import require_extra
 
 require_extra("Serving", "web", "fastapi", "prometheus_client", "uvicorn")
 

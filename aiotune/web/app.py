@@ -11,19 +11,19 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
 from aiotune import __version__
+from aiotune.core.errors import EngineBusy, InputError, require_amount, require_count
 from aiotune.engine.engine import Engine
 from aiotune.engine.options import Options, RunOptions
-from aiotune.errors import EngineBusy, InputError, require_amount, require_count
-from aiotune.search.strategies import STRATEGIES
+from aiotune.search.registry import STRATEGIES
 from aiotune.web import dashboard, routes
-from aiotune.web.answers import explain, refusal
+from aiotune.web.admission import RunAdmission
+from aiotune.web.auth import MAX_BODY_BYTES, TOKEN_VARIABLE, Access, AuthMiddleware
 from aiotune.web.catalog import Catalog, Offered
-from aiotune.web.desk import Desk
-from aiotune.web.findings import Findings
-from aiotune.web.guard import MAX_BODY_BYTES, TOKEN_VARIABLE, Access, Guard
 from aiotune.web.metrics import Metrics
+from aiotune.web.queries import Queries
+from aiotune.web.responses import explain, refusal
 from aiotune.web.runs import Runs
-from aiotune.web.streams import MAX_STREAMS, Streams
+from aiotune.web.sse import MAX_STREAMS, Streams
 
 
 def create_app(
@@ -72,9 +72,9 @@ def create_app(
     state = app.state
     state.catalog, state.metrics = Catalog(tasks), Metrics()
     state.runs = Runs(engine, state.catalog, state.metrics, int(history))
-    state.desk = Desk(engine, state.catalog, state.runs, options, max_trials, max_seconds)
+    state.desk = RunAdmission(engine, state.catalog, state.runs, options, max_trials, max_seconds)
     state.streams = Streams(on_exit=state.desk.interrupt)
-    state.findings = Findings(engine, state.runs.reading)
+    state.findings = Queries(engine, state.runs.reading)
     state.limits = state.desk.limits | {
         "body_bytes": MAX_BODY_BYTES,
         "runs": engine._roster.max_runs,
@@ -82,7 +82,7 @@ def create_app(
         "streams": MAX_STREAMS,
         "strategies": [*STRATEGIES],
     }
-    app.add_middleware(Guard, access=access, is_open=is_open)
+    app.add_middleware(AuthMiddleware, access=access, is_open=is_open)
     app.include_router(routes.open_router)
     app.include_router(dashboard.router)
     # The guard checks the token. This only puts it in the description.

@@ -7,11 +7,11 @@ from typing import Any
 
 import pydantic
 
+from aiotune.core.errors import InputError, did_you_mean
 from aiotune.engine.options import as_tasks
-from aiotune.errors import InputError, did_you_mean
 from aiotune.process.offload import DAEMON, offload
 from aiotune.tasks.task import KnobTask, Task
-from aiotune.web.answers import encode, explain
+from aiotune.web.responses import encode, explain
 from aiotune.web.schemas import TaskChoice
 
 Offered = Task | Callable[..., Any]

@@ -7,13 +7,13 @@ from fastapi import APIRouter, Path, Query, Request, Response
 from fastapi.responses import HTMLResponse
 from starlette.exceptions import HTTPException
 
-from aiotune.process.courtesy import courteously
-from aiotune.records.record import Subject
-from aiotune.trial import Trial
-from aiotune.views.outcome import Outcome
-from aiotune.views.page import Page
-from aiotune.views.sheet import Entry, sheet, title_of, trial_rows
-from aiotune.web.answers import Encoded, Json, encode
+from aiotune.core.trial import Trial
+from aiotune.process.gil import yielding_gil
+from aiotune.records.record import TaskKey
+from aiotune.ui.page import Page
+from aiotune.ui.view_model import TaskView, title_of, trial_rows, view_model
+from aiotune.ui.winner_summary import WinnerSummary
+from aiotune.web.responses import Encoded, Json, encode
 from aiotune.web.summary import Summary
 
 Place = Annotated[int, Path(ge=0)]
@@ -85,21 +85,21 @@ def _brief(summary: Summary) -> dict[str, Any]:
 
 
 def _in_full(summary: Summary) -> Encoded:
-    tasks = sheet([_entry(task) for task in courteously(summary["tasks"])])
+    tasks = view_model([_entry(task) for task in yielding_gil(summary["tasks"])])
     rest = {"error": summary["error"], "notices": summary["notices"], "sheet": tasks}
     return Encoded(encode(_brief(summary) | rest))
 
 
 def _rows(trials: list[Trial]) -> Encoded:
-    return Encoded(encode(trial_rows(courteously(trials), _MESSAGE_BUDGET)))
+    return Encoded(encode(trial_rows(yielding_gil(trials), _MESSAGE_BUDGET)))
 
 
-def _entry(task: dict[str, Any]) -> Entry:
+def _entry(task: dict[str, Any]) -> TaskView:
     traits = {name: task[name] for name in ("maximize", "timed", "flops", "weight", "default")}
-    subject = Subject(task["name"], task["workload"], task["device"] or "", {}, **traits)
+    subject = TaskKey(task["name"], task["workload"], task["device"] or "", {}, **traits)
     outcome = None
     if task["cost"] is not None:
-        outcome = Outcome(
+        outcome = WinnerSummary(
             subject,
             task["config"],
             task["cost"],
@@ -110,7 +110,7 @@ def _entry(task: dict[str, Any]) -> Entry:
             task["tied"],
             {name: value for name, value in task["metrics"].items() if value is not None},
         )
-    return Entry(subject, outcome, task["trials"], task["failures"])
+    return TaskView(subject, outcome, task["trials"], task["failures"])
 
 
 def _pair(ends: list[Any] | None) -> tuple[float, float] | None:

@@ -5,9 +5,9 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 
+from aiotune.core.jsonvalue import canonical
+from aiotune.core.trial import Status
 from aiotune.engine.events import Event, TrialFinished
-from aiotune.jsonvalue import canonical
-from aiotune.trial import Status
 from aiotune.web.schemas import State
 from aiotune.web.summary import UNDER_WAY, Summary
 

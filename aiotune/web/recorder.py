@@ -11,15 +11,15 @@ from typing import Any
 
 import anyio
 
-from aiotune.engine.events import Event, Notice, plain
-from aiotune.engine.ledger import Ledger
+from aiotune.core.trial import Trial
+from aiotune.engine.events import Event, Notice, to_plain_json
 from aiotune.engine.run import Run
-from aiotune.process.courtesy import courteously
+from aiotune.engine.task_state import TaskState
+from aiotune.process.gil import yielding_gil
 from aiotune.tasks.task import Task
-from aiotune.trial import Trial
-from aiotune.web.answers import encode
-from aiotune.web.archive import Archive
-from aiotune.web.feed import Feed, frame
+from aiotune.web.responses import encode
+from aiotune.web.run_store import RunStore
+from aiotune.web.sse import Feed, frame
 from aiotune.web.summary import Summary, conclude, standing
 
 _GATHER_SECONDS = 0.02
@@ -34,7 +34,7 @@ class _Row:
     """One task on one model of device."""
 
     task: Task
-    ledger: Ledger | None = None
+    ledger: TaskState | None = None
     trials: list[Trial] = field(default_factory=list)
     failures: int = 0
 
@@ -87,7 +87,7 @@ class Recorder:
 
     async def record(
         self,
-        archive: Archive,
+        archive: RunStore,
         in_thread: Callable[..., Awaitable[Any]],
         count: Callable[[Sequence[Event]], None],
     ) -> None:
@@ -119,7 +119,7 @@ class Recorder:
 
     def _current_rows(self) -> list[_Row]:
         """A cluster's further models of device get rows at the end, so that none ever moves."""
-        if new := self._job.ledgers[self._ledgers_placed :]:
+        if new := self._job.states[self._ledgers_placed :]:
             self._ledgers_placed += len(new)
             vacant = {row.task.name: row for row in self._rows if row.ledger is None}
             for ledger in new:
@@ -146,16 +146,16 @@ class Recorder:
 
     def _write(
         self,
-        archive: Archive,
+        archive: RunStore,
         events: Sequence[Event],
         trials: Sequence[tuple[int, int, list[Trial]]],
         summary: Summary | None,
     ) -> list[bytes]:
-        lines = [encode(event.to_json()) for event in courteously(events)]
+        lines = [encode(event.to_json()) for event in yielding_gil(events)]
         rows = [
-            encode([row, place, plain(trial)])
+            encode([row, place, to_plain_json(trial)])
             for row, start, some in trials
-            for place, trial in enumerate(courteously(some), start)
+            for place, trial in enumerate(yielding_gil(some), start)
         ]
         self._guarded(archive.append, self.id, "trials", rows)
         self._guarded(archive.append, self.id, "events", lines)

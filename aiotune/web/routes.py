@@ -6,14 +6,14 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Request, Response
 from starlette.exceptions import HTTPException
 
-from aiotune.engine.events import plain
-from aiotune.errors import InputError, did_you_mean
-from aiotune.jsonvalue import canonical
+from aiotune.core.errors import InputError, did_you_mean
+from aiotune.core.jsonvalue import canonical
+from aiotune.core.trial import Trial
+from aiotune.engine.events import to_plain_json
 from aiotune.records.best import Winner
-from aiotune.trial import Trial
 from aiotune.web import metrics, schemas
-from aiotune.web.answers import Encoded, Json, encode_all
-from aiotune.web.archive import is_under_way
+from aiotune.web.responses import Encoded, Json, encode_all
+from aiotune.web.run_store import is_under_way
 from aiotune.web.summary import Summary
 
 Device = Annotated[str | None, Query(description="On a cluster. By default, a task's first.")]
@@ -142,7 +142,7 @@ async def list_trials(
         raise InputError("The run has several tasks, so give one as task=.")
     ((_, trials),) = chosen.values()
     total, page = len(trials), trials[after : after + limit]
-    encoded = await runs.reading(encode_all, map(plain, page))
+    encoded = await runs.reading(encode_all, map(to_plain_json, page))
     return Json(Encoded(f'{{"total":{total},"trials":{encoded}}}'))
 
 

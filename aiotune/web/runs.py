@@ -13,17 +13,17 @@ from typing import Any, TypeVar
 import anyio
 from starlette.exceptions import HTTPException
 
+from aiotune.core.trial import Trial
 from aiotune.engine.engine import Engine
 from aiotune.engine.run import Run
-from aiotune.process.courtesy import courteously
+from aiotune.process.gil import yielding_gil
 from aiotune.process.offload import offload
-from aiotune.trial import Trial
-from aiotune.web.archive import Archive, is_under_way
 from aiotune.web.catalog import Catalog
-from aiotune.web.feed import PING, Frames, frame
 from aiotune.web.metrics import Metrics
 from aiotune.web.recorder import Recorder
+from aiotune.web.run_store import RunStore, is_under_way
 from aiotune.web.schemas import RunRequest
+from aiotune.web.sse import PING, Frames, frame
 from aiotune.web.summary import Summary
 
 _CANCEL_SECONDS = 0.15
@@ -43,7 +43,7 @@ class Runs:
         self._metrics = metrics
         self.live: dict[str, Recorder] = {}
         self._unsaved: collections.deque[str] = collections.deque()
-        self._archive = Archive(engine._records, kept, self.live)
+        self._archive = RunStore(engine._records, kept, self.live)
         self._reader, self._writer = _one_thread(), _one_thread()
         self._chores: set[asyncio.Task[None]] = set()
         self._listener: asyncio.Task[None] | None = None
@@ -64,7 +64,7 @@ class Runs:
 
     async def latest(self, limit: int, before: str | None) -> list[Summary]:
         def read(ids: list[str]) -> dict[str, Summary | None]:
-            return {one: self._archive.read(one) for one in courteously(ids)}
+            return {one: self._archive.read(one) for one in yielding_gil(ids)}
 
         ids = sorted({*self.live, *await self.reading(self._archive.ids)}, reverse=True)
         ids = [one for one in ids if before is None or one < before][:limit]

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from aiotune.jsonvalue import Config
-from aiotune.search.strategies import STRATEGIES
+from aiotune.core.jsonvalue import Config
+from aiotune.search.registry import STRATEGIES
 
 State = Literal["queued", "running", "finished", "cancelled", "failed", "interrupted"]
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from aiotune.engine.events import UNFINISHED, plain
-from aiotune.engine.ledger import Ledger
+from aiotune.core.trial import Trial
+from aiotune.engine.events import UNFINISHED, to_plain_json
+from aiotune.engine.task_state import TaskState
 from aiotune.tasks.task import Task
-from aiotune.trial import Trial
 
 Summary = dict[str, Any]
 
@@ -14,7 +14,7 @@ UNDER_WAY = ("queued", "running")
 _CUT_SHORT = ("cancelled", "failed", "interrupted")
 
 
-def standing(task: Task, ledger: Ledger | None, trials: int, failures: int) -> dict[str, Any]:
+def standing(task: Task, ledger: TaskState | None, trials: int, failures: int) -> dict[str, Any]:
     verdict, default = (ledger.verdict, ledger.default) if ledger else (None, None)
     raced_default = verdict.default_cost if verdict and task.default is not None else None
     return {
@@ -29,10 +29,10 @@ def standing(task: Task, ledger: Ledger | None, trials: int, failures: int) -> d
         "trials": trials,
         "failures": failures,
         **_leading(ledger.leader if ledger else None),
-        "interval": plain(verdict and verdict.interval),
+        "interval": to_plain_json(verdict and verdict.interval),
         "tied": verdict.tied if verdict else [],
-        "default_cost": plain(raced_default or (default and default.cost)),
-        "speedup_interval": plain(verdict and verdict.speedup_interval),
+        "default_cost": to_plain_json(raced_default or (default and default.cost)),
+        "speedup_interval": to_plain_json(verdict and verdict.speedup_interval),
     }
 
 
@@ -63,4 +63,7 @@ def conclude(summary: Summary, last: Mapping[str, Any], *, interrupted: bool = F
 def _leading(trial: Trial | None) -> dict[str, Any]:
     if trial is None:
         return {"config": None, "cost": None, "checked": False, "metrics": {}}
-    return {name: plain(getattr(trial, name)) for name in ("config", "cost", "checked", "metrics")}
+    return {
+        name: to_plain_json(getattr(trial, name))
+        for name in ("config", "cost", "checked", "metrics")
+    }

@@ -5,7 +5,7 @@ import sys
 import types
 from pathlib import Path
 
-from aiotune.imports import hidden
+from aiotune.core.imports import hidden
 
 with hidden("torch", "ml_dtypes"):  # tvm_ffi would import them, which takes seconds.
     import tvm

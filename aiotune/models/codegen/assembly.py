@@ -7,20 +7,20 @@ from typing import Any
 
 import tvm
 
-from aiotune import machine
-from aiotune.errors import AiotuneError, InputError
-from aiotune.jsonvalue import Config, canonical
-from aiotune.models.arena import Arena
+from aiotune.core import machine
+from aiotune.core.errors import AiotuneError, InputError
+from aiotune.core.jsonvalue import Config, canonical
+from aiotune.measure.harness import describe
 from aiotune.models.codegen import graph, targets
 from aiotune.models.codegen.describe_layer import describe_layer
 from aiotune.models.codegen.kernels import digest_of
 from aiotune.models.codegen.layer_code import build_layer
 from aiotune.models.codegen.network.rewrite import with_layers
 from aiotune.models.codegen.network.writing import Contents, function_name
-from aiotune.models.facts import Kernel, Target
+from aiotune.models.runtime.arena import Arena
 from aiotune.models.templates.catalogue import BUILT_IN, Catalogue
 from aiotune.models.templates.template import Template
-from aiotune.worker.bench import describe
+from aiotune.models.types import Kernel, Target
 
 Choice = Mapping[str, Config]
 """A config for each kernel, by its digest."""
@@ -103,11 +103,11 @@ class Assembly:
 
     def _replay(self, kernel: Kernel, config: Config | None) -> Any:
         from aiotune.models.codegen.space import ScheduleSpace  # MetaSchedule is slow to import.
-        from aiotune.search.kindred import KindredSearch, SharedModel
+        from aiotune.search.strategies.evolutionary import EvolutionarySearch, SharedModel
 
         space = ScheduleSpace(kernel.ir, self.target.spec)
         if config is None:
-            guesses: list[Any] = KindredSearch(space, Random(0), SharedModel(0)).ask(1)
+            guesses: list[Any] = EvolutionarySearch(space, Random(0), SharedModel(0)).ask(1)
             return space.sketches.build(space.to_config(guesses[0])) if guesses else None
         if (module := space.sketches.build(config)) is None:
             raise AiotuneError(f"the recorded schedule of {kernel.operators} is invalid: {config}")

@@ -8,7 +8,7 @@ from typing import Any
 
 from tvm import rpc
 
-from aiotune.errors import InputError, did_you_mean
+from aiotune.core.errors import InputError, did_you_mean
 from aiotune.models.board import Board
 
 _ANSWER_SECONDS = 5.0

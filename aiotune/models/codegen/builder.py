@@ -10,17 +10,17 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from aiotune.errors import InvalidConfig
-from aiotune.jsonvalue import Config
+from aiotune.core.errors import InvalidConfig
+from aiotune.core.jsonvalue import Config
+from aiotune.core.trial import Status
 from aiotune.models.codegen.graph import link
 from aiotune.models.codegen.layer_code import build_layer
 from aiotune.models.codegen.sketches import Sketches
 from aiotune.models.codegen.stack import on_large_stack
 from aiotune.models.codegen.targets import host_spec
-from aiotune.models.facts import UNSCHEDULED
 from aiotune.models.templates.catalogue import Catalogue
-from aiotune.tasks import toolchain
-from aiotune.trial import Status
+from aiotune.models.types import UNSCHEDULED
+from aiotune.tasks.c import toolchain
 
 
 class ScheduleBuilder:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiotune.errors import AiotuneError
-from aiotune.models.facts import REAL_INPUTS_HINT, Tensor
-from aiotune.models.inputs import in_order, make_model_inputs
+from aiotune.core.errors import AiotuneError
+from aiotune.models.runtime.inputs import in_order, make_model_inputs
+from aiotune.models.types import REAL_INPUTS_HINT, Tensor
 
 _TOLERANCE = {"float16": 2e-2, "other": 1e-3}
 _INTEGERS_THAT_MAY_DIFFER = 0.01  # An argmax between near equals may go either way.

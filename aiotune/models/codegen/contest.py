@@ -12,11 +12,11 @@ from typing import Any
 import tvm_ffi
 from numpy.typing import NDArray
 
-from aiotune import machine
-from aiotune.jsonvalue import Config
+from aiotune.core import machine
+from aiotune.core.jsonvalue import Config
 from aiotune.models.codegen.assembly import Assembly, Choice
 from aiotune.models.codegen.network.writing import function_name
-from aiotune.models.runtime import Machine
+from aiotune.models.runtime.vm import VirtualMachine
 
 _CLEAR_GAIN = 0.985
 """A config must take less than this of the recorded winner's time, to replace it."""
@@ -73,7 +73,9 @@ class Contest:
             picked[digest] = self._teams[at if ratio < _CLEAR_GAIN else 0][digest]
         return picked
 
-    def _turns(self, warm_up: Callable[[Machine], object]) -> Iterator[tuple[int, Machine]]:
+    def _turns(
+        self, warm_up: Callable[[VirtualMachine], object]
+    ) -> Iterator[tuple[int, VirtualMachine]]:
         """Each in turn, with the caches as its own last run would leave them."""
         end = time.perf_counter() + _STAGE_SECONDS
         for number in range(_MOST_ROUNDS):
@@ -83,12 +85,12 @@ class Contest:
                 warm_up(runner)
                 yield at, runner
 
-    def _start(self, choice: Choice) -> Machine:
+    def _start(self, choice: Choice) -> VirtualMachine:
         for digest, catalogue in self._assembly.catalogues.items():
             name = function_name(catalogue.layer)
             function = self._assembly.layer(digest, choice[digest])[name]
             tvm_ffi.register_global_func(name, function, override=True)
-        return Machine(self._code, self._assembly.weights(choice))
+        return VirtualMachine(self._code, self._assembly.weights(choice))
 
 
 def _relative(times: Sequence[float], to: Sequence[float]) -> float:

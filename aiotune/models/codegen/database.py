@@ -11,8 +11,8 @@ from typing import Any
 
 import tvm
 
-from aiotune.errors import InputError
-from aiotune.jsonvalue import Config
+from aiotune.core.errors import InputError
+from aiotune.core.jsonvalue import Config
 from aiotune.models.codegen.kernels import digest_of
 from aiotune.models.codegen.service import ModelService
 from aiotune.models.codegen.stack import on_large_stack

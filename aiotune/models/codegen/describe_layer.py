@@ -2,9 +2,9 @@
 
 import itertools
 
-from aiotune.models.facts import Kernel, Tensor
 from aiotune.models.layers.layer import CONSTANT, Layer
 from aiotune.models.templates.catalogue import Catalogue
+from aiotune.models.types import Kernel, Tensor
 
 _MAX_WORDS = 4
 _SHORT = {"subtract": "sub", "multiply": "mul", "divide": "div", "maximum": "max", "minimum": "min"}

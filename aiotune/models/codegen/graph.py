@@ -10,10 +10,10 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from aiotune.errors import InputError
+from aiotune.core.errors import InputError
 from aiotune.models.codegen.constants import fold_constants
 from aiotune.models.codegen.kernels import describe, digest_of
-from aiotune.models.facts import Kernel
+from aiotune.models.types import Kernel
 
 # TVM's ready-made pipelines would legalise and fuse again, and so lose the schedules.
 _LOWERING = (

@@ -11,9 +11,9 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, te, tirx
 
-from aiotune.errors import InputError
-from aiotune.models.facts import Kernel, Tensor
-from aiotune.models.features import Access, Anchor
+from aiotune.core.errors import InputError
+from aiotune.models.tvm.features import Access, Anchor
+from aiotune.models.types import Kernel, Tensor
 
 _REDUCTION = 2
 _MAX_OPERATORS = 4

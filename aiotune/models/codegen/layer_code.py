@@ -7,7 +7,7 @@ import numpy as np
 import tvm
 from tvm import s_tir, te, tirx
 
-from aiotune.jsonvalue import Config
+from aiotune.core.jsonvalue import Config
 from aiotune.models.codegen.code import Code
 from aiotune.models.codegen.vectors import Vectors
 from aiotune.models.layers.layer import EXTRA, RESULT

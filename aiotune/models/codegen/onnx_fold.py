@@ -14,7 +14,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from aiotune.models.facts import Tensor
+from aiotune.models.types import Tensor
 
 _MAX_ELEMENTS = 1 << 20
 

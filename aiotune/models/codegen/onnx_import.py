@@ -16,10 +16,10 @@ from tvm import relax, topi
 from tvm.relax.frontend.onnx import from_onnx
 from tvm.relax.frontend.onnx.onnx_frontend import MultiInputBase
 
-from aiotune.errors import InputError, did_you_mean
+from aiotune.core.errors import InputError, did_you_mean
 from aiotune.models.codegen.onnx_fold import fold
 from aiotune.models.codegen.onnx_widen import widen
-from aiotune.models.facts import Tensor
+from aiotune.models.types import Tensor
 
 # TVM reads some older operators by their newer meaning, so ONNX's own converter goes first.
 _OLDEST_OPSET = 13

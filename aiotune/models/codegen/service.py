@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 import tvm
 
-from aiotune import machine
-from aiotune.atomic import atomic_write
-from aiotune.errors import AiotuneError, InputError
-from aiotune.jsonvalue import Config
-from aiotune.models import library_file, onnx_peer
-from aiotune.models.arena import Arena
+from aiotune.core import machine
+from aiotune.core.atomic import atomic_write
+from aiotune.core.errors import AiotuneError, InputError
+from aiotune.core.jsonvalue import Config
 from aiotune.models.codegen import graph, targets
 from aiotune.models.codegen.assembly import Assembly, Choice
 from aiotune.models.codegen.check import Witness
 from aiotune.models.codegen.contest import Contest
 from aiotune.models.codegen.kernels import index_bound
 from aiotune.models.codegen.stack import on_large_stack
-from aiotune.models.inputs import in_order, make_model_inputs
-from aiotune.models.runtime import Library, Machine
+from aiotune.models.runtime import artifact, ort_reference
+from aiotune.models.runtime.arena import Arena
+from aiotune.models.runtime.inputs import in_order, make_model_inputs
+from aiotune.models.runtime.vm import LoadedModule, VirtualMachine
 from aiotune.models.templates.catalogue import WINOGRAD
 from aiotune.models.templates.template import Template
 
@@ -106,7 +106,7 @@ class ModelService:
             graph.link(executable, linker, str(library))
             try:
                 weights = self._assembly.weights(self._choice)
-                library_file.append(library, weights, self._label(names, source))
+                artifact.append(library, weights, self._label(names, source))
                 del weights
                 error = self._check(library)
                 with atomic_write(Path(output)) as temporary:
@@ -124,11 +124,11 @@ class ModelService:
             return None
         target = tvm.target.Target(targets.host_spec())
         code = graph.build(graph.fuse(self._module, target, None), target).jit()
-        plain = Machine(code, Arena([]))
+        plain = VirtualMachine(code, Arena([]))
         return Witness("the untuned model", lambda feed: plain.run([*feed.values()], 1), *case)
 
     def _run_onnxruntime(self, feed: Mapping[str, Any]) -> list[Any]:
-        outputs = onnx_peer.start(Path(self.path), feed, self._target.threads)()
+        outputs = ort_reference.start(Path(self.path), feed, self._target.threads)()
         if not all(isinstance(one, np.ndarray) for one in outputs):
             raise InputError("its outputs are not all tensors")
         return outputs
@@ -136,7 +136,7 @@ class ModelService:
     def _check(self, library: Path) -> float | None:
         if self._witness is None:
             return None
-        outputs = Library(library).run(self._witness.inputs, self._target.threads)
+        outputs = LoadedModule(library).run(self._witness.inputs, self._target.threads)
         used = {config.get("algorithm") for config in self._choice.values()}
         return self._witness.distance(outputs, _WINOGRAD_HINT if used & WINOGRAD else "")
 

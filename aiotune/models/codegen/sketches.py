@@ -10,10 +10,10 @@ import tvm
 from tvm.s_tir import Schedule, meta_schedule
 from tvm.s_tir.schedule import Trace
 
-from aiotune.errors import InputError
-from aiotune.jsonvalue import Config
+from aiotune.core.errors import InputError
+from aiotune.core.jsonvalue import Config
 from aiotune.models.codegen import load_intrinsics
-from aiotune.models.sketch import AT_ROOT, INLINED, Choice, Decision, Sketch, Tile
+from aiotune.models.tvm.sketch import AT_ROOT, INLINED, Choice, Decision, Sketch, Tile
 from aiotune.records.formats.metaschedule import TRACE
 
 _TILES = ("SamplePerfectTile", "SamplePartitionedTile")

@@ -9,11 +9,11 @@ import numpy as np
 import tvm
 import tvm_ffi
 
-from aiotune.jsonvalue import Config
+from aiotune.core.jsonvalue import Config
 from aiotune.models.codegen.kernels import anchor_of, work_of
 from aiotune.models.codegen.sketches import Sketches
-from aiotune.models.features import COLUMNS, Machine, sketch_features
-from aiotune.search.seams import Features
+from aiotune.models.tvm.features import COLUMNS, Machine, sketch_features
+from aiotune.search.protocols import Features
 
 SchedulePoint = tuple[int, ...]
 
@@ -23,7 +23,7 @@ _SAMPLING_TRIES = 50
 class ScheduleSpace:
     """Moves among the sketches' decisions in plain Python. Only `settle` pays for TVM."""
 
-    openings = ()
+    initial_points = ()
 
     def __init__(
         self,
@@ -45,7 +45,9 @@ class ScheduleSpace:
     def draft(self, n: int, rng: Random) -> list[SchedulePoint]:
         return [self._fill(rng.randrange(len(self.sketches.all)), {}, rng) for _ in range(n)]
 
-    def vary(self, parents: Sequence[SchedulePoint], n: int, rng: Random) -> list[SchedulePoint]:
+    def mutate_unchecked(
+        self, parents: Sequence[SchedulePoint], n: int, rng: Random
+    ) -> list[SchedulePoint]:
         return [self._child(rng.choice(parents), rng) for _ in range(n)]
 
     def settle(self, draft: SchedulePoint) -> SchedulePoint | None:
@@ -109,5 +111,5 @@ class ScheduleSpace:
         for _ in range(1 if rng.random() < 0.6 else 2):
             decision, span = rng.choice(sketch.open_decisions)
             if any(value != 1 for value in child[span]) or decision.width == 1:
-                child[span] = decision.vary(child[span], rng)
+                child[span] = decision.mutate_unchecked(child[span], rng)
         return tuple(child)

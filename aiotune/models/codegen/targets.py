@@ -7,10 +7,10 @@ from typing import Any
 
 import tvm
 
-from aiotune import machine
-from aiotune.errors import InputError, did_you_mean
+from aiotune.core import machine
+from aiotune.core.errors import InputError, did_you_mean
 from aiotune.models.codegen.abilities import features_of, obstacle
-from aiotune.models.facts import Cpu, Target
+from aiotune.models.types import Cpu, Target
 
 _TRIPLES = ("x86_64-linux-gnu", "aarch64-linux-gnu")
 _CUDA_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from aiotune.errors import InputError
-from aiotune.extras import install_command
-from aiotune.models.facts import Tensor
+from aiotune.core.errors import InputError
+from aiotune.core.imports import install_command
+from aiotune.models.types import Tensor
 
 
 def import_torch(path: str, shapes: Mapping[str, list[int]]) -> tuple[Any, list[Tensor], list[str]]:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from numpy.typing import NDArray
 
-from aiotune.jsonvalue import Config
-from aiotune.models.facts import Cpu
+from aiotune.core.jsonvalue import Config
 from aiotune.models.layers.layer import Layer
+from aiotune.models.types import Cpu
 
 if TYPE_CHECKING:
     from aiotune.models.codegen.code import Code, Memory

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from aiotune.jsonvalue import Config
+from aiotune.core.jsonvalue import Config
 from aiotune.models.layers.layer import Layer
 from aiotune.models.templates.algorithm import Algorithm, Ports, ceil_div, share
 from aiotune.models.templates.columns import Columns

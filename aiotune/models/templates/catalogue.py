@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiotune.jsonvalue import Config
-from aiotune.models.facts import Cpu
+from aiotune.core.jsonvalue import Config
 from aiotune.models.layers.layer import Layer
 from aiotune.models.templates.algorithm import Algorithm
 from aiotune.models.templates.batched import Batched
@@ -22,6 +21,7 @@ from aiotune.models.templates.pooling import AveragePool, Columnwise, MaxPool
 from aiotune.models.templates.rows import Rows
 from aiotune.models.templates.template import Template
 from aiotune.models.templates.winograd import Winograd2, Winograd4
+from aiotune.models.types import Cpu
 
 _WINOGRAD: list[type[Algorithm]] = [Winograd2, Winograd4]
 _EXACT: list[type[Algorithm]] = [Direct, Stem, Depthwise, Dense, Batched]

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from aiotune.models.facts import Cpu
 from aiotune.models.templates.algorithm import ceil_div
+from aiotune.models.types import Cpu
 
 if TYPE_CHECKING:
     from aiotune.models.codegen.code import Code

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from aiotune.jsonvalue import Config
+from aiotune.core.jsonvalue import Config
 from aiotune.models.layers.layer import Layer
 from aiotune.models.layers.strides import Strided, merge
 from aiotune.models.templates.algorithm import L3_FLOATS, LAUNCH_CYCLES, Algorithm, Ports

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from aiotune.jsonvalue import Config
+from aiotune.core.jsonvalue import Config
 from aiotune.models.layers.layer import Layer
 from aiotune.models.templates.algorithm import Ports
 from aiotune.models.templates.direct import window_of

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from aiotune.jsonvalue import Config
+from aiotune.core.jsonvalue import Config
 from aiotune.models.layers.layer import Layer, Window
 from aiotune.models.layers.strides import Strided
 from aiotune.models.templates.columns import Columns

@@ -6,14 +6,14 @@ from typing import Any, Self
 
 from numpy.typing import NDArray
 
-from aiotune.errors import InputError
-from aiotune.jsonvalue import Config, canonical
-from aiotune.models.facts import Cpu
+from aiotune.core.errors import InputError
+from aiotune.core.jsonvalue import Config, canonical
+from aiotune.measure.harness import describe
 from aiotune.models.layers.layer import Layer
 from aiotune.models.templates.template import Template
+from aiotune.models.types import Cpu
 from aiotune.search.knob_space import KnobSpace
 from aiotune.space.space import as_space
-from aiotune.worker.bench import describe
 
 MAX_CONFIGS = 20_000
 _OPEN_TO_USERS = ("conv2d", "dense", "matmul", "max_pool", "avg_pool")

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiotune.jsonvalue import Config
-from aiotune.models.facts import Cpu
+from aiotune.core.jsonvalue import Config
 from aiotune.models.templates.algorithm import (
     L3_FLOATS,
     MEMORY_FLOATS,
@@ -23,6 +22,7 @@ from aiotune.models.templates.algorithm import (
 from aiotune.models.templates.columns import Columns
 from aiotune.models.templates.epilogue import epilogue_cycles
 from aiotune.models.templates.tile import LINE, Ahead, Tile, step_cycles, tile_shapes
+from aiotune.models.types import Cpu
 from aiotune.space.knobs import divisors
 
 if TYPE_CHECKING:

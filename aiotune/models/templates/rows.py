@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from aiotune.jsonvalue import Config
+from aiotune.core.jsonvalue import Config
 from aiotune.models.layers.layer import CONSTANT, EXTRA, ROW_REDUCTIONS, Layer
 from aiotune.models.templates.algorithm import Algorithm, Ports, share
 from aiotune.models.templates.columns import Columns

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from aiotune.jsonvalue import Config
+from aiotune.core.jsonvalue import Config
 from aiotune.models.templates.algorithm import L3_FLOATS, Algorithm, Ports, ceil_div, share
 from aiotune.models.templates.columns import Columns
 from aiotune.models.templates.direct import window_of

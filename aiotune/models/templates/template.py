@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    from aiotune.jsonvalue import Config
-    from aiotune.models.facts import Cpu
+    from aiotune.core.jsonvalue import Config
     from aiotune.models.layers.layer import Layer
+    from aiotune.models.types import Cpu
     from aiotune.space.space import Space
 
 

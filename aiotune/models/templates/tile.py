@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from aiotune.jsonvalue import Config
-from aiotune.models.facts import Cpu
+from aiotune.core.jsonvalue import Config
 from aiotune.models.templates.algorithm import L2_FLOATS, ceil_div
 from aiotune.models.templates.columns import Columns
+from aiotune.models.types import Cpu
 
 if TYPE_CHECKING:
     from aiotune.models.codegen.code import Code, Memory, Register

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from aiotune.jsonvalue import Config
+from aiotune.core.jsonvalue import Config
 from aiotune.models.layers.layer import Layer
 from aiotune.models.templates.algorithm import (
     L3_FLOATS,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from aiotune.jsonvalue import to_json
+from aiotune.core.jsonvalue import to_json
 
 _DECIMAL_COMMA = re.compile(r"[-+]?\d++,\d++([eE][-+]?\d++)?")
 _DECIMAL = re.compile(r"[-+]?\d{0,300}+\.\d++")

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from aiotune.errors import InputError
-from aiotune.records.formats.entries import Document
+from aiotune.core.errors import InputError
 from aiotune.records.formats.objective import FAILURES, Objective, unix_time
 from aiotune.records.formats.source import Source, numbers_in, require
+from aiotune.records.formats.tolerant_json import Document
 from aiotune.records.record import Record
 
 NAME = "Kernel Tuner cache"

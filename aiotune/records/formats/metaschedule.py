@@ -7,9 +7,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from aiotune import textfile
-from aiotune.errors import InputError
-from aiotune.records.formats import entries
+from aiotune.core import textfile
+from aiotune.core.errors import InputError
+from aiotune.records.formats import tolerant_json
 from aiotune.records.formats.source import Source, tensor_text, timing
 from aiotune.records.record import Record
 
@@ -47,7 +47,7 @@ def workloads_beside(records: Path) -> list[tuple[str, str] | None]:
     """Each one's hash and its module in base64, or None if its line is damaged."""
     if (path := find(records.parent, WORKLOAD_LINE, records.name)) is None:
         raise InputError(f"{records} is half of a {NAME}. Put its {WORKLOADS} beside it.")
-    lines = entries.lines(textfile.read_text(path))
+    lines = tolerant_json.lines(textfile.read_text(path))
     return [(one[1], one[2]) if (one := WORKLOAD_LINE.match(line)) else None for _, line in lines]
 
 
@@ -56,7 +56,7 @@ def read(source: Source) -> Iterator[Record]:
     names: dict[int, str] = {}
 
     def record(line: str) -> Record:
-        index, (trace, times, target, arguments) = entries.decode(line)
+        index, (trace, times, target, arguments) = tolerant_json.decode(line)
         if index not in range(len(workloads)) or (known := workloads[index]) is None:
             raise ValueError(f"its workload, number {index!r}, is damaged or missing")
         steps, _decisions = trace
@@ -69,7 +69,7 @@ def read(source: Source) -> Iterator[Record]:
         subject = source.subject(NAME, name, workload, device_of(target))
         return source.record(subject, timing({TRACE: trace}, times))
 
-    return source.convert(entries.lines(source.text), record)
+    return source.convert(tolerant_json.lines(source.text), record)
 
 
 def device_of(target: dict[str, Any]) -> str:

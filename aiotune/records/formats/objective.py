@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from aiotune.errors import InputError
+from aiotune.core.errors import InputError
+from aiotune.core.trial import Status, Trial
 from aiotune.records.formats.source import Source, failure, is_number, timing
-from aiotune.trial import Status, Trial
 
 FAILURES = {
     "InvalidConfig": Status.INVALID,

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from aiotune.errors import InputError, did_you_mean
-from aiotune.jsonvalue import canonical, to_json
-from aiotune.records.record import IMPORTED, UNKNOWN_DEVICE, Record, Subject
-from aiotune.trial import Metrics, Status, Trial
+from aiotune.core.errors import InputError, did_you_mean
+from aiotune.core.jsonvalue import canonical, to_json
+from aiotune.core.trial import Metrics, Status, Trial
+from aiotune.records.record import IMPORTED, UNKNOWN_DEVICE, Record, TaskKey
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -38,7 +38,7 @@ class Source:
     """Its name, unless the file is one of ours."""
     nameless: bool = False
     """Whether its task had to be named after the file."""
-    _subjects: dict[str, Subject] = field(default_factory=dict)
+    _subjects: dict[str, TaskKey] = field(default_factory=dict)
 
     def skip(self, line: int, why: str) -> None:
         self.skipped += 1
@@ -63,7 +63,7 @@ class Source:
         if not count:
             raise InputError("\n".join(self.warnings) or f"{self.path} holds no trials.")
 
-    def subject(self, origin: str, name: Any, workload: Any, device: Any, **more: Any) -> Subject:
+    def subject(self, origin: str, name: Any, workload: Any, device: Any, **more: Any) -> TaskKey:
         self.format = origin
         if not name:
             self.nameless, name = True, Path(self.path.name.removesuffix(".gz")).stem
@@ -72,10 +72,10 @@ class Source:
             raise ValueError("its task's name, workload or device is of the wrong type")
         if (key := canonical([name, workload, device, more])) not in self._subjects:
             workload = to_json(workload, "its workload")
-            self._subjects[key] = Subject(name, workload, device, {IMPORTED: origin}, **more)
+            self._subjects[key] = TaskKey(name, workload, device, {IMPORTED: origin}, **more)
         return self._subjects[key]
 
-    def record(self, subject: Subject, trial: Trial, time: Any = None) -> Record:
+    def record(self, subject: TaskKey, trial: Trial, time: Any = None) -> Record:
         if not isinstance(trial.config, dict):
             raise ValueError("its config is not an object")
         # A replay's clock needs each trial to have taken some time.

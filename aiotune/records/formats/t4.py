@@ -6,12 +6,12 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from aiotune.errors import InputError
-from aiotune.records.formats.entries import Document
+from aiotune.core.errors import InputError
+from aiotune.core.trial import Status
 from aiotune.records.formats.objective import Objective, unix_time
 from aiotune.records.formats.source import Source, failure, is_number, numbers_in, require
+from aiotune.records.formats.tolerant_json import Document
 from aiotune.records.record import Record
-from aiotune.trial import Status
 
 NAME = "T4 results"
 

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from aiotune.errors import InputError, did_you_mean
-from aiotune.jsonvalue import canonical
-from aiotune.records import columns
+from aiotune.core.errors import InputError, did_you_mean
+from aiotune.core.jsonvalue import canonical
+from aiotune.core.trial import Status, Trial
+from aiotune.records import trial_table
 from aiotune.records.formats import cells
 from aiotune.records.formats.source import Source, is_number, numbers_in
 from aiotune.records.record import Record
-from aiotune.trial import Status, Trial
 
 NAME = "CSV file"
 MAX_ROWS = 2_000_000
@@ -77,8 +77,10 @@ class _Table:
         self._source, self._decimal_comma = source, decimal_comma
         while heading and not heading[-1]:
             heading.pop()
-        self.exported = tuple(heading[: len(columns.TASK)]) == columns.TASK and "cost" in heading
-        ours = (*columns.TASK, *columns.RESULT) if self.exported else _OURS
+        self.exported = (
+            tuple(heading[: len(trial_table.TASK)]) == trial_table.TASK and "cost" in heading
+        )
+        ours = (*trial_table.TASK, *trial_table.RESULT) if self.exported else _OURS
         names = [one.lower() if one.lower() in ours else cells.as_text(one) for one in heading]
         self._names, self._ours = names, ours
         # What follows the time is a result too, unless the time comes first.
@@ -100,8 +102,8 @@ class _Table:
                 self._values[cell] = cells.value(cell, decimal_comma=self._decimal_comma)
         values = dict(zip(self._names, map(self._values.get, row), strict=False))
         ours = {name: values.pop(name, None) for name in self._ours}
-        config = {knob.removeprefix(columns.KNOB): values.pop(knob) for knob in self._knobs}
-        metrics = {name.removeprefix(columns.METRIC): one for name, one in values.items()}
+        config = {knob.removeprefix(trial_table.KNOB): values.pop(knob) for knob in self._knobs}
+        metrics = {name.removeprefix(trial_table.METRIC): one for name, one in values.items()}
         timed = ours[_TIME] is not None or ours.get("cost") is None
         subject = self._source.subject(
             NAME,
@@ -169,6 +171,6 @@ def _own_knobs(records: list[Record]) -> list[Record]:
     return mended
 
 
-def write(table: columns.Columns) -> Iterator[str]:
+def write(table: trial_table.TrialTable) -> Iterator[str]:
     yield cells.line(table.heading, heading=True)
     yield from map(cells.line, table.rows())

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from aiotune.records.formats import entries
+from aiotune.core.trial import Status
+from aiotune.records.formats import tolerant_json
 from aiotune.records.formats.source import (
     Source,
     failure,
@@ -13,8 +14,7 @@ from aiotune.records.formats.source import (
     tensor_text,
     timing,
 )
-from aiotune.records.record import Record, Subject
-from aiotune.trial import Status
+from aiotune.records.record import Record, TaskKey
 
 AUTOTVM, AUTO_SCHEDULER = "AutoTVM log", "auto_scheduler log"
 
@@ -41,7 +41,7 @@ def is_pickled(line: str) -> bool:
 
 def read(source: Source) -> Iterator[Record]:
     def record(line: str) -> Record:
-        entry = entries.decode(line)
+        entry = tolerant_json.decode(line)
         if "i" not in entry:
             task, config = require(entry, "input"), require(entry, "config")
             subject, config = _autotvm(source, task, require(config, "entity"))
@@ -55,19 +55,19 @@ def read(source: Source) -> Iterator[Record]:
             return source.record(subject, timing(config, times, seconds), time)
         return source.record(subject, failure(config, *_ERRORS.get(error, _UNKNOWN), seconds), time)
 
-    return source.convert(entries.lines(source.text), record)
+    return source.convert(tolerant_json.lines(source.text), record)
 
 
-def _autotvm(source: Source, task: list[Any], knobs: list[Any]) -> tuple[Subject, Any]:
+def _autotvm(source: Source, task: list[Any], knobs: list[Any]) -> tuple[TaskKey, Any]:
     target, name, arguments, keywords = task[:4]
     workload = {"args": [*map(tensor_text, arguments)]} | ({"kwargs": keywords} if keywords else {})
     config = {knob: value for knob, _kind, value in knobs}
     return source.subject(AUTOTVM, name, workload, target), config
 
 
-def _auto_scheduler(source: Source, task: list[Any], state: list[Any]) -> tuple[Subject, Any]:
+def _auto_scheduler(source: Source, task: list[Any], state: list[Any]) -> tuple[TaskKey, Any]:
     try:
-        key = entries.decode(task[0])
+        key = tolerant_json.decode(task[0])
     except ValueError:
         key = None
     name, *arguments = key if isinstance(key, list) else [task[0]]

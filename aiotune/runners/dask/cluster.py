@@ -9,18 +9,18 @@ from typing import Any
 
 import anyio
 
-from aiotune.errors import AiotuneError, InputError
-from aiotune.jsonvalue import canonical
+from aiotune.core.errors import AiotuneError, InputError
+from aiotune.core.jsonvalue import canonical
 from aiotune.process.offload import HEAVY, offload
-from aiotune.process.parcel import Parcel
+from aiotune.process.payload import Payload
 from aiotune.process.shield import uninterrupted
-from aiotune.runners.dask import luggage
-from aiotune.runners.dask.crew import Crew, Seat, Team
-from aiotune.runners.dask.line import Line
-from aiotune.runners.dask.outpost import NAME_VARIABLE
+from aiotune.runners.dask import bundle
+from aiotune.runners.dask.agent import NAME_VARIABLE
+from aiotune.runners.dask.device_group import DeviceGroupRunner, TaskWorkers, WorkerSlot
+from aiotune.runners.dask.rpc_client import WorkerConnection
 from aiotune.runners.dask.runner import DaskRunner, connect, patience_of
-from aiotune.runners.dask.wire import Terms
-from aiotune.runners.runner import Interrupted, Runner
+from aiotune.runners.dask.wire import SessionConfig
+from aiotune.runners.protocol import Runner, WorkerLost
 from aiotune.tasks.task import Plan, Task
 
 Offers = dict[str, dict[str, Any]]
@@ -30,19 +30,19 @@ _LOOK_SECONDS = 0.5
 _STRAGGLER_SECONDS = 10.0
 _PIECE, _PIECES_AT_ONCE = 2 << 20, 4
 """Few enough that a slow link is not taken for a silent worker."""
-_NO_PARCEL = Parcel(b"", "", [])
+_NO_PARCEL = Payload(b"", "", [])
 
 
 @contextlib.asynccontextmanager
 async def open_cluster(
     runner: DaskRunner,
     tasks: Sequence[Task],
-    terms: Terms,
+    terms: SessionConfig,
     here: Runner,
     notify: Callable[..., None],
 ) -> AsyncIterator["Cluster"]:
     """When the block ends, so have the run's processes on every worker that can be reached."""
-    packed = await offload(lambda: luggage.pack(tasks), executor=HEAVY)
+    packed = await offload(lambda: bundle.pack(tasks), executor=HEAVY)
     async with connect(runner) as client:
         names = [task.name for task in tasks]
         cluster = Cluster(client, names, packed, terms, here, patience_of(runner), notify)
@@ -58,7 +58,7 @@ class Cluster:
         client: Any,
         names: Sequence[str],
         packed: bytes,
-        terms: Terms,
+        terms: SessionConfig,
         here: Runner,
         patience: float,
         notify: Callable[..., None],
@@ -71,23 +71,23 @@ class Cluster:
         self._here = here
         self._patience = patience
         self._notify = notify
-        self._lines: dict[str, Line] = {}
+        self._lines: dict[str, WorkerConnection] = {}
         self._refused: set[str] = set()
         self._obstacles: dict[str, tuple[str, str]] = {}
         """For each task, a worker that cannot run it, and why."""
-        self._arrived: dict[Line, Offers] | None = {}
+        self._arrived: dict[WorkerConnection, Offers] | None = {}
         """Until the first crews are formed."""
         self._uplink = asyncio.Semaphore(_PIECES_AT_ONCE)
         self._mishap = ""
         self._unsaid: list[str] = []
-        self._teams: dict[tuple[str, str], tuple[Crew, Team]] = {}
+        self._teams: dict[tuple[str, str], tuple[DeviceGroupRunner, TaskWorkers]] = {}
         self._changed = asyncio.Event()
-        self.on_crew: Callable[[Crew], object] = lambda _: None
-        """Told of each crew that forms after `muster`."""
+        self.on_crew: Callable[[DeviceGroupRunner], object] = lambda _: None
+        """Told of each crew that forms after `wait_for_workers`."""
         # Plain tasks, since Dask's own clean-up cannot bear anyio's repeated cancellation.
         self._chores = {asyncio.create_task(self._watch())}
 
-    async def muster(self) -> list[Crew]:
+    async def wait_for_workers(self) -> list[DeviceGroupRunner]:
         """Wait for the first workers. The crew with this machine's CPU, or the largest, leads."""
         assert self._arrived is not None
         arrived, give_up, start = self._arrived, anyio.current_time() + self._patience, math.inf
@@ -108,7 +108,7 @@ class Cluster:
             self._notify(message)
         kinds = Counter(map(_kind, arrived.values()))
 
-        def rank(line: Line) -> tuple[bool, int, str]:
+        def rank(line: WorkerConnection) -> tuple[bool, int, str]:
             kind = _kind(arrived[line])
             return self._here.device not in _devices(arrived[line]), -kinds[kind], kind
 
@@ -143,7 +143,7 @@ class Cluster:
                     self._lines[address].drop()
                 self._refused &= present.keys()
                 for address in present.keys() - self._lines.keys() - self._refused:
-                    self._lines[address] = Line(self._client, address, self._relay)
+                    self._lines[address] = WorkerConnection(self._client, address, self._relay)
                     self._chores.add(chore := asyncio.create_task(self._employ(address)))
                     chore.add_done_callback(self._chores.discard)
             self._changed.set()
@@ -159,7 +159,7 @@ class Cluster:
         """At the start it waits: if every worker is refused, the run's error says it once."""
         (self._notify if self._arrived is None else self._unsaid.append)(refusal)
 
-    def _relay(self, sender: Line, message: str) -> None:
+    def _relay(self, sender: WorkerConnection, message: str) -> None:
         """Workers that share a machine take turns at its CPU as a matter of course."""
         if not message.startswith("Waiting for another"):
             self._notify(message)
@@ -173,7 +173,7 @@ class Cluster:
             await self._join(line)
             await line.lost.wait()
             self._notify(f"The worker {address} was lost. What it had is measured again.")
-        except Interrupted as error:
+        except WorkerLost as error:
             # It had no candidates yet. If it is still there, it is asked again.
             self._mishap = f" One came, but {error}"
         except AiotuneError as error:
@@ -189,7 +189,7 @@ class Cluster:
             self._changed.set()
             await uninterrupted(line.close())
 
-    async def _join(self, line: Line) -> None:
+    async def _join(self, line: WorkerConnection) -> None:
         await line.open(self._terms)
         for start in range(0, len(self._packed), _PIECE):
             async with self._uplink:
@@ -210,15 +210,17 @@ class Cluster:
         if (crew := self._enrol(line, offers)) is not None:
             self.on_crew(crew)
 
-    def _enrol(self, line: Line, offers: Offers) -> Crew | None:
+    def _enrol(self, line: WorkerConnection, offers: Offers) -> DeviceGroupRunner | None:
         """Seat a worker in its teams. Those that it is the first of make a new crew."""
         able = {name: one for name, one in offers.items() if "outline" in one}
         new = [
-            Team(Plan(name, bench=_NO_PARCEL, **one["outline"]), one["memory_limit"], one["pace"])
+            TaskWorkers(
+                Plan(name, harness=_NO_PARCEL, **one["outline"]), one["memory_limit"], one["pace"]
+            )
             for name, one in able.items()
             if (name, one["outline"]["device"]) not in self._teams
         ]
-        formed = Crew(new, self._here, self._patience) if new else None
+        formed = DeviceGroupRunner(new, self._here, self._patience) if new else None
         for team in new:
             assert formed is not None
             self._teams[team.plan.name, str(team.plan.device)] = formed, team
@@ -226,7 +228,7 @@ class Cluster:
             device, fingerprint = offer["outline"]["device"], offer["outline"]["fingerprint"]
             crew, team = self._teams[name, device]
             if fingerprint == team.plan.fingerprint:
-                crew.seat(team, Seat(line, offer["workers"], offer["pace"]))
+                crew.seat(team, WorkerSlot(line, offer["workers"], offer["pace"]))
                 continue
             parts = sorted(
                 {part for part, _ in fingerprint.items() ^ team.plan.fingerprint.items()}

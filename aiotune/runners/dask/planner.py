@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from aiotune import machine
-from aiotune.errors import InputError
+from aiotune.core import machine
+from aiotune.core.errors import InputError
 from aiotune.tasks.task import Task
 
-_HOLDERS = ("aiotune.tasks.", "aiotune.worker.")
+_HOLDERS = ("aiotune.tasks.", "aiotune.measure.")
 
 
 def copy_of(path: str | Path, root: str | Path) -> Path:
@@ -44,7 +44,7 @@ class Planner:
             _redirect(task, {place: copy for place, copy in copies.items() if copy.exists()}, set())
             self._require_copies(task, root)
         plan = task.plan()
-        if task.clocked:
+        if task.measures_time:
             threads = machine.thread_limits(machine.usable_cores())
             plan = dataclasses.replace(plan, fingerprint={**plan.fingerprint, "threads": threads})
         Path(file).write_bytes(pickle.dumps(plan))

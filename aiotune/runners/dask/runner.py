@@ -9,8 +9,8 @@ import sys
 from collections.abc import AsyncIterator
 from typing import Any
 
-from aiotune.errors import InputError, require_amount
-from aiotune.extras import require_extra
+from aiotune.core.errors import InputError, require_amount
+from aiotune.core.imports import require_extra
 from aiotune.process.offload import DAEMON, offload
 from aiotune.process.shield import uninterrupted
 

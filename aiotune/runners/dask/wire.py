@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import aiotune
-from aiotune.errors import AiotuneError, InputError, first_leaf
-from aiotune.runners.runner import BaselineFailed, Halt
+from aiotune.core.errors import AiotuneError, InputError, first_leaf
+from aiotune.core.timing import Timing
+from aiotune.core.trial import Status, Trial
+from aiotune.runners.protocol import BaselineFailed, StopSearch
 from aiotune.tasks.fingerprint import python_version
-from aiotune.timing import Timing
-from aiotune.trial import Status, Trial
 
 Letter = tuple[int, str, tuple[Any, ...]]
 """A call's number, the name of a method of `Outpost`, and its arguments."""
@@ -19,7 +19,7 @@ CANCEL = "cancel"
 
 
 @dataclass(frozen=True)
-class Terms:
+class SessionConfig:
     """What a host asks of each worker for the length of one run."""
 
     workers: int | None
@@ -47,7 +47,7 @@ def pack_error(error: BaseException) -> dict[str, Any]:
     error = first_leaf(error)
     if isinstance(error, BaselineFailed):
         return {"baseline": pack_trial(error.trial)}
-    if isinstance(error, Halt):
+    if isinstance(error, StopSearch):
         return {"text": str(error), "halt": error.reason}
     text = str(error) if isinstance(error, AiotuneError) else f"{type(error).__name__}: {error}"
     return {"text": text, "input": isinstance(error, InputError)}
@@ -57,5 +57,5 @@ def unpack_error(fields: dict[str, Any]) -> Exception:
     if "baseline" in fields:
         return BaselineFailed(unpack_trial(fields["baseline"]))
     if "halt" in fields:
-        return Halt(fields["halt"], fields["text"])
+        return StopSearch(fields["halt"], fields["text"])
     return (InputError if fields["input"] else AiotuneError)(fields["text"])

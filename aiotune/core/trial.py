@@ -1,0 +1,91 @@
+"""The outcome of one candidate."""
+
+import re
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from aiotune.core.jsonvalue import Config
+
+Metrics = dict[str, float]
+
+MAX_FINALISTS = 20
+"""The most trials that are raced, and so the most whose builds a runner keeps."""
+
+
+class Status(StrEnum):
+    """How a candidate ended. Each member equals its string."""
+
+    OK = "ok"
+    INVALID = "invalid"
+    BUILD_ERROR = "build_error"
+    RUN_ERROR = "run_error"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+    WRONG_ANSWER = "wrong_answer"
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """One config and what became of it. A failure has an `error` and no `cost`."""
+
+    config: Config
+    status: Status
+    cost: float | None = None
+    """Seconds per call, or the number that an `Objective` returned."""
+    error: str | None = None
+    """The first line names the cause; any others give detail."""
+    samples: int = 0
+    """How many measurements stand behind `cost`. Zero if an identical binary supplied it."""
+    checked: bool = False
+    """Whether its outputs were compared with expected ones."""
+    seconds: float = 0.0
+    """What it cost to try: its time in workers, where parallel work counts by its share."""
+    metrics: Metrics = field(default_factory=dict)
+    """Every number that was measured, if the task has more than one."""
+
+
+class Failure(Exception):
+    """Carries a failed candidate's status up to the place where it becomes a `Trial`."""
+
+    def __init__(self, status: Status, message: str, metrics: Metrics | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.metrics = metrics or {}
+
+    def as_trial(self, config: Config) -> Trial:
+        return Trial(config, self.status, error=str(self), metrics=self.metrics)
+
+
+def passed_a_limit(trial: Trial) -> bool:
+    """Whether it was stopped for its time or its memory."""
+    cause = (trial.error or "").partition("\n")[0]
+    return trial.status is Status.TIMEOUT or cause.endswith("the limit set by memory_limit")
+
+
+_NUMBER = re.compile(r"(?<![\w.:])(0x[0-9a-f]+|[-+]?\d+(\.\d+)?(e[-+]?\d+)?|nan|-?inf)\b")
+
+
+def cause_of(trial: Trial) -> tuple[Status, str]:
+    """A key shared by failures that have one reason, though their numbers differ."""
+    return trial.status, _NUMBER.sub("#", (trial.error or "").partition("\n")[0])
+
+
+# MERGED: What the race between a task's finalists showed.
+
+
+@dataclass(frozen=True)
+class RaceStats:
+    interval: tuple[float, float]
+    """A 95% confidence interval of the winner's cost."""
+    tied: list[Config]
+    """The finalists that could not be told from the winner."""
+    default_cost: float | None
+    speedup_interval: tuple[float, float] | None
+    drift: float | None
+    among: str
+    """A digest of the working configs that the finalists were chosen from."""
+    led: Config
+    """The best config of the search. A run that knew of a better one has the last word."""

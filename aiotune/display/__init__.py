@@ -1,1 +1,0 @@
-"""Shows a run's progress: on a terminal, in a pipe or in a notebook."""

@@ -1,0 +1,101 @@
+"""The host's side of the search worker."""
+
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import anyio
+
+from aiotune.core.errors import InputError, TuningError
+from aiotune.core.jsonvalue import Config
+from aiotune.engine.task_state import TaskState
+from aiotune.process.child import Child, ChildDied, RemoteError
+from aiotune.process.payload import Payload
+from aiotune.process.pool import Pool
+
+_ATTEMPTS = 2
+_ASK_SECONDS = 120.0
+_MAX_AHEAD = 256
+_TOLD_AT_ONCE = 2000
+
+
+@dataclass
+class _Progress:
+    proposed: deque[Config] = field(default_factory=deque)
+    told: "weakref.WeakKeyDictionary[Child, int]" = field(default_factory=weakref.WeakKeyDictionary)
+
+
+class SearchClient:
+    """Gets configs to try. A search worker is only a cache: a new one is told everything again."""
+
+    waits_for_results = False
+    """Whether a search that has no more configs may have some after its next result."""
+
+    def __init__(
+        self, pool: Pool, searcher: Payload, strategy: str, notify: Callable[[str], None]
+    ) -> None:
+        self._pool = pool
+        self._searcher = searcher
+        self._strategy = strategy
+        self._notify = notify
+        self._progress: defaultdict[TaskState, _Progress] = defaultdict(_Progress)
+
+    async def warm(self) -> None:
+        await self._pool.warm(1)
+
+    async def finish(self) -> None:
+        pass
+
+    def has_proposals(self, state: TaskState) -> bool:
+        return bool(self._progress[state].proposed)
+
+    async def propose(self, state: TaskState, room: int) -> Config | None:
+        """The next config, or None if there are no more. `room` of them could start now."""
+        proposed = self._progress[state].proposed
+        if not proposed:
+            # Late in a run a few more results change little, so ask ahead and save round trips.
+            proposed += await self._ask(state, max(room, min(state.started // 25, _MAX_AHEAD)))
+        return proposed.popleft() if proposed else None
+
+    async def _ask(self, state: TaskState, wanted: int) -> list[Config]:
+        for attempt in range(_ATTEMPTS):
+            async with self._pool.lease(fresh=attempt > 0) as child:
+                try:
+                    with anyio.fail_after(_ASK_SECONDS):
+                        return await self._exchange(child, state, wanted)
+                except RemoteError as error:
+                    reason = error.explain()
+                    if error.was(InputError):
+                        raise InputError(f"{state.task.name}: {reason}") from None
+                    child.kill()
+                except (ChildDied, TimeoutError) as error:
+                    reason = str(error) or f"no answer in {_ASK_SECONDS:g} s"
+        if self._strategy != "xgb":
+            raise TuningError(f"{state.task.name}: the search keeps failing: {reason}")
+        self._strategy = "ga"
+        self._notify(
+            f"The cost model keeps failing, so the search goes on without it. {_advice(reason)}"
+        )
+        return await self._ask(state, wanted)
+
+    async def _exchange(self, child: Child, state: TaskState, wanted: int) -> list[Config]:
+        name, told = state.task.name, self._progress[state].told
+        if child not in told:
+            pending = list(state.pending.values())
+            await child.call(self._searcher, "start", name, self._strategy, pending, state.hints)
+            told[child] = 0
+        while True:
+            trials = state.trials[told[child] : told[child] + _TOLD_AT_ONCE]
+            told[child] += len(trials)
+            last = len(trials) < _TOLD_AT_ONCE
+            results = [(trial.config, state.loss(trial)) for trial in trials]
+            configs = await child.call(self._searcher, "exchange", name, results, wanted * last)
+            if last:
+                return list(configs)
+
+
+def _advice(reason: str) -> str:
+    if "libomp.dylib" in reason:
+        return "XGBoost needs the OpenMP library, which macOS lacks: run `brew install libomp`."
+    return f"Run `aiotune doctor`. The failure: {reason}"

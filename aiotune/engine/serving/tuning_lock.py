@@ -1,0 +1,41 @@
+"""Lets one of a service's processes tune a task, and remembers if that was cut short."""
+
+import asyncio
+import contextlib
+import hashlib
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from aiotune.core import machine
+from aiotune.core.jsonvalue import canonical
+from aiotune.process import filelock
+from aiotune.process.offload import offload
+
+_POLL_SECONDS = 0.25
+
+
+class TuningLock:
+    """Two files beside the records. Where they cannot be written, each process tunes for itself."""
+
+    def __init__(self, records: Path, task: tuple[str, str]) -> None:
+        name = hashlib.sha256(canonical([*task, machine.cpu_name()]).encode()).hexdigest()[:16]
+        self._lock = records / ".claims" / f"{name}.lock"
+        self._mark = self._lock.with_suffix(".unfinished")
+
+    def is_unfinished(self) -> bool:
+        return self._mark.exists()
+
+    async def mark(self, *, unfinished: bool) -> None:
+        with contextlib.suppress(OSError):
+            await offload(self._mark.touch if unfinished else self._mark.unlink)
+
+    @contextlib.asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                await offload(lambda: self._lock.parent.mkdir(parents=True, exist_ok=True))
+                file = filelock.open_lock(self._lock)
+                stack.callback(filelock.release, file)
+                while not filelock.try_lock(file, exclusive=True):  # noqa: ASYNC110 (another process)
+                    await asyncio.sleep(_POLL_SECONDS)
+            yield

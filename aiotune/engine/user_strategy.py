@@ -1,0 +1,159 @@
+"""Drives a user's own ask/tell object, in the host, where its user can look at it afterwards."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, Protocol
+
+from aiotune.core.errors import InputError, TuningError
+from aiotune.core.jsonvalue import Config, canonical, to_json
+from aiotune.core.trial import Status, Trial
+from aiotune.engine.task_state import TaskState
+from aiotune.process.offload import DAEMON, offload
+from aiotune.space.knobs import Conditional
+from aiotune.space.space import require_config
+from aiotune.tasks.task import KnobTask, Task
+
+_MAX_USELESS = 1000
+
+
+class Strategy(Protocol):
+    """A search of your own, for `strategy=`. Either method may be `async`."""
+
+    def ask(self, n: int) -> Any:
+        """Up to `n` configs. With none, it is asked again after each result still to come."""
+
+    def tell(self, trials: list[Trial]) -> Any:
+        """Results in any order, also for configs that it did not propose."""
+
+
+OwnStrategy = Strategy | Callable[[Any], Strategy]
+"""An object, or a function or class that makes one from a task's `Space`."""
+
+
+def is_ready_made(given: object) -> bool:
+    methods = (getattr(given, name, None) for name in ("ask", "tell"))
+    return not isinstance(given, type) and all(map(callable, methods))
+
+
+def require_fit(given: OwnStrategy, tasks: Sequence[Task]) -> None:
+    if is_ready_made(given) and len(tasks) > 1:
+        raise InputError(
+            "One strategy object cannot search several tasks. Give a function, or a class, that "
+            "makes one from a space."
+        )
+    for task in tasks:
+        if not isinstance(task, KnobTask):
+            raise InputError(f"{task.name}: a generated space cannot use a strategy of your own.")
+
+
+@dataclass
+class _State:
+    strategy: Any
+    told: int = 0
+    proposed: list[Config] = field(default_factory=list)
+    unanswered: list[str] = field(default_factory=list)
+    """Proposals that were repeats, or outside the space. Each gets an answer all the same."""
+    results: dict[str, Trial] = field(default_factory=dict)
+
+
+class UserStrategyClient:
+    """Whatever the object proposes, no config is measured twice, and no invalid one at all."""
+
+    waits_for_results = True
+
+    def __init__(self, given: OwnStrategy, notify: Callable[[str], None]) -> None:
+        self._given = given
+        self._notify = notify
+        self._dealings: dict[TaskState, _State] = {}
+
+    async def warm(self) -> None:
+        pass
+
+    def has_proposals(self, state: TaskState) -> bool:
+        return state in self._dealings and bool(self._dealings[state].proposed)
+
+    async def propose(self, state: TaskState, room: int) -> Config | None:
+        dealings = await self._begin(state)
+        for _ in range(_MAX_USELESS):
+            if not dealings.proposed:
+                await self._tell(state, dealings)
+                asked = await _call(state, dealings.strategy.ask, room)
+                dealings.proposed = _as_configs(state, asked)[::-1]
+                if not dealings.proposed:
+                    return None
+            if (config := self._vet(state, dealings, dealings.proposed.pop())) is not None:
+                return config
+        if not state.pending:
+            self._notify(
+                f"{state.task.name}: the strategy proposed {_MAX_USELESS:,} configs in a row that "
+                "were repeats or outside the space, so its search has ended."
+            )
+        return None
+
+    async def finish(self) -> None:
+        """Tell the last results, which no further `ask` would bring."""
+        for state, dealings in self._dealings.items():
+            await self._tell(state, dealings)
+
+    async def _begin(self, state: TaskState) -> _State:
+        if state not in self._dealings:
+            assert isinstance(state.task, KnobTask)
+            strategy: Any = self._given
+            if not is_ready_made(strategy):
+                strategy = await _call(state, strategy, state.task.space)
+            if not is_ready_made(strategy):
+                raise InputError(
+                    f"A strategy needs ask(n) and tell(trials); {strategy!r} lacks one."
+                )
+            self._dealings[state] = _State(strategy)
+        return self._dealings[state]
+
+    async def _tell(self, state: TaskState, dealings: _State) -> None:
+        news = state.trials[dealings.told :]
+        dealings.told += len(news)
+        dealings.results |= {canonical(trial.config): trial for trial in news}
+        answers = [dealings.results[key] for key in dealings.unanswered if key in dealings.results]
+        dealings.unanswered = [key for key in dealings.unanswered if key not in dealings.results]
+        if trials := news + answers:
+            await _call(state, dealings.strategy.tell, copy.deepcopy(trials))
+
+    def _vet(self, state: TaskState, dealings: _State, given: Config) -> Config | None:
+        assert isinstance(state.task, KnobTask)
+        try:
+            config = require_config(state.task.space, given, "the config")
+        except InputError as error:
+            knobs = state.task.space.knobs
+            needed = {name for name, knob in knobs.items() if not isinstance(knob, Conditional)}
+            if not needed <= given.keys() <= knobs.keys():
+                raise InputError(f"{state.task.name}: from the strategy, {error}") from None
+            config = given
+        if not state.knows(key := canonical(config)):
+            if state.task.admits(config):
+                return config
+            dealings.results[key] = Trial(config, Status.INVALID, error="it is not in the space")
+        dealings.unanswered.append(key)
+        return None
+
+
+def _as_configs(state: TaskState, asked: Any) -> list[Config]:
+    configs = [asked] if isinstance(asked, Mapping) else asked
+    try:
+        configs = [] if configs is None else list(islice(configs, 100_000))
+    except TypeError:
+        configs = [asked]
+    for config in configs:
+        if not isinstance(config, Mapping):
+            raise InputError(f"{state.task.name}: ask must return configs, not {config!r}.")
+    return [to_json(config, f"{state.task.name}: the strategy's config") for config in configs]
+
+
+async def _call(state: TaskState, method: Callable[[Any], Any], argument: Any) -> Any:
+    try:
+        answer = await offload(method, argument, executor=DAEMON)
+        return await answer if inspect.isawaitable(answer) else answer
+    except Exception as error:
+        name = state.task.name
+        raise TuningError(f"{name}: the strategy raised {type(error).__name__}: {error}") from error

@@ -1,0 +1,181 @@
+"""Compares what a candidate produced with what it should have."""
+
+import copy
+import numbers
+import reprlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiotune.core.trial import Failure, Status
+from aiotune.measure.error_bound import ErrorBound
+
+# By the bytes in a float. Loose enough for a long sum in another order, tight enough to miss no
+# dropped term in a sum of thousands.
+_RTOL = {2: 1e-2, 4: 1e-4, 8: 1e-9}
+_EPSILON = {_RTOL[4]: 2.0**-23, _RTOL[8]: 2.0**-52}
+_NUMERIC = "biufc"
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Passes |got - expected| <= atol + rtol * |expected|. None picks by dtype and by scale."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    argument_width: int | None = None
+    """The bytes in the narrowest float among the arguments."""
+
+    def default_rtol(self, expected: np.dtype[Any], got: np.dtype[Any]) -> float:
+        widths = [width for width in (float_width(expected), float_width(got)) if width]
+        if not widths:
+            return 0.0
+        # Single-precision arguments bound any result. A candidate earns no slack by narrowing its
+        # result further than its arguments.
+        floor = min(self.argument_width or 4, float_width(expected) or 8)
+        narrowest = max(min(*widths, max(self.argument_width or 8, 4)), floor)
+        return _RTOL[min(narrowest, 8)]
+
+
+def float_width(dtype: np.dtype[Any]) -> int | None:
+    return np.finfo(dtype).bits // 8 if dtype.kind in "fc" else None
+
+
+class ExpectedArray:
+    def __init__(self, values: Any, label: str, tolerance: Tolerance) -> None:
+        self.values: NDArray[Any] = np.array(values)
+        self.sums: ErrorBound | None = None
+        self._label = label
+        self._tolerance = tolerance
+        self._bounds: dict[np.dtype[Any], NDArray[Any] | None] = {}
+
+    def poison(self, dtype: np.dtype[Any]) -> Any:
+        """Values that fail the check in every element, so that one left unwritten is caught."""
+        if dtype.kind in "fc":
+            missing = self.values != self.values
+            return np.where(missing, 0.0, np.nan) if missing.any() else np.nan
+        with np.errstate(invalid="ignore"):
+            expected = self.values.astype(dtype)
+        if dtype.kind in "iu":  # Half the range away, so that no tolerance reaches it.
+            return expected ^ (dtype.type(1) << dtype.type(8 * dtype.itemsize - 1))
+        return np.frombuffer(bytes(byte == 0 for byte in expected.tobytes()), dtype).reshape(
+            expected.shape
+        )
+
+    def check(self, produced: Any) -> None:
+        got, want = np.asarray(produced), self.values
+        if got.shape != want.shape:
+            raise _wrong(f"{self._label} has shape {got.shape}, not {want.shape}")
+        if (got.dtype.kind in _NUMERIC) != (want.dtype.kind in _NUMERIC):
+            raise _wrong(f"{self._label} is {reprlib.repr(produced)}, not of type {want.dtype}")
+        if got.dtype not in self._bounds:
+            self._bounds[got.dtype] = self._bound(got.dtype)
+        bound = self._bounds[got.dtype]
+        with np.errstate(all="ignore"):
+            close = got == want if bound is None else _distance(got, want) <= bound
+        if np.all(close):
+            return
+        wrong = ~(close | (got == want) | ((got != got) & (want != want)))
+        if wrong.any():
+            raise _wrong(self._describe(got, np.asarray(wrong), bound))
+
+    def _bound(self, dtype: np.dtype[Any]) -> NDArray[Any] | None:
+        """How far off each element may be, or None if it must be equal."""
+        rtol, atol = self._tolerance.rtol, self._tolerance.atol
+        if rtol is None:
+            rtol = self._tolerance.default_rtol(self.values.dtype, dtype)
+        if dtype.kind not in _NUMERIC or not (rtol or atol):
+            return None
+        sizes = np.abs(self.values.astype(np.result_type(self.values, np.float32)))
+        finite = np.isfinite(sizes)
+        if atol is None:
+            # Where terms cancel, the error follows the size of the terms, not of the result.
+            atol = rtol * float(sizes[finite].mean(dtype=np.float64)) if finite.any() else 0.0
+        sizes = np.where(finite, sizes, 0)
+        bound = atol + rtol * sizes
+        if self.sums is not None and rtol in _EPSILON:
+            bound = self.sums.adjust(bound, sizes, _EPSILON[rtol])
+        return np.where(finite, bound, -1).astype(sizes.dtype)
+
+    def _describe(self, got: NDArray[Any], wrong: NDArray[Any], bound: NDArray[Any] | None) -> str:
+        first = np.unravel_index(wrong.argmax(), wrong.shape)
+        where = f" at {[int(index) for index in first]}" if first else ""
+        text = (
+            f"{self._label} is wrong\n{int(wrong.sum())} of {wrong.size} values differ; the first"
+            f"{where} is {got[first]!s}, not {self.values[first]!s}"
+        )
+        if got[first] != got[first]:
+            return (
+                f"{text}. An out() array starts as NaN: write every element, or use inout() for a "
+                "kernel that adds to it."
+            )
+        if bound is None:
+            return text
+        return f"{text} within {float(bound[first]):.3g} (set by rtol= and atol=)"
+
+
+class Expected:
+    """Any value: numbers and arrays within a tolerance, containers by part, the rest by `==`."""
+
+    def __init__(self, value: Any, label: str, tolerance: Tolerance) -> None:
+        self._label = label
+        self._array = self._parts = self._value = None
+        if _is_array_like(value):
+            self._array = ExpectedArray(value, label, tolerance)
+        elif (parts := _parts(value)) is not None:
+            self._parts = {
+                key: Expected(part, f"{label}[{key!r}]", tolerance) for key, part in parts.items()
+            }
+        else:
+            self._value = copy.deepcopy(value)
+
+    def arrays(self) -> Iterator[ExpectedArray]:
+        if self._array is not None:
+            yield self._array
+        for part in (self._parts or {}).values():
+            yield from part.arrays()
+
+    def check(self, got: Any) -> None:
+        if self._array is not None:
+            try:
+                self._array.check(got)
+            except ValueError:  # Ragged, so no array at all.
+                raise _wrong(f"{self._label} is {reprlib.repr(got)}, not an array") from None
+        elif self._parts is not None:
+            parts = _parts(got)
+            if parts is None or parts.keys() != self._parts.keys():
+                keys = reprlib.repr(list(self._parts))
+                raise _wrong(f"{self._label} is {reprlib.repr(got)}, which lacks the parts {keys}")
+            for key, part in self._parts.items():
+                part.check(parts[key])
+        elif np.ndim(equal := got == self._value) or not equal:
+            shown = f"{reprlib.repr(got)}, not {reprlib.repr(self._value)}"
+            raise _wrong(f"{self._label} is wrong\nIt is {shown}")
+
+
+def _distance(got: NDArray[Any], want: NDArray[Any]) -> Any:
+    return np.abs(np.subtract(got, want, dtype=np.result_type(got, want, np.float32)))
+
+
+def _is_array_like(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and len({type(item) for item in value}) == 1 and _are_scalars(value)
+    return _are_scalars([value]) or (hasattr(value, "__array__") and not isinstance(value, str))
+
+
+def _are_scalars(values: Any) -> bool:
+    return isinstance(values[0], numbers.Number) and np.asarray(values).dtype.kind in _NUMERIC
+
+
+def _parts(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    is_sequence = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim)
+    return dict(enumerate(value)) if is_sequence else None
+
+
+def _wrong(message: str) -> Failure:
+    return Failure(Status.WRONG_ANSWER, message)

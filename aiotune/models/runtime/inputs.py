@@ -1,0 +1,64 @@
+"""Inputs: the user's, checked; or made-up ones that let a wrong kernel show."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiotune.core.errors import InputError, did_you_mean
+from aiotune.models.types import Tensor
+
+
+def make_input(
+    tensor: Tensor, rng: np.random.Generator, index_bound: int | None, *, positive: bool = False
+) -> NDArray[Any]:
+    """`positive` is for roots and logarithms. Otherwise both signs are wanted, as for ReLU."""
+    dtype = np.dtype(tensor.dtype)
+    if dtype.kind == "f":
+        values = rng.standard_normal(tensor.shape, np.float32)
+        return np.asarray(np.abs(values) + 0.1 if positive else values, dtype)
+    if dtype.kind == "b":
+        return np.asarray(rng.random(tensor.shape) < 0.5)
+    # TVM's look-ups have no bounds check, and its integer division traps on zero.
+    low, high = (1, 8) if index_bound is None else (0, min(index_bound, np.iinfo(dtype).max))
+    return np.asarray(rng.integers(low, high, tensor.shape), dtype)
+
+
+def make_model_inputs(
+    tensors: Iterable[Tensor], index_bound: int | None, *, positive: bool = False
+) -> dict[str, NDArray[Any]]:
+    """A model may scale an integer before it looks it up, or divide by it: so 1 or 2, if it can."""
+    rng = np.random.default_rng(0)
+    roomy = index_bound is not None and index_bound > 2
+    inputs = {}
+    for tensor in tensors:
+        array = make_input(tensor, rng, 2 if roomy else index_bound, positive=positive)
+        inputs[tensor.name] = np.asarray(array + 1) if roomy and array.dtype.kind in "iu" else array
+    return inputs
+
+
+def in_order(wanted: Mapping[str, Tensor], given: Mapping[str, Any]) -> list[NDArray[Any]]:
+    """The user's arrays as a model takes them, or an error that names the one at fault."""
+    listing = ", ".join(f"{name} {tensor}" for name, tensor in wanted.items())
+    for name in given.keys() - wanted.keys():
+        raise InputError(
+            f"The model has no input {name!r}.{did_you_mean(name, wanted)} Its inputs: {listing}."
+        )
+    arrays = []
+    for name, tensor in wanted.items():
+        if name not in given:
+            raise InputError(f"Input {name!r} is missing. The inputs are: {listing}.")
+        array = np.asarray(given[name])
+        if array.shape != tensor.shape:
+            raise InputError(
+                f"Input {name!r} has shape {list(array.shape)}, but the model was compiled for "
+                f"{list(tensor.shape)}."
+            )
+        if array.dtype.name != tensor.dtype:
+            raise InputError(
+                f"Input {name!r} has dtype {array.dtype}, but the model takes {tensor.dtype}. "
+                f"Convert it with .astype({tensor.dtype!r})."
+            )
+        arrays.append(np.asarray(array, tensor.dtype, order="C"))
+    return arrays

@@ -1,0 +1,105 @@
+"""A compiled model inside TVM's virtual machine."""
+
+import functools
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiotune.core import machine
+from aiotune.core.errors import InputError
+from aiotune.models import lazy_import
+from aiotune.models.runtime import artifact
+from aiotune.models.runtime.arena import Arena, aligned
+from aiotune.models.runtime.tvm_runtime import runtime, use_threads
+
+_CPU, _POOLED = 1, 2
+
+
+class VirtualMachine:
+    """Runs an executable's `main`, which takes the inputs and then the weights."""
+
+    def __init__(self, module: Any, weights: Arena, gpu: Any = None) -> None:
+        self._module, self._gpu = module, gpu
+        self._machine = self._start()
+        self._main = self._machine["main"]
+        self._weights = [runtime().from_dlpack(array) for array in weights.arrays]
+        self._inputs: list[NDArray[Any]] = []
+        self._watched = self._start()
+        self._marks: list[tuple[str, float]] = []
+        self._watched["set_instrument"](functools.partial(_mark, self._marks, gpu))
+
+    def run(self, arrays: Sequence[NDArray[Any]], threads: int) -> list[NDArray[Any]]:
+        use_threads(threads)
+        return list(self._flatten(self._main(*self._tensors(arrays), *self._weights)))
+
+    def profile(self, arrays: Sequence[NDArray[Any]], threads: int) -> list[tuple[str, float]]:
+        """Run once, and give the name and the seconds of each function that was called."""
+        use_threads(threads)
+        self._marks.clear()
+        self._watched["main"](*self._tensors(arrays), *self._weights)
+        pairs = zip(self._marks[::2], self._marks[1::2], strict=True)
+        return [(str(name), end - start) for (name, start), (_, end) in pairs]
+
+    def _start(self) -> Any:
+        started = self._module["vm_load_executable"]()
+        gpu = () if self._gpu is None else (int(self._gpu.dlpack_device_type()), 0, _POOLED)
+        started["vm_initialization"](*gpu, _CPU, 0, _POOLED)
+        return started
+
+    def _tensors(self, arrays: Sequence[NDArray[Any]]) -> list[Any]:
+        if self._gpu is not None:
+            return [lazy_import.make("abilities.to_device", array, self._gpu) for array in arrays]
+        self._inputs = self._inputs or [aligned(array.shape, array.dtype) for array in arrays]
+        for copy, array in zip(self._inputs, arrays, strict=True):
+            copy[...] = array
+        return [runtime().from_dlpack(copy) for copy in self._inputs]
+
+    def _flatten(self, value: Any) -> Iterator[NDArray[Any]]:
+        if isinstance(value, runtime().Tensor):
+            yield np.from_dlpack(value).copy() if self._gpu is None else value.numpy()
+        elif isinstance(value, runtime().Shape | int | float):
+            yield np.array(value)
+        else:
+            for part in value:
+                yield from self._flatten(part)
+
+
+def _mark(marks: list[tuple[str, float]], gpu: Any, function: Any, name: str, *_: Any) -> None:
+    """Called before and after each function."""
+    if gpu is not None:
+        gpu.sync()
+    marks.append((name, time.perf_counter()))
+
+
+class LoadedModule(VirtualMachine):
+    def __init__(self, path: Path) -> None:
+        try:
+            # By a name of its own: the system would hand back the old code of a path it has seen,
+            # and crash if that file were overwritten.
+            with tempfile.TemporaryDirectory() as folder:
+                self.label, weights = artifact.unpack(path, copy := Path(folder, "model.so"))
+                gpu = _require_runnable(path, self.label)
+                module = runtime().load_module(str(copy), keep_module_alive=False)
+        except InputError:
+            raise
+        except Exception as error:
+            reason = str(error).strip().rpartition("model.so: ")[2].partition("\n")[0]
+            raise InputError(
+                f"{path} is not a library that `aiotune compile` made for this machine: {reason}"
+            ) from None
+        super().__init__(module, weights, gpu)
+
+
+def _require_runnable(path: Path, label: dict[str, Any]) -> Any:
+    """Its GPU, if it needs one. Only an unknown CPU costs an import of TVM's compiler."""
+    spec = label["target"]["spec"]
+    if spec["kind"] == "llvm" and label["runs_on"] == machine.cpu_name():
+        return None
+    if why_not := lazy_import.make("abilities.obstacle", spec):
+        raise InputError(f"{path} was compiled for {label['target']['label']}, but {why_not}.")
+    return None if spec["kind"] == "llvm" else lazy_import.make("abilities.device_of", spec)

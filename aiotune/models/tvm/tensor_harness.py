@@ -1,0 +1,88 @@
+"""Loads a scheduled kernel as a candidate, in the run worker."""
+
+import dataclasses
+import functools
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from aiotune.core.jsonvalue import Config
+from aiotune.measure.arg_roles import inout, out
+from aiotune.measure.check import Tolerance
+from aiotune.measure.harness import Measurement
+from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
+from aiotune.measure.reference_outputs import ReferenceOutputs
+from aiotune.models.runtime.inputs import make_input
+from aiotune.models.runtime.tvm_runtime import runtime, spread_out, use_threads
+from aiotune.models.types import Kernel, Target
+
+
+class TensorHarness(KernelHarness):
+    compiled = True
+
+    def __init__(
+        self, kernel: Kernel, target: Target, rtol: float | None, atol: float | None
+    ) -> None:
+        self._make = functools.partial(_arguments, kernel.tensors, kernel.terms, kernel.index_bound)
+        super().__init__(CheckSpec(self._make, None, Tolerance(rtol, atol)))
+        self.target = target
+
+    def open(self) -> list[str]:
+        super().open()
+        self._tensors = [runtime().from_dlpack(array) for array in self.arguments.values]
+        return []
+
+    def load(self, config: Config, artifact: str | None) -> Candidate:
+        return self._load_on_cpu(artifact)
+
+    def clock(self, candidate: Candidate, calls: int) -> tuple[float, Any]:
+        with spread_out(self.target.threads):
+            return super().clock(candidate, calls)
+
+    def take_as_reference(self, config: Config, artifact: str | None) -> Measurement:
+        """Once is enough for the unscheduled kernel, which is slow and has no threads to race."""
+        self._call_unscheduled(artifact)
+        if not all(np.isfinite(output).all() for output in self.arguments.outputs()):
+            positive = functools.partial(self._make, positive=True)
+            self._checking = dataclasses.replace(self._checking, args=positive)
+            self.open()
+            self._call_unscheduled(artifact)
+        self.expectation = ReferenceOutputs(
+            self.arguments.outputs(), self.arguments, self.tolerance
+        )
+        return Measurement([])
+
+    def _call_unscheduled(self, artifact: str | None) -> None:
+        self.arguments.reset(None)
+        self._load_on_cpu(artifact)(1)
+
+    def _load_on_cpu(self, artifact: str | None) -> Candidate:
+        use_threads(self.target.threads)
+        return calling(runtime().load_module(artifact, keep_module_alive=False), self._tensors)
+
+
+def calling(module: Any, tensors: list[Any]) -> Candidate:
+    """The library is unloaded when the candidate is dropped."""
+    function = module["main"]
+
+    def call(times: int, _keep_loaded: Any = module) -> None:
+        for _ in repeat(None, times):
+            function(*tensors)
+
+    return call
+
+
+def _arguments(
+    tensors: Any, terms: int, bound: int | None, rng: np.random.Generator, positive: bool = False
+) -> list[Any]:
+    values: list[Any] = []
+    for at, tensor in enumerate(tensors):
+        if tensor.role == "out":
+            values.append(out(tensor.shape, tensor.dtype))
+            continue
+        array: Any = make_input(tensor, rng, bound, positive=positive)
+        if at == 1 and array.dtype.kind == "f":
+            array *= terms**-0.5  # Sums stay near 1, where a sigmoid after them hides no error.
+        values.append(inout(array) if tensor.role == "inout" else array)
+    return values

@@ -1,0 +1,131 @@
+"""Tells a file's format by its content, and reads it as records."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from aiotune.core import textfile
+from aiotune.core.errors import InputError
+from aiotune.core.jsonvalue import to_json
+from aiotune.records import log, winners_file
+from aiotune.records.formats import kernel_tuner, metaschedule, t4, table, tolerant_json, tvm_logs
+from aiotune.records.formats.source import MALFORMED, Source
+from aiotune.records.record import Heads, NewerFormat, Record, newer_format, parse
+
+Reader = Callable[[Source], Iterable[Record]]
+
+_LINES_TRIED = 20
+_LONGEST_TRIED = 1 << 20
+_KNOWN = (
+    "T4 results, a Kernel Tuner cache, an AutoTVM or auto_scheduler log, a MetaSchedule database, "
+    "a CSV file with a column 'time_ms', or aiotune's own records"
+)
+
+
+def files_of(path: Path) -> list[Path]:
+    """A folder stands for the records, or the MetaSchedule database, that it holds."""
+    if not path.is_dir():
+        return [path]
+    if own := log.files(path):
+        return own
+    if (database := metaschedule.find(path, metaschedule.RECORD_LINE)) is None:
+        raise InputError(f"{path} holds neither records nor a MetaSchedule database. Name a file.")
+    return [database]
+
+
+def read(path: Path, maximize: bool | None = None) -> tuple[Source, list[Record]]:
+    """The source says what was damaged. A file with nothing whole in it is an `InputError`."""
+    source = Source(path, textfile.read_text(path), maximize, path.stat().st_mtime)
+    return source, read_source(source)
+
+
+def read_source(source: Source) -> list[Record]:
+    try:
+        records = list(_reader(source)(source))
+    except InputError as error:
+        named = str(source.path.parent) in str(error) or source.path.name in str(error)
+        raise (error if named else InputError(f"{source.path}: {error}")) from None
+    except MALFORMED:
+        raise InputError(f"{source.path} has a damaged heading.") from None
+    source.text = ""
+    source.conclude(len(records))
+    return records
+
+
+def _reader(source: Source) -> Reader:
+    path, text = source.path, source.text
+    lines = [line for _, line in islice(tolerant_json.lines(text), _LINES_TRIED)]
+    if not lines:
+        raise InputError(f"{path} is empty: it has no rows.")
+    if lines[0][0] not in "{[" and table.matches(lines):
+        return table.read
+    for line in lines:
+        value = _as_json(line)
+        if tvm_logs.matches(value):
+            return tvm_logs.read
+        if _is_ours(value):
+            return _read_ours
+        if metaschedule.RECORD_LINE.match(line):
+            return metaschedule.read
+        if metaschedule.WORKLOAD_LINE.match(line):
+            return _read_partner
+        if tvm_logs.is_pickled(line):
+            raise InputError(
+                f"{path} is an AutoTVM log of pickles, which can run code when read. Have the TVM "
+                "that wrote it write it again, with protocol='json'."
+            )
+    if winners_file.matches(text):
+        return _read_winners
+    for module in (kernel_tuner, t4):
+        if module.matches(text):
+            reader: Reader = module.read
+            return reader
+    if '"ConfigurationSpace"' in text:
+        raise InputError(f"{path} is a T1 problem, and holds no results. See `aiotune tune`.")
+    raise InputError(f"{path} is not {_KNOWN}.{table.why_not(lines[0])}")
+
+
+def _as_json(line: str) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        return tolerant_json.decode(line) if len(line) < _LONGEST_TRIED else None
+    return None
+
+
+def _is_ours(line: Any) -> bool:
+    """A later format may have nothing of this one's but the version."""
+    if not isinstance(line, dict) or line.keys() & {winners_file.MARK, "results", "cache"}:
+        return False
+    return type(line.get("version")) is int
+
+
+def _read_ours(source: Source) -> Iterator[Record]:
+    heads: Heads = {}
+    for number, line in tolerant_json.lines(source.text):
+        try:
+            yield from source.convert([(number, line)], lambda one: _storable(parse(one, heads)))
+        except NewerFormat as newer:
+            raise newer_format(f"{source.path}, line {number}", newer) from None
+
+
+def _read_winners(source: Source) -> Iterator[Record]:
+    return map(_storable, winners_file.read(source.text, source.path))
+
+
+def _storable(record: Record) -> Record:
+    """Python reads NaN as JSON, but must not write it."""
+    to_json([record.trial.config, record.subject.workload], "its config or workload")
+    record.to_line()
+    return record
+
+
+def _read_partner(source: Source) -> Iterable[Record]:
+    path = metaschedule.find(source.path.parent, metaschedule.RECORD_LINE, source.path.name)
+    if path is None:
+        raise InputError(
+            f"{source.path} is half of a {metaschedule.NAME}. Put its {metaschedule.RECORDS} "
+            "beside it."
+        )
+    source.path, source.text = path, textfile.read_text(path)
+    return metaschedule.read(source)

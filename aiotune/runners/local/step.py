@@ -1,0 +1,95 @@
+"""One step of one candidate in one worker: its timeout, its failures and its cost."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import anyio
+
+from aiotune.core.errors import AiotuneError, InputError
+from aiotune.core.trial import Failure, Status
+from aiotune.process.child import Child, ChildDied, RemoteError
+from aiotune.process.payload import Payload
+from aiotune.process.pool import Pool
+from aiotune.runners.protocol import MeasureOptions, StopSearch
+
+_IMPORT_SECONDS = 30.0
+
+
+class WorkerDied(Failure):
+    """The worker died, which need not be the fault of its candidate."""
+
+
+class WorkerTime:
+    """The time that one candidate has cost the run."""
+
+    seconds = 0.0
+
+    @contextlib.contextmanager
+    def share_of(self, pool: Pool) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds += (time.perf_counter() - start) / pool.size
+
+
+async def take_step(
+    child: Child,
+    payload: Payload,
+    method: str,
+    arguments: Sequence[Any],
+    stage: str,
+    policy: MeasureOptions,
+) -> Any:
+    """One step of one candidate, under its stage's timeout. Raises `Failure` if it fails."""
+    limit = policy.build_timeout if stage == "build" else policy.run_timeout
+    try:
+        with anyio.fail_after(limit):
+            reply = await child.call(payload, method, *arguments)
+    except TimeoutError:
+        message = f"the {stage} took more than {limit:g} s, the limit set by {stage}_timeout"
+        raise Failure(Status.TIMEOUT, f"{message}\n{child.output}".strip()) from None
+    except ChildDied as death:
+        raise WorkerDied(Status.CRASHED, str(death)) from None
+    except RemoteError as error:  # Ours, not the candidate's: a full disk, say.
+        raise AiotuneError(f"A {stage} worker failed: {error.explain()}") from None
+    child.tainted |= reply.get("restless", False)
+    if reply["status"] == Status.OK:
+        return reply
+    if reply.get("corrupted"):
+        child.kill()
+    raise Failure(Status(reply["status"]), reply["error"], reply.get("metrics"))
+
+
+async def reserve(child: Child, payload: Payload, policy: MeasureOptions) -> None:
+    """Wait for a shared device. That is on no candidate's clock, and none is blamed for it."""
+    patience = policy.build_timeout + policy.run_timeout
+    try:
+        with anyio.fail_after(patience + _IMPORT_SECONDS):
+            why_not = await child.call(payload, "reserve", policy.run_timeout + 1, patience)
+    except TimeoutError:
+        why_not = "the device does not answer"
+    except (ChildDied, RemoteError) as error:
+        why_not = f"the device cannot be had: {error}"
+    if why_not is not None:
+        raise StopSearch("no_workers", f"The search stops, as {why_not}. The same call resumes it.")
+
+
+async def open_parcel(
+    child: Child, task: str, payload: Payload, doing: str, policy: MeasureOptions
+) -> Any:
+    """Load a bench or a builder. What goes wrong here is the task's fault, and no candidate's."""
+    limit = policy.build_timeout + policy.run_timeout + _IMPORT_SECONDS
+    try:
+        with anyio.fail_after(limit):
+            return await child.call(payload, "open")
+    except TimeoutError:
+        raise InputError(
+            f"{task}: {doing} took more than {limit:g} s. Raise build_timeout to allow more."
+        ) from None
+    except ChildDied as death:
+        raise InputError(f"{task}: a worker died {doing}: {death}") from None
+    except RemoteError as error:
+        raise InputError(f"{task}: {error.explain()}") from None

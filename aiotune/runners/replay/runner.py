@@ -1,0 +1,80 @@
+"""Looks results up in a recording, and lets them arrive on a virtual clock."""
+
+import contextlib
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+
+import anyio
+
+from aiotune.core.jsonvalue import Config, canonical
+from aiotune.core.trial import Trial
+from aiotune.process.environment import WorkerEnvironment
+from aiotune.runners.protocol import MeasureOptions, Sample, StopSearch
+from aiotune.tasks.task import Plan
+
+
+class ReplayRunner:
+    """Serves one run. Its clock moves only while the engine waits, so a seed repeats a replay."""
+
+    device = "replay"
+
+    def __init__(self, workers: int, seconds: float | None) -> None:
+        self.workers = workers
+        self.now = 0.0
+        self._end = seconds or math.inf
+        self._order = itertools.count()
+        self._due: list[tuple[float, int, anyio.Event]] = []
+
+    def capacity(self, plan: Plan) -> int:
+        return self.workers
+
+    async def measure(self, plan: Plan, config: Config, policy: MeasureOptions) -> Trial:
+        assert plan.recorded is not None
+        trial, arrived = plan.recorded[canonical(config)], anyio.Event()
+        heapq.heappush(self._due, (due := self.now + trial.seconds, next(self._order), arrived))
+        await arrived.wait()
+        if due > self._end:
+            raise StopSearch("seconds")
+        return trial
+
+    async def idle(self, under_way: int) -> None:
+        while len(self._due) < under_way:
+            await anyio.lowlevel.checkpoint()
+        due, _, arrived = heapq.heappop(self._due)
+        self.now = min(due, self._end)
+        arrived.set()
+
+    async def resample(
+        self, plan: Plan, configs: Sequence[Config], policy: MeasureOptions, *, fresh: bool = False
+    ) -> list[Sample]:
+        assert plan.recorded is not None
+        trials = [plan.recorded[canonical(config)] for config in configs]
+        return [trial if trial.cost is None else trial.cost for trial in trials]
+
+    async def verify_repeatedly(
+        self, plan: Plan, config: Config, policy: MeasureOptions
+    ) -> Trial | None:
+        return None
+
+    def shared_cpu(self, notify: Callable[[str], None]) -> AbstractAsyncContextManager[None]:
+        return contextlib.nullcontext()
+
+    def memory_limit(self, plan: Plan) -> int:
+        return 0
+
+    def seconds_to_start(self, plan: Plan, configs: Sequence[Config]) -> float:
+        return 0.0
+
+    def set_environment(self, setting: WorkerEnvironment) -> None:
+        pass
+
+    async def warm(self, plans: Sequence[Plan]) -> None:
+        pass
+
+    async def command_to_repeat(
+        self, plan: Plan, trial: Trial, policy: MeasureOptions
+    ) -> str | None:
+        return None

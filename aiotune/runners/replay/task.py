@@ -1,0 +1,88 @@
+"""A task whose every result is looked up in a recording."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from aiotune.core.errors import InputError, missing_file
+from aiotune.core.jsonvalue import Config, canonical
+from aiotune.core.trial import Trial
+from aiotune.process.payload import Payload
+from aiotune.records.record import REPLAY_OF
+from aiotune.runners.replay.recording import Recording, read
+from aiotune.search.protocols import SearchSpace
+from aiotune.search.table_space import TableSpace
+from aiotune.space.space import Space
+from aiotune.tasks.fingerprint import digest
+from aiotune.tasks.task import KnobTask, Plan
+
+
+class Replay(KnobTask):
+    """The configs in a CSV file or in records, with their recorded results. Nothing is run.
+
+    `task` chooses among the tasks in records. `optimum` is the best recorded cost.
+    """
+
+    noisy = measures_time = False
+
+    def __init__(
+        self, file: str | os.PathLike[str], *, task: str | None = None, name: str | None = None
+    ) -> None:
+        if not isinstance(file, str | os.PathLike):
+            raise InputError(f"Replay needs the path of a CSV file or of records, not {file!r}.")
+        if not (path := Path(file).expanduser()).exists():
+            raise missing_file(path)
+        self._recording: Recording = read(path, task)
+        subject, trials = self._recording.subject, self._recording.trials
+        knobs = list(dict.fromkeys(knob for trial in trials for knob in trial.config))
+        self._trials: dict[str, Trial] = {}
+        for trial in trials:
+            config = {knob: trial.config.get(knob) for knob in knobs}
+            self._trials[canonical(config)] = dataclasses.replace(trial, config=config)
+        self._configs = [trial.config for trial in self._trials.values()]
+        values = {knob: _ordered(config[knob] for config in self._configs) for knob in knobs}
+        space = Space(values)
+        if space.size > len(self._configs):
+            space = Space(values, _Recorded(frozenset(self._trials)))
+        super().__init__(space, subject.name, name=name, workload=subject.workload)
+        self.maximize, self.timed, self.flops = subject.maximize, subject.timed, subject.flops
+        costs = [trial.cost for trial in self._trials.values() if trial.cost is not None]
+        self.optimum = (max if self.maximize else min)(costs, default=None)
+        self._digest = digest([(key, trial.cost) for key, trial in self._trials.items()])
+
+    def plan(self) -> Plan:
+        device = REPLAY_OF + self._recording.subject.device
+        nothing = Payload(b"", "", [])
+        return Plan(
+            self.name, {"source": self._digest}, nothing, device=device, recorded=self._trials
+        )
+
+    def search_space(self) -> Callable[[], SearchSpace]:
+        return functools.partial(TableSpace, self.space, self._configs)
+
+    def space_digest(self) -> str:
+        return self._digest
+
+    @property
+    def config_count(self) -> int:
+        return len(self._configs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Recorded:
+    keys: frozenset[str]
+
+    def __call__(self, /, **config: Any) -> bool:
+        return canonical(config) in self.keys
+
+
+def _ordered(values: Iterable[Any]) -> list[Any]:
+    """Numbers in rising order, so that a knob's neighbours are as they would be in a live space."""
+    distinct: Config = {repr(value): value for value in values}
+    try:
+        return sorted(distinct.values(), key=lambda value: (value is not None, value))
+    except TypeError:
+        return sorted(distinct.values(), key=canonical)

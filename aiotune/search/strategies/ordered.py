@@ -1,0 +1,73 @@
+"""The strategies that need no model: `random` and `grid`."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from random import Random
+
+from aiotune.search.protocols import Observation, Point, SearchSpace, WarmStart
+
+_REPEATS_BEFORE_WALK = 64
+_SHUFFLED_AT_ONCE = 4096
+_FAILURES_IN_A_CORNER = 4
+
+
+def shuffled(space: SearchSpace, rng: Random) -> Iterator[Point]:
+    """Each point once, in an order that depends on the seed alone.
+
+    When sampling brings only repeats, few points are left; a walk finds them, and proves the end.
+    """
+    drawn: set[Point] = set()
+    repeats = 0
+    while repeats < _REPEATS_BEFORE_WALK:
+        repeats += 1
+        for point in space.sample(1, rng):
+            if point not in drawn:
+                repeats = 0
+                drawn.add(point)
+                yield point
+    rest = (point for point in space.walk() if point not in drawn)
+    while chunk := list(islice(rest, _SHUFFLED_AT_ONCE)):
+        rng.shuffle(chunk)
+        yield from chunk
+
+
+class RandomSearch:
+    def __init__(self, space: SearchSpace, rng: Random, hints: WarmStart = ()) -> None:
+        self._known: set[Point] = set()
+        self._order = shuffled(space, rng)
+
+    def ask(self, n: int) -> list[Point]:
+        return self._take(n, self._order)
+
+    def tell(self, outcomes: Sequence[Observation]) -> None:
+        self._known.update(point for point, _ in outcomes)
+
+    def exclude(self, points: Sequence[Point]) -> None:
+        self._known.update(points)
+
+    def _take(self, n: int, order: Iterator[Point]) -> list[Point]:
+        points = list(islice((point for point in order if point not in self._known), n))
+        self._known.update(points)
+        return points
+
+
+class GridSearch(RandomSearch):
+    """Every point in order, but at random for as long as nothing has worked.
+
+    A grid starts in one corner. If that corner fails, the engine must not conclude that all does.
+    """
+
+    def __init__(self, space: SearchSpace, rng: Random, hints: WarmStart = ()) -> None:
+        super().__init__(space, rng)
+        self._grid = space.walk()
+        self._failures = 0
+        self._something_works = False
+
+    def ask(self, n: int) -> list[Point]:
+        stuck = self._failures >= _FAILURES_IN_A_CORNER and not self._something_works
+        return self._take(n, self._order if stuck else self._grid)
+
+    def tell(self, outcomes: Sequence[Observation]) -> None:
+        super().tell(outcomes)
+        self._failures += sum(loss is None for _, loss in outcomes)
+        self._something_works |= any(loss is not None for _, loss in outcomes)

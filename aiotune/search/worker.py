@@ -1,0 +1,58 @@
+"""The search worker's object: a strategy for each task of one run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from random import Random
+from typing import TYPE_CHECKING
+
+from aiotune.core.jsonvalue import Config
+from aiotune.search.protocols import MultiTaskSpace, SearchSpace, SearchStrategy
+from aiotune.search.registry import STRATEGIES
+from aiotune.search.warm_start import HintedConfigs, adapt
+
+if TYPE_CHECKING:
+    from aiotune.search.strategies.evolutionary import SharedModel
+
+
+class SearchWorker:
+    """Speaks configs to the host and points to the strategies. All its state can be told again."""
+
+    def __init__(self, spaces: Mapping[str, Callable[[], SearchSpace]], seed: int) -> None:
+        self._spaces = spaces
+        self._seed = seed
+        self._shared: dict[type, SharedModel] = {}
+        """One for each kind of space, since their features differ."""
+        self._searches: dict[str, tuple[SearchSpace, SearchStrategy]] = {}
+
+    def start(
+        self, task: str, strategy: str, pending: Sequence[Config], hints: HintedConfigs = ()
+    ) -> None:
+        """Begin a task's search afresh. `pending` are out already, with no result yet.
+
+        `hints` holds the results of like tasks, the most alike first.
+        """
+        space = self._spaces[task]()
+        guides = adapt(space, hints, Random(f"{self._seed} hints"))
+        search: SearchStrategy
+        if strategy == "xgb" and isinstance(space, MultiTaskSpace):
+            from aiotune.search.strategies.evolutionary import (
+                EvolutionarySearch,  # Brings in NumPy.
+                SharedModel,  # Brings in NumPy.
+            )
+
+            if type(space) not in self._shared:
+                self._shared[type(space)] = SharedModel(self._seed)
+            shared = self._shared[type(space)]
+            search = EvolutionarySearch(space, Random(f"{self._seed} {task}"), shared, guides)
+        else:
+            search = STRATEGIES[strategy](space, Random(self._seed), guides)
+        search.exclude([point for point in map(space.to_point, pending) if point is not None])
+        self._searches[task] = space, search
+
+    def exchange(
+        self, task: str, results: Sequence[tuple[Config, float | None]], wanted: int
+    ) -> list[Config]:
+        """Tell the losses of some configs, then ask for `wanted` more."""
+        space, search = self._searches[task]
+        outcomes = [(space.to_point(config), loss) for config, loss in results]
+        search.tell([(point, loss) for point, loss in outcomes if point is not None])
+        return [space.to_config(point) for point in search.ask(wanted)]

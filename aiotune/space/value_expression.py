@@ -1,0 +1,179 @@
+"""Expressions that make values, such as a knob's: they may loop, so their work is metered.
+
+Every part is charged the size of its result, and no operation does much more work than the size of
+its operands. So the steps bound both time and memory.
+"""
+
+import ast
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar
+
+from aiotune.core.errors import InputError, did_you_mean
+from aiotune.space import knobs
+from aiotune.space.expression import Evaluator, Expression, Refused
+from aiotune.space.operations import FUNCTIONS, OPERATORS, multiply, short_range
+
+MAX_STEPS = 300_000
+
+
+class StepBudget:
+    """The steps that are left to all the expressions of one file."""
+
+    def __init__(self) -> None:
+        self._left = MAX_STEPS
+
+    def spend(self, steps: int) -> None:
+        self._left -= steps
+        if self._left < 0:
+            raise _too_long()
+
+    def weigh(self, value: Any) -> Any:
+        if isinstance(value, list):
+            self.spend(1)
+            for item in value:
+                self.weigh(item)
+        elif isinstance(value, int):
+            self.spend(1 + value.bit_length() // 64)
+        elif isinstance(value, range):
+            self.spend(
+                (1 + len(value)) * (1 + max(abs(value.start), abs(value.stop)).bit_length() // 64)
+            )
+        elif isinstance(value, str):
+            self.spend(1 + len(value))
+        elif isinstance(value, dict):
+            self.weigh([*value.values()])
+        elif isinstance(value, knobs.Knob):
+            self.spend(value.size)
+            for item in value:
+                self.weigh(item)
+                self.spend(len(item) ** 2 // 8 if isinstance(item, list) else 0)
+        else:
+            self.spend(1)
+        return value
+
+
+def _too_long() -> ValueError:
+    return ValueError(f"a file's expressions may take {MAX_STEPS:,} steps in all")
+
+
+def _repeat(left: Any, right: Any) -> Any:
+    items, times = (left, right) if isinstance(left, list) else (right, left)
+    if not (isinstance(items, list) and isinstance(times, int)):
+        return multiply(left, right)
+    if len(items) * times > MAX_STEPS:
+        raise _too_long()
+    return items * times
+
+
+def _distinct(values: Any) -> list[Any]:
+    return list({repr(value): value for value in values}.values())
+
+
+class ValueExpression(Expression):
+    """An expression that may also hold comprehensions, ranges and the helpers that make knobs.
+
+    >>> Computation("[1] + [2**i for i in range(n) if i > 1]", Meter()).value({"n": 4})
+    [1, 4, 8]
+    """
+
+    operators: ClassVar = OPERATORS | {ast.Mult: _repeat}
+    functions: ClassVar[Mapping[str, Callable[..., Any]]] = FUNCTIONS | {
+        "bool": bool,
+        "divisors": knobs.divisors,
+        "list": list,
+        "permutation": knobs.permutation,
+        "pow2": knobs.pow2,
+        "range": functools.partial(short_range, knobs.MAX_LISTED_VALUES),
+        "reversed": lambda values: list(values)[::-1],
+        "set": _distinct,
+        "sorted": sorted,
+        "split": knobs.split,
+        "str": lambda value: str(value),
+        "tuple": list,
+    }
+    remedy = ""
+
+    def __init__(self, text: str, meter: StepBudget) -> None:
+        self._meter = meter
+        super().__init__(text)
+
+    def value(self, names: Mapping[str, Any]) -> Any:
+        try:
+            return self(names)
+        except KeyError as error:
+            name = str(error.args[0])
+            cause = f"{name!r} stands for nothing here.{did_you_mean(name, names)}"
+        except (ArithmeticError, IndexError, RecursionError, TypeError, ValueError) as error:
+            cause = f"{str(error).rstrip('.')}."
+        shown = self.text if len(self.text) <= 80 else f"{self.text[:77]}..."
+        raise InputError(f"Cannot work out {shown!r}: {cause}")
+
+    def _translate_whole(self, node: ast.expr) -> Evaluator:
+        evaluate, weigh = self._unmetered(node, 0), self._meter.weigh
+
+        def whole(names: Mapping[str, Any]) -> Any:
+            value = evaluate(names)  # As a knob, these are never listed.
+            return value if isinstance(value, range | knobs.Knob) else weigh(value)
+
+        return whole
+
+    def _translate(self, node: ast.expr, depth: int) -> Evaluator:
+        evaluate, weigh = self._unmetered(node, depth), self._meter.weigh
+        return lambda names: weigh(evaluate(names))
+
+    def _unmetered(self, node: ast.expr, depth: int) -> Evaluator:
+        if isinstance(node, ast.ListComp | ast.GeneratorExp | ast.SetComp):
+            return self._comprehension(node, depth + 1)
+        evaluate = super()._translate(node, depth)
+        match node:
+            case ast.Call(func=ast.Name(id="divisors" | "split")):
+
+                def factorise(names: Mapping[str, Any]) -> Any:
+                    values = evaluate(names)
+                    number = values[-1] if isinstance(values, list) else values.n
+                    self._meter.spend(10 * math.isqrt(math.isqrt(number)))  # As Pollard's rho does.
+                    return values
+
+                return factorise
+        return evaluate
+
+    def _comprehension(
+        self, node: ast.ListComp | ast.GeneratorExp | ast.SetComp, depth: int
+    ) -> Evaluator:
+        loops = [
+            (
+                _targets(loop),
+                self._translate(loop.iter, depth + at),
+                [self._translate(test, depth + at) for test in loop.ifs],
+            )
+            for at, loop in enumerate(node.generators)
+        ]
+        item = self._translate(node.elt, depth + len(loops))
+
+        def items(names: dict[str, Any], level: int) -> Iterator[Any]:
+            targets, values, tests = loops[level]
+            for value in values(names):
+                if isinstance(targets, str):
+                    names[targets] = value
+                else:
+                    names.update(zip(targets, value, strict=True))
+                if all(test(names) for test in tests):
+                    yield from items(names, level + 1) if level + 1 < len(loops) else [item(names)]
+
+        def evaluate(names: Mapping[str, Any]) -> list[Any]:
+            self._meter.spend(len(names) // 16)
+            found = items(dict(names), 0)
+            return _distinct(found) if isinstance(node, ast.SetComp) else list(found)
+
+        return evaluate
+
+
+def _targets(loop: ast.comprehension) -> str | list[str]:
+    if isinstance(loop.target, ast.Name) and not loop.is_async:
+        return loop.target.id
+    parts = getattr(loop.target, "elts", [None])
+    if loop.is_async or not all(isinstance(part, ast.Name) for part in parts):
+        raise Refused("a loop takes `for name in`, or `for name, name in`.")
+    return [part.id for part in parts]

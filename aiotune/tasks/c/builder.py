@@ -1,0 +1,187 @@
+"""The build worker's object: compiles one C or C++ candidate into a shared library."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from aiotune.core import machine
+from aiotune.core.atomic import atomic_write
+from aiotune.core.jsonvalue import Config
+from aiotune.core.trial import Status
+
+_MAX_DIAGNOSTICS = 2000
+_CALL_SITE = "(the call that aiotune adds)"
+_ERROR_LINE = re.compile(r"\berror\b[^:]*:|undefined reference|cannot find", re.IGNORECASE)
+# Without hidden symbols a kernel named `step` calls libc's, and candidates share C++ statics.
+CODE_FLAGS = () if sys.platform == "win32" else ("-fPIC", "-fvisibility=hidden")
+_LIBRARY = {"win32": "kernel.dll", "darwin": "kernel.dylib"}.get(sys.platform, "kernel.so")
+# By default a library holds its own path, and on Windows the time, so that no two would be equal.
+_LINK_FLAGS = {"darwin": ("-install_name", _LIBRARY)}.get(sys.platform, ())
+_MINGW_FLAGS = ("-Wl,--no-insert-timestamp,--disable-auto-image-base",)
+_SCALARS = {"int64": "__INT64_TYPE__", "uint64": "__UINT64_TYPE__", "float64": "double"}
+
+# The call is compiled with the kernel, so the compiler checks the count of arguments, converts
+# scalars, and finds static and C++ functions. The volatile pointer keeps it from being inlined.
+_CALL = """
+#line 1 "{site}"
+#ifdef __cplusplus
+struct aiotune_pointer {{
+    void *aiotune_address;
+    template <class aiotune_type> operator aiotune_type *() const {{
+        return static_cast<aiotune_type *>(aiotune_address);
+    }}
+}};
+static aiotune_pointer aiotune_cast(void *aiotune_address) {{
+    aiotune_pointer aiotune_result = {{aiotune_address}};
+    return aiotune_result;
+}}
+extern "C"
+#else
+#pragma GCC diagnostic error "-Wint-conversion"
+#define aiotune_cast(aiotune_address) aiotune_address
+#endif
+#ifdef _WIN32
+__declspec(dllexport)
+#else
+__attribute__((visibility("default")))
+#endif
+void aiotune_call(void **, long);
+void aiotune_call(void **aiotune_args, long aiotune_calls) {{
+#ifdef __cplusplus
+    auto volatile aiotune_kernel = &{function};
+#else
+    __typeof__(&{function}) volatile aiotune_kernel = &{function};
+#endif
+    (void)aiotune_cast(aiotune_args);
+    while (aiotune_calls--) aiotune_kernel({arguments});
+}}
+"""
+
+
+@dataclass(frozen=True)
+class CBuilder:
+    compiler: Sequence[str]
+    flags: Sequence[str]
+    function: str
+    source: bytes
+    """As it was when tuning began, so that an edit meanwhile cannot mix two versions."""
+    path: Path | None
+    cplusplus: bool
+    gcc: bool
+    prelude: bytes = b""
+    """The source's opening `#include` lines, if they are worth precompiling."""
+
+    def open(self) -> None:
+        """Nothing is shared between builds but files, which the first build makes."""
+
+    def build(self, config: Config, kinds: Sequence[str], folder: str) -> dict[str, Any]:
+        os.makedirs(folder, exist_ok=True)
+        # One path for all candidates, since debug information holds it and binaries are compared.
+        unit = Path(folder).parent / self._file_name
+        if not unit.exists():
+            name = json.dumps(str(self.path or self._file_name), ensure_ascii=False)
+            heading = os.fsencode(f"#line 1 {name}\n")
+            # Windows refuses if another worker was quicker, and its compiler has the file open.
+            with contextlib.suppress(PermissionError), atomic_write(unit) as temporary:
+                temporary.write_bytes(heading + self.source + self._call(kinds))
+        library = Path(folder, _LIBRARY)
+        quoted = ["-iquote", str(self.path.parent)] if self.path else []
+        try:
+            sources = [*quoted, *self._precompiled(unit.parent), str(unit)]
+            done = _run(self._command(config, sources, library))
+        except (OSError, ValueError) as error:
+            return {"status": Status.BUILD_ERROR, "error": f"cannot run the compiler: {error}"}
+        if done.returncode != 0 or not library.exists():
+            output = done.stdout.decode(errors="replace").replace(folder, ".").replace("\r", "")
+            return {"status": Status.BUILD_ERROR, "error": self._explain(output, done.returncode)}
+        digest = hashlib.sha256(library.read_bytes()).hexdigest()
+        return {"status": Status.OK, "artifact": str(library), "digest": digest}
+
+    def command_to_repeat(self, config: Config, kinds: Sequence[str], folder: str) -> str:
+        """A shell line that builds `config` from the user's own file, using files in `folder`."""
+        unit = Path(folder, self._file_name)
+        unit.write_bytes((b"" if self.path else self.source) + self._call(kinds))
+        sources = ["-include", str(self.path), str(unit)] if self.path else [str(unit)]
+        return machine.shell_line(self._command(config, sources, Path(folder, _LIBRARY)))
+
+    @property
+    def _file_name(self) -> str:
+        return "source.cpp" if self.cplusplus else "source.c"
+
+    def _precompiled(self, folder: Path) -> list[str]:
+        """Parse heavy headers once a task. If a knob touches them, GCC falls back to their text."""
+        if not self.prelude:
+            return []
+        header, draft = folder / "prelude.h", folder / "prelude.draft"
+        with contextlib.suppress(FileExistsError):
+            with header.open("xb") as file:  # One worker precompiles; the others carry on without.
+                file.write(self.prelude)
+            language = "c++-header" if self.cplusplus else "c-header"
+            inputs = ["-c", "-x", language, str(header), "-o", str(draft)]
+            flags = [flag for flag in self.flags if not flag.startswith(("-l", "-Wl,"))]
+            if _run([*self.compiler, *CODE_FLAGS, *flags, *inputs]).returncode == 0:
+                draft.replace(f"{header}.gch")
+        return ["-include", str(header)] if os.path.exists(f"{header}.gch") else []
+
+    def _command(self, config: Config, sources: list[str], library: Path) -> list[str]:
+        windows = sys.platform == "win32"
+        shared = ["-shared", *CODE_FLAGS, *(_MINGW_FLAGS if windows and self.gcc else _LINK_FLAGS)]
+        ending = [*self.flags, *([] if windows else ["-lm"]), "-o", str(library)]
+        defined = [f"-D{name}={text}" for name, text in macros(config)]
+        return [*self.compiler, *shared, *defined, *sources, *ending]
+
+    def _call(self, kinds: Sequence[str]) -> bytes:
+        arguments = ", ".join(
+            f"aiotune_cast(aiotune_args[{at}])"
+            if kind == "pointer"
+            else f"*({_SCALARS[kind]} *)aiotune_args[{at}]"
+            for at, kind in enumerate(kinds)
+        )
+        return _CALL.format(site=_CALL_SITE, function=self.function, arguments=arguments).encode()
+
+    def _explain(self, output: str, code: int) -> str:
+        """The first error, then what followed it."""
+        said = from_first_error(output) or output.strip()[:_MAX_DIAGNOSTICS]
+        if said.startswith(_CALL_SITE):
+            reason = said.partition("\n")[0].partition("error: ")[2]
+            reason = reason.replace("aiotune_kernel", self.function)
+            return (
+                f"cannot call {self.function}: {reason}\nCheck that the source is complete, that "
+                "function= names a function in it, and that args= match its parameters."
+            )
+        return said or f"the compiler made no library (status {code})"
+
+
+def from_first_error(output: str) -> str | None:
+    """A compiler's first error and what followed it, if it names one."""
+    lines = output.strip().splitlines()
+    first = next((at for at, line in enumerate(lines) if _ERROR_LINE.search(line)), None)
+    return None if first is None else "\n".join(lines[first:])[:_MAX_DIAGNOSTICS]
+
+
+def _run(command: list[str]) -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+
+
+def macros(config: Config) -> Iterator[tuple[str, str]]:
+    """A list defines `NAME` as `a,b` and `NAME_0`, `NAME_1`. None leaves the name undefined."""
+    for name, value in config.items():
+        if value is not None:
+            yield name, _literal(value)
+        if isinstance(value, list | dict):
+            parts = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from macros({f"{name}_{key}": item for key, item in parts})
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, list | dict):
+        return ",".join(map(_literal, value.values() if isinstance(value, dict) else value))
+    return str(int(value) if isinstance(value, bool) else value)

@@ -1,0 +1,158 @@
+"""A C, C++, OpenCL or CUDA source, given as text or as a file, and the files that it draws in."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from aiotune.core import machine
+from aiotune.core.errors import InputError, missing_file
+from aiotune.core.textfile import source_code
+from aiotune.space.knobs import Knob, Listed
+from aiotune.space.space import Space
+
+MAX_SOURCE_BYTES = 64 << 20
+
+_CPLUSPLUS_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".C", ".hpp")
+_FILE_NAME = re.compile(r"[^\n{};#]+\.(c|h|cpp|cc|cxx|c\+\+|hpp|cl|cu|cuh)", re.IGNORECASE)
+_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\r\n]+)', re.MULTILINE)
+_COMMENT = re.compile(rb"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_CPLUSPLUS = re.compile(
+    rb"\btemplate\s*<|\bnamespace\s+\w+\s*[{;]|\w::\w|#\s*include\s*<\w+>|_cast\s*<|\bconstexpr\b"
+)
+# Standard headers only, since they all bear being included twice.
+_SYSTEM_INCLUDE = re.compile(
+    rb"#\s*include\s*<(\w+|(std\w+|\w+intrin|arm_\w+|assert|float|limits|math|omp|string|time)\.h)>"
+)
+_HEAVY_HEADER = re.compile(rb"intrin\.h|arm_|<(?!cstd|cstring|cassert)\w+>")
+
+
+class CSource:
+    def __init__(self, given: str | os.PathLike[str]) -> None:
+        self.path: Path | None = None
+        self._text = b""
+        if isinstance(given, os.PathLike) or (
+            isinstance(given, str) and len(given) < 4096 and _FILE_NAME.fullmatch(given)
+        ):
+            self.path = Path(os.path.abspath(os.path.expanduser(given)))
+        elif isinstance(given, str):
+            self._text = given.encode()
+        else:
+            raise InputError(f"source must be a Path or C text, not {type(given).__name__}.")
+        self.read()
+
+    def read(self) -> bytes:
+        """The source as it is now, in a form that a compiler takes."""
+        text = self._text if self.path is None else read_file(self.path)
+        text = source_code(text).replace(b"\r\n", b"\n")
+        if not text.strip():
+            raise InputError(f"{self.path or 'The source'} is empty.")
+        return text
+
+    def is_cplusplus(self, text: bytes) -> bool:
+        if self.path is not None and self.path.suffix in (".c", *_CPLUSPLUS_SUFFIXES):
+            return self.path.suffix != ".c"
+        code = _COMMENT.sub(b"", text)
+        unguarded = b'extern "C"' in code and b"__cplusplus" not in code
+        return unguarded or bool(_CPLUSPLUS.search(code))
+
+    def files(self, space: Space, flags: Sequence[str]) -> list[Path]:
+        return [*filter(None, [self.path]), *self.dependencies(self.read(), space, flags)]
+
+    def dependencies(self, text: bytes, space: Space, flags: Sequence[str]) -> dict[Path, bytes]:
+        """The user's headers, and the files that `flags` name, with their contents."""
+        named = [name for name in (*flags, *_libraries(flags)) if os.path.isfile(name)]
+        found = {Path(name).resolve(): _summarise(Path(name)) for name in named}
+        waiting = [(self.path.parent if self.path else Path(), _headers_in_knobs(space) + text)]
+        waiting += [(path.parent, content) for path, content in found.items()]
+        return _follow(waiting, flags, Path(), found)
+
+
+def require_macros(space: Space, task: str) -> None:
+    for knob in space.knobs:
+        if not knob.isidentifier():
+            raise InputError(f"{task}: knob {knob!r} cannot be the name of a C macro.")
+
+
+def words(given: Any, what: str) -> list[str]:
+    """A list of words, or one string as a shell would split it."""
+    try:
+        if isinstance(given, os.PathLike) or (isinstance(given, str) and os.path.isfile(given)):
+            return [os.fspath(given)]
+        return machine.shell_words(given) if isinstance(given, str) else [*map(os.fspath, given)]
+    except (TypeError, ValueError):
+        raise InputError(f"{what} must be a list of strings, not {given!r}.") from None
+
+
+def headers_of(source: Path, flags: Sequence[str], home: Path) -> list[Path]:
+    """The user's headers that a file draws in, with `flags` given in the folder `home`."""
+    return list(_follow([(source.parent, read_file(source))], flags, home, {}))
+
+
+def texts_of(knob: Knob) -> list[str]:
+    inner = getattr(knob, "inner", knob)
+    return [one for one in inner if isinstance(one, str)] if isinstance(inner, Listed) else []
+
+
+def _headers_in_knobs(space: Space) -> bytes:
+    """For `#include KNOB`."""
+    names = [name for knob in space.knobs.values() for name in texts_of(knob)]
+    return "".join(f"#include {name}\n" for name in names).encode()
+
+
+def _follow(
+    waiting: list[tuple[Path, bytes]], flags: Sequence[str], home: Path, found: dict[Path, bytes]
+) -> dict[Path, bytes]:
+    """Every `#include` counts, whatever condition it stands under, since knobs decide those."""
+    folders = [home / folder for folder in _operands(flags, "-I|-iquote|-isystem")]
+    while waiting:
+        beside, content = waiting.pop()
+        for name in map(os.fsdecode, _INCLUDE.findall(content)):
+            places = (Path(folder, name) for folder in (beside, *folders))
+            path = next(filter(os.path.isfile, places), None)
+            if path is not None and (path := path.resolve()) not in found:
+                found[path] = read_file(path)
+                waiting.append((path.parent, found[path]))
+    return found
+
+
+def heavy_prelude(text: bytes) -> bytes:
+    """The system headers that open a source, if one of them takes long to parse."""
+    lines = [line.strip() for line in _COMMENT.sub(b" ", text).splitlines()]
+    prelude = b"\n".join(takewhile(_SYSTEM_INCLUDE.fullmatch, filter(None, lines)))
+    return prelude + b"\n" if _HEAVY_HEADER.search(prelude) else b""
+
+
+def _operands(flags: Sequence[str], option: str) -> Iterator[str]:
+    """What follows an option, be it `-Ifolder` or `-I folder`."""
+    for flag, following in zip(flags, [*flags[1:], ""], strict=False):
+        if match := re.fullmatch(f"(?:{option})(.*)", flag):
+            yield match[1] or following
+
+
+def _libraries(flags: Sequence[str]) -> Iterator[str]:
+    """The user's own static libraries, which become part of each candidate."""
+    for folder in _operands(flags, "-L"):
+        yield from (os.path.join(folder, f"lib{name}.a") for name in _operands(flags, "-l"))
+
+
+def _summarise(path: Path) -> bytes:
+    """A file's contents; or for a large library, which takes long to read, its size and date."""
+    found = path.stat()
+    large = found.st_size > MAX_SOURCE_BYTES
+    return b"%d %d" % (found.st_size, found.st_mtime_ns) if large else read_file(path)
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_SOURCE_BYTES + 1)
+    except FileNotFoundError:
+        raise missing_file(path) from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) > MAX_SOURCE_BYTES:
+        raise InputError(f"{path} is larger than {MAX_SOURCE_BYTES >> 20} MB.")
+    return content

@@ -1,0 +1,132 @@
+"""A task that builds and times a C or C++ function."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Unpack
+
+from aiotune.core.errors import InputError
+from aiotune.measure.arg_roles import InOut, Out
+from aiotune.process.payload import Payload
+from aiotune.tasks.c import toolchain
+from aiotune.tasks.c.builder import CBuilder
+from aiotune.tasks.c.source import CSource, heavy_prelude, require_macros, words
+from aiotune.tasks.checked_task import Args, CheckedTask, KernelOptions
+from aiotune.tasks.config_export import c_header, require_valid_config
+from aiotune.tasks.fingerprint import digest
+from aiotune.tasks.task import Plan, SpaceLike
+
+_FUNCTION = re.compile(r"[^\W\d][\w:]*(<[\w:<>,*\s]*>)?")
+
+
+class CKernel(CheckedTask):
+    """Builds `source` once per config, with the knobs as `-D` macros, and times `function`.
+
+    Arrays arrive as pointers to aligned row-major copies, and numbers as whatever type the
+    function declares. Without `flags`, it is built with -O3, for this CPU, and with OpenMP if it
+    uses that.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        function: str,
+        space: SpaceLike,
+        *,
+        args: Args = (),
+        reference: Callable[..., Any] | None = None,
+        flags: str | Sequence[str | os.PathLike[str]] | None = None,
+        compiler: str | os.PathLike[str] | Sequence[str] | None = None,
+        language: Literal["c", "c++"] | None = None,
+        **options: Unpack[KernelOptions],
+    ) -> None:
+        if not isinstance(function, str) or not _FUNCTION.fullmatch(function):
+            raise InputError(f"function must be the name of a C or C++ function, not {function!r}.")
+        super().__init__(space, function, args, reference, **options)
+        if language not in (None, "c", "c++"):
+            raise InputError(f"{self.name}: language is 'c' or 'c++', not {language!r}.")
+        require_macros(self.space, self.name)
+        if not callable(args):
+            self._check_arguments(args)
+        self._source = CSource(source)
+        self._function = function
+        self._flags = None if flags is None else words(flags, f"{self.name}: flags")
+        self._compiler = None if compiler is None else words(compiler, f"{self.name}: compiler")
+        self._language = language
+
+    def tuned(
+        self, config: Mapping[str, Any], *, align: int = 64, any_shape: bool = False
+    ) -> Callable[..., Any]:
+        """Build `config` and load it into this process. It blocks while the compiler runs.
+
+        The callable takes what `args` stands for, or that less the `out`s, and returns the outputs.
+        Its arrays and integers must be like those that it was tuned with; with `any_shape`, only
+        of their types. An array that is not contiguous, or not aligned to `align` bytes, is copied.
+        """
+        from aiotune.tasks.c.tuned_kernel import TunedKernel
+
+        config = require_valid_config(self, config)
+        builder, fingerprint, _ = self._builder()
+        recipe = digest(fingerprint)
+        return TunedKernel(self.name, builder, recipe, config, self._args, align, any_shape)
+
+    def header(self, config: Mapping[str, Any]) -> str:
+        """`config` as a C header, with the macros that it was built with."""
+        return c_header(self.name, require_valid_config(self, config))
+
+    def files(self) -> list[Path]:
+        return self._source.files(self.space, self._flags or ())
+
+    def plan(self) -> Plan:
+        from aiotune.tasks.c.harness import CHarness
+
+        builder, fingerprint, notes = self._builder()
+        harness = CHarness(self._checking(), os.path.dirname(builder.compiler[0]))
+        return Plan(
+            self.name,
+            fingerprint | self._fingerprint(),
+            harness=Payload.of(harness, "The task"),
+            builder=Payload.of(builder, "The task"),
+            shell_build=True,
+            default=self.default,
+            by_binary=not self._scoring,
+            baseline=self._baseline,
+            notes=tuple(notes),
+        )
+
+    def _builder(self) -> tuple[CBuilder, dict[str, str], list[str]]:
+        """With the digests of what it builds from, and notes for the user."""
+        text = self._source.read()
+        cplusplus = self._language == "c++"
+        if self._language is None:
+            named = any("++" in os.path.basename(word) for word in self._compiler or ())
+            asked = any(re.match(r"-std=\w+\+\+", flag) for flag in self._flags or ())
+            cplusplus = named or asked or self._source.is_cplusplus(text)
+        compiler = toolchain.find(self._compiler, cplusplus=cplusplus)
+        included = [*self._source.dependencies(text, self.space, self._flags or ()).values()]
+        openmp = any(map(toolchain.USES_OPENMP.search, [text, *included]))
+        flags = compiler.default_flags(openmp=openmp) if self._flags is None else self._flags
+        notes = []
+        if openmp and not any("openmp" in flag for flag in flags):
+            why = "this compiler lacks it" if self._flags is None else "flags= has no -fopenmp"
+            notes.append(f"the source uses OpenMP, but {why}, so it runs on one thread.")
+        # Only GCC notices a macro that makes a precompiled header wrong.
+        prelude = heavy_prelude(text) if compiler.is_gcc else b""
+        source = text, self._source.path, cplusplus
+        builder = CBuilder(
+            compiler.command, flags, self._function, *source, compiler.is_gcc, prelude
+        )
+        fingerprint = {
+            "source": digest((text, included, self._function, cplusplus)),
+            "flags": digest(flags),
+            "toolchain": digest(compiler.identity),
+        }
+        return builder, fingerprint, notes
+
+    def _check_arguments(self, args: Sequence[Any]) -> None:
+        from aiotune.tasks.c.harness import kind_of
+
+        for at, value in enumerate(args):
+            if not isinstance(value, Out | InOut):
+                kind_of(value, at)

@@ -1,0 +1,119 @@
+"""Finds the user's files that a command needs."""
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path, PurePath
+
+from aiotune.core.errors import InputError, missing_file
+from aiotune.tasks.c.source import headers_of
+from aiotune.tasks.command.builder import Copy, Word
+
+MAX_COPIED_BYTES, MAX_COPIED_FILES = 256 << 20, 10_000
+_LARGEST_DIGESTED = 64 << 20
+_C = re.compile(r"\.(c|cc|cpp|cxx|cu|cl|h|hpp)", re.IGNORECASE)
+_OTHER_CODE = re.compile(
+    r"\.(py|sh|bash|pl|rb|js|mjs|ts|lua|r|jl|java|jar|go|rs|zig|swift|f|f90|s|mk|o|a|sql)",
+    re.IGNORECASE,
+)
+
+
+class InputFiles:
+    """What is copied into each candidate's folder, and the code that is used where it lies."""
+
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self.copied: dict[str, Path] = {}
+        self.in_place: list[Path] = []
+
+    def add_listed(self, given: Word) -> None:
+        """A file, folder or pattern. One from outside the home folder keeps only its last name."""
+        whole = self._home / os.path.expanduser(given)
+        matches = [str(whole)] if whole.exists() else []
+        matches = matches or sorted(glob.glob(str(given), root_dir=self._home, recursive=True))
+        if not matches:
+            raise missing_file(whole)
+        for match in (Path(os.path.normpath(self._home / one)) for one in matches):
+            root = self._home if match.is_relative_to(self._home) else match.parent
+            for path in _files_under(match):
+                self._copy(path.relative_to(root).as_posix(), path)
+
+    def add_named(self, words: Sequence[Word], products: Collection[str]) -> None:
+        """The files that a command's words name, but for those that tuning itself makes."""
+        spelt = [*map(str, words)]
+        for word in (one.partition("=")[2] if one.startswith("-") else one for one in spelt):
+            name = PurePath(os.path.normpath(word))
+            if name.as_posix() in products or not os.path.isfile(self._home / word):
+                continue
+            path = Path(os.path.normpath(self._home / word))
+            if name.parts[0] == os.pardir:
+                raise InputError(
+                    f"{word} would be looked for beside each candidate's own folder. Write "
+                    f"{{here}}/{word}."
+                )
+            if not name.is_absolute():
+                self._copy(name.as_posix(), path)
+            elif is_code(word):  # Any other may be a log, which changes as tuning goes on.
+                self.in_place.append(path)
+            for header in headers_of(path, spelt, self._home) if _is_c(word) else ():
+                if not name.is_absolute() and header.is_relative_to(self._home.resolve()):
+                    self._copy(header.relative_to(self._home.resolve()).as_posix(), header)
+                else:
+                    self.in_place.append(header)
+
+    def read(self) -> dict[str, Copy]:
+        try:
+            sizes = {path: path.stat().st_size for path in self.copied.values()}
+            if sum(sizes.values()) > MAX_COPIED_BYTES:
+                raise InputError(
+                    f"More than {MAX_COPIED_BYTES >> 20} MB would be copied for each candidate. "
+                    f"Name {max(sizes, key=sizes.__getitem__)} by its full path instead."
+                )
+            return {
+                name: Copy(path.read_bytes(), os.access(path, os.X_OK), path.stat().st_mtime_ns)
+                for name, path in sorted(self.copied.items())
+            }
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+    def _copy(self, name: str, path: Path) -> None:
+        self.copied[name] = path
+        if len(self.copied) > MAX_COPIED_FILES:
+            raise InputError(f"files= holds more than {MAX_COPIED_FILES:,} files.")
+
+
+def is_code(word: str) -> bool:
+    return _is_c(word) or bool(_OTHER_CODE.fullmatch(PurePath(word).suffix))
+
+
+def stamp(path: str | Path) -> str:
+    """What tells one version of a file from another."""
+    found = os.stat(path)
+    if found.st_size > _LARGEST_DIGESTED or not os.access(path, os.R_OK):
+        return f"{found.st_size} {found.st_mtime_ns}"
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _is_c(word: str) -> bool:
+    return bool(_C.fullmatch(PurePath(word).suffix))
+
+
+def _files_under(top: Path) -> Iterator[Path]:
+    """Hidden folders, caches and records are left out: they are large, or change by themselves."""
+    if top.is_file():
+        yield top
+    for folder, folders, names in os.walk(top):
+        folders[:] = [one for one in folders if not one.startswith(".") and one != "__pycache__"]
+        paths = (Path(folder, name) for name in names)
+        yield from (path for path in paths if path.is_file() and not _is_record(path))
+
+
+def _is_record(path: Path) -> bool:
+    if path.suffix != ".jsonl" or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        line = file.readline(1 << 16)
+    return b'"fingerprint"' in line and b'"device"' in line

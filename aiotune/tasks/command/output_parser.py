@@ -1,0 +1,149 @@
+"""Reads a program's metrics from what it printed, and checks its output."""
+
+import json
+import math
+import re
+import reprlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from aiotune.core.trial import Failure, Metrics, Status
+from aiotune.measure.scoring import as_number
+
+COST = "cost"
+_OPENING = re.compile(r"^\{", re.MULTILINE)
+_ANY_OPENING = re.compile(r'\{\s*"')
+_MAX_OPENINGS, _MAX_LISTED = 1000, 16
+
+
+@dataclass(frozen=True)
+class OutputParser:
+    pattern: re.Pattern[str] | None
+    """None for JSON."""
+
+    def read(self, stdout: str, stderr: str) -> Metrics | None:
+        """JSON's may be booleans, or not finite."""
+        if self.pattern is None:
+            found = _last_object(stdout)
+            return None if found is None else dict(_numbers(found[0], ""))
+        for text in (stdout, stderr):
+            if matches := [*self.pattern.finditer(text)]:
+                # The groups of `a=(?P<a>..)|b=(?P<b>..)` come from several matches.
+                groups = {
+                    name: value
+                    for match in matches
+                    for name, value in (match.groupdict() | {COST: match[1]}).items()
+                    if value is not None
+                }
+                return {name: as_number(_float(one), "metric") for name, one in groups.items()}
+        return None
+
+    def without_metrics(self, stdout: str) -> str:
+        """All but the lines that hold them, which differ from run to run."""
+        if self.pattern is not None:
+            spans = [match.span() for match in self.pattern.finditer(stdout)]
+        else:
+            spans = [found[1]] if (found := _last_object(stdout)) else []
+        kept, position = [], 0
+        for start, end in spans:
+            kept.append(stdout[position : stdout.rfind("\n", 0, start) + 1])
+            position = stdout.find("\n", max(end - 1, start)) + 1 or len(stdout)
+        return "".join([*kept, stdout[position:]])
+
+
+@dataclass(frozen=True)
+class OutputCheck:
+    expected: bytes | Callable[[str], Any]
+    rtol: float
+    atol: float
+
+    def check(self, got: bytes) -> None:
+        if callable(self.expected):
+            try:
+                accepted = self.expected(got.decode(errors="replace"))
+            except Exception as error:
+                raise _wrong(f"expect raised {type(error).__name__}: {error}"[:500]) from None
+            if not accepted:
+                raise _wrong(f"expect refuses {reprlib.repr(got.decode(errors='replace'))}")
+        elif got != self.expected:
+            try:
+                texts = got.decode(), self.expected.decode()
+            except UnicodeDecodeError:
+                texts = "\0", "\0"
+            if any("\0" in text for text in texts):
+                same = len(_common_start(got, self.expected))
+                raise _wrong(f"Its {len(got)} bytes differ from byte {same} on")
+            self._compare(*texts)
+
+    def _compare(self, got: str, expected: str) -> None:
+        for (line, word), (_, wanted) in zip_longest(
+            _words(got), _words(expected), fillvalue=(0, "")
+        ):
+            if word != wanted and not self._is_close(_float(word), _float(wanted)):
+                found = f"Line {line} has {word[:80]!r}" if word else "It ends"
+                raise _wrong(
+                    f"{found} where {repr(wanted[:80]) if wanted else 'its end'} should be"
+                )
+
+    def _is_close(self, got: float | str, wanted: float | str) -> bool:
+        if isinstance(got, str) or isinstance(wanted, str) or not (self.rtol or self.atol):
+            return False
+        return math.isfinite(wanted) and abs(got - wanted) <= self.atol + self.rtol * abs(wanted)
+
+
+def _words(text: str) -> Iterator[tuple[int, str]]:
+    """Punctuation stands apart, so that the numbers of CSV and JSON are seen."""
+    for number, line in enumerate(text.splitlines(), 1):
+        for word in re.findall(r"[\w.+-]+|\S", line):
+            yield number, word
+
+
+def _common_start(one: bytes, other: bytes) -> bytes:
+    pairs = enumerate(zip(one, other, strict=False))
+    return one[: next((at for at, (left, right) in pairs if left != right), len(other))]
+
+
+def _float(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _last_object(text: str) -> tuple[Any, tuple[int, int]] | None:
+    """The last JSON object that starts a line, or else the last of all, and where it lies."""
+    for opening in reversed(deque(_OPENING.finditer(text), _MAX_OPENINGS)):
+        if found := _object_at(text, opening.start()):
+            return found
+    last = None
+    for opening in deque(_ANY_OPENING.finditer(text), _MAX_OPENINGS):
+        if last is None or opening.start() >= last[1][1]:
+            last = _object_at(text, opening.start()) or last
+    return last
+
+
+def _object_at(text: str, start: int) -> tuple[Any, tuple[int, int]] | None:
+    try:
+        found, end = json.JSONDecoder().raw_decode(text, start)
+    except (ValueError, RecursionError):
+        return None
+    return found, (start, end)
+
+
+def _numbers(found: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
+    for key, value in found.items():
+        name = prefix + re.sub(r"\W", "_", key)
+        if isinstance(value, dict):
+            yield from _numbers(value, f"{name}_")
+        elif isinstance(value, list):  # As of Google Benchmark. Lists of numbers are samples.
+            listed = enumerate(value[:_MAX_LISTED])
+            yield from _numbers({str(at): x for at, x in listed if isinstance(x, dict)}, f"{name}_")
+        elif isinstance(value, int | float):
+            yield name, value
+
+
+def _wrong(detail: str) -> Failure:
+    return Failure(Status.WRONG_ANSWER, f"the output is wrong\n{detail}")

@@ -1,0 +1,230 @@
+"""What OpenCL and CUDA tasks share."""
+
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Unpack
+
+from aiotune.core.errors import InputError, did_you_mean
+from aiotune.measure.arg_roles import InOut, Out
+from aiotune.process.payload import Payload
+from aiotune.space.expression import Formula, FormulaLike
+from aiotune.tasks.c.source import CSource, require_macros, words
+from aiotune.tasks.checked_task import Args, CheckedTask, KernelOptions
+from aiotune.tasks.config_export import c_header, require_valid_config
+from aiotune.tasks.device import discovery
+from aiotune.tasks.device.launch import LaunchGeometry, Sizes
+from aiotune.tasks.fingerprint import digest
+from aiotune.tasks.task import Plan, SpaceLike
+
+SizesLike = int | FormulaLike | Sequence[int | FormulaLike]
+
+
+class DeviceOptions(KernelOptions, total=False):
+    args: Args
+    reference: Callable[..., Any] | None
+    flags: str | Sequence[str | os.PathLike[str]] | None
+    problem_size: SizesLike | None
+    grid_divisors: SizesLike | None
+    device: discovery.Wish
+    flush_l2: bool
+
+
+class DeviceKernel(CheckedTask):
+    api: ClassVar[str]
+    keywords = tuple(DeviceOptions.__annotations__)
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        function: str,
+        space: SpaceLike,
+        sizes: Mapping[str, SizesLike | None],
+        constants: Mapping[str, Any],
+        **options: Unpack[DeviceOptions],
+    ) -> None:
+        """`sizes` has the API's own keywords for the grid, the block and the shared memory."""
+        flags, wish = options.pop("flags", None), options.pop("device", None)
+        problem, divisors = options.pop("problem_size", None), options.pop("grid_divisors", None)
+        self._flush = bool(options.pop("flush_l2", True))
+        args, reference = options.pop("args", ()), options.pop("reference", None)
+        super().__init__(space, function, args, reference, **options)  # type: ignore[misc]
+        require_macros(self.space, self.name)
+        if not callable(args):
+            self._check_arguments(args)
+        self._source = CSource(source)
+        self._function = function
+        self._flags = words(flags or (), f"{self.name}: flags")
+        self._wish = discovery.require_wish(wish)
+        self._constants = constants
+        (outer, extent), (inner, block), (memory, shared) = sizes.items()
+        if (extent is None) == (problem is None):
+            raise InputError(f"{self.name}: give either {outer}= or problem_size=.")
+        if divisors is not None and (problem is None or block is None):
+            raise InputError(f"{self.name}: grid_divisors goes with problem_size and {inner}.")
+        self._geometry = LaunchGeometry(
+            self._sizes("problem_size", problem) if extent is None else self._sizes(outer, extent),
+            None if block is None else self._sizes(inner, block),
+            None if divisors is None else self._sizes("grid_divisors", divisors),
+            self._sizes(memory, () if shared is None else shared, dimensions=False),
+            self.workload,
+        )
+
+    def header(self, config: Mapping[str, Any]) -> str:
+        """`config` as a header, with the macros that it was built with."""
+        return c_header(self.name, require_valid_config(self, config))
+
+    def files(self) -> list[Path]:
+        return self._source.files(self.space, self._flags)
+
+    def plan(self) -> Plan:
+        from aiotune.tasks.device.builder import DeviceBuilder, TranslationUnit
+        from aiotune.tasks.device.harness import DeviceHarness
+
+        found = discovery.find(self.api, self._wish)
+        if found[0].obstacle is not None:
+            raise InputError(f"Cannot compile for {found[0].name}: {found[0].obstacle}")
+        on_cpu = found[0].kind == "cpu"
+        if not on_cpu:
+            self._refuse_host_gauges()
+        text = self._source.read()
+        included = self._source.dependencies(text, self.space, self._flags)
+        places = {
+            name: one if isinstance(one, int) else None for name, one in self._constants.items()
+        }
+        unit = TranslationUnit(text, self._source.path, self._function, self._flags, places)
+        flush = self._flush and not on_cpu
+        fingerprint = {
+            "source": digest((text, [*included.values()], self._function)),
+            "flags": digest(self._flags),
+            "options": digest((self._geometry, dict(self._constants), flush)),
+        }
+        plan = Plan(
+            self.name,
+            fingerprint | self._fingerprint(),
+            Payload.of(DeviceHarness(self._checking(), found, self._constants, flush), "The task"),
+            Payload.of(DeviceBuilder(unit, self._geometry, found[0]), "The task"),
+            default=self.default,
+            baseline=self._baseline,
+            by_binary=not self._scoring,
+        )
+        return discovery.on(plan, found)
+
+    def _sizes(self, keyword: str, given: Any, *, dimensions: bool = True) -> Sizes:
+        what, known = f"{self.name}: {keyword}", [*self.space.knobs, *self.workload]
+        listed = list(given) if isinstance(given, list | tuple) else [given]
+        if dimensions and not 1 <= len(listed) <= 3:
+            raise InputError(f"{what} has 1 to 3 dimensions, not {len(listed)}.")
+        parts: list[int | Formula] = []
+        for one in listed:
+            if isinstance(one, numbers.Integral) and not isinstance(one, bool):
+                if int(one) < dimensions:
+                    raise InputError(f"{what} cannot be {one}.")
+                parts.append(int(one))
+                continue
+            parts.append(formula := Formula(one, f"{what}, if it is no whole number,"))
+            if unknown := [name for name in formula.names if name not in known]:
+                raise InputError(
+                    f"{what} uses {unknown[0]!r}, which is no knob, and not in workload."
+                    f"{did_you_mean(unknown[0], known)}"
+                )
+        return Sizes(keyword, parts)
+
+    def _check_arguments(self, args: Sequence[Any]) -> None:
+        from aiotune.tasks.device.parameters import describe
+
+        for at, value in enumerate(args):
+            if not isinstance(value, Out | InOut):
+                describe(value, f"{self.name}: args[{at}]")
+
+    def _refuse_host_gauges(self) -> None:
+        if self._scoring.reads("memory"):
+            raise InputError("memory is the host's, so it says nothing of a kernel on a device.")
+        if self._scoring.reads("energy") and self._meter is None:
+            raise InputError(
+                "A device's energy needs energy_meter=, a function that returns the joules so far."
+            )
+
+
+# MERGED: A task that builds and times an OpenCL kernel.
+
+
+class OpenCLKernel(DeviceKernel):
+    """Builds `source` once per config, with the knobs as macros, and times `function` by events.
+
+    Sizes are numbers, or expressions over the knobs. In place of `global_size`, `problem_size` is
+    covered by work-groups that each take `grid_divisors` of it (by default `local_size`).
+    `local_memory` has the bytes of each `__local` parameter, which `args` leaves out.
+    """
+
+    api = "opencl"
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        function: str,
+        space: SpaceLike,
+        *,
+        global_size: SizesLike | None = None,
+        local_size: SizesLike | None = None,
+        local_memory: SizesLike | None = None,
+        **options: Unpack[DeviceOptions],
+    ) -> None:
+        if not isinstance(function, str) or not function.isidentifier():
+            raise InputError(f"function must be the name of an OpenCL kernel, not {function!r}.")
+        sizes = {"global_size": global_size, "local_size": local_size, "local_memory": local_memory}
+        super().__init__(source, function, space, sizes, {}, **options)
+
+
+# MERGED: A task that builds and times a CUDA kernel.
+
+_FUNCTION = re.compile(r"[^\W\d][\w:]*(<[^\n;{}]*>)?")
+_VARIABLE = re.compile(r"[^\W\d][\w:]*")
+
+
+class CudaKernel(DeviceKernel):
+    """Builds `source` once per config, with the knobs as macros, and times `function` by events.
+
+    Sizes are numbers, or expressions over the knobs. In place of `grid`, `problem_size` is covered
+    by blocks that each take `grid_divisors` of it (by default `block`). `shared_memory` is the
+    bytes of dynamic shared memory. `constant_memory` maps the names of `__constant__` variables to
+    arrays, or to places in `args`.
+    """
+
+    api = "cuda"
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        function: str,
+        space: SpaceLike,
+        *,
+        grid: SizesLike | None = None,
+        block: SizesLike | None = None,
+        shared_memory: SizesLike | None = None,
+        constant_memory: Mapping[str, Any] | None = None,
+        **options: Unpack[DeviceOptions],
+    ) -> None:
+        if not isinstance(function, str) or not _FUNCTION.fullmatch(function):
+            raise InputError(f"function must be the name of a CUDA kernel, not {function!r}.")
+        sizes = {"grid": grid, "block": block, "shared_memory": shared_memory}
+        super().__init__(source, function, space, sizes, _constants(constant_memory), **options)
+        if block is None:
+            raise InputError(f"{self.name}: give block=, the threads in a block.")
+
+
+def _constants(given: Any) -> dict[str, Any]:
+    import numpy as np
+
+    if not isinstance(given, Mapping | None):
+        raise InputError(f"constant_memory must be a dict, not {type(given).__name__}.")
+    for name, value in (given or {}).items():
+        is_data = isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject
+        is_place = type(value) is int and value >= 0
+        if not (isinstance(name, str) and _VARIABLE.fullmatch(name) and (is_data or is_place)):
+            raise InputError(
+                f"constant_memory[{name!r}] must be a variable's NumPy array, or its place in args."
+            )
+    return dict(given or {})

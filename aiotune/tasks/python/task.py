@@ -1,0 +1,106 @@
+"""A task that times a Python function."""
+
+import functools
+import inspect
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, Unpack
+
+from aiotune.core.errors import InputError
+from aiotune.process.payload import Payload
+from aiotune.tasks import scoring
+from aiotune.tasks.callables import name_of, require_parameters
+from aiotune.tasks.checked_task import Args, CheckedTask, KernelOptions
+from aiotune.tasks.config_export import require_valid_config
+from aiotune.tasks.device import discovery
+from aiotune.tasks.fingerprint import digest, python_version
+from aiotune.tasks.python import triton_kernels
+from aiotune.tasks.python.objective_harness import ObjectiveHarness
+from aiotune.tasks.task import KnobOptions, KnobTask, Plan, SpaceLike
+
+
+class Function(CheckedTask):
+    """Times `fn(*args, **config)`, and checks its outputs or else its return value.
+
+    A candidate's first call is checked but never timed, so a JIT's compile time is not counted.
+    Work that it queues on a GPU through PyTorch, Triton or CuPy is waited for. `device` says which
+    CUDA devices it is to use.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        space: SpaceLike,
+        *,
+        args: Args = (),
+        reference: Callable[..., Any] | None = None,
+        device: discovery.Wish = None,
+        **options: Unpack[KernelOptions],
+    ) -> None:
+        super().__init__(space, name_of(fn), args, reference, **options)
+        deferred = (inspect.iscoroutinefunction, inspect.isgeneratorfunction)
+        if any(test(fn) for test in (*deferred, inspect.isasyncgenfunction)):
+            raise InputError(
+                f"{self.name} is async or a generator, so calling it does none of its work. Wrap "
+                "it in a plain function that runs it to the end."
+            )
+        require_parameters(fn, self.name, None if callable(args) else len(args), self.space.knobs)
+        self._function = fn
+        self._device = discovery.require_wish(device)
+        triton_kernels.make_picklable()
+
+    def tuned(self, config: Mapping[str, Any]) -> Callable[..., Any]:
+        """`fn` with its knobs set to `config`, so that it takes only what `args` stands for."""
+        return functools.partial(self._function, **require_valid_config(self, config))
+
+    def plan(self) -> Plan:
+        from aiotune.tasks.python.function_harness import FunctionHarness
+
+        harness = Payload.of(FunctionHarness(self._function, self._checking()), "The task")
+        fingerprint = {"source": digest(self._function), "toolchain": python_version()}
+        plan = Plan(self.name, fingerprint | self._fingerprint(), harness, baseline=self._baseline)
+        return discovery.on_cuda(plan, self._device)
+
+
+# MERGED: A task whose cost is the number that a function returns.
+
+
+class Objective(KnobTask):
+    """Minimises, or maximises, what `fn(**config)` returns. `fn` may be `async`.
+
+    It is called once per config, several at a time. With `noisy=True` it is sampled like a timing
+    instead: alone, and the more often the closer it is to the best. `fn` may return a dict of
+    metrics, with `objective` saying how the cost follows from them.
+    """
+
+    timed = measures_time = False
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        space: SpaceLike,
+        *,
+        noisy: bool = False,
+        **options: Unpack[KnobOptions],
+    ) -> None:
+        super().__init__(space, name_of(fn), **options)
+        require_parameters(fn, self.name, 0, self.space.knobs)
+        self._function = fn
+        self.noisy = bool(noisy)
+
+    def plan(self) -> Plan:
+        harness = ObjectiveHarness(
+            self._function, self.maximize, self.noisy, self._scoring, _run_coroutine
+        )
+        fingerprint = {
+            "source": digest(self._function),
+            "options": digest((self.maximize, self.noisy)),
+            "toolchain": python_version(),
+            **scoring.fingerprint(self._scoring),
+        }
+        return Plan(self.name, fingerprint, Payload.of(harness, "The task"), alone=self.noisy)
+
+
+def _run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    import asyncio  # Most workers never need it.
+
+    return asyncio.run(coroutine)

@@ -1,0 +1,75 @@
+"""Answers that take work: the winners in the records, and which knobs mattered."""
+
+import heapq
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from aiotune.core import machine
+from aiotune.core.jsonvalue import Config
+from aiotune.core.trial import Trial
+from aiotune.engine.engine import Engine
+from aiotune.engine.events import to_plain_json
+from aiotune.process.child import ChildDied, RemoteError
+from aiotune.process.gil import yielding_gil
+from aiotune.process.payload import Payload
+from aiotune.records import log
+from aiotune.records.best import leaders, winner_of
+from aiotune.search.importance import importance
+
+_BEST_SENT, _OTHERS_SENT = 30, 1000
+_SHARES_KEPT = 1000
+_logger = logging.getLogger("aiotune")
+
+
+class Queries:
+    def __init__(self, engine: Engine, in_thread: Callable[..., Awaitable[Any]]) -> None:
+        self._engine = engine
+        self._in_thread = in_thread
+        self._winners: tuple[object, list[dict[str, Any]]] = (None, [])
+        self._shares: dict[tuple[str, str, str], tuple[int, dict[str, float]]] = {}
+
+    async def winners(self) -> list[dict[str, Any]]:
+        winners: list[dict[str, Any]] = await self._in_thread(self._read_winners)
+        return winners
+
+    async def importance(
+        self, run: str, task: dict[str, Any], trials: Sequence[Trial]
+    ) -> dict[str, float]:
+        """In the search worker, where it can neither stall the loop nor disturb a timing."""
+        key, count = (run, task["name"], task["device"]), len(trials)
+        if self._shares.get(key, (None,))[0] != count:
+            sample = await self._in_thread(_sample, trials[:count], task["maximize"])
+            payload = await self._in_thread(Payload.of, importance, "importance")
+            runner, searchers = self._engine._opened(), self._engine._commons.searchers
+            async with runner.shared_cpu(_logger.info), searchers.lease() as child:
+                if self._shares.get(key, (None,))[0] != count:  # Or one ahead of us has asked.
+                    try:
+                        self._shares[key] = count, await child.call(payload, "__call__", *sample)
+                    except (ChildDied, RemoteError) as error:
+                        _logger.warning("%s: its knobs cannot be judged: %s", task["name"], error)
+                        self._shares[key] = count, {}
+        shares = self._shares[key][1]
+        if len(self._shares) > _SHARES_KEPT:
+            del self._shares[next(iter(self._shares))]
+        return shares
+
+    def _read_winners(self) -> list[dict[str, Any]]:
+        folder = self._engine._records
+        assert folder is not None
+        if not folder.exists():
+            return []
+        state = hash(tuple(map(log.state_of, yielding_gil(log.files(folder)))))
+        if state != self._winners[0]:
+            found = leaders(folder, machine.cpu_name())
+            self._winners = state, [to_plain_json(winner_of(record)) for record in found]
+        return self._winners[1]
+
+
+def _sample(trials: Sequence[Trial], maximize: bool) -> tuple[list[Config], list[float | None]]:
+    sign = -1 if maximize else 1
+    losses = [None if one.cost is None else sign * one.cost for one in yielding_gil(trials)]
+    working = (at for at, loss in yielding_gil(enumerate(losses)) if loss is not None)
+    best = heapq.nsmallest(_BEST_SENT, working, key=lambda at: losses[at] or 0.0)
+    chosen = sorted({*best, *range(0, len(trials), len(trials) // _OTHERS_SENT + 1)})
+    return [trials[at].config for at in chosen], [losses[at] for at in chosen]

@@ -1,0 +1,189 @@
+"""A model tuned through TVM's own tracker and server, both real processes on loopback."""
+
+import contextlib
+import json
+import platform
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import aiotune as at
+from aiotune import models
+from tests.helpers import aiotune
+from tests.models.onnx_models import assert_matches_onnxruntime, save
+
+# Each ends by itself, should a test die before it can end them.
+LAUNCH = """import os, runpy, sys, threading, time
+def watch(parent=os.getppid()):
+    while os.getppid() == parent:
+        time.sleep(1)
+    os.killpg(0, 9)
+threading.Thread(target=watch, daemon=True).start()
+runpy.run_module(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+class Farm:
+    def __init__(self):
+        self.port, self.processes = free_port(), {}
+        self.address = f"127.0.0.1:{self.port}"
+
+    def start(self, role):
+        port = self.port if role == "tracker" else free_port()
+        flags = ["--host=127.0.0.1", f"--port={port}", f"--port-end={port + 1}", "--silent"]
+        flags += [] if role == "tracker" else [f"--tracker={self.address}", "--key=board"]
+        command = [sys.executable, "-c", LAUNCH, f"tvm.exec.rpc_{role}", *flags]
+        quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+        self.processes[role] = psutil.Popen(command, start_new_session=True, **quiet)
+
+    def stop(self, role):
+        process = self.processes.pop(role)
+        for one in [*process.children(recursive=True), process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                one.kill()
+        process.communicate()
+
+    def wait_for_board(self):
+        from tvm import rpc
+
+        for _ in range(600):
+            with contextlib.suppress(OSError):
+                socket.create_connection(("127.0.0.1", self.port)).close()
+                with contextlib.closing(rpc.connect_tracker("127.0.0.1", self.port)) as tracker:
+                    if tracker.summary()["queue_info"].get("board", {}).get("free"):
+                        return
+            time.sleep(0.1)
+        raise TimeoutError("the board did not register")
+
+    async def tasks(self, path, **options):
+        where = {"rpc_tracker": self.address, "rpc_key": "board"}
+        return await models.extract_tasks(path, target="native", threads=1, **where | options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def farm():
+    farm = Farm()
+    try:
+        farm.start("tracker")
+        while farm.processes["tracker"].poll() is None:
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", farm.port)):
+                break
+            time.sleep(0.1)
+        farm.start("server")
+        farm.wait_for_board()
+        yield farm
+    finally:
+        for role in list(farm.processes):
+            farm.stop(role)
+
+
+def perceptron(then="Relu"):
+    text = f"(float[6,40] x) => (float[6,32] y) {{ p = MatMul(x, w)  y = {then}(p) }}"
+    return save("mlp.onnx", text, w=(40, 32))
+
+
+def test_templates_and_generated_kernels_are_timed_on_the_board_and_compile(farm):
+    model = perceptron("Sin"), "--target", "native", "--threads", 1
+    done = aiotune(
+        "tune", *model, "--rpc-tracker", farm.address, "--rpc-key", "board", "--trials", 4, "--json"
+    )
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout)
+    assert [(one["device"], one["check"]) for one in results] == [
+        ("board, over RPC", "reference")
+    ] * 2
+    assert "2 of 2 tasks used a record" in aiotune("compile", *model).stdout
+    inputs = {"x": np.ones((6, 40), np.float32)}
+    assert_matches_onnxruntime(model[0], inputs, models.load("mlp.so")(inputs))
+
+
+class Faulty(models.Template):
+    def space(self, layer, cpu):
+        return {"call": ["pause"]}
+
+    def compute(self, layer, config, data, weights):
+        from tvm import te, tirx
+
+        return te.compute(
+            layer.shape, lambda i, j: data[i, j] + tirx.call_extern("int32", config["call"])
+        )
+
+
+async def test_a_hang_on_the_board_is_a_timeout_and_the_board_comes_back(farm):
+    tasks = await farm.tasks(perceptron(), templates=[Faulty()])
+    options = {"trials": 3, "run_timeout": 1.5, "confirm": False, "workers": 1}
+    (result,) = (await at.tune(tasks, **options)).values()
+    statuses = [(one.config["algorithm"], one.status) for one in result.trials]
+    assert sorted(statuses) == [("Faulty", "timeout"), *[("packed", "ok")] * 2]
+
+
+async def test_a_missing_tracker_or_key_is_named(farm):
+    with pytest.raises(at.InputError, match=r"No server has registered as 'baord'.*Did you mean"):
+        await at.tune(await farm.tasks(perceptron(), rpc_key="baord"), trials=1)
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        with pytest.raises(at.InputError, match=f"Cannot reach the RPC tracker at {address}"):
+            await at.tune(await farm.tasks(perceptron(), rpc_tracker=address), trials=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rpc_key": "board"}, "Give both"),
+        ({"rpc_key": "board", "rpc_tracker": "localhost:99999"}, "HOST:PORT"),
+        ({"rpc_key": "a b", "rpc_tracker": "localhost"}, "one word"),
+        ({"rpc_key": "board", "rpc_tracker": "localhost"}, "which CPU the board has"),
+        ({"compiler": "cc"}, "only for a board"),
+    ],
+)
+async def test_bad_board_options_are_refused_before_any_connection(options, message):
+    with pytest.raises(at.InputError, match=message):
+        await models.extract_tasks("unread.onnx", **options)
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("aarch64-linux-gnu-gcc"),
+    reason="needs a cross-compiler",
+)
+async def test_a_model_is_cross_compiled():
+    options = {"target": "cortex-a76", "compiler": "aarch64-linux-gnu-gcc"}
+    report = await models.compile_model(perceptron("Sin"), "arm.so", **options)
+    assert report.path.read_bytes()[18] == 183  # ELF's number for AArch64.
+    with pytest.raises(at.InputError, match="compiled for cortex-a76, but this machine is x86_64"):
+        models.load("arm.so")
+
+
+async def test_a_board_that_restarts_loses_no_trial_and_one_that_stays_away_is_not_blamed(farm):
+    """It is last, as it leaves no board."""
+    tasks = await farm.tasks(perceptron())
+
+    def after_first_trial(act):
+        acts = [act]
+        return lambda event: isinstance(event, at.TrialFinished) and acts and acts.pop()()
+
+    def restart():
+        farm.stop("server")
+        farm.start("server")
+
+    options = {"confirm": False, "records": "r", "strategy": "random", "workers": 1}
+    (result,) = (
+        await at.tune(tasks, trials=3, on_event=after_first_trial(restart), **options)
+    ).values()
+    assert [one.status for one in result.trials] == ["ok"] * 3
+    leave = after_first_trial(lambda: farm.stop("server"))
+    limits = {"build_timeout": 4, "run_timeout": 2}
+    result = await at.tune(tasks, trials=40, on_event=leave, **limits, **options)
+    assert result.reason == "no_workers"
+    assert {one.status for task in result.values() for one in task.trials} == {"ok"}

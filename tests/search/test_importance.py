@@ -1,0 +1,72 @@
+"""Which knobs mattered."""
+
+from random import Random
+
+import pytest
+
+import aiotune as at
+from aiotune.search.importance import importance
+from aiotune.search.knob_space import KnobSpace
+from aiotune.search.registry import STRATEGIES
+
+SPACE = at.Space({"a": range(10), "b": range(10), "idle": range(10), "kind": ["x", "y", "z"]})
+
+
+def trials(loss, count=150, strategy="random", space=SPACE):
+    searched = KnobSpace(space)
+    search = STRATEGIES[strategy](searched, Random(0))
+    configs, losses = [], []
+    for _ in range(count):
+        (point,) = search.ask(1)
+        configs.append(searched.to_config(point))
+        losses.append(loss(configs[-1]))
+        search.tell([(point, losses[-1])])
+    return configs, losses
+
+
+@pytest.mark.parametrize("strategy", ["random", "xgb", "descent"])
+def test_shares_follow_effects_however_the_search_sampled(strategy):
+    shares = importance(*trials(lambda c: 3 * c["a"] - c["b"], 100, strategy))
+    assert list(shares)[:2] == ["a", "b"]
+    assert sum(shares.values()) == pytest.approx(1)
+    assert shares["b"] > 0.03
+    assert shares["idle"] + shares["kind"] < 0.01
+
+
+def test_sees_knobs_that_matter_only_together():
+    shares = importance(*trials(lambda c: (c["a"] < 5) ^ (c["kind"] == "x") ^ (c["b"] < 5), 300))
+    assert min(shares["a"], shares["b"], shares["kind"]) > 0.2
+    assert shares["idle"] < 0.02
+
+
+def test_a_knob_that_only_causes_failures_matters():
+    assert importance(*trials(lambda c: None if c["kind"] == "y" else 1.0))["kind"] > 0.95
+
+
+def test_takes_lists_and_configs_whose_keys_differ():
+    space = at.Space({"tile": at.split(64, 3), "order": at.permutation("ijk"), "idle": [0, 1]})
+    configs, losses = trials(
+        lambda c: c["tile"][0].bit_length() + c["order"].index("k"), space=space
+    )
+    for at_, config in enumerate(configs):
+        if at_ % 3 == 0:
+            config["extra"] = "on"
+            losses[at_] += 3
+    shares = importance(configs, losses)
+    assert min(shares["tile"], shares["order"], shares["extra"]) > 0.05
+    assert shares["idle"] < 0.01
+
+
+def test_many_trials_are_sampled_the_same_way_each_time():
+    configs, losses = trials(lambda c: c["a"] * c["b"], 2000)
+    assert importance(configs, losses) == importance(configs, losses) != {}
+
+
+def test_is_empty_when_there_is_too_little_to_tell():
+    rng = Random(0)
+    assert importance([], []) == {}
+    assert importance(*trials(lambda c: c["a"], 3)) == {}
+    assert importance(*trials(lambda c: None)) == {}
+    assert importance(*trials(lambda c: 2.0)) == {}
+    assert importance(*trials(lambda c: rng.random())) == {}
+    assert importance([{"a": 1}] * 20, list(range(20))) == {}
