@@ -74,6 +74,6 @@ class KnobFeatures:
         extra = self.extra.rows(points) if self.extra else np.empty((len(points), 0), np.float32)
         rows = np.hstack([extra, sizes, even, sizes / even, *gather("labels")], dtype=np.float32)
         places = np.concatenate(gather("places"), axis=1)
-        pow2_count = np.sum(gather("roundness"), axis=0)
+        pow2_count = np.sum(gather("pow2_count"), axis=0)
         geometry = GPFeatures(places, self._axes, self._weights, pow2_count, extra)
         return Features(rows, geometry=geometry)

@@ -1,0 +1,159 @@
+"""Checks and times a model's candidates on a board. The expected outputs are computed here."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from numpy.typing import NDArray
+
+from aiotune.core.jsonvalue import Config
+from aiotune.core.timing import Timing
+from aiotune.core.trial import Status
+from aiotune.measure.harness import Corrupted, Reply
+from aiotune.measure.kernel_harness import Candidate, KernelHarness
+from aiotune.measure.sampling import SamplingBudget
+from aiotune.models import lazy_import
+from aiotune.models.tuning.layer_harness import LayerHarness
+from aiotune.models.tvm.tensor_harness import TensorHarness
+from aiotune.models.types import Target
+
+_BIG_CORES = 1
+_MAX_FLUSH = 8 << 20
+_LEAST_MS = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class _Upload:
+    """A candidate. It outlives a session, and is sent again in each."""
+
+    harness: "OnBoard"
+    artifact: str
+    config: Config
+
+    def __call__(self, times: int) -> None:
+        with _blaming_candidate():
+            module, tensors = self.harness.loaded(self)
+            for _ in range(times):
+                module["main"](*tensors)
+
+
+class OnBoard(KernelHarness):
+    """Each step has a session of its own, so a board is never held idle, and a crash or a hang
+    there cannot harm the next candidate."""
+
+    undisturbed = False  # A single call is timed across the network.
+    _session: Any
+    _copies: list[Any]
+    _loaded: tuple[Any, list[Any]] | None
+
+    def on(self, target: Target, flush_bytes: int = 0) -> Self:
+        assert target.board is not None
+        self._board, self._threads, self._flush_bytes = target.board, target.threads, flush_bytes
+        return self
+
+    def with_weights(self, tensors: list[Any], config: Config) -> list[Any]:
+        return tensors
+
+    def open(self) -> Any:
+        lazy_import.make("board_session.require_registered", self._board)
+        self._release()
+        return super().open()
+
+    def reserve(self, seconds: float, patience: float) -> str | None:
+        """Wait for a board, for the next step. Returns the reason, if none comes."""
+        self._release()
+        try:
+            self._session = lazy_import.make(
+                "board_session.request", self._board, seconds, patience
+            )
+        except TimeoutError as error:
+            return str(error)
+        return None
+
+    def measure(self, config: Config, artifact: str | None, allowance: SamplingBudget) -> Reply:
+        return self._once(functools.partial(super().measure, config, artifact, allowance))
+
+    def resample(self, config: Config, artifact: str | None, timing: Timing) -> Reply:
+        return self._once(functools.partial(super().resample, config, artifact, timing))
+
+    def verify_repeatedly(
+        self, config: Config, artifact: str | None, allowance: SamplingBudget, suspect: bool
+    ) -> Reply:
+        step = functools.partial(super().verify_repeatedly, config, artifact, allowance, suspect)
+        return self._once(step)
+
+    def load(self, config: Config, artifact: str | None) -> Candidate:
+        assert artifact is not None
+        return _Upload(self, artifact, config)
+
+    def loaded(self, candidate: _Upload) -> tuple[Any, list[Any]]:
+        if self._loaded is None:
+            configure = self._session.get_function("runtime.config_threadpool")
+            configure(_BIG_CORES, self._threads)
+            self._session.upload(candidate.artifact)
+            module = self._session.load_module(Path(candidate.artifact).name)
+            self._copies = self._copies or [*map(self.send, self.arguments.values)]
+            self._loaded = module, self.with_weights(self._copies, candidate.config)
+        return self._loaded
+
+    def send(self, array: NDArray[Any]) -> Any:
+        return lazy_import.make("abilities.to_device", array, self._session.cpu())
+
+    def upload(self) -> None:
+        with _blaming_candidate():
+            for copy, array in zip(self._copies, self.arguments.values, strict=False):
+                copy.copyfrom(array)
+
+    def download(self) -> None:
+        with _blaming_candidate():
+            for copy, array in zip(self._copies, self.arguments.values, strict=True):
+                array[...] = copy.numpy()
+
+    def clock(self, candidate: Candidate, calls: int) -> tuple[float, Any]:
+        return KernelHarness.clock(self, candidate, calls)  # This machine's cores are not its own.
+
+    def time_calls(self, candidate: Candidate, flush_cache: bool, calls: int) -> float:
+        assert isinstance(candidate, _Upload)
+        flush = _MAX_FLUSH if flush_cache else min(self._flush_bytes, _MAX_FLUSH)
+        how = {"number": calls, "min_repeat_ms": _LEAST_MS}
+        if flush:
+            how = {"number": 1, "repeat": calls, "cache_flush_bytes": flush}
+        with _blaming_candidate():
+            module, tensors = self.loaded(candidate)
+            timer = module.time_evaluator("main", self._session.cpu(), **how)
+            return float(timer(*tensors).mean * calls)
+
+    def _once(self, step: Callable[[], Reply]) -> Reply:
+        try:
+            return step()
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        """The session closes when nothing refers to it."""
+        self._loaded, self._copies, self._session = None, [], None
+
+
+class BoardTensorHarness(OnBoard, TensorHarness):
+    pass
+
+
+class BoardLayerHarness(OnBoard, LayerHarness):
+    def with_weights(self, tensors: list[Any], config: Config) -> list[Any]:
+        if (weights := self.packed(config)) is None:
+            return tensors
+        inputs = len(self.catalogue.layer.inputs)
+        return [*tensors[:inputs], self.send(weights), *tensors[inputs:]]
+
+
+@contextlib.contextmanager
+def _blaming_candidate() -> Iterator[None]:
+    """The runner tries it once more, in a new worker, in case the connection was at fault."""
+    try:
+        yield
+    except (RuntimeError, OSError) as error:
+        reason = str(error).strip().rpartition("\n")[2][:500]
+        raise Corrupted(Status.CRASHED, f"its session on the board ended: {reason}") from None

@@ -1,0 +1,93 @@
+"""What the tasks of a model share, whether their space is a template's or a generated one."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+from aiotune.core import machine
+from aiotune.core.errors import InputError
+from aiotune.core.jsonvalue import canonical
+from aiotune.measure.harness import Harness
+from aiotune.models import lazy_import
+from aiotune.models.extra import TVM_VERSION
+from aiotune.models.types import Kernel, Target
+from aiotune.process.payload import Payload
+from aiotune.tasks.c import toolchain
+from aiotune.tasks.device import discovery
+from aiotune.tasks.fingerprint import digest
+from aiotune.tasks.task import Plan, Task, TaskOptions
+
+
+class KernelTask(Task):
+    def __init__(
+        self,
+        kernel: Kernel,
+        target: Target,
+        generator: str,
+        rules: object,
+        **options: Unpack[TaskOptions],
+    ) -> None:
+        workload = {"tensors": [str(one) for one in kernel.tensors], "target": target.label}
+        workload |= {} if target.is_gpu else {"threads": target.threads}  # type: ignore[dict-item]
+        options["workload"] = workload | dict(options.get("workload") or {})
+        options.setdefault("flops", kernel.flops)
+        super().__init__(kernel.operators, **options)
+        self.family = kernel.family
+        self.kernel, self.target = kernel, target
+        self._generator, self._rules = generator, rules
+        self._made_on = machine.cpu_name()
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """What a recorded config must share with this task to mean the same code."""
+        return {
+            "source": self.kernel.digest,
+            "rules": digest(self._rules),
+            "target": digest(canonical(self.target.spec)),
+            "toolchain": f"TVM {TVM_VERSION}, {self._generator}",
+        }
+
+    @property
+    @abstractmethod
+    def conditions(self) -> dict[str, str]:
+        """What else its timings depend on."""
+
+    @property
+    def device_name(self) -> str | None:
+        """What it is timed on, if not the CPU."""
+        return self.target.board.name if self.target.board else self.target.gpu_name
+
+    def plan_with(
+        self, harness: Harness, builder: str, recipe: Sequence[Any], **fields: Any
+    ) -> Plan:
+        """`builder` names the class that a build worker makes, of the linker and `recipe`."""
+        board = self.target.board
+        if board is None:
+            self._require_runnable()
+        linker = toolchain.find(
+            [board.compiler] if board and board.compiler else None, cplusplus=False
+        ).command
+        return Plan(
+            self.name,
+            self.identity | self.conditions,
+            Payload.of(harness, "The task"),
+            Payload.of(lazy_import.Remote(builder, linker, *recipe), "The task"),
+            device=self.device_name,
+            devices=discovery.cuda_devices_named(name) if (name := self.target.gpu_name) else (),
+            reserves=board is not None,
+            **fields,
+        )
+
+    def _require_runnable(self) -> None:
+        target, why_not = self.target, self.target.obstacle
+        if self._made_on != machine.cpu_name():  # As on a worker of a cluster.
+            why_not = lazy_import.make("abilities.obstacle", target.spec)
+        if why_not is not None:
+            raise InputError(
+                f"Cannot tune for {target.label} here: {why_not}. Tune on such a machine, and "
+                "copy its records here to compile; or reach one with --rpc-tracker and --rpc-key."
+            )
+        if target.threads > (cores := machine.usable_cores()):
+            raise InputError(
+                f"Cannot time {target.threads} threads on this machine's {cores} cores."
+            )

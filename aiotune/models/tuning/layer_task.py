@@ -1,0 +1,50 @@
+"""A task whose space is that of the templates which fit one layer."""
+
+import functools
+from collections.abc import Callable
+from typing import Unpack
+
+from aiotune.core.jsonvalue import Config
+from aiotune.models.templates.catalogue import BUILT_IN, WINOGRAD, Catalogue
+from aiotune.models.tuning.board_harness import BoardLayerHarness
+from aiotune.models.tuning.kernel_task import KernelTask
+from aiotune.models.tuning.layer_harness import LayerHarness
+from aiotune.models.tuning.layer_space import LayerSpace
+from aiotune.models.types import TEMPLATES, Kernel, Target
+from aiotune.search.protocols import SearchSpace
+from aiotune.tasks.task import Plan, TaskOptions
+
+
+class LayerTask(KernelTask):
+    def __init__(
+        self, kernel: Kernel, target: Target, catalogue: Catalogue, **options: Unpack[TaskOptions]
+    ) -> None:
+        super().__init__(kernel, target, f"templates {TEMPLATES}", tuple(catalogue.own), **options)
+        self.default = kernel.default
+        self._catalogue = catalogue
+
+    @property
+    def conditions(self) -> dict[str, str]:
+        return {"footprint": str(self.kernel.footprint)}
+
+    def admits(self, config: Config) -> bool:
+        names = BUILT_IN if self._catalogue.winograd else BUILT_IN - WINOGRAD
+        return config.get("algorithm") in (*names, *(one.name for one in self._catalogue.own))
+
+    def space_digest(self) -> str:
+        return "" if self._catalogue.winograd else "without Winograd"
+
+    def search_space(self) -> Callable[[], SearchSpace]:
+        return functools.partial(LayerSpace, self._catalogue)
+
+    def plan(self) -> Plan:
+        recipe = self._catalogue, self.kernel.footprint
+        harness = LayerHarness(*recipe)
+        if self.target.board is not None:
+            harness = BoardLayerHarness(*recipe).on(self.target, self.kernel.footprint)
+        return self.plan_with(
+            harness,
+            "builder.LayerBuilder",
+            (self._catalogue, self.target.spec),
+            default=self.default,
+        )
