@@ -6,8 +6,7 @@ import statistics
 import tempfile
 import time
 
-from common import print_machine, spread
-from service_app import verdict
+from common import print_machine, spread, verdict
 
 import aiotune as at
 

@@ -46,13 +46,13 @@ def cpu_seconds(cluster):
     """So far, of the host and its search, of the scheduler, and of the workers and theirs."""
 
     def total(processes):
-        return sum(sum(one.cpu_times()[:2]) for one in processes)
+        return sum(sum(process.cpu_times()[:2]) for process in processes)
 
     def tree(pid):
         return {psutil.Process(pid), *psutil.Process(pid).children(recursive=True)}
 
     scheduler = tree(cluster.scheduler.pid)
-    workers = set().union(*(tree(one.pid) for one in cluster.workers))
+    workers = set().union(*(tree(worker.pid) for worker in cluster.workers))
     return [
         total(tree(psutil.Process().pid) - scheduler - workers),
         total(scheduler),
@@ -97,10 +97,10 @@ async def kill_some(cluster, kills):
                     cluster.kill(rng.choice(cluster.workers))
                     killed += 1
             found = (await run.result())[task.name].trials
-        recorded = [one for one in log.read(Path(records), print) if one.kind == "trial"]
-    good = {str(one.config) for one in found if one.status == "ok"}
+        recorded = [record for record in log.read(Path(records), print) if record.kind == "trial"]
+    good = {str(trial.config) for trial in found if trial.status == "ok"}
     _, left = psutil.wait_procs(started | cluster.offspring(), timeout=2)
-    left = [one for one in left if one.status() != psutil.STATUS_ZOMBIE]
+    left = [process for process in left if process.status() != psutil.STATUS_ZOMBIE]
     print(
         f"Killed {killed} workers in {trials} trials: {trials - len(good)} trials lost or blamed, "
         f"{len(recorded)} recorded, {len(left)} of {len(started)} processes left. Target: none."
@@ -124,10 +124,12 @@ async def main():
             while len(cluster.workers) < count:
                 cluster.add_worker()
             await asyncio.to_thread(cluster.wait_for_workers)
-            rates.append({one: await pace(cluster, one, flags.each) for one in ("random", "xgb")})
-        for strategy, one in rates[0].items():
+            rates.append(
+                {name: await pace(cluster, name, flags.each) for name in ("random", "xgb")}
+            )
+        for strategy, rate in rates[0].items():
             print(
-                f"{strategy}: {flags.workers} workers give {rates[1][strategy] / one:.1f} times "
+                f"{strategy}: {flags.workers} workers give {rates[1][strategy] / rate:.1f} times "
                 f"the pace of one. The target for 16 is {TARGET}."
             )
         await kill_some(cluster, min(flags.kills, flags.workers - 1))

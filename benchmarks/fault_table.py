@@ -159,6 +159,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--host", help=argparse.SUPPRESS)
     parser.add_argument("--timeout", type=int, help=argparse.SUPPRESS)
+    parser.add_argument("--faults", nargs="+", default=FAULTS, choices=FAULTS, metavar="NAME")
     flags = parser.parse_args()
     if flags.host:
         HOSTS[flags.host](flags.timeout)
@@ -168,8 +169,8 @@ def main():
             build = ["g++", "-shared", "-fPIC", f"-DSTEP={step}", "-x", "c++", "-"]
             subprocess.run([*build, "-o", f"{folder}/{step}.so"], input=SOURCE.encode(), check=True)
         print(f"| Fault | {' | '.join(HOSTS)} |\n{'|---' * (len(HOSTS) + 1)}|")
-        for fault, (way, ending) in FAULTS.items():
-            cells = [cell(tool, way, ending, Path(folder)) for tool in HOSTS]
+        for fault in flags.faults:
+            cells = [cell(tool, *FAULTS[fault], Path(folder)) for tool in HOSTS]
             print(f"| {fault} | {' | '.join(cells)} |", flush=True)
 
 

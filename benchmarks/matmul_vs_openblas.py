@@ -19,8 +19,6 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import aiotune as at
 from aiotune.tasks.c import toolchain
 
-ROUNDS = 15
-
 
 def build(config, folder):
     compiler = toolchain.find(None, cplusplus=False)
@@ -33,7 +31,7 @@ def build(config, folder):
     return matmul
 
 
-def race(config, n, threads):
+def race(config, n, threads, rounds):
     a, b, c = map(aligned, np.random.default_rng(1).random((3, n, n), dtype=np.float32))
     with tempfile.TemporaryDirectory() as folder, threadpool_limits(threads, "blas"):
         matmul = build(config, folder)
@@ -42,7 +40,7 @@ def race(config, n, threads):
         np.testing.assert_allclose(c, a @ b, rtol=1e-4)
         turns = [
             (turn(lambda: matmul(*arguments)), turn(lambda: np.matmul(a, b, out=c)))
-            for _ in range(ROUNDS)
+            for _ in range(rounds)
         ]
     ours, theirs = (2 * n**3 / statistics.median(times) / 1e9 for times in zip(*turns, strict=True))
     return ours, theirs, [blas / tuned for tuned, blas in turns]
@@ -52,16 +50,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--seed", type=int)
+    parser.add_argument("--sizes", nargs="+", type=int, default=[512, 1024])
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=15)
     flags = parser.parse_args()
     print_machine()
     for blas in threadpool_info():
         print(f"{blas['internal_api']} {blas['version']}, kernel {blas.get('architecture')}")
     matmul_task = load_example("matmul.py")["matmul_task"]
-    for n in (512, 1024):
-        for threads in (1, 2):
+    for n in flags.sizes:
+        for threads in flags.threads:
             tuning = at.tune(matmul_task(n, threads), seconds=flags.seconds, seed=flags.seed)
             best = asyncio.run(tuning)["matmul"]
-            ours, theirs, ratios = race(best.config, n, threads)
+            ours, theirs, ratios = race(best.config, n, threads, flags.rounds)
             print(
                 f"n={n}, {threads} thread(s): {ours:.0f} against {theirs:.0f} GFLOP/s, ratio "
                 f"{spread(ratios)}; {len(best.trials)} trials, tuner's own figure "

@@ -15,13 +15,11 @@ import time
 from pathlib import Path
 
 import numpy as np
-from common import load_example, print_machine, spread, turn
+from common import load_model, print_machine, spread, turn
 
 import aiotune as at
 from aiotune import models
 from aiotune.core import machine
-
-ROUNDS = 7
 
 
 def tune_peer(path, shapes, flags, output):
@@ -47,8 +45,8 @@ def compare(name, path, shapes, inputs, flags):
         libraries = ours, peer = f"{folder}/ours.so", f"{folder}/peer.so"
         facts = tune_peer(path, shapes, flags, peer)
         seconds, trials = asyncio.run(tune_ours(path, shapes, flags, folder, ours))
-        calls = [functools.partial(models.load(one), inputs) for one in libraries]
-        times = np.array([[turn(call) for call in calls] for _ in range(ROUNDS)])
+        calls = [functools.partial(models.load(library), inputs) for library in libraries]
+        times = np.array([[turn(call) for call in calls] for _ in range(flags.rounds)])
     ms = np.median(times, axis=0) * 1e3
     print(
         f"{name}: aiotune after {seconds:.0f} s and {trials} trials {ms[0]:.1f} ms; MetaSchedule "
@@ -60,18 +58,18 @@ def compare(name, path, shapes, inputs, flags):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=["resnet18"])
+    parser.add_argument("--models", nargs="+", default=["resnet18"], help="names, or .onnx files")
     parser.add_argument("--threads", type=int, default=machine.usable_cores())
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--peer-seconds", type=float, default=400)
     parser.add_argument("--seconds", type=float, default=15, help="of aiotune's search")
     parser.add_argument("--folder", default="hub-models", help="where the models are kept")
+    parser.add_argument("--rounds", type=int, default=7)
     flags = parser.parse_args()
-    hub = load_example("hub_models.py")
     print_machine()
     for name in flags.models:
-        path, shapes = hub["fetch"](name, flags.folder)
-        compare(name, path, shapes, hub["example_inputs"](name), flags)
+        path, shapes, inputs = load_model(name, flags.folder)
+        compare(name, path, shapes, inputs, flags)
 
 
 if __name__ == "__main__":

@@ -13,13 +13,12 @@ import tempfile
 import time
 
 import numpy as np
-from common import load_example, print_machine, spread, turn
+from common import load_model, print_machine, spread, turn
 
 import aiotune as at
 from aiotune import models
 from aiotune.models.runtime import ort_reference
 
-ROUNDS = 9
 PEAK = """import json, sys, numpy as np
 kind, path, threads, inputs = json.loads(sys.argv[1])
 inputs = dict(np.load(inputs))
@@ -60,14 +59,16 @@ async def make(path, folder, seconds, **options):
     )
 
 
-def compare(name, path, shapes, inputs, threads, seconds):
+def compare(name, path, shapes, inputs, threads, flags):
     with tempfile.TemporaryDirectory() as folder:
-        report, how = asyncio.run(make(path, folder, seconds, input_shapes=shapes, threads=threads))
-        tuned, untuned = (models.load(f"{folder}/{one}.so") for one in ("tuned", "untuned"))
+        report, how = asyncio.run(
+            make(path, folder, flags.seconds, input_shapes=shapes, threads=threads)
+        )
+        tuned, untuned = (models.load(f"{folder}/{stem}.so") for stem in ("tuned", "untuned"))
         calls = [lambda: tuned(inputs), lambda: untuned(inputs)]
         calls.append(ort_reference.start(path, inputs, threads))
         error = ort_reference.difference(calls[0](), calls[2]())
-        times = np.array([[turn(call) for call in calls] for _ in range(ROUNDS)])
+        times = np.array([[turn(call) for call in calls] for _ in range(flags.rounds)])
         np.savez(arrays := f"{folder}/inputs.npz", **inputs)
         ours = peak_megabytes("ours", str(report.path), threads, arrays)
         theirs = peak_megabytes("theirs", str(path), threads, arrays)
@@ -85,17 +86,17 @@ def compare(name, path, shapes, inputs, threads, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     usual = ["resnet18", "resnet50", "mobilenetv2", "minilm"]
-    parser.add_argument("--models", nargs="+", default=usual)
+    parser.add_argument("--models", nargs="+", default=usual, help="names, or .onnx files")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--seconds", type=float, default=45, help="for reading and tuning")
     parser.add_argument("--folder", default="hub-models", help="where the models are kept")
+    parser.add_argument("--rounds", type=int, default=9)
     flags = parser.parse_args()
-    hub = load_example("hub_models.py")
     print_machine()
     for name in flags.models:
-        path, shapes = hub["fetch"](name, flags.folder)
+        path, shapes, inputs = load_model(name, flags.folder)
         for threads in flags.threads:
-            compare(name, path, shapes, hub["example_inputs"](name), threads, flags.seconds)
+            compare(name, path, shapes, inputs, threads, flags)
 
 
 if __name__ == "__main__":

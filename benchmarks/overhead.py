@@ -53,22 +53,26 @@ def run_apart(*words):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs=3, help=argparse.SUPPRESS)
-    if only := parser.parse_args().only:
+    parser.add_argument("--trials", type=int, default=5000, help="the long run has 20 times that")
+    parser.add_argument("--rounds", type=int, default=3)
+    flags = parser.parse_args()
+    if only := flags.only:
         print(json.dumps(measure(only[0], int(only[1]), only[2])))
         return
     from common import print_machine, spread  # Not in the measured process: it imports NumPy.
 
     print_machine()
     for strategy, loop in (("random", "asyncio"), ("random", "uvloop"), ("xgb", "asyncio")):
-        runs = [run_apart(strategy, 5000, loop) for _ in range(3)]
+        runs = [run_apart(strategy, flags.trials, loop) for _ in range(flags.rounds)]
+        rates, firsts = ([run[key] for run in runs] for key in ("rate", "first"))
         print(
-            f"{strategy} on {loop}, 5,000 trials: {spread([run['rate'] for run in runs], 0)} a "
-            f"second, the first after {spread([run['first'] for run in runs])} s",
+            f"{strategy} on {loop}, {flags.trials:,} trials: {spread(rates, 0)} a second, the "
+            f"first after {spread(firsts)} s",
             flush=True,
         )
-    run = run_apart("random", 100_000, "asyncio")
+    run = run_apart("random", trials := 20 * flags.trials, "asyncio")
     print(
-        f"random, 100,000 trials: host peak {run['megabytes']:.0f} MB; us a trial, by tenth of "
+        f"random, {trials:,} trials: host peak {run['megabytes']:.0f} MB; us a trial, by tenth of "
         f"the run: {' '.join(f'{us:.0f}' for us in run['us'])}"
     )
 

@@ -31,7 +31,7 @@ def with_kernel_tuner(knobs, a, b):
     import pyopencl
     from kernel_tuner import tune_kernel
 
-    platform = [one.name for one in pyopencl.get_platforms()].index(PLATFORM)
+    platform = [found.name for found in pyopencl.get_platforms()].index(PLATFORM)
     start = time.perf_counter()
     results, _ = tune_kernel(
         "matmul",
@@ -49,7 +49,7 @@ def with_kernel_tuner(knobs, a, b):
         quiet=True,
     )
     seconds = time.perf_counter() - start
-    return seconds, [([one[knob] for knob in knobs], one["time"]) for one in results]
+    return seconds, [([result[knob] for knob in knobs], result["time"]) for result in results]
 
 
 def with_aiotune(knobs, a, b):
@@ -100,13 +100,13 @@ def main():
     configs = math.prod(map(len, knobs.values()))
     rounds = [{tuner: run_apart(tuner) for tuner in TUNERS} for _ in range(flags.rounds)]
     for tuner in TUNERS:
-        assert all(len(one[tuner][1]) == configs for one in rounds)
-        each = [one[tuner][0] / configs * 1e3 for one in rounds]
-        best = [min(one[tuner][1].values()) for one in rounds]
+        assert all(len(round_[tuner][1]) == configs for round_ in rounds)
+        each = [round_[tuner][0] / configs * 1e3 for round_ in rounds]
+        best = [min(round_[tuner][1].values()) for round_ in rounds]
         print(
             f"{tuner}: {spread(each, 0)} ms for each of {configs} configs, best {spread(best)} ms"
         )
-    paces = [one["Kernel Tuner"][0] / one["aiotune"][0] for one in rounds]
+    paces = [round_["Kernel Tuner"][0] / round_["aiotune"][0] for round_ in rounds]
     verdict = "met" if statistics.median(paces) >= TARGET else "MISSED"
     print(f"aiotune's pace: {spread(paces)} times Kernel Tuner's; target {TARGET}, {verdict}")
 

@@ -21,6 +21,8 @@ from common import aligned, print_machine, spread
 
 N = 512
 KNOBS = {"TI": [4, 8, 16, 32, 64, 128], "TJ": [16, 32, 64, 128, 256, 512], "TK": [4, 8, 16, 32]}
+if "--small" in sys.argv:  # Each tuner's process is given the same flags.
+    KNOBS = {"TI": [8, 32], "TJ": [512], "TK": [8]}
 CONFIGS = math.prod(map(len, KNOBS.values()))
 LABELS = {"peer": "Kernel Tuner", "grid": "aiotune grid", "xgb": "aiotune xgb"}
 FLAGS = ["-O3", "-march=native"]
@@ -65,7 +67,7 @@ def with_kernel_tuner(a, b):
         quiet=True,
     )
     seconds = time.perf_counter() - start
-    return seconds, [([one[knob] for knob in KNOBS], one["time"]) for one in results]
+    return seconds, [([result[knob] for knob in KNOBS], result["time"]) for result in results]
 
 
 def with_aiotune(a, b, strategy):
@@ -88,7 +90,7 @@ def with_aiotune(a, b, strategy):
 
 def run_apart(tuner):
     done = subprocess.run(
-        [sys.executable, __file__, "--only", tuner], stdout=subprocess.PIPE, check=True
+        [sys.executable, *sys.argv, "--only", tuner], stdout=subprocess.PIPE, check=True
     )
     seconds, results = json.loads(done.stdout.splitlines()[-1])
     times = {tuple(config): ms for config, ms in results}
@@ -98,7 +100,9 @@ def run_apart(tuner):
 
 def retime(configs):
     """Judge the winners by neither tuner's figures: build them again, and let them take turns."""
-    arrays = [aligned(one) for one in np.random.default_rng(0).random((3, N, N), dtype=np.float32)]
+    arrays = [
+        aligned(matrix) for matrix in np.random.default_rng(0).random((3, N, N), dtype=np.float32)
+    ]
     addresses = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
     kernels = {}
     with tempfile.TemporaryDirectory() as folder:
@@ -110,13 +114,14 @@ def retime(configs):
             )
             kernels[config] = ctypes.CDLL(f"{folder}/{number}.so").matmul
             kernels[config].restype = ctypes.c_float
-    turns = [{config: one(*addresses) for config, one in kernels.items()} for _ in range(100)]
+    turns = [{config: kernel(*addresses) for config, kernel in kernels.items()} for _ in range(100)]
     return {config: statistics.median(turn[config] for turn in turns) for config in kernels}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--small", action="store_true", help="two configs, to see that it runs")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.only:
@@ -125,14 +130,15 @@ def main():
         print(json.dumps(with_kernel_tuner(a, b) if peer else with_aiotune(a, b, flags.only)))
         return
     print_machine()
-    rounds = [{one: run_apart(one) for one in LABELS} for _ in range(flags.rounds)]
+    rounds = [{name: run_apart(name) for name in LABELS} for _ in range(flags.rounds)]
     winners = {
-        tuner: [min(one[tuner][1], key=one[tuner][1].get) for one in rounds] for tuner in LABELS
+        tuner: [min(round_[tuner][1], key=round_[tuner][1].get) for round_ in rounds]
+        for tuner in LABELS
     }
     times = retime({winner for some in winners.values() for winner in some})
     for tuner, label in LABELS.items():
-        each = [one[tuner][0] / CONFIGS * 1e3 for one in rounds]
-        pace = [one["peer"][0] / one[tuner][0] for one in rounds]
+        each = [round_[tuner][0] / CONFIGS * 1e3 for round_ in rounds]
+        pace = [round_["peer"][0] / round_[tuner][0] for round_ in rounds]
         quality = [min(times.values()) / times[winner] for winner in winners[tuner]]
         print(
             f"{label}: {spread(each, 1)} ms a config, pace {spread(pace)}, "

@@ -73,7 +73,7 @@ def figures(count):
         assert tasks == len(least)
         best = [measure(root / "b", "-m", "aiotune", "best", folder, "--json") for _ in range(2)]
         for _, _, winners in best:
-            assert {one["workload"]["n"]: one["cost"] for one in winners} == least
+            assert {winner["workload"]["n"]: winner["cost"] for winner in winners} == least
     print(
         f"{count:>9,} records, {size:,.0f} MB: Best.load {seconds:.2f} s and {memory:.0f} MB; "
         f"`best` {best[0][0]:.2f} s, then {best[1][0]:.2f} s"

@@ -56,13 +56,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=100_000)
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--tasks", nargs="+", type=int, default=[1, 100])
     flags = parser.parse_args()
     if CHROMIUM is None:
         sys.exit("This needs chromium on the PATH.")
     print_machine()
     with tempfile.TemporaryDirectory() as scratch, chromium() as browser:
         print(f"Chromium {browser.version}; the target is to open within {TARGET_SECONDS} s")
-        for tasks in (1, 100):
+        for tasks in flags.tasks:
             report, writing = write_report(Path(scratch, f"tasks-{tasks}"), flags.trials, tasks)
             runs = [
                 open_report(browser, report, flags.trials // tasks) for _ in range(flags.repeats)

@@ -4,8 +4,10 @@ import os
 
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")  # As in the search worker.
 
+import argparse
 import math
 import resource
+import statistics
 import time
 from random import Random
 
@@ -18,7 +20,7 @@ from aiotune.search.registry import STRATEGIES
 from aiotune.search.shortlist import CandidatePool
 from aiotune.search.surrogate.ensemble import Surrogate
 
-CHAINS, STEPS, SEEDS = 128, 500, range(1000, 1005)
+CHAINS, STEPS, FIRST_SEED = 128, 500, 1000
 KNOBS = {
     "VL": at.pow2(2, 16),
     "MR": range(1, 17),
@@ -57,17 +59,23 @@ def seconds_to_anneal(space, losses, rng):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--trials", type=int, default=10_000, help="of the long run")
+    flags = parser.parse_args()
     print_machine()
     space = at.Space(KNOBS, "MR * NV <= 40")
     search(KnobSpace(space), 20, 0)  # Imports.
-    runs = [search(KnobSpace(space), 200, seed) for seed in SEEDS]
+    runs = [search(KnobSpace(space), 200, FIRST_SEED + seed) for seed in range(flags.seeds)]
     print(f"ms a trial, over 200 trials: {spread([sum(seconds) * 5 for _, seconds in runs], 1)}")
     annealing = [seconds_to_anneal(KnobSpace(space), losses, Random(0)) for losses, _ in runs]
     print(f"seconds for {CHAINS * STEPS:,} annealing steps: {spread(annealing)}")
-    _, seconds = search(KnobSpace(space), 10_000, SEEDS[0])
+    _, seconds = search(KnobSpace(space), flags.trials, FIRST_SEED)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    whole, late = sum(seconds) / 10, sum(seconds[-1000:])
-    print(f"ms a trial, over 10,000: {whole:.1f}; in the last 1,000: {late:.1f}")
+    whole, late = (
+        1e3 * statistics.fmean(part) for part in (seconds, seconds[-flags.trials // 10 :])
+    )
+    print(f"ms a trial, over {flags.trials:,}: {whole:.1f}; in the last tenth: {late:.1f}")
     print(f"peak memory: {peak:.0f} MB")
 
 

@@ -19,7 +19,7 @@ from search_peers import GreyWolf, Tpe
 
 import aiotune as at
 
-N, TRIALS, FIRST_SEED = 384, 200, 1000
+N, FIRST_SEED = 384, 1000
 FLAGS = ["-O2", "-march=native", "-DBY_ROWS=0"]
 KNOBS = {
     "VL": [2, 4, 8, 16],
@@ -34,17 +34,21 @@ WHERE = ["MR * NV <= 40"]
 COARSE = KNOBS | {"KC": range(16, N + 1, 16), "NC": range(16, N + 1, 16)}
 
 
-def searches(seed):
-    yield f"random, {3 * TRIALS}", "random", 3 * TRIALS
-    yield f"xgb, {TRIALS}", "xgb", TRIALS
-    yield f"Optuna's TPE, {TRIALS}", Tpe(KNOBS, seed), TRIALS
-    yield f"Kernel Tuner's grey wolf, {TRIALS}", GreyWolf(COARSE, WHERE, TRIALS, seed), TRIALS
+def searches(seed, trials):
+    yield f"random, {3 * trials}", "random", 3 * trials
+    yield f"xgb, {trials}", "xgb", trials
+    yield f"Optuna's TPE, {trials}", Tpe(KNOBS, seed), trials
+    yield f"Kernel Tuner's grey wolf, {trials}", GreyWolf(COARSE, WHERE, trials, seed), trials
 
 
 def race(configs, a, b):
     """The median seconds of each config."""
-    arrays = [aligned(one) for one in (a, a, b)]
-    arguments = [*(ctypes.c_void_p(one.ctypes.data) for one in arrays), *[ctypes.c_long(N)] * 3, 1]
+    arrays = [aligned(matrix) for matrix in (a, a, b)]
+    arguments = [
+        *(ctypes.c_void_p(array.ctypes.data) for array in arrays),
+        *[ctypes.c_long(N)] * 3,
+        1,
+    ]
     kernels = []
     with tempfile.TemporaryDirectory() as folder:
         for number, config in enumerate(configs):
@@ -58,10 +62,10 @@ def race(configs, a, b):
             start = time.perf_counter()
             kernel(*arguments)
             its_times.append(time.perf_counter() - start)
-    return [statistics.median(one) for one in times]
+    return [statistics.median(samples) for samples in times]
 
 
-async def main(seeds):
+async def main(seeds, budget):
     print_machine()
     a, b = np.random.default_rng(0).random((2, N, N), dtype=np.float32)
     checking = {
@@ -76,20 +80,24 @@ async def main(seeds):
     print(f"{valid:.2e} valid configs")
     winners = []
     for seed in range(FIRST_SEED, FIRST_SEED + seeds):
-        for label, strategy, trials in searches(seed):
+        for label, strategy, trials in searches(seed, budget):
             result = await at.tune(task, strategy=strategy, trials=trials, seed=seed)
             winners.append((label, result["matmul"].config))
             print(f"seed {seed}, {label}: {result.seconds:.0f} s, {winners[-1][1]}", flush=True)
     speeds = {}
-    for (label, _), seconds in zip(winners, race([one for _, one in winners], a, b), strict=True):
+    for (label, _), seconds in zip(
+        winners, race([config for _, config in winners], a, b), strict=True
+    ):
         speeds.setdefault(label, []).append(2 * N**3 / seconds / 1e9)
     baseline = next(iter(speeds.values()))
     for label, own in speeds.items():
-        ratios = [one / other for one, other in zip(own, baseline, strict=True)]
+        ratios = [speed / other for speed, other in zip(own, baseline, strict=True)]
         print(f"| {label} | {spread(own, 0)} | {spread(ratios)} |")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    asyncio.run(main(parser.parse_args().seeds))
+    parser.add_argument("--trials", type=int, default=200)
+    flags = parser.parse_args()
+    asyncio.run(main(flags.seeds, flags.trials))

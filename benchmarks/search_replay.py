@@ -32,8 +32,8 @@ def facts(file):
 def sibling(file):
     """The same kernel on another GPU of the same vendor."""
 
-    def kind(one):
-        return one.name.partition("-")[0], "NVIDIA" in facts(one)["device_name"]
+    def kind(path):
+        return path.name.partition("-")[0], "NVIDIA" in facts(path)["device_name"]
 
     others = sorted(set(file.parent.glob("*.csv.gz")) - {file})
     return next(other for other in others if kind(other) == kind(file))
@@ -58,7 +58,7 @@ async def cold(file, seeds, folder):
             curves.setdefault(strategy, []).append(curve(task, [t.cost for t in trials], TRIALS))
             if strategy == "xgb":
                 write_records(folder / f"{file.name}-{seed}", file, trials, seed)
-    table = {tuple(one.config.values()): one.cost for one in task.plan().recorded.values()}
+    table = {tuple(trial.config.values()): trial.cost for trial in task.plan().recorded.values()}
     names = list(task.space.knobs)
     knobs = described["knobs"] | {name: [value] for name, value in described["constants"].items()}
     for seed in seeds:
@@ -77,7 +77,9 @@ def write_records(stem, file, trials, seed):
     """Those of this run, and the same with its outcomes dealt out at random."""
     subject = TaskKey(file.name, {}, file.name, {})
     dealt = random.Random(seed).sample(trials, len(trials))
-    shuffled = [replace(other, config=one.config) for one, other in zip(trials, dealt, strict=True)]
+    shuffled = [
+        replace(other, config=trial.config) for trial, other in zip(trials, dealt, strict=True)
+    ]
     for label, some in ((WARM, trials), (MISLED, shuffled)):
         Path(f"{stem}{label}.jsonl").write_text("".join(Record(subject, t).to_line() for t in some))
 

@@ -142,10 +142,6 @@ async def wait_for(client, run):
     return json.loads(text.rpartition("data: ")[2])
 
 
-def verdict(met):
-    return "met" if met else "MISSED"
-
-
 def main():
     import uvicorn
 

@@ -8,8 +8,8 @@ import asyncio
 import time
 
 import numpy as np
-from common import print_machine
-from service_app import service, start, verdict, wait_for
+from common import print_machine, verdict
+from service_app import service, start, wait_for
 
 RUNS = 8
 PAUSE_SECONDS = 0.01

@@ -7,8 +7,8 @@ import argparse
 import asyncio
 import time
 
-from common import print_machine
-from service_app import service, start, verdict, wait_for
+from common import print_machine, verdict
+from service_app import service, start, wait_for
 
 AT_ONCE, STAGES = 4, 10
 SLACK = {"MB": 0.05, "objects": 0.02}
@@ -27,14 +27,14 @@ async def one_run(client, copy):
     assert last["reason"] in ("trials", "cancelled"), last
 
 
-async def holdings(client, server):
+async def resources(client, server):
     await asyncio.sleep(0.5)
     held = server.memory_info().rss  # Before the collection, which a real service does not force.
     counts = (await client.post("/collect")).json()
     workers = server.children(recursive=True)
     return counts | {
         "MB": round(held / 1e6, 1),
-        "workers' MB": round(sum(one.memory_info().rss for one in workers) / 1e6),
+        "workers' MB": round(sum(worker.memory_info().rss for worker in workers) / 1e6),
         "descriptors": server.num_fds(),
         "processes": len(workers),
         "threads": server.num_threads(),
@@ -59,7 +59,7 @@ async def main():
             begun = time.perf_counter()
             await asyncio.gather(*(take_turns(copies) for _ in range(AT_ONCE)))
             each = 1e3 * (time.perf_counter() - begun) * STAGES / runs
-            rows.append(await holdings(client, server))
+            rows.append(await resources(client, server))
             row = ", ".join(f"{count} {name}" for name, count in rows[-1].items())
             print(f"{done:5} runs, {each:3.0f} ms each: {row}", flush=True)
     first, last = rows[0], rows[-1]

@@ -13,8 +13,8 @@ import socket
 import time
 
 import httpx
-from common import print_machine
-from service_app import service, start, verdict
+from common import print_machine, verdict
+from service_app import service, start
 
 
 async def follow(client, run, *, leave_after=None, stall=None):
@@ -75,7 +75,9 @@ async def main():
     events = [json.loads(line[6:]) for line in saved.splitlines() if line.startswith(b"data: ")]
     assert [event["number"] for event in events] == list(range(1, len(events) + 1))
     assert sum(event["type"] == "trial_finished" for event in events) == flags.trials
-    whole = sum(one[:2] == (hashlib.sha256(saved).digest(), len(events)) for one in outcomes)
+    whole = sum(
+        outcome[:2] == (hashlib.sha256(saved).digest(), len(events)) for outcome in outcomes
+    )
     reconnections = sum(connections - 1 for *_, connections in outcomes)
     print(
         f"{whole} of {flags.clients} clients ({odd} stalled, {odd} reconnecting {reconnections} "

@@ -77,7 +77,7 @@ def survivors(mark):
     return count
 
 
-def one_life(folder, trials, mark, quota, rng):
+def run_host(folder, trials, mark, quota, rng):
     """Start a host, and end it once it has announced `quota` trials. Returns what it announced."""
     environment = os.environ | {"SOAK": mark, "CALLS": str(folder / "calls"), "TMPDIR": str(folder)}
     command = [sys.executable, Path(__file__).resolve(), "--host", "--trials", str(trials)]
@@ -117,7 +117,7 @@ def main():
             share = (flags.trials - len(finished)) // (kills_left + 2)
             quota = rng.randrange(3 * share // 2) * (rng.random() > 0.1)  # Some die as they start.
             (folder / "calls").write_text("")
-            announced = one_life(folder, flags.trials, mark, quota if kills_left else None, rng)
+            announced = run_host(folder, flags.trials, mark, quota if kills_left else None, rng)
             time.sleep(1)
             counts["processes left after 1 s"] += survivors(mark)
             called = set(map(int, (folder / "calls").read_text().split()))

@@ -29,20 +29,20 @@ def sample(seed, drift, call, k):
     return true * level(seed, drift, call) * rng.gauss(1, NOISE) * (1 + (rng.random() < DOUBLED))
 
 
-async def one_run(engine, seed, drift, diary):
+async def one_run(engine, seed, drift, calls_file):
     def cost(k):
-        with open(diary, "ab") as file:  # A byte a call, so that the count outlives a worker.
+        with open(calls_file, "ab") as file:  # A byte a call, so that the count outlives a worker.
             file.write(bytes([k]))
             return sample(seed, drift, file.tell(), k)
 
-    Path(diary).write_bytes(b"")
+    Path(calls_file).write_bytes(b"")
     task = at.Objective(cost, {"k": range(CONFIGS)}, noisy=True)
     run = engine.start(task, strategy="random", seed=seed)
     result = (await run.result())["cost"]
-    calls, winner, best = Path(diary).read_bytes(), result.config["k"], seed % CONFIGS
+    calls, winner, best = Path(calls_file).read_bytes(), result.config["k"], seed % CONFIGS
     # Under drift the true value is the winner's mean cost at the moments of its race samples.
     (raced,) = [
-        one.winner.samples async for one in run.events() if isinstance(one, at.RaceFinished)
+        event.winner.samples async for event in run.events() if isinstance(event, at.RaceFinished)
     ]
     moments = [call for call, k in enumerate(calls, 1) if k == winner][-raced:]
     true = (1 - LEAD * (winner == best)) * statistics.fmean(level(seed, drift, t) for t in moments)
@@ -61,10 +61,12 @@ async def one_run(engine, seed, drift, diary):
 
 async def main(runs):
     with tempfile.TemporaryDirectory() as folder:
-        diary = os.path.join(folder, "calls")
+        calls_file = os.path.join(folder, "calls")
         async with at.Engine() as engine:
             for drift in (0, 0.2):
-                rows = [await one_run(engine, 1000 + seed, drift, diary) for seed in range(runs)]
+                rows = [
+                    await one_run(engine, 1000 + seed, drift, calls_file) for seed in range(runs)
+                ]
                 samples = [row.pop("samples") for row in rows]
                 shares = [
                     f"{key} {statistics.fmean(row[key] for row in rows):.1%}" for key in rows[0]

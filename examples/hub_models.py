@@ -36,9 +36,9 @@ class Graph:
 
     def op(self, kind, *inputs, **attributes):
         names = []
-        for one in inputs:
-            name = one if isinstance(one, str) else f"constant{len(self.used)}"
-            value = self.weights.get(one) if isinstance(one, str) else one
+        for given in inputs:
+            name = given if isinstance(given, str) else f"constant{len(self.used)}"
+            value = self.weights.get(given) if isinstance(given, str) else given
             if value is not None:
                 self.used[name] = numpy_helper.from_array(np.asarray(value), name)
             names.append(name)
@@ -160,7 +160,9 @@ def write_bert(repository, path, heads=12):
             graph.op("Mul", graph.op("Mul", y, gate), np.float32(0.5)), f"{layer}.output.dense"
         )
         x = norm(graph.op("Add", x, y), f"{layer}.output")
-    inputs = [helper.make_tensor_value_info(one, TensorProto.INT64, TOKENS[one]) for one in TOKENS]
+    inputs = [
+        helper.make_tensor_value_info(name, TensorProto.INT64, TOKENS[name]) for name in TOKENS
+    ]
     graph.save(path, inputs, x, [1, 128, width])
 
 

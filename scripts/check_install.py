@@ -128,11 +128,11 @@ def lowest_requirements():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
     extras = project["project"]["optional-dependencies"]
     tools = [
-        one
-        for one in project["dependency-groups"]["test"]
-        if re.match(r"[\w-]+", one)[0] in TEST_TOOLS
+        requirement
+        for requirement in project["dependency-groups"]["test"]
+        if re.match(r"[\w-]+", requirement)[0] in TEST_TOOLS
     ]
-    stated = [one for extra in LOWEST_EXTRAS for one in extras[extra]]
+    stated = [requirement for extra in LOWEST_EXTRAS for requirement in extras[extra]]
     return [*project["project"]["dependencies"], *stated, *tools]
 
 

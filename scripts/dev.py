@@ -4,6 +4,7 @@ python3 scripts/dev.py example [FLAGS]      tune the matmul example
 python3 scripts/dev.py test [FLAGS]         run the tests
 python3 scripts/dev.py lint                 ruff, mypy and import-linter
 python3 scripts/dev.py bench NAME [FLAGS]   run benchmarks/NAME.py
+python3 scripts/dev.py smoke [FLAGS]        run every benchmark at a tiny size
 """
 
 import hashlib
@@ -64,8 +65,10 @@ def main(command="", *rest):
         install()
         flags = rest or ("--seconds", "15", "--no-records")
         tool(PYTHON, "-m", "aiotune", "tune", "examples/matmul.py", *flags)
-    elif command == "test":
-        install("test")
+    elif command in ("test", "smoke"):
+        install("test" if command == "test" else "bench")
+        if command == "smoke":
+            rest = ("benchmarks/test_smoke.py", *rest)
         # Thousands of workers would each compile their imports anew.
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         tool(PYTHON, "-m", "pytest", "--numprocesses=2", *rest)
