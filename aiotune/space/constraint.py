@@ -1,4 +1,4 @@
-"""A condition on some knobs, given as an expression or as a function."""
+"""Constraints: those that the user gives, and those that tie conditional knobs to conditions."""
 
 import graphlib
 import inspect
@@ -12,7 +12,7 @@ from aiotune.space.knobs import Condition, Conditional, Knob
 
 
 class Constraint:
-    """Knows which knobs it reads, so that it can be tested as soon as those have values."""
+    """An expression or a function that must hold. It can be tested once its `names` have values."""
 
     def __init__(self, given: Condition, knobs: Mapping[str, Knob]) -> None:
         self.test: Callable[[Mapping[str, Any]], Any]
@@ -60,7 +60,7 @@ class Constraint:
 
 
 class Call:
-    """Passes a function the knobs that its parameters name."""
+    """Calls a constraint's function with the knobs that its parameters name."""
 
     def __init__(self, function: Callable[..., Any], knobs: Collection[str]) -> None:
         self.function = function
@@ -96,16 +96,13 @@ class Call:
         )
 
 
-# MERGED: The constraints that tie conditional knobs to their conditions.
-
-
 class Activation(Constraint):
-    """A knob has a value exactly where all its conditions hold."""
+    """The constraint that a conditional knob has a value exactly where all its conditions hold."""
 
     def __init__(self, name: str, conditions: list[Constraint]) -> None:
         self.knob, self.conditions = name, conditions
         self.test = _ActiveExactlyWhen(name, conditions)
-        self.parents = list(dict.fromkeys(read for one in conditions for read in one.names))
+        self.parents = list(dict.fromkeys(read for test in conditions for read in test.names))
         self.names = [*self.parents, name]
         self.guards = []
         self.condition_label = " and ".join(condition.label for condition in conditions)
@@ -127,7 +124,7 @@ class _ActiveExactlyWhen:
 
 
 def activations(knobs: Mapping[str, Knob]) -> list[Activation]:
-    """One for each conditional knob, each after those that its conditions read."""
+    """Each conditional knob's `Activation`, after those of the knobs that its conditions read."""
     found: dict[str, Activation] = {}
     for name, knob in knobs.items():
         if isinstance(knob, Conditional):

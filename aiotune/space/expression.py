@@ -18,17 +18,18 @@ from aiotune.space.operations import FUNCTIONS, OPERATORS
 MAX_LENGTH = 10_000
 MAX_DEPTH = 100
 
-_PASTED_SPACE = re.compile(r"""('[^']*'|"[^"]*")|\xa0""")
+_NO_BREAK_SPACE = re.compile(r"""('[^']*'|"[^"]*")|\xa0""")
 
 Evaluator = Callable[[Mapping[str, Any]], Any]
+FormulaLike = str | Callable[..., Any]
 
 
-class Refused(Exception):
-    """Why a part of an expression cannot be translated."""
+class TranslationError(Exception):
+    """A part of an expression cannot be translated. The message says why."""
 
 
 class Expression:
-    """Parsed text, called with a config.
+    """A parsed expression. Calling it with a config gives its value.
 
     >>> Expression("1 < a * b <= 6")({"a": 2, "b": 3})
     True
@@ -44,7 +45,7 @@ class Expression:
         self._reads = 0
         if len(text) > MAX_LENGTH:
             raise InputError(f"An expression is longer than {MAX_LENGTH:,} characters.")
-        self.text = _PASTED_SPACE.sub(lambda found: found[1] or " ", self.text)
+        self.text = _NO_BREAK_SPACE.sub(lambda found: found[1] or " ", self.text)
         try:
             with warnings.catch_warnings(action="ignore"):
                 # In brackets, an expression may run over several lines.
@@ -55,7 +56,7 @@ class Expression:
             raise InputError(f"Cannot read {self.text!r}: {self._explain(error)}") from None
         except (RecursionError, MemoryError):
             raise InputError(f"{self.text[:40]!r}... is nested too deeply.") from None
-        except Refused as error:
+        except TranslationError as error:
             raise InputError(f"Cannot use {self.text!r}: {error}") from None
 
     def __call__(self, config: Mapping[str, Any]) -> Any:
@@ -72,17 +73,18 @@ class Expression:
 
     def _translate_whole(self, node: ast.expr) -> Evaluator:
         if isinstance(node, ast.Tuple):
-            raise Refused("it holds several expressions. Join them with `and`.")
+            raise TranslationError("it holds several expressions. Join them with `and`.")
         return self._translate(node, 0)
 
     def _translate(self, node: ast.expr, depth: int) -> Evaluator:
         if depth > MAX_DEPTH:
-            raise Refused(f"it is nested more than {MAX_DEPTH} deep.")
+            raise TranslationError(f"it is nested more than {MAX_DEPTH} deep.")
 
         def inner(child: ast.expr) -> Evaluator:
             reads = self._reads
             evaluate = self._translate(child, depth + 1)
-            return _settled(evaluate) if reads == self._reads and _may_swell(child) else evaluate
+            is_constant = reads == self._reads
+            return _fold_constant(evaluate) if is_constant and _may_be_huge(child) else evaluate
 
         operators, functions = self.operators, self.functions
         match node:
@@ -122,28 +124,28 @@ class Expression:
                 return lambda config: yes(config) if test(config) else no(config)
             case ast.Call(func=ast.Name(id=name), keywords=[]):
                 if name not in functions:
-                    raise Refused(
+                    raise TranslationError(
                         f"there is no function {name!r}.{did_you_mean(name, functions)} "
                         f"The functions are {', '.join(functions)}."
                     )
                 function, arguments = functions[name], [inner(item) for item in node.args]
                 return lambda config: function(*[argument(config) for argument in arguments])
-        raise Refused(f"`{ast.unparse(node)}` is not allowed.{self.remedy}")
+        raise TranslationError(f"`{ast.unparse(node)}` is not allowed.{self.remedy}")
 
 
-def _may_swell(node: ast.expr) -> bool:
+def _may_be_huge(node: ast.expr) -> bool:
     match node:
         case ast.BinOp(op=ast.Pow() | ast.LShift()) | ast.Call(func=ast.Name(id="pow" | "range")):
             return True
     return False
 
 
-def _settled(evaluate: Evaluator) -> Evaluator:
-    """A part that reads no name is worked out now, so that one past a limit is refused at once."""
+def _fold_constant(evaluate: Evaluator) -> Evaluator:
+    """Evaluates a constant part in advance, so that one past a limit is refused at once."""
     try:
         value = evaluate({})
     except ValueError as error:
-        raise Refused(f"{error}.") from None
+        raise TranslationError(f"{error}.") from None
     except (ArithmeticError, LookupError, TypeError):
         return evaluate
     return lambda config: value
@@ -180,13 +182,8 @@ def _chain(tests: list[Callable[..., Any]], sides: list[Evaluator]) -> Evaluator
     return evaluate
 
 
-# MERGED: A value worked out from named ones, by an expression or by a function.
-
-FormulaLike = str | Callable[..., Any]
-
-
 class Formula:
-    """A function gets the values that its parameters name."""
+    """A value computed from named ones, by an expression or by a function that names them."""
 
     def __init__(self, given: FormulaLike, what: str) -> None:
         self.source: Expression | Callable[..., Any]
@@ -199,7 +196,7 @@ class Formula:
             except (TypeError, ValueError):
                 raise InputError(f"{what}, {given!r}, does not name its parameters.") from None
             self.source = given
-            self.names = [one.name for one in parameters if one.default is one.empty]
+            self.names = [item.name for item in parameters if item.default is item.empty]
             title = getattr(given, "__name__", type(given).__name__).strip("<>")
             self.label = f"{title}({', '.join(self.names)})"
         else:

@@ -30,15 +30,17 @@ def prime_powers(n: int) -> dict[int, int] | None:
     return dict(sorted(powers.items()))
 
 
-def divisors_up_to(powers: dict[int, int], limit: int, most: float = math.inf) -> list[int] | None:
-    """In rising order. None if there are more than `most`."""
+def divisors_up_to(
+    powers: dict[int, int], limit: int, max_count: float = math.inf
+) -> list[int] | None:
+    """The sorted divisors, up to `limit`, of a factorised number. None if over `max_count`."""
     found = [1]
     for prime, power in powers.items():
-        layer = found
+        multiples = found
         for _ in range(power):
-            layer = [divisor * prime for divisor in layer if divisor * prime <= limit]
-            found = found + layer
-            if len(found) > most:
+            multiples = [divisor * prime for divisor in multiples if divisor * prime <= limit]
+            found = found + multiples
+            if len(found) > max_count:
                 return None
     return sorted(found)
 
@@ -53,7 +55,7 @@ def _is_prime(n: int) -> bool:
 
 
 def _some_factor(n: int) -> int | None:
-    """Pollard's rho."""
+    """A proper factor by Pollard's rho, or None if its steps run out."""
     offset, slow, fast = 1, 2, 2
     for _ in range(_RHO_STEPS):
         slow = (slow * slow + offset) % n

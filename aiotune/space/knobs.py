@@ -1,4 +1,4 @@
-"""The values of one knob, addressed by position so that they need never be listed."""
+"""The kinds of knob. Values are addressed by position, so that they need never be listed."""
 
 import copy
 import math
@@ -9,11 +9,13 @@ from typing import Any
 
 from aiotune.core.errors import InputError, require_count
 from aiotune.core.jsonvalue import canonical, to_json
-from aiotune.space.factors import prime_powers
+from aiotune.space.factors import divisors_up_to, prime_powers
 
 MAX_LISTED_VALUES = 1_000_000
 MAX_FACTORED = 10**12
 MAX_PARTS = 256
+
+Condition = str | Callable[..., Any]
 
 
 class Knob(ABC):
@@ -86,12 +88,12 @@ class Stepped(Knob):
 
 
 class Split(Knob):
-    """A position is one digit per prime: which way its power is shared among the parts."""
+    """Ordered factorisations of `n`. A position has a digit per prime: how its power is shared."""
 
     def __init__(self, n: int, parts: int) -> None:
         self._n, self._parts = n, parts
         self._primes = _factorise(n)
-        self.size = math.prod(_ways(power, parts) for power in self._primes.values())
+        self.size = math.prod(_compositions(power, parts) for power in self._primes.values())
 
     @property
     def n(self) -> int:
@@ -104,9 +106,9 @@ class Split(Knob):
     def value(self, position: int) -> list[int]:
         factors = [1] * self._parts
         for prime, left in self._primes.items():
-            position, digit = divmod(position, _ways(left, self._parts))
+            position, digit = divmod(position, _compositions(left, self._parts))
             for part in range(self._parts - 1):
-                while digit >= (skipped := _ways(left, self._parts - part - 1)):
+                while digit >= (skipped := _compositions(left, self._parts - part - 1)):
                     digit -= skipped
                     left -= 1
                     factors[part] *= prime
@@ -122,24 +124,24 @@ class Split(Knob):
             return None
         position = 0
         for prime, power in reversed(self._primes.items()):
-            position *= _ways(power, self._parts)
+            position *= _compositions(power, self._parts)
             for part, factor in enumerate(value[:-1]):
                 while factor % prime == 0:
-                    position += _ways(power, self._parts - part - 1)
+                    position += _compositions(power, self._parts - part - 1)
                     power -= 1
                     factor //= prime
         return position
 
     def near(self, position: int) -> list[int]:
-        """Move one prime from one part to another."""
+        """The splits that move one prime factor from one part to another."""
         factors = self.value(position)
         moves = []
         for prime in self._primes:
-            for giver in (part for part, factor in enumerate(factors) if factor % prime == 0):
-                for taker in (part for part in range(self._parts) if part != giver):
+            for source in (part for part, factor in enumerate(factors) if factor % prime == 0):
+                for target in (part for part in range(self._parts) if part != source):
                     moved = factors.copy()
-                    moved[giver] //= prime
-                    moved[taker] *= prime
+                    moved[source] //= prime
+                    moved[target] *= prime
                     moves.append(self.position(moved))
         return [move for move in moves if move is not None]
 
@@ -148,7 +150,7 @@ class Split(Knob):
 
 
 class Permutation(Knob):
-    """Orders in lexicographic sequence; a position is the order's Lehmer code."""
+    """The orders of some items, in lexicographic sequence. A position is a Lehmer code."""
 
     def __init__(self, items: Listed) -> None:
         self.items = items
@@ -175,7 +177,7 @@ class Permutation(Knob):
         return position
 
     def near(self, position: int) -> list[int]:
-        """Swap two items that stand side by side."""
+        """The orders that swap two adjacent items."""
         order = self.value(position)
         swaps = (
             self.position([*order[:at], order[at + 1], order[at], *order[at + 2 :]])
@@ -185,6 +187,35 @@ class Permutation(Knob):
 
     def __repr__(self) -> str:
         return f"permutation({self.items!r})"
+
+
+class Conditional(Knob):
+    """A knob that exists only where its conditions hold. Position 0 is None; `inner`'s follow."""
+
+    def __init__(self, conditions: tuple[Condition, ...], inner: Knob) -> None:
+        self.conditions = conditions
+        self.inner = inner
+        self.size = inner.size + 1
+
+    def value(self, position: int) -> Any:
+        return self.inner.value(position - 1) if position else None
+
+    def position(self, value: Any) -> int | None:
+        if value is None:
+            return 0
+        position = self.inner.position(value)
+        return None if position is None else position + 1
+
+    def near(self, position: int) -> list[int]:
+        if not position:
+            return super().near(position)
+        return [near + 1 for near in self.inner.near(position - 1)]
+
+    def __repr__(self) -> str:
+        text = repr(self.inner)
+        for condition in reversed(self.conditions):
+            text = f"when({condition!r}, {text})"
+        return text
 
 
 def pow2(lo: int, hi: int) -> list[int]:
@@ -208,10 +239,7 @@ def divisors(n: int) -> list[int]:
     [1, 2, 3, 4, 6, 12]
     """
     require_count("divisors' n", n, 1)
-    found = [1]
-    for prime, power in _factorise(int(n)).items():
-        found = [divisor * prime**times for divisor in found for times in range(power + 1)]
-    return sorted(found)
+    return divisors_up_to(_factorise(int(n)), int(n)) or []
 
 
 def split(n: int, parts: int) -> Knob:
@@ -242,8 +270,32 @@ def permutation(items: Iterable[Any]) -> Knob:
     return Permutation(distinct)
 
 
+def when(condition: Condition, values: Iterable[Any]) -> Knob:
+    """A knob that takes one of `values` where `condition` holds, and is None elsewhere.
+
+    >>> from aiotune import Space
+    >>> space = Space({"algo": ["direct", "tiled"], "tile": when("algo == 'tiled'", [8, 16])})
+    >>> [tuple(config.values()) for config in space]
+    [('direct', None), ('tiled', 8), ('tiled', 16)]
+    """
+    if not isinstance(condition, str) and not callable(condition):
+        raise InputError(
+            "when takes a condition first: a string, such as \"algo == 'tiled'\", or a function, "
+            f"not {condition!r}."
+        )
+    call = f"when({getattr(condition, '__name__', condition)}, ...)"
+    inner = as_knob(call, values)
+    if isinstance(inner, Conditional):
+        return Conditional((condition, *inner.conditions), inner.inner)
+    if None in inner:
+        raise InputError(
+            f"{call} lists None, which stands for an inactive knob. Use another value."
+        )
+    return Conditional((condition,), inner)
+
+
 def as_knob(name: str, values: Any) -> Knob:
-    """What the user gave for a knob, checked."""
+    """Checks the values that the user gave for a knob, and makes a `Knob` of them."""
     knob: Knob
     if isinstance(values, Knob):
         knob = values
@@ -267,7 +319,7 @@ def as_knob(name: str, values: Any) -> Knob:
     return knob
 
 
-def _ways(power: int, parts: int) -> int:
+def _compositions(power: int, parts: int) -> int:
     return math.comb(power + parts - 1, power)
 
 
@@ -277,61 +329,3 @@ def _factorise(n: int) -> dict[int, int]:
     powers = prime_powers(n)
     assert powers is not None
     return powers
-
-
-# MERGED: Knobs that exist only for some values of other knobs.
-
-Condition = str | Callable[..., Any]
-
-
-class Conditional(Knob):
-    """Position 0 is None, for an inactive knob. The values of `inner` follow."""
-
-    def __init__(self, conditions: tuple[Condition, ...], inner: Knob) -> None:
-        self.conditions = conditions
-        self.inner = inner
-        self.size = inner.size + 1
-
-    def value(self, position: int) -> Any:
-        return self.inner.value(position - 1) if position else None
-
-    def position(self, value: Any) -> int | None:
-        if value is None:
-            return 0
-        position = self.inner.position(value)
-        return None if position is None else position + 1
-
-    def near(self, position: int) -> list[int]:
-        if not position:
-            return super().near(position)
-        return [near + 1 for near in self.inner.near(position - 1)]
-
-    def __repr__(self) -> str:
-        text = repr(self.inner)
-        for condition in reversed(self.conditions):
-            text = f"when({condition!r}, {text})"
-        return text
-
-
-def when(condition: Condition, values: Iterable[Any]) -> Knob:
-    """A knob that takes one of `values` where `condition` holds, and is None elsewhere.
-
-    >>> from aiotune import Space
-    >>> space = Space({"algo": ["direct", "tiled"], "tile": when("algo == 'tiled'", [8, 16])})
-    >>> [tuple(config.values()) for config in space]
-    [('direct', None), ('tiled', 8), ('tiled', 16)]
-    """
-    if not isinstance(condition, str) and not callable(condition):
-        raise InputError(
-            "when takes a condition first: a string, such as \"algo == 'tiled'\", or a function, "
-            f"not {condition!r}."
-        )
-    call = f"when({getattr(condition, '__name__', condition)}, ...)"
-    inner = as_knob(call, values)
-    if isinstance(inner, Conditional):
-        return Conditional((condition, *inner.conditions), inner.inner)
-    if None in inner:
-        raise InputError(
-            f"{call} lists None, which stands for an inactive knob. Use another value."
-        )
-    return Conditional((condition,), inner)

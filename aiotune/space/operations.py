@@ -10,14 +10,14 @@ MAX_BITS = 4096
 MAX_RANGE = 10_000
 
 
-def _within(bits: int) -> None:
+def _check_bits(bits: int) -> None:
     if bits > MAX_BITS:
         raise ValueError(f"the result would have more than {MAX_BITS} bits")
 
 
 def multiply(left: Any, right: Any) -> Any:
     if isinstance(left, int) and isinstance(right, int):
-        _within(left.bit_length() + right.bit_length())
+        _check_bits(left.bit_length() + right.bit_length())
     elif isinstance(left, str | list) or isinstance(right, str | list):
         raise TypeError("only numbers can be multiplied")
     return left * right
@@ -25,12 +25,12 @@ def multiply(left: Any, right: Any) -> Any:
 
 def _power(base: Any, exponent: Any) -> Any:
     if isinstance(base, int) and isinstance(exponent, int):
-        _within((abs(base).bit_length() - 1) * exponent if base else 0)
+        _check_bits((abs(base).bit_length() - 1) * exponent if base else 0)
     return base**exponent
 
 
 def _shift(value: int, by: int) -> int:
-    _within(int.bit_length(value) + by)
+    _check_bits(int.bit_length(value) + by)
     return value << by
 
 
@@ -47,10 +47,10 @@ def _product(values: Any) -> Any:
     return product
 
 
-def short_range(most: int, *bounds: int) -> range:
+def short_range(max_length: int, *bounds: int) -> range:
     values = range(*bounds)
-    if values[most:]:
-        raise ValueError(f"a range has at most {most:,} values")
+    if values[max_length:]:
+        raise ValueError(f"a range has at most {max_length:,} values")
     return values
 
 
@@ -61,7 +61,7 @@ def _sum(values: Any, start: Any = 0) -> Any:
 
 
 def _distinct(values: Any) -> list[Any]:
-    """A list stands for a set, as values may be lists, which cannot be hashed."""
+    """Implements `set` by a list, as values may be lists, which cannot be hashed."""
     values = list(values)
     if all(type(value) is int for value in values):
         return list(dict.fromkeys(values))

@@ -1,4 +1,4 @@
-"""The configs that a task may take."""
+"""`Space`, the configs that a task may take, and the checks of a space and of a config."""
 
 import math
 import time
@@ -78,7 +78,7 @@ def as_space(given: Space | Mapping[str, Iterable[Any]]) -> Space:
 
 
 def require_satisfiable(space: Space, seconds: float) -> None:
-    """Raise if a search of about `seconds` proves the space empty, or makes it look hopeless.
+    """Raise if a search of about `seconds` proves the space empty, or finds no sign of a point.
 
     Naming the constraints takes up to half a second more. A space that is only slow to test, or
     small enough to try in full, is left to the search worker.
@@ -86,14 +86,16 @@ def require_satisfiable(space: Space, seconds: float) -> None:
     deadline = time.monotonic() + seconds
     rng = Random(0)
     waiting = components(space.knobs, space.constraints)
-    # In turns, so that one hard group does not hide the quick proof in another.
-    turn = seconds / 16
-    while waiting := [group for group in waiting if group.seek(rng, turn / len(waiting)) is None]:
-        if (turn := min(2 * turn, deadline - time.monotonic())) <= 0:
+    # Round robin, so that one hard component does not hide the quick proof in another.
+    time_slice = seconds / 16
+    while waiting:
+        share = time_slice / len(waiting)
+        waiting = [part for part in waiting if part.try_draw(rng, share) is None]
+        if (time_slice := min(2 * time_slice, deadline - time.monotonic())) <= 0:
             break
-    for group in waiting:
-        if group.looks_hopeless:
-            raise group.too_sparse(seconds)
+    for part in waiting:
+        if part.looks_unsatisfiable:
+            raise part.too_sparse(seconds)
 
 
 def require_config(space: Space, given: Any, what: str) -> Config:
@@ -116,11 +118,11 @@ def require_config(space: Space, given: Any, what: str) -> Config:
         raise InputError(f"{what} gives no value for {', '.join(missing)}.")
     for constraint in space.constraints:
         if not constraint.holds(config):
-            raise InputError(f"{what} {_breach(constraint, config)}.")
+            raise InputError(f"{what} {_describe_violation(constraint, config)}.")
     return {name: config[name] for name in space.knobs}
 
 
-def _breach(constraint: Constraint, config: Config) -> str:
+def _describe_violation(constraint: Constraint, config: Config) -> str:
     if not isinstance(constraint, Activation):
         return f"breaks the constraint {constraint.label}"
     name, condition = constraint.knob, constraint.condition_label

@@ -1,4 +1,4 @@
-"""Expressions that make values, such as a knob's: they may loop, so their work is metered.
+"""Expressions that make values, such as a knob's: they may loop, so their steps are counted.
 
 Every part is charged the size of its result, and no operation does much more work than the size of
 its operands. So the steps bound both time and memory.
@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from aiotune.core.errors import InputError, did_you_mean
 from aiotune.space import knobs
-from aiotune.space.expression import Evaluator, Expression, Refused
+from aiotune.space.expression import Evaluator, Expression, TranslationError
 from aiotune.space.operations import FUNCTIONS, OPERATORS, multiply, short_range
 
 MAX_STEPS = 300_000
@@ -29,11 +29,11 @@ class StepBudget:
         if self._left < 0:
             raise _too_long()
 
-    def weigh(self, value: Any) -> Any:
+    def charge_for(self, value: Any) -> Any:
         if isinstance(value, list):
             self.spend(1)
             for item in value:
-                self.weigh(item)
+                self.charge_for(item)
         elif isinstance(value, int):
             self.spend(1 + value.bit_length() // 64)
         elif isinstance(value, range):
@@ -43,11 +43,11 @@ class StepBudget:
         elif isinstance(value, str):
             self.spend(1 + len(value))
         elif isinstance(value, dict):
-            self.weigh([*value.values()])
+            self.charge_for([*value.values()])
         elif isinstance(value, knobs.Knob):
             self.spend(value.size)
             for item in value:
-                self.weigh(item)
+                self.charge_for(item)
                 self.spend(len(item) ** 2 // 8 if isinstance(item, list) else 0)
         else:
             self.spend(1)
@@ -74,7 +74,7 @@ def _distinct(values: Any) -> list[Any]:
 class ValueExpression(Expression):
     """An expression that may also hold comprehensions, ranges and the helpers that make knobs.
 
-    >>> Computation("[1] + [2**i for i in range(n) if i > 1]", Meter()).value({"n": 4})
+    >>> ValueExpression("[1] + [2**i for i in range(n) if i > 1]", StepBudget()).value({"n": 4})
     [1, 4, 8]
     """
 
@@ -95,8 +95,8 @@ class ValueExpression(Expression):
     }
     remedy = ""
 
-    def __init__(self, text: str, meter: StepBudget) -> None:
-        self._meter = meter
+    def __init__(self, text: str, budget: StepBudget) -> None:
+        self._budget = budget
         super().__init__(text)
 
     def value(self, names: Mapping[str, Any]) -> Any:
@@ -111,19 +111,19 @@ class ValueExpression(Expression):
         raise InputError(f"Cannot work out {shown!r}: {cause}")
 
     def _translate_whole(self, node: ast.expr) -> Evaluator:
-        evaluate, weigh = self._unmetered(node, 0), self._meter.weigh
+        evaluate, charge_for = self._translate_uncharged(node, 0), self._budget.charge_for
 
         def whole(names: Mapping[str, Any]) -> Any:
             value = evaluate(names)  # As a knob, these are never listed.
-            return value if isinstance(value, range | knobs.Knob) else weigh(value)
+            return value if isinstance(value, range | knobs.Knob) else charge_for(value)
 
         return whole
 
     def _translate(self, node: ast.expr, depth: int) -> Evaluator:
-        evaluate, weigh = self._unmetered(node, depth), self._meter.weigh
-        return lambda names: weigh(evaluate(names))
+        evaluate, charge_for = self._translate_uncharged(node, depth), self._budget.charge_for
+        return lambda names: charge_for(evaluate(names))
 
-    def _unmetered(self, node: ast.expr, depth: int) -> Evaluator:
+    def _translate_uncharged(self, node: ast.expr, depth: int) -> Evaluator:
         if isinstance(node, ast.ListComp | ast.GeneratorExp | ast.SetComp):
             return self._comprehension(node, depth + 1)
         evaluate = super()._translate(node, depth)
@@ -133,7 +133,7 @@ class ValueExpression(Expression):
                 def factorise(names: Mapping[str, Any]) -> Any:
                     values = evaluate(names)
                     number = values[-1] if isinstance(values, list) else values.n
-                    self._meter.spend(10 * math.isqrt(math.isqrt(number)))  # As Pollard's rho does.
+                    self._budget.spend(10 * math.isqrt(math.isqrt(number)))  # Pollard's rho's cost.
                     return values
 
                 return factorise
@@ -163,7 +163,7 @@ class ValueExpression(Expression):
                     yield from items(names, level + 1) if level + 1 < len(loops) else [item(names)]
 
         def evaluate(names: Mapping[str, Any]) -> list[Any]:
-            self._meter.spend(len(names) // 16)
+            self._budget.spend(len(names) // 16)
             found = items(dict(names), 0)
             return _distinct(found) if isinstance(node, ast.SetComp) else list(found)
 
@@ -175,5 +175,5 @@ def _targets(loop: ast.comprehension) -> str | list[str]:
         return loop.target.id
     parts = getattr(loop.target, "elts", [None])
     if loop.is_async or not all(isinstance(part, ast.Name) for part in parts):
-        raise Refused("a loop takes `for name in`, or `for name, name in`.")
+        raise TranslationError("a loop takes `for name in`, or `for name, name in`.")
     return [part.id for part in parts]

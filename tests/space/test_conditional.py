@@ -31,8 +31,8 @@ def test_an_inactive_knob_is_none_in_exactly_one_config():
 
 def test_conditional_configs_are_drawn_uniformly():
     space, rng = at.Space(KNOBS), Random(0)
-    (group,) = components(space.knobs, space.constraints)
-    counts = Counter(tuple(group.draw(rng, 5).values()) for _ in range(2000))
+    (component,) = components(space.knobs, space.constraints)
+    counts = Counter(tuple(component.draw(rng, 5).values()) for _ in range(2000))
     assert len(counts) == 4 and min(counts.values()) > 430
 
 
@@ -88,18 +88,18 @@ def test_bad_conditions_are_named(make, message):
 
 def test_repair_switches_dependent_knobs_on_and_off():
     space = at.Space(KNOBS)
-    (group,) = components(space.knobs, space.constraints)
-    assert group.names == ("algo", "tile", "unroll")
-    off = group.repair({"algo": 0, "tile": 2, "unroll": 1}, "algo", Random(0))
+    (component,) = components(space.knobs, space.constraints)
+    assert component.names == ("algo", "tile", "unroll")
+    off = component.repair({"algo": 0, "tile": 2, "unroll": 1}, "algo", Random(0))
     assert off == {"algo": 0, "tile": 0, "unroll": 0}
-    on = group.repair({"algo": 0, "tile": 0, "unroll": 2}, "unroll", Random(0))
+    on = component.repair({"algo": 0, "tile": 0, "unroll": 2}, "unroll", Random(0))
     assert on == {"algo": 1, "tile": 2, "unroll": 2}
 
 
 def test_every_branch_is_drawn_among_many_conditional_knobs():
     knobs = {f"k{n}": when(f"mode == {n % 3}", range(9)) for n in range(12)}
     space, rng = at.Space({"mode": [0, 1, 2], **knobs}, "k0 < k3"), Random(0)
-    (group,) = components(space.knobs, space.constraints)
-    points = [group.draw(rng, 5) for _ in range(300)]
+    (component,) = components(space.knobs, space.constraints)
+    points = [component.draw(rng, 5) for _ in range(300)]
     assert all({key: space.knobs[key][point[key]] for key in point} in space for point in points)
     assert min(Counter(point["mode"] for point in points).values()) > 70

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import aiotune as at
+from aiotune.space.factors import prime_powers
 
 
 def test_pow2_includes_both_ends_and_rounds_inwards():
@@ -20,11 +21,16 @@ def test_divisors(n):
     assert at.divisors(n) == [d for d in range(1, n + 1) if n % d == 0]
 
 
+@given(st.lists(st.sampled_from([2, 3, 43, 47, 1009, 999_983, 1_000_003]), max_size=4))
+def test_prime_powers(primes):
+    assert prime_powers(math.prod(primes)) == {prime: primes.count(prime) for prime in primes}
+
+
 @given(st.integers(1, 120), st.integers(1, 4))
 def test_split_holds_each_ordered_factorisation_once(n, parts):
     knob = at.split(n, parts)
     products = itertools.product(at.divisors(n), repeat=parts)
-    assert sorted(knob) == [list(one) for one in products if math.prod(one) == n]
+    assert sorted(knob) == [list(factors) for factors in products if math.prod(factors) == n]
     assert [knob.position(value) for value in knob] == list(range(knob.size))
 
 

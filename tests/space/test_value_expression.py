@@ -74,8 +74,9 @@ def test_refusals(text, message):
         compute(text, n=9)
 
 
-def test_one_meter_covers_many_expressions():
-    first, second = (ValueExpression("list(range(90_000))", meter) for meter in [StepBudget()] * 2)
+def test_one_budget_covers_many_expressions():
+    budget = StepBudget()
+    first, second = (ValueExpression("list(range(90_000))", budget) for _ in range(2))
     assert len(first.value({})) == 90_000
     with pytest.raises(InputError, match="steps in all"):
         second.value({})

@@ -1,4 +1,4 @@
-"""Plain guessing and backtracking, which are the quickest way through an ordinary space."""
+"""Rejection sampling and plain backtracking: the quickest methods for an ordinary space."""
 
 import math
 import time
@@ -7,37 +7,42 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-from aiotune.space.constraint import Constraint
-from aiotune.space.knobs import Knob
+from aiotune.space.constraint import Activation, Constraint
+from aiotune.space.knobs import Conditional, Knob
 
 Positions = dict[str, int]
+"""A point: the position of each knob's value, by the knob's name."""
+
+_TRIES_PER_BRANCH = 40
 
 
 @dataclass
-class Level:
+class SearchLevel:
     name: str
     knob: Knob
-    due: list[Constraint]
-    """The constraints whose last knob this is."""
+    checks: list[Constraint]
+    """The constraints that can be tested as soon as this knob has a value."""
 
 
-def guess(levels: Sequence[Level], rng: Random) -> Positions | None:
+def rejection_sample(levels: Sequence[SearchLevel], rng: Random) -> Positions | None:
     """A uniformly random point, if it happens to be valid."""
     positions: Positions = {}
     values: dict[str, Any] = {}
-    constrained = levels[-1].due
+    constrained = levels[-1].checks
     for level in levels:
         positions[level.name] = position = rng.randrange(level.knob.size)
         if constrained:
             values[level.name] = level.knob.value(position)
-            for constraint in level.due:
+            for constraint in level.checks:
                 if not constraint.holds(values):
                     return None
     return positions
 
 
-def descend(levels: Sequence[Level], rng: Random | None = None) -> Iterator[Positions | None]:
-    """Valid points, in order or at random, and None at each dead end, to bound the work by."""
+def backtrack(
+    levels: Sequence[SearchLevel], rng: Random | None = None
+) -> Iterator[Positions | None]:
+    """Valid points depth first, in order or (with `rng`) at random, and None at each dead end."""
     positions: Positions = {}
     values: dict[str, Any] = {}
     stack = [_choices(levels[0].knob.size, rng)]
@@ -48,7 +53,7 @@ def descend(levels: Sequence[Level], rng: Random | None = None) -> Iterator[Posi
             continue
         level = levels[len(stack) - 1]
         positions[level.name], values[level.name] = position, level.knob.value(position)
-        if not all(constraint.holds(values) for constraint in level.due):
+        if not all(constraint.holds(values) for constraint in level.checks):
             yield None
         elif len(stack) == len(levels):
             yield dict(positions)
@@ -56,32 +61,70 @@ def descend(levels: Sequence[Level], rng: Random | None = None) -> Iterator[Posi
             stack.append(_choices(levels[len(stack)].knob.size, rng))
 
 
-def list_points(levels: Sequence[Level], most: int, seconds: float) -> list[Positions] | None:
-    """Every valid point, if `most` steps find them all. Draws from a list are uniform and free."""
+def list_points(
+    levels: Sequence[SearchLevel], max_steps: int, seconds: float
+) -> list[Positions] | None:
+    """Every valid point, or None past either limit. Draws from a list are uniform and free."""
     deadline = time.monotonic() + seconds
     points = []
-    for steps, found in enumerate(descend(levels)):
-        if steps >= most or time.monotonic() > deadline:
+    for steps, found in enumerate(backtrack(levels)):
+        if steps >= max_steps or time.monotonic() > deadline:
             return None
         if found is not None:
             points.append(found)
     return points
 
 
-def order(knobs: Mapping[str, Knob], constraints: Sequence[Constraint]) -> list[Level]:
-    """Bind first the knobs of whichever constraint can be tested soonest."""
-    levels: dict[str, Level] = {}
+def order_knobs(knobs: Mapping[str, Knob], constraints: Sequence[Constraint]) -> list[SearchLevel]:
+    """A static ordering: next come the knobs of whichever constraint can be tested soonest."""
+    levels: dict[str, SearchLevel] = {}
     rank = {name: at for at, name in enumerate(knobs)}
-    waiting = {one: sorted(one.names, key=rank.__getitem__) for one in constraints}
+    waiting = {test: sorted(test.names, key=rank.__getitem__) for test in constraints}
     while waiting:
-        constraint = min(waiting, key=lambda one: math.prod(knobs[n].size for n in waiting[one]))
+        constraint = min(waiting, key=lambda test: math.prod(knobs[n].size for n in waiting[test]))
         if unbound := waiting.pop(constraint):
-            levels |= {name: Level(name, knobs[name], []) for name in unbound}
-            waiting = {one: [n for n in names if n not in levels] for one, names in waiting.items()}
+            levels |= {name: SearchLevel(name, knobs[name], []) for name in unbound}
+            waiting = {test: [n for n in waiting[test] if n not in levels] for test in waiting}
         last = next(level for level in reversed(levels.values()) if level.name in constraint.names)
-        last.due.append(constraint)
-    free = [Level(name, knob, []) for name, knob in knobs.items() if name not in levels]
+        last.checks.append(constraint)
+    free = [SearchLevel(name, knob, []) for name, knob in knobs.items() if name not in levels]
     return [*free, *levels.values()]
+
+
+class ConditionalSampler:
+    """Samples conditional knobs, where rejection sampling seldom gets every None right.
+
+    It picks a branch (values for the knobs that conditions read), then retries only the others.
+    Were it to leave the branch, one whose valid points are rare would never be drawn.
+    """
+
+    def __init__(self, knobs: Mapping[str, Knob], constraints: Sequence[Constraint]) -> None:
+        self._knobs = knobs
+        self._activations = [test for test in constraints if isinstance(test, Activation)]
+        self._parents = {name for activation in self._activations for name in activation.parents}
+        self._others = [test for test in constraints if not isinstance(test, Activation)]
+
+    def sample(self, rng: Random) -> Positions | None:
+        if not self._activations:
+            return None
+        positions = {name: self._active_position(name, rng) for name in self._knobs}
+        values = {name: knob.value(positions[name]) for name, knob in self._knobs.items()}
+        free = [name for name in self._knobs if name not in self._parents]
+        for activation in self._activations:
+            if not activation.holds(values):
+                positions[activation.knob], values[activation.knob] = 0, None
+                free = [name for name in free if name != activation.knob]
+        for _ in range(_TRIES_PER_BRANCH):
+            if all(constraint.holds(values) for constraint in self._others):
+                return positions
+            for name in free:
+                positions[name] = self._active_position(name, rng)
+                values[name] = self._knobs[name].value(positions[name])
+        return None
+
+    def _active_position(self, name: str, rng: Random) -> int:
+        knob = self._knobs[name]
+        return rng.randrange(1 if isinstance(knob, Conditional) else 0, knob.size)
 
 
 def _choices(size: int, rng: Random | None) -> Iterator[int]:

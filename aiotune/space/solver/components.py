@@ -1,10 +1,10 @@
 """Finds valid points without listing the space.
 
-Knobs that constraints tie together form a group, and groups are independent. So ten constraints
-that each pass one point in ten cost ten small searches, not one among 10^10.
+Knobs that constraints tie together form a connected component, and components are independent. So
+ten constraints that each pass one point in ten cost ten small searches, not one among 10^10.
 
-A group starts with plain guessing and backtracking. Only when those keep failing does it import
-and set up propagation.
+A component tries the cheapest method first: rejection sampling, then a list of all its points,
+then sampling by conditions. Only when those fail does it import and set up propagation.
 """
 
 import functools
@@ -17,23 +17,22 @@ from typing import TYPE_CHECKING
 from aiotune.core.errors import InputError
 from aiotune.space.constraint import Constraint
 from aiotune.space.knobs import Knob
-from aiotune.space.solver import unsat_core
+from aiotune.space.solver import backtracking, unsat_core
+from aiotune.space.solver.backtracking import ConditionalSampler
 from aiotune.space.solver.backtracking import Positions as Positions
-from aiotune.space.solver.backtracking import descend, guess, list_points, order
-from aiotune.space.solver.conditional_sampler import BranchGuesser
-from aiotune.space.solver.repair import Mender
+from aiotune.space.solver.repair import Repairer
 
 if TYPE_CHECKING:
-    from aiotune.space.solver.propagator import Propagator
+    from aiotune.space.solver.propagation import PropagationSolver
 
-_FIRST_GUESSES = 2000
-_GUESSES_PER_POINT = 500
-_MAX_SAVED_GUESSES = 10_000
-_DEAD_ENDS_PER_POINT = 50
-_SMALL = 4096
-_LARGEST_LISTED = 10**9
+_FIRST_TRIES = 2000  # Rejection sampling ends when its tries run out.
+_TRIES_PER_POINT = 500  # Each hit earns this many, so it lasts while 1 point in 500 is valid.
+_MAX_SAVED_TRIES = 10_000
+_DEAD_ENDS_PER_POINT = 50  # Likewise, each point earns enumeration this much more backtracking.
+_SMALL = 4096  # Up to this size, neither a repair nor a walk needs propagation.
+_MAX_SIZE_TO_LIST = 10**9  # Up to this size, one brief attempt is made to list every valid point.
 _LISTING_STEPS = 40_000
-_EXHAUSTIBLE = 2_000_000
+_MAX_SIZE_TO_EXHAUST = 2_000_000  # Up to this size, every point is tried if search finds none.
 
 
 class TooSparse(InputError):
@@ -41,23 +40,23 @@ class TooSparse(InputError):
 
 
 class Component:
-    """Some knobs, and all the constraints that read them."""
+    """A connected component of the constraint graph: some knobs, and all their constraints."""
 
     def __init__(self, knobs: Mapping[str, Knob], constraints: Sequence[Constraint]) -> None:
         self.names = tuple(knobs)
         self._knobs = knobs
         self._constraints = constraints
-        self._levels = order(knobs, constraints)
+        self._levels = backtracking.order_knobs(knobs, constraints)
         self._size = math.prod(knob.size for knob in knobs.values())
-        self._guesses = _FIRST_GUESSES
-        self._kept: list[Positions] | None = None
-        self._may_list = self._size <= _LARGEST_LISTED
+        self._tries_left = _FIRST_TRIES
+        self._all_points: list[Positions] | None = None
+        self._may_list = self._size <= _MAX_SIZE_TO_LIST
         self._has_points = False
 
     def walk(self, patience: float) -> Iterator[Positions]:
         """Every valid point, in a fixed order. `patience` bounds the seconds between two points."""
         deadline = time.monotonic() + patience
-        for found in self._every_point():
+        for found in self._enumerate():
             if found is not None:
                 self._has_points = True
                 if found:
@@ -68,97 +67,99 @@ class Component:
 
     def draw(self, rng: Random, patience: float) -> Positions:
         """A random valid point: uniform, unless valid points are too rare to hit by chance."""
-        if (found := self.seek(rng, patience)) is None:
+        if (found := self.try_draw(rng, patience)) is None:
             raise self.too_sparse(patience)
         return found
 
-    def seek(self, rng: Random, patience: float) -> Positions | None:
-        """As `draw`, but None if time runs out."""
-        if self._kept:
-            return dict(rng.choice(self._kept))
+    def try_draw(self, rng: Random, patience: float) -> Positions | None:
+        """As `draw`, but None if `patience` seconds pass first."""
+        if self._all_points:
+            return dict(rng.choice(self._all_points))
         deadline = time.monotonic() + patience
-        while self._guesses > 0:
-            if (found := guess(self._levels, rng)) is not None:
-                self._guesses = min(self._guesses + _GUESSES_PER_POINT, _MAX_SAVED_GUESSES)
+        while self._tries_left > 0:
+            if (found := backtracking.rejection_sample(self._levels, rng)) is not None:
+                self._tries_left = min(self._tries_left + _TRIES_PER_POINT, _MAX_SAVED_TRIES)
                 self._has_points = True
                 return found
-            self._guesses -= 1
-            if self._guesses % 16 == 0 and time.monotonic() > deadline:
+            self._tries_left -= 1
+            if self._tries_left % 16 == 0 and time.monotonic() > deadline:
                 return None
         if self._may_list:
             self._may_list = False
-            self._kept = list_points(self._levels, _LISTING_STEPS, patience / 2)
-        if self._kept is None:
-            branch = [found] if (found := self._branches.guess(rng)) else None
-            for found in branch or self._propagator.attempts(rng):
+            self._all_points = backtracking.list_points(self._levels, _LISTING_STEPS, patience / 2)
+        if self._all_points is None:
+            sampled = self._conditional_sampler.sample(rng)
+            for found in [sampled] if sampled else self._propagation.attempts(rng):
                 if found is not None:
                     self._has_points = True
                     return found
                 if (left := deadline - time.monotonic()) < 0:
                     return None
-                if self._size <= _EXHAUSTIBLE and self._is_fruitless:
-                    self._kept = list_points(self._levels, self._size, left)
-                    if self._kept is None:
+                if self._size <= _MAX_SIZE_TO_EXHAUST and self._search_has_failed:
+                    self._all_points = backtracking.list_points(self._levels, self._size, left)
+                    if self._all_points is None:
                         return None
                     break
-        if not self._kept:
-            raise InputError(unsat_core.proven_empty(self._constraints, self._probe))
+        if not self._all_points:
+            raise InputError(unsat_core.proven_empty(self._constraints, self._satisfiable))
         self._has_points = True
-        return dict(rng.choice(self._kept))
+        return dict(rng.choice(self._all_points))
 
     def repair(self, positions: Mapping[str, int], keep: str, rng: Random) -> Positions | None:
-        """A valid point like `positions`, with the same `keep`, if a few steps find one."""
-        found = self._mender.mend(positions, keep, rng)
+        """A valid point near `positions` with the knob `keep` unchanged, if one is soon found."""
+        found = self._repairer.repair(positions, keep, rng)
         if found is None and self._size > _SMALL:
-            return self._propagator.nearby(positions, keep, rng)
+            return self._propagation.nearby(positions, keep, rng)
         return found
 
     @property
-    def looks_hopeless(self) -> bool:
-        """Whether much search has found nothing, and more could not try every point either."""
-        return self._size > _EXHAUSTIBLE and self._is_fruitless
+    def looks_unsatisfiable(self) -> bool:
+        """Whether a long search has found nothing, and there are too many points to try all."""
+        return self._size > _MAX_SIZE_TO_EXHAUST and self._search_has_failed
 
     def too_sparse(self, seconds: float) -> TooSparse:
         if self._has_points:
             return TooSparse(unsat_core.no_more_found(self._constraints, seconds))
-        return TooSparse(unsat_core.seemingly_empty(self._constraints, self._probe, seconds))
+        return TooSparse(unsat_core.seemingly_empty(self._constraints, self._satisfiable, seconds))
 
     @property
-    def _is_fruitless(self) -> bool:
-        return not self._has_points and self._guesses <= 0 and self._propagator.has_searched_hard
+    def _search_has_failed(self) -> bool:
+        return (
+            not self._has_points and self._tries_left <= 0 and self._propagation.has_searched_hard
+        )
 
     @functools.cached_property
-    def _branches(self) -> BranchGuesser:
-        return BranchGuesser(self._knobs, self._constraints)
+    def _conditional_sampler(self) -> ConditionalSampler:
+        return ConditionalSampler(self._knobs, self._constraints)
 
     @functools.cached_property
-    def _mender(self) -> Mender:
-        return Mender(self._knobs, self._constraints)
+    def _repairer(self) -> Repairer:
+        return Repairer(self._knobs, self._constraints)
 
     @functools.cached_property
-    def _propagator(self) -> "Propagator":
-        from aiotune.space.solver.propagator import Propagator
+    def _propagation(self) -> "PropagationSolver":
+        from aiotune.space.solver.propagation import PropagationSolver
 
-        return Propagator(self._knobs, self._constraints)
+        return PropagationSolver(self._knobs, self._constraints)
 
-    def _every_point(self) -> Iterator[Positions | None]:
-        """None is a dead end, and an empty dict a point that was given before."""
-        credit, last = _SMALL, []
-        for found in descend(self._levels):
+    def _enumerate(self) -> Iterator[Positions | None]:
+        """Backtracking, then propagation. None is a dead end, and {} a point given before."""
+        dead_ends_left, last = _SMALL, []
+        for found in backtracking.backtrack(self._levels):
             if found is not None:
-                credit, last = credit + _DEAD_ENDS_PER_POINT, list(found.values())
-            elif (credit := credit - 1) < 0:
+                dead_ends_left, last = dead_ends_left + _DEAD_ENDS_PER_POINT, list(found.values())
+            elif (dead_ends_left := dead_ends_left - 1) < 0:
                 break
             yield found
         else:
             return
-        for found in self._propagator.walk():
+        for found in self._propagation.walk():
             is_old = found and [found[level.name] for level in self._levels] <= last
             yield {} if is_old else found
 
-    def _probe(self, constraints: Sequence[Constraint], seconds: float) -> bool | None:
-        parts = [part for part in _partition(self._knobs, constraints) if part[1]]
-        return self._propagator.satisfiable(parts, seconds)
+    def _satisfiable(self, constraints: Sequence[Constraint], seconds: float) -> bool | None:
+        parts = [(knobs, own) for knobs, own in _partition(self._knobs, constraints) if own]
+        return self._propagation.satisfiable(parts, seconds)
 
 
 def components(knobs: Mapping[str, Knob], constraints: Iterable[Constraint]) -> list[Component]:
@@ -167,7 +168,7 @@ def components(knobs: Mapping[str, Knob], constraints: Iterable[Constraint]) -> 
 
 
 def walk(parts: Sequence[Component], patience: float) -> Iterator[Positions]:
-    """Every valid point of a whole space, like an odometer: the last group turns fastest."""
+    """Every valid point of a whole space: the product of the parts, the last varying fastest."""
     walks = [part.walk(patience) for part in parts]
     positions: Positions = {}
     for points in walks:

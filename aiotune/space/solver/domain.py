@@ -1,4 +1,4 @@
-"""The unknowns of a search, and the values that are left to each."""
+"""Variables and their domains. A domain holds codes: integers that stand for values."""
 
 import bisect
 import functools
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aiotune.space.factors import divisors_up_to, prime_powers
-from aiotune.space.solver.span import Conflict, Span, hull, magnitude, meet
+from aiotune.space.solver.interval import Conflict, Interval, hull, intersect, magnitude
 
 MAX_LISTED = 512
 """A longer range is not turned into a list just to drop a few of its codes."""
@@ -16,9 +16,9 @@ _MAX_DIVISORS = 20_000
 
 
 class Domain:
-    """Rising integer codes, at least one. It never changes: narrowing gives another."""
+    """An immutable, sorted set of codes. Making an empty one raises `Conflict`."""
 
-    __slots__ = ("codes", "count", "span")
+    __slots__ = ("codes", "count", "interval")
 
     def __init__(self, codes: Sequence[int]) -> None:
         if not codes:
@@ -35,7 +35,7 @@ class Domain:
                 codes = range(lo, hi + 1, step)
         self.codes: Sequence[int] = codes
         self.count: int = count
-        self.span: Span = lo, hi, step
+        self.interval: Interval = lo, hi, step
 
     def rank(self, code: int) -> int:
         """How many codes are below this one."""
@@ -49,24 +49,24 @@ class Domain:
         at = bisect.bisect_left(self.codes, code)
         return at < self.count and self.codes[at] == code
 
-    def within(self, target: Span) -> "Domain":
-        lo, hi, step = span = meet(self.span, target)
-        if span == self.span:
+    def within(self, target: Interval) -> "Domain":
+        lo, hi, step = interval = intersect(self.interval, target)
+        if interval == self.interval:
             return self
         if isinstance(self.codes, range):
             return Domain(range(lo, hi + 1, step or 1))
         codes = self.codes[self.rank(lo) : self.rank(hi + 1)]
-        if step > self.span[2]:
+        if step > self.interval[2]:
             codes = [code for code in codes if (code - lo) % step == 0]
         return Domain(codes)
 
     def where(self, keep: Callable[[int], Any]) -> "Domain":
         return self._or_same([code for code in self.codes if keep(code)])
 
-    def among(self, rising: Sequence[int]) -> "Domain":
+    def among(self, sorted_codes: Sequence[int]) -> "Domain":
         if isinstance(self.codes, range):
-            return self._or_same([code for code in rising if code in self.codes])
-        return self.where(set(rising).__contains__)
+            return self._or_same([code for code in sorted_codes if code in self.codes])
+        return self.where(set(sorted_codes).__contains__)
 
     def without(self, code: int) -> "Domain":
         if code not in self:
@@ -74,32 +74,33 @@ class Domain:
         at = self.rank(code)
         if at in (0, self.count - 1):
             return Domain(self.codes[:-1] if at else self.codes[1:])
-        return (
-            self if self.count > MAX_LISTED else Domain([*self.codes[:at], *self.codes[at + 1 :]])
-        )
+        if self.count > MAX_LISTED:
+            return self
+        return Domain([*self.codes[:at], *self.codes[at + 1 :]])
 
     def dividing(self, n: int) -> "Domain":
         """The codes that divide a positive `n`."""
         if self.count <= MAX_LISTED // 4 or not isinstance(self.codes, range):
             return self.where(lambda code: code and n % code == 0)
-        found = _divisors(n, 1 << magnitude(self.span).bit_length())
+        found = _divisors(n, 1 << magnitude(self.interval).bit_length())
         if found is None:
             return self
-        return self.among([-one for one in reversed(found)] + found if self.span[0] < 0 else found)
+        negatives = [-divisor for divisor in reversed(found)] if self.interval[0] < 0 else []
+        return self.among(negatives + found)
 
     def with_one_bit_at_most(self) -> "Domain":
-        return self.among([0, *(1 << bit for bit in range(self.span[1].bit_length()))])
+        return self.among([0, *(1 << bit for bit in range(self.interval[1].bit_length()))])
 
-    def shared_with(self, other: "Domain") -> "Domain":
-        return (
-            self.within(other.span) if isinstance(other.codes, range) else self.among(other.codes)
-        )
+    def intersection(self, other: "Domain") -> "Domain":
+        if isinstance(other.codes, range):
+            return self.within(other.interval)
+        return self.among(other.codes)
 
-    def joined(self, other: "Domain") -> "Domain":
-        """At least the codes of both."""
+    def union(self, other: "Domain") -> "Domain":
+        """The codes of both domains, and for large ones those in between too."""
         if self.count + other.count <= MAX_LISTED:
             return Domain(sorted({*self.codes, *other.codes}))
-        lo, hi, step = hull(self.span, other.span)
+        lo, hi, step = hull(self.interval, other.interval)
         return Domain(range(lo, hi + 1, step))
 
     def _or_same(self, codes: list[int]) -> "Domain":
@@ -107,24 +108,24 @@ class Domain:
 
 
 Domains = dict[str, Domain]
-"""By the cell's key."""
+"""The state of a search: each variable's domain, by its key."""
 
 
 @dataclass(frozen=True)
-class Cell:
+class Variable:
     """One unknown: a knob, an item of a split or permutation, or whether a knob is active."""
 
     key: str
     domain: Domain
     decode: Callable[[int], Any] | None = None
-    """A code's value. None where each code is its own value."""
+    """Gives a code's value. None where each code is its own value."""
     ordered: bool = True
     """Whether the values are numbers that rise with their codes."""
 
     def value(self, code: int) -> Any:
         return self.decode(code) if self.decode else code
 
-    def within(self, domain: Domain, target: Span) -> Domain:
+    def within(self, domain: Domain, target: Interval) -> Domain:
         """The codes of `domain` whose values may lie in `target`."""
         if self.decode is None:
             return domain.within(target)

@@ -1,31 +1,31 @@
-"""Proves that integer comparisons contradict each other, however wide their cells are.
+"""Proves that integer comparisons contradict each other, however wide their domains are.
 
-Narrowing alone would take a billion rounds over `a < b` and `b < a`. Here each comparison is a
-linear form, with an unknown for each part that is not linear. Equalities are solved over the
-integers, and inequalities are combined by Fourier-Motzkin elimination.
+Filtering alone would take a billion rounds over `a < b` and `b < a`. Here each comparison is a
+linear form, with an unknown (an atom) for each part that is not linear. Equalities are solved over
+the integers, and inequalities are combined by Fourier-Motzkin elimination.
 """
 
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
 
-from aiotune.space.solver.span import EITHER, FALSE, REAL, Conflict, truth
+from aiotune.space.solver.interval import EITHER, FALSE, REAL, Conflict, truth
 from aiotune.space.solver.term import COMPARISONS, Term
 
-Form = dict[int, int]
+LinearForm = dict[int, int]
 """The coefficient of each unknown. Unknown 0 is the number 1."""
 
 _MAX_WORK = 30_000
 
 
 class LinearSystem:
-    def __init__(self, measured_rules: Iterable[Term]) -> None:
-        self._zero: list[Form] = []
-        self._not_zero: list[Form] = []
-        self._not_negative: list[Form] = []
-        self._atoms: dict[Hashable, Form] = {}
+    def __init__(self, evaluated_rules: Iterable[Term]) -> None:
+        self._zero: list[LinearForm] = []
+        self._not_zero: list[LinearForm] = []
+        self._not_negative: list[LinearForm] = []
+        self._atoms: dict[Hashable, LinearForm] = {}
         self.work = 0
-        for rule in measured_rules:
+        for rule in evaluated_rules:
             self._assume(rule, True)
 
     def refute(self) -> None:
@@ -42,9 +42,8 @@ class LinearSystem:
         if term.op == "Not":
             self._assume(term.args[0], not wanted)
         elif term.op in ("and", "or"):
-            possible = [
-                part for part in term.args if truth(part.span) in (EITHER, (wanted, wanted, 0))
-            ]
+            allowed = EITHER, (wanted, wanted, 0)
+            possible = [part for part in term.args if truth(part.interval) in allowed]
             if (term.op == "and") == wanted or len(possible) == 1:
                 for part in possible:
                     self._assume(part, wanted)
@@ -60,18 +59,18 @@ class LinearSystem:
                 gap = int((term.op == "Lt") == wanted)
                 self._not_negative.append(_plus({0: -gap}, excess, 1 if wanted else -1))
 
-    def _difference(self, term: Term) -> Form:
+    def _difference(self, term: Term) -> LinearForm:
         return _plus(self._form(term.args[1]), self._form(term.args[0]), -1)
 
-    def _form(self, term: Term) -> Form:
-        lo, hi, step = term.span or FALSE
+    def _form(self, term: Term) -> LinearForm:
+        lo, hi, step = term.interval or FALSE
         if step == 0:
             return {0: lo}
         args = term.args if all(map(_is_integer, term.args)) else ()
-        fixed = [arg.span[0] if arg.span and arg.span[2] == 0 else None for arg in args]
+        fixed = [arg.interval[0] if arg.interval and not arg.interval[2] else None for arg in args]
         match term.op, fixed:
             case "Add" | "sum" | "USub", [_, *_]:
-                total: Form = {}
+                total: LinearForm = {}
                 for arg in args:
                     total = _plus(total, self._form(arg), -1 if term.op == "USub" else 1)
                 return total
@@ -86,7 +85,7 @@ class LinearSystem:
                 self._relate(term, atom, divisor)
         return self._atoms[key]
 
-    def _relate(self, term: Term, atom: Form, divisor: int) -> None:
+    def _relate(self, term: Term, atom: LinearForm, divisor: int) -> None:
         """Tie a remainder or a quotient to its dividend."""
         dividend = self._form(term.args[0])
         if term.op == "Mod":
@@ -96,7 +95,7 @@ class LinearSystem:
             remainder = _plus(dividend, atom, -divisor)
             self._not_negative += [remainder, _plus({0: divisor - 1}, remainder, -1)]
 
-    def _solve(self, equation: Form) -> None:
+    def _solve(self, equation: LinearForm) -> None:
         """Eliminate an unknown, or else shrink the coefficients as Euclid's algorithm does."""
         unknowns = [unknown for unknown in equation if unknown]
         shared = math.gcd(*(equation[unknown] for unknown in unknowns))
@@ -116,7 +115,8 @@ class LinearSystem:
                     rows[at] = _plus(row, shift, -row[pivot])
                     self.work += len(rows[at])
 
-    def _eliminate(self, rows: list[Form]) -> list[Form]:
+    def _eliminate(self, rows: list[LinearForm]) -> list[LinearForm]:
+        """One Fourier-Motzkin step, on the unknown that makes the fewest new rows."""
         signs = Counter((key, factor > 0) for row in rows for key, factor in row.items() if key)
         pivot, _ = min(signs, key=lambda sign: signs[sign] * signs[sign[0], not sign[1]])
         lower = [row for row in rows if row.get(pivot, 0) > 0]
@@ -128,7 +128,7 @@ class LinearSystem:
         return [row for row in rows if pivot not in row] + pairs
 
 
-def _tightest(rows: list[Form]) -> list[Form]:
+def _tightest(rows: list[LinearForm]) -> list[LinearForm]:
     """Each row in lowest terms, and of parallel rows only the strictest."""
     offsets: dict[tuple[tuple[int, int], ...], int] = {}
     for row in rows:
@@ -141,20 +141,20 @@ def _tightest(rows: list[Form]) -> list[Form]:
     return [{0: offset, **dict(slope)} for slope, offset in offsets.items()]
 
 
-def _plus(form: Form, other: Form, times: int) -> Form:
+def _plus(form: LinearForm, other: LinearForm, times: int) -> LinearForm:
     total = form | {key: form.get(key, 0) + times * factor for key, factor in other.items()}
     return {key: factor for key, factor in total.items() if factor}
 
 
 def _is_integer(term: Term) -> bool:
-    return term.span is not None and term.span[2] != REAL
+    return term.interval is not None and term.interval[2] != REAL
 
 
 def _is_positive_multiple(left: Term, right: Term) -> bool:
     """Whether `left == right` reads `n % divisor == 0`, so that the divisor is at most `n`."""
-    positive = all(_is_integer(arg) and arg.span and arg.span[0] > 0 for arg in left.args)
-    return left.op == "Mod" and right.span == FALSE and positive
+    positive = all(_is_integer(arg) and arg.interval and arg.interval[0] > 0 for arg in left.args)
+    return left.op == "Mod" and right.interval == FALSE and positive
 
 
 def _factors(term: Term) -> list[Term]:
-    return [one for arg in term.args for one in _factors(arg)] if term.op == "Mult" else [term]
+    return [leaf for arg in term.args for leaf in _factors(arg)] if term.op == "Mult" else [term]

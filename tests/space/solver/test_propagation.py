@@ -1,4 +1,4 @@
-"""Propagation against brute force, on spaces small enough that a group would not use it."""
+"""Propagation against brute force, on spaces small enough that a component would not use it."""
 
 import contextlib
 import itertools
@@ -11,13 +11,12 @@ from hypothesis import strategies as st
 
 import aiotune as at
 from aiotune.space.expression import Expression
-from aiotune.space.factors import prime_powers
 from aiotune.space.knobs import when
 from aiotune.space.solver.components import components
 from aiotune.space.solver.domain import Domain
-from aiotune.space.solver.lowering import Translation
-from aiotune.space.solver.network import THOROUGH, Network
-from aiotune.space.solver.propagator import Propagator
+from aiotune.space.solver.lowering import Lowering
+from aiotune.space.solver.network import THOROUGH, ConstraintNetwork
+from aiotune.space.solver.propagation import PropagationSolver
 from aiotune.space.space import require_satisfiable
 
 ARITHMETIC = ["+", "+", "-", "*", "*", "*", "//", "%", "%", "/", "&", "|", ">>", "and", "or"]
@@ -136,13 +135,13 @@ def as_point(positions):
 def test_propagation_finds_exactly_the_valid_points(seed):
     rng = Random(seed)
     space, valid = random_case(rng)
-    propagator = Propagator(space.knobs, [one for one in space.constraints if one.names])
-    assert sorted(as_point(found) for found in propagator.walk() if found) == valid
-    drawn = [as_point(found) for _ in range(2) for found in propagator.attempts(rng) if found]
+    solver = PropagationSolver(space.knobs, [test for test in space.constraints if test.names])
+    assert sorted(as_point(found) for found in solver.walk() if found) == valid
+    drawn = [as_point(found) for _ in range(2) for found in solver.attempts(rng) if found]
     assert len(drawn) == 2 * bool(valid) and set(drawn) <= set(valid)
     start = {name: rng.randrange(knob.size) for name, knob in space.knobs.items()}
     keep = rng.choice("abc")
-    if near := propagator.nearby(start, keep, rng):
+    if near := solver.nearby(start, keep, rng):
         assert as_point(near) in valid and near[keep] == start[keep]
 
 
@@ -154,11 +153,11 @@ def test_repair_is_valid_keeps_the_moved_knob_and_repeats(seed):
     if not valid:
         return
     parent = dict(zip("abc", rng.choice(valid), strict=True))
-    for group in components(space.knobs, space.constraints):
-        keep = rng.choice(group.names)
+    for component in components(space.knobs, space.constraints):
+        keep = rng.choice(component.names)
         moved = parent | {keep: rng.randrange(space.knobs[keep].size)}
-        repaired = group.repair(moved, keep, Random(seed))
-        assert repaired == group.repair(moved, keep, Random(seed))
+        repaired = component.repair(moved, keep, Random(seed))
+        assert repaired == component.repair(moved, keep, Random(seed))
         if as_point(moved) in valid:
             assert moved | repaired == moved
         elif repaired:
@@ -183,17 +182,12 @@ def test_a_space_is_refused_exactly_if_it_is_empty(seed):
         lambda p, n: (p.reverse(), p.index("e"))[1] == n,
     ],
 )
-def test_tracing_a_permutation_finds_exactly_the_valid_points(rule):
+def test_symbolic_execution_on_a_permutation_finds_exactly_the_valid_points(rule):
     space = at.Space({"p": at.permutation("dbeac"), "n": range(3)}, rule)
     pairs = itertools.product(range(120), range(3))
     valid = [(order, n) for order, n in pairs if rule(space.knobs["p"][order], n)]
-    walk = Propagator(space.knobs, space.constraints).walk()
+    walk = PropagationSolver(space.knobs, space.constraints).walk()
     assert sorted(tuple(found.values()) for found in walk if found) == valid
-
-
-@given(st.lists(st.sampled_from([2, 3, 43, 47, 1009, 999_983, 1_000_003]), max_size=4))
-def test_prime_powers(primes):
-    assert prime_powers(math.prod(primes)) == {prime: primes.count(prime) for prime in primes}
 
 
 def random_wide_knob(rng):
@@ -222,11 +216,11 @@ def planted_case(rng):
 
 @settings(max_examples=600)
 @given(st.integers(0, 2**32))
-def test_narrowing_huge_knobs_never_drops_a_valid_point(seed):
+def test_filtering_huge_domains_never_drops_a_valid_point(seed):
     rng = Random(seed)
     space, point = planted_case(rng)
-    network = Network(space.knobs, space.constraints, Translation(space.knobs))
-    codes = {network.layouts[name].cells[0].key: value for name, value in point.items()}
+    network = ConstraintNetwork(space.knobs, space.constraints, Lowering(space.knobs))
+    codes = {network.encodings[name].variables[0].key: value for name, value in point.items()}
     domains = dict(network.root)
     for key in rng.choices(list(codes), k=8):
         assert all(code in domains[other] for other, code in codes.items())

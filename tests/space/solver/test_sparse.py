@@ -69,7 +69,7 @@ SPARSE = {
 def draws(space, count, seed=0):
     rng, parts = Random(seed), components(space.knobs, space.constraints)
     for _ in range(count):
-        positions = {key: one for part in parts for key, one in part.draw(rng, PATIENCE).items()}
+        positions = {key: at for part in parts for key, at in part.draw(rng, PATIENCE).items()}
         yield {name: knob.value(positions[name]) for name, knob in space.knobs.items()}
 
 
@@ -100,7 +100,7 @@ def test_a_walk_that_turns_to_propagation_midway_gives_each_config_once():
     assert len(found) == len(set(found)) == at.split(720, 3).size + 3
 
 
-def test_a_function_that_cannot_be_traced_keeps_the_tests_before_it():
+def test_a_path_that_cannot_be_followed_keeps_its_earlier_tests():
     def rule(a, b, c):
         return a * b * c == 720720 and zlib.crc32(f"{a} {b}".encode()) % 3 == 0
 
@@ -118,7 +118,7 @@ def test_a_function_that_cannot_be_traced_keeps_the_tests_before_it():
         lambda a, b: str(a) == "77" and math.log2(b + 1) == 3,
     ],
 )
-def test_tracing_is_not_fooled(rule):
+def test_symbolic_execution_is_not_fooled(rule):
     pairs = [pair for pair in itertools.product(range(100), range(100)) if rule(*pair)]
     space = at.Space(alike("ab", range(100)), rule)
     assert sorted(tuple(config.values()) for config in space) == pairs
@@ -126,14 +126,14 @@ def test_tracing_is_not_fooled(rule):
 
 def test_repair_solves_for_a_knob_of_a_huge_range():
     space = at.Space(alike("abc", BILLION), "a + b == 2 * c")
-    (group,) = components(space.knobs, space.constraints)
+    (component,) = components(space.knobs, space.constraints)
     before = {"a": 12_345_678, "b": 1000, "c": 1000}
-    after = group.repair(before, "a", Random(0))
+    after = component.repair(before, "a", Random(0))
     assert after in space and after["a"] == before["a"] and 1000 in after.values()
 
 
 @pytest.mark.parametrize(
-    ("knobs", "culprits"),
+    ("knobs", "core"),
     [
         (alike("ab", range(2, 1001)), ["a * b == 1000003"]),
         (alike("ab", BILLION), ["a + b < 0"]),
@@ -148,11 +148,11 @@ def test_repair_solves_for_a_knob_of_a_huge_range():
         (alike("ab", BILLION) | {"p": at.permutation(range(20))}, ["p[0] == 3", "p[1] == 3"]),
     ],
 )
-def test_a_huge_empty_space_names_only_its_culprits(knobs, culprits):
-    space = at.Space(knobs, ["a != 7", *culprits, "a + b < 10**9"])
+def test_a_huge_empty_space_names_only_its_unsat_core(knobs, core):
+    space = at.Space(knobs, ["a != 7", *core, "a + b < 10**9"])
     with pytest.raises(at.InputError, match="is unsatisfiable") as caught:
         require_satisfiable(space, PATIENCE)
-    assert str(caught.value).endswith(" " + " and ".join(map(repr, culprits)) + ".")
+    assert str(caught.value).endswith(" " + " and ".join(map(repr, core)) + ".")
     assert "a != 7" not in str(caught.value)
     assert list(space) == []
 
@@ -183,7 +183,7 @@ def test_an_ordinary_space_imports_neither_propagation_nor_numpy():
         "import sys; from aiotune.space.space import Space, require_satisfiable;"
         "space = Space({'a': range(999), 'b': range(999)}, 'a < b');"
         "require_satisfiable(space, 9); next(iter(space));"
-        "print([name for name in sys.modules if 'numpy' in name or 'propagation' in name])"
+        "print([name for name in sys.modules if 'numpy' in name or 'solver.term' in name])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
