@@ -1,1 +1,1 @@
-"""MERGED: say what this package holds."""
+"""What the harnesses of all kinds of task share, to check and time candidates in a run worker."""

@@ -1,4 +1,4 @@
-"""Marks the arguments that a kernel writes."""
+"""`out` and `inout` mark the arguments that a kernel writes. NumPy is imported only on use."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,12 +33,12 @@ def out(shape: int | Sequence[int], dtype: "DTypeLike") -> Out:
     for side in sides:
         require_count("Each side of out's shape", side, 0)
     try:
-        kind = np.dtype(dtype)
+        element_type = np.dtype(dtype)
     except TypeError as error:
         raise InputError(f"out needs a NumPy dtype: {error}") from None
-    if kind.hasobject:
+    if element_type.hasobject:
         raise InputError("out cannot hold Python objects.")
-    return Out(tuple(map(int, sides)), kind)
+    return Out(tuple(map(int, sides)), element_type)
 
 
 def inout(array: "ArrayLike") -> InOut:

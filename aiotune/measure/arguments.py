@@ -13,118 +13,116 @@ from aiotune.core.trial import Failure, Status
 from aiotune.measure.arg_roles import InOut, Out
 from aiotune.measure.harness import Corrupted
 
-ALIGNMENT = 128
-_GUARD = 1024
+_ALIGNMENT = 128  # Bytes. The manual promises kernels this much.
+_GUARD_SIZE = 1024  # Bytes on each side of an array, in which an out-of-bounds write is noticed.
 GUARD_BYTE = 0xFF  # NaN as a float, so that reading past the end spoils the answer too.
-_INTACT = bytes([GUARD_BYTE]) * _GUARD
-
-
-class Buffer:
-    """An aligned array between two guard zones."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: Any, order: Literal["C", "F"]) -> None:
-        size = math.prod(shape) * dtype.itemsize
-        memory = np.full(size + 2 * _GUARD + ALIGNMENT, GUARD_BYTE, np.uint8)
-        start = _GUARD + -(memory.ctypes.data + _GUARD) % ALIGNMENT
-        self._before = memory[start - _GUARD : start]
-        self._after = memory[start + size : start + size + _GUARD]
-        self.raw = memory[start : start + size]
-        self.array: NDArray[Any] = self.raw.view(dtype).reshape(shape, order=order)
-
-    def trespass(self) -> str | None:
-        if self._before.tobytes() != _INTACT:
-            return "before the start"
-        return None if self._after.tobytes() == _INTACT else "past the end"
+_INTACT_GUARD = bytes([GUARD_BYTE]) * _GUARD_SIZE
 
 
 class Arguments:
-    """`values` are what a candidate is called with. The objects in it never move."""
+    """Candidates are called with `values`. That list and its arrays keep their addresses."""
 
     def __init__(self, given: Sequence[Any], *, row_major: bool) -> None:
         self._given = given
         self.values = list(given)
-        self.output_places = [at for at, one in enumerate(given) if type(one) in (Out, InOut)]
-        self._buffers: dict[int, Buffer] = {}
+        self.output_indices = [i for i, arg in enumerate(given) if type(arg) in (Out, InOut)]
+        self.changing = [i for i, arg in enumerate(given) if isinstance(arg, InOut)]
+        self.mutated: list[int] = []
+        """The indices of containers that the current candidate changes, as by sorting in place."""
+        self._buffers: dict[int, _GuardedBuffer] = {}
         self._originals: dict[int, NDArray[np.uint8]] = {}
         self._containers: dict[int, bytes] = {}
-        self.changing = [at for at, one in enumerate(given) if isinstance(one, InOut)]
-        for at, one in enumerate(given):
-            array = one.array if isinstance(one, InOut) else one
-            if isinstance(one, Out):
-                self._buffers[at] = Buffer(one.shape, one.dtype, "C")
-            elif _is_plain_array(array, row_major):
-                by_column = array.flags.f_contiguous and not row_major
-                self._buffers[at] = Buffer(array.shape, array.dtype, "F" if by_column else "C")
-                self._buffers[at].array[...] = array
-                self._originals[at] = self._buffers[at].raw.copy()
-            elif isinstance(one, MutableSequence | MutableMapping | MutableSet) and (
-                pickled := _snapshot(one)
+        for i, arg in enumerate(given):
+            array = arg.array if isinstance(arg, InOut) else arg
+            if isinstance(arg, Out):
+                self._buffers[i] = _GuardedBuffer(arg.shape, arg.dtype, "C")
+            elif _is_plain_array(array, subclasses_too=row_major):
+                fortran = array.flags.f_contiguous and not row_major
+                self._buffers[i] = _GuardedBuffer(array.shape, array.dtype, "F" if fortran else "C")
+                self._buffers[i].array[...] = array
+                self._originals[i] = self._buffers[i].raw.copy()
+            elif isinstance(arg, MutableSequence | MutableMapping | MutableSet) and (
+                pickled := _snapshot(arg)
             ):
-                self._containers[at] = pickled
-                self.values[at] = pickle.loads(pickled)
-        for at, buffer in self._buffers.items():
-            self.values[at] = buffer.array
-        self.spent: list[int] = []
-        """Lists and the like that the current candidate changes, as an in-place sort does."""
+                self._containers[i] = pickled
+                self.values[i] = pickle.loads(pickled)
+        for i, buffer in self._buffers.items():
+            self.values[i] = buffer.array
 
     @property
     def need_refreshing(self) -> bool:
-        return bool(self.changing or self.spent)
+        return bool(self.changing or self.mutated)
 
     def outputs(self) -> list[NDArray[Any]]:
-        return [self.values[at] for at in self.output_places]
+        return [self.values[i] for i in self.output_indices]
 
     def inputs(self) -> list[Any]:
         """Copies of the arguments that are not `out`, which a reference is free to change."""
         return [
-            copy.deepcopy(value) if at in self._buffers or at in self._containers else value
-            for at, value in enumerate(self.values)
-            if not isinstance(self._given[at], Out)
+            copy.deepcopy(value) if i in self._buffers or i in self._containers else value
+            for i, value in enumerate(self.values)
+            if not isinstance(self._given[i], Out)
         ]
 
     def originals(self) -> list[NDArray[Any]]:
         """The flat arrays that `reset` restores the inputs from."""
-        return [raw.view(self.values[at].dtype) for at, raw in self._originals.items() if raw.size]
+        return [raw.view(self.values[i].dtype) for i, raw in self._originals.items() if raw.size]
 
     def refresh(self) -> None:
-        """Undo what a well-behaved call does to its inputs."""
-        for at in self.changing:
-            self._buffers[at].raw[:] = self._originals[at]
-        for at in self.spent:
-            self.values[at] = pickle.loads(self._containers[at])
+        """Restore only what a correct call changes: `inout` arrays and mutated containers."""
+        for i in self.changing:
+            self._buffers[i].raw[:] = self._originals[i]
+        for i in self.mutated:
+            self.values[i] = pickle.loads(self._containers[i])
 
     def reset(self, poisons: Sequence[Any] | None) -> None:
-        """Restore every input, and fill each `out` with its poison, or with zeros."""
-        for at, original in self._originals.items():
-            self._buffers[at].raw[:] = original
-        for at, pickled in self._containers.items():
-            self.values[at] = pickle.loads(pickled)
-        for index, at in enumerate(self.output_places):
-            if isinstance(self._given[at], Out):
-                self._buffers[at].raw[:] = 0
+        """Restore every input, and fill each `out` with its poison values, or with zeros."""
+        for i, original in self._originals.items():
+            self._buffers[i].raw[:] = original
+        for i, pickled in self._containers.items():
+            self.values[i] = pickle.loads(pickled)
+        for nth_output, i in enumerate(self.output_indices):
+            if isinstance(self._given[i], Out):
+                self._buffers[i].raw[:] = 0
                 if poisons is not None:
-                    self._buffers[at].array[...] = poisons[index]
+                    self._buffers[i].array[...] = poisons[nth_output]
 
     def audit(self) -> None:
-        """Raise if the last call wrote anywhere but into its outputs."""
-        for at, buffer in self._buffers.items():
-            if where := buffer.trespass():
-                raise Corrupted(Status.WRONG_ANSWER, f"wrote {where} of args[{at}]")
-        for at, original in self._originals.items():
-            if at not in self.changing and not np.array_equal(self._buffers[at].raw, original):
+        """Raise if a call wrote out of bounds or into an input array. Also update `mutated`."""
+        for i, buffer in self._buffers.items():
+            if where := buffer.overrun():
+                raise Corrupted(Status.WRONG_ANSWER, f"wrote {where} of args[{i}]")
+        for i, original in self._originals.items():
+            if i not in self.changing and not np.array_equal(self._buffers[i].raw, original):
                 raise Failure(
                     Status.WRONG_ANSWER,
-                    f"changed args[{at}], which is an input. If it should, mark it with inout() "
+                    f"changed args[{i}], which is an input. If it should, mark it with inout() "
                     "or out().",
                 )
-        self.spent = [
-            at
-            for at, pickled in self._containers.items()
-            if _snapshot(self.values[at]) != _snapshot(pickle.loads(pickled))
+        self.mutated = [
+            i
+            for i, pickled in self._containers.items()
+            if _snapshot(self.values[i]) != _snapshot(pickle.loads(pickled))
         ]
 
 
-def _is_plain_array(value: Any, subclasses_too: bool) -> bool:
+class _GuardedBuffer:
+    def __init__(self, shape: tuple[int, ...], dtype: Any, order: Literal["C", "F"]) -> None:
+        size = math.prod(shape) * dtype.itemsize
+        memory = np.full(size + 2 * _GUARD_SIZE + _ALIGNMENT, GUARD_BYTE, np.uint8)
+        start = _GUARD_SIZE + -(memory.ctypes.data + _GUARD_SIZE) % _ALIGNMENT
+        self._before = memory[start - _GUARD_SIZE : start]
+        self._after = memory[start + size : start + size + _GUARD_SIZE]
+        self.raw = memory[start : start + size]
+        self.array: NDArray[Any] = self.raw.view(dtype).reshape(shape, order=order)
+
+    def overrun(self) -> str | None:
+        if self._before.tobytes() != _INTACT_GUARD:
+            return "before the start"
+        return None if self._after.tobytes() == _INTACT_GUARD else "past the end"
+
+
+def _is_plain_array(value: Any, *, subclasses_too: bool) -> bool:
     is_array = isinstance(value, np.ndarray) if subclasses_too else type(value) is np.ndarray
     return is_array and not value.dtype.hasobject
 

@@ -1,28 +1,37 @@
-"""Compares what a candidate produced with what it should have."""
+"""Compares a candidate's outputs, or its return value, with the reference's.
+
+Numbers pass if |got - expected| <= atol + rtol * |expected|. By default, rtol follows the precision
+of the floats, and atol is rtol times the mean size of the expected values. If the user gives
+neither, `error_bound` adjusts the bound for outputs that are long sums.
+"""
 
 import copy
+import functools
 import numbers
 import reprlib
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from aiotune.core.errors import InputError
 from aiotune.core.trial import Failure, Status
-from aiotune.measure.error_bound import ErrorBound
+from aiotune.measure.arguments import Arguments
+from aiotune.measure.error_bound import ErrorBound, estimate_error_bounds
 
-# By the bytes in a float. Loose enough for a long sum in another order, tight enough to miss no
-# dropped term in a sum of thousands.
+# The default rtol, by the bytes in a float. It is loose enough for a long sum in another order, and
+# tight enough to miss no dropped term in a sum of thousands.
 _RTOL = {2: 1e-2, 4: 1e-4, 8: 1e-9}
-_EPSILON = {_RTOL[4]: 2.0**-23, _RTOL[8]: 2.0**-52}
-_NUMERIC = "biufc"
+_MACHINE_EPSILON = {_RTOL[4]: 2.0**-23, _RTOL[8]: 2.0**-52}
+_NUMERIC = "biufc"  # NumPy's `dtype.kind` of booleans, integers, floats and complex numbers.
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Passes |got - expected| <= atol + rtol * |expected|. None picks by dtype and by scale."""
+    """The tolerances that the user gave. None stands for the default."""
 
     rtol: float | None = None
     atol: float | None = None
@@ -33,37 +42,134 @@ class Tolerance:
         widths = [width for width in (float_width(expected), float_width(got)) if width]
         if not widths:
             return 0.0
-        # Single-precision arguments bound any result. A candidate earns no slack by narrowing its
-        # result further than its arguments.
+        # With float32 or float16 arguments, no result is held to more than float32's precision. But
+        # a candidate gets no wider tolerance by returning a narrower type than its arguments have.
         floor = min(self.argument_width or 4, float_width(expected) or 8)
         narrowest = max(min(*widths, max(self.argument_width or 8, 4)), floor)
         return _RTOL[min(narrowest, 8)]
 
 
-def float_width(dtype: np.dtype[Any]) -> int | None:
-    return np.finfo(dtype).bits // 8 if dtype.kind in "fc" else None
+class ReferenceOutputs:
+    """What a kernel's outputs should be or, if it has none, its return value."""
+
+    def __init__(self, answer: Any, arguments: Arguments, tolerance: Tolerance) -> None:
+        if answer is None:
+            raise InputError("reference returned None. It must return the expected result.")
+        self._arguments = arguments
+        self._tolerance = tolerance
+        outputs = arguments.outputs()
+        self._outputs = list(self._match(answer, outputs)) if outputs else []
+        self._returned = None if outputs else ExpectedValue(answer, "the return value", tolerance)
+
+    @classmethod
+    def of(cls, compute: Callable[[], Any], arguments: Arguments, tolerance: Tolerance) -> Self:
+        """Take the right answer from `compute`, and call that again to fit the error bounds."""
+
+        def recompute() -> list[NDArray[Any]]:
+            return [array.values for array in cls(compute(), arguments, tolerance)._arrays()]
+
+        start = time.perf_counter()
+        outputs = cls(compute(), arguments, tolerance)
+        if tolerance.rtol is None and tolerance.atol is None:
+            arrays, seconds = outputs._arrays(), time.perf_counter() - start
+            expected = [array.values for array in arrays]
+            bounds = estimate_error_bounds(arguments.originals(), expected, recompute, seconds)
+            for array, bound in zip(arrays, bounds, strict=True):
+                array.error_bound = bound
+        return outputs
+
+    @functools.cached_property
+    def poisons(self) -> list[Any]:
+        pairs = zip(self._outputs, self._arguments.outputs(), strict=True)
+        return [expected.poison(output.dtype) for expected, output in pairs]
+
+    def check(self, returned: Any) -> None:
+        for expected, got in zip(self._outputs, self._arguments.outputs(), strict=True):
+            expected.check(got)
+        if self._returned is not None:
+            self._returned.check(returned)
+
+    def _arrays(self) -> "list[ExpectedArray]":
+        return self._outputs if self._returned is None else list(self._returned.arrays())
+
+    def _match(self, answer: Any, outputs: list[NDArray[Any]]) -> "Iterator[ExpectedArray]":
+        several = isinstance(answer, tuple | list)
+        answers = answer if several and (len(outputs) > 1 or len(answer) == 1) else [answer]
+        if len(answers) != len(outputs):
+            raise InputError(
+                f"reference returned {len(answers)} value(s), but args has {len(outputs)} marked "
+                "with out() or inout()."
+            )
+        for i, values, output in zip(self._arguments.output_indices, answers, outputs, strict=True):
+            values = np.asarray(values)
+            flat = values.ndim <= 1 or output.ndim <= 1
+            if values.shape != output.shape and not (flat and values.size == output.size):
+                raise InputError(
+                    f"reference returned shape {values.shape} for args[{i}], whose shape is "
+                    f"{output.shape}."
+                )
+            yield ExpectedArray(values.reshape(output.shape), f"args[{i}]", self._tolerance)
+
+
+class ExpectedValue:
+    """Compares numbers and arrays within a tolerance, containers by part, and the rest by `==`."""
+
+    def __init__(self, value: Any, label: str, tolerance: Tolerance) -> None:
+        self._label = label
+        self._array = self._parts = self._value = None
+        if _is_array_like(value):
+            self._array = ExpectedArray(value, label, tolerance)
+        elif (parts := _parts(value)) is not None:
+            self._parts = {
+                key: ExpectedValue(part, f"{label}[{key!r}]", tolerance)
+                for key, part in parts.items()
+            }
+        else:
+            self._value = copy.deepcopy(value)
+
+    def arrays(self) -> "Iterator[ExpectedArray]":
+        if self._array is not None:
+            yield self._array
+        for part in (self._parts or {}).values():
+            yield from part.arrays()
+
+    def check(self, got: Any) -> None:
+        if self._array is not None:
+            try:
+                self._array.check(got)
+            except ValueError:  # A ragged list cannot be made into an array.
+                raise _wrong(f"{self._label} is {reprlib.repr(got)}, not an array") from None
+        elif self._parts is not None:
+            parts = _parts(got)
+            if parts is None or parts.keys() != self._parts.keys():
+                keys = reprlib.repr(list(self._parts))
+                raise _wrong(f"{self._label} is {reprlib.repr(got)}, which lacks the parts {keys}")
+            for key, part in self._parts.items():
+                part.check(parts[key])
+        elif np.ndim(equal := got == self._value) or not equal:
+            shown = f"{reprlib.repr(got)}, not {reprlib.repr(self._value)}"
+            raise _wrong(f"{self._label} is wrong\nIt is {shown}")
 
 
 class ExpectedArray:
     def __init__(self, values: Any, label: str, tolerance: Tolerance) -> None:
         self.values: NDArray[Any] = np.array(values)
-        self.sums: ErrorBound | None = None
+        self.error_bound: ErrorBound | None = None
         self._label = label
         self._tolerance = tolerance
         self._bounds: dict[np.dtype[Any], NDArray[Any] | None] = {}
 
     def poison(self, dtype: np.dtype[Any]) -> Any:
-        """Values that fail the check in every element, so that one left unwritten is caught."""
+        """Values that fail the check in every element, so that an unwritten element is caught."""
         if dtype.kind in "fc":
-            missing = self.values != self.values
-            return np.where(missing, 0.0, np.nan) if missing.any() else np.nan
+            is_nan = self.values != self.values
+            return np.where(is_nan, 0.0, np.nan) if is_nan.any() else np.nan
         with np.errstate(invalid="ignore"):
             expected = self.values.astype(dtype)
         if dtype.kind in "iu":  # Half the range away, so that no tolerance reaches it.
             return expected ^ (dtype.type(1) << dtype.type(8 * dtype.itemsize - 1))
-        return np.frombuffer(bytes(byte == 0 for byte in expected.tobytes()), dtype).reshape(
-            expected.shape
-        )
+        negated = bytes(byte == 0 for byte in expected.tobytes())
+        return np.frombuffer(negated, dtype).reshape(expected.shape)
 
     def check(self, produced: Any) -> None:
         got, want = np.asarray(produced), self.values
@@ -78,7 +184,7 @@ class ExpectedArray:
             close = got == want if bound is None else _distance(got, want) <= bound
         if np.all(close):
             return
-        wrong = ~(close | (got == want) | ((got != got) & (want != want)))
+        wrong = ~(close | (got == want) | ((got != got) & (want != want)))  # NaN matches NaN.
         if wrong.any():
             raise _wrong(self._describe(got, np.asarray(wrong), bound))
 
@@ -96,9 +202,9 @@ class ExpectedArray:
             atol = rtol * float(sizes[finite].mean(dtype=np.float64)) if finite.any() else 0.0
         sizes = np.where(finite, sizes, 0)
         bound = atol + rtol * sizes
-        if self.sums is not None and rtol in _EPSILON:
-            bound = self.sums.adjust(bound, sizes, _EPSILON[rtol])
-        return np.where(finite, bound, -1).astype(sizes.dtype)
+        if self.error_bound is not None and rtol in _MACHINE_EPSILON:
+            bound = self.error_bound.adjust(bound, sizes, _MACHINE_EPSILON[rtol])
+        return np.where(finite, bound, -1).astype(sizes.dtype)  # An infinity must be equal.
 
     def _describe(self, got: NDArray[Any], wrong: NDArray[Any], bound: NDArray[Any] | None) -> str:
         first = np.unravel_index(wrong.argmax(), wrong.shape)
@@ -117,43 +223,8 @@ class ExpectedArray:
         return f"{text} within {float(bound[first]):.3g} (set by rtol= and atol=)"
 
 
-class Expected:
-    """Any value: numbers and arrays within a tolerance, containers by part, the rest by `==`."""
-
-    def __init__(self, value: Any, label: str, tolerance: Tolerance) -> None:
-        self._label = label
-        self._array = self._parts = self._value = None
-        if _is_array_like(value):
-            self._array = ExpectedArray(value, label, tolerance)
-        elif (parts := _parts(value)) is not None:
-            self._parts = {
-                key: Expected(part, f"{label}[{key!r}]", tolerance) for key, part in parts.items()
-            }
-        else:
-            self._value = copy.deepcopy(value)
-
-    def arrays(self) -> Iterator[ExpectedArray]:
-        if self._array is not None:
-            yield self._array
-        for part in (self._parts or {}).values():
-            yield from part.arrays()
-
-    def check(self, got: Any) -> None:
-        if self._array is not None:
-            try:
-                self._array.check(got)
-            except ValueError:  # Ragged, so no array at all.
-                raise _wrong(f"{self._label} is {reprlib.repr(got)}, not an array") from None
-        elif self._parts is not None:
-            parts = _parts(got)
-            if parts is None or parts.keys() != self._parts.keys():
-                keys = reprlib.repr(list(self._parts))
-                raise _wrong(f"{self._label} is {reprlib.repr(got)}, which lacks the parts {keys}")
-            for key, part in self._parts.items():
-                part.check(parts[key])
-        elif np.ndim(equal := got == self._value) or not equal:
-            shown = f"{reprlib.repr(got)}, not {reprlib.repr(self._value)}"
-            raise _wrong(f"{self._label} is wrong\nIt is {shown}")
+def float_width(dtype: np.dtype[Any]) -> int | None:
+    return np.finfo(dtype).bits // 8 if dtype.kind in "fc" else None
 
 
 def _distance(got: NDArray[Any], want: NDArray[Any]) -> Any:

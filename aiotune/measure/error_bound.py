@@ -1,8 +1,10 @@
-"""Learns how long the sums behind an output are, from how it responds to shaken inputs.
+"""Estimates the rounding error of outputs that are long sums, by perturbing the inputs.
 
 A bound that follows only the size of the result is too tight where terms cancel, and too loose
-where thousands add up. Scaling each input by a random 1 +- d moves a sum of terms t by about
-d * sqrt(sum(t^2)), which tells the size of the terms apart from that of the result.
+where thousands add up. Scaling each input by a random 1 +- d moves a sum of n terms t by about
+d * norm, where norm = sqrt(sum(t^2)). If the terms add up, n is about (|sum| / norm)^2. Adding them
+in turn loses about epsilon * sqrt(n) * (|sum| + norm), as the rounding errors are a random walk.
+So float32 shows one dropped term in about 40,000. The thresholds here were chosen by hand.
 """
 
 import math
@@ -13,45 +15,43 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_SHAKE = 2.0**-8
-_LEAST_INPUT = 2048
-_ENOUGH_RESPONSES = 8
-_AFFORDABLE_SECONDS = 1.0
+Arrays = Sequence[NDArray[Any]]
+
+_PERTURBATION = 2.0**-8  # This is d: 0.4%, far above rounding error, yet small enough to be linear.
+_MIN_INPUT_SIZE = 2048  # With shorter inputs, the default tolerances are good enough.
+_MIN_RESPONSES = 8  # Per output. Each element gives one, so the reference runs 2 to 9 more times.
+_MAX_SECONDS = 1.0  # If those runs would take longer, the default tolerances stand.
+_MAD_TO_SIGMA = 1.48  # Turns a median absolute deviation into a normal standard deviation.
 
 
 @dataclass(frozen=True)
 class ErrorBound:
-    spread: float
-    """The root of the sum of the squared terms."""
-    terms: float
-    """How many there are, at the most."""
-    term: float | None
-    """The size of one, if they add up rather than cancel, and their rounding errors are random."""
+    norm: float
+    max_terms: float
+    term_size: float | None
+    """Known only if the terms add up rather than cancel, and their rounding errors are random."""
 
     def adjust(self, bound: NDArray[Any], sizes: NDArray[Any], epsilon: float) -> NDArray[Any]:
-        """Below half a term if possible, but never below what adding in turn may lose."""
-        rounding = epsilon * math.sqrt(self.terms) * (sizes + self.spread)
-        if self.term is not None:
-            bound = np.minimum(bound, self.term / 2)
+        """Tighten `bound` to half a term, but keep it above what adding in turn may lose."""
+        rounding = epsilon * math.sqrt(self.max_terms) * (sizes + self.norm)
+        if self.term_size is not None:
+            bound = np.minimum(bound, self.term_size / 2)
         return np.asarray(np.maximum(bound, rounding))
 
 
-def measure(
-    inputs: Sequence[NDArray[Any]],
-    expected: Sequence[NDArray[Any]],
-    compute: Callable[[], Sequence[NDArray[Any]]],
-    seconds: float,
+def estimate_error_bounds(
+    inputs: Arrays, expected: Arrays, compute: Callable[[], Arrays], seconds: float
 ) -> list[ErrorBound | None]:
-    """For each expected array. `compute` takes `seconds`, and reads `inputs` afresh."""
-    floats = [one for one in inputs if one.dtype in (np.float32, np.float64)]
-    longest = max((one.size for one in floats), default=0)
-    fewest = min((one.size for one in expected if one.dtype.kind == "f" and one.size), default=0)
-    draws = math.ceil(_ENOUGH_RESPONSES / max(fewest, 1))
-    if longest < _LEAST_INPUT or not fewest or (draws + 1) * seconds > _AFFORDABLE_SECONDS:
+    """A bound for each expected array. `compute` takes `seconds`, and reads `inputs` afresh."""
+    floats = [array for array in inputs if array.dtype in (np.float32, np.float64)]
+    longest = max((array.size for array in floats), default=0)
+    fewest = min((out.size for out in expected if out.dtype.kind == "f" and out.size), default=0)
+    draws = math.ceil(_MIN_RESPONSES / max(fewest, 1))
+    if longest < _MIN_INPUT_SIZE or not fewest or (draws + 1) * seconds > _MAX_SECONDS:
         return [None] * len(expected)
-    originals = [one.copy() for one in floats]
+    originals = [array.copy() for array in floats]
 
-    def shaken(seed: int, amount: float) -> Sequence[NDArray[Any]]:
+    def perturbed(seed: int, amount: float) -> Arrays:
         rng = np.random.default_rng(seed)
         for array, original in zip(floats, originals, strict=True):
             factors = np.array([1 - amount, 1 + amount], array.dtype)
@@ -60,13 +60,11 @@ def measure(
 
     try:
         with np.errstate(all="ignore"):
-            doubled = shaken(0, 2 * _SHAKE)
-            answers = [shaken(seed, _SHAKE) for seed in range(draws)]
-            varied = all(map(_is_varied, (one for one in originals if one.size == longest)))
+            doubled = perturbed(0, 2 * _PERTURBATION)
+            answers = [perturbed(seed, _PERTURBATION) for seed in range(draws)]
+            varied = all(_is_varied(array) for array in originals if array.size == longest)
             by_output = zip(expected, doubled, *answers, strict=True)
-            return [
-                _judge(usual, twice, once, longest, varied) for usual, twice, *once in by_output
-            ]
+            return [_fit(versions, longest, varied) for versions in by_output]
     except Exception:  # The inputs must keep some property, such as symmetry. Then we cannot tell.
         return [None] * len(expected)
     finally:
@@ -74,26 +72,23 @@ def measure(
             array[...] = original
 
 
-def _judge(
-    usual: NDArray[Any], twice: NDArray[Any], once: list[NDArray[Any]], longest: int, varied: bool
-) -> ErrorBound | None:
-    if usual.dtype.kind != "f" or not usual.size:
+def _fit(versions: Arrays, longest_input: int, varied: bool) -> ErrorBound | None:
+    """`versions` are one output: as expected, perturbed by 2d, and then by d for each draw."""
+    output = versions[0]
+    if output.dtype.kind != "f" or not output.size:
         return None
-    stride = max(usual.size // 4096, 1) | 1
-    base, far, *near = (one.reshape(-1)[::stride].astype(float) for one in (usual, twice, *once))
-    moves = np.array(near) - base
-    typical, size = float(np.median(np.abs(moves))), float(np.median(np.abs(base)))
-    if (
-        not np.median(np.abs(far - base - 2 * moves[0])) < typical / 2
-    ):  # No smooth function, or NaN.
+    stride = max(output.size // 4096, 1) | 1  # An odd stride does not keep to one column.
+    base, doubled, *draws = (array.reshape(-1)[::stride].astype(float) for array in versions)
+    responses = np.array(draws) - base
+    typical, size = float(np.median(np.abs(responses))), float(np.median(np.abs(base)))
+    nonlinearity = np.median(np.abs(doubled - base - 2 * responses[0]))
+    if not nonlinearity < typical / 2:  # The function is not smooth, or gave NaN.
         return None
-    spread = 1.48 * typical / _SHAKE
-    adding_up = min((size / spread) ** 2, longest)
-    terms = max(adding_up, longest / usual.size, math.sqrt(longest))
-    alike = np.abs(base).max() < 2 * size
-    return ErrorBound(
-        spread, terms, size / adding_up if varied and alike and adding_up > 100 else None
-    )
+    norm = _MAD_TO_SIGMA * typical / _PERTURBATION
+    terms = min((size / norm) ** 2, longest_input)
+    max_terms = max(terms, longest_input / output.size, math.sqrt(longest_input))
+    adds_up = varied and np.abs(base).max() < 2 * size and terms > 100
+    return ErrorBound(norm, max_terms, size / terms if adds_up else None)
 
 
 def _is_varied(array: NDArray[Any]) -> bool:

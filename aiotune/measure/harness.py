@@ -1,7 +1,14 @@
-"""The run worker's object: one task, ready to measure its candidates."""
+"""`Harness`, the object in a run worker that measures the candidates of one task.
+
+The host calls `open` once in each worker, and then, by name, the methods that return a `Reply`.
+Each wraps one that subclasses implement, and turns its exceptions into a status.
+"""
 
 import os
 import statistics
+import sys
+import threading
+import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -13,15 +20,16 @@ from aiotune.core.errors import InvalidConfig
 from aiotune.core.jsonvalue import Config
 from aiotune.core.timing import Timing
 from aiotune.core.trial import Failure, Metrics, Status
-from aiotune.measure import threads
 from aiotune.measure.sampling import SamplingBudget
 
 Reply = dict[str, Any]
 
-_MAX_ERROR = 2000
+_MAX_ERROR = 2000  # Characters.
 # On Windows, ctypes turns a fault in C into an OSError, and the process lives on in any state.
 _WINDOWS_FAULTS = ("exception: ", "[WinError -")
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_POLL_SECONDS = 0.01
+_SPIN_SECONDS = 0.35  # The idle threads of OpenMP and BLAS spin for up to 0.2 s before they sleep.
 
 
 @dataclass(frozen=True)
@@ -30,19 +38,10 @@ class Measurement:
     metrics: Metrics = field(default_factory=dict)
 
 
-def median_metrics(calls: Sequence[Measurement]) -> Metrics:
-    return {
-        name: statistics.median(one.metrics[name] for one in calls if name in one.metrics)
-        for name in calls[0].metrics
-    }
-
-
 class Harness(ABC):
-    """The host calls `open` once in each worker, then `measure` for each candidate."""
-
     @property
     def checks(self) -> bool:
-        """Whether there is an expected result to hold candidates against."""
+        """Whether there is an expected result to compare candidates with."""
         return False
 
     @property
@@ -55,39 +54,37 @@ class Harness(ABC):
         return None
 
     def calibrate(self, config: Config, artifact: str | None) -> Reply:
-        """Take this config's outputs as the right ones."""
         return _reply(lambda: self.take_as_reference(config, artifact))
 
-    def measure(self, config: Config, artifact: str | None, allowance: SamplingBudget) -> Reply:
-        reply = _reply(lambda: self.sample(config, artifact, allowance))
+    def measure(self, config: Config, artifact: str | None, budget: SamplingBudget) -> Reply:
+        reply = _reply(lambda: self.sample(config, artifact, budget))
         return reply | {"checked": self.checks, "note": self.note}
 
     def resample(self, config: Config, artifact: str | None, timing: Timing) -> Reply:
         return _reply(lambda: self.sample_again(config, artifact, timing))
 
     def verify_repeatedly(
-        self, config: Config, artifact: str | None, allowance: SamplingBudget, suspect: bool
+        self, config: Config, artifact: str | None, budget: SamplingBudget, suspect: bool
     ) -> Reply:
-        return _reply(lambda: self.check_often(config, artifact, allowance, suspect))
+        return _reply(lambda: self.check_often(config, artifact, budget, suspect))
 
-    def check_often(
-        self, config: Config, artifact: str | None, allowance: SamplingBudget, suspect: bool
-    ) -> Measurement:
-        """Look for a fault that shows only now and then; the harder if it has shown once."""
-        return Measurement([])
+    def take_as_reference(self, config: Config, artifact: str | None) -> Measurement:
+        """Run this config, and keep its outputs as the right ones."""
+        raise TypeError(f"{type(self).__name__} has no outputs to check")
+
+    @abstractmethod
+    def sample(self, config: Config, artifact: str | None, budget: SamplingBudget) -> Measurement:
+        """Check the candidate and return its samples, or raise."""
 
     @abstractmethod
     def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> Measurement:
-        """One sample of a finalist; or none, if this call had to load and check it."""
+        """Take one sample of a finalist; or none, if this call had to load and check it."""
 
-    @abstractmethod
-    def sample(
-        self, config: Config, artifact: str | None, allowance: SamplingBudget
+    def check_often(
+        self, config: Config, artifact: str | None, budget: SamplingBudget, suspect: bool
     ) -> Measurement:
-        """Check the candidate and return its samples, or raise."""
-
-    def take_as_reference(self, config: Config, artifact: str | None) -> Measurement:
-        raise TypeError(f"{type(self).__name__} has no outputs to check")
+        """Look for an intermittent fault. A `suspect` has failed once, and gets more checks."""
+        return Measurement([])
 
 
 class Corrupted(Failure):
@@ -101,18 +98,26 @@ class DeviceFault(Corrupted):
         super().__init__(Status.CRASHED, f"the device reported {message}")
 
 
+def median_metrics(calls: Sequence[Measurement]) -> Metrics:
+    return {
+        name: statistics.median(call.metrics[name] for call in calls if name in call.metrics)
+        for name in calls[0].metrics
+    }
+
+
 def describe(error: BaseException) -> str:
-    """The exception on the first line, then the user's part of its traceback."""
+    """Format an exception as one headline, followed by the user's part of its traceback."""
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)]
+    users = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)]
     headline = f"{type(error).__name__}: {error}".removesuffix(": ")[: _MAX_ERROR // 2]
-    return f"{headline}\n{''.join(traceback.format_list(theirs[-4:]))}".rstrip()[:_MAX_ERROR]
+    return f"{headline}\n{''.join(traceback.format_list(users[-4:]))}".rstrip()[:_MAX_ERROR]
 
 
 def _reply(work: Callable[[], Measurement]) -> Reply:
-    before = threads.count()
+    threads_before = _thread_count()
     reply = _outcome(work)
-    reply["restless"] = threads.count() > before and threads.stay_busy()
+    # A thread that the candidate has left busy would slow all that is timed after it.
+    reply["restless"] = _thread_count() > threads_before and _threads_stay_busy()
     return reply
 
 
@@ -123,7 +128,23 @@ def _outcome(work: Callable[[], Measurement]) -> Reply:
         return {"error": str(failure), "corrupted": isinstance(failure, Corrupted), **vars(failure)}
     except InvalidConfig as refusal:
         return {"status": Status.INVALID, "error": str(refusal)[:_MAX_ERROR] or "InvalidConfig"}
-    except BaseException as error:  # A candidate's `sys.exit()` is its failure, not our end.
+    except BaseException as error:  # A candidate's `sys.exit()` must not end the worker.
         if isinstance(error, OSError) and str(error).startswith(_WINDOWS_FAULTS):
             return {"status": Status.CRASHED, "error": str(error), "corrupted": True}
         return {"status": Status.RUN_ERROR, "error": describe(error)}
+
+
+def _thread_count() -> int:
+    if sys.platform == "linux":
+        return os.stat("/proc/self/task").st_nlink
+    return threading.active_count()  # This sees only Python's own threads.
+
+
+def _threads_stay_busy() -> bool:
+    deadline = time.monotonic() + _SPIN_SECONDS
+    while time.monotonic() < deadline:
+        before = time.process_time()
+        time.sleep(4 * _POLL_SECONDS if sys.platform == "win32" else _POLL_SECONDS)
+        if time.process_time() - before < _POLL_SECONDS / 10:
+            return False
+    return True

@@ -18,23 +18,22 @@ from aiotune.core import machine
 from aiotune.core.errors import InputError
 
 Meter = Callable[[], float]
-"""Joules so far."""
+"""Returns the joules used so far."""
 
 _POWERCAP = Path("/sys/class/powercap")
-_MAX_FLUSH = 512 << 20
-_WATCH_SECONDS = 0.001
-_ENERGY_SECONDS = 0.1
-"""Energy counters step about once a millisecond, and a GPU's far less often."""
+_MAX_FLUSH_BYTES = 512 << 20
+_POLL_SECONDS = 0.001
+_ENERGY_SECONDS = 0.1  # Energy counters step about once a millisecond, and a GPU's far less often.
 
 
-def memory_of(prepare: Callable[[], None], call: Callable[[], object]) -> float:
+def peak_memory(prepare: Callable[[], None], call: Callable[[], object]) -> float:
     """The most bytes that one call holds, beyond what was held before it."""
     prepare()
     gc.collect()
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)  # Or a call could reuse, unseen, what an earlier one freed.
     # Python's and NumPy's allocations are traced exactly. C's are seen only as resident pages.
-    resident = (_resident_peak if sys.platform == "linux" else _sampled_peak)(call)
+    resident = (_linux_rss_growth if sys.platform == "linux" else _polled_rss_growth)(call)
     prepare()
     tracemalloc.start()
     try:
@@ -44,8 +43,8 @@ def memory_of(prepare: Callable[[], None], call: Callable[[], object]) -> float:
         tracemalloc.stop()
 
 
-def energy_of(run: Callable[[int], float], meter: Meter) -> float:
-    """Joules per call. `run(n)` makes n calls."""
+def energy_per_call(run: Callable[[int], float], meter: Meter) -> float:
+    """The mean joules of a call, over growing batches. `run(n)` makes n calls."""
     calls, before, start = 0, meter(), time.perf_counter()
     while time.perf_counter() - start < _ENERGY_SECONDS:
         run(batch := 1 + calls // 2)
@@ -54,14 +53,15 @@ def energy_of(run: Callable[[int], float], meter: Meter) -> float:
 
 
 class RaplMeter:
-    """The energy of all the CPU's packages, as Linux reports it."""
+    """A `Meter` of all the CPU's packages, from Linux's RAPL counters, which wrap around."""
 
     def __init__(self, powercap: Path = _POWERCAP) -> None:
         try:
-            zones = [one for one in powercap.glob("intel-rapl:*") if one.name.count(":") == 1]
-            self._zones = [one for one in zones if (one / "name").read_text().startswith("package")]
-            self._ranges = [int((one / "max_energy_range_uj").read_text()) for one in self._zones]
-            self._latest = self._read()
+            zones = [zone for zone in powercap.glob("intel-rapl:*") if zone.name.count(":") == 1]
+            names = {zone: (zone / "name").read_text() for zone in zones}
+            self._zones = [zone for zone in zones if names[zone].startswith("package")]
+            self._ranges = self._read("max_energy_range_uj")
+            self._latest = self._read("energy_uj")
         except OSError as error:
             raise InputError(
                 f"energy cannot be measured: {error.filename}: {error.strerror}. Make it readable, "
@@ -75,13 +75,13 @@ class RaplMeter:
         self._microjoules = 0
 
     def __call__(self) -> float:
-        earlier, self._latest = self._latest, self._read()
+        earlier, self._latest = self._latest, self._read("energy_uj")
         steps = zip(self._latest, earlier, self._ranges, strict=True)
         self._microjoules += sum((now - then) % wrap for now, then, wrap in steps)
         return self._microjoules / 1e6
 
-    def _read(self) -> list[int]:
-        return [int((zone / "energy_uj").read_text()) for zone in self._zones]
+    def _read(self, file: str) -> list[int]:
+        return [int((zone / file).read_text()) for zone in self._zones]
 
 
 class ProgramWatch:
@@ -91,33 +91,34 @@ class ProgramWatch:
 
     def wait(self, process: subprocess.Popen[bytes]) -> int:
         while True:
-            self.peak = max(self.peak, _peak_of(process.pid))
+            self.peak = max(self.peak, _peak_rss(process.pid))
             if sys.platform == "win32":
                 if (code := process.poll()) is not None:
                     return code
             elif (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-                exact = ended[2].ru_maxrss << (0 if sys.platform == "darwin" else 10)
+                exact = ended[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)
                 # Linux starts a child's count at its parent's peak, so a lower one is hidden.
-                if sys.platform != "linux" or exact > 1.05 * _peak_of(os.getpid()):
+                if sys.platform != "linux" or exact > 1.05 * _peak_rss(os.getpid()):
                     self.peak = exact
                 process.returncode = os.waitstatus_to_exitcode(ended[1])
                 return process.returncode
-            time.sleep(_WATCH_SECONDS)
+            time.sleep(_POLL_SECONDS)
 
 
 def evict_caches() -> None:
-    _eviction_buffer().max()  # Only read, so that the kernel does not pay for our write-backs.
+    """Read twice the largest cache. A write would leave write-backs for the kernel to pay for."""
+    _eviction_buffer().max()
 
 
 @functools.cache
 def _eviction_buffer() -> Any:
     import numpy as np  # The worker of a command needs it for nothing else.
 
-    return np.ones(min(2 * machine.largest_cache(), _MAX_FLUSH) // 8, np.uint64)
+    return np.ones(min(2 * machine.largest_cache(), _MAX_FLUSH_BYTES) // 8, np.uint64)
 
 
-def _peak_of(pid: int) -> int:
-    """Zero if it has ended."""
+def _peak_rss(pid: int) -> int:
+    """A process's peak resident bytes, or 0 if it has ended."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError, IndexError):
             status = Path(f"/proc/{pid}/status").read_bytes()
@@ -126,22 +127,22 @@ def _peak_of(pid: int) -> int:
         import psutil
 
         with contextlib.suppress(psutil.Error):
-            found = psutil.Process(pid).memory_info()
-            return int(getattr(found, "peak_wset", found.rss))
+            info = psutil.Process(pid).memory_info()
+            return int(getattr(info, "peak_wset", info.rss))
     return 0
 
 
-def _resident_peak(call: Callable[[], object]) -> int:
+def _linux_rss_growth(call: Callable[[], object]) -> int:
     try:
-        Path("/proc/self/clear_refs").write_text("5")  # Brings the peak down to the present.
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present size.
     except OSError as error:
         raise InputError(f"memory cannot be measured: {error}") from None
-    before = _peak_of(os.getpid())
+    before = _peak_rss(os.getpid())
     call()
-    return _peak_of(os.getpid()) - before
+    return _peak_rss(os.getpid()) - before
 
 
-def _sampled_peak(call: Callable[[], object]) -> int:
+def _polled_rss_growth(call: Callable[[], object]) -> int:
     import psutil
 
     process, done = psutil.Process(), threading.Event()

@@ -1,4 +1,4 @@
-"""Runs one saved candidate in this very process, where gdb, pdb or valgrind can watch it.
+"""Runs one saved candidate in this process, where gdb, pdb or valgrind can watch it.
 
 Usage: python -m aiotune.measure.reproduce FILE, with the file that a `TuningError` names.
 """
@@ -29,31 +29,31 @@ class Case:
         sys.path[:] = [*self.harness.path, *sys.path]
         os.chdir(self.harness.folder)
         harness = pickle.loads(self.harness.pickled)
-        kinds = harness.open()
+        arg_types = harness.open()
 
         def build(config: Config, name: str) -> str | None:
             if self.builder is None:
                 return None
             builder = pickle.loads(self.builder.pickled)
             builder.open()
-            built = builder.build(config, kinds, f"{scratch}/{name}")
+            built = builder.build(config, arg_types, f"{scratch}/{name}")
             if built["status"] != Status.OK:
                 raise Failure(Status.BUILD_ERROR, built["error"])
             return str(built["artifact"])
 
         if self.baseline is not None:
             harness.take_as_reference(self.baseline, build(self.baseline, "default"))
-        allowance = SamplingBudget(Timing(repeat=1), best=None, seconds=float("inf"))
-        return list(harness.sample(self.config, build(self.config, "candidate"), allowance).samples)
+        budget = SamplingBudget(Timing(repeat=1), best=None, seconds=float("inf"))
+        return list(harness.sample(self.config, build(self.config, "candidate"), budget).samples)
 
 
 def main(file: str) -> None:
     faulthandler.enable()
     case: Case = pickle.loads(Path(file).read_bytes())
     print(f"Running {show(case.config)}", flush=True)
-    beside = Path(file).resolve().parent
+    folder = Path(file).resolve().parent
     # Windows cannot delete a library that is loaded.
-    with tempfile.TemporaryDirectory(dir=beside, ignore_cleanup_errors=True) as scratch:
+    with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
         try:
             print(f"ok: {case.run(scratch)[0]:g}")
         except Failure as failure:

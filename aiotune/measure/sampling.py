@@ -1,4 +1,9 @@
-"""How many samples a candidate gets: few if it is clearly behind, more if it may win."""
+"""Adaptive sampling: few samples for a candidate that is clearly behind, more if it may win.
+
+Sampling stops when the candidate is behind the best, its median is precise enough, or its timeout
+is near. That need only find the finalists, as the race decides among them. `Timing.repeat` replaces
+all three rules by a fixed count. The thresholds here were chosen by hand.
+"""
 
 import math
 import statistics
@@ -8,23 +13,19 @@ from dataclasses import dataclass
 
 from aiotune.core.timing import Timing
 
-MAX_SAMPLES = 7
-"""Enough to find the finalists. The race decides among them."""
-_MIN_SAMPLES = 5
-_PRECISION = 0.015
-_ENOUGH_SECONDS = 0.25
-_DEFAULT_SAMPLE_MS = 0.5
+_MIN_SAMPLES, _MAX_SAMPLES = 5, 7
+_PRECISION = 0.015  # The standard error of the median, relative to it, that is precise enough.
+_ENOUGH_SECONDS = 0.25  # Once a candidate has taken this long, 3 samples will do.
+_MIN_SAMPLE_MS = 0.5  # Calls are batched to take this long, which hides the cost of the clock.
 # How many times slower than the best a candidate's fastest sample may be, by samples so far. Noise
 # only ever adds time, so the fastest sample is the fair one to judge by.
-_LEEWAY = {1: 2.5, 2: 1.4, 3: 1.2, 4: 1.1}
-_FINAL_LEEWAY = 1.02
-_HICCUP_SECONDS = 0.001
+_MAX_SLOWDOWN = {1: 2.5, 2: 1.4, 3: 1.2, 4: 1.1}
+_FINAL_MAX_SLOWDOWN = 1.02
+_INTERRUPTION_SECONDS = 0.001  # A lone sample gets this on top, in case the system interrupted it.
 
 
 @dataclass(frozen=True)
 class SamplingBudget:
-    """What one candidate is measured under."""
-
     timing: Timing
     best: float | None
     """The task's best cost so far."""
@@ -35,11 +36,11 @@ class SamplingBudget:
 class TimingSampler:
     """Samples one candidate. Its clock starts when it is made."""
 
-    def __init__(self, allowance: SamplingBudget) -> None:
-        self._timing = allowance.timing
-        self._best = allowance.best
-        self._deadline = time.perf_counter() + 0.8 * allowance.seconds
-        self._number = allowance.timing.number or 1
+    def __init__(self, budget: SamplingBudget) -> None:
+        self._timing = budget.timing
+        self._best = budget.best
+        self._deadline = time.perf_counter() + 0.8 * budget.seconds  # With a margin of safety.
+        self._number = budget.timing.number or 1
 
     def has_time_for(self, seconds: float) -> bool:
         return time.perf_counter() + 1.25 * seconds < self._deadline
@@ -48,15 +49,15 @@ class TimingSampler:
         """Whether these times already show that the candidate cannot win."""
         if self._best is None or self._timing.repeat is not None:
             return False
-        slack = _HICCUP_SECONDS if len(times) == 1 else 0.0
-        return min(times) > self._best * _LEEWAY.get(len(times), _FINAL_LEEWAY) + slack
+        slack = _INTERRUPTION_SECONDS if len(times) == 1 else 0.0
+        return min(times) > self._best * _MAX_SLOWDOWN.get(len(times), _FINAL_MAX_SLOWDOWN) + slack
 
     def timings(self, run: Callable[[int], float], earlier: list[float]) -> list[float]:
-        """Seconds per call. `run(n)` times n calls; `earlier` times count only towards dropping."""
+        """Sample seconds per call. `run(n)` times n calls. `earlier` counts only to stop early."""
         return self._collect(lambda: self.time(run), lambda times: self.is_behind(earlier + times))
 
     def values(self, call: Callable[[], float], sign: int) -> list[float]:
-        """Noisy values, of any sign, where less of `sign * value` is better."""
+        """Sample a noisy value, which may be negative. Less of `sign * value` is better."""
 
         def is_behind(values: list[float]) -> bool:
             if self._best is None or len(values) < 3:
@@ -81,24 +82,25 @@ class TimingSampler:
             spent = time.perf_counter() - start
             if (
                 is_behind(samples)
-                or _is_settled(samples, spent)
+                or _are_enough(samples, spent)
                 or not self.has_time_for(spent / len(samples))
             ):
                 return samples
 
     def time(self, run: Callable[[int], float]) -> float:
-        """One sample."""
-        least_ms = self._timing.min_repeat_ms
-        if least_ms is None:
-            least_ms = 0.0 if self._timing.number else _DEFAULT_SAMPLE_MS
+        """Take one sample of the seconds per call, growing the batch until it is long enough."""
+        min_ms = self._timing.min_repeat_ms
+        if min_ms is None:
+            min_ms = 0.0 if self._timing.number else _MIN_SAMPLE_MS
         while True:
             start = time.perf_counter()
             seconds = run(self._number)
-            # By the wall, so that untimed work between short calls cannot make a sample endless.
+            # Wall time, so that untimed work between short calls cannot make a sample endless.
             took_ms = (time.perf_counter() - start) * 1e3
-            if took_ms >= least_ms:
+            if took_ms >= min_ms:
                 return max(seconds, 1e-9) / self._number
-            self._number = math.ceil(self._number * 1.3 * least_ms / max(took_ms, 1e-4))
+            # Aim 30% too high, so that a slightly faster batch is still long enough.
+            self._number = math.ceil(self._number * 1.3 * min_ms / max(took_ms, 1e-4))
 
 
 def cool_down(timing: Timing) -> None:
@@ -106,12 +108,12 @@ def cool_down(timing: Timing) -> None:
         time.sleep(timing.cooldown_ms / 1e3)
 
 
-def _is_settled(samples: list[float], spent: float) -> bool:
-    if len(samples) >= MAX_SAMPLES or (len(samples) >= 3 and spent > _ENOUGH_SECONDS):
+def _are_enough(samples: list[float], spent: float) -> bool:
+    if len(samples) >= _MAX_SAMPLES or (len(samples) >= 3 and spent > _ENOUGH_SECONDS):
         return True
     if len(samples) < _MIN_SAMPLES:
         return False
-    middle = statistics.median(samples)
-    deviation = statistics.median(abs(sample - middle) for sample in samples)
+    median = statistics.median(samples)
+    deviation = statistics.median(abs(sample - median) for sample in samples)
     # 1.86 turns a median absolute deviation into the standard error of a median.
-    return 1.86 * deviation / math.sqrt(len(samples)) <= _PRECISION * abs(middle)
+    return 1.86 * deviation / math.sqrt(len(samples)) <= _PRECISION * abs(median)

@@ -1,1 +1,1 @@
-"""The kinds of task, one to a file. Each turns itself into a `Plan` that a runner can measure."""
+"""What can be tuned. Each kind of task has a folder, with its task, builder and harness."""

@@ -1,4 +1,4 @@
-"""What timed tasks with arguments share: how their outputs are checked."""
+"""The base class of kernels and `Function`: tasks with `args`, a `reference` and tolerances."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
@@ -6,11 +6,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 from aiotune.core.errors import InputError, require_amount
 from aiotune.core.jsonvalue import Config
 from aiotune.measure.arg_roles import Out
-from aiotune.measure.scoring import OUTPUT
-from aiotune.tasks import scoring
-from aiotune.tasks.callables import require_parameters
 from aiotune.tasks.fingerprint import digest
-from aiotune.tasks.task import KnobOptions, KnobTask, SpaceLike, TaskOptions
+from aiotune.tasks.task import KnobOptions, KnobTask, SpaceLike, TaskOptions, require_parameters
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -19,8 +16,7 @@ if TYPE_CHECKING:
 
 Args = Sequence[Any] | Callable[["Generator"], Sequence[Any]]
 
-
-_GAUGES = ("time", "memory", "energy")
+_BUILT_IN_METRICS = ("time", "memory", "energy")
 
 
 class CheckOptions(TaskOptions, total=False):
@@ -36,15 +32,15 @@ class CheckedTask(KnobTask):
     def __init__(
         self,
         space: SpaceLike,
-        own_name: str,
+        default_name: str,
         args: Args,
         reference: Callable[..., Any] | None,
         **options: Unpack[KernelOptions],
     ) -> None:
         self._rtol, self._atol = options.pop("rtol", None), options.pop("atol", None)
         self._meter = options.pop("energy_meter", None)
-        super().__init__(space, own_name, **options)  # type: ignore[misc]
-        scoring.require_names(self._scoring, [*_GAUGES, *self.space.knobs], [OUTPUT])
+        super().__init__(space, default_name, **options)  # type: ignore[misc]
+        self._scoring.require_names([*_BUILT_IN_METRICS, *self.space.knobs])
         objective = self._scoring.objective
         self.timed = objective is None or objective.label == "time"
         if self.maximize and self.timed:
@@ -59,7 +55,7 @@ class CheckedTask(KnobTask):
             require_parameters(args, f"{self.name}: args, a function of a NumPy generator,", 1)
         elif isinstance(args, tuple | list):
             args = tuple(args)
-            inputs = sum(not isinstance(one, Out) for one in args)
+            inputs = sum(not isinstance(arg, Out) for arg in args)
         else:
             raise InputError(
                 f"{self.name}: args must be a tuple, or a function that makes one, not "
@@ -90,5 +86,5 @@ class CheckedTask(KnobTask):
         return {
             "arguments": digest(self._args),
             "check": digest((self._reference, self._baseline, self._rtol, self._atol)),
-            **scoring.fingerprint(self._scoring, self.maximize, self._meter),
+            **self._scoring_fingerprint(self.maximize, self._meter),
         }

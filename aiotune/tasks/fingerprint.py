@@ -18,46 +18,46 @@ from aiotune.process.environment import is_installed
 from aiotune.tasks.released_names import released_name
 
 _ATOMS = (type(None), bool, int, float, complex, str, range, slice, type(...))
-_CLASS_NOISE = {"__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "_abc_impl"}
+_IGNORED = {"__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "_abc_impl"}
 
 
 def digest(value: object) -> str:
-    state = hashlib.sha256()
+    sha = hashlib.sha256()
     # Holds each value as well, so that its id is not given to another meanwhile.
     seen: dict[int, tuple[int, object]] = {}
     stack = [iter([value])]
     while stack:
         for item in stack[-1]:
             if type(item) in _ATOMS:
-                state.update(_spell(item))
+                sha.update(_encode_atom(item))
             elif isinstance(item, bytes | bytearray | memoryview):
-                state.update(b"bytes %d;" % len(item))
-                state.update(item)
+                sha.update(b"bytes %d;" % len(item))
+                sha.update(item)
             elif id(item) in seen:
-                state.update(b"again %d;" % seen[id(item)][0])
+                sha.update(b"again %d;" % seen[id(item)][0])
             else:
                 # Whether two equal tuples are one object is an accident of how code was loaded.
                 if not isinstance(item, tuple | frozenset | types.CodeType):
                     seen[id(item)] = len(seen), item
-                state.update(b"(")
+                sha.update(b"(")
                 stack.append(iter(_parts(item)))
                 break
         else:
-            state.update(b")")
+            sha.update(b")")
             stack.pop()
-    return state.hexdigest()[:16]
+    return sha.hexdigest()[:16]
 
 
 def python_version() -> str:
     return f"{platform.python_implementation()} {sys.version_info[0]}.{sys.version_info[1]}"
 
 
-def _spell(atom: object) -> bytes:
+def _encode_atom(atom: object) -> bytes:
     return f"{hex(atom) if type(atom) is int else repr(atom)};".encode(errors="backslashreplace")
 
 
 def _parts(value: Any) -> Iterable[object]:
-    """What decides how a value behaves."""
+    """The parts of a value that decide how it behaves. Records depend on their order."""
     if type(value) in (tuple, list):
         return cast(Iterable[object], value)
     if type(value) in (set, frozenset):
@@ -74,7 +74,7 @@ def _parts(value: Any) -> Iterable[object]:
     if isinstance(value, type):
         if _is_library(value.__module__):
             return _library_name(value.__module__, value.__qualname__)
-        members = sorted(item for item in vars(value).items() if item[0] not in _CLASS_NOISE)
+        members = sorted(item for item in vars(value).items() if item[0] not in _IGNORED)
         return value.__name__, value.__bases__, members
     return _object_parts(value)
 
@@ -84,17 +84,17 @@ def _function_parts(function: types.FunctionType) -> Iterator[object]:
     if _is_library(function.__globals__.get("__name__")):
         module = function.__globals__["__name__"]
         # It may wrap a function of the user's, or hold the numbers that it was made with.
-        held = [cell for cell in cells if callable(cell) or type(cell) in _ATOMS]
-        yield *_library_name(module, function.__qualname__), held
+        captured = [cell for cell in cells if callable(cell) or type(cell) in _ATOMS]
+        yield *_library_name(module, function.__qualname__), captured
         return
     # Dunder globals, such as `__file__`, say where code lives and not what it does.
-    used = {name: one for name, one in globals_of(function).items() if not name.startswith("__")}
+    used = {key: value for key, value in globals_of(function).items() if not key.startswith("__")}
     yield function.__code__, function.__defaults__, function.__kwdefaults__, cells, used
     modules = [value for value in (*cells, *used.values()) if _is_users_module(value)]
     names = sorted({name for code in codes_in(function.__code__) for name in code.co_names})
     for module in modules:  # Grows as submodules are met, for `package.module.function`.
         members = [(name, vars(module)[name]) for name in names if name in vars(module)]
-        modules += [one for _, one in members if _is_users_module(one) and one not in modules]
+        modules += [sub for _, sub in members if _is_users_module(sub) and sub not in modules]
         yield members
 
 
@@ -121,12 +121,12 @@ def _object_parts(value: Any) -> Iterable[object]:
         return kind, str(value.dtype), value.detach().cpu().double().numpy()
     try:
         reduce = copyreg.dispatch_table.get(kind)
-        recipe = reduce(value) if reduce else value.__reduce_ex__(4)
+        reduced = reduce(value) if reduce else value.__reduce_ex__(4)
     except Exception:
         return (kind,)
-    if isinstance(recipe, str):
-        return kind, recipe
-    return kind, *recipe[:3], *(list(items or ()) for items in recipe[3:5])
+    if isinstance(reduced, str):
+        return kind, reduced
+    return kind, *reduced[:3], *(list(items or ()) for items in reduced[3:5])
 
 
 def _is_users_module(value: object) -> bool:

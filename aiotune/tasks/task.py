@@ -1,4 +1,8 @@
-"""What every task has, and what it hands to a runner."""
+"""The base classes of tasks, and the `Plan` that a task hands to a runner.
+
+A task lives in the host. Its plan holds a pickled builder, if its candidates are compiled, for the
+build workers, and a pickled harness for the run workers.
+"""
 
 import functools
 import inspect
@@ -9,8 +13,9 @@ from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
 from aiotune.core.errors import InputError, did_you_mean, require_amount
-from aiotune.core.jsonvalue import Config, canonical, to_json
+from aiotune.core.jsonvalue import Config, canonical, show, to_json
 from aiotune.core.trial import Trial
+from aiotune.measure.scoring import Scoring
 from aiotune.process.payload import Payload
 from aiotune.search.knob_space import KnobSpace
 from aiotune.search.protocols import SearchSpace
@@ -18,11 +23,10 @@ from aiotune.space.expression import FormulaLike
 from aiotune.space.space import Space, as_space, require_config, require_satisfiable
 from aiotune.tasks.device.device import Device
 from aiotune.tasks.fingerprint import digest
-from aiotune.tasks.scoring import read_scoring
 
 SpaceLike = Space | Mapping[str, Iterable[Any]]
 
-_SATISFIABILITY_SECONDS = 1.0
+_SATISFIABILITY_SECONDS = 1.0  # How long the solver may try to show that no config is valid.
 
 
 class TaskOptions(TypedDict, total=False):
@@ -58,13 +62,13 @@ class Plan:
     alone: bool = True
     """Whether a measurement needs the CPU to itself."""
     device: str | None = None
-    """The model of what it is timed on, if not the runner's CPU."""
+    """The model name of the device that it is timed on, if that is not the runner's CPU."""
     devices: tuple[Device, ...] = ()
     """This machine's devices of that model that it may use."""
     reserves: bool = False
-    """Whether its bench must `reserve` a shared device before each step."""
+    """Whether its harness must `reserve` a shared device before each step."""
     by_binary: bool = True
-    """Whether its cost is a time that the binary alone decides."""
+    """Whether configs that build to the same binary can share one measurement."""
     recorded: Mapping[str, Trial] | None = None
     """For a replay, every config's trial."""
     notes: tuple[str, ...] = ()
@@ -83,26 +87,19 @@ class Task(ABC):
     """Whether a config's cost varies, so that its finalists are raced."""
     default: Config | None = None
     keywords: tuple[str, ...] = ()
-    """Those that it takes beyond its signature and the usual ones, to suggest for a misspelling."""
+    """The options that only this kind of task takes, to suggest for a misspelt one."""
 
-    def __init__(self, own_name: str, **options: Unpack[TaskOptions]) -> None:
+    def __init__(self, default_name: str, **options: Unpack[TaskOptions]) -> None:
         if unknown := options.keys() - TaskOptions.__annotations__:
-            word = min(unknown)
-            known = [
-                *KnobOptions.__annotations__,
-                "rtol",
-                "atol",
-                *self.keywords,
-                *inspect.signature(type(self)).parameters,
-            ]
-            raise TypeError(
-                f"{type(self).__name__} has no argument {word!r}.{did_you_mean(word, known)}"
-            )
+            word, kind = min(unknown), type(self)
+            known = [*KnobOptions.__annotations__, "rtol", "atol", *self.keywords]
+            hint = did_you_mean(word, [*known, *inspect.signature(kind).parameters])
+            raise TypeError(f"{kind.__name__} has no argument {word!r}.{hint}")
         name, workload = options.get("name"), options.get("workload")
-        self.name = own_name if name is None else name
+        self.name = default_name if name is None else name
         if not isinstance(self.name, str) or not self.name.strip():
             raise InputError(f"name must be a string that is not empty, not {name!r}.")
-        self.family = own_name
+        self.family = default_name
         """Tasks of one family can be expected to reach about the same FLOP/s."""
         if not isinstance(workload, Mapping | None):
             raise InputError(f"{self.name}: workload must be a dict, not {workload!r}.")
@@ -122,7 +119,7 @@ class Task(ABC):
 
     @abstractmethod
     def search_space(self) -> Callable[[], SearchSpace]:
-        """What makes the space inside the search worker. This blocks too."""
+        """Return a factory, which the search worker calls to make the space. It blocks."""
 
     def files(self) -> list[Path]:
         """The user's files that it reads, which a cluster's workers get copies of. It blocks."""
@@ -144,13 +141,13 @@ class Task(ABC):
 class KnobTask(Task):
     """A task whose space the user wrote."""
 
-    def __init__(self, space: SpaceLike, own_name: str, **options: Unpack[KnobOptions]) -> None:
-        scoring = options.pop("objective", None), options.pop("limits", None)
+    def __init__(self, space: SpaceLike, default_name: str, **options: Unpack[KnobOptions]) -> None:
+        objective, limits = options.pop("objective", None), options.pop("limits", None)
         metrics, self._features = options.pop("metrics", None), options.pop("features", None)
         self.maximize = bool(options.pop("maximize", False))
-        super().__init__(own_name, **options)  # type: ignore[misc]
+        super().__init__(default_name, **options)  # type: ignore[misc]
         self.space = as_space(space)
-        self._scoring = read_scoring(*scoring, metrics, self.space.knobs)
+        self._scoring = Scoring.parse(objective, limits, metrics, self.space.knobs)
         if self._features is not None and not callable(self._features):
             raise InputError(f"{self.name}: features must be a function of a config.")
         if (default := options.get("default")) is not None:
@@ -170,3 +167,38 @@ class KnobTask(Task):
 
     def admits(self, config: Config) -> bool:
         return config in self.space or canonical(config) == canonical(self.default)
+
+    def _require_valid(self, given: Mapping[str, Any]) -> Config:
+        config = require_config(self.space, given, f"{self.name}: the config")
+        if not self.admits(config):
+            raise InputError(f"{self.name}: {show(config)} is not in its space.")
+        return config
+
+    def _scoring_fingerprint(self, *more: Any) -> dict[str, str]:
+        scoring = self._scoring
+        sources = [formula.source for formula in scoring.formulas]
+        parts = list(scoring.derived), len(scoring.limits), sources, more
+        return {"metrics": digest(parts)} if scoring else {}
+
+
+def require_parameters(
+    function: Callable[..., Any], what: str, positional: int | None, knobs: Iterable[str] = ()
+) -> None:
+    """Refuse a function that cannot take so many arguments (None: unknown) and these knobs."""
+    try:
+        # A decorator may supply arguments itself, so only the outermost signature counts.
+        signature = inspect.signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return
+    keywords = dict.fromkeys(knobs)
+    try:
+        signature.bind_partial(**keywords)
+        if positional is not None:
+            signature.bind(*[None] * positional, **keywords)
+    except TypeError as error:
+        parts = [f"{positional} argument(s)"] if positional else []
+        parts += [f"the knobs {', '.join(keywords)}"] if keywords else []
+        raise InputError(
+            f"{what} is called with {' and '.join(parts) or 'no arguments'}, but its parameters "
+            f"are ({', '.join(signature.parameters)}): {error}."
+        ) from None

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from aiotune.core.trial import Failure
-from aiotune.measure.check import Expected, ExpectedArray, Tolerance
+from aiotune.measure.check import ExpectedArray, ExpectedValue, Tolerance
 
 
 def passes(expected, got, **tolerance):
     try:
-        Expected(expected, "it", Tolerance(**tolerance)).check(got)
+        ExpectedValue(expected, "it", Tolerance(**tolerance)).check(got)
     except Failure:
         return False
     return True
@@ -24,7 +24,7 @@ def test_a_sum_in_another_order_passes_and_a_dropped_term_fails(dtype, draw, sca
 
 
 @pytest.mark.parametrize(
-    ("expected", "got", "verdict"),
+    ("expected", "got", "should_pass"),
     [
         ([np.nan, np.inf, 1.0], [np.nan, np.inf, 1.0], True),
         ([np.inf, 1.0], [-np.inf, 1.0], False),
@@ -53,8 +53,8 @@ def test_a_sum_in_another_order_passes_and_a_dropped_term_fails(dtype, draw, sca
         ("text", np.ones(0), False),
     ],
 )
-def test_values_of_any_shape(expected, got, verdict):
-    assert passes(expected, got) is verdict
+def test_values_of_any_shape(expected, got, should_pass):
+    assert passes(expected, got) is should_pass
 
 
 def test_given_tolerances_replace_the_defaults():

@@ -1,4 +1,4 @@
-"""The sampler's decisions, on a clock that the test turns."""
+"""The sampler's decisions, on a fake clock."""
 
 import itertools
 import types
@@ -61,6 +61,6 @@ def test_sampling_stops_short_of_the_timeout(clock):
 
 
 @pytest.mark.parametrize("option", [{"number": 0}, {"repeat": 1.5}, {"cooldown_ms": -1}])
-def test_bad_settings_are_named(option):
+def test_a_bad_timing_option_is_named(option):
     with pytest.raises(InputError, match=next(iter(option))):
         Timing(**option)

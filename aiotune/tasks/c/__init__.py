@@ -1,1 +1,1 @@
-"""MERGED: say what this package holds."""
+"""`CKernel`: a C or C++ function, built into a shared library for each config."""

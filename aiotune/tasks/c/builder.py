@@ -1,4 +1,4 @@
-"""The build worker's object: compiles one C or C++ candidate into a shared library."""
+"""Compiles a C or C++ candidate in a build worker, and turns a config into macros."""
 
 import contextlib
 import hashlib
@@ -14,10 +14,11 @@ from typing import Any
 
 from aiotune.core import machine
 from aiotune.core.atomic import atomic_write
+from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Status
 
-_MAX_DIAGNOSTICS = 2000
+_MAX_DIAGNOSTICS = 2000  # Characters.
 _CALL_SITE = "(the call that aiotune adds)"
 _ERROR_LINE = re.compile(r"\berror\b[^:]*:|undefined reference|cannot find", re.IGNORECASE)
 # Without hidden symbols a kernel named `step` calls libc's, and candidates share C++ statics.
@@ -26,11 +27,11 @@ _LIBRARY = {"win32": "kernel.dll", "darwin": "kernel.dylib"}.get(sys.platform, "
 # By default a library holds its own path, and on Windows the time, so that no two would be equal.
 _LINK_FLAGS = {"darwin": ("-install_name", _LIBRARY)}.get(sys.platform, ())
 _MINGW_FLAGS = ("-Wl,--no-insert-timestamp,--disable-auto-image-base",)
-_SCALARS = {"int64": "__INT64_TYPE__", "uint64": "__UINT64_TYPE__", "float64": "double"}
+_C_TYPES = {"int64": "__INT64_TYPE__", "uint64": "__UINT64_TYPE__", "float64": "double"}
 
 # The call is compiled with the kernel, so the compiler checks the count of arguments, converts
 # scalars, and finds static and C++ functions. The volatile pointer keeps it from being inlined.
-_CALL = """
+_ENTRY = """
 #line 1 "{site}"
 #ifdef __cplusplus
 struct aiotune_pointer {{
@@ -72,7 +73,7 @@ class CBuilder:
     flags: Sequence[str]
     function: str
     source: bytes
-    """As it was when tuning began, so that an edit meanwhile cannot mix two versions."""
+    """The text when tuning began, so that an edit meanwhile cannot mix two versions."""
     path: Path | None
     cplusplus: bool
     gcc: bool
@@ -80,9 +81,9 @@ class CBuilder:
     """The source's opening `#include` lines, if they are worth precompiling."""
 
     def open(self) -> None:
-        """Nothing is shared between builds but files, which the first build makes."""
+        """Builds share nothing but files, which the first build makes."""
 
-    def build(self, config: Config, kinds: Sequence[str], folder: str) -> dict[str, Any]:
+    def build(self, config: Config, arg_types: Sequence[str], folder: str) -> dict[str, Any]:
         os.makedirs(folder, exist_ok=True)
         # One path for all candidates, since debug information holds it and binaries are compared.
         unit = Path(folder).parent / self._file_name
@@ -91,7 +92,7 @@ class CBuilder:
             heading = os.fsencode(f"#line 1 {name}\n")
             # Windows refuses if another worker was quicker, and its compiler has the file open.
             with contextlib.suppress(PermissionError), atomic_write(unit) as temporary:
-                temporary.write_bytes(heading + self.source + self._call(kinds))
+                temporary.write_bytes(heading + self.source + self._entry_point(arg_types))
         library = Path(folder, _LIBRARY)
         quoted = ["-iquote", str(self.path.parent)] if self.path else []
         try:
@@ -105,10 +106,10 @@ class CBuilder:
         digest = hashlib.sha256(library.read_bytes()).hexdigest()
         return {"status": Status.OK, "artifact": str(library), "digest": digest}
 
-    def command_to_repeat(self, config: Config, kinds: Sequence[str], folder: str) -> str:
+    def command_to_repeat(self, config: Config, arg_types: Sequence[str], folder: str) -> str:
         """A shell line that builds `config` from the user's own file, using files in `folder`."""
         unit = Path(folder, self._file_name)
-        unit.write_bytes((b"" if self.path else self.source) + self._call(kinds))
+        unit.write_bytes((b"" if self.path else self.source) + self._entry_point(arg_types))
         sources = ["-include", str(self.path), str(unit)] if self.path else [str(unit)]
         return machine.shell_line(self._command(config, sources, Path(folder, _LIBRARY)))
 
@@ -120,50 +121,50 @@ class CBuilder:
         """Parse heavy headers once a task. If a knob touches them, GCC falls back to their text."""
         if not self.prelude:
             return []
-        header, draft = folder / "prelude.h", folder / "prelude.draft"
+        header, partial = folder / "prelude.h", folder / "prelude.draft"
         with contextlib.suppress(FileExistsError):
             with header.open("xb") as file:  # One worker precompiles; the others carry on without.
                 file.write(self.prelude)
             language = "c++-header" if self.cplusplus else "c-header"
-            inputs = ["-c", "-x", language, str(header), "-o", str(draft)]
+            inputs = ["-c", "-x", language, str(header), "-o", str(partial)]
             flags = [flag for flag in self.flags if not flag.startswith(("-l", "-Wl,"))]
             if _run([*self.compiler, *CODE_FLAGS, *flags, *inputs]).returncode == 0:
-                draft.replace(f"{header}.gch")
+                partial.replace(f"{header}.gch")
         return ["-include", str(header)] if os.path.exists(f"{header}.gch") else []
 
     def _command(self, config: Config, sources: list[str], library: Path) -> list[str]:
         windows = sys.platform == "win32"
         shared = ["-shared", *CODE_FLAGS, *(_MINGW_FLAGS if windows and self.gcc else _LINK_FLAGS)]
         ending = [*self.flags, *([] if windows else ["-lm"]), "-o", str(library)]
-        defined = [f"-D{name}={text}" for name, text in macros(config)]
-        return [*self.compiler, *shared, *defined, *sources, *ending]
+        defines = [f"-D{name}={text}" for name, text in macros(config)]
+        return [*self.compiler, *shared, *defines, *sources, *ending]
 
-    def _call(self, kinds: Sequence[str]) -> bytes:
+    def _entry_point(self, arg_types: Sequence[str]) -> bytes:
         arguments = ", ".join(
-            f"aiotune_cast(aiotune_args[{at}])"
-            if kind == "pointer"
-            else f"*({_SCALARS[kind]} *)aiotune_args[{at}]"
-            for at, kind in enumerate(kinds)
+            f"aiotune_cast(aiotune_args[{i}])"
+            if arg_type == "pointer"
+            else f"*({_C_TYPES[arg_type]} *)aiotune_args[{i}]"
+            for i, arg_type in enumerate(arg_types)
         )
-        return _CALL.format(site=_CALL_SITE, function=self.function, arguments=arguments).encode()
+        return _ENTRY.format(site=_CALL_SITE, function=self.function, arguments=arguments).encode()
 
     def _explain(self, output: str, code: int) -> str:
-        """The first error, then what followed it."""
-        said = from_first_error(output) or output.strip()[:_MAX_DIAGNOSTICS]
-        if said.startswith(_CALL_SITE):
-            reason = said.partition("\n")[0].partition("error: ")[2]
+        """The message for a failed build. An error in the generated call is put in plain words."""
+        message = from_first_error(output) or output.strip()[:_MAX_DIAGNOSTICS]
+        if message.startswith(_CALL_SITE):
+            reason = message.partition("\n")[0].partition("error: ")[2]
             reason = reason.replace("aiotune_kernel", self.function)
             return (
                 f"cannot call {self.function}: {reason}\nCheck that the source is complete, that "
                 "function= names a function in it, and that args= match its parameters."
             )
-        return said or f"the compiler made no library (status {code})"
+        return message or f"the compiler made no library (status {code})"
 
 
 def from_first_error(output: str) -> str | None:
     """A compiler's first error and what followed it, if it names one."""
     lines = output.strip().splitlines()
-    first = next((at for at, line in enumerate(lines) if _ERROR_LINE.search(line)), None)
+    first = next((i for i, line in enumerate(lines) if _ERROR_LINE.search(line)), None)
     return None if first is None else "\n".join(lines[first:])[:_MAX_DIAGNOSTICS]
 
 
@@ -179,6 +180,18 @@ def macros(config: Config) -> Iterator[tuple[str, str]]:
         if isinstance(value, list | dict):
             parts = value.items() if isinstance(value, dict) else enumerate(value)
             yield from macros({f"{name}_{key}": item for key, item in parts})
+
+
+def c_header(task: str, config: Config) -> str:
+    # No include guard: an equal definition may repeat, and two configs in one file should clash.
+    title = "".join(char if char.isalnum() or char in " _-.,:<>()" else "_" for char in task)
+    lines = [f"/* {title}, as tuned by aiotune. */"]
+    for knob, value in config.items():
+        for name, text in macros({knob: value}):
+            if not name.isidentifier() or not text.isprintable() or text.rstrip().endswith("\\"):
+                raise InputError(f"{task}: {knob}={value!r} cannot be written as a #define.")
+            lines.append(f"#define {name} {text}".rstrip())
+    return "\n".join([*lines, ""])
 
 
 def _literal(value: Any) -> str:

@@ -1,10 +1,11 @@
-"""Loads a shared library, built by `CBuilder`, as a candidate."""
+"""Calls the shared libraries that `CBuilder` makes, through ctypes, in a run worker."""
 
 import contextlib
 import ctypes
 import functools
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,32 +15,36 @@ from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Failure, Status
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
 
+EntryPoint = Callable[[Any, int], None]
+
 
 class CHarness(KernelHarness):
     compiled = True
 
-    def __init__(self, checking: CheckSpec, compiler_folder: str) -> None:
-        super().__init__(checking)
+    def __init__(self, spec: CheckSpec, compiler_folder: str) -> None:
+        super().__init__(spec)
         self._compiler_folder = compiler_folder
 
     def open(self) -> list[str]:
-        """Returns the kind of each argument, from which the builder writes the call."""
-        allow_libraries(self._compiler_folder)
+        """Returns the type of each argument, from which the builder writes the call."""
+        add_dll_directories(self._compiler_folder)
         super().open()
         values = self.arguments.values
-        kinds = [kind_of(value, at) for at, value in enumerate(values)]
-        self._cells = [
-            value if kind == "pointer" else np.array(value, kind)
-            for value, kind in zip(values, kinds, strict=True)
+        arg_types = [arg_type_of(value, index) for index, value in enumerate(values)]
+        # Every argument is passed by its address, so a scalar is kept in an array of its own.
+        self._arrays = [
+            value if arg_type == "pointer" else np.array(value, arg_type)
+            for value, arg_type in zip(values, arg_types, strict=True)
         ]
-        self._addresses = (ctypes.c_void_p * len(values))(*(one.ctypes.data for one in self._cells))
-        return kinds
+        addresses = [array.ctypes.data for array in self._arrays]
+        self._addresses = (ctypes.c_void_p * len(values))(*addresses)
+        return arg_types
 
     def load(self, config: Config, artifact: str | None) -> Candidate:
-        # Never unloaded: that would pull the code from under OpenMP's idle threads. The pool
-        # replaces the worker before libraries pile up.
+        # Never unloaded: OpenMP's idle threads may still be running its code. The pool replaces the
+        # worker before libraries pile up.
         try:
-            entry = ctypes.CDLL(artifact).aiotune_call
+            return functools.partial(load_entry_point(artifact), self._addresses)
         except OSError as error:
             reason = str(error).replace(f"{artifact}: ", "")
             if "symbol" in reason:
@@ -47,11 +52,16 @@ class CHarness(KernelHarness):
             elif "failed to map" in reason:
                 reason += "\nSet TMPDIR to a folder that is not mounted noexec."
             raise Failure(Status.BUILD_ERROR, f"the library does not load: {reason}") from None
-        entry.argtypes, entry.restype = (ctypes.c_void_p, ctypes.c_long), None
-        return functools.partial(entry, self._addresses)
 
 
-def allow_libraries(compiler_folder: str) -> None:
+def load_entry_point(library: str | None) -> EntryPoint:
+    """The function that `CBuilder` adds. It takes the arguments' addresses and a count of calls."""
+    entry = ctypes.CDLL(library).aiotune_call
+    entry.argtypes, entry.restype = (ctypes.c_void_p, ctypes.c_long), None
+    return entry
+
+
+def add_dll_directories(compiler_folder: str) -> None:
     """On Windows, Python does not look along PATH, nor beside MinGW for its OpenMP and C++."""
     if sys.platform == "win32":
         for folder in (*os.get_exec_path(), compiler_folder):
@@ -59,8 +69,8 @@ def allow_libraries(compiler_folder: str) -> None:
                 os.add_dll_directory(folder)
 
 
-def kind_of(value: Any, at: int) -> str:
-    """How an argument crosses into C. The compiler converts a scalar to the parameter's type."""
+def arg_type_of(value: Any, index: int) -> str:
+    """How an argument is passed to C. The compiler converts a scalar to the parameter's type."""
     if isinstance(value, np.ndarray) and not value.dtype.hasobject and value.dtype.isnative:
         return "pointer"
     if isinstance(value, float | np.floating):
@@ -68,6 +78,6 @@ def kind_of(value: Any, at: int) -> str:
     if isinstance(value, int | np.integer | np.bool_) and -(2**63) <= int(value) < 2**64:
         return "int64" if int(value) < 2**63 else "uint64"
     raise InputError(
-        f"args[{at}] ({type(value).__name__}) cannot be passed to C. Give an int of up to 64 bits, "
-        "a float, or a NumPy array of numbers in this machine's byte order."
+        f"args[{index}] ({type(value).__name__}) cannot be passed to C. Give an int of up to 64 "
+        "bits, a float, or a NumPy array of numbers in this machine's byte order."
     )

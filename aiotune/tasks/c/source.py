@@ -1,4 +1,4 @@
-"""A C, C++, OpenCL or CUDA source, given as text or as a file, and the files that it draws in."""
+"""A C, C++, OpenCL or CUDA source, given as text or as a file, and the files that it includes."""
 
 import os
 import re
@@ -22,7 +22,7 @@ _COMMENT = re.compile(rb"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _CPLUSPLUS = re.compile(
     rb"\btemplate\s*<|\bnamespace\s+\w+\s*[{;]|\w::\w|#\s*include\s*<\w+>|_cast\s*<|\bconstexpr\b"
 )
-# Standard headers only, since they all bear being included twice.
+# Only standard headers are precompiled, since all of them may safely be included twice.
 _SYSTEM_INCLUDE = re.compile(
     rb"#\s*include\s*<(\w+|(std\w+|\w+intrin|arm_\w+|assert|float|limits|math|omp|string|time)\.h)>"
 )
@@ -44,7 +44,7 @@ class CSource:
         self.read()
 
     def read(self) -> bytes:
-        """The source as it is now, in a form that a compiler takes."""
+        """The current text of the source, in an encoding that a compiler takes."""
         text = self._text if self.path is None else read_file(self.path)
         text = source_code(text).replace(b"\r\n", b"\n")
         if not text.strip():
@@ -63,11 +63,11 @@ class CSource:
 
     def dependencies(self, text: bytes, space: Space, flags: Sequence[str]) -> dict[Path, bytes]:
         """The user's headers, and the files that `flags` name, with their contents."""
-        named = [name for name in (*flags, *_libraries(flags)) if os.path.isfile(name)]
-        found = {Path(name).resolve(): _summarise(Path(name)) for name in named}
-        waiting = [(self.path.parent if self.path else Path(), _headers_in_knobs(space) + text)]
-        waiting += [(path.parent, content) for path, content in found.items()]
-        return _follow(waiting, flags, Path(), found)
+        named = [name for name in (*flags, *_static_libraries(flags)) if os.path.isfile(name)]
+        found = {Path(name).resolve(): _content_or_stamp(Path(name)) for name in named}
+        pending = [(self.path.parent if self.path else Path(), _headers_in_knobs(space) + text)]
+        pending += [(path.parent, content) for path, content in found.items()]
+        return _follow(pending, flags, Path(), found)
 
 
 def require_macros(space: Space, task: str) -> None:
@@ -77,7 +77,7 @@ def require_macros(space: Space, task: str) -> None:
 
 
 def words(given: Any, what: str) -> list[str]:
-    """A list of words, or one string as a shell would split it."""
+    """Read command-line words: from a list, a path, or one string that is split as by a shell."""
     try:
         if isinstance(given, os.PathLike) or (isinstance(given, str) and os.path.isfile(given)):
             return [os.fspath(given)]
@@ -87,34 +87,35 @@ def words(given: Any, what: str) -> list[str]:
 
 
 def headers_of(source: Path, flags: Sequence[str], home: Path) -> list[Path]:
-    """The user's headers that a file draws in, with `flags` given in the folder `home`."""
+    """The user's headers that a file includes, with `flags` given in the folder `home`."""
     return list(_follow([(source.parent, read_file(source))], flags, home, {}))
 
 
 def texts_of(knob: Knob) -> list[str]:
+    """The strings among a knob's listed values."""
     inner = getattr(knob, "inner", knob)
-    return [one for one in inner if isinstance(one, str)] if isinstance(inner, Listed) else []
+    return [text for text in inner if isinstance(text, str)] if isinstance(inner, Listed) else []
 
 
 def _headers_in_knobs(space: Space) -> bytes:
-    """For `#include KNOB`."""
+    """An `#include` line for each string value of a knob, as a source may say `#include KNOB`."""
     names = [name for knob in space.knobs.values() for name in texts_of(knob)]
     return "".join(f"#include {name}\n" for name in names).encode()
 
 
 def _follow(
-    waiting: list[tuple[Path, bytes]], flags: Sequence[str], home: Path, found: dict[Path, bytes]
+    pending: list[tuple[Path, bytes]], flags: Sequence[str], home: Path, found: dict[Path, bytes]
 ) -> dict[Path, bytes]:
-    """Every `#include` counts, whatever condition it stands under, since knobs decide those."""
+    """Add all included files to `found`. An `#if` is ignored, since knobs may decide it."""
     folders = [home / folder for folder in _operands(flags, "-I|-iquote|-isystem")]
-    while waiting:
-        beside, content = waiting.pop()
+    while pending:
+        parent, content = pending.pop()
         for name in map(os.fsdecode, _INCLUDE.findall(content)):
-            places = (Path(folder, name) for folder in (beside, *folders))
-            path = next(filter(os.path.isfile, places), None)
+            paths = (Path(folder, name) for folder in (parent, *folders))
+            path = next(filter(os.path.isfile, paths), None)
             if path is not None and (path := path.resolve()) not in found:
                 found[path] = read_file(path)
-                waiting.append((path.parent, found[path]))
+                pending.append((path.parent, found[path]))
     return found
 
 
@@ -126,23 +127,23 @@ def heavy_prelude(text: bytes) -> bytes:
 
 
 def _operands(flags: Sequence[str], option: str) -> Iterator[str]:
-    """What follows an option, be it `-Ifolder` or `-I folder`."""
+    """The values of an option, whether written as `-Ifolder` or as `-I folder`."""
     for flag, following in zip(flags, [*flags[1:], ""], strict=False):
         if match := re.fullmatch(f"(?:{option})(.*)", flag):
             yield match[1] or following
 
 
-def _libraries(flags: Sequence[str]) -> Iterator[str]:
+def _static_libraries(flags: Sequence[str]) -> Iterator[str]:
     """The user's own static libraries, which become part of each candidate."""
     for folder in _operands(flags, "-L"):
         yield from (os.path.join(folder, f"lib{name}.a") for name in _operands(flags, "-l"))
 
 
-def _summarise(path: Path) -> bytes:
+def _content_or_stamp(path: Path) -> bytes:
     """A file's contents; or for a large library, which takes long to read, its size and date."""
-    found = path.stat()
-    large = found.st_size > MAX_SOURCE_BYTES
-    return b"%d %d" % (found.st_size, found.st_mtime_ns) if large else read_file(path)
+    stat = path.stat()
+    large = stat.st_size > MAX_SOURCE_BYTES
+    return b"%d %d" % (stat.st_size, stat.st_mtime_ns) if large else read_file(path)
 
 
 def read_file(path: Path) -> bytes:

@@ -1,4 +1,4 @@
-"""A task that builds and times a C or C++ function."""
+"""The task `CKernel`, which builds and times a C or C++ function."""
 
 import os
 import re
@@ -10,10 +10,9 @@ from aiotune.core.errors import InputError
 from aiotune.measure.arg_roles import InOut, Out
 from aiotune.process.payload import Payload
 from aiotune.tasks.c import toolchain
-from aiotune.tasks.c.builder import CBuilder
+from aiotune.tasks.c.builder import CBuilder, c_header
 from aiotune.tasks.c.source import CSource, heavy_prelude, require_macros, words
 from aiotune.tasks.checked_task import Args, CheckedTask, KernelOptions
-from aiotune.tasks.config_export import c_header, require_valid_config
 from aiotune.tasks.fingerprint import digest
 from aiotune.tasks.task import Plan, SpaceLike
 
@@ -60,20 +59,20 @@ class CKernel(CheckedTask):
     ) -> Callable[..., Any]:
         """Build `config` and load it into this process. It blocks while the compiler runs.
 
-        The callable takes what `args` stands for, or that less the `out`s, and returns the outputs.
-        Its arrays and integers must be like those that it was tuned with; with `any_shape`, only
-        of their types. An array that is not contiguous, or not aligned to `align` bytes, is copied.
+        The callable takes all the arguments, or only those that are not `out`. It returns the
+        outputs. Shapes and integers must be as they were in tuning, unless `any_shape`; types must
+        always be. An array that is not contiguous, or not aligned to `align` bytes, is copied.
         """
         from aiotune.tasks.c.tuned_kernel import TunedKernel
 
-        config = require_valid_config(self, config)
+        config = self._require_valid(config)
         builder, fingerprint, _ = self._builder()
-        recipe = digest(fingerprint)
-        return TunedKernel(self.name, builder, recipe, config, self._args, align, any_shape)
+        build_key = digest(fingerprint)
+        return TunedKernel(self.name, builder, build_key, config, self._args, align, any_shape)
 
     def header(self, config: Mapping[str, Any]) -> str:
         """`config` as a C header, with the macros that it was built with."""
-        return c_header(self.name, require_valid_config(self, config))
+        return c_header(self.name, self._require_valid(config))
 
     def files(self) -> list[Path]:
         return self._source.files(self.space, self._flags or ())
@@ -96,13 +95,13 @@ class CKernel(CheckedTask):
         )
 
     def _builder(self) -> tuple[CBuilder, dict[str, str], list[str]]:
-        """With the digests of what it builds from, and notes for the user."""
+        """Return the builder, the digests of what it builds from, and notes for the user."""
         text = self._source.read()
         cplusplus = self._language == "c++"
         if self._language is None:
-            named = any("++" in os.path.basename(word) for word in self._compiler or ())
-            asked = any(re.match(r"-std=\w+\+\+", flag) for flag in self._flags or ())
-            cplusplus = named or asked or self._source.is_cplusplus(text)
+            by_compiler = any("++" in os.path.basename(word) for word in self._compiler or ())
+            by_flag = any(re.match(r"-std=\w+\+\+", flag) for flag in self._flags or ())
+            cplusplus = by_compiler or by_flag or self._source.is_cplusplus(text)
         compiler = toolchain.find(self._compiler, cplusplus=cplusplus)
         included = [*self._source.dependencies(text, self.space, self._flags or ()).values()]
         openmp = any(map(toolchain.USES_OPENMP.search, [text, *included]))
@@ -113,9 +112,9 @@ class CKernel(CheckedTask):
             notes.append(f"the source uses OpenMP, but {why}, so it runs on one thread.")
         # Only GCC notices a macro that makes a precompiled header wrong.
         prelude = heavy_prelude(text) if compiler.is_gcc else b""
-        source = text, self._source.path, cplusplus
+        path = self._source.path
         builder = CBuilder(
-            compiler.command, flags, self._function, *source, compiler.is_gcc, prelude
+            compiler.command, flags, self._function, text, path, cplusplus, compiler.is_gcc, prelude
         )
         fingerprint = {
             "source": digest((text, included, self._function, cplusplus)),
@@ -125,8 +124,8 @@ class CKernel(CheckedTask):
         return builder, fingerprint, notes
 
     def _check_arguments(self, args: Sequence[Any]) -> None:
-        from aiotune.tasks.c.harness import kind_of
+        from aiotune.tasks.c.harness import arg_type_of
 
-        for at, value in enumerate(args):
+        for index, value in enumerate(args):
             if not isinstance(value, Out | InOut):
-                kind_of(value, at)
+                arg_type_of(value, index)

@@ -1,4 +1,4 @@
-"""Finds the C or C++ compiler, and what it can do."""
+"""Finds the C or C++ compiler, and probes its version and the flags that it accepts."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ from aiotune.tasks.c.builder import CODE_FLAGS
 USES_OPENMP = re.compile(rb'#[ \t]*pragma[ \t]+omp\b|_Pragma\("omp|<omp\.h>')
 
 _PROBE_SECONDS = 20.0 if sys.platform == "win32" else 5.0
-_CANDIDATES = {False: ("cc", "gcc", "clang"), True: ("c++", "g++", "clang++")}
+_USUAL_NAMES = {False: ("cc", "gcc", "clang"), True: ("c++", "g++", "clang++")}
 _UNALIGNED_MOVES = "-Wa,-muse-unaligned-vector-move"
 _OPENMP_PROBE = "#include <omp.h>\nint probe(void) { return omp_get_max_threads(); }\n"
 
@@ -29,8 +29,8 @@ _OPENMP_PROBE = "#include <omp.h>\nint probe(void) { return omp_get_max_threads(
 @dataclass(frozen=True)
 class CCompiler:
     command: tuple[str, ...]
-    stamp: float
-    """When its file last changed, so that an upgrade is not answered from a cache."""
+    mtime: float
+    """When its file last changed, so that an upgraded compiler is probed again."""
 
     @property
     def version(self) -> str:
@@ -38,15 +38,15 @@ class CCompiler:
 
     @property
     def identity(self) -> tuple[str, ...]:
-        """The same on every machine that has this compiler, wherever it is installed."""
-        return (self.version or f"{self.command[0]} {self.stamp}", *self.command[1:])
+        """What a fingerprint counts: the same on every machine that has this compiler."""
+        return (self.version or f"{self.command[0]} {self.mtime}", *self.command[1:])
 
     @property
     def is_gcc(self) -> bool:
         return "Free Software Foundation" in (_probe(self, ("--version",), "") or "")
 
     def default_flags(self, *, openmp: bool) -> list[str]:
-        natives = (flag for flag in ("-march=native", "-mcpu=native") if self._takes(flag))
+        natives = (flag for flag in ("-march=native", "-mcpu=native") if self._accepts(flag))
         flags = ["-O3", *islice(natives, 1)]
         if sys.platform == "win32" and self.is_gcc:
             # MinGW's GCC spills AVX registers to a stack that it has not aligned, and crashes.
@@ -62,7 +62,7 @@ class CCompiler:
         words = ("-shared", *CODE_FLAGS, "-x", "c", "-", "-o", "probe.so", *flags)
         return _probe(self, words, source) is not None
 
-    def _takes(self, flag: str) -> bool:
+    def _accepts(self, flag: str) -> bool:
         return _probe(self, ("-Werror", flag, "-E", "-x", "c", "-"), "") is not None
 
 
@@ -72,7 +72,7 @@ def find(given: Sequence[str] | None, *, cplusplus: bool) -> CCompiler:
     origin = "compiler=" if given else f"the {variable} environment variable"
     named = os.environ.get(variable, "").strip()
     words = list(given or ([named] if os.path.isfile(named) else machine.shell_words(named)))
-    choices = words[:1] or _CANDIDATES[cplusplus]
+    choices = words[:1] or _USUAL_NAMES[cplusplus]
     path = next(filter(None, map(shutil.which, choices)), None)
     if path is not None:
         return CCompiler((os.path.abspath(path), *words[1:]), os.stat(path).st_mtime)
@@ -94,7 +94,7 @@ def install_hint() -> str:
 
 @functools.lru_cache(maxsize=64)
 def _probe(compiler: CCompiler, words: tuple[str, ...], source: str) -> str | None:
-    """What the compiler prints, or None if it fails or hangs."""
+    """Run the compiler on `source`. Returns what it prints, or None if it fails or hangs."""
     scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     with scratch as folder, tempfile.TemporaryFile() as output:
         try:

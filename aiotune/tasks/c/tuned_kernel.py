@@ -1,10 +1,10 @@
-"""A C kernel with one config, called in the user's own process on NumPy arrays."""
+"""What `CKernel.tuned` returns: one config's build, called in the user's process on arrays."""
 
 import ctypes
 import math
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,48 +15,11 @@ from aiotune.core.jsonvalue import Config, canonical, show
 from aiotune.core.trial import Status
 from aiotune.measure.arg_roles import InOut, Out
 from aiotune.tasks.c.builder import CBuilder
-from aiotune.tasks.c.harness import allow_libraries, kind_of
+from aiotune.tasks.c.harness import EntryPoint, add_dll_directories, arg_type_of, load_entry_point
 from aiotune.tasks.checked_task import Args
 
-Entry = Callable[[Any, int], None]
-
-_loaded: dict[str, Entry] = {}
+_loaded: dict[str, EntryPoint] = {}
 """A library can never be unloaded safely, so none is loaded twice."""
-
-
-class _Array:
-    def __init__(self, example: Any) -> None:
-        self.is_out = isinstance(example, Out)
-        self.is_written = isinstance(example, Out | InOut)
-        like = example.array if isinstance(example, InOut) else example
-        self.shape, self.dtype = like.shape, like.dtype
-
-    def check(self, value: Any, any_shape: bool) -> str | None:
-        """What is wrong with it."""
-        if not isinstance(value, np.ndarray):
-            return f"must be a NumPy array, not {type(value).__name__}"
-        if value.dtype != self.dtype:
-            return f"must hold {self.dtype}, not {value.dtype}"
-        if value.ndim != len(self.shape) if any_shape else value.shape != self.shape:
-            return f"has the shape {value.shape}, but it was tuned with {self.shape}"
-        return "is read-only" if self.is_written and not value.flags.writeable else None
-
-
-class _Scalar:
-    is_out = is_written = False
-
-    def __init__(self, example: Any, kind: str) -> None:
-        self._example, self.kind = example, kind
-
-    def check(self, value: Any, any_shape: bool) -> str | None:
-        whole = isinstance(value, int | np.integer | np.bool_)
-        if self.kind == "float64":
-            return None if whole or isinstance(value, float | np.floating) else "must be a number"
-        if not whole or not np.iinfo(self.kind).min <= int(value) <= np.iinfo(self.kind).max:
-            return f"must be an integer that fits {self.kind}, not {value!r}"
-        if not any_shape and value != self._example:  # It may be the size of an array.
-            return f"is {value}, but it was tuned with {self._example}"
-        return None
 
 
 class TunedKernel:
@@ -66,7 +29,7 @@ class TunedKernel:
         self,
         name: str,
         builder: CBuilder,
-        recipe: str,
+        build_key: str,
         config: Config,
         args: Args,
         align: int,
@@ -76,70 +39,70 @@ class TunedKernel:
         self._name, self.config = name, config
         self._align, self._any_shape = int(align), any_shape
         examples = args(np.random.default_rng(0)) if callable(args) else args
-        kinds = [
-            "pointer" if isinstance(one, Out | InOut) else kind_of(one, at)
-            for at, one in enumerate(examples)
+        arg_types = [
+            "pointer" if isinstance(example, Out | InOut) else arg_type_of(example, index)
+            for index, example in enumerate(examples)
         ]
-        self._parameters = [
-            _Array(one) if kind == "pointer" else _Scalar(one, kind)
-            for one, kind in zip(examples, kinds, strict=True)
+        self._params = [
+            _ArrayParam(example) if arg_type == "pointer" else _ScalarParam(example, arg_type)
+            for example, arg_type in zip(examples, arg_types, strict=True)
         ]
-        self._inputs = sum(not one.is_out for one in self._parameters)
-        self._written = [at for at, one in enumerate(self._parameters) if one.is_written]
-        self._table = ctypes.c_void_p * len(kinds)
-        if (key := canonical([recipe, config, kinds])) not in _loaded:
-            _loaded[key] = _load(name, builder, config, kinds)
+        self._input_count = sum(not param.is_out for param in self._params)
+        self._written = [i for i, param in enumerate(self._params) if param.is_written]
+        self._address_array = ctypes.c_void_p * len(arg_types)
+        if (key := canonical([build_key, config, arg_types])) not in _loaded:
+            _loaded[key] = _load(name, builder, config, arg_types)
         self._entry = _loaded[key]
 
     def __repr__(self) -> str:
         return f"<{self._name} with {show(self.config)}>"
 
     def __call__(self, *given: Any) -> Any:
-        values = self._complete(given)
-        for at, (parameter, value) in enumerate(zip(self._parameters, values, strict=True)):
-            if fault := parameter.check(value, self._any_shape):
-                raise InputError(f"{self._name}: args[{at}] {fault}.")
-        cells = [self._cell(at, values) for at in range(len(values))]
-        self._entry(self._table(*(cell.ctypes.data for cell in cells)), 1)
-        for at in self._written:
-            if cells[at] is not values[at]:
-                values[at][...] = cells[at]
-        outputs = tuple(values[at] for at in self._written)
+        values = self._with_outputs(given)
+        for i, (param, value) in enumerate(zip(self._params, values, strict=True)):
+            if problem := param.problem(value, self._any_shape):
+                raise InputError(f"{self._name}: args[{i}] {problem}.")
+        arrays = [self._prepare(i, values) for i in range(len(values))]
+        self._entry(self._address_array(*(array.ctypes.data for array in arrays)), 1)
+        for i in self._written:
+            if arrays[i] is not values[i]:
+                values[i][...] = arrays[i]
+        outputs = tuple(values[i] for i in self._written)
         return outputs[0] if len(outputs) == 1 else outputs or None
 
-    def _complete(self, given: Sequence[Any]) -> Sequence[Any]:
-        total = len(self._parameters)
+    def _with_outputs(self, given: Sequence[Any]) -> Sequence[Any]:
+        total, input_count = len(self._params), self._input_count
         if len(given) == total:
             return given
-        if len(given) != self._inputs or self._any_shape:
-            short = self._inputs < total and not self._any_shape
-            others = f", or the {self._inputs} that are not out()" if short else ""
+        if len(given) != input_count or self._any_shape:
+            may_omit = input_count < total and not self._any_shape
+            others = f", or the {input_count} that are not out()" if may_omit else ""
             raise InputError(f"{self._name} takes {total} arguments{others}, not {len(given)}.")
         inputs = iter(given)
         return [
-            self._empty(one.shape, one.dtype)
-            if isinstance(one, _Array) and one.is_out
+            self._empty(param.shape, param.dtype)
+            if isinstance(param, _ArrayParam) and param.is_out
             else next(inputs)
-            for one in self._parameters
+            for param in self._params
         ]
 
-    def _cell(self, at: int, values: Sequence[Any]) -> NDArray[Any]:
-        """An argument as the kernel had it when it was checked: in a row, aligned, and unshared."""
-        parameter, value = self._parameters[at], values[at]
-        if isinstance(parameter, _Scalar):
-            return np.array(value, parameter.kind)
+    def _prepare(self, index: int, values: Sequence[Any]) -> NDArray[Any]:
+        """The argument, or a copy, as it was in tuning: contiguous, aligned and not aliased."""
+        param, value = self._params[index], values[index]
+        if isinstance(param, _ScalarParam):
+            return np.array(value, param.arg_type)
         assert isinstance(value, np.ndarray)
         flags = value.flags
-        fit = flags.c_contiguous and flags.aligned and value.ctypes.data % self._align == 0
-        if fit and parameter.is_written:
-            others = (one for place, one in enumerate(values) if place != at)
-            fit = not any(np.may_share_memory(value, one) for one in others)
-        if fit:
+        usable = flags.c_contiguous and flags.aligned and value.ctypes.data % self._align == 0
+        if usable and param.is_written:
+            others = (other for i, other in enumerate(values) if i != index)
+            usable = not any(np.may_share_memory(value, other) for other in others)
+        if usable:
             return value
-        cell = self._empty(value.shape, value.dtype)
-        if not parameter.is_out or self._any_shape:  # Then the kernel may fill only a part.
-            cell[...] = value
-        return cell
+        copy = self._empty(value.shape, value.dtype)
+        if not param.is_out or self._any_shape:  # With other shapes it may fill only a part.
+            copy[...] = value
+        return copy
 
     def _empty(self, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
         size, align = math.prod(shape) * dtype.itemsize, math.lcm(self._align, dtype.alignment)
@@ -147,15 +110,48 @@ class TunedKernel:
         return np.ndarray(shape, dtype, memory, -memory.ctypes.data % align)
 
 
-def _load(name: str, builder: CBuilder, config: Config, kinds: Sequence[str]) -> Entry:
-    allow_libraries(os.path.dirname(builder.compiler[0]))
+class _ArrayParam:
+    def __init__(self, example: Any) -> None:
+        self.is_out = isinstance(example, Out)
+        self.is_written = isinstance(example, Out | InOut)
+        like = example.array if isinstance(example, InOut) else example
+        self.shape, self.dtype = like.shape, like.dtype
+
+    def problem(self, value: Any, any_shape: bool) -> str | None:
+        if not isinstance(value, np.ndarray):
+            return f"must be a NumPy array, not {type(value).__name__}"
+        if value.dtype != self.dtype:
+            return f"must hold {self.dtype}, not {value.dtype}"
+        if value.ndim != len(self.shape) or (value.shape != self.shape and not any_shape):
+            return f"has the shape {value.shape}, but it was tuned with {self.shape}"
+        return "is read-only" if self.is_written and not value.flags.writeable else None
+
+
+class _ScalarParam:
+    is_out = is_written = False
+
+    def __init__(self, example: Any, arg_type: str) -> None:
+        self._example, self.arg_type = example, arg_type
+
+    def problem(self, value: Any, any_shape: bool) -> str | None:
+        is_int = isinstance(value, int | np.integer | np.bool_)
+        if self.arg_type == "float64":
+            return None if is_int or isinstance(value, float | np.floating) else "must be a number"
+        limits = np.iinfo(self.arg_type)
+        if not is_int or not limits.min <= int(value) <= limits.max:
+            return f"must be an integer that fits {self.arg_type}, not {value!r}"
+        if not any_shape and value != self._example:  # It may be the size of an array.
+            return f"is {value}, but it was tuned with {self._example}"
+        return None
+
+
+def _load(name: str, builder: CBuilder, config: Config, arg_types: Sequence[str]) -> EntryPoint:
+    add_dll_directories(os.path.dirname(builder.compiler[0]))
     with tempfile.TemporaryDirectory(prefix="aiotune-", ignore_cleanup_errors=True) as folder:
-        built = builder.build(config, kinds, os.path.join(folder, "tuned"))
+        built = builder.build(config, arg_types, os.path.join(folder, "tuned"))
         if built["status"] != Status.OK:
             raise AiotuneError(f"{name} does not build with {show(config)}:\n{built['error']}")
         try:
-            entry = ctypes.CDLL(built["artifact"]).aiotune_call
+            return load_entry_point(built["artifact"])
         except OSError as error:
             raise AiotuneError(f"{name} does not load with {show(config)}: {error}") from None
-    entry.argtypes, entry.restype = (ctypes.c_void_p, ctypes.c_long), None
-    return entry

@@ -1,1 +1,1 @@
-"""MERGED: say what this package holds."""
+"""`Function` and `Objective`: Python functions, judged by their time or by what they return."""

@@ -1,4 +1,4 @@
-"""Measures a function by the number, or the numbers, that it returns."""
+"""Measures an `Objective` by what its function returns. Its worker does not import NumPy."""
 
 import copy
 from collections.abc import Callable, Coroutine, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 from aiotune.core.jsonvalue import Config
 from aiotune.core.timing import Timing
-from aiotune.core.trial import Failure, Metrics, Status
+from aiotune.core.trial import Failure, Status
 from aiotune.measure.harness import Harness, Measurement, median_metrics
 from aiotune.measure.sampling import SamplingBudget, TimingSampler, cool_down
 from aiotune.measure.scoring import Scoring, as_number
@@ -23,9 +23,7 @@ class ObjectiveHarness(Harness):
     scoring: Scoring
     run_coroutine: Callable[[Coroutine[Any, Any, Any]], Any]
 
-    def sample(
-        self, config: Config, artifact: str | None, allowance: SamplingBudget
-    ) -> Measurement:
+    def sample(self, config: Config, artifact: str | None, budget: SamplingBudget) -> Measurement:
         calls: list[Measurement] = []
 
         def call() -> float:
@@ -33,7 +31,7 @@ class ObjectiveHarness(Harness):
             return calls[-1].samples[0]
 
         sign = -1 if self.maximize else 1
-        samples = TimingSampler(allowance).values(call, sign) if self.noisy else [call()]
+        samples = TimingSampler(budget).values(call, sign) if self.noisy else [call()]
         metrics = median_metrics(calls)
         self.scoring.enforce(config, metrics)
         return Measurement(samples, metrics)
@@ -48,18 +46,16 @@ class ObjectiveHarness(Harness):
         if not isinstance(value, Mapping) and not self.scoring:
             return Measurement([as_number(value, "the objective")])
         given = value if isinstance(value, Mapping) else {_COST: value}
-        returned = {str(key): as_number(one, f"metric {key}") for key, one in given.items()}
+        returned = {str(key): as_number(item, f"metric {key}") for key, item in given.items()}
         if clashes := [name for name in config if name in given and given[name] != config[name]]:
             raise Failure(
                 Status.RUN_ERROR, f"it returned a metric with a knob's name, {clashes[0]!r}"
             )
         metrics = self.scoring.derive(config, returned, None)
-        return Measurement([self.scoring.cost(config, metrics, self._main(returned))], metrics)
-
-    def _main(self, returned: Metrics) -> str:
         if len(returned) != 1 and _COST not in returned and self.scoring.objective is None:
             raise Failure(
                 Status.RUN_ERROR,
                 f"it returned the metrics {list(returned)}. Say which is the cost, with objective=",
             )
-        return next(iter(returned)) if len(returned) == 1 else _COST
+        cost_name = next(iter(returned)) if len(returned) == 1 else _COST
+        return Measurement([self.scoring.cost(config, metrics, cost_name)], metrics)

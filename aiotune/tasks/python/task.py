@@ -1,4 +1,4 @@
-"""A task that times a Python function."""
+"""The tasks `Function`, whose cost is its time, and `Objective`, whose cost is its result."""
 
 import functools
 import inspect
@@ -7,15 +7,12 @@ from typing import Any, Unpack
 
 from aiotune.core.errors import InputError
 from aiotune.process.payload import Payload
-from aiotune.tasks import scoring
-from aiotune.tasks.callables import name_of, require_parameters
 from aiotune.tasks.checked_task import Args, CheckedTask, KernelOptions
-from aiotune.tasks.config_export import require_valid_config
 from aiotune.tasks.device import discovery
 from aiotune.tasks.fingerprint import digest, python_version
 from aiotune.tasks.python import triton_kernels
 from aiotune.tasks.python.objective_harness import ObjectiveHarness
-from aiotune.tasks.task import KnobOptions, KnobTask, Plan, SpaceLike
+from aiotune.tasks.task import KnobOptions, KnobTask, Plan, SpaceLike, require_parameters
 
 
 class Function(CheckedTask):
@@ -36,7 +33,7 @@ class Function(CheckedTask):
         device: discovery.Wish = None,
         **options: Unpack[KernelOptions],
     ) -> None:
-        super().__init__(space, name_of(fn), args, reference, **options)
+        super().__init__(space, _name_of(fn), args, reference, **options)
         deferred = (inspect.iscoroutinefunction, inspect.isgeneratorfunction)
         if any(test(fn) for test in (*deferred, inspect.isasyncgenfunction)):
             raise InputError(
@@ -49,8 +46,8 @@ class Function(CheckedTask):
         triton_kernels.make_picklable()
 
     def tuned(self, config: Mapping[str, Any]) -> Callable[..., Any]:
-        """`fn` with its knobs set to `config`, so that it takes only what `args` stands for."""
-        return functools.partial(self._function, **require_valid_config(self, config))
+        """`fn` with its knobs set to `config`, so that it takes only its arguments."""
+        return functools.partial(self._function, **self._require_valid(config))
 
     def plan(self) -> Plan:
         from aiotune.tasks.python.function_harness import FunctionHarness
@@ -59,9 +56,6 @@ class Function(CheckedTask):
         fingerprint = {"source": digest(self._function), "toolchain": python_version()}
         plan = Plan(self.name, fingerprint | self._fingerprint(), harness, baseline=self._baseline)
         return discovery.on_cuda(plan, self._device)
-
-
-# MERGED: A task whose cost is the number that a function returns.
 
 
 class Objective(KnobTask):
@@ -82,25 +76,33 @@ class Objective(KnobTask):
         noisy: bool = False,
         **options: Unpack[KnobOptions],
     ) -> None:
-        super().__init__(space, name_of(fn), **options)
+        super().__init__(space, _name_of(fn), **options)
         require_parameters(fn, self.name, 0, self.space.knobs)
         self._function = fn
         self.noisy = bool(noisy)
 
     def plan(self) -> Plan:
+        # Local, so that it is pickled by value and a worker need not import this module.
+        def run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
+            import asyncio  # Most workers never need it.
+
+            return asyncio.run(coroutine)
+
         harness = ObjectiveHarness(
-            self._function, self.maximize, self.noisy, self._scoring, _run_coroutine
+            self._function, self.maximize, self.noisy, self._scoring, run_coroutine
         )
         fingerprint = {
             "source": digest(self._function),
             "options": digest((self.maximize, self.noisy)),
             "toolchain": python_version(),
-            **scoring.fingerprint(self._scoring),
+            **self._scoring_fingerprint(),
         }
         return Plan(self.name, fingerprint, Payload.of(harness, "The task"), alone=self.noisy)
 
 
-def _run_coroutine(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    import asyncio  # Most workers never need it.
-
-    return asyncio.run(coroutine)
+def _name_of(function: object) -> str:
+    if not callable(function):
+        raise InputError(f"The first argument must be the function to tune, not {function!r}.")
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))

@@ -1,4 +1,4 @@
-"""Lets `@triton.jit` kernels travel to a worker, though they hold locks and compiled code."""
+"""Pickles `@triton.jit` kernels for a worker, though they hold locks and compiled code."""
 
 import copyreg
 import linecache
@@ -9,7 +9,7 @@ _OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noi
 
 
 def make_picklable() -> None:
-    """As the function that was decorated and its text, which is all that a fingerprint counts."""
+    """Pickle a kernel as its plain function, text and options: all that a fingerprint counts."""
     kind = getattr(sys.modules.get("triton.runtime.jit"), "JITFunction", None)
     if kind is not None and kind not in copyreg.dispatch_table:
         copyreg.pickle(kind, _reduce)
@@ -21,8 +21,9 @@ def _reduce(kernel: Any) -> tuple[Any, tuple[Any, ...]]:
 
 
 def _revive(kind: Any, function: Any, text: str, options: dict[str, Any]) -> Any:
-    """Triton compiles a function's text, whose file may be edited, a notebook's, or far away."""
-    make_picklable()  # A cluster's worker passes it on.
+    """Rebuild a kernel. Triton reads its text from `linecache`, since its file may be edited,
+    a notebook's, or on another machine."""
+    make_picklable()  # A cluster's worker pickles it again.
     name, code = f"<triton kernel {function.__name__}>", function.__code__
     lines = ["\n"] * (code.co_firstlineno - 1) + text.splitlines(keepends=True)
     linecache.cache[name] = len(text), None, lines, name

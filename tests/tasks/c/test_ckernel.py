@@ -166,7 +166,7 @@ async def test_an_in_place_kernel_gets_fresh_input_on_every_call():
     assert X[0] == 1
 
 
-async def test_without_a_reference_the_default_is_the_truth_even_after_a_crash():
+async def test_without_a_reference_the_default_is_the_reference_even_after_a_crash():
     source = DOUBLE.replace("{ for", "{ if (K == 0) __builtin_trap(); for").replace(
         "* K", "* K * K"
     )
@@ -186,13 +186,13 @@ async def test_with_nothing_to_check_against_the_result_says_unchecked():
     assert (await only(twice(reference=None))).check == "unchecked"
 
 
-def counting(diary, body):
+def source_that_logs_calls(log, body):
     return f"""
         #include <stdio.h>
         #include <unistd.h>
         void twice(float *y, const float *x) {{
-            FILE *diary = fopen("{Path(diary.path).as_posix()}", "a");
-            fprintf(diary, "%d\\n", K); fclose(diary);
+            FILE *log = fopen("{Path(log.path).as_posix()}", "a");
+            fprintf(log, "%d\\n", K); fclose(log);
             for (int i = 0; i < 64; i++) y[i] = x[i] * 2;
             {body}
         }}
@@ -201,31 +201,42 @@ def counting(diary, body):
 
 @pytest.mark.parametrize("flags", ["-O1", "-O1 -g"])
 async def test_identical_binaries_are_timed_once(tmp_path, flags):
-    diary = Diary(tmp_path / "calls")
-    task = twice(counting(diary, ""), {"K": [1, 2], "UNUSED": range(4)}, flags=flags)
+    log = Diary(tmp_path / "calls")
+    task = twice(source_that_logs_calls(log, ""), {"K": [1, 2], "UNUSED": range(4)}, flags=flags)
     result = await only(task, timing=at.Timing(number=1, repeat=3), confirm=False)
     assert len(result.trials) == 8
     assert len({trial.cost for trial in result.trials}) <= 2  # Two times may be equal.
     assert sorted(trial.samples for trial in result.trials) == [0] * 6 + [3] * 2
-    assert len(diary.lines()) <= 2 * (3 + 2)
+    assert len(log.lines()) <= 2 * (3 + 2)
 
 
 async def test_a_clearly_slow_candidate_is_called_once(tmp_path):
-    diary = Diary(tmp_path / "calls")
-    result = await only(twice(counting(diary, "usleep(K);"), {"K": [300_000]}, default={"K": 10}))
-    assert diary.lines().count("300000") == 1
+    log = Diary(tmp_path / "calls")
+    result = await only(
+        twice(source_that_logs_calls(log, "usleep(K);"), {"K": [300_000]}, default={"K": 10})
+    )
+    assert log.lines().count("300000") == 1
     assert trial_at(result, K=300_000).cost >= 0.3
     assert result.speedup == 1
 
 
 async def test_builds_overlap_each_other_and_never_a_timing(tmp_path, monkeypatch):
-    diary = Diary(tmp_path / "steps")
-    before = f"diary = open({diary.path!r}, 'a', 1); diary.write('start\\n'); time.sleep(0.2)"
-    wrapper = compiler_script(tmp_path / "my cc.py", before, after="diary.write('end\\n')")
+    log = Diary(tmp_path / "steps")
+    before = f"""
+        log = open({log.path!r}, "a", 1); log.write("start\\n"); time.sleep(0.2)
+        for _ in range(400):  # On a busy machine, the three workers start far apart.
+            if open(log.name).read().count("start") >= 3: break
+            time.sleep(0.05)
+    """
+    wrapper = compiler_script(tmp_path / "my cc.py", before, after="log.write('end\\n')")
     monkeypatch.setenv("CC", shell_line(wrapper))
-    await only(twice(counting(diary, ""), {"K": range(9)}), workers=3, timing=at.Timing(number=1))
+    await only(
+        twice(source_that_logs_calls(log, ""), {"K": range(9)}),
+        workers=3,
+        timing=at.Timing(number=1),
+    )
     building = most = timed = 0
-    for line in diary.lines():
+    for line in log.lines():
         building += {"start": 1, "end": -1}.get(line, 0)
         most = max(most, building)
         if line.isdigit():
@@ -398,7 +409,7 @@ async def test_a_long_sum_passes_in_any_order_but_not_without_its_last_terms(dra
     x = getattr(np.random.default_rng(0), draw)(100_015, np.float32)
     x[0] -= x.sum() * (draw != "random")  # The terms cancel, to almost nothing.
     space, default = {"LANES": [1, 4, 64], "DROP": [0, 15]}, {"LANES": 16, "DROP": 0}
-    checking = {"args": (at.out(1, "f4"), x), "reference": reference, "default": default}
-    result = await only(at.CKernel(source, "total", space, flags="-O1", **checking), confirm=False)
+    options = {"args": (at.out(1, "f4"), x), "reference": reference, "default": default}
+    result = await only(at.CKernel(source, "total", space, flags="-O1", **options), confirm=False)
     outcomes = {(trial.config["DROP"], trial.status) for trial in result.trials}
     assert outcomes == {(0, "ok"), (15, "wrong_answer")}

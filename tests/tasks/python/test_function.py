@@ -90,11 +90,11 @@ async def test_numba_functions_run_and_resume():
 
 
 async def test_number_and_repeat_set_the_calls(tmp_path):
-    diary = Diary(tmp_path / "calls")
-    task = at.Function(functools.partial(lambda k: diary.write(k)), {"k": [1]})
+    log = Diary(tmp_path / "calls")
+    task = at.Function(functools.partial(lambda k: log.write(k)), {"k": [1]})
     result = await only(task, timing=at.Timing(number=5, repeat=4), confirm=False)
     assert result.trials[0].samples == 4
-    assert len(diary.lines()) == 5 * 4 + 2  # A check before, and one after for a new leader.
+    assert len(log.lines()) == 5 * 4 + 2  # A check before, and one after for a new leader.
 
 
 async def test_the_cache_is_flushed_before_every_call_when_asked():
@@ -130,9 +130,10 @@ async def test_a_candidate_earns_no_tolerance_by_returning_a_narrower_type():
     for given, passing in (("f8", ["f8"]), ("f4", ["f8", "f4"])):
         args = (np.linspace(1, 2, 99, dtype=given),)
         result = await only(at.Function(narrow, space, args=args, reference=lambda x: x))
-        assert [one.config["dtype"] for one in result.trials if one.status == "ok"] == passing
+        passed = [trial.config["dtype"] for trial in result.trials if trial.status == "ok"]
+        assert passed == passing
 
 
-async def test_work_that_is_only_promised_is_not_timed():
+async def test_a_function_that_returns_a_generator_is_not_timed():
     with pytest.raises(at.TuningError, match="returned a generator"):
         await only(at.Function(lambda k: (time.sleep(1) for _ in range(k)), {"k": [1]}))

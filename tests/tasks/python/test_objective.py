@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import aiotune as at
-from tests.helpers import Diary, run_shown_command, trial_at, wait_until
+from tests.helpers import Diary, only, run_shown_command, trial_at, wait_until
 
 
 @pytest.mark.both_loops
@@ -29,15 +29,15 @@ async def test_maximize_keeps_the_sign_and_steers_the_search():
 
 
 async def test_each_config_is_called_once_and_several_at_a_time(tmp_path):
-    diary = Diary(tmp_path / "calls")
+    log = Diary(tmp_path / "calls")
 
     def meet(x):
-        diary.write(x)
-        wait_until(lambda: len(diary.lines()) >= 3)
+        log.write(x)
+        wait_until(lambda: len(log.lines()) >= 3)
         return x
 
     result = await at.tune(at.Objective(meet, {"x": range(9)}), workers=3)
-    assert sorted(diary.lines()) == list("012345678")
+    assert sorted(log.lines()) == list("012345678")
     assert all(trial.status == "ok" for trial in result["meet"].trials)
     assert result.reason == "exhausted"
 
@@ -52,6 +52,11 @@ async def test_a_noisy_objective_is_sampled_the_more_the_closer_it_is():
     assert trial_at(result, x=50).samples == 3 < trial_at(result, x=-3).samples
 
 
+async def test_an_objectives_worker_starts_without_asyncio_or_numpy():
+    task = at.Objective(lambda name: name in sys.modules, {"name": ["asyncio", "numpy"]})
+    assert [trial.cost for trial in (await only(task)).trials] == [0, 0]
+
+
 async def test_an_async_objective_is_awaited():
     async def later(x):
         await asyncio.sleep(0)
@@ -62,7 +67,7 @@ async def test_an_async_objective_is_awaited():
 
 @pytest.mark.both_loops
 async def test_failures_are_data():
-    def unruly(way):
+    def faulty(way):
         match way:
             case "raise":
                 raise KeyError("no such tile")
@@ -91,7 +96,7 @@ async def test_failures_are_data():
         "none": ("run_error", "returned None"),
         "text": ("run_error", "returned '1'"),
     }
-    result = (await at.tune(at.Objective(unruly, {"way": [*expected, "chatter"]})))["unruly"]
+    result = (await at.tune(at.Objective(faulty, {"way": [*expected, "chatter"]})))["faulty"]
     assert (result.config, result.cost) == ({"way": "chatter"}, 0)
     for way, (status, words) in expected.items():
         trial = trial_at(result, way=way)
