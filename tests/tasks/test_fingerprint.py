@@ -1,11 +1,15 @@
 import functools
+import importlib
 import os
+import re
+from collections import Counter
 
 import numpy as np
 import pytest
 
 from aiotune.tasks.fingerprint import digest
-from tests.helpers import python, write
+from aiotune.tasks.released_names import RELEASED_NAMES
+from tests.helpers import ROOT, python, write
 
 PROGRAM = """
 import dataclasses, functools, re
@@ -64,7 +68,7 @@ def test_a_change_to_anything_that_a_function_uses_changes_its_digest():
 
 
 @pytest.mark.parametrize(
-    ("one", "other"),
+    ("first", "second"),
     [
         (1, 1.0),
         (1, True),
@@ -77,8 +81,8 @@ def test_a_change_to_anything_that_a_function_uses_changes_its_digest():
         (np.add, np.subtract),
     ],
 )
-def test_values_that_differ(one, other):
-    assert digest(one) != digest(other)
+def test_values_that_differ(first, second):
+    assert digest(first) != digest(second)
 
 
 def test_cycles_and_deep_nesting_end():
@@ -87,3 +91,31 @@ def test_cycles_and_deep_nesting_end():
     for _ in range(5000):
         deep = [deep]
     assert digest(cycle) != digest(deep)
+
+
+def test_each_released_name_belongs_to_exactly_one_definition():
+    """A namesake would get the same digest, and a stale key would outdate users' records."""
+    package = ROOT / "aiotune"
+    internal = {package / "models" / name for name in ("codegen", "layers", "templates")}
+    files = [path for path in package.rglob("*.py") if internal.isdisjoint(path.parents)]
+    files.append(package / "models" / "templates" / "template.py")
+    definition = re.compile(r"^(?:class|def|async def) (\w+)", re.MULTILINE)
+    counts = Counter(name for path in files for name in definition.findall(path.read_text("utf-8")))
+    namesakes = {"Objective", "Trial"}  # In records/formats and web/schemas.
+    assert {name for name in RELEASED_NAMES if counts[name] != 1} <= namesakes
+
+
+@pytest.mark.parametrize(
+    ("package", "in_version_0_1"),
+    [
+        ("aiotune", "6b2f654981ae2797"),
+        ("aiotune.models", "ff6f9c6430117ad6"),
+        ("aiotune.web", "404c514365d6047c"),
+    ],
+)
+def test_public_names_keep_their_released_digests(package, in_version_0_1):
+    if package == "aiotune.web":
+        pytest.importorskip("fastapi")
+    module = importlib.import_module(package)
+    names = sorted(RELEASED_NAMES.keys() & module.__all__)
+    assert digest([digest(getattr(module, name)) for name in names]) == in_version_0_1
