@@ -1,0 +1,1 @@
+"""Holds today's code to what earlier releases stored and offered. See make_fixtures.py."""
