@@ -21,9 +21,16 @@ def test_examples_tune_with_no_failure(name, trials):
     done = aiotune("tune", EXAMPLES / name, "--trials", trials, "--seed", 0, "--json")
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
-    assert all(task["check"] == "reference" and task["speedup"] > 0.5 for task in results)
-    records = [one for one in log.read(Path("tuning"), pytest.fail) if one.kind != "winner"]
-    assert [one.trial.status for one in records] == ["ok"] * trials
+    for task in results:
+        # However noisy the machine, the race must not crown a config that it showed to be slower.
+        low, high = task["speedup_interval"]
+        assert low * 0.999 <= task["speedup"] <= high * 1.001 and high >= 1, task
+        assert task["speedup"] == pytest.approx(task["default_cost"] / task["cost"])
+        assert task["check"] == "reference"
+    records = [
+        record for record in log.read(Path("tuning"), pytest.fail) if record.kind != "winner"
+    ]
+    assert [record.trial.status for record in records] == ["ok"] * trials
 
 
 def test_the_python_example_runs_as_a_script():
