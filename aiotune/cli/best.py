@@ -1,4 +1,4 @@
-"""`aiotune best`."""
+"""`aiotune best`: prints the winners in a records folder."""
 
 import dataclasses
 import logging
@@ -14,7 +14,7 @@ from aiotune.core import machine
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import show
 from aiotune.records.best import Winner, winner_of
-from aiotune.records.leaderboard_cache import load_leaderboard
+from aiotune.records.index import RecordIndex
 from aiotune.ui import text
 
 _LONGEST_SHOWN = 600
@@ -36,9 +36,11 @@ def _winners(path: Path) -> list[list[Winner]]:
     """For each task, the winner that `Best` would give here, then those of other devices."""
     if not path.exists():
         raise InputError(f"There are no records at {path}: it does not exist.")
-    standings = load_leaderboard(path, logging.getLogger("aiotune").warning)
-    leaders = standings.leaders(machine.cpu_name())
-    return [[*map(winner_of, (one, *standings.on_other_devices(one)))] for one in leaders]
+    reducer = RecordIndex(path).reduce_all(logging.getLogger("aiotune").warning)
+    return [
+        [winner_of(record) for record in (winner, *reducer.on_other_devices(winner))]
+        for winner in reducer.winners(machine.cpu_name())
+    ]
 
 
 def _as_json(first: Winner, *others: Winner) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""`aiotune export`."""
+"""`aiotune export`: writes the winners or the trials of a records folder in another format."""
 
 import logging
 import re
@@ -13,14 +13,13 @@ from aiotune.core import machine
 from aiotune.core.errors import InputError, TuningError, did_you_mean, missing_file
 from aiotune.core.textfile import write_text
 from aiotune.records import log, winners_file
-from aiotune.records.formats import metaschedule, t4, table
-from aiotune.records.latest_trials import current
-from aiotune.records.leaderboard import Leaderboard
-from aiotune.records.record import REPLAY_OF, Record, TaskKey
+from aiotune.records.formats import csv_file, metaschedule, t4
+from aiotune.records.record import Record, TaskKey
+from aiotune.records.reducer import Reducer, TaskVersion
 from aiotune.records.trial_table import TrialTable
 from aiotune.ui import text
 
-_MOST_LISTED = 12
+_MAX_LISTED = 12
 
 _logger = logging.getLogger("aiotune")
 
@@ -61,74 +60,76 @@ def _format_of(output: Path, flags: Namespace) -> str:
 
 
 def _chosen(folder: Path, flags: Namespace) -> Iterator[Record]:
-    subjects: dict[object, TaskKey] = {}
+    """The records that `--task` and `--device` choose. If there are none, the error says why."""
+    keys: dict[object, TaskKey] = {}
     wanted: dict[object, bool] = {}
     for record in log.read(folder, _logger.warning):
-        if (key := (record.subject.task, record.subject.device)) not in wanted:
-            subject = subjects[key] = record.subject
-            unreal = flags.device is None and subject.device.startswith(REPLAY_OF)
-            named = flags.task in (None, subject.name, subject.label)
-            wanted[key] = named and flags.device in (None, subject.device) and not unreal
-        if wanted[key]:
+        key = record.subject
+        if (group := (key.task, key.device)) not in wanted:
+            keys[group] = key
+            on_device = not key.is_replay if flags.device is None else flags.device == key.device
+            wanted[group] = on_device and flags.task in (None, key.name, key.label)
+        if wanted[group]:
             yield record
     if any(wanted.values()):
         return
-    tasks = {one.label for one in subjects.values() if flags.device in (None, one.device)}
+    tasks = {key.label for key in keys.values() if flags.device in (None, key.device)}
     if flags.task is not None and tasks:
-        hint = did_you_mean(flags.task, {one.name for one in subjects.values()})
+        hint = did_you_mean(flags.task, {key.name for key in keys.values()})
         raise InputError(f"{folder} has no task {flags.task!r}.{hint} It has{_listed(tasks)}")
-    if flags.device is not None and subjects:
-        devices = _listed(one.device for one in subjects.values())
+    if flags.device is not None and keys:
+        devices = _listed(key.device for key in keys.values())
         raise InputError(f"{folder} has no records of {flags.device!r}. It has{devices}")
     raise InputError(f"{folder} holds no measured trials.")
 
 
 def _listed(names: Iterable[str]) -> str:
     ordered = sorted(set(names))
-    more = [f"and {len(ordered) - _MOST_LISTED:,} more"] if len(ordered) > _MOST_LISTED else []
-    return ":" + "".join(f"\n  {name}" for name in [*ordered[:_MOST_LISTED], *more])
+    more = [f"and {len(ordered) - _MAX_LISTED:,} more"] if len(ordered) > _MAX_LISTED else []
+    return ":" + "".join(f"\n  {name}" for name in [*ordered[:_MAX_LISTED], *more])
 
 
 def _write_best(records: Iterable[Record], output: Path, flags: Namespace) -> tuple[int, int]:
-    standings = Leaderboard()
-    for record in records:
-        standings.add(record)
+    reducer = Reducer(records, keep_trials=False)
     # No device is named "", so these are the winners that any other machine falls back on.
-    latest = list(standings.leaders(""))
+    latest = reducer.winners("")
     if not latest:
         raise TuningError(f"{flags.records} has no record of a working candidate.")
-    winners = [one for last in latest for one in (*standings.on_other_devices(last), last)]
+    winners = [record for last in latest for record in (*reducer.on_other_devices(last), last)]
     write_text(output, winners_file.write(winners))
     return len(latest), len(winners)
 
 
-def _versions(records: Iterable[Record]) -> list[list[Record]]:
-    found = current(records)
-    if found.outdated:
-        trials = text.count(found.outdated, "trial")
+def _current_versions(records: Iterable[Record]) -> list[TaskVersion]:
+    """Other versions are left out with a warning, as their costs cannot be compared with these."""
+    reducer = Reducer(records)
+    current = [version for version in reducer.current_versions() if version.trials]
+    if outdated := sum(
+        len(version.trials) for version in {*reducer.versions.values()} - {*current}
+    ):
+        trials = text.count(outdated, "trial")
         _logger.warning("Left out %s of earlier sources, flags or arguments.", trials)
-    return found.versions
+    return current
 
 
 def _write_csv(records: Iterable[Record], output: Path, flags: Namespace) -> tuple[int, int]:
-    versions = _versions(records)
-    groups = [(some[-1].subject, [one.trial for one in some]) for some in versions]
-    lines = list(table.write(TrialTable(groups)))
+    versions = _current_versions(records)
+    groups = [(version.key, [record.trial for record in version.trials]) for version in versions]
+    lines = list(csv_file.write(TrialTable(groups)))
     mark = "" if all(map(str.isascii, lines)) else "\ufeff"  # Without it, Excel garbles accents.
     write_text(output, [mark, *lines])
-    return len({subject.task for subject, _ in groups}), len(lines) - 1
+    return len({version.key.task for version in versions}), len(lines) - 1
 
 
 def _write_t4(records: Iterable[Record], output: Path, flags: Namespace) -> tuple[int, int]:
-    versions = _versions(records)
-    subjects = [some[-1].subject for some in versions]
-    if len(tasks := {subject.label for subject in subjects}) > 1:
+    versions = _current_versions(records)
+    if len(tasks := {version.key.label for version in versions}) > 1:
         raise InputError(f"A T4 file holds one task. Choose it with --task{_listed(tasks)}")
-    if len(subjects) != 1:
-        devices = _listed(subject.device for subject in subjects)
+    if len(versions) != 1:
+        devices = _listed(version.key.device for version in versions)
         raise InputError(f"A T4 file holds one device's trials. Choose with --device{devices}")
-    write_text(output, t4.write(versions[0]))
-    return 1, len(versions[0])
+    write_text(output, t4.write(versions[0].trials))
+    return 1, len(versions[0].trials)
 
 
 def _write_database(records: Iterable[Record], output: Path, flags: Namespace) -> tuple[int, int]:
@@ -151,3 +152,4 @@ def _write_database(records: Iterable[Record], output: Path, flags: Namespace) -
 _WRITERS: dict[str, Callable[[Iterable[Record], Path, Namespace], tuple[int, int]]] = dict(
     zip(EXPORTS, (_write_best, _write_csv, _write_t4, _write_database), strict=True)
 )
+"""By format. Each returns how many tasks, and how many winners or trials, it wrote."""

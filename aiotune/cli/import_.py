@@ -1,4 +1,4 @@
-"""`aiotune import`."""
+"""`aiotune import`: adds other tuners' results, or other records, to a records folder."""
 
 import dataclasses
 import logging
@@ -11,7 +11,7 @@ from aiotune.cli.output import Line, print_json, print_lines, show_warnings
 from aiotune.core import machine
 from aiotune.core.errors import InputError
 from aiotune.records.formats import detect, metaschedule
-from aiotune.records.formats.source import Source
+from aiotune.records.formats.source import ImportSource
 from aiotune.records.importing import Importer
 from aiotune.records.record import TRIAL, Record, TaskKey
 from aiotune.ui import text
@@ -22,7 +22,7 @@ _logger = logging.getLogger("aiotune")
 def run(flags: Namespace) -> int:
     show_warnings()
     importer = Importer(Path(flags.records).expanduser(), _logger.warning)
-    files = [one for name in flags.files for one in detect.files_of(Path(name).expanduser())]
+    files = [file for name in flags.files for file in detect.files_of(Path(name).expanduser())]
     reports, refusals = [], []
     for file in files:  # One bad file must not hold back the rest.
         try:
@@ -45,12 +45,12 @@ def _import(file: Path, importer: Importer, flags: Namespace) -> dict[str, Any]:
     origin = source.format or "aiotune's records"
     if origin == metaschedule.NAME:
         records = _with_kernels(source, records)
-    given = {key: value for key in ("name", "device") if (value := getattr(flags, key))}
-    for key in given:  # Or costs that have nothing to do with each other would be ranked together.
-        if (count := len({getattr(record.subject, key) for record in records})) > 1:
-            noun = "task" if key == "name" else key
-            raise InputError(f"--{key} is for a file of one {noun}, but {file} has {count}.")
-    records = _changed(records, lambda subject: given)
+    given = {flag: value for flag in ("name", "device") if (value := getattr(flags, flag))}
+    for flag in given:  # Merging several would rank unrelated costs together.
+        if (count := len({getattr(record.subject, flag) for record in records})) > 1:
+            noun = "task" if flag == "name" else flag
+            raise InputError(f"--{flag} is for a file of one {noun}, but {file} has {count}.")
+    records = _with_changed_keys(records, lambda key: given)
     added = importer.add(records, file, nameless=source.nameless and not given)
     trials = [record for record in records if record.kind == TRIAL]
     return {
@@ -65,24 +65,27 @@ def _import(file: Path, importer: Importer, flags: Namespace) -> dict[str, Any]:
     }
 
 
-def _with_kernels(source: Source, records: list[Record]) -> list[Record]:
+def _with_kernels(source: ImportSource, records: list[Record]) -> list[Record]:
     """Only TVM can tell which kernel a workload is, and `compile` needs to know."""
     from aiotune.cli.loop import run_async
     from aiotune.models.tvm.database import identify_kernels
 
     digests = run_async(identify_kernels(source.path))
 
-    def identified(subject: TaskKey) -> dict[str, Any]:
-        digest = digests.get(subject.workload["module"])
-        return {"fingerprint": {**subject.fingerprint, "source": digest}} if digest else {}
+    def identified(key: TaskKey) -> dict[str, Any]:
+        digest = digests.get(key.workload["module"])
+        return {"fingerprint": {**key.fingerprint, "source": digest}} if digest else {}
 
-    return _changed(records, identified)
+    return _with_changed_keys(records, identified)
 
 
-def _changed(records: list[Record], changes: Callable[[TaskKey], dict[str, Any]]) -> list[Record]:
-    subjects = {id(record.subject): record.subject for record in records}
-    changed = {key: dataclasses.replace(one, **changes(one)) for key, one in subjects.items()}
-    return [dataclasses.replace(one, subject=changed[id(one.subject)]) for one in records]
+def _with_changed_keys(
+    records: list[Record], changes: Callable[[TaskKey], dict[str, Any]]
+) -> list[Record]:
+    """Replace fields of the records' task keys. Records that shared a key still do."""
+    old = {id(record.subject): record.subject for record in records}
+    new = {identity: dataclasses.replace(key, **changes(key)) for identity, key in old.items()}
+    return [dataclasses.replace(record, subject=new[id(record.subject)]) for record in records]
 
 
 def _lines(reports: list[dict[str, Any]], folder: str) -> Iterator[Line]:

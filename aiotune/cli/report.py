@@ -26,13 +26,13 @@ def run(flags: Namespace) -> int:
     history = History(records, warnings.append)
     for warning in warnings:
         print_warning(warning)
-    if len(history.series) >= _TASKS_THAT_TAKE_A_WHILE:
-        print(f"Weighing the knobs of {len(history.series):,} tasks...", file=sys.stderr)
+    if len(history.versions) >= _TASKS_THAT_TAKE_A_WHILE:
+        print(f"Weighing the knobs of {len(history.versions):,} tasks...", file=sys.stderr)
     os.environ.update(ONE_THREAD)  # On small matrices and a busy machine, more are far slower.
     page = render(history, records.resolve().name, warnings)
     write_text(output, [page])
-    tasks = len({series.subject.task for series in history.series})
-    trials = sum(len(series.trials) for series in history.series)
+    tasks = len({version.key.task for version in history.versions})
+    trials = sum(len(version.trials) for version in history.versions)
     if flags.json:
         print_json({"path": str(output), "tasks": tasks, "trials": trials})
     else:

@@ -1,15 +1,14 @@
 """Takes from the records what a run need not measure again. This blocks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from aiotune.core.jsonvalue import canonical
 from aiotune.core.trial import Status
 from aiotune.engine.task_state import TaskState
 from aiotune.process.gil import yielding_gil
 from aiotune.records import log
 from aiotune.records.index import RecordIndex
-from aiotune.records.leaderboard import Leaderboard
-from aiotune.records.record import RETRACTED, TRIAL, WINNER, Record, TaskKey
+from aiotune.records.record import TRIAL, WINNER, Record, TaskId, TaskKey
+from aiotune.records.reducer import Reducer, TaskVersion
 
 _PARTS = {
     "arguments": "other arguments (random ones need a fixed seed)",
@@ -19,75 +18,64 @@ _PARTS = {
     "source": "other code or data",
     "toolchain": "another compiler or Python",
 }
+"""How a notice says that a part of the fingerprint differs."""
 
 
-def resume(
-    inventory: RecordIndex, states: Sequence[TaskState], warn: Callable[[str], None]
-) -> list[Record]:
-    """Fill the ledgers. Returns the records to add, so that `Best` agrees with them."""
-    log.create_folder(inventory.folder)
-    log.recover_spilled(inventory.folder)
-    by_task = {state.subject.task: state for state in states}
-    usable: dict[TaskState, dict[str, Record]] = {state: {} for state in states}
-    outdated: dict[TaskState, TaskKey] = {}
-    standings = Leaderboard()
-    for record in inventory.read(by_task, warn):
-        state = by_task[record.subject.task]
-        standings.add(record)
-        if record.subject.variant != state.subject.variant:
-            outdated[state] = record.subject
-        elif record.kind == TRIAL:
-            key = canonical(record.trial.config)
-            earlier = usable[state].get(key)
-            if earlier is None or earlier.trial.cost is None:
-                usable[state].pop(key, None)
-                usable[state][key] = record
-        elif record.kind == RETRACTED:
-            usable[state][canonical(record.trial.config)] = record
+def resume(index: RecordIndex, states: Sequence[TaskState], warn: log.Warn) -> list[Record]:
+    """Fill the task states. Returns the `winner` records that make `Best` agree with them."""
+    log.create_folder(index.folder)
+    log.recover_spilled(index.folder)
+    keys = {state.subject.task: state.subject for state in states}
+    outdated: dict[TaskId, TaskKey] = {}
+    reducer = Reducer()
+    for record in index.read_tasks(keys, warn):
+        reducer.add(record)
+        if record.subject.version != keys[record.subject.task].version:
+            outdated[record.subject.task] = record.subject
     corrections = []
-    for state, records in usable.items():
-        if not records and state in outdated:
-            warn(_explain_outdated(state.subject, outdated[state]))
-        _restore(state, records)
-        leader = standings.leader(state.subject)
+    for state in states:
+        key = state.subject
+        version = reducer.versions.get(key.version) or TaskVersion(key)
+        if not version.trials and key.task in outdated:
+            warn(_explain_outdated(key, outdated[key.task]))
+        _restore_trials(state, version)
+        _restore_race(state, version.leader)
+        served = reducer.winner(key.task, key.device)
         if state.best is None:
-            state.owes_winner = leader is not None
-            continue
-        raced = standings.leader_of_variant(state.subject)
-        if raced and raced.verdict and _still_stands(raced, state):
-            state.crown(raced.trial, raced.verdict)
-        if leader is None or not _agree(leader, state):
-            corrections.append(Record(state.subject, state.best, WINNER))
+            state.owes_winner = served is not None
+        elif not served or served.subject.version != key.version or served.trial != state.leader:
+            corrections.append(Record(key, state.best, WINNER))
             if state.verdict is not None and state.leader is not None:
-                corrections.append(
-                    Record(state.subject, state.leader, WINNER, verdict=state.verdict)
-                )
+                corrections.append(Record(key, state.leader, WINNER, verdict=state.verdict))
     return corrections
 
 
-def _restore(state: TaskState, records: dict[str, Record]) -> None:
-    found = yielding_gil(records.items())
-    admitted = {key: one for key, one in found if state.task.admits(one.trial.config)}
-    # Where nothing ever worked, the cause may have been a missing library or file, since supplied.
-    worked = any(record.trial.cost is not None for record in admitted.values())
-    for key, record in yielding_gil(admitted.items()):
-        doubtful = record.trial.status in (Status.BUILD_ERROR, Status.RUN_ERROR) and not worked
-        raised = any(
-            now > then for now, then in zip(state.limits, record.limits or (), strict=False)
-        )
-        if not doubtful and not raised:
-            state.restore(key, record.trial, same_space=record.subject.space == state.subject.space)
+def _restore_trials(state: TaskState, version: TaskVersion) -> None:
+    """Restore each outcome whose config is still in the space, but for failures to try again."""
+    admitted = [
+        (config_key, record)
+        for config_key, record in yielding_gil(version.outcomes())
+        if state.task.admits(record.trial.config)
+    ]
+    any_worked = any(record.trial.cost is not None for _, record in admitted)
+    for config_key, record in yielding_gil(admitted):
+        # Where nothing ever worked, the cause may have been a missing file, since supplied.
+        is_error = record.trial.status in (Status.BUILD_ERROR, Status.RUN_ERROR)
+        maybe_mended = is_error and not any_worked and record.kind == TRIAL
+        limits = zip(state.limits, record.limits or (), strict=False)
+        limit_raised = any(now > then for now, then in limits)
+        if not maybe_mended and not limit_raised:
+            same_space = record.subject.space == state.subject.space
+            state.restore(config_key, record.trial, same_space=same_space)
 
 
-def _still_stands(raced: Record, state: TaskState) -> bool:
-    """Whether its winner is still in the space, and the search has found nothing better since."""
-    configs = (trial.config for trial in state.working())
-    led = raced.verdict and state.best and raced.verdict.led == state.best.config
-    return bool(led) and raced.trial.config in configs
-
-
-def _agree(leader: Record, state: TaskState) -> bool:
-    return leader.subject.variant == state.subject.variant and leader.trial == state.leader
+def _restore_race(state: TaskState, leader: Record | None) -> None:
+    """A race stands if its winner is still in the space, and nothing better was found since."""
+    if leader is None or leader.verdict is None or state.best is None:
+        return
+    working = (trial.config for trial in state.working())
+    if leader.verdict.led == state.best.config and leader.trial.config in working:
+        state.crown(leader.trial, leader.verdict)
 
 
 def _explain_outdated(now: TaskKey, then: TaskKey) -> str:

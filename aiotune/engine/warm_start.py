@@ -1,115 +1,128 @@
-"""Finds the records that cannot stand for a task's trials, but can guide its search."""
+"""Finds the records that cannot stand for a task's trials, but can guide its search. This blocks.
+
+A *source* of hints is one version of a related task. Sources are ranked by a distance that is
+measured in doublings of a workload's size, and each task gets the nearest few.
+"""
 
 import functools
 import heapq
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from aiotune.core.jsonvalue import Config, canonical
+from aiotune.core.jsonvalue import Config
 from aiotune.engine.task_state import TaskState
 from aiotune.process.gil import yielding_gil
-from aiotune.records.index import IndexEntry, RecordIndex, source_of
-from aiotune.records.record import IMPORTED, RETRACTED, TRIAL, Record
+from aiotune.records.index import IndexEntry, RecordIndex
+from aiotune.records.record import IMPORTED, Record, VersionId
+from aiotune.records.reducer import Reducer
 from aiotune.records.workload_distance import workload_distance
 from aiotune.tasks.task import KnobTask
 
 _MAX_SOURCES = 4
 _MAX_HINTS = 2000
-_AMPLE = 32
+"""For each source."""
+_ENOUGH_TRIALS = 32
+"""A source with fewer counts as farther away. Chosen by hand."""
 
-_Source = dict[str, tuple[Config, float | None]]
+_Hint = tuple[Config, float | None]
+"""A config and its loss, which is None for a failure."""
 
-_decode = functools.lru_cache(64)(json.loads)
-"""For fingerprints, which many workloads share."""
-
-
-class RelatedRecords:
-    """Is shown records, and keeps those of each task's relatives."""
-
-    def __init__(self, states: Sequence[TaskState]) -> None:
-        self._states = states
-        self._sources: dict[object, tuple[IndexEntry, list[TaskState], _Source]] = {}
-
-    def add_nearest(self, inventory: RecordIndex) -> None:
-        """Only these are read and held, however many workloads a service has tuned."""
-        merged: dict[tuple[str, ...], IndexEntry] = {}
-        for one in inventory.holdings():
-            if earlier := merged.get(one.source):
-                trials, working = earlier.trials + one.trials, earlier.working + one.working
-                one = earlier._replace(trials=trials, working=working)
-            merged[one.source] = one
-
-        def ranked(state: TaskState) -> Iterator[tuple[float, int, IndexEntry]]:
-            for age, one in enumerate(yielding_gil(reversed(merged.values()))):
-                if one.working and _is_kin(state, one, offered=False):
-                    yield _remoteness(state, one) + _scantiness(one.trials), age, one
-
-        nearest = (heapq.nsmallest(_MAX_SOURCES, ranked(state)) for state in self._states)
-        chosen = {one.source for some in nearest for *_, one in some}
-        for record in inventory.read_sources(chosen):
-            self.add(record)
-
-    def add(self, record: Record, *, offered: bool = False) -> None:
-        """Records that the user has `offered` as guides need only have the same knobs."""
-        subject, trial = record.subject, record.trial
-        if record.kind not in (TRIAL, RETRACTED):
-            return
-        if (key := (source_of(record), offered)) not in self._sources:
-            holding = IndexEntry.of(record)
-            related = [one for one in self._states if _is_kin(one, holding, offered)]
-            self._sources[key] = holding, related, {}
-        holding, related, source = self._sources[key]
-        if related:
-            loss = -trial.cost if trial.cost is not None and subject.maximize else trial.cost
-            source[canonical(trial.config)] = trial.config, loss
-            if len(source) > 4 * _MAX_HINTS:
-                self._sources[key] = holding, related, _thinned(source)
-
-    def hand_out(self) -> None:
-        latest_first = list(reversed(self._sources.values()))
-        for state in self._states:
-            useful = [
-                (_remoteness(state, holding) + _scantiness(len(source)), source)
-                for holding, related, source in latest_first
-                if state in related and any(loss is not None for _, loss in source.values())
-            ]
-            useful.sort(key=lambda pair: pair[0])
-            state.hints = [[*_thinned(source).values()] for _, source in useful[:_MAX_SOURCES]]
+_decode_fingerprint = functools.lru_cache(64)(json.loads)
+"""Cached, since many workloads share a fingerprint."""
 
 
-def _is_kin(state: TaskState, theirs: IndexEntry, offered: bool) -> bool:
-    mine = state.subject
-    if not offered and mine.task + mine.variant == theirs.source:
+class _HintSource(NamedTuple):
+    entry: IndexEntry
+    hints: list[_Hint]
+    offered: bool
+    """Whether it is from the path that the user gave as `warm_start`."""
+
+
+def add_hints(
+    states: Sequence[TaskState], index: RecordIndex | None, offered: Iterable[Record]
+) -> None:
+    """Set each state's `hints`, from the run's own records and from those that the user offered."""
+    own = index.read_versions(_nearest_versions(states, index)) if index else ()
+    sources = [*_sources(own, offered=False), *_sources(_related(states, offered), offered=True)]
+    for state in states:
+        ranked = [
+            (_distance(state, source.entry), source.hints)
+            for source in reversed(sources)  # Among equals, the latest comes first.
+            if _is_related(state, source.entry, offered=source.offered)
+        ]
+        ranked.sort(key=lambda pair: pair[0])
+        state.hints = [list(hints) for _, hints in ranked[:_MAX_SOURCES]]
+
+
+def _nearest_versions(states: Sequence[TaskState], index: RecordIndex) -> set[VersionId]:
+    """Only these are read and held, however many workloads a service has tuned."""
+    entries = index.entries()
+
+    def ranked(state: TaskState) -> Iterator[tuple[float, int, VersionId]]:
+        for age, entry in enumerate(yielding_gil(reversed(entries))):
+            if entry.working and _is_related(state, entry, offered=False):
+                yield _distance(state, entry), age, entry.version
+
+    nearest = (heapq.nsmallest(_MAX_SOURCES, ranked(state)) for state in states)
+    return {version for ranking in nearest for _, _, version in ranking}
+
+
+def _related(states: Sequence[TaskState], offered: Iterable[Record]) -> Iterator[Record]:
+    """Those of the offered records that some task can use."""
+    wanted: dict[VersionId, bool] = {}
+    for record in offered:
+        if (version := record.subject.version) not in wanted:
+            entry = IndexEntry.of(record)
+            wanted[version] = any(_is_related(state, entry, offered=True) for state in states)
+        if wanted[version]:
+            yield record
+
+
+def _sources(records: Iterable[Record], *, offered: bool) -> Iterator[_HintSource]:
+    """A source for each version in which something works."""
+    for version in Reducer(records).versions.values():
+        sign = -1 if version.key.maximize else 1
+        trials = (record.trial for _, record in yielding_gil(version.outcomes()))
+        hints = [(t.config, None if t.cost is None else sign * t.cost) for t in trials]
+        if any(loss is not None for _, loss in hints):
+            entry = IndexEntry.of(version.trials[0])._replace(trials=len(hints))
+            yield _HintSource(entry, _thinned(hints), offered)
+
+
+def _is_related(state: TaskState, theirs: IndexEntry, *, offered: bool) -> bool:
+    """Offered and imported records need only have the same knobs."""
+    ours = state.subject
+    if not offered and ours.version == theirs.version:
         return False  # Those are resumed.
-    fingerprint = _decode(theirs.fingerprint)
-    same_source = mine.fingerprint.get("source", 0) == fingerprint.get("source")
+    fingerprint = _decode_fingerprint(theirs.fingerprint)
+    same_source = ours.fingerprint.get("source", 0) == fingerprint.get("source")
     if not isinstance(state.task, KnobTask):  # A generated config means nothing in another kernel.
         return bool(same_source)
     knobs = state.task.space.knobs.keys()
-    if mine.name == theirs.name:
+    if ours.name == theirs.name:
         return not knobs.isdisjoint(theirs.knobs)
     return knobs == set(theirs.knobs) and (same_source or offered or IMPORTED in fingerprint)
 
 
-def _remoteness(state: TaskState, theirs: IndexEntry) -> float:
-    """Another device, or another source, counts about as much as a size twice as large."""
-    mine, fingerprint = state.subject, _decode(theirs.fingerprint)
-    parts = mine.fingerprint.items()
+def _distance(state: TaskState, theirs: IndexEntry) -> float:
+    """Another device, name or fingerprint each count about as much as a size twice as large."""
+    ours, fingerprint = state.subject, _decode_fingerprint(theirs.fingerprint)
+    parts = ours.fingerprint.items()
     changed = sum(fingerprint.get(part) != value for part, value in parts) / (len(parts) or 1)
-    unlike = (mine.name != theirs.name) + (mine.device != theirs.device)
-    return float(workload_distance(mine.workload, json.loads(theirs.workload)) + changed + unlike)
+    unlike = (ours.name != theirs.name) + (ours.device != theirs.device)
+    sizes = workload_distance(ours.workload, json.loads(theirs.workload))
+    # A trial or two of a near shape are worth less than a whole search of a far one.
+    few_trials = 2 * max(math.log2(_ENOUGH_TRIALS / theirs.trials), 0)
+    return float(sizes + changed + unlike + few_trials)
 
 
-def _scantiness(trials: int) -> float:
-    """A trial or two of a near shape are worth less than a whole search of a far one."""
-    return 2 * max(math.log2(_AMPLE / trials), 0)
-
-
-def _thinned(source: _Source) -> _Source:
-    """The best, and an even sample of the rest."""
-    if len(source) <= _MAX_HINTS:
-        return source
-    ordered = sorted(source.items(), key=lambda item: (item[1][1] is None, item[1][1] or 0))
+def _thinned(hints: list[_Hint]) -> list[_Hint]:
+    """At most `_MAX_HINTS`: half of them the best, and half an even sample of the rest."""
+    if len(hints) <= _MAX_HINTS:
+        return hints
+    ordered = sorted(hints, key=lambda hint: (hint[1] is None, hint[1] or 0))
     half = _MAX_HINTS // 2
-    return dict(ordered[:half] + ordered[half :: -(-(len(ordered) - half) // half)])
+    step = math.ceil((len(ordered) - half) / half)
+    return ordered[:half] + ordered[half::step]

@@ -1,1 +1,5 @@
-"""The append-only log of trials, and the look-up of winners. docs/records.md has the format."""
+"""The append-only log of trials, and all that reads it. docs/records.md has the format.
+
+`record` is a line, `log` a folder of files, `reducer` the rule that folds records into state, and
+`index` what each file holds. `best` serves winners. The other modules import and export.
+"""

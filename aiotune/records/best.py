@@ -10,16 +10,15 @@ from typing import Any, TypeVar, overload
 from aiotune.core import machine
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config, canonical, show, to_json
-from aiotune.records.leaderboard import Leaderboard
-from aiotune.records.leaderboard_cache import load_leaderboard
-from aiotune.records.record import REPLAY_OF, Record, TaskKey
+from aiotune.records.index import RecordIndex
+from aiotune.records.record import REPLAY_OF, Record
 from aiotune.records.workload_distance import UNLIKE, workload_distance
 
 T = TypeVar("T")
 Nearest = bool | Container[Config] | Mapping[str, Iterable[Any]] | Callable[[Config], object]
 
-_MAX_SAID, _MAX_KEYS = 1000, 10_000
-_MOST_NAMED = 3
+_MAX_WARNINGS, _MAX_CACHED_KEYS = 1000, 10_000
+_MAX_NAMED = 3
 _NESTED = frozenset((list, dict))
 _logger = logging.getLogger("aiotune")
 
@@ -47,8 +46,9 @@ class Best:
 
     def __init__(self, winners: Iterable[Winner] = ()) -> None:
         self._winners: dict[str, dict[str, Winner]] = {}
-        self._said: set[tuple[str, str]] = set()
+        self._warned: set[tuple[str, str]] = set()
         self._keys: dict[str, str] = {}
+        """The canonical text of workloads, by their `repr`."""
         for winner in winners:
             self._winners.setdefault(winner.name, {})[canonical(winner.workload)] = winner
 
@@ -70,15 +70,16 @@ class Best:
             if missing_ok:
                 return cls()
             raise InputError(f"There are no records at {path}: it does not exist.")
-        standings = _standings(path, wanted)
-        found = list(standings.leaders(wanted))
+        replay_device = wanted if wanted.startswith(REPLAY_OF) else None
+        reducer = RecordIndex(path).reduce_all(_logger.warning, replay_device)
+        found = reducer.winners(wanted)
         foreign = [record for record in found if record.subject.device != wanted]
         # Which GPU a program will use is not known here, so only a choice among several is news.
-        gpus = [one for one in foreign if device is None and "driver" in one.subject.fingerprint]
-        if where := _where(one.subject for one in foreign if one not in gpus):
-            _logger.warning("Using winners that were not tuned on %s: %s.", wanted, where)
-        if where := _where(one.subject for one in gpus if standings.on_other_devices(one)):
-            _logger.warning("Of several devices, using %s. Pass device= to choose.", where)
+        gpus = [r for r in foreign if device is None and "driver" in r.subject.fingerprint]
+        if names := _tasks_and_devices(record for record in foreign if record not in gpus):
+            _logger.warning("Using winners that were not tuned on %s: %s.", wanted, names)
+        if names := _tasks_and_devices(filter(reducer.on_other_devices, gpus)):
+            _logger.warning("Of several devices, using %s. Pass device= to choose.", names)
         return cls(map(winner_of, found))
 
     @overload
@@ -106,14 +107,14 @@ class Best:
     ) -> Any:
         """A copy of the winning config, or `default`. The arguments are those of `winner`."""
         winner = self.winner(name, workload, nearest=nearest)
-        return default if winner is None else copy_of(winner.config)
+        return default if winner is None else copy_json(winner.config)
 
     def winner(
         self, name: str, workload: Mapping[str, Any] | None = None, *, nearest: Nearest = False
     ) -> Winner | None:
         """A task with one workload needs none given.
 
-        With `nearest`, an untuned workload gets the winner of the most like one, and a warning. It
+        With `nearest`, an untuned workload gets the most similar one's winner, and a warning. It
         is a `Space` that the config must be in, a function that passes it, or True to take any.
         """
         winners = self._winners.get(name)
@@ -130,14 +131,14 @@ class Best:
         return winner
 
     def _key(self, workload: Mapping[str, Any]) -> str:
-        """`repr` tells 1 from 1.0 as JSON does, in a fifth of the time."""
+        """A workload's canonical text. `repr` also tells 1 from 1.0, in a fifth of the time."""
         if (key := self._keys.get(spelling := repr(workload))) is not None:
             return key
         try:
             key = canonical(workload)
         except TypeError:  # NumPy's values are rare enough for a slower path.
             return canonical(to_json(workload, "workload"))
-        if type(workload) is dict and len(self._keys) < _MAX_KEYS:
+        if type(workload) is dict and len(self._keys) < _MAX_CACHED_KEYS:
             self._keys[spelling] = key
         return key
 
@@ -148,24 +149,23 @@ class Best:
             valid = Space(valid)
         if not (valid is True or callable(valid) or hasattr(valid, "knobs")):
             raise InputError(f"nearest is True, a space or a function of a config, not {valid!r}.")
-        gaps = [
-            (workload_distance(workload, one.workload), one) for one in self._winners[name].values()
-        ]
-        for gap, winner in sorted(gaps, key=lambda pair: pair[0]):
-            config = copy_of(winner.config)
-            if gap < UNLIKE and (
-                valid is True or (valid(config) if callable(valid) else config in valid)
-            ):
-                if (said := (name, canonical(workload))) not in self._said and len(
-                    self._said
-                ) < _MAX_SAID:
-                    self._said.add(said)
-                    mine, theirs = show(workload), show(winner.workload)
-                    _logger.warning(
-                        "%s is not tuned for %s: using the winner of %s.", name, mine, theirs
-                    )
+        winners = self._winners[name].values()
+        ranked = [(workload_distance(workload, winner.workload), winner) for winner in winners]
+        for distance, winner in sorted(ranked, key=lambda pair: pair[0]):
+            if distance >= UNLIKE:
+                break
+            config = copy_json(winner.config)
+            if valid is True or (valid(config) if callable(valid) else config in valid):
+                self._warn_of_fallback(workload, winner)
                 return winner
         return None
+
+    def _warn_of_fallback(self, workload: dict[str, Any], winner: Winner) -> None:
+        task = winner.name, canonical(workload)
+        if task not in self._warned and len(self._warned) < _MAX_WARNINGS:
+            self._warned.add(task)
+            details = winner.name, show(workload), show(winner.workload)
+            _logger.warning("%s is not tuned for %s: using the winner of %s.", *details)
 
     def __iter__(self) -> Iterator[Winner]:
         return (winner for winners in self._winners.values() for winner in winners.values())
@@ -174,39 +174,31 @@ class Best:
         return sum(map(len, self._winners.values()))
 
 
-def leaders(path: Path, device: str) -> list[Record]:
-    """Each task's leading record, from `device` if it has any. This blocks."""
-    return list(_standings(path, device).leaders(device))
-
-
-def _standings(path: Path, device: str) -> Leaderboard:
-    return load_leaderboard(path, _logger.warning, device if device.startswith(REPLAY_OF) else None)
-
-
-def copy_of(value: Any) -> Any:
+def copy_json(value: Any) -> Any:
     """A deep copy of a JSON list or dict, in a tenth of the time of `copy.deepcopy`."""
     if type(value) is list:
-        return [copy_of(one) if type(one) in _NESTED else one for one in value]
-    return {key: copy_of(one) if type(one) in _NESTED else one for key, one in value.items()}
+        return [copy_json(item) if type(item) in _NESTED else item for item in value]
+    return {key: copy_json(item) if type(item) in _NESTED else item for key, item in value.items()}
 
 
-def _where(subjects: Iterable[TaskKey]) -> str:
-    names = list(dict.fromkeys(f"{one.name} on {one.device}" for one in subjects))
-    more = f", and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
+def _tasks_and_devices(records: Iterable[Record]) -> str:
+    keys = (record.subject for record in records)
+    names = list(dict.fromkeys(f"{key.name} on {key.device}" for key in keys))
+    more = f", and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else ""
+    return ", ".join(names[:_MAX_NAMED]) + more
 
 
 def winner_of(record: Record) -> Winner:
-    subject, trial = record.subject, record.trial
+    key, trial = record.subject, record.trial
     assert trial.cost is not None
     return Winner(
-        subject.name,
-        subject.workload,
+        key.name,
+        key.workload,
         trial.config,
         trial.cost,
-        subject.device,
-        subject.timed,
-        subject.flops,
+        key.device,
+        key.timed,
+        key.flops,
         trial.checked,
         record.verdict.interval if record.verdict else None,
         trial.metrics,

@@ -13,19 +13,22 @@ from aiotune.core import machine, textfile
 from aiotune.core.atomic import atomic_write
 from aiotune.core.errors import InputError
 from aiotune.records import winners_file
-from aiotune.records.record import Heads, NewerFormat, Record, newer_format, parse
+from aiotune.records.record import HeadCache, NewerFormat, Record, newer_format, parse
+
+Warn = Callable[[str], None]
 
 MAX_LINE = 16 << 20
 
 _ENDINGS = ".jsonl", ".jsonl.gz"
 _ANY_SIZE = 1 << 62  # A log is read a line at a time.
-_START = 4096
+_SNIFFED_CHARACTERS = 4096
 
 
 class LogWriter:
     """Appends to a file of its own, so it needs no lock. The file appears with its first line.
 
-    Lines that the folder does not take are kept in a refuge, where `read` finds them too.
+    Lines that the folder does not take go to a spill file in the user's temporary folder, where
+    `read` finds them too.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -33,8 +36,8 @@ class LogWriter:
         self._name: str | None = None
         self._unwritten = bytearray()
         self.refuge: Path | None = None
-        """The file that holds the unwritten lines, if there are any and it could be written."""
-        self._unsheltered = bytearray()
+        """The spill file with the unwritten lines, if there are any and it could be written."""
+        self._unspilled = bytearray()
 
     def append(self, records: Sequence[Record]) -> None:
         """If this raises OSError, the next call carries on from the byte where it stopped."""
@@ -43,36 +46,38 @@ class LogWriter:
         if not self._unwritten:
             return
         if self._name is None:
-            self._name = f"{stamp()}-{secrets.token_hex(3)}"
+            self._name = f"{timestamp()}-{secrets.token_hex(3)}"
         try:
             _append(self._folder / f"{self._name}.jsonl", self._unwritten)
         except OSError:
-            if self.refuge is None and not self._unsheltered:
-                lines = lines[lines.rfind(b"\n", 0, len(lines) - len(self._unwritten)) + 1 :]
-            self._unsheltered += lines
+            if self.refuge is None and not self._unspilled:
+                # Spill from the start of the first line that was not written whole.
+                written = len(lines) - len(self._unwritten)
+                lines = lines[lines.rfind(b"\n", 0, written) + 1 :]
+            self._unspilled += lines
             with contextlib.suppress(OSError, InputError):
-                refuge = _refuge(self._folder, create=True) / f"{self._name}_late.jsonl"
-                _append(refuge, self._unsheltered)
-                self.refuge = refuge
+                spill_file = _spill_folder(self._folder, create=True) / f"{self._name}_late.jsonl"
+                _append(spill_file, self._unspilled)
+                self.refuge = spill_file
             raise
-        self._unsheltered.clear()
+        self._unspilled.clear()
         if self.refuge is not None:
             self.refuge.unlink(missing_ok=True)
             self.refuge = None
 
 
-def stamp(moment: datetime | None = None) -> str:
-    """Starts a file's name. Names sort by time, which is the order in which files are read."""
+def timestamp(moment: datetime | None = None) -> str:
+    """The start of a file's name. Names sort by time, and files are read in that order."""
     return (moment or datetime.now(UTC)).strftime("%Y%m%dT%H%M%S.%fZ")
 
 
-def key_of(folder: Path) -> str:
-    """Names what is kept elsewhere on a folder's behalf."""
+def folder_digest(folder: Path) -> str:
+    """A name for what the temporary folder holds on a records folder's behalf."""
     return hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:16]
 
 
 def _append(path: Path, data: bytearray) -> None:
-    """Takes from `data` what it has written."""
+    """Append `data` to the file, and remove from `data` whatever was written."""
     if not path.parent.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "ab", buffering=0) as file:
@@ -80,20 +85,20 @@ def _append(path: Path, data: bytearray) -> None:
             del data[: file.write(data)]
 
 
-def _refuge(folder: Path, *, create: bool = False) -> Path:
-    return machine.user_folder(create=create) / "unsaved" / key_of(folder)
+def _spill_folder(folder: Path, *, create: bool = False) -> Path:
+    return machine.user_folder(create=create) / "unsaved" / folder_digest(folder)
 
 
-def _sheltered(folder: Path) -> list[Path]:
+def _spilled_files(folder: Path) -> list[Path]:
     try:
-        return list(_refuge(folder).glob("*.jsonl"))
+        return list(_spill_folder(folder).glob("*.jsonl"))
     except (OSError, InputError):
         return []
 
 
 def recover_spilled(folder: Path) -> None:
     """Move into the folder the lines that it could not take before, if it can now."""
-    for file in _sheltered(folder):
+    for file in _spilled_files(folder):
         with contextlib.suppress(OSError):
             with atomic_write(folder / f"{file.stem}{secrets.token_hex(2)}.jsonl") as temporary:
                 shutil.copyfile(file, temporary)
@@ -110,6 +115,7 @@ def create_folder(folder: Path) -> None:
 
 
 def refuse_as_output(output: Path, records: Path) -> None:
+    """Raise if writing `output` could overwrite records, or pass for them."""
     if output.name.endswith(_ENDINGS) or (output.exists() and output.samefile(records)):
         raise InputError(f"Cannot write {output}, as records may be lost. Give it another name.")
 
@@ -122,26 +128,17 @@ def files(path: Path) -> list[Path]:
         # Hidden files are left by editors, and by macOS beside whatever it copies.
         names = {name for name in os.listdir(path) if name.endswith(_ENDINGS) and name[0] != "."}
         names -= {f"{name}.gz" for name in names}
-        logs = [path / name for name in names] + _sheltered(path)
+        logs = [path / name for name in names] + _spilled_files(path)
         return sorted(filter(Path.is_file, logs), key=lambda file: file.name)
 
 
-def state_of(file: str | Path) -> int:
-    """Changes when the file does. Take it before reading, so that later lines make it stale."""
-    try:
-        status = os.stat(file)
-    except OSError:  # Reading it will say why.
-        return 0
-    return hash((status.st_size, status.st_mtime_ns, status.st_ino))
-
-
-def read(path: Path, warn: Callable[[str], None]) -> Iterator[Record]:
+def read(path: Path, warn: Warn) -> Iterator[Record]:
     """The records of a folder or of one file, oldest first. Damage is reported and skipped."""
     yield from read_files(files(path), warn)
 
 
-def read_files(paths: Iterable[Path], warn: Callable[[str], None]) -> Iterator[Record]:
-    heads: Heads = {}
+def read_files(paths: Iterable[Path], warn: Warn) -> Iterator[Record]:
+    heads: HeadCache = {}
     for path in paths:
         if not path.name.endswith(_ENDINGS) and winners_file.matches(_start_of(path)):
             yield from winners_file.read(textfile.read_text(path), path)
@@ -153,7 +150,7 @@ def _start_of(path: Path) -> str:
     if not path.is_file():  # A pipe can be read only once.
         return ""
     with textfile.open_text(path, _ANY_SIZE) as text:
-        return text.read(_START)
+        return text.read(_SNIFFED_CHARACTERS)
 
 
 @contextlib.contextmanager
@@ -164,9 +161,8 @@ def _reading() -> Iterator[None]:
         raise InputError(f"Cannot read records from {error.filename}: {error.strerror}.") from None
 
 
-def _read_file(path: Path, warn: Callable[[str], None], heads: Heads) -> Iterator[Record]:
-    damage: list[str] = []
-    damaged = number = 0
+def _read_file(path: Path, warn: Warn, heads: HeadCache) -> Iterator[Record]:
+    first_damage, damaged, number = "", 0, 0
     with textfile.open_text(path, _ANY_SIZE) as text:
         while line := text.readline(MAX_LINE):
             number += 1
@@ -181,11 +177,11 @@ def _read_file(path: Path, warn: Callable[[str], None], heads: Heads) -> Iterato
             except ValueError as error:
                 # An unfinished last line is what a kill, or a run still going, leaves.
                 if line.endswith("\n"):
-                    damage = damage or [f"line {number} was skipped: {error}"]
+                    first_damage = first_damage or f"line {number} was skipped: {error}"
                     damaged += 1
             else:
                 yield record
     if damaged:
         more = f" So were {damaged - 1} more." if damaged > 1 else ""
         hint = "" if path.name.endswith(_ENDINGS) else " For another tuner's, see `aiotune import`."
-        warn(f"{path}, {damage[0]}.{more}{hint}")
+        warn(f"{path}, {first_damage}.{more}{hint}")

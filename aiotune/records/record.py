@@ -1,10 +1,10 @@
-"""One line of a records file."""
+"""A record, which is one line of a records file: its fields, and how it is written and parsed."""
 
 import dataclasses
 import json
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
@@ -24,9 +24,14 @@ REPLAY_OF = "replay of "
 IMPORTED = "imported"
 """The part of a fingerprint that names the format which another tuner's results came in."""
 
+TaskId = tuple[str, str]
+"""A task's name and its workload as canonical JSON."""
+VersionId = tuple[str, str, str, str]
+"""A `TaskId`, then a device and a fingerprint as canonical JSON."""
+
 _EPOCH, _YEAR_3000 = datetime(1970, 1, 1, tzinfo=UTC), 32_503_680_000
 _HEAD_END = '},"config":'
-_MOST_HEADS = 10_000
+_MAX_HEADS = 10_000
 _STATUSES = {status.value: status for status in Status}
 _NUMBER = int, float
 _TEXT_OR_NONE = str, type(None)
@@ -35,7 +40,7 @@ _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 class NewerFormat(Exception):
-    pass
+    """A line is in a later format than this code reads. The argument is its version."""
 
 
 def newer_format(where: str, version: object) -> InputError:
@@ -60,16 +65,20 @@ class TaskKey:
     """A digest of the space. It does not bear on reuse, but a new space restarts early stopping."""
     weight: float = 1.0
     default: Config | None = None
-    """These two are for reports, and do not bear on reuse either."""
+    """`weight` and `default` are for reports, and do not bear on reuse either."""
 
     @cached_property
-    def task(self) -> tuple[str, str]:
+    def task(self) -> TaskId:
         return self.name, canonical(self.workload)
 
     @cached_property
-    def variant(self) -> tuple[str, str]:
-        """Within a task, trials of one variant can be compared and reused."""
-        return self.device, canonical(self.fingerprint)
+    def version(self) -> VersionId:
+        """Only trials of one version can be compared and reused."""
+        return *self.task, self.device, canonical(self.fingerprint)
+
+    @cached_property
+    def is_replay(self) -> bool:
+        return self.device.startswith(REPLAY_OF)
 
     @property
     def label(self) -> str:
@@ -77,6 +86,7 @@ class TaskKey:
 
     @cached_property
     def encoded(self) -> str:
+        """The JSON of a line's `task` field."""
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
         for name, usual in (("weight", 1.0), ("default", None)):
             if fields[name] == usual:
@@ -96,13 +106,14 @@ class Record:
     trial: Trial
     kind: str = TRIAL
     limits: tuple[float, ...] | None = None
-    """If it passed one: the build, run and memory limits, as higher ones may let it finish."""
+    """The build, run and memory limits, if it exceeded one: higher ones may let it finish."""
     time: float = field(default_factory=time.time)
     verdict: RaceStats | None = None
-    """For a winner that won a race."""
+    """The statistics of the race, if this is its winner."""
 
     @property
     def moment(self) -> datetime:
+        """`time` as a date, or the epoch if it is out of range."""
         return _EPOCH + timedelta(seconds=self.time if 0 <= self.time < _YEAR_3000 else 0)
 
     def to_line(self) -> str:
@@ -127,19 +138,23 @@ class Record:
         return f"{start}{_encode(fields)[1:]}\n"
 
 
-Heads = dict[str, tuple[str, TaskKey]]
-"""The kind and the subject that each start of a line has been found to stand for."""
+def without_replays(records: Iterable[Record], keep: str | None = None) -> Iterator[Record]:
+    """The measured records, and those of the replay whose device is `keep`."""
+    return (r for r in records if not r.subject.is_replay or r.subject.device == keep)
 
 
-def parse(line: str, heads: Heads | None = None) -> Record:
-    """Raises ValueError if the line is damaged. With `heads`, a subject is read only once."""
+HeadCache = dict[str, tuple[str, TaskKey]]
+"""A line's head is all that comes before its config. This maps heads to their kind and task key."""
+
+
+def parse(line: str, heads: HeadCache | None = None) -> Record:
+    """Raises ValueError if the line is damaged. With `heads`, each task key is parsed once."""
     try:
         cut = line.find(_HEAD_END) + 1
-        if (
-            heads is not None
-            and cut
-            and (head := heads.get(line[:cut]) or _learn(line[:cut], heads))
-        ):
+        head = None
+        if heads is not None and cut:
+            head = heads.get(line[:cut]) or _cache_head(line[:cut], heads)
+        if head:
             fields, end = _decode("{" + line[cut + 1 :])
             if cut + end == len(line):
                 return _record(fields, *head)
@@ -151,14 +166,14 @@ def parse(line: str, heads: Heads | None = None) -> Record:
         raise ValueError("it is not an aiotune record") from None
 
 
-def _learn(start: str, heads: Heads) -> tuple[str, TaskKey] | None:
+def _cache_head(start: str, heads: HeadCache) -> tuple[str, TaskKey] | None:
     try:
         fields = json.loads(start + "}")
-    except ValueError:  # The mark was inside the workload.
+    except ValueError:  # `_HEAD_END` was inside the workload.
         return None
     if fields.keys() != {"version", "kind", "task"}:
         return None
-    if len(heads) >= _MOST_HEADS:
+    if len(heads) >= _MAX_HEADS:
         heads.clear()
     heads[start] = _head(fields)
     return heads[start]
@@ -182,15 +197,15 @@ def _head(fields: dict[str, Any]) -> tuple[str, TaskKey]:
     )
 
 
-def _record(fields: dict[str, Any], kind: str, subject: TaskKey) -> Record:
+def _record(fields: dict[str, Any], kind: str, key: TaskKey) -> Record:
     limits = fields.get("limits")
     return Record(
-        subject,
+        key,
         _trial(fields),
         kind,
         None if limits is None else (*_pair(limits[:2]), *map(float, limits[2:3])),
         _typed(fields, "time", _NUMBER),
-        _verdict(fields["race"]) if fields.get("race") else None,
+        _race_stats(fields["race"]) if fields.get("race") else None,
     )
 
 
@@ -214,7 +229,7 @@ def _trial(fields: dict[str, Any]) -> Trial:
     )
 
 
-def _verdict(fields: dict[str, Any]) -> RaceStats:
+def _race_stats(fields: dict[str, Any]) -> RaceStats:
     speedups = _typed(fields, "speedup_interval", list | None)
     return RaceStats(
         _pair(fields["interval"]),

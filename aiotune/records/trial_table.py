@@ -9,33 +9,33 @@ from aiotune.records.record import TaskKey
 TASK = ("task", "workload", "device")
 RESULT = ("status", "cost", "time_ms", "maximize", "samples", "checked", "seconds", "error")
 KNOB, METRIC = "knob:", "metric:"
-"""Go before a name that another column has."""
+"""Prefixes for a knob or a metric whose name another column has."""
 
 
 class TrialTable:
     def __init__(self, groups: Sequence[tuple[TaskKey, Sequence[Trial]]]) -> None:
         self._groups = groups
-        trials = [trial for _, some in groups for trial in some]
+        trials = [trial for _, group in groups for trial in group]
         self._knobs = [*dict.fromkeys(name for trial in trials for name in trial.config)]
         self._metrics = [*dict.fromkeys(name for trial in trials for name in trial.metrics)]
-        knobs = [_apart(name, KNOB, ()) for name in self._knobs]
-        metrics = [_apart(name, METRIC, knobs) for name in self._metrics]
+        knobs = [_column_name(name, KNOB, ()) for name in self._knobs]
+        metrics = [_column_name(name, METRIC, knobs) for name in self._metrics]
         self.heading = [*TASK, *knobs, *RESULT, *metrics]
 
     def rows(self) -> Iterator[list[Any]]:
-        for subject, trials in self._groups:
+        for key, trials in self._groups:
             for trial in trials:
                 cost = trial.cost
                 yield [
-                    *(subject.name, subject.workload, subject.device),
+                    *(key.name, key.workload, key.device),
                     *map(trial.config.get, self._knobs),
                     *(trial.status.value, cost),
-                    cost * 1e3 if subject.timed and cost is not None else None,
-                    *(subject.maximize, trial.samples, trial.checked, trial.seconds, trial.error),
+                    cost * 1e3 if key.timed and cost is not None else None,
+                    *(key.maximize, trial.samples, trial.checked, trial.seconds, trial.error),
                     *map(trial.metrics.get, self._metrics),
                 ]
 
 
-def _apart(name: str, prefix: str, others: Sequence[str]) -> str:
+def _column_name(name: str, prefix: str, others: Sequence[str]) -> str:
     taken = name.lower() in (*TASK, *RESULT) or name in others or name.startswith((KNOB, METRIC))
     return prefix + name if taken or not name else name

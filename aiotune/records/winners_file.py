@@ -23,6 +23,7 @@ from aiotune.records.record import (
 MARK = "aiotune_winners"
 
 _START = re.compile(rf'"{MARK}"\s*+:')
+# The fields of an entry, each with the value that it has when it is left out.
 _TASK: dict[str, Any] = {
     "name": None,
     "workload": {},
@@ -40,19 +41,19 @@ def matches(text: str) -> bool:
     return bool(_START.search(text))
 
 
-def write(leaders: Iterable[Record]) -> Iterator[str]:
-    """A winner a line, for a readable diff. Of a task's devices, the last is the fallback."""
+def write(winners: Iterable[Record]) -> Iterator[str]:
+    """One winner a line, for a readable diff. Of a task's devices, the last is the fallback."""
     yield f'{{"version": {FORMAT_VERSION}, "{MARK}": ['
-    for at, record in enumerate(leaders):
+    for number, record in enumerate(winners):
         fields = {key: getattr(record.subject, key) for key in _TASK}
         fields |= {key: getattr(record.trial, key) for key in _TRIAL}
         fields["interval"] = record.verdict and record.verdict.interval
-        usual = _TASK | _TRIAL | {"interval": None}
+        defaults = _TASK | _TRIAL | {"interval": None}
         order = dict.fromkeys(("name", "workload", "config", "cost", *_KEYS))
         shown = {
-            key: fields[key] for key in order if key == "workload" or fields[key] != usual[key]
+            key: fields[key] for key in order if key == "workload" or fields[key] != defaults[key]
         }
-        yield f"{',' if at else ''}\n  {json.dumps(shown)}"
+        yield f"{',' if number else ''}\n  {json.dumps(shown)}"
     yield "\n]}\n"
 
 
@@ -72,13 +73,14 @@ def read(text: str, path: Path) -> Iterator[Record]:
 
 
 def _records(fields: Any) -> Iterator[Record]:
+    """An entry as a trial, followed by a race's record if it has an interval."""
     if not isinstance(fields, dict):
         raise ValueError("it is not an object.")
     for key in fields:
         if key not in _KEYS:
             raise ValueError(f"there is no key {key!r}.{did_you_mean(key, _KEYS)}")
-    task = {key: fields.get(key, usual) for key, usual in _TASK.items()} | {"space": ""}
-    line = {key: fields.get(key, usual) for key, usual in _TRIAL.items()}
+    task = {key: fields.get(key, default) for key, default in _TASK.items()} | {"space": ""}
+    line = {key: fields.get(key, default) for key, default in _TRIAL.items()}
     line |= {"version": FORMAT_VERSION, "kind": TRIAL, "task": task, "status": "ok"}
     try:
         record = parse(json.dumps(line | {"samples": 1, "seconds": 0.0, "time": 0.0}))
@@ -87,5 +89,5 @@ def _records(fields: Any) -> Iterator[Record]:
         raise ValueError(f"{error}.") from None
     yield record
     if fields.get("interval"):
-        verdict = RaceStats((low, high), [], None, None, None, "", record.trial.config)
-        yield replace(record, kind=WINNER, verdict=verdict)
+        race = RaceStats((low, high), [], None, None, None, "", record.trial.config)
+        yield replace(record, kind=WINNER, verdict=race)

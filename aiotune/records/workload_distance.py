@@ -1,4 +1,4 @@
-"""How alike two workloads are."""
+"""The distance between two workloads: the L1 distance of the logarithms of their sizes."""
 
 import math
 import re
@@ -7,30 +7,30 @@ from typing import Any
 UNLIKE = 1e6
 """The distance between values that differ in kind, such as two dtypes."""
 
-# Digits after a small letter belong to a name, as in `float32`; but not in `64x56`.
+# Digits after a small letter belong to a name, as in `float32`, but not in `64x56`.
+# So do those of a type in capitals, such as `F32`, `FP16`, `BF16`, `INT8` or `FLOAT32`.
 _NUMBER = re.compile(r"(?<![a-z0-9])(?<!\b[FI])(?<!FP|BF|NT|AT)[0-9]{1,18}|(?<=[0-9]x)[0-9]{1,18}")
 
 
-def workload_distance(one: Any, other: Any) -> float:
+def workload_distance(first: Any, second: Any) -> float:
     """Numbers differ by their ratio, in doublings. So do those in a text such as `64x56x56`."""
-    if isinstance(one, dict) and isinstance(other, dict):
-        shared = one.keys() & other.keys()
-        lone = len(one.keys() ^ other.keys())
-        return UNLIKE * lone + sum(
-            workload_distance(one[key], other[key]) for key in sorted(shared)
+    if isinstance(first, dict) and isinstance(second, dict):
+        shared = first.keys() & second.keys()
+        unshared = len(first.keys() ^ second.keys())
+        return UNLIKE * unshared + sum(
+            workload_distance(first[key], second[key]) for key in sorted(shared)
         )
-    if isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
-        return sum(map(workload_distance, one, other))
-    if type(one) in (int, float) and type(other) in (int, float):
-        if min(one, other) > 0:
-            return abs(math.log2(one) - math.log2(other))
-        return math.log2(1 + abs(one - other))
-    if isinstance(one, str) and isinstance(other, str) and _frame(one) == _frame(other):
-        return workload_distance(
-            *([int(n) for n in _NUMBER.findall(text)] for text in (one, other))
-        )
-    return 0.0 if one == other else UNLIKE
+    if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
+        return sum(map(workload_distance, first, second))
+    if type(first) in (int, float) and type(second) in (int, float):
+        if min(first, second) > 0:
+            return abs(math.log2(first) - math.log2(second))
+        return math.log2(1 + abs(first - second))
+    both_text = isinstance(first, str) and isinstance(second, str)
+    if both_text and _NUMBER.split(first) == _NUMBER.split(second):
+        return workload_distance(_numbers_in(first), _numbers_in(second))
+    return 0.0 if first == second else UNLIKE
 
 
-def _frame(text: str) -> list[str]:
-    return _NUMBER.split(text)
+def _numbers_in(text: str) -> list[int]:
+    return [int(number) for number in _NUMBER.findall(text)]

@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from aiotune.core.errors import InputError
 from aiotune.engine.engine import Engine
 from aiotune.engine.options import Options, RunOptions
-from aiotune.engine.serving.winners import with_a_budget
+from aiotune.engine.serving.winners import with_default_budget
 from aiotune.web.catalog import Catalog
 from aiotune.web.responses import explain
 from aiotune.web.runs import Runs
@@ -38,7 +38,7 @@ class RunAdmission:
         for name, most in self.limits.items():
             if asked.get(name, 0) > most:
                 raise InputError(f"{name}: this service allows {most:g} at most.")
-        options = with_a_budget(self._defaults | cast(RunOptions, asked))
+        options = with_default_budget(self._defaults | cast(RunOptions, asked))
         Options.of(options)
         for name, most in self.limits.items():  # The service's own defaults are held to them too.
             if (given := cast(float | None, options.get(name))) is not None:

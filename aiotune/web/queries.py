@@ -1,4 +1,4 @@
-"""Answers that take work: the winners in the records, and which knobs mattered."""
+"""The web app's slow queries, cached: the winners in the records, and each knob's importance."""
 
 import heapq
 import logging
@@ -13,12 +13,12 @@ from aiotune.engine.events import to_plain_json
 from aiotune.process.child import ChildDied, RemoteError
 from aiotune.process.gil import yielding_gil
 from aiotune.process.payload import Payload
-from aiotune.records import log
-from aiotune.records.best import leaders, winner_of
+from aiotune.records.best import winner_of
+from aiotune.records.index import RecordIndex
 from aiotune.search.importance import importance
 
 _BEST_SENT, _OTHERS_SENT = 30, 1000
-_SHARES_KEPT = 1000
+_MAX_CACHED = 1000
 _logger = logging.getLogger("aiotune")
 
 
@@ -27,7 +27,9 @@ class Queries:
         self._engine = engine
         self._in_thread = in_thread
         self._winners: tuple[object, list[dict[str, Any]]] = (None, [])
+        """The folder's stamp, and its winners at that time."""
         self._shares: dict[tuple[str, str, str], tuple[int, dict[str, float]]] = {}
+        """By run, task and device: a number of trials, and each knob's importance in them."""
 
     async def winners(self) -> list[dict[str, Any]]:
         winners: list[dict[str, Any]] = await self._in_thread(self._read_winners)
@@ -36,21 +38,23 @@ class Queries:
     async def importance(
         self, run: str, task: dict[str, Any], trials: Sequence[Trial]
     ) -> dict[str, float]:
-        """In the search worker, where it can neither stall the loop nor disturb a timing."""
+        """Computed in the search worker, where it neither stalls the loop nor disturbs a timing."""
         key, count = (run, task["name"], task["device"]), len(trials)
         if self._shares.get(key, (None,))[0] != count:
             sample = await self._in_thread(_sample, trials[:count], task["maximize"])
             payload = await self._in_thread(Payload.of, importance, "importance")
             runner, searchers = self._engine._opened(), self._engine._commons.searchers
             async with runner.shared_cpu(_logger.info), searchers.lease() as child:
-                if self._shares.get(key, (None,))[0] != count:  # Or one ahead of us has asked.
+                if (
+                    self._shares.get(key, (None,))[0] != count
+                ):  # Or another request got there first.
                     try:
                         self._shares[key] = count, await child.call(payload, "__call__", *sample)
                     except (ChildDied, RemoteError) as error:
                         _logger.warning("%s: its knobs cannot be judged: %s", task["name"], error)
                         self._shares[key] = count, {}
         shares = self._shares[key][1]
-        if len(self._shares) > _SHARES_KEPT:
+        if len(self._shares) > _MAX_CACHED:
             del self._shares[next(iter(self._shares))]
         return shares
 
@@ -59,17 +63,18 @@ class Queries:
         assert folder is not None
         if not folder.exists():
             return []
-        state = hash(tuple(map(log.state_of, yielding_gil(log.files(folder)))))
-        if state != self._winners[0]:
-            found = leaders(folder, machine.cpu_name())
-            self._winners = state, [to_plain_json(winner_of(record)) for record in found]
+        index = RecordIndex(folder)
+        if (stamp := index.stamp()) != self._winners[0]:
+            found = index.reduce_all(_logger.warning).winners(machine.cpu_name())
+            self._winners = stamp, [to_plain_json(winner_of(record)) for record in found]
         return self._winners[1]
 
 
 def _sample(trials: Sequence[Trial], maximize: bool) -> tuple[list[Config], list[float | None]]:
+    """The configs and losses of the best trials, and of an even sample of all of them."""
     sign = -1 if maximize else 1
-    losses = [None if one.cost is None else sign * one.cost for one in yielding_gil(trials)]
-    working = (at for at, loss in yielding_gil(enumerate(losses)) if loss is not None)
-    best = heapq.nsmallest(_BEST_SENT, working, key=lambda at: losses[at] or 0.0)
+    losses = [None if trial.cost is None else sign * trial.cost for trial in yielding_gil(trials)]
+    working = (i for i, loss in yielding_gil(enumerate(losses)) if loss is not None)
+    best = heapq.nsmallest(_BEST_SENT, working, key=lambda i: losses[i] or 0.0)
     chosen = sorted({*best, *range(0, len(trials), len(trials) // _OTHERS_SENT + 1)})
-    return [trials[at].config for at in chosen], [losses[at] for at in chosen]
+    return [trials[i].config for i in chosen], [losses[i] for i in chosen]

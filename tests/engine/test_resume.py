@@ -1,3 +1,5 @@
+"""A run takes from the records what it need not measure, and loses nothing that it writes."""
+
 import os
 import shutil
 import subprocess
@@ -12,7 +14,7 @@ from aiotune.records import log
 from tests.helpers import STRAY_SECONDS, WINDOWS, Diary, compiler_script, python, statuses, write
 
 
-def noting(diary, space, scale=1, **options):
+def logged_objective(diary, space, scale=1, **options):
     def cost(x):
         diary.write(x)
         return x * scale
@@ -22,7 +24,7 @@ def noting(diary, space, scale=1, **options):
 
 async def test_the_same_call_finishes_the_job_and_then_measures_nothing(tmp_path):
     diary = Diary(tmp_path / "calls")
-    task = noting(diary, {"x": range(1000)}, default={"x": 5})
+    task = logged_objective(diary, {"x": range(1000)}, default={"x": 5})
     first = await at.tune(task, trials=12, records="r")
     more = await at.tune(task, trials=30, records="r")
     assert more["cost"].trials[:12] == first["cost"].trials
@@ -35,22 +37,24 @@ async def test_the_same_call_finishes_the_job_and_then_measures_nothing(tmp_path
 
 async def test_widening_measures_only_the_new_and_narrowing_moves_the_winner(tmp_path):
     diary = Diary(tmp_path / "calls")
-    await at.tune(noting(diary, {"x": [2, 3]}), records="r")
-    wider = await at.tune(noting(diary, {"x": [4, 3, 2, 1]}), records="r")
+    await at.tune(logged_objective(diary, {"x": [2, 3]}), records="r")
+    wider = await at.tune(logged_objective(diary, {"x": [4, 3, 2, 1]}), records="r")
     assert sorted(diary.lines()[2:]) == ["1", "4"]
     assert at.Best.load("r").get("cost") == wider["cost"].config == {"x": 1}
-    narrower = await at.tune(noting(diary, at.Space({"x": range(5)}, "x > 2")), records="r")
+    narrower = await at.tune(
+        logged_objective(diary, at.Space({"x": range(5)}, "x > 2")), records="r"
+    )
     assert (len(diary.lines()), len(narrower["cost"].trials)) == (4, 2)
     assert at.Best.load("r").get("cost") == narrower["cost"].config == {"x": 3}
 
 
 async def test_changed_code_is_measured_afresh_and_going_back_costs_nothing(tmp_path, caplog):
     diary, space = Diary(tmp_path / "calls"), {"x": [1, 2]}
-    await at.tune(noting(diary, space), records="r")
-    await at.tune(noting(diary, space, scale=-1), records="r")
+    await at.tune(logged_objective(diary, space), records="r")
+    await at.tune(logged_objective(diary, space, scale=-1), records="r")
     assert "not reused, as they were measured with other code" in caplog.text
     assert at.Best.load("r").get("cost") == {"x": 2}
-    await at.tune(noting(diary, space), records="r")
+    await at.tune(logged_objective(diary, space), records="r")
     assert at.Best.load("r").get("cost") == {"x": 1}
     assert len(diary.lines()) == 4
 
@@ -95,14 +99,16 @@ async def test_a_trial_is_on_disk_before_it_is_announced():
 
 
 async def test_trials_that_could_not_be_written_are_written_once_they_can(caplog):
-    def meddle(event):
+    def break_and_repair_folder(event):
         if isinstance(event, at.RunStarted):
             shutil.rmtree("r")
             Path("r").touch()
         elif isinstance(event, at.Notice):
             Path("r").unlink()
 
-    await at.tune(at.Objective(lambda x: x, {"x": range(9)}), records="r", on_event=meddle)
+    await at.tune(
+        at.Objective(lambda x: x, {"x": range(9)}), records="r", on_event=break_and_repair_folder
+    )
     assert "Cannot write records" in caplog.text
     assert sorted(record.trial.cost for record in log.read(Path("r"), print)) == list(range(9))
 
@@ -127,7 +133,7 @@ def test_a_killed_host_loses_and_repeats_no_announced_trial():
 async def test_best_follows_a_space_that_has_moved_away_from_all_its_records(tmp_path):
     diary = Diary(tmp_path / "calls")
     for values in ([1, 2, 3], [6, 5, 4]):
-        await at.tune(noting(diary, {"x": values}), records="r")
+        await at.tune(logged_objective(diary, {"x": values}), records="r")
     assert at.Best.load("r").get("cost") == {"x": 4}
 
 
@@ -141,9 +147,15 @@ async def test_best_drops_a_winner_that_a_new_reference_proves_wrong():
 async def test_a_wider_space_or_a_new_default_is_tried_after_early_stopping(tmp_path):
     diary = Diary(tmp_path / "calls")
     options = {"records": "r", "early_stopping": 3, "strategy": "grid", "workers": 1}
-    assert (await at.tune(noting(diary, {"x": range(10, 30)}), **options))["cost"].cost == 10
-    assert (await at.tune(noting(diary, {"x": range(5, 30)}), **options))["cost"].cost == 5
-    again = await at.tune(noting(diary, {"x": range(5, 30)}, default={"x": 20}), **options)
+    assert (await at.tune(logged_objective(diary, {"x": range(10, 30)}), **options))[
+        "cost"
+    ].cost == 10
+    assert (await at.tune(logged_objective(diary, {"x": range(5, 30)}), **options))[
+        "cost"
+    ].cost == 5
+    again = await at.tune(
+        logged_objective(diary, {"x": range(5, 30)}, default={"x": 20}), **options
+    )
     assert again["cost"].default_cost == 20
 
 
@@ -188,8 +200,8 @@ def test_a_read_only_folder_loses_no_trial():
         print(at.Best.load("r").get("<lambda>"))
     """
     Path("r").mkdir(0o555)
-    mere_user = ["setpriv", "--bounding-set=-dac_override"] if os.getuid() == 0 else []
-    command = [*mere_user, sys.executable, write("job.py", script)]
+    unprivileged = ["setpriv", "--bounding-set=-dac_override"] if os.getuid() == 0 else []
+    command = [*unprivileged, sys.executable, write("job.py", script)]
     first, again = (subprocess.run(command, capture_output=True, text=True) for _ in range(2))
     assert "Permission denied" in first.stderr and "resumed from there" in first.stderr
     assert len(first.stdout.splitlines()) == 6
@@ -241,5 +253,6 @@ def test_two_processes_writing_to_one_folder_lose_nothing():
     """
     hosts = [subprocess.Popen([sys.executable, write(f"{n}.py", script), n]) for n in "ab"]
     assert [host.wait(100) for host in hosts] == [0, 0]
-    found = sorted((one.subject.name, one.trial.cost) for one in log.read(Path("r"), pytest.fail))
+    records = log.read(Path("r"), pytest.fail)
+    found = sorted((record.subject.name, record.trial.cost) for record in records)
     assert found == [(name, x) for name in "ab" for x in range(300)]

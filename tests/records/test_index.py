@@ -1,17 +1,16 @@
-"""An engine that has had many runs reads, and keeps, only what the next one needs."""
+"""The index spares reading files again, and yet misses no change to them."""
 
-import asyncio
 import collections
-import functools
-import threading
+import os
+import time
 from pathlib import Path
 
 import pytest
 
 import aiotune as at
-from aiotune.engine.serving import winners
-from aiotune.process.offload import HEAVY, offload
-from aiotune.records import log
+from aiotune.core.trial import Status
+from aiotune.records import index, log
+from aiotune.records.record import Record, TaskKey
 
 QUICK = {"trials": 2, "strategy": "grid"}
 
@@ -33,7 +32,7 @@ def reads(monkeypatch):
     return counts
 
 
-async def test_a_run_reads_only_its_own_files_and_its_nearest_kin_but_sees_every_change(reads):
+async def test_a_run_reads_only_its_own_files_and_its_nearest_hints_but_sees_every_change(reads):
     async with at.Engine("r") as engine:
         for power in range(10):
             await started(engine, 2**power)
@@ -56,46 +55,68 @@ async def test_a_run_reads_only_its_own_files_and_its_nearest_kin_but_sees_every
         assert start.resumed == {"shape": 0}
 
 
-async def test_winners_that_nobody_asks_for_are_left_to_the_records(monkeypatch):
-    monkeypatch.setattr(winners, "_UNASKED_KEPT", 2)
-    async with at.Engine("r", background=False) as engine:
-        assert await engine.best(shape(0)) is None
-        for n in range(6):
-            await started(engine, n)
-        assert len(engine._serving._standings) == 3
-        for task in map(shape, (0, 1, 5)):
-            assert await engine.best(task) == {"x": 1}
+@pytest.fixture
+def files_read(monkeypatch):
+    """Puts every file in the checkpoint, and lists those that are read."""
+    monkeypatch.setattr(index, "UNCACHED_BYTES", 0)
+    Path("r").mkdir()
+    names, read = [], log.read_files
+
+    def spy(paths, warn):
+        names.extend(path.name for path in paths)
+        return read(paths, warn)
+
+    monkeypatch.setattr(log, "read_files", spy)
+    return names
 
 
-async def test_heavy_work_shares_a_thread_and_is_dropped_if_cancelled_in_the_queue(monkeypatch):
-    monkeypatch.setattr("aiotune.process.offload._STALL_SECONDS", 60)
-    freed, ran = threading.Event(), []
-
-    def queue(work):
-        return asyncio.create_task(offload(work, executor=HEAVY))
-
-    first, dropped = queue(lambda: freed.wait(60)), queue(lambda: ran.append(1))
-    others = [queue(threading.current_thread) for _ in range(8)]
-    await asyncio.sleep(0)
-    dropped.cancel()
-    await asyncio.wait([dropped])
-    freed.set()
-    assert len(set(await asyncio.gather(*others))) == 1
-    assert await first and not ran
+def line(cost, x=1):
+    return Record(TaskKey("f", {}, "d", {}), at.Trial({"x": x}, Status.OK, cost), time=1).to_line()
 
 
-async def test_a_first_call_for_the_best_does_not_wait_behind_runs_that_are_starting(monkeypatch):
-    monkeypatch.setattr("aiotune.process.offload._STALL_SECONDS", 60)
-    under_way, behind = threading.Event(), threading.Event()
-    async with at.Engine("r", background=False) as engine:
-        waits = (functools.partial(one.wait, 60) for one in (under_way, behind))
-        ahead = asyncio.gather(*(offload(one, executor=HEAVY) for one in waits))
-        asking = asyncio.create_task(engine.best(shape(1)))
-        for _ in range(3):  # Until it is in the queue.
-            await asyncio.sleep(0)
-        under_way.set()
-        try:
-            assert await asyncio.wait_for(asking, 30) is None
-        finally:
-            behind.set()
-            await ahead
+def best():
+    (winner,) = at.Best.load("r", device="d")
+    return winner.cost
+
+
+def test_only_new_files_are_read_and_the_folder_is_left_alone(files_read, caplog):
+    Path("r/1.jsonl").write_text("junk\n" + line(5))
+    assert best() == best() == 5
+    Path("r/2.jsonl").write_text(line(4))
+    assert best() == best() == 4
+    assert files_read == sorted(os.listdir("r")) == ["1.jsonl", "2.jsonl"]
+    assert caplog.text.count("line 1 was skipped") == 4
+
+
+def test_no_change_goes_unseen(files_read):
+    (file := Path("r/5.jsonl")).write_text(line(5))
+    assert best() == 5
+    before = file.stat()
+    file.write_text(line(6))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert best() == 6
+    Path("r/1.jsonl").write_text(line(2))
+    assert best() == 2
+    Path("r/1.jsonl").unlink()
+    assert best() == 6
+    with file.open("a") as text:
+        text.write(line(3))
+    assert best() == 3
+
+
+def test_a_cache_that_is_damaged_or_cannot_be_written_does_no_harm(files_read, temporary_folder):
+    Path("r/1.jsonl").write_text(line(0.125))
+    best()
+    (cache,) = temporary_folder.glob("*/standings/*")
+    cache.write_text(cache.read_text().replace("0.125", "0.525"))
+    assert best() == 0.125
+    cache.unlink()
+    cache.parent.rmdir()
+    cache.parent.touch()
+    assert best() == 0.125
+
+
+def test_files_from_the_future_are_not_cached(files_read, monkeypatch):
+    Path("r/1.jsonl").write_text(line(5))
+    monkeypatch.setattr(time, "time", lambda: 0.0)
+    assert best() == best() == 5 and len(files_read) == 2

@@ -1,3 +1,5 @@
+"""The record format, the log and `Best`."""
+
 import codecs
 import contextlib
 import json
@@ -24,13 +26,13 @@ dicts = st.dictionaries(st.text(), values, max_size=3)
 trials = st.builds(at.Trial, dicts, st.just(at.Status.OK), numbers) | st.builds(
     at.Trial, dicts, st.sampled_from(list(at.Status)[1:]), st.none(), st.text()
 )
-subjects = st.builds(TaskKey, st.text(), dicts, st.text(), st.just({"source": "a"}), st.booleans())
+task_keys = st.builds(TaskKey, st.text(), dicts, st.text(), st.just({"source": "a"}), st.booleans())
 
 
 def record(x, cost, *, name="k", workload=None, device=None, source="a"):
-    subject = TaskKey(name, workload or {}, device or machine.cpu_name(), {"source": source})
+    key = TaskKey(name, workload or {}, device or machine.cpu_name(), {"source": source})
     status = at.Status.CRASHED if cost is None else at.Status.OK
-    return Record(subject, at.Trial({"x": x}, status, cost), time=1.0)
+    return Record(key, at.Trial({"x": x}, status, cost), time=1.0)
 
 
 def save(*records):
@@ -38,9 +40,9 @@ def save(*records):
     return max(Path("r").iterdir())
 
 
-@given(subjects, trials)
-def test_a_record_is_one_line_that_reads_back_the_same(subject, trial):
-    original = Record(subject, trial, time=1.5)
+@given(task_keys, trials)
+def test_a_record_is_one_line_that_reads_back_the_same(key, trial):
+    original = Record(key, trial, time=1.5)
     line = original.to_line()
     assert len(line.splitlines()) == 1
     assert repr(parse(line)) == repr(original)
@@ -83,7 +85,7 @@ def test_damage_is_reported_by_file_and_line_and_the_rest_is_kept(caplog):
 def test_files_as_editors_save_them(resave):
     path = save(record(1, 3.0), record(2, 2.0))
     path.write_bytes(resave(path.read_text()))
-    assert [one.trial.cost for one in log.read(path.parent, pytest.fail)] == [3.0, 2.0]
+    assert [found.trial.cost for found in log.read(path.parent, pytest.fail)] == [3.0, 2.0]
 
 
 def test_a_newer_format_is_refused_by_name():
@@ -96,10 +98,10 @@ def test_a_newer_format_is_refused_by_name():
 def test_format_1_opens_whole():
     folder = FIXTURES / "records-v1"
     records = list(log.read(folder, pytest.fail))
-    assert {one.trial.status for one in records} == set(at.Status)
-    assert {one.kind for one in records} == {"trial", "winner", "retracted"}
+    assert {found.trial.status for found in records} == set(at.Status)
+    assert {found.kind for found in records} == {"trial", "winner", "retracted"}
     stored = "".join(file.read_text() for file in sorted(folder.iterdir()))
-    assert "".join(one.to_line() for one in records) == stored
+    assert "".join(found.to_line() for found in records) == stored
     best = at.Best.load(folder, device="Example CPU")
     assert best.get("matmul", {"n": 512}) == {"MR": 4, "tile": [2, 8]}
     assert best.get("accuracy") == {"rate": 0.01}
@@ -138,7 +140,7 @@ def test_best_prefers_this_device_and_warns_of_another(caplog):
 
 
 def test_the_warning_of_other_devices_stays_short(caplog):
-    save(*(record(1, 1.0, name=f"k{at}", device="Other CPU") for at in range(50)))
+    save(*(record(1, 1.0, name=f"k{n}", device="Other CPU") for n in range(50)))
     assert len(at.Best.load("r")) == 50
     assert caplog.text.count("Other CPU") == 3 and "and 47 more" in caplog.text
 

@@ -1,1 +1,1 @@
-"""MERGED: say what this package holds."""
+"""`Engine.best` and `Engine.tuned`: serving a config at once, and tuning in the background."""

@@ -10,24 +10,28 @@ from aiotune.core import machine
 from aiotune.core.jsonvalue import canonical
 from aiotune.process import filelock
 from aiotune.process.offload import offload
+from aiotune.records.record import TaskId
 
 _POLL_SECONDS = 0.25
 
 
 class TuningLock:
-    """Two files beside the records. Where they cannot be written, each process tunes for itself."""
+    """A lock file and a marker file in the records folder.
 
-    def __init__(self, records: Path, task: tuple[str, str]) -> None:
+    Where they cannot be written, each process tunes for itself.
+    """
+
+    def __init__(self, records: Path, task: TaskId) -> None:
         name = hashlib.sha256(canonical([*task, machine.cpu_name()]).encode()).hexdigest()[:16]
         self._lock = records / ".claims" / f"{name}.lock"
-        self._mark = self._lock.with_suffix(".unfinished")
+        self._marker = self._lock.with_suffix(".unfinished")
 
     def is_unfinished(self) -> bool:
-        return self._mark.exists()
+        return self._marker.exists()
 
     async def mark(self, *, unfinished: bool) -> None:
         with contextlib.suppress(OSError):
-            await offload(self._mark.touch if unfinished else self._mark.unlink)
+            await offload(self._marker.touch if unfinished else self._marker.unlink)
 
     @contextlib.asynccontextmanager
     async def held(self) -> AsyncIterator[None]:

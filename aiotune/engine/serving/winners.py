@@ -1,4 +1,8 @@
-"""Serve now, tune behind: the winners that an engine knows, and the runs that find the rest."""
+"""The winners that an engine serves, and the background runs that find the missing ones.
+
+The first call for a task looks for its winner in the records. If there is none to trust, the
+task's default is served while one run tunes it. Every later call is a dictionary look-up.
+"""
 
 import asyncio
 import contextlib
@@ -10,256 +14,326 @@ import time
 import weakref
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
+from aiotune.core import machine
 from aiotune.core.errors import AiotuneError, EngineBusy, InputError
-from aiotune.core.jsonvalue import Config
+from aiotune.core.jsonvalue import Config, canonical
 from aiotune.engine.events import UNFINISHED
 from aiotune.engine.options import Options, RunOptions
 from aiotune.engine.result import Result
 from aiotune.engine.run import Run
 from aiotune.engine.run_queue import RunQueue
 from aiotune.engine.serving.tuning_lock import TuningLock
-from aiotune.engine.serving.winner_lookup import Key, key_of, read_leader, read_leaders, recall
 from aiotune.process.offload import DAEMON, HEAVY, HEAVY_URGENT, offload
-from aiotune.records.best import copy_of
+from aiotune.records.best import copy_json
 from aiotune.records.index import RecordIndex
-from aiotune.records.record import Record
+from aiotune.records.record import Record, TaskId, without_replays
+from aiotune.records.reducer import Reducer
 from aiotune.tasks.task import Task
 
 T = TypeVar("T")
 
-SWITCH = "AIOTUNE_BACKGROUND"
+_BACKGROUND_VARIABLE = "AIOTUNE_BACKGROUND"
 _DEFAULT_TRIALS = 200
-_UNASKED_KEPT = 100
-_AFTER_BUSY_SECONDS, _AFTER_FAILURE_SECONDS = 1.0, 300.0
+_MAX_UNASKED = 100
+_RETRY_AFTER_BUSY_SECONDS, _RETRY_AFTER_FAILURE_SECONDS = 1.0, 300.0
 _logger = logging.getLogger("aiotune")
 
 
 @dataclass
 class _WinnerEntry:
-    """Of one name and workload."""
+    """What is known of the winner of one name and workload."""
 
     config: Config | None = None
     cost: float | None = None
-    due: float = 0.0
-    """When a call may next start a run."""
-    recalling: asyncio.Task[bool] | None = None
+    next_run_at: float = 0.0
+    """When a call may next start a run, by `time.monotonic`."""
+    loading: asyncio.Task[bool] | None = None
+    """The first look-up in the records, which concurrent callers share."""
 
 
 @dataclass
 class _LoadedTask:
-    """Of one task object."""
+    """What is served for one task object, whose space may differ from its namesakes'."""
 
-    standing: _WinnerEntry
+    entry: _WinnerEntry
     config: Config | None
-    judged: Config | None = None
-    """The last winner that was held against the task's space."""
+    last_checked: Config | None = None
+    """The last winner that was checked against the task's space."""
     function: Callable[..., Any] | None = None
-    built: Config | None = None
+    built_config: Config | None = None
     building: asyncio.Task[None] | None = None
 
 
 class Serving:
+    """Implements `Engine.best` and `Engine.tuned`."""
+
     def __init__(
         self,
-        records: RecordIndex | None,
-        roster: RunQueue,
+        index: RecordIndex | None,
+        run_queue: RunQueue,
         start: Callable[..., Run],
         background: bool,
     ) -> None:
-        self._records = records
-        self._roster = roster
+        self._index = index
+        self._run_queue = run_queue
         self._start = start
-        switched_off = os.environ.get(SWITCH, "").strip().lower() in ("0", "off", "false", "no")
-        self._background = bool(background) and not switched_off
-        self._standings: dict[Key, _WinnerEntry] = {}
-        self._unasked: dict[Key, None] = {}
-        """Those of them that a run has won but nobody has asked for, the oldest first."""
-        self._served: weakref.WeakKeyDictionary[Task, _LoadedTask] = weakref.WeakKeyDictionary()
-        self._leaders: asyncio.Task[dict[Key, Record]] | None = None
-        self._chores: set[asyncio.Task[Any]] = set()
-        roster.watchers.append(lambda run: run._when_done(self._take_winners))
+        switch = os.environ.get(_BACKGROUND_VARIABLE, "").strip().lower()
+        self._background = bool(background) and switch not in ("0", "off", "false", "no")
+        self._entries: dict[TaskId, _WinnerEntry] = {}
+        self._unasked: dict[TaskId, None] = {}
+        """The entries that a run has made but nobody has asked for, the oldest first."""
+        self._loaded: weakref.WeakKeyDictionary[Task, _LoadedTask] = weakref.WeakKeyDictionary()
+        self._stored: asyncio.Task[dict[TaskId, Record]] | None = None
+        """The one reading of all the winners in the records."""
+        self._background_tasks: set[asyncio.Task[Any]] = set()
+        run_queue.watchers.append(lambda run: run._when_done(self._take_winners))
 
     async def best(self, task: Task, options: RunOptions) -> Config | None:
         config = (await self._look_up(task, options)).config
-        return None if config is None else copy_of(config)
+        return None if config is None else copy_json(config)
 
     async def tuned(self, task: Task, options: RunOptions) -> Callable[..., Any]:
         if not hasattr(task, "tuned"):
             raise InputError(f"Only a CKernel or a Function can be called, not {task!r}.")
-        served = await self._look_up(task, options)
-        if served.config is None:
+        loaded = await self._look_up(task, options)
+        if loaded.config is None:
             raise InputError(f"{task.name} has no winner yet, and no default= to serve until then.")
-        if served.built is not served.config and (not served.building or served.building.done()):
-            served.building = self._begin(self._build(task, served, served.config))
-        if served.function is None:
-            await _outcome(served.building)
-        assert served.function is not None
-        return served.function
+        is_stale = loaded.built_config is not loaded.config
+        if is_stale and (not loaded.building or loaded.building.done()):
+            loaded.building = self._spawn(self._build(task, loaded, loaded.config))
+        if loaded.function is None:
+            await _wait_for(loaded.building)
+        assert loaded.function is not None
+        return loaded.function
 
     def stop(self) -> None:
-        for chore in self._chores:
-            chore.cancel()
+        for background_task in self._background_tasks:
+            background_task.cancel()
 
     async def aclose(self) -> None:
-        if self._chores:
-            await asyncio.wait(self._chores)
-        self._standings.clear()
+        if self._background_tasks:
+            await asyncio.wait(self._background_tasks)
+        self._entries.clear()
         self._unasked.clear()
-        self._served.clear()
-        self._leaders = None
+        self._loaded.clear()
+        self._stored = None
 
     async def _look_up(self, task: Task, options: RunOptions) -> _LoadedTask:
-        served = self._served.get(task) if isinstance(task, Task) else None
-        served = served or await self._meet(task, options)
-        standing = served.standing
-        if served.judged is not standing.config:
-            served.judged = standing.config
-            if standing.config is not None and task.admits(standing.config):
-                served.config = standing.config
-        if self._background and standing.due <= time.monotonic():
-            standing.due = math.inf
-            self._begin(self._tune_behind(task, standing, options))
-        return served
+        loaded = self._loaded.get(task) if isinstance(task, Task) else None
+        loaded = loaded or await self._load(task, options)
+        entry = loaded.entry
+        if loaded.last_checked is not entry.config:
+            loaded.last_checked = entry.config
+            if entry.config is not None and task.admits(entry.config):
+                loaded.config = entry.config
+        if self._background and entry.next_run_at <= time.monotonic():
+            entry.next_run_at = math.inf
+            self._spawn(self._tune_in_background(task, entry, options))
+        return loaded
 
-    async def _meet(self, task: Task, options: RunOptions) -> _LoadedTask:
+    async def _load(self, task: Task, options: RunOptions) -> _LoadedTask:
+        """Handle the first call for a task object."""
         if not isinstance(task, Task):
             raise InputError(f"Give one task, not {task!r}.")
-        Options.of(options)
-        standing = self._standings.setdefault(key_of(task), _WinnerEntry())
-        self._unasked.pop(key_of(task), None)
-        if self._records is not None and (standing.config is None or standing.recalling):
-            if self._leaders is None:
-                self._leaders = self._read(read_leaders, self._records.folder, urgent=True)
-            if standing.recalling is None:
-                standing.recalling = self._begin(
-                    self._recall(task, standing, options, self._leaders)
-                )
-            await _outcome(standing.recalling)
-        return self._served.setdefault(task, _LoadedTask(standing, task.default))
+        Options.of(options)  # Bad options are the caller's error, not the background run's.
+        entry = self._entries.setdefault(_task_id(task), _WinnerEntry())
+        self._unasked.pop(_task_id(task), None)
+        if self._index is not None and (entry.config is None or entry.loading):
+            if self._stored is None:
+                self._stored = self._read(_read_all_winners, self._index, urgent=True)
+            if entry.loading is None:
+                entry.loading = self._spawn(self._use_stored(task, entry, options, self._stored))
+            await _wait_for(entry.loading)
+        return self._loaded.setdefault(task, _LoadedTask(entry, task.default))
 
     def _read(self, read: Callable[..., T], *arguments: Any, urgent: bool) -> asyncio.Task[T]:
         work = functools.partial(read, *arguments)
-        return self._begin(offload(work, executor=HEAVY_URGENT if urgent else HEAVY))
+        return self._spawn(offload(work, executor=HEAVY_URGENT if urgent else HEAVY))
 
-    async def _recall(
+    async def _use_stored(
         self,
         task: Task,
-        standing: _WinnerEntry,
+        entry: _WinnerEntry,
         options: RunOptions,
-        leaders: asyncio.Task[dict[Key, Record]],
+        winners: asyncio.Task[dict[TaskId, Record]],
     ) -> bool:
-        """Returns whether there is no need to tune."""
-        assert self._records is not None
-        leader, before = (await leaders).get(key_of(task)), standing.config
-        if leader is None:
+        """Serve the records' winner if it may be. Returns whether there is no need to tune."""
+        assert self._index is not None
+        winner, before = (await winners).get(_task_id(task)), entry.config
+        if winner is None:
             return False
-        terms = {"can_tune": self._background, "confirm": options.get("confirm", True)}
-        work = functools.partial(recall, task, leader, self._records.folder, **terms)
-        found = await offload(work, executor=HEAVY_URGENT)  # A request may be waiting.
-        if found.record is not None and standing.config is before:  # Or a run was quicker.
-            standing.config, standing.cost = found.record.trial.config, found.record.trial.cost
-            if found.final:
-                standing.due = math.inf
-        return found.final
+        flags = {"can_tune": self._background, "confirm": options.get("confirm", True)}
+        work = functools.partial(_judge_stored, task, winner, self._index.folder, **flags)
+        stored = await offload(work, executor=HEAVY_URGENT)  # A request may be waiting.
+        if stored.record is not None and entry.config is before:  # Or a run was quicker.
+            entry.config, entry.cost = stored.record.trial.config, stored.record.trial.cost
+            if stored.final:
+                entry.next_run_at = math.inf
+        return stored.final
 
-    async def _tune_behind(self, task: Task, standing: _WinnerEntry, options: RunOptions) -> None:
+    async def _tune_in_background(
+        self, task: Task, entry: _WinnerEntry, options: RunOptions
+    ) -> None:
+        """Tune the task, unless a run under way, here or in another process, finds its winner."""
         try:
-            before = standing.config
-            for run in self._runs_of(key_of(task)):
+            before = entry.config
+            for run in self._runs_of(_task_id(task)):
                 with contextlib.suppress(AiotuneError):
                     await run.result()
-            if standing.config is not before:
+            if entry.config is not before:
                 return
-            if self._records is None:
+            if self._index is None:
                 await self._tune(task, options)
                 return
-            claim = TuningLock(self._records.folder, key_of(task))
-            async with claim.held():
-                # Another process may have done it since we read the records.
-                leaders = self._read(read_leader, self._records, key_of(task), urgent=False)
-                if not await self._recall(task, standing, options, leaders):
-                    self._roster.require_room()
-                    await claim.mark(unfinished=True)
+            lock = TuningLock(self._index.folder, _task_id(task))
+            async with lock.held():
+                # Another process may have tuned it since we read the records.
+                winners = self._read(_read_winner, self._index, _task_id(task), urgent=False)
+                if not await self._use_stored(task, entry, options, winners):
+                    self._run_queue.require_room()
+                    await lock.mark(unfinished=True)
                     if await self._tune(task, options):
-                        await claim.mark(unfinished=False)
+                        await lock.mark(unfinished=False)
         except EngineBusy:
-            standing.due = time.monotonic() + _AFTER_BUSY_SECONDS
+            entry.next_run_at = time.monotonic() + _RETRY_AFTER_BUSY_SECONDS
         except Exception as error:
-            standing.due = time.monotonic() + _AFTER_FAILURE_SECONDS
+            entry.next_run_at = time.monotonic() + _RETRY_AFTER_FAILURE_SECONDS
             _logger.warning("%s was not tuned in the background: %s", task.name, error)
 
     async def _tune(self, task: Task, options: RunOptions) -> bool:
-        """Returns whether it went on to its end."""
-        result = await self._start(task, **with_a_budget(options)).result()
+        """Run the search, then the race if time ran out first. Returns whether it finished."""
+        result = await self._start(task, **with_default_budget(options)).result()
         unraced = task.noisy and options.get("confirm", True) and not result[task.name].interval
-        if unraced and result.reason == "seconds" and self._records is not None:
-            race: RunOptions = {"trials": 0, "seconds": None}
-            result = await self._start(task, **options | race).result()
+        if unraced and result.reason == "seconds" and self._index is not None:
+            race_only: RunOptions = {"trials": 0, "seconds": None}
+            result = await self._start(task, **options | race_only).result()
         return result.reason not in UNFINISHED
 
-    def _runs_of(self, key: Key) -> list[Run]:
-        return [one for one in self._roster.runs if one._job and key in map(key_of, one._job.tasks)]
+    def _runs_of(self, task_id: TaskId) -> list[Run]:
+        runs = self._run_queue.runs
+        return [run for run in runs if run._job and task_id in map(_task_id, run._job.tasks)]
 
     def _take_winners(self, run: Run) -> None:
-        """From any run. A leader that was to be raced, but was not, is not yet a winner."""
+        """Take in any run's winners. A leader that was to be raced, but was not, is not one yet."""
         if run._job is None or not isinstance(result := run._outcome, Result):
             return
         for task in run._job.tasks:
             found = result[task.name]
-            to_race = task.noisy and run._job.options.confirm and self._records is not None
-            if found.cost is None or (
-                found.interval is None and (to_race or result.reason in UNFINISHED)
-            ):
+            to_race = task.noisy and run._job.options.confirm and self._index is not None
+            unconfirmed = found.interval is None and (to_race or result.reason in UNFINISHED)
+            if found.cost is None or unconfirmed:
                 continue
-            standing = self._standings.get(key := key_of(task)) or self._admit_unasked(key)
+            entry = self._entries.get(task_id := _task_id(task)) or self._add_unasked(task_id)
             sign = -1 if task.maximize else 1
             # With records, a run knows all that earlier ones did. Without, it may know less.
-            if self._records or standing.cost is None or sign * found.cost < sign * standing.cost:
-                standing.cost, standing.due = found.cost, math.inf
-                if found.config is not None and found.config != standing.config:
-                    standing.config = copy_of(found.config)
+            if self._index or entry.cost is None or sign * found.cost < sign * entry.cost:
+                entry.cost, entry.next_run_at = found.cost, math.inf
+                if found.config is not None and found.config != entry.config:
+                    entry.config = copy_json(found.config)
 
-    def _admit_unasked(self, key: Key) -> _WinnerEntry:
+    def _add_unasked(self, task_id: TaskId) -> _WinnerEntry:
         """Clients may tune any number of workloads, so older winners are left to the records."""
-        if self._records is not None:
-            self._unasked[key] = None
-            if len(self._unasked) > _UNASKED_KEPT:
+        if self._index is not None:
+            self._unasked[task_id] = None
+            if len(self._unasked) > _MAX_UNASKED:
                 oldest = next(iter(self._unasked))
-                del self._unasked[oldest], self._standings[oldest]
-                self._leaders = None
-        return self._standings.setdefault(key, _WinnerEntry())
+                del self._unasked[oldest], self._entries[oldest]
+                self._stored = None
+        return self._entries.setdefault(task_id, _WinnerEntry())
 
-    async def _build(self, task: Any, served: _LoadedTask, config: Config) -> None:
-        """Meanwhile, and if this fails, the function that was built before goes on serving."""
+    async def _build(self, task: Any, loaded: _LoadedTask, config: Config) -> None:
+        """Build a config. Meanwhile, and if that fails, the earlier function goes on serving."""
         try:
-            served.function = await offload(task.tuned, config, executor=DAEMON)
+            loaded.function = await offload(task.tuned, config, executor=DAEMON)
         except Exception as error:
-            if served.function is None:
+            if loaded.function is None:
                 raise
             _logger.warning("%s goes on with its earlier config: %s", task.name, error)
-        served.built = config
+        loaded.built_config = config
 
-    def _begin(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """A task of its own, so that a caller that is cancelled takes nothing from the others."""
-        chore = asyncio.create_task(work)
-        self._chores.add(chore)
-        chore.add_done_callback(self._chores.discard)
-        return chore
+    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Work gets a task of its own, so that a cancelled caller takes nothing from the others."""
+        background_task = asyncio.create_task(work)
+        self._background_tasks.add(background_task)
+        background_task.add_done_callback(self._background_tasks.discard)
+        return background_task
 
 
-def with_a_budget(options: RunOptions) -> RunOptions:
-    """In a service, a run that was given none ends sooner than it would elsewhere."""
+def with_default_budget(options: RunOptions) -> RunOptions:
+    """In a service, a run that was given no budget ends sooner than it would elsewhere."""
     if all(options.get(name) is None for name in ("trials", "seconds", "early_stopping")):
         return options | {"trials": _DEFAULT_TRIALS}
     return options
 
 
-async def _outcome(chore: asyncio.Task[Any] | None) -> None:
-    if chore is not None:
-        if not chore.done():
-            await asyncio.wait([chore])
-        if chore.cancelled():
+def _task_id(task: Task) -> TaskId:
+    return task.name, canonical(task.workload)
+
+
+async def _wait_for(background_task: asyncio.Task[Any] | None) -> None:
+    """Wait and raise what it raised. Cancelling the caller does not cancel it."""
+    if background_task is not None:
+        if not background_task.done():
+            await asyncio.wait([background_task])
+        if background_task.cancelled():
             raise AiotuneError("The Engine was closed.")
-        chore.result()
+        background_task.result()
+
+
+# What follows reads the records. It blocks, so it runs in a thread.
+
+
+def _read_all_winners(index: RecordIndex) -> dict[TaskId, Record]:
+    """A service must answer even if its records cannot be read."""
+    try:
+        if index.folder.exists():
+            return _by_task(index.reduce_all(_logger.warning))
+    except (AiotuneError, OSError) as error:
+        _logger.warning("Serving defaults: %s", error)
+    return {}
+
+
+def _read_winner(index: RecordIndex, task_id: TaskId) -> dict[TaskId, Record]:
+    """As `_read_all_winners`, for one task. Damage is for the run that follows to report."""
+    with contextlib.suppress(AiotuneError):
+        records = without_replays(index.read_tasks({task_id}, lambda _: None))
+        return _by_task(Reducer(records, keep_trials=False))
+    return {}
+
+
+def _by_task(reducer: Reducer) -> dict[TaskId, Record]:
+    return {winner.subject.task: winner for winner in reducer.winners(machine.cpu_name())}
+
+
+@dataclass(frozen=True)
+class _StoredWinner:
+    record: Record | None = None
+    """The record whose config may be served."""
+    final: bool = False
+    """Whether there is no need to tune."""
+
+
+def _judge_stored(
+    task: Task, winner: Record, records: Path, *, can_tune: bool, confirm: bool
+) -> _StoredWinner:
+    """Decide how far to trust the records' winner, by the table in docs/services.md."""
+    if not task.admits(winner.trial.config):
+        return _StoredWinner()
+    last_resort = _StoredWinner(winner if task.default is None else None)
+    if winner.verdict is None and TuningLock(records, _task_id(task)).is_unfinished():
+        return last_resort
+    if not can_tune:
+        return _StoredWinner(winner, final=True)
+    try:
+        plan = task.plan()
+    except AiotuneError:  # No compiler here, perhaps, and so no way to find a better one.
+        return _StoredWinner(winner, final=True)
+    recorded = winner.subject.fingerprint
+    if any(plan.fingerprint.get(part) != recorded.get(part) for part in ("source", "flags")):
+        return last_resort  # Its answers were never checked with this code.
+    from_here = winner.subject.device == (plan.device or machine.cpu_name())
+    unraced = confirm and task.noisy and winner.verdict is None
+    return _StoredWinner(winner, final=from_here and not unraced)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from aiotune.core import machine
@@ -11,149 +11,149 @@ from aiotune.core.trial import Trial
 from aiotune.models.tuning.kernel_task import KernelTask
 from aiotune.models.tvm.schedule_task import ScheduleTask
 from aiotune.records.formats import metaschedule
-from aiotune.records.leaderboard import Leaderboard
-from aiotune.records.record import IMPORTED, TRIAL, Record, TaskKey
+from aiotune.records.record import IMPORTED, Record, TaskKey
+from aiotune.records.reducer import Reducer, TaskVersion
 
-_MOST = 4
+_MAX_CANDIDATES = 4
 _CLOSE, _CLOSE_BY_ANOTHER_ALGORITHM = 1.15, 1.4
+"""How many times the winner's cost a config may have, and still be compared in the whole model."""
 
 _logger = logging.getLogger("aiotune")
-
-
-@dataclass
-class _Variant:
-    subject: TaskKey
-    trials: dict[str, Trial] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Shortlist:
     trials: list[Trial]
-    """All that worked, the winner first."""
+    """A task's working trials: the winner, then the others by cost."""
 
     def entrants(self) -> list[Config]:
         """The winner; then the best of other algorithms, and the runners-up, if they are close."""
         winner, *others = self.trials
         if "algorithm" not in winner.config:
             return [winner.config]
-        firsts = {one.config["algorithm"]: one for one in reversed(self.trials)}
-        rivals = [one for one in others if one is firsts[one.config["algorithm"]]]
+        best_of = {trial.config["algorithm"]: trial for trial in reversed(self.trials)}
+        rivals = [trial for trial in others if trial is best_of[trial.config["algorithm"]]]
         close = _within(rivals, winner, _CLOSE_BY_ANOTHER_ALGORITHM)
-        close += _within([one for one in others if one not in rivals], winner, _CLOSE)
-        return [one.config for one in [winner, *close][:_MOST]]
+        close += _within([trial for trial in others if trial not in rivals], winner, _CLOSE)
+        return [trial.config for trial in [winner, *close][:_MAX_CANDIDATES]]
 
     def cost(self, config: Config) -> float | None:
-        return next((one.cost for one in self.trials if one.config == config), None)
+        return next((trial.cost for trial in self.trials if trial.config == config), None)
 
 
 class Archive:
-    """Records by the kernel that they measured, whichever model it was tuned in."""
+    """Records by the digest of the kernel that they measured, whichever model it was tuned in."""
 
     def __init__(self, records: Iterable[Record]) -> None:
-        self._standings = Leaderboard()
-        self._variants: dict[str | None, dict[object, _Variant]] = {}
-        for record in records:
-            subject, key = record.subject, canonical(record.trial.config)
-            self._standings.add(record)
-            variants = self._variants.setdefault(subject.fingerprint.get("source"), {})
-            variant = variants.setdefault((subject.task, subject.variant), _Variant(subject))
-            if record.trial.cost is None:
-                variant.trials.pop(key, None)
-            elif record.kind == TRIAL:
-                variant.trials[key] = record.trial
+        self._versions: dict[str | None, list[TaskVersion]] = {}
+        for version in Reducer(records).versions.values():
+            self._versions.setdefault(version.key.fingerprint.get("source"), []).append(version)
 
     def match(self, tasks: Sequence[KernelTask]) -> dict[KernelTask, Shortlist | str]:
-        """Each task's shortlist, or why it has none."""
+        """Each task's ranked trials, or why it has none."""
         found: dict[KernelTask, Shortlist | str] = {}
-        elsewhere = set()
+        other_devices = set()
         for task in tasks:
             device = task.device_name or machine.cpu_name()
-            alike = [
-                one for one in self._variants.get(task.kernel.digest, {}).values() if one.trials
-            ]
-            identity = task.identity.items()
-            fitting = [
-                (one.subject, trials)
-                for one in alike
-                if identity <= one.subject.fingerprint.items()
-                and (trials := self._ranked(one, task))
-            ]
-            if not fitting:
-                found[task] = self._imported(task, alike) or _why_not(
-                    task, [one.subject for one in alike]
-                )
-                continue
-            conditions = task.conditions.items()
-            subject, trials = min(
-                fitting,
-                key=lambda pair: (
-                    pair[0].device != device,
-                    not conditions <= pair[0].fingerprint.items(),
-                    pair[1][0].cost,
-                ),
-            )
-            found[task] = Shortlist(trials)
-            if subject.device != device and task.target.obstacle is None:
-                elsewhere.add(subject.device)
-        if elsewhere:
-            _logger.warning(
-                "Some records were measured on %s, not here.", ", ".join(sorted(elsewhere))
-            )
-        self._mention_imported(found)
+            versions = list(filter(_any_works, self._versions.get(task.kernel.digest, ())))
+            if measured := _best_measured(task, device, versions):
+                key, trials = measured
+                found[task] = Shortlist(trials)
+                if key.device != device and task.target.obstacle is None:
+                    other_devices.add(key.device)
+            else:
+                found[task] = _best_imported(task, versions) or _why_not(task, versions)
+        if other_devices:
+            names = ", ".join(sorted(other_devices))
+            _logger.warning("Some records were measured on %s, not here.", names)
+        self._warn_of_unused_imports(tasks)
         return found
 
-    def _imported(self, task: KernelTask, alike: Sequence[_Variant]) -> Shortlist | None:
-        """MetaSchedule's, for this kind of target; and for this very one, if there are any."""
-        device, threads = metaschedule.device_of(task.target.spec), task.target.threads
-        fitting = []
-        for one in alike if isinstance(task, ScheduleTask) else ():
-            theirs = str(one.subject.workload.get("target"))
-            if _is_imported(one.subject) and theirs.split()[:1] == device.split()[:1]:
-                trials = self._ranked(one, task)
-                if trials := [t for t in trials if theirs == device or not _has_intrinsics(t)]:
-                    other_threads = one.subject.workload.get("threads", threads) != threads
-                    fitting.append((theirs != device, other_threads, trials[0].cost, trials))
-        return Shortlist(min(fitting, key=lambda one: one[:3])[3]) if fitting else None
-
-    def _mention_imported(self, found: dict[KernelTask, Shortlist | str]) -> None:
-        if all(isinstance(task, ScheduleTask) for task in found):
+    def _warn_of_unused_imports(self, tasks: Sequence[KernelTask]) -> None:
+        if all(isinstance(task, ScheduleTask) for task in tasks):
             return
-        unused = self._variants.keys() - {task.kernel.digest for task in found} - {None}
-        if any(_is_imported(one.subject) for key in unused for one in self._variants[key].values()):
+        unused = self._versions.keys() - {task.kernel.digest for task in tasks} - {None}
+        if any(_is_imported(version) for digest in unused for version in self._versions[digest]):
             _logger.warning(
                 "The records hold schedules from MetaSchedule, which do not apply to aiotune's "
                 "templates. To use them, compile with --no-templates (templates=False)."
             )
 
-    def _ranked(self, variant: _Variant, task: KernelTask) -> list[Trial]:
-        trials = sorted(variant.trials.values(), key=lambda one: one.cost or 0)
-        if leader := self._standings.leader_of_variant(variant.subject):
-            trials = [leader.trial, *(one for one in trials if one.config != leader.trial.config)]
-        return [one for one in trials if task.admits(one.config)]
+
+def _best_measured(
+    task: KernelTask, device: str, versions: Sequence[TaskVersion]
+) -> tuple[TaskKey, list[Trial]] | None:
+    """Of the versions with the task's code: this device's, then those timed alike, then by cost."""
+    identity = task.identity.items()
+    fitting = [
+        (version.key, trials)
+        for version in versions
+        if identity <= version.key.fingerprint.items() and (trials := _ranked(version, task))
+    ]
+    if not fitting:
+        return None
+    conditions = task.conditions.items()
+
+    def order(pair: tuple[TaskKey, list[Trial]]) -> tuple[bool, bool, float]:
+        key, trials = pair
+        return key.device != device, not conditions <= key.fingerprint.items(), trials[0].cost or 0
+
+    return min(fitting, key=order)
 
 
-def _is_imported(subject: TaskKey) -> bool:
-    return subject.fingerprint.get(IMPORTED) == metaschedule.NAME
+def _best_imported(task: KernelTask, versions: Sequence[TaskVersion]) -> Shortlist | None:
+    """MetaSchedule's trials for this kind of target, and for this very target if there are any."""
+    if not isinstance(task, ScheduleTask):
+        return None
+    device, threads = metaschedule.device_of(task.target.spec), task.target.threads
+    fitting = []
+    for version in filter(_is_imported, versions):
+        target = str(version.key.workload.get("target"))
+        if target.split()[:1] == device.split()[:1]:
+            trials = _ranked(version, task)
+            if target != device:  # Another model of CPU or GPU may lack the instructions.
+                trials = [trial for trial in trials if not _has_intrinsics(trial)]
+            if trials:
+                other_threads = version.key.workload.get("threads", threads) != threads
+                fitting.append(((target != device, other_threads, trials[0].cost), trials))
+    return Shortlist(min(fitting, key=lambda pair: pair[0])[1]) if fitting else None
+
+
+def _ranked(version: TaskVersion, task: KernelTask) -> list[Trial]:
+    """The working trials that are in the task's space: the leader, then the others by cost."""
+    trials = [record.trial for _, record in version.outcomes() if record.trial.cost is not None]
+    trials.sort(key=lambda trial: trial.cost or 0)
+    if version.leader:
+        leader = version.leader.trial
+        trials = [leader, *(trial for trial in trials if trial.config != leader.config)]
+    return [trial for trial in trials if task.admits(trial.config)]
+
+
+def _any_works(version: TaskVersion) -> bool:
+    return any(record.trial.cost is not None for record in version.trials)
+
+
+def _is_imported(version: TaskVersion) -> bool:
+    return version.key.fingerprint.get(IMPORTED) == metaschedule.NAME
 
 
 def _has_intrinsics(trial: Trial) -> bool:
-    """Another model of CPU or GPU may lack those instructions."""
     return '"Tensorize"' in canonical(trial.config)
 
 
 def _within(trials: Sequence[Trial], winner: Trial, factor: float) -> list[Trial]:
-    return [one for one in trials if (one.cost or 0) <= factor * (winner.cost or 0)]
+    return [trial for trial in trials if (trial.cost or 0) <= factor * (winner.cost or 0)]
 
 
-def _why_not(task: KernelTask, alike: Sequence[TaskKey]) -> str:
-    if not alike:
+def _why_not(task: KernelTask, versions: Sequence[TaskVersion]) -> str:
+    if not versions:
         return "it has no record"
-    others = " and ".join(sorted({_setting(one.workload) for one in alike}))
-    if others == (mine := _setting(task.workload)):
+    theirs = " and ".join(sorted({_target_text(version.key.workload) for version in versions}))
+    if theirs == (ours := _target_text(task.workload)):
         return "its records are from other templates or rules, target options or another TVM"
-    return f"its records are for {others}, not {mine}"
+    return f"its records are for {theirs}, not {ours}"
 
 
-def _setting(workload: dict[str, Any]) -> str:
+def _target_text(workload: dict[str, Any]) -> str:
     threads = workload.get("threads")
     return f"{workload.get('target')}{'' if threads is None else f' with threads={threads}'}"

@@ -21,11 +21,11 @@ _logger = logging.getLogger("aiotune")
 
 
 async def identify_kernels(records_file: Path) -> dict[str, str]:
-    """Our digest for each workload's hash. Without one, records can be read but not compiled."""
+    """Map each workload's hash to its kernel's digest, which a record needs to be compiled."""
     modules = dict(filter(None, metaschedule.workloads_beside(records_file)))
     try:
-        async with _open(records_file, {}) as frontend:
-            digests: dict[str, str] = await frontend.call("reading", "identify", modules)
+        async with _open(records_file, {}) as compiler:
+            digests: dict[str, str] = await compiler.call("reading", "identify", modules)
     except AiotuneError as error:
         _logger.warning("These records cannot be compiled unless imported again: %s", error)
         return {}
@@ -41,38 +41,39 @@ async def identify_kernels(records_file: Path) -> dict[str, str]:
 async def export_database(
     model: Any, records: Sequence[Record], folder: Path, options: ModelOptions
 ) -> tuple[int, int]:
-    """Returns how many tasks and trials it holds. What is left out is logged."""
-    async with _open(model, options | {"templates": False}) as frontend:
-        kernels, target = await frontend.extract()
+    """Write a database, and return its numbers of tasks and trials. What is left out is logged."""
+    async with _open(model, options | {"templates": False}) as compiler:
+        kernels, target = await compiler.extract()
         tasks = name_tasks(kernels, target, options)
-        chosen, lucky = {}, 0
+        chosen, outraced = {}, 0
         for task, found in Archive(records).match(tasks).items():
             if not isinstance(found, Shortlist):
                 _logger.warning("%s is left out: %s.", task.name, found)
                 continue
             # TVM takes the least time, and must not take one that lost the race.
-            kept = [one for one in found.trials if (one.cost or 0) >= (found.trials[0].cost or 0)]
-            chosen[task.kernel.digest] = [(one.config, one.cost) for one in kept]
-            lucky += len(found.trials) - len(kept)
-        _explain_omissions(records, {task.kernel.digest for task in tasks}, lucky)
+            winning_cost = found.trials[0].cost or 0
+            kept = [trial for trial in found.trials if (trial.cost or 0) >= winning_cost]
+            chosen[task.kernel.digest] = [(trial.config, trial.cost) for trial in kept]
+            outraced += len(found.trials) - len(kept)
+        _explain_omissions(records, {task.kernel.digest for task in tasks}, outraced)
         if not chosen:
             raise TuningError(
-                f"No record is of a kernel of {frontend.name} as TVM generates it. Tune it with "
+                f"No record is of a kernel of {compiler.name} as TVM generates it. Tune it with "
                 "--no-templates, and export with the same --threads, --target and --layout."
             )
-        written: int = await frontend.call("exporting", "export", chosen, str(folder))
+        written: int = await compiler.call("exporting", "export", chosen, str(folder))
     return len(chosen), written
 
 
-def _explain_omissions(records: Sequence[Record], digests: set[str], lucky: int) -> None:
+def _explain_omissions(records: Sequence[Record], digests: set[str], outraced: int) -> None:
     trials = [record for record in records if record.kind == TRIAL]
-    mine = [one for one in trials if one.subject.fingerprint.get("source") in digests]
+    ours = [record for record in trials if record.subject.fingerprint.get("source") in digests]
     counts = {
         "of other tasks, or of aiotune's templates, which TVM cannot describe": (
-            len(trials) - len(mine)
+            len(trials) - len(ours)
         ),
-        "that failed": sum(one.trial.cost is None for one in mine),
-        "that timed better in the search than the winner did in the race": lucky,
+        "that failed": sum(record.trial.cost is None for record in ours),
+        "that timed better in the search than the winner did in the race": outraced,
     }
     for which, count in counts.items():
         if count:
@@ -81,6 +82,6 @@ def _explain_omissions(records: Sequence[Record], digests: set[str], lucky: int)
 
 @contextlib.asynccontextmanager
 async def _open(file: Any, options: ModelOptions) -> AsyncIterator[CompilerClient]:
-    async with open_compiler(file, options) as frontend:
-        service = Remote("database.extend", frontend.payload.pickled)
-        yield dataclasses.replace(frontend, payload=Payload.of(service, "The model"))
+    async with open_compiler(file, options) as compiler:
+        service = Remote("database.extend", compiler.payload.pickled)
+        yield dataclasses.replace(compiler, payload=Payload.of(service, "The model"))

@@ -1,1 +1,1 @@
-"""Other tools' files of results, a module for each. `recognition` tells which one a file is."""
+"""Other tools' files of results, a module for each. `detect` tells which format a file is in."""

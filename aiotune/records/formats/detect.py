@@ -10,11 +10,18 @@ from aiotune.core import textfile
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import to_json
 from aiotune.records import log, winners_file
-from aiotune.records.formats import kernel_tuner, metaschedule, t4, table, tolerant_json, tvm_logs
-from aiotune.records.formats.source import MALFORMED, Source
-from aiotune.records.record import Heads, NewerFormat, Record, newer_format, parse
+from aiotune.records.formats import (
+    csv_file,
+    kernel_tuner,
+    metaschedule,
+    t4,
+    tolerant_json,
+    tvm_logs,
+)
+from aiotune.records.formats.source import MALFORMED, ImportSource
+from aiotune.records.record import HeadCache, NewerFormat, Record, newer_format, parse
 
-Reader = Callable[[Source], Iterable[Record]]
+Reader = Callable[[ImportSource], Iterable[Record]]
 
 _LINES_TRIED = 20
 _LONGEST_TRIED = 1 << 20
@@ -35,13 +42,19 @@ def files_of(path: Path) -> list[Path]:
     return [database]
 
 
-def read(path: Path, maximize: bool | None = None) -> tuple[Source, list[Record]]:
+def read_any(path: Path, warn: log.Warn) -> Iterable[Record]:
+    """The records of a records folder, or of a file in any format."""
+    if path.is_dir() or path.suffix == ".jsonl" or not path.exists():
+        return log.read(path, warn)
+    source, records = read(path)
+    for warning in source.warnings:
+        warn(warning)
+    return records
+
+
+def read(path: Path, maximize: bool | None = None) -> tuple[ImportSource, list[Record]]:
     """The source says what was damaged. A file with nothing whole in it is an `InputError`."""
-    source = Source(path, textfile.read_text(path), maximize, path.stat().st_mtime)
-    return source, read_source(source)
-
-
-def read_source(source: Source) -> list[Record]:
+    source = ImportSource(path, textfile.read_text(path), maximize, path.stat().st_mtime)
     try:
         records = list(_reader(source)(source))
     except InputError as error:
@@ -51,16 +64,16 @@ def read_source(source: Source) -> list[Record]:
         raise InputError(f"{source.path} has a damaged heading.") from None
     source.text = ""
     source.conclude(len(records))
-    return records
+    return source, records
 
 
-def _reader(source: Source) -> Reader:
+def _reader(source: ImportSource) -> Reader:
     path, text = source.path, source.text
     lines = [line for _, line in islice(tolerant_json.lines(text), _LINES_TRIED)]
     if not lines:
         raise InputError(f"{path} is empty: it has no rows.")
-    if lines[0][0] not in "{[" and table.matches(lines):
-        return table.read
+    if lines[0][0] not in "{[" and csv_file.matches(lines):
+        return csv_file.read
     for line in lines:
         value = _as_json(line)
         if tvm_logs.matches(value):
@@ -70,7 +83,7 @@ def _reader(source: Source) -> Reader:
         if metaschedule.RECORD_LINE.match(line):
             return metaschedule.read
         if metaschedule.WORKLOAD_LINE.match(line):
-            return _read_partner
+            return _read_database
         if tvm_logs.is_pickled(line):
             raise InputError(
                 f"{path} is an AutoTVM log of pickles, which can run code when read. Have the TVM "
@@ -84,7 +97,7 @@ def _reader(source: Source) -> Reader:
             return reader
     if '"ConfigurationSpace"' in text:
         raise InputError(f"{path} is a T1 problem, and holds no results. See `aiotune tune`.")
-    raise InputError(f"{path} is not {_KNOWN}.{table.why_not(lines[0])}")
+    raise InputError(f"{path} is not {_KNOWN}.{csv_file.why_not(lines[0])}")
 
 
 def _as_json(line: str) -> Any:
@@ -94,33 +107,34 @@ def _as_json(line: str) -> Any:
 
 
 def _is_ours(line: Any) -> bool:
-    """A later format may have nothing of this one's but the version."""
+    """Whether it is a record. A later format may share nothing with ours but `version`."""
     if not isinstance(line, dict) or line.keys() & {winners_file.MARK, "results", "cache"}:
         return False
     return type(line.get("version")) is int
 
 
-def _read_ours(source: Source) -> Iterator[Record]:
-    heads: Heads = {}
+def _read_ours(source: ImportSource) -> Iterator[Record]:
+    heads: HeadCache = {}
     for number, line in tolerant_json.lines(source.text):
         try:
-            yield from source.convert([(number, line)], lambda one: _storable(parse(one, heads)))
+            yield from source.convert([(number, line)], lambda text: _storable(parse(text, heads)))
         except NewerFormat as newer:
             raise newer_format(f"{source.path}, line {number}", newer) from None
 
 
-def _read_winners(source: Source) -> Iterator[Record]:
+def _read_winners(source: ImportSource) -> Iterator[Record]:
     return map(_storable, winners_file.read(source.text, source.path))
 
 
 def _storable(record: Record) -> Record:
-    """Python reads NaN as JSON, but must not write it."""
+    """Raise unless the record can be written: Python reads NaN as JSON, but must not write it."""
     to_json([record.trial.config, record.subject.workload], "its config or workload")
     record.to_line()
     return record
 
 
-def _read_partner(source: Source) -> Iterable[Record]:
+def _read_database(source: ImportSource) -> Iterable[Record]:
+    """Given a MetaSchedule database's file of workloads, read its file of records."""
     path = metaschedule.find(source.path.parent, metaschedule.RECORD_LINE, source.path.name)
     if path is None:
         raise InputError(

@@ -5,9 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from aiotune.core.errors import InputError
-from aiotune.records.formats.objective import FAILURES, Objective, unix_time
-from aiotune.records.formats.source import Source, numbers_in, require
-from aiotune.records.formats.tolerant_json import Document
+from aiotune.records.formats.source import (
+    FAILURES,
+    ImportedObjective,
+    ImportSource,
+    numbers_in,
+    require,
+    unix_time,
+)
+from aiotune.records.formats.tolerant_json import TolerantDocument
 from aiotune.records.record import Record
 
 NAME = "Kernel Tuner cache"
@@ -23,14 +29,14 @@ def matches(text: str) -> bool:
     return '"tune_params' in text and bool(_OPENING.search(text))
 
 
-def read(source: Source) -> Iterator[Record]:
-    document = Document(source, _OPENING, _ENTRY)
+def read(source: ImportSource) -> Iterator[Record]:
+    document = TolerantDocument(source, _OPENING, _ENTRY)
     knobs = document.field("tune_params_keys", list) or document.field("tune_params", dict)
     if not knobs or not all(isinstance(knob, str) for knob in knobs):
         raise InputError(f"{source.path} does not name its knobs, in 'tune_params_keys'.")
-    objective = Objective.named(document.field("objective", str) or "time", source)
+    objective = ImportedObjective.named(document.field("objective", str) or "time", source)
     size = document.field("problem_size", list | int | str)
-    subject = source.subject(
+    key = source.task_key(
         NAME,
         document.field("kernel_name", str),
         {} if size is None else {"problem_size": size},
@@ -42,7 +48,9 @@ def read(source: Source) -> Iterator[Record]:
 
     def record(entry: dict[str, Any]) -> Record:
         config = {knob: require(entry, knob) for knob in knobs}
-        words = (one for key, one in entry.items() if isinstance(one, str) and key not in config)
+        words = (
+            item for name, item in entry.items() if isinstance(item, str) and name not in knobs
+        )
         failed = next((word for word in words if word in FAILURES), None)
         numbers, times = numbers_in(entry), entry.get("times")
         trial = objective.trial(
@@ -52,8 +60,8 @@ def read(source: Source) -> Iterator[Record]:
             seconds=sum(numbers.get(part, 0) for part in _SPENT) * _MILLISECOND,
             samples=len(times) if isinstance(times, list) and times else 1,
             checked=numbers.get("verification_time", 0) > 0,
-            metrics={name: one for name, one in numbers.items() if name not in not_metrics},
+            metrics={name: value for name, value in numbers.items() if name not in not_metrics},
         )
-        return source.record(subject, trial, unix_time(entry.get("timestamp")))
+        return source.record(key, trial, unix_time(entry.get("timestamp")))
 
     return source.convert(document.entries, record)

@@ -10,7 +10,7 @@ from typing import Any
 from aiotune.core import textfile
 from aiotune.core.errors import InputError
 from aiotune.records.formats import tolerant_json
-from aiotune.records.formats.source import Source, tensor_text, timing
+from aiotune.records.formats.source import ImportSource, tensor_text, timing
 from aiotune.records.record import Record
 
 NAME = "MetaSchedule database"
@@ -21,37 +21,41 @@ TRACE = "trace"
 WORKLOAD_LINE = re.compile(r'^\ufeff?[ \t]*+\[ *+"(-?\d{1,20})" *+, *+"([^"\n]*+)', re.MULTILINE)
 RECORD_LINE = re.compile(r"^\ufeff?[ \t]*+\[ *+\d++ *+, *+\[ *+\[ *+\[", re.MULTILINE)
 
-_MOST_NEIGHBOURS = 200
-_HEAD = 1 << 16
+_MAX_FILES_TRIED = 200
+_SNIFFED_CHARACTERS = 1 << 16
 
 
 def find(folder: Path, line: re.Pattern[str], partner: str = "") -> Path | None:
     """The file that has such lines: the one named after its `partner`, or else the only one."""
-    mine, theirs = ("workload", "tuning_record")[:: 1 if line is WORKLOAD_LINE else -1]
-    name = (partner if theirs in partner else f"database_{theirs}.json").replace(theirs, mine)
+    if line is WORKLOAD_LINE:
+        wanted, other = "workload", "tuning_record"
+    else:
+        wanted, other = "tuning_record", "workload"
+    name = (partner if other in partner else f"database_{other}.json").replace(other, wanted)
     for usual in (name, f"{name}.gz", name.removesuffix(".gz")):
         if (folder / usual).is_file():
             return folder / usual
-    files = islice(filter(Path.is_file, folder.iterdir()), _MOST_NEIGHBOURS)
+    files = islice(filter(Path.is_file, folder.iterdir()), _MAX_FILES_TRIED)
     found = [file for file in files if line.search(_head(file))]
     return found[0] if len(found) == 1 else None
 
 
 def _head(path: Path) -> str:
     with contextlib.suppress(InputError), textfile.open_text(path, textfile.MAX_BYTES) as text:
-        return text.read(_HEAD)
+        return text.read(_SNIFFED_CHARACTERS)
     return ""
 
 
 def workloads_beside(records: Path) -> list[tuple[str, str] | None]:
-    """Each one's hash and its module in base64, or None if its line is damaged."""
+    """Each workload's hash and its module in base64, or None if its line is damaged."""
     if (path := find(records.parent, WORKLOAD_LINE, records.name)) is None:
         raise InputError(f"{records} is half of a {NAME}. Put its {WORKLOADS} beside it.")
     lines = tolerant_json.lines(textfile.read_text(path))
-    return [(one[1], one[2]) if (one := WORKLOAD_LINE.match(line)) else None for _, line in lines]
+    matches = (WORKLOAD_LINE.match(line) for _, line in lines)
+    return [(match[1], match[2]) if match else None for match in matches]
 
 
-def read(source: Source) -> Iterator[Record]:
+def read(source: ImportSource) -> Iterator[Record]:
     workloads = workloads_beside(source.path)
     names: dict[int, str] = {}
 
@@ -66,8 +70,8 @@ def read(source: Source) -> Iterator[Record]:
         workload |= {"threads": target["num-cores"]} if "num-cores" in target else {}
         # Traces of one workload may start from different blocks.
         name = names.setdefault(index, _main_block(steps))
-        subject = source.subject(NAME, name, workload, device_of(target))
-        return source.record(subject, timing({TRACE: trace}, times))
+        key = source.task_key(NAME, name, workload, device_of(target))
+        return source.record(key, timing({TRACE: trace}, times))
 
     return source.convert(tolerant_json.lines(source.text), record)
 

@@ -8,9 +8,16 @@ from typing import Any
 
 from aiotune.core.errors import InputError
 from aiotune.core.trial import Status
-from aiotune.records.formats.objective import Objective, unix_time
-from aiotune.records.formats.source import Source, failure, is_number, numbers_in, require
-from aiotune.records.formats.tolerant_json import Document
+from aiotune.records.formats.source import (
+    ImportedObjective,
+    ImportSource,
+    failure,
+    is_number,
+    numbers_in,
+    require,
+    unix_time,
+)
+from aiotune.records.formats.tolerant_json import TolerantDocument
 from aiotune.records.record import Record
 
 NAME = "T4 results"
@@ -28,7 +35,7 @@ _STATUSES = {
     "correctness": Status.WRONG_ANSWER,
 }
 _WORDS = {status: word for word, status in _STATUSES.items()} | {Status.CRASHED: "runtime"}
-_KERNEL_TUNERS = {Status.INVALID: "InvalidConfig", Status.BUILD_ERROR: "CompilationFailedConfig"}
+_FAILURE_VALUES = {Status.INVALID: "InvalidConfig", Status.BUILD_ERROR: "CompilationFailedConfig"}
 _UNITS = {
     spelling: seconds
     for seconds, spellings in {
@@ -46,8 +53,8 @@ def matches(text: str) -> bool:
     return bool(_OPENING.search(text)) and ('"configuration"' in text or '"schema_version"' in text)
 
 
-def read(source: Source) -> Iterator[Record]:
-    document = Document(source, _OPENING, _ENTRY)
+def read(source: ImportSource) -> Iterator[Record]:
+    document = TolerantDocument(source, _OPENING, _ENTRY)
     version = document.field("schema_version", str) or "1"
     if version.partition(".")[0] not in ("0", "1"):
         raise InputError(f"{source.path} is in T4 version {version[:20]}; aiotune reads version 1.")
@@ -57,8 +64,8 @@ def read(source: Source) -> Iterator[Record]:
     task = document.field("aiotune_task", dict) or {}
     named = (entry.get("objectives") for _, entry in document.entries)
     name = next((str(names[0]) for names in named if isinstance(names, list) and names), "time")
-    objective = Objective.named(name, source, task.get("maximize"))
-    subject = source.subject(
+    objective = ImportedObjective.named(name, source, task.get("maximize"))
+    key = source.task_key(
         NAME,
         task.get("name"),
         task.get("workload", {}),
@@ -75,8 +82,8 @@ def read(source: Source) -> Iterator[Record]:
         spent, runtimes = numbers_in(times), [*filter(is_number, times.get("runtimes") or ())]
         seconds = unit * (sum(spent.get(part, 0) for part in _SPENT))
         seconds += 0 if "benchmark" in spent else unit * sum(runtimes)
-        measured = {one["name"]: one for one in entry.get("measurements") or ()}
-        values = {name: one.get("value") for name, one in measured.items()}
+        measured = {item["name"]: item for item in entry.get("measurements") or ()}
+        values = {name: item.get("value") for name, item in measured.items()}
         value = values.pop(objective.name, runtimes if objective.timed else None)
         if isinstance(value, list):
             value = statistics.fmean(value) if value else None
@@ -94,28 +101,28 @@ def read(source: Source) -> Iterator[Record]:
                 checked=spent.get("validation", 0) > 0,
                 metrics=numbers_in(values),
             )
-        return source.record(subject, trial, unix_time(entry.get("timestamp")))
+        return source.record(key, trial, unix_time(entry.get("timestamp")))
 
     return source.convert(document.entries, record)
 
 
 def write(records: Sequence[Record]) -> Iterator[str]:
     """The trials of one task. T4 has no place for what was tuned, so the metadata say it."""
-    subject = records[-1].subject
-    task = {name: getattr(subject, name) for name in ("name", "workload", "device", "maximize")}
+    key = records[-1].subject
+    task = {name: getattr(key, name) for name in ("name", "workload", "device", "maximize")}
     metadata = json.dumps({"timeunit": "milliseconds", "aiotune_task": task})
     yield f'{{"schema_version": "1.0.0", "metadata": {metadata}, "results": ['
-    for at, record in enumerate(records):
-        yield f"{',' if at else ''}\n{json.dumps(_result(record))}"
+    for number, record in enumerate(records):
+        yield f"{',' if number else ''}\n{json.dumps(_result(record))}"
     yield "\n]}\n"
 
 
 def _result(record: Record) -> dict[str, Any]:
     trial, timed = record.trial, record.subject.timed
     name, scale, unit = ("time", 1e3, "ms") if timed else ("cost", 1, "")
-    failed = _KERNEL_TUNERS.get(trial.status, "RuntimeFailedConfig")
+    failed = _FAILURE_VALUES.get(trial.status, "RuntimeFailedConfig")
     value = failed if trial.cost is None else trial.cost * scale
-    metrics = ((key, one, "") for key, one in trial.metrics.items() if key != name)
+    metrics = ((metric, number, "") for metric, number in trial.metrics.items() if metric != name)
     return {
         "timestamp": str(record.moment),
         "configuration": trial.config,
@@ -126,8 +133,8 @@ def _result(record: Record) -> dict[str, Any]:
         "invalidity": _WORDS[trial.status],
         "correctness": int(trial.status is Status.OK),
         "measurements": [
-            dict(zip(("name", "value", "unit"), one, strict=True))
-            for one in [(name, value, unit), *metrics]
+            dict(zip(("name", "value", "unit"), measurement, strict=True))
+            for measurement in [(name, value, unit), *metrics]
         ],
         "objectives": [name],
     }

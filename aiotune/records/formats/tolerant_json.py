@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from aiotune.core import textfile
-from aiotune.records.formats.source import Source
+from aiotune.records.formats.source import ImportSource
 
-_MOST_FAULTS = 200
-"""Each may cost a pass over the whole text."""
+_MAX_FAULTS = 200
+"""How many damaged places are skipped. Each may cost a pass over the whole text."""
 
 _decode = json.JSONDecoder().raw_decode
 _LINE = re.compile(r"[^\n]+")
@@ -20,7 +20,7 @@ _LAX = re.compile(r"/[/*]|#|,\s*+[\]}]")
 
 
 def lines(text: str) -> Iterator[tuple[int, str]]:
-    """Those that are neither blank nor a comment, with their numbers."""
+    """The lines that are neither blank nor a comment, with their numbers."""
     number, counted = 1, 0
     for found in _LINE.finditer(text):
         number, counted = number + text.count("\n", counted, found.start()), found.end()
@@ -36,13 +36,15 @@ def decode(line: str) -> Any:
         raise ValueError("it is not JSON") from None
 
 
-class Document:
+class TolerantDocument:
     """An object with one long list or object of entries, which may never have been closed.
 
     `opening` matches up to the first entry. After damage, reading goes on where `start` matches.
     """
 
-    def __init__(self, source: Source, opening: re.Pattern[str], start: re.Pattern[str]) -> None:
+    def __init__(
+        self, source: ImportSource, opening: re.Pattern[str], start: re.Pattern[str]
+    ) -> None:
         text = textfile.as_strict_json(source.text) if _LAX.search(source.text) else source.text
         self.entries: list[tuple[int, Any]] = []
         found = opening.search(text)
@@ -55,15 +57,15 @@ class Document:
             with contextlib.suppress(ValueError, RecursionError):
                 if isinstance(value := _decode(self._surroundings, found.end())[0], kind):
                     return value
-            if count > _MOST_FAULTS:
+            if count > _MAX_FAULTS:
                 break
         return None
 
-    def _scan(self, source: Source, text: str, at: int, start: re.Pattern[str]) -> int:
-        """Returns where the entries end."""
+    def _scan(self, source: ImportSource, text: str, at: int, start: re.Pattern[str]) -> int:
+        """Collect the entries from `at` on. Returns where they end."""
         keyed, line, counted, faults = text[at - 1 : at] == "{", 1, 0, 0
         while (at := _GAP.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-            if text[at] in "]}" and (not start.search(text, at) or _is_the_rest(text[at + 1 :])):
+            if text[at] in "]}" and (not start.search(text, at) or _ends_document(text[at + 1 :])):
                 break
             line, counted = line + text.count("\n", counted, at), at
             try:
@@ -80,14 +82,14 @@ class Document:
             source.skip(
                 min(where, line + text.count("\n", at, following.start())), "it is not JSON"
             )
-            if (faults := faults + 1) == _MOST_FAULTS:
+            if (faults := faults + 1) == _MAX_FAULTS:
                 source.warnings.append(f"{source.path} is too damaged to read past line {line}.")
                 return max(text.rfind("]"), at)
             at = following.start()
         return at
 
 
-def _is_the_rest(tail: str) -> bool:
+def _ends_document(tail: str) -> bool:
     """Whether these are the last members of the whole document."""
     try:
         return bool(json.loads('{"": 0' + tail))
@@ -101,7 +103,7 @@ def _entry(text: str, at: int, keyed: bool) -> tuple[Any, int]:
     if not isinstance(entry, dict) or (keyed and not key):
         raise ValueError
     # Without its closing brace, an entry takes in all that follow, and is still JSON.
-    shared = (entry.keys() & one.keys() for one in entry.values() if keyed and type(one) is dict)
+    shared = (entry.keys() & item.keys() for item in entry.values() if keyed and type(item) is dict)
     if any(len(keys) > 1 for keys in shared):
         raise ValueError
     return entry, end

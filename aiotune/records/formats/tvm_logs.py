@@ -7,7 +7,7 @@ from typing import Any
 from aiotune.core.trial import Status
 from aiotune.records.formats import tolerant_json
 from aiotune.records.formats.source import (
-    Source,
+    ImportSource,
     failure,
     is_number,
     require,
@@ -27,6 +27,7 @@ _ERRORS = {
     6: (Status.TIMEOUT, "a build timeout"),
     7: (Status.TIMEOUT, "a run timeout"),
 }
+"""By TVM's `MeasureErrorNo`."""
 _UNKNOWN = Status.RUN_ERROR, "an unknown error"
 _PICKLE = re.compile(r"\tgA[A-Za-z0-9+/=]{10,}+\t")
 
@@ -39,37 +40,37 @@ def is_pickled(line: str) -> bool:
     return bool(_PICKLE.search(line))
 
 
-def read(source: Source) -> Iterator[Record]:
+def read(source: ImportSource) -> Iterator[Record]:
     def record(line: str) -> Record:
         entry = tolerant_json.decode(line)
         if "i" not in entry:
             task, config = require(entry, "input"), require(entry, "config")
-            subject, config = _autotvm(source, task, require(config, "entity"))
+            key, config = _autotvm(source, task, require(config, "entity"))
         elif isinstance(entry["i"][0], str):  # AutoTVM's version 0.1.
-            subject, config = _autotvm(source, entry["i"], entry["i"][5]["e"])
+            key, config = _autotvm(source, entry["i"], entry["i"][5]["e"])
         else:
-            subject, config = _auto_scheduler(source, *entry["i"])
+            key, config = _auto_scheduler(source, *entry["i"])
         times, error, spent, time = require(entry, "r" if "i" in entry else "result")[:4]
         seconds = spent if is_number(spent) else 0.0
         if error == 0:
-            return source.record(subject, timing(config, times, seconds), time)
-        return source.record(subject, failure(config, *_ERRORS.get(error, _UNKNOWN), seconds), time)
+            return source.record(key, timing(config, times, seconds), time)
+        return source.record(key, failure(config, *_ERRORS.get(error, _UNKNOWN), seconds), time)
 
     return source.convert(tolerant_json.lines(source.text), record)
 
 
-def _autotvm(source: Source, task: list[Any], knobs: list[Any]) -> tuple[TaskKey, Any]:
+def _autotvm(source: ImportSource, task: list[Any], knobs: list[Any]) -> tuple[TaskKey, Any]:
     target, name, arguments, keywords = task[:4]
     workload = {"args": [*map(tensor_text, arguments)]} | ({"kwargs": keywords} if keywords else {})
     config = {knob: value for knob, _kind, value in knobs}
-    return source.subject(AUTOTVM, name, workload, target), config
+    return source.task_key(AUTOTVM, name, workload, target), config
 
 
-def _auto_scheduler(source: Source, task: list[Any], state: list[Any]) -> tuple[TaskKey, Any]:
+def _auto_scheduler(source: ImportSource, task: list[Any], state: list[Any]) -> tuple[TaskKey, Any]:
     try:
-        key = tolerant_json.decode(task[0])
+        workload_key = tolerant_json.decode(task[0])
     except ValueError:
-        key = None
-    name, *arguments = key if isinstance(key, list) else [task[0]]
+        workload_key = None
+    name, *arguments = workload_key if isinstance(workload_key, list) else [task[0]]
     workload = {"args": [*map(tensor_text, arguments)]}
-    return source.subject(AUTO_SCHEDULER, name, workload, task[1]), {"steps": state[1]}
+    return source.task_key(AUTO_SCHEDULER, name, workload, task[1]), {"steps": state[1]}

@@ -1,71 +1,57 @@
 """Reads one task's measured configs, from records or from any file that can be imported."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from aiotune.core.errors import InputError, did_you_mean
 from aiotune.core.trial import Trial
-from aiotune.records import log
-from aiotune.records.formats import detect
-from aiotune.records.record import REPLAY_OF, RETRACTED, TRIAL, Record, TaskKey
+from aiotune.records.formats.detect import read_any
+from aiotune.records.record import Record, TaskKey
+from aiotune.records.reducer import Reducer, TaskVersion
 
 _logger = logging.getLogger("aiotune")
 
 
 @dataclass(frozen=True)
 class Recording:
+    """The outcome of each config of one version of a task."""
+
     subject: TaskKey
     trials: list[Trial]
 
 
 def read(path: Path, task: str | None) -> Recording:
-    return _choose(path, _recordings(read_all(path, _logger.warning)), task)
+    version = _choose(path, _fullest_versions(read_any(path, _logger.warning)), task)
+    return Recording(version.key, [record.trial for _, record in version.outcomes()])
 
 
-def read_all(path: Path, warn: Callable[[str], None]) -> Iterable[Record]:
-    """Every record, of whichever task."""
-    if path.is_dir() or path.suffix == ".jsonl" or not path.exists():
-        return log.read(path, warn)
-    source, records = detect.read(path)
-    for warning in source.warnings:
-        warn(warning)
-    return records
+def _fullest_versions(records: Iterable[Record]) -> dict[str, TaskVersion]:
+    """Each task's version with the most trials, since versions cannot be compared.
+
+    A measured version comes before a replayed one. A task goes by its name alone if that is clear.
+    """
+    versions = [version for version in Reducer(records).versions.values() if version.trials]
+    versions.sort(key=lambda version: (not version.key.is_replay, len(version.trials)))
+    fullest = {version.key.task: version for version in versions}
+    workloads = Counter(name for name, _ in fullest)
+    return {
+        name if workloads[name] == 1 else version.key.label: version
+        for (name, _), version in fullest.items()
+    }
 
 
-def _recordings(records: Iterable[Record]) -> dict[str, Recording]:
-    """Of each task, the variant with the most trials, since variants cannot be compared."""
-    found: dict[object, Recording] = {}
-    for record in records:
-        if record.kind in (TRIAL, RETRACTED):
-            subject = record.subject
-            key = subject.task, subject.variant
-            found.setdefault(key, Recording(subject, [])).trials.append(record.trial)
-    workloads: dict[str, set[str]] = {}
-    for one in found.values():
-        workloads.setdefault(one.subject.name, set()).add(one.subject.task[1])
-
-    def label(subject: TaskKey) -> str:
-        lone = len(workloads[subject.name]) == 1
-        return subject.name if lone else subject.label
-
-    return {label(one.subject): one for one in sorted(found.values(), key=_worth)}
-
-
-def _worth(recording: Recording) -> tuple[bool, int]:
-    return not recording.subject.device.startswith(REPLAY_OF), len(recording.trials)
-
-
-def _choose(path: Path, recordings: dict[str, Recording], task: str | None) -> Recording:
-    if not recordings:
+def _choose(path: Path, versions: dict[str, TaskVersion], task: str | None) -> TaskVersion:
+    if not versions:
         raise InputError(f"{path} holds no trials.")
-    if task is None and len(recordings) == 1:
-        (task,) = recordings
-    if task not in recordings:
+    if task is None and len(versions) == 1:
+        (task,) = versions
+    if task not in versions:
         problem = "several tasks." if task is None else f"no task {task!r}."
         raise InputError(
-            f"{path} holds {problem}{did_you_mean(task or '', recordings)} Choose one with --task "
-            f"(task=): {', '.join(map(repr, sorted(recordings)))}."
+            f"{path} holds {problem}{did_you_mean(task or '', versions)} Choose one with --task "
+            f"(task=): {', '.join(map(repr, sorted(versions)))}."
         )
-    return recordings[task]
+    return versions[task]

@@ -19,6 +19,7 @@ import numpy as np
 import pytest
 
 import aiotune as at
+from aiotune.engine.serving import winners
 from aiotune.process import contention
 from aiotune.process.offload import HEAVY, offload
 from aiotune.process.payload import Payload
@@ -31,6 +32,10 @@ def valley(bottom=3, **options):
     return at.Objective(lambda x: abs(x - bottom), {"x": range(10)}, **options)
 
 
+def shape(n):
+    return valley(1, name="shape", workload={"n": n}, default=None)
+
+
 def stuck(name="stuck"):
     return at.Objective(lambda x: time.sleep(STRAY_SECONDS), {"x": range(9)}, name=name)
 
@@ -41,9 +46,9 @@ def started_runs(engine):
     return runs
 
 
-async def settled(engine):
-    while engine._serving._chores:
-        await asyncio.wait(engine._serving._chores)
+async def background_done(engine):
+    while engine._serving._background_tasks:
+        await asyncio.wait(engine._serving._background_tasks)
 
 
 async def first(run, kind):
@@ -148,18 +153,18 @@ async def test_a_hundred_callers_start_one_run_and_a_restart_finds_its_winner():
             *(engine.best(valley(), strategy="grid") for _ in range(100))
         )
         assert answers == [{"x": 9}] * 100
-        await settled(engine)
+        await background_done(engine)
         task = valley()
         (await engine.best(task))["x"] = "changed by a caller"
         assert (await engine.best(task), len(runs)) == ({"x": 3}, 1)
     async with at.Engine("r") as engine:
         runs = started_runs(engine)
         assert await engine.best(valley()) == {"x": 3}
-        await settled(engine)
+        await background_done(engine)
         assert runs == []
     async with at.Engine("r") as engine:  # New code: the old winner was never checked with it.
         assert await engine.best(valley(5), strategy="grid") == {"x": 9}
-        await settled(engine)
+        await background_done(engine)
         assert await engine.best(valley(5)) == {"x": 5}
 
 
@@ -180,11 +185,11 @@ async def test_a_run_that_was_cut_short_is_not_served_but_resumed(tmp_path):
         await anext(event async for event in runs[0].events() if getattr(event, "best", 0) == -4)
         assert await engine.best(task) == {"x": 0}
     write(gate, "")
-    async with at.Engine("r") as one, at.Engine("r") as two:  # As two processes of one service.
-        runs = started_runs(one), started_runs(two)
-        assert [await engine.best(task, strategy="grid") for engine in (one, two)] == [{"x": 0}] * 2
-        await asyncio.gather(settled(one), settled(two))
-        assert [await engine.best(task) for engine in (one, two)] == [{"x": 5}] * 2
+    async with at.Engine("r") as a, at.Engine("r") as b:  # As two processes of one service.
+        runs = started_runs(a), started_runs(b)
+        assert [await engine.best(task, strategy="grid") for engine in (a, b)] == [{"x": 0}] * 2
+        await asyncio.gather(background_done(a), background_done(b))
+        assert [await engine.best(task) for engine in (a, b)] == [{"x": 5}] * 2
     (run,) = runs[0] + runs[1]
     assert (await first(run, at.RunStarted)).resumed == {"gated": 5}
 
@@ -196,22 +201,22 @@ async def test_background_tuning_can_be_switched_off(by_environment, monkeypatch
         runs = started_runs(engine)
         assert await engine.best(valley()) == {"x": 9}
         assert await engine.best(valley(default=None, name="other")) is None
-        await settled(engine)
+        await background_done(engine)
     assert runs == []
 
 
-async def test_a_failure_behind_is_logged_once_and_a_full_queue_reaches_no_caller(caplog):
+async def test_a_background_failure_is_logged_once_and_a_full_queue_reaches_no_caller(caplog):
     broken = at.Objective(lambda x: 1 / 0, {"x": [1]}, default={"x": 1}, name="broken")
     async with at.Engine(max_runs=1, max_queued=0) as engine:
         for _ in range(3):
             assert await engine.best(broken, strategy="grid") == {"x": 1}
-            await settled(engine)
+            await background_done(engine)
         engine.start(stuck())
         assert await engine.best(valley()) == {"x": 9}
-        await settled(engine)
+        await background_done(engine)
         with pytest.raises(at.InputError, match="trials"):
             await engine.best(valley(name="new"), trials=-1)
-    (warning,) = (one for one in caplog.records if one.levelno >= logging.WARNING)
+    (warning,) = (entry for entry in caplog.records if entry.levelno >= logging.WARNING)
     assert "ZeroDivisionError" in warning.message
 
 
@@ -264,9 +269,9 @@ async def test_a_served_kernel_becomes_the_winner_once_that_is_confirmed():
     task = scale()
     async with at.Engine("r") as engine:
         assert (await engine.tuned(task, strategy="grid")).config == {"SLOW": 1}
-        await settled(engine)
+        await background_done(engine)
         assert (await engine.tuned(task)).config == {"SLOW": 1}, "it serves on during the build"
-        await settled(engine)
+        await background_done(engine)
         kernel = await engine.tuned(task)
         with pytest.raises(at.InputError, match="Only a CKernel or a Function"):
             await engine.tuned(valley())
@@ -308,13 +313,13 @@ async def test_heavy_threads_go_one_by_one_and_one_that_is_stuck_is_overtaken(mo
     assert crowds == [1] * 8
     monkeypatch.setattr("aiotune.process.offload._STALL_SECONDS", 0.01)
     both = functools.partial(freed.wait, STRAY_SECONDS), freed.set
-    assert (await asyncio.gather(*(offload(one, executor=HEAVY) for one in both)))[0]
+    assert (await asyncio.gather(*(offload(call, executor=HEAVY) for call in both)))[0]
 
 
 @pytest.mark.parametrize("ending", ["trials", "cancelled", "failed", "refused"])
 async def test_an_ended_run_frees_its_pickles_without_waiting_for_a_collection(ending, monkeypatch):
-    parcels, pack = weakref.WeakSet(), Payload.of
-    monkeypatch.setattr(Payload, "of", lambda *given: parcels.add(made := pack(*given)) or made)
+    payloads, pack = weakref.WeakSet(), Payload.of
+    monkeypatch.setattr(Payload, "of", lambda *given: payloads.add(made := pack(*given)) or made)
     task = {
         "trials": scale(),
         "cancelled": at.CKernel("void f(void) {}", "f", {"K": range(1000)}),
@@ -327,10 +332,55 @@ async def test_an_ended_run_frees_its_pickles_without_waiting_for_a_collection(e
             run = engine.start(task, strategy="grid")
             if ending == "cancelled":
                 await first(run, at.TrialFinished)
-                assert parcels
+                assert payloads
                 run.cancel()
             await first(run, at.RunFinished)
             await asyncio.sleep(0.05)
-            assert not parcels
+            assert not payloads
         finally:
             gc.enable()
+
+
+async def test_winners_that_nobody_asks_for_are_left_to_the_records(monkeypatch):
+    monkeypatch.setattr(winners, "_MAX_UNASKED", 2)
+    async with at.Engine("r", background=False) as engine:
+        assert await engine.best(shape(0)) is None
+        for n in range(6):
+            await engine.start(shape(n), trials=2, strategy="grid").result()
+        assert len(engine._serving._entries) == 3
+        for task in map(shape, (0, 1, 5)):
+            assert await engine.best(task) == {"x": 1}
+
+
+async def test_heavy_work_shares_a_thread_and_is_dropped_if_cancelled_in_the_queue(monkeypatch):
+    monkeypatch.setattr("aiotune.process.offload._STALL_SECONDS", 60)
+    freed, ran = threading.Event(), []
+
+    def queue(work):
+        return asyncio.create_task(offload(work, executor=HEAVY))
+
+    first, dropped = queue(lambda: freed.wait(60)), queue(lambda: ran.append(1))
+    others = [queue(threading.current_thread) for _ in range(8)]
+    await asyncio.sleep(0)
+    dropped.cancel()
+    await asyncio.wait([dropped])
+    freed.set()
+    assert len(set(await asyncio.gather(*others))) == 1
+    assert await first and not ran
+
+
+async def test_a_first_call_for_the_best_does_not_wait_behind_runs_that_are_starting(monkeypatch):
+    monkeypatch.setattr("aiotune.process.offload._STALL_SECONDS", 60)
+    under_way, behind = threading.Event(), threading.Event()
+    async with at.Engine("r", background=False) as engine:
+        waits = (functools.partial(event.wait, 60) for event in (under_way, behind))
+        ahead = asyncio.gather(*(offload(call, executor=HEAVY) for call in waits))
+        asking = asyncio.create_task(engine.best(shape(1)))
+        for _ in range(3):  # Until it is in the queue.
+            await asyncio.sleep(0)
+        under_way.set()
+        try:
+            assert await asyncio.wait_for(asking, 30) is None
+        finally:
+            behind.set()
+            await ahead

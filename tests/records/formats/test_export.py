@@ -1,3 +1,5 @@
+"""`aiotune export`, and the table of a result."""
+
 import csv
 import importlib.util
 import json
@@ -12,7 +14,7 @@ from hypothesis import strategies as st
 import aiotune as at
 from aiotune.core.trial import Status
 from aiotune.records import log
-from aiotune.records.formats import cells, detect
+from aiotune.records.formats import csv_file, detect
 from aiotune.records.record import Record, TaskKey
 from tests.cli.commands import command
 from tests.helpers import FIXTURES
@@ -39,7 +41,7 @@ def folder():
     outdated = Record(
         replace(TIMED, fingerprint={"source": "0"}), replace(TRIALS["=gemm"][0], cost=1e-9)
     )
-    records = [Record(one, trial) for one in (TIMED, SCORED) for trial in TRIALS[one.name]]
+    records = [Record(key, trial) for key in (TIMED, SCORED) for trial in TRIALS[key.name]]
     log.LogWriter(Path("r")).append([outdated, *records])
     return "r"
 
@@ -75,30 +77,30 @@ def test_a_table_holds_no_formula_and_is_read_back_as_it_was(folder):
         starts = {cell for row in csv.reader(file) for cell in row if cell[:1] in [*"=+-@"]}
     assert starts == {"-2.5"}
     _, records = detect.read(Path("out.csv"))
-    assert repr([one.trial.config for one in records]) == repr(
+    assert repr([record.trial.config for record in records]) == repr(
         [trial.config for trials in TRIALS.values() for trial in trials]
     )
-    assert [one.trial for one in records] == [*TRIALS["=gemm"], *TRIALS["énergie"]]
-    subjects = [replace(one.subject, fingerprint={}) for one in records]
-    assert subjects == [replace(one, fingerprint={}) for one in (TIMED, TIMED, SCORED, SCORED)]
+    assert [record.trial for record in records] == [*TRIALS["=gemm"], *TRIALS["énergie"]]
+    keys = [replace(record.subject, fingerprint={}) for record in records]
+    assert keys == [replace(key, fingerprint={}) for key in (TIMED, TIMED, SCORED, SCORED)]
 
 
 @settings(max_examples=200, deadline=None, derandomize=True, database=None)
 @given(st.text("=+-@'\" ,;.1e\t\r\n#atrue") | st.lists(st.integers()) | st.floats(-1e9, 1e9))
 def test_any_value_comes_back_from_its_cell(value):
-    ((cell,),) = csv.reader([cells.line([value])])
-    assert repr(cells.value(cell.strip())) == repr(value)
+    ((cell,),) = csv.reader([csv_file.format_row([value])])
+    assert repr(csv_file.parse_cell(cell.strip())) == repr(value)
     assert isinstance(value, float) or not cell.lstrip().startswith(tuple("=+-@"))
 
 
-@pytest.mark.parametrize("subject", [TIMED, SCORED], ids=["timed", "scored"])
-def test_t4_holds_one_task_and_is_read_back(folder, subject):
+@pytest.mark.parametrize("key", [TIMED, SCORED], ids=["timed", "scored"])
+def test_t4_holds_one_task_and_is_read_back(folder, key):
     refused = command("export", folder, "-o", "out.t4.json")
     assert refused.returncode == 2 and "=gemm (n=4)" in refused.stderr
-    assert command("export", folder, "-o", "out.t4.json", "--task", subject.name).returncode == 0
+    assert command("export", folder, "-o", "out.t4.json", "--task", key.name).returncode == 0
     _, records = detect.read(Path("out.t4.json"))
-    assert replace(records[0].subject, fingerprint=subject.fingerprint) == subject
-    for record, trial in zip(records, TRIALS[subject.name], strict=True):
+    assert replace(records[0].subject, fingerprint=key.fingerprint) == key
+    for record, trial in zip(records, TRIALS[key.name], strict=True):
         assert (record.trial.config, record.trial.cost) == (trial.config, pytest.approx(trial.cost))
 
 
@@ -107,7 +109,7 @@ def test_t4_passes_the_schema_that_kernel_tuner_ships():
     if (found := importlib.util.find_spec("kernel_tuner")) is None:
         pytest.skip("kernel_tuner holds the schema")
     schema = Path(found.origin).parent / "schema" / "T4" / "1.0.0" / "results-schema.json"
-    trials = [at.Trial({"a": 1}, one, 1.0 if one == "ok" else None) for one in Status]
+    trials = [at.Trial({"a": 1}, status, 1.0 if status == "ok" else None) for status in Status]
     log.LogWriter(Path("r")).append([Record(TIMED, trial) for trial in trials])
     assert command("export", "r", "--format", "t4", "-o", "out").returncode == 0
     document = json.loads(Path("out").read_text())

@@ -1,4 +1,4 @@
-"""Each sample holds the same four trials: 4 ms, 2 ms, a failure and 3 ms."""
+"""`aiotune import`. Each sample holds the same four trials: 4 ms, 2 ms, a failure and 3 ms."""
 
 import codecs
 import gzip
@@ -79,8 +79,8 @@ def test_what_each_format_says_is_kept():
     (old,), _ = read(json.dumps(early))
     assert (old.trial.config, old.trial.status) == ({"n": 4}, "timeout")
     assert read(text_of("auto_scheduler.json"))[0][0].subject.label == "blur (args=[64, 48])"
-    subject = read(text_of(DATABASE))[0][0].subject
-    assert (subject.name, subject.device) == ("blur", "llvm skylake")
+    key = read(text_of(DATABASE))[0][0].subject
+    assert (key.name, key.device) == ("blur", "llvm skylake")
 
 
 @pytest.mark.parametrize("name", ["cache.json", "t4.json"])
@@ -171,7 +171,10 @@ def test_an_objective_other_than_time_keeps_its_direction():
     Path("odd").write_text(text.replace("GFLOP/s", "q"), "utf-8")
     assert command("import", "rate", "--records", "r").returncode == 0
     assert command("import", "odd", "--better", "lower", "--name", "q", "--records", "r").stdout
-    assert {(one.cost, one.timed) for one in at.Best.load("r")} == {(4.0, False), (2.0, False)}
+    assert {(winner.cost, winner.timed) for winner in at.Best.load("r")} == {
+        (4.0, False),
+        (2.0, False),
+    }
 
 
 def test_importing_twice_adds_nothing_and_a_grown_file_adds_what_is_new():
@@ -210,7 +213,7 @@ async def test_imported_trials_are_replayed_and_guide_a_search_but_yield_to_meas
         "block": 16,
         "mode": "a",
     }
-    (winner,) = (one for one in at.Best.load("r") if one.name == "other")
+    (winner,) = (found for found in at.Best.load("r") if found.name == "other")
     command(
         "import",
         SAMPLES / "table.csv",
@@ -232,14 +235,14 @@ def test_any_edit_is_read_or_refused(name, place, cut, put):
     place %= len(text)
     try:
         records, _ = read(text[:place] + put + text[place + cut :])
-        is_sound = all(parse(one.to_line().strip()).trial == one.trial for one in records)
+        is_sound = all(parse(record.to_line().strip()).trial == record.trial for record in records)
     except at.InputError as error:
         is_sound = "my résults" in str(error)
     assert is_sound
 
 
 def test_several_devices_are_not_merged_under_one_name():
-    write_run(Path("two"), *(tried(subject("k", device=one), 1.0, x=1) for one in "AB"))
+    write_run(Path("two"), *(tried(subject("k", device=name), 1.0, x=1) for name in "AB"))
     done = command("import", *Path("two").iterdir(), "--device", "C", "--records", "r")
     assert done.returncode == 2 and "one device, but" in done.stderr
     assert len(at.Best.load("r", missing_ok=True)) == 0

@@ -1,0 +1,252 @@
+"""Folds records into state, for `Best`, resume, warm start, report, export, replay and compile.
+
+Records are read file by file, in order of name. A *version* of a task is its name, workload, device
+and fingerprint. Costs are compared only within a version. The rule:
+
+1. A retraction or a wrong answer voids the working records of its config that were read before it.
+2. A retraction also voids those read after it, as a run that overlapped may not have known of it.
+   Only a retraction for a limit on time or memory is tried again, so it spares later-dated records.
+3. A config's outcome is its best working trial that is not void, or else its last failure.
+4. A version's leader is its best such trial, counted from its last plain `winner` record. A race's
+   winner takes the lead if the race knew of that trial, or if it beats the leader; it keeps the
+   lead until a trial beats that best one.
+5. A version loses its leader when another version later finds that config wrong or invalid, unless
+   the other version's device is to blame.
+6. A task's winner on a device is the leader of the version in which something worked last.
+
+Without `keep_trials`, memory grows with the versions and the retractions, but not with the trials.
+To allow that, rule 4 always remembers just the best two configs. If both are voided, the version
+has no leader until its next working record, such as the `winner` that a resumed run writes.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from aiotune.core.jsonvalue import canonical
+from aiotune.core.trial import Status
+from aiotune.records.record import (
+    RETRACTED,
+    TRIAL,
+    WINNER,
+    HeadCache,
+    Record,
+    TaskId,
+    TaskKey,
+    VersionId,
+    parse,
+)
+
+_KINDS = TRIAL, WINNER, RETRACTED
+_WRONG_ANSWER = Status.WRONG_ANSWER
+_RULED_OUT = Status.WRONG_ANSWER, Status.INVALID
+_CHECKED_PARTS = "source", "arguments", "check"
+"""The parts of a fingerprint that decide what the right answer is."""
+
+
+@dataclass(eq=False, slots=True)
+class TaskVersion:
+    """The state of one version of a task."""
+
+    key: TaskKey
+    """That of its latest record, since the weight or the default may have changed."""
+    leader: Record | None = None
+    trials: list[Record] = field(default_factory=list)
+    """In order, if they are kept. A void trial is replaced by the failure that voids it."""
+    _best: Record | None = None
+    """The search's best trial. Its cost is luckier than a race's, so it is the one to beat."""
+    _runner_up: Record | None = None
+    _retractions: dict[str, Record] = field(default_factory=dict)
+    _positions: dict[str, list[int]] = field(default_factory=dict)
+    """Where each config is in `trials`."""
+
+    def outcomes(self) -> Iterator[tuple[str, Record]]:
+        """Each config's canonical text and its outcome (rule 3), in the order of `trials`."""
+        chosen = {}
+        for config_key, positions in self._positions.items():
+            choice = positions[0]
+            for position in positions[1:]:
+                earlier, later = self.trials[choice].trial, self.trials[position].trial
+                if earlier.cost is None or self.key.prefers(later, earlier):
+                    choice = position
+            chosen[choice] = config_key
+        return ((chosen[position], self.trials[position]) for position in sorted(chosen))
+
+    def _retraction_of(self, record: Record) -> Record | None:
+        """The retraction, already read, that voids this record (rule 2)."""
+        retraction = self._retractions.get(canonical(record.trial.config))
+        if retraction and retraction.limits is not None and record.time > retraction.time:
+            return None
+        return retraction
+
+    def _rank(self, record: Record) -> None:
+        """Let a working record compete for the lead (rule 4)."""
+        trial, prefers, leader, best = record.trial, record.subject.prefers, self.leader, self._best
+        if leader is None or best is None or (record.kind == WINNER and record.verdict is None):
+            self.leader, self._best, self._runner_up = record, record, None
+        elif record.verdict is not None:
+            if record.verdict.led == best.trial.config or prefers(trial, leader.trial):
+                self.leader = record
+        elif self._runner_up is None or prefers(trial, self._runner_up.trial):
+            is_better = prefers(trial, best.trial)
+            if is_better:
+                self.leader = self._best = record
+            if not _same_config(best, record):
+                self._runner_up = best if is_better else record
+
+    def _unrank(self, failure: Record) -> None:
+        """Take a failure's config out of the ranking (rule 1)."""
+        leader, best, runner_up = (
+            None if _same_config(ranked, failure) else ranked
+            for ranked in (self.leader, self._best, self._runner_up)
+        )
+        self._best = best or runner_up or leader
+        self._runner_up = runner_up if best else None
+        self.leader = leader or self._best
+
+    def _store(self, record: Record) -> None:
+        """Add a trial to `trials`, as the retraction that voids it if there is one."""
+        positions = self._positions.setdefault(canonical(record.trial.config), [])
+        if record.trial.status is _WRONG_ANSWER:
+            for position in positions:
+                if self.trials[position].trial.cost is not None:
+                    self.trials[position] = record
+        positions.append(len(self.trials))
+        self.trials.append(record)
+
+    def _store_retraction(self, retraction: Record) -> None:
+        """Replace its config's trials. If their file is missing, it stands for one."""
+        positions = self._positions.get(canonical(retraction.trial.config), [])
+        for position in positions:
+            self.trials[position] = retraction
+        if not positions:
+            self._store(retraction)
+
+
+class Reducer:
+    """The state that records add up to, by the rule above."""
+
+    def __init__(self, records: Iterable[Record] = (), *, keep_trials: bool = True) -> None:
+        self._keep_trials = keep_trials
+        self.versions: dict[VersionId, TaskVersion] = {}
+        """In order of their first records."""
+        self._worked: dict[TaskId, dict[VersionId, TaskVersion]] = {}
+        """Each task's versions that have a leader, in order of their last working records."""
+        for record in records:
+            self.add(record)
+
+    def add(self, record: Record) -> TaskVersion | None:
+        """Returns the record's version, or None if the record is of an unknown kind."""
+        if record.kind not in _KINDS:
+            return None
+        key, trial = record.subject, record.trial
+        if (version := self.versions.get(key.version)) is None:
+            version = self.versions[key.version] = TaskVersion(key)
+        version.key = key
+        retraction = version._retraction_of(record) if version._retractions else None
+        if record.kind == RETRACTED:
+            if retraction is None or record.limits is None:  # Keep the one that voids more.
+                retraction = version._retractions[canonical(trial.config)] = record
+            if self._keep_trials:
+                version._store_retraction(retraction)
+        elif record.kind == TRIAL and self._keep_trials:
+            version._store(retraction or record)
+        if record.kind == RETRACTED or trial.status in _RULED_OUT:
+            self._rule_out(record, version)
+        elif trial.cost is not None and retraction is None:
+            version._rank(record)
+            worked = self._worked.setdefault(key.task, {})
+            worked[key.version] = worked.pop(key.version, version)
+        return version
+
+    def _rule_out(self, failure: Record, own: TaskVersion) -> None:
+        """Apply a failure to its own version's ranking (rule 1) and to the others' (rule 5)."""
+        status, worked = failure.trial.status, self._worked.get(failure.subject.task, {})
+        for version_id, version in list(worked.items()):
+            if version is own:
+                if failure.kind == RETRACTED or status is _WRONG_ANSWER:
+                    version._unrank(failure)
+            elif status in _RULED_OUT and _discredits(failure, version):
+                version.leader = version._best = version._runner_up = None
+            if version.leader is None:
+                del worked[version_id]
+
+    def winner(self, task: TaskId, device: str) -> Record | None:
+        """The task's winner on `device` (rule 6), or else the latest on any other device."""
+        latest_first = self._leaders(task)[::-1]
+        on_device = (leader for leader in latest_first if leader.subject.device == device)
+        return next(on_device, latest_first[0] if latest_first else None)
+
+    def winners(self, device: str) -> list[Record]:
+        """The `winner` of each task that has one."""
+        return [winner for task in self._worked if (winner := self.winner(task, device))]
+
+    def on_other_devices(self, winner: Record) -> list[Record]:
+        """The same task's winner on each of the other devices."""
+        latest = {leader.subject.device: leader for leader in self._leaders(winner.subject.task)}
+        return [leader for device, leader in latest.items() if device != winner.subject.device]
+
+    def current_versions(self) -> list[TaskVersion]:
+        """For each task and device, the version whose leader is served, or else the newest."""
+        current = {(v.key.task, v.key.device): v for v in self.versions.values()}
+        for worked in self._worked.values():
+            current |= {(v.key.task, v.key.device): v for v in worked.values()}
+        return list(current.values())
+
+    def _leaders(self, task: TaskId) -> list[Record]:
+        return [version.leader for version in self._worked.get(task, {}).values() if version.leader]
+
+    def to_json(self) -> dict[str, Any]:
+        """All that bears on the winners, as lines of records. A task with none keeps its place."""
+        versions = self.versions.values()
+        retractions = [record for version in versions for record in version._retractions.values()]
+        return {
+            "retractions": [record.to_line().strip() for record in retractions],
+            "tasks": [
+                [task, [_ranking_lines(version) for version in worked.values()]]
+                for task, worked in self._worked.items()
+            ],
+        }
+
+    @classmethod
+    def from_json(cls, state: dict[str, Any]) -> Self:
+        """A reducer without trials that carries on from `to_json`."""
+        heads: HeadCache = {}
+        reducer = cls((parse(line, heads) for line in state["retractions"]), keep_trials=False)
+        for (name, workload), rankings in state["tasks"]:
+            worked = reducer._worked[name, workload] = {}
+            for leader_line, best_line, runner_up_line in rankings:
+                leader = parse(leader_line, heads)
+                key = leader.subject
+                version = reducer.versions.setdefault(key.version, TaskVersion(key))
+                version.leader = leader
+                version._best = parse(best_line, heads) if best_line else leader
+                version._runner_up = parse(runner_up_line, heads) if runner_up_line else None
+                worked[key.version] = version
+        return reducer
+
+
+def _ranking_lines(version: TaskVersion) -> list[str]:
+    """The leader, the best trial unless it is the leader, and the runner-up."""
+    best = None if version._best is version.leader else version._best
+    ranked = version.leader, best, version._runner_up
+    return [record.to_line().strip() if record else "" for record in ranked]
+
+
+def _same_config(record: Record | None, other: Record) -> bool:
+    """`==` is quick, but cannot tell 1 from 1.0 or True."""
+    if record is None or record.trial.config != other.trial.config:
+        return False
+    return canonical(record.trial.config) == canonical(other.trial.config)
+
+
+def _discredits(failure: Record, version: TaskVersion) -> bool:
+    """Whether another version's wrong answer or invalid config counts against this one's leader."""
+    if not _same_config(version.leader, failure):
+        return False
+    if failure.subject.device == version.key.device:
+        return True
+    # Another device has other limits, and may get a wrong answer from code that is right here.
+    theirs, ours = failure.subject.fingerprint, version.key.fingerprint
+    checked_alike = all(theirs.get(part) == ours.get(part) for part in _CHECKED_PARTS)
+    return failure.trial.status is _WRONG_ANSWER and not checked_alike
