@@ -1,1 +1,1 @@
-"""MERGED: say what this package holds."""
+"""What every layer shares: trials, errors, JSON values, text files and facts about the machine."""

@@ -7,7 +7,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-_RETRY_SECONDS = (0.01,) * 20
+_RETRIES = 20 if os.name == "nt" else 0
+"""Windows refuses to replace a file while another process reads it."""
+_RETRY_SECONDS = 0.01
 
 
 @contextlib.contextmanager
@@ -24,12 +26,11 @@ def atomic_write(path: Path) -> Iterator[Path]:
     temporary = target.with_name(f".{secrets.token_hex(6)}.tmp")
     try:
         yield temporary
-        for pause in _RETRY_SECONDS if os.name == "nt" else ():
-            # Windows refuses while another process reads the target.
+        for _ in range(_RETRIES):
             with contextlib.suppress(PermissionError):
                 os.replace(temporary, target)
                 return
-            time.sleep(pause)
+            time.sleep(_RETRY_SECONDS)
         os.replace(temporary, target)
     finally:
         with contextlib.suppress(OSError):

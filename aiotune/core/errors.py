@@ -1,4 +1,7 @@
-"""The exception tree. A failing candidate is data (a `Trial`), never an exception."""
+"""The exception tree, and helpers that check options and word errors.
+
+A failing candidate is data (a `Trial`), never an exception.
+"""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -28,7 +31,7 @@ class InvalidConfig(AiotuneError):
 
 
 def first_leaf(error: BaseException) -> BaseException:
-    """Candidates of one task hit a fault of the task together; one report of it is enough."""
+    """The first exception in a nested group. One report of a shared fault is enough."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error
@@ -38,14 +41,14 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing if no choice is close."""
     import difflib
 
-    by_folded = {choice.casefold(): choice for choice in choices}
-    close = difflib.get_close_matches(word.casefold(), by_folded, n=1)
-    return f" Did you mean {by_folded[close[0]]!r}?" if close else ""
+    by_casefold = {choice.casefold(): choice for choice in choices}
+    close = difflib.get_close_matches(word.casefold(), by_casefold, n=1)
+    return f" Did you mean {by_casefold[close[0]]!r}?" if close else ""
 
 
 def missing_file(path: "Path") -> InputError:
-    beside = [one.name for one in path.parent.iterdir()] if path.parent.is_dir() else []
-    return InputError(f"{path} does not exist.{did_you_mean(path.name, beside)}")
+    siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    return InputError(f"{path} does not exist.{did_you_mean(path.name, siblings)}")
 
 
 def require_count(name: str, value: object, minimum: int) -> None:

@@ -1,4 +1,4 @@
-"""Facts about the machine that this process runs on."""
+"""Facts about this machine (cores, CPU, caches, memory), its shell's quoting, and byte sizes."""
 
 import contextlib
 import functools
@@ -32,7 +32,7 @@ def usable_cores() -> int:
 
 
 def thread_limits(cores: int) -> str:
-    """All that bounds the threads of a candidate that is given so many cores."""
+    """The limits on a candidate's threads, as text for its fingerprint: `8 OMP=4`."""
     counts = {name: os.environ.get(f"{name}_NUM_THREADS") for name in _THREADED_LIBRARIES}
     return " ".join([str(cores), *(f"{name}={count}" for name, count in counts.items() if count)])
 
@@ -47,7 +47,7 @@ def cpu_name() -> str:
     fields: dict[str, str] = {}
     try:
         with open("/proc/cpuinfo") as lines:
-            for line in iter(lines.readline, ""):
+            for line in lines:
                 if not line.strip():
                     break
                 key, _, value = line.partition(":")
@@ -55,8 +55,8 @@ def cpu_name() -> str:
     except OSError:
         return platform.processor() or platform.machine()
     # Clouds give several generations one model name; the numbers tell them apart.
-    numbers = "/".join(fields[key] for key in _CPU_FIELDS if key in fields)
-    return f"{fields.get('model name', platform.machine())} ({numbers})"
+    model_ids = "/".join(fields[key] for key in _CPU_FIELDS if key in fields)
+    return f"{fields.get('model name', platform.machine())} ({model_ids})"
 
 
 @functools.cache
@@ -108,7 +108,7 @@ def user_folder(*, create: bool = True) -> Path:
 
 
 def shell_line(words: Sequence[str]) -> str:
-    """A command as this system's shell takes it."""
+    """Quote and join a command's words for this system's shell."""
     return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
 
 
@@ -116,7 +116,7 @@ _QUOTED_OR_BACKSLASH = re.compile(r"""('[^']*+'?|"(?:[^"\\]|\\.)*+"?|\\[^\w.])|\
 
 
 def shell_words(line: str) -> list[str]:
-    """The reverse of `shell_line`. A backslash is part of a path on Windows, or before a name."""
+    """Split a command into words. A backslash is literal on Windows, or before a name or a dot."""
     if sys.platform == "win32":
         return shlex.split(line.replace("\\", "\\\\"))
     return shlex.split(_QUOTED_OR_BACKSLASH.sub(lambda found: found[1] or "\\\\", line))
@@ -127,14 +127,14 @@ if sys.platform == "win32":
     def _windows_cpu_name() -> str:
         import winreg
 
-        place = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+        key_path = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
         try:
-            with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, place) as key:
+            with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, key_path) as key:
                 name = winreg.QueryValueEx(key, "ProcessorNameString")[0]
-                numbers = re.findall(r" (\d+)", winreg.QueryValueEx(key, "Identifier")[0])
+                model_ids = re.findall(r" (\d+)", winreg.QueryValueEx(key, "Identifier")[0])
         except OSError:
             return platform.processor() or platform.machine()
-        return f"{' '.join(name.split())} ({'/'.join(numbers[:2])}), on Windows"
+        return f"{' '.join(name.split())} ({'/'.join(model_ids[:2])}), on Windows"
 
 
 def _sysctl(name: str) -> str:
@@ -142,26 +142,24 @@ def _sysctl(name: str) -> str:
     return done.stdout.strip()
 
 
-# MERGED: Amounts of memory, as people write them.
-
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _SIZE = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]{0,18})?)\s*(?:([kmgt])i?)?b?\s*", re.IGNORECASE)
-_MOST = 1 << 62
+_MAX_BYTES = 1 << 62
 
 
-def parse_bytes(name: str, given: object, least: int) -> int:
-    """A number of bytes, or text such as `512MB` or `1.5 GiB`. Units are powers of 1,024."""
+def parse_bytes(name: str, given: object, minimum: int) -> int:
+    """Parse a number of bytes, or text such as `512MB` or `1.5 GiB`. Units are powers of 1,024."""
     amount = float("nan")
     if isinstance(given, numbers.Real) and not isinstance(given, bool):
-        amount = float(min(given, _MOST))  # type: ignore[arg-type]
+        amount = float(min(given, _MAX_BYTES))  # type: ignore[arg-type]
     elif isinstance(given, str) and (match := _SIZE.fullmatch(given)):
         amount = float(match[1]) * _UNITS[(match[2] or "").lower()]
-    if not amount >= least:
+    if not amount >= minimum:
         raise InputError(
-            f"{name} must be at least {show_bytes(least)}, in bytes or with a unit as in '4GB', "
+            f"{name} must be at least {show_bytes(minimum)}, in bytes or with a unit as in '4GB', "
             f"not {given!r}."
         )
-    return int(min(amount, _MOST))
+    return int(min(amount, _MAX_BYTES))
 
 
 def show_bytes(count: int) -> str:

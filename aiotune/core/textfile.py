@@ -1,14 +1,15 @@
-"""Text files as people save them: gzipped or not, in UTF-8 or UTF-16, with any line endings."""
+"""Reading and writing users' text and JSON files: gzipped or not, and in any usual encoding."""
 
 import contextlib
 import gzip
 import io
 import json
 import math
+import os
 import re
 import zlib
 from codecs import BOM_UTF8
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -17,29 +18,35 @@ from aiotune.core.errors import InputError, missing_file
 
 MAX_BYTES = 512 << 20
 MAX_DEPTH = 64
-MAX_SWELLING = 250
+MAX_COMPRESSION_RATIO = 250
 """How many times its size a gzipped file may unpack to. Logs reach about 50, and bombs 1,000."""
+_HARMLESS_BYTES = 16 << 20
+"""Up to this unpacked size, any ratio is accepted."""
 
-_CHUNK, _HARMLESS_BYTES = 1 << 20, 16 << 20
+_CHUNK_BYTES = 1 << 20
+_UNICODE = ("utf_16", "utf_8")
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'
 _COMMENT = re.compile(rf"({_STRING})|(?://|#)[^\n]*|/\*(?s:.*?)(?:\*/|\Z)")
-_LAST_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[\]}}])")
+_TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[\]}}])")
 
 
-def encoding_of(data: bytes | bytearray) -> str:
-    """The codec of a user's file: UTF-16 with a BOM, UTF-8, or else cp1252, as Excel saves."""
+def encoding_of(data: bytes | bytearray, codecs: Sequence[str] = (*_UNICODE, "cp1252")) -> str:
+    """The codec of a user's file: UTF-16 with a BOM, UTF-8, or else cp1252, as Excel saves.
+
+    Only `codecs` are considered, and the last of them is taken for data that none decodes.
+    """
     from charset_normalizer import from_bytes  # Here, since it takes 25 ms to import.
 
     # Code and tables are not prose, so only what decodes counts, and not what looks like language.
     match = from_bytes(
         data,
-        cp_isolation=["utf_8", "utf_16", "cp1252"],
+        cp_isolation=list(codecs),
         steps=1,
         chunk_size=1,
         threshold=math.inf,
         preemptive_behaviour=False,
     ).best()
-    return "cp1252" if match is None else match.encoding.replace("utf_8", "utf_8_sig")
+    return (codecs[-1] if match is None else match.encoding).replace("utf_8", "utf_8_sig")
 
 
 def source_code(data: bytes) -> bytes:
@@ -48,31 +55,32 @@ def source_code(data: bytes) -> bytes:
     return data.removeprefix(BOM_UTF8) if encoding == "cp1252" else data.decode(encoding).encode()
 
 
-def read_text(path: Path, most: int = MAX_BYTES) -> str:
-    """The whole text, with lines that end in a line feed. `most` limits its bytes, unpacked."""
-    with _open_bytes(path, most) as file:
+def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
+    """The whole text, with every line ending in LF. `max_bytes` limits its unpacked size."""
+    with _open_bytes(path, max_bytes) as file:
         data = bytearray()  # A pipe or a device states no size.
-        while len(data) <= most and (chunk := file.read(_CHUNK)):
+        while len(data) <= max_bytes and (chunk := file.read(_CHUNK_BYTES)):
             data += chunk
-    if len(data) > most:
-        raise _too_large(path, most)
+    if len(data) > max_bytes:
+        raise _too_large(path, max_bytes)
     return data.decode(encoding_of(data), "replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextlib.contextmanager
-def open_text(path: Path, most: int) -> Iterator[IO[str]]:
-    """Open a file to be read a line at a time. Its first bytes decide its encoding."""
+def open_text(path: Path, max_bytes: int) -> Iterator[IO[str]]:
+    """Open a UTF-8 or UTF-16 file, to be read a line at a time."""
     with (
-        _open_bytes(path, most) as file,
-        io.TextIOWrapper(file, encoding_of(file.peek(4)[:4]), errors="replace") as text,
+        _open_bytes(path, max_bytes) as file,
+        # The start of a file shows a BOM, but cannot tell cp1252 from a cut UTF-8 character.
+        io.TextIOWrapper(file, encoding_of(file.peek(2)[:2], _UNICODE), errors="replace") as text,
     ):
         yield text
 
 
 def write_text(path: Path, pieces: Iterable[str]) -> None:
-    """All or nothing, in UTF-8, and gzipped if the name says so."""
+    """Write a file atomically in UTF-8, and gzip it if its name ends in `.gz`."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        os.makedirs(os.path.dirname(os.path.realpath(path)), exist_ok=True)
         with atomic_write(path) as temporary, open(temporary, "wb") as raw:
             # gzip keeps a name to unpack to, which must not be the temporary one.
             binary = gzip.GzipFile(path.name, "wb", fileobj=raw) if path.suffix == ".gz" else raw
@@ -83,7 +91,7 @@ def write_text(path: Path, pieces: Iterable[str]) -> None:
 
 
 def parse_json(text: str, path: Path | str) -> Any:
-    """JSON that may have comments and trailing commas. An error names `path` and the line."""
+    """Parse JSON that may have comments and trailing commas. An error names the file and line."""
     try:
         try:
             document = json.loads(text)
@@ -103,18 +111,23 @@ def parse_json(text: str, path: Path | str) -> Any:
 
 
 def as_strict_json(text: str) -> str:
-    """Without comments and trailing commas. Everything else stays on its line."""
+    """Remove comments and trailing commas from JSON. Everything else stays on its line."""
     text = _COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
-    return _LAST_COMMA.sub(lambda found: found[1] or " ", text)
+    return _TRAILING_COMMA.sub(lambda found: found[1] or " ", text)
 
 
 def require_shallow(document: Any, path: Path | str) -> None:
+    """Refuse a parsed document that is nested more than `MAX_DEPTH` deep."""
     level = [document]
     for _ in range(MAX_DEPTH + 1):
-        lists = [one.values() if type(one) is dict else one for one in level if _nests(one)]
-        if not lists:
+        containers = [
+            value.values() if type(value) is dict else value
+            for value in level
+            if type(value) is dict or type(value) is list
+        ]
+        if not containers:
             return
-        level = [item for one in lists for item in one]
+        level = [item for container in containers for item in container]
     raise too_deep(path)
 
 
@@ -122,22 +135,18 @@ def too_deep(path: Path | str) -> InputError:
     return InputError(f"{path} is nested more than {MAX_DEPTH} deep.")
 
 
-def _nests(value: Any) -> bool:
-    return type(value) is dict or type(value) is list
-
-
 @contextlib.contextmanager
-def _open_bytes(path: Path, most: int) -> Iterator[io.BufferedReader]:
+def _open_bytes(path: Path, max_bytes: int) -> Iterator[io.BufferedReader]:
     try:
         with path.open("rb") as raw:
             size = path.stat().st_size
-            if size > most:
-                raise _too_large(path, most)
+            if size > max_bytes:
+                raise _too_large(path, max_bytes)
             if raw.peek(2)[:2] != b"\x1f\x8b":
                 yield raw
                 return
             with gzip.GzipFile(fileobj=raw) as unpacked:
-                _measure(path, unpacked, raw, most)
+                _check_unpacked_size(path, unpacked, raw, max_bytes)
                 yield cast(io.BufferedReader, unpacked)
     except FileNotFoundError:
         raise missing_file(path) from None
@@ -146,15 +155,17 @@ def _open_bytes(path: Path, most: int) -> Iterator[io.BufferedReader]:
         raise InputError(f"Cannot read {path}: {cause}.") from None
 
 
-def _measure(path: Path, unpacked: gzip.GzipFile, raw: IO[bytes], most: int) -> None:
-    """Unpacks it into nothing first, since the size that it states can be a lie."""
-    while unpacked.read(_CHUNK):
-        if unpacked.tell() > most:
-            raise _too_large(path, most)
-        if unpacked.tell() > max(_HARMLESS_BYTES, MAX_SWELLING * raw.tell()):
-            raise InputError(f"{path} unpacks to more than {MAX_SWELLING} times its size.")
+def _check_unpacked_size(
+    path: Path, unpacked: gzip.GzipFile, raw: IO[bytes], max_bytes: int
+) -> None:
+    """Unpack the whole file once and discard it, since the size that it states can be false."""
+    while unpacked.read(_CHUNK_BYTES):
+        if unpacked.tell() > max_bytes:
+            raise _too_large(path, max_bytes)
+        if unpacked.tell() > max(_HARMLESS_BYTES, MAX_COMPRESSION_RATIO * raw.tell()):
+            raise InputError(f"{path} unpacks to more than {MAX_COMPRESSION_RATIO} times its size.")
     unpacked.seek(0)
 
 
-def _too_large(path: Path, most: int) -> InputError:
-    return InputError(f"{path} holds more than {most >> 20:,} MB.")
+def _too_large(path: Path, max_bytes: int) -> InputError:
+    return InputError(f"{path} holds more than {max_bytes >> 20:,} MB.")

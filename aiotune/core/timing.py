@@ -1,4 +1,4 @@
-"""The user's say in how candidates are timed."""
+"""`Timing`: the options that decide how candidates are timed."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The outcome of one candidate."""
+"""The outcome of one candidate (`Trial`), and of the race between a task's finalists."""
 
 import re
 from dataclasses import dataclass, field
@@ -42,7 +42,7 @@ class Trial:
     checked: bool = False
     """Whether its outputs were compared with expected ones."""
     seconds: float = 0.0
-    """What it cost to try: its time in workers, where parallel work counts by its share."""
+    """The time that it took in workers. Time in a pool is divided by the pool's size."""
     metrics: Metrics = field(default_factory=dict)
     """Every number that was measured, if the task has more than one."""
 
@@ -60,7 +60,7 @@ class Failure(Exception):
 
 
 def passed_a_limit(trial: Trial) -> bool:
-    """Whether it was stopped for its time or its memory."""
+    """Whether the candidate was stopped for exceeding its time limit or its memory limit."""
     cause = (trial.error or "").partition("\n")[0]
     return trial.status is Status.TIMEOUT or cause.endswith("the limit set by memory_limit")
 
@@ -73,19 +73,20 @@ def cause_of(trial: Trial) -> tuple[Status, str]:
     return trial.status, _NUMBER.sub("#", (trial.error or "").partition("\n")[0])
 
 
-# MERGED: What the race between a task's finalists showed.
-
-
 @dataclass(frozen=True)
 class RaceStats:
+    """What the race between a task's finalists showed. The field names are keys in records."""
+
     interval: tuple[float, float]
     """A 95% confidence interval of the winner's cost."""
     tied: list[Config]
     """The finalists that could not be told from the winner."""
     default_cost: float | None
+    """The cost of the task's default config, if that was raced."""
     speedup_interval: tuple[float, float] | None
+    """A confidence interval of the winner's speedup over the default."""
     drift: float | None
     among: str
     """A digest of the working configs that the finalists were chosen from."""
     led: Config
-    """The best config of the search. A run that knew of a better one has the last word."""
+    """The best config of the search. A run that knew of a better one overrides this race."""
