@@ -1,13 +1,13 @@
 """An asyncio-native auto-tuner: `await tune(tasks)`.
 
-Names are imported when first used. Every worker imports this package, and none needs all of it.
+Every worker and supervisor imports this package, and none needs all of it. So the imports below
+never run: `__getattr__` looks them up in this module's bytecode, and imports a name when it is
+first used. To add a public name, import it there and list it in `__all__`.
 """
-
-import importlib
 
 __version__ = "0.1.0"
 
-TYPE_CHECKING = False
+TYPE_CHECKING = False  # `typing` is slow to import.
 if TYPE_CHECKING:
     from aiotune.api import tune
     from aiotune.core.errors import AiotuneError, EngineBusy, InputError, InvalidConfig, TuningError
@@ -37,37 +37,6 @@ if TYPE_CHECKING:
     from aiotune.tasks.device.task import CudaKernel, OpenCLKernel
     from aiotune.tasks.python.task import Function, Objective
     from aiotune.tasks.task import Task
-
-_HOMES = {
-    "engine.engine": ("Engine",),
-    "engine.events": (
-        "Event",
-        "Notice",
-        "RaceFinished",
-        "RaceStarted",
-        "RunFinished",
-        "RunStarted",
-        "TrialFinished",
-    ),
-    "engine.user_strategy": ("Strategy",),
-    "engine.result": ("Result", "TaskResult"),
-    "engine.run": ("Run",),
-    "core.errors": ("AiotuneError", "EngineBusy", "InputError", "InvalidConfig", "TuningError"),
-    "records.best": ("Best", "Winner"),
-    "runners.replay.task": ("Replay",),
-    "runners.dask.runner": ("DaskRunner",),
-    "space.knobs": ("divisors", "permutation", "pow2", "split", "when"),
-    "space.space": ("Space",),
-    "tasks.c.task": ("CKernel",),
-    "tasks.command.task": ("Command",),
-    "tasks.device.task": ("CudaKernel", "OpenCLKernel"),
-    "tasks.python.task": ("Function", "Objective"),
-    "tasks.task": ("Task",),
-    "core.timing": ("Timing",),
-    "core.trial": ("Status", "Trial"),
-    "api": ("tune",),
-    "measure.arg_roles": ("inout", "out"),
-}
 
 __all__ = [
     "AiotuneError",
@@ -113,13 +82,25 @@ __all__ = [
 ]
 
 if not TYPE_CHECKING:  # Hidden from type checkers, which would take any misspelt name for valid.
+    _HOMES = {}  # The names that each module provides. Filled on first use.
 
     def __getattr__(name: str) -> object:
-        for home, names in _HOMES.items():
-            if name in names:
-                value = globals()[name] = getattr(importlib.import_module(f"aiotune.{home}"), name)
-                return value
-        raise AttributeError(f"module 'aiotune' has no attribute {name!r}")
+        if name not in __all__:
+            raise AttributeError(f"module 'aiotune' has no attribute {name!r}")
+        import dis
+        import importlib
+
+        if not _HOMES:
+            homes = {}
+            for instruction in dis.get_instructions(__spec__.loader.get_code(__name__)):
+                if instruction.opname == "IMPORT_NAME":
+                    names = homes.setdefault(instruction.argval, [])
+                elif instruction.opname == "IMPORT_FROM":
+                    names.append(instruction.argval)
+            _HOMES.update(homes)  # At once, as another thread may be looking.
+        home = next(module for module, names in _HOMES.items() if name in names)
+        value = globals()[name] = getattr(importlib.import_module(home), name)
+        return value
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]
