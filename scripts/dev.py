@@ -21,7 +21,8 @@ WINDOWS = sys.platform == "win32"
 BIN = VENV / ("Scripts" if WINDOWS else "bin")
 PYTHON = BIN / ("python.exe" if WINDOWS else "python")
 WINDOWS_ONLY = [
-    f"aiotune/process/{name}.py" for name in ("win32", "trees/windows", "filelock", "transport")
+    f"aiotune/process/{name}.py"
+    for name in ("win32", "trees/windows", "filelock", "supervisor", "transport")
 ]
 OLDEST_PYTHON = (3, 11)
 

@@ -1,3 +1,5 @@
+"""Fixtures and settings for every test."""
+
 import asyncio
 import importlib.util
 import sys
@@ -33,7 +35,7 @@ def pytest_asyncio_loop_factories(config, item):
 
 @pytest.fixture(autouse=True)
 def temporary_folder(tmp_path_factory, monkeypatch):
-    """Each test has its own locks and scratch space, and a working folder to litter."""
+    """Each test has its own locks, scratch space and working folder."""
     folder = tmp_path_factory.mktemp("tmp")
     monkeypatch.setenv("TMPDIR", str(folder))
     monkeypatch.delenv("AIOTUNE_LOCK_DIR", raising=False)

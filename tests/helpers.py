@@ -19,7 +19,7 @@ STRAY_SECONDS = 45
 
 
 class Diary:
-    """Lines that workers write and a test reads."""
+    """A log file that workers append to and a test reads."""
 
     def __init__(self, path):
         self.path = str(path)
@@ -39,7 +39,7 @@ class Diary:
 
 
 def spin(seconds):
-    """Unlike sleeping, this takes as long as it says."""
+    """Busy-wait, which unlike sleeping takes as long as it says."""
     end = time.perf_counter() + seconds
     while time.perf_counter() < end:
         pass
@@ -53,22 +53,22 @@ def hang_holding_the_gil():
         ctypes.PyDLL(None).sleep(STRAY_SECONDS)
 
 
-def leave_strays(diary, *, disguised=False):
-    """A child, a daemon and this process. A disguised daemon has none of our environment."""
+def leave_strays(diary, *, clear_environment=False):
+    """Start a child and a daemon that keep running, and log their ids and this process's."""
     python = [getattr(sys, "_base_executable", sys.executable), "-S", "-c"]
     sleep = [*python, f"import time; time.sleep({STRAY_SECONDS})"]
     child = subprocess.Popen(sleep)
-    child.returncode = 0  # Or its collection would warn.
-    detach = "creationflags=8" if WINDOWS else "start_new_session=True"
-    bare = ", env={}" if disguised and not WINDOWS else ""
-    quiet = "stdin=-3, stdout=-3, stderr=-3"
+    child.returncode = 0  # Or it would warn when it is garbage-collected.
+    detach = "creationflags=subprocess.DETACHED_PROCESS" if WINDOWS else "start_new_session=True"
+    bare = ", env={}" if clear_environment and not WINDOWS else ""
+    quiet = "stdin={0}, stdout={0}, stderr={0}".format("subprocess.DEVNULL")
     start = f"import subprocess; print(subprocess.Popen({sleep}, {quiet}, {detach}{bare}).pid)"
     for pid in (child.pid, int(subprocess.check_output([*python, start])), os.getpid()):
         diary.write(pid)
 
 
 def compiler_script(path, before, after=""):
-    """The words that run a compiler with some Python around each build."""
+    """The command of a compiler that runs the Python in `before` and `after` around each build."""
     from aiotune.tasks.c import toolchain
 
     command = list(toolchain.find(None, cplusplus=False).command)
@@ -82,6 +82,7 @@ def compiler_script(path, before, after=""):
 
 
 async def only(task, **options):
+    """Tune one task, by default over its whole grid, and return its result."""
     import aiotune as at
 
     (result,) = (await at.tune(task, **{"strategy": "grid"} | options)).values()
@@ -93,7 +94,7 @@ def statuses(result, knob):
 
 
 def trial_at(result, **config):
-    (trial,) = (one for one in result.trials if config.items() <= one.config.items())
+    (trial,) = (trial for trial in result.trials if config.items() <= trial.config.items())
     return trial
 
 
@@ -128,5 +129,6 @@ def aiotune(*words, **options):
 
 
 def run_shown_command(error):
+    """Run the command that an error message offers for reproducing the failure."""
     command = str(error).rpartition("To see it again: ")[2]
     return subprocess.run(command, shell=True, capture_output=True, text=True, timeout=60)

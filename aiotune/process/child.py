@@ -1,7 +1,8 @@
-"""The host's handle on one worker process."""
+"""The host's side of one worker: how it is started (`WorkerSpec`), and called (`Child`)."""
 
 import asyncio
 import contextlib
+import importlib.util
 import json
 import os
 import pickle
@@ -9,21 +10,66 @@ import sys
 import time
 import weakref
 from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import anyio
 
 from aiotune.core.errors import AiotuneError
 from aiotune.core.machine import show_bytes
-from aiotune.process import frames, transport
+from aiotune.process import transport, trees
 from aiotune.process.exit_status import describe_exit
 from aiotune.process.payload import Payload
-from aiotune.process.supervisor import OUT_OF_MEMORY
-from aiotune.process.worker_spec import WorkerSpec
+from aiotune.process.supervisor import OUT_OF_MEMORY, UNLIMITED, CpuQuota
+from aiotune.process.worker_main import FRAME_HEADER, pack_frame
 
-_OUTPUT_KEPT = 2000
-_CHUNK = 1 << 20
+_OUTPUT_BYTES = 2000
+"""How much of the end of a worker's output is kept, to show in an error."""
+_MAX_REPLY_BYTES = 256 << 20
+"""A longer reply is taken for corrupt."""
+_CHUNK_BYTES = 1 << 20
 _EXIT_SECONDS = 5.0
+
+_ROOT = str(Path(__file__).resolve().parents[2])
+_WORKER = (
+    "import sys; sys.path.insert(0, sys.argv.pop()); import aiotune; del sys.path[0]; "
+    "from aiotune.process.worker_main import main; main()"
+)
+_SUPERVISOR = (
+    "import os, sys; sys.path += sys.argv.pop(1).split(os.pathsep); "
+    "from aiotune.process.supervisor import main; main()"
+)
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    """How to start a supervisor, and a worker under it."""
+
+    scratch: Path
+    """The folder that the supervisor removes if the host dies."""
+    environment: Mapping[str, str]
+    """Variables to add to the host's."""
+    memory_limit: int
+    """The most bytes that the worker and its descendants may hold together."""
+    quota: CpuQuota = UNLIMITED
+
+    @property
+    def in_hosts_session(self) -> bool:
+        """Linux may schedule each session as a group, and niceness counts only within a group."""
+        return bool(self.quota.nice) and sys.platform == "linux" and not trees.is_portable()
+
+    def variables(self, base: Mapping[str, str]) -> dict[str, str]:
+        return {**self.quota.environment(), **base, **self.environment}
+
+    def command(self) -> list[str]:
+        # Without `site`, the supervisor starts in milliseconds. On Windows it must be the real
+        # Python and not a venv's launcher, for killing it to end its job.
+        python = getattr(sys, "_base_executable", "") if sys.platform == "win32" else ""
+        supervisor = [python or sys.executable, "-I", "-S", "-c", _SUPERVISOR, _supervisor_path()]
+        worker = [sys.executable, "-P", "-c", _WORKER, _ROOT]
+        arguments = os.getpid(), self.scratch, self.memory_limit, self.quota.nice, self.quota.cores
+        return [*supervisor, *map(str, arguments), *worker]
 
 
 class ChildDied(Exception):
@@ -39,6 +85,7 @@ class RemoteError(Exception):
         self._loaded: bool = reply["loaded"]
 
     def was(self, kind: type[Exception]) -> bool:
+        """Whether the worker's exception was a `kind`, going by class names."""
         return kind.__name__ in self._types
 
     def explain(self) -> str:
@@ -47,37 +94,39 @@ class RemoteError(Exception):
 
 
 class Child:
-    """Serves one call at a time. A call that is interrupted kills it, with all that it started."""
+    """A worker that serves one call at a time. An interrupted call kills its process tree."""
 
-    def __init__(self, process: transport.Transport, memory_limit: int, born: float) -> None:
+    def __init__(self, process: transport.Transport, memory_limit: int, spawned_at: float) -> None:
         self._process = process
         self._memory_limit = memory_limit
         self._output = b""
         self._drainer = asyncio.create_task(self._drain(process.stderr))
-        self._parcels: dict[int, weakref.ref[Payload]] = {}
+        self._payloads: dict[int, weakref.ref[Payload]] = {}
         self._next_key = 0
         self._killed = False
         self._memory_when_loaded = 0
         self.memory_growth = 0
+        """The bytes by which its peak memory has grown, not counting the loading of payloads."""
         self.calls = 0
-        self.born = self.booted = born
-        """When it was spawned and, once it has answered, when it was ready. In Unix time."""
-        self.offspring: set[int] = set()
-        """The processes that the worker had running at the end of its latest call."""
+        self.spawned_at = self.ready_at = spawned_at
+        """Unix times. `ready_at` is known only once the worker has answered."""
+        self.descendants: set[int] = set()
+        """The ids of the processes that the worker had running at the end of its latest call."""
         self.used = False
         """Set this once it has run code that may have damaged it."""
         self.tainted = False
         """Set this to have the worker replaced once its lease ends."""
 
     @classmethod
-    async def spawn(cls, launch: WorkerSpec, base: Mapping[str, str] | None = None) -> "Child":
+    async def spawn(cls, spec: WorkerSpec, base: Mapping[str, str] | None = None) -> "Child":
         """Start a worker. Never cancel this: asyncio would kill the supervisor alone, and hang."""
-        born = time.time()
+        spawned_at = time.time()
+        variables = spec.variables(os.environ if base is None else base)
         try:
-            process = await transport.spawn(launch, os.environ if base is None else base)
+            process = await transport.spawn(spec.command(), variables, spec.in_hosts_session)
         except OSError as error:
             raise AiotuneError(f"Cannot start a worker with {sys.executable}: {error}") from error
-        return cls(process, launch.memory_limit, born)
+        return cls(process, spec.memory_limit, spawned_at)
 
     @property
     def usable(self) -> bool:
@@ -92,29 +141,29 @@ class Child:
         return self._key(payload) is not None
 
     async def call(self, payload: Payload, method: str, *arguments: Any) -> Any:
-        """Call a method of the worker's copy of the parcel's object."""
-        dropped = [key for key, held in self._parcels.items() if held() is None]
+        """Call a method of the worker's copy of the payload, which is sent first if need be."""
+        dropped = [key for key, ref in self._payloads.items() if ref() is None]
         for old in dropped:
-            del self._parcels[old]
-        key, setting = self._key(payload), None
+            del self._payloads[old]
+        key, context = self._key(payload), None
         if key is None:
             key = self._next_key = self._next_key + 1
-            setting = (payload.folder, payload.path)
+            context = (payload.folder, payload.path)
         self._output = b""
         try:
-            request = pickle.dumps((key, setting, dropped, method, arguments))
-            reply = await self._exchange(request, payload.pickled if setting else None)
+            request = pickle.dumps((key, context, dropped, method, arguments))
+            reply = await self._exchange(request, payload.pickled if context else None)
         except (asyncio.IncompleteReadError, ConnectionError):
-            raise await self._post_mortem() from None
+            raise await self._explain_death() from None
         except BaseException:
             self.kill()  # Half a frame may be on the wire.
             raise
         self.calls += 1
-        self.offspring, self.booted = set(reply["offspring"]), reply["booted"]
-        if setting:
+        self.descendants, self.ready_at = set(reply["descendants"]), reply["ready_at"]
+        if context:
             self._memory_when_loaded = reply["memory"] - self.memory_growth
             if reply.get("loaded", True):
-                self._parcels[key] = weakref.ref(payload)
+                self._payloads[key] = weakref.ref(payload)
         self.memory_growth = reply["memory"] - self._memory_when_loaded
         if "error" in reply:
             raise RemoteError(reply)
@@ -130,7 +179,7 @@ class Child:
         """After `kill`, wait until the tree is gone and our descriptors are closed."""
         with anyio.move_on_after(_EXIT_SECONDS):
             # `Process.wait` never returns while unread output is waiting.
-            while await self._process.stdout.read(_CHUNK):
+            while await self._process.stdout.read(_CHUNK_BYTES):
                 pass
             await self._process.wait()
             await asyncio.wait([self._drainer])
@@ -138,24 +187,24 @@ class Child:
         self._process.close()
 
     def _key(self, payload: Payload) -> int | None:
-        return next((key for key, held in self._parcels.items() if held() is payload), None)
+        return next((key for key, ref in self._payloads.items() if ref() is payload), None)
 
     async def _exchange(self, request: bytes, pickled: bytes | None) -> Any:
-        self._process.write(frames.pack(request))
+        self._process.write(pack_frame(request))
         if pickled is not None:
-            self._process.write(frames.HEADER.pack(len(pickled)))
-            for start in range(0, len(pickled), _CHUNK):
-                self._process.write(pickled[start : start + _CHUNK])
+            self._process.write(FRAME_HEADER.pack(len(pickled)))
+            for start in range(0, len(pickled), _CHUNK_BYTES):
+                self._process.write(pickled[start : start + _CHUNK_BYTES])
                 await self._process.drain()
         replies = self._process.stdout
-        (size,) = frames.HEADER.unpack(await replies.readexactly(frames.HEADER.size))
-        if size <= frames.MAX_REPLY:
+        (size,) = FRAME_HEADER.unpack(await replies.readexactly(FRAME_HEADER.size))
+        if size <= _MAX_REPLY_BYTES:
             with contextlib.suppress(ValueError):
                 return json.loads(await replies.readexactly(size))
         self.kill()
         raise ChildDied("the worker's reply was corrupt")
 
-    async def _post_mortem(self) -> ChildDied:
+    async def _explain_death(self) -> ChildDied:
         try:
             with anyio.move_on_after(_EXIT_SECONDS):
                 await self._process.wait()
@@ -171,5 +220,12 @@ class Child:
 
     async def _drain(self, stream: asyncio.StreamReader) -> None:
         with contextlib.suppress(ConnectionError):
-            while chunk := await stream.read(_CHUNK):
-                self._output = (self._output + chunk[-_OUTPUT_KEPT:])[-_OUTPUT_KEPT:]
+            while chunk := await stream.read(_CHUNK_BYTES):
+                self._output = (self._output + chunk[-_OUTPUT_BYTES:])[-_OUTPUT_BYTES:]
+
+
+def _supervisor_path() -> str:
+    """What a supervisor adds to `sys.path`: this package and, for the portable tree, psutil."""
+    psutil = importlib.util.find_spec("psutil") if trees.is_portable() else None
+    found = [str(Path(psutil.origin).parents[1])] if psutil and psutil.origin else []
+    return os.pathsep.join([_ROOT, *found])

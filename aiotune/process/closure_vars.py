@@ -1,4 +1,4 @@
-"""What a function refers to, and so takes with it to another process."""
+"""The globals and closure variables that a function uses, and so takes with it when pickled."""
 
 import contextlib
 import dis
@@ -17,10 +17,11 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
 
 def globals_of(function: FunctionType) -> dict[str, Any]:
     return {
-        step.argval: function.__globals__[step.argval]
+        instruction.argval: function.__globals__[instruction.argval]
         for code in codes_in(function.__code__)
-        for step in dis.get_instructions(code)
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval in function.__globals__
+        for instruction in dis.get_instructions(code)
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+        and instruction.argval in function.__globals__
     }
 
 

@@ -1,44 +1,45 @@
-"""Tells a run when it has waited long for something that another run holds."""
+"""Notifies a run that has waited long for a pool or a lock that another run holds."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
-Tell = Callable[[], None]
+Notify = Callable[[], None]
 
-tenant: ContextVar[Tell | None] = ContextVar("tenant", default=None)
-"""Stands for the run that a task works for, and is called to tell that run of a long wait."""
+tenant: ContextVar[Notify | None] = ContextVar("tenant", default=None)
+"""The callback that notifies the current task's run of a long wait. It also identifies that run."""
 
 _QUIET_SECONDS = 2.0
+"""A shorter wait is not reported."""
 
 
 class ContentionMonitor:
-    """Who holds one pool's workers, or one lock."""
+    """Tracks which runs hold one pool's workers, or one lock. It is true while any does."""
 
     def __init__(self) -> None:
-        self._holders: list[Tell | None] = []
+        self._holders: list[Notify | None] = []
 
     def __bool__(self) -> bool:
         return bool(self._holders)
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        tell, loop = tenant.get(), asyncio.get_running_loop()
-        if tell is None or not self._holders:
+        notify, loop = tenant.get(), asyncio.get_running_loop()
+        if notify is None or not self._holders:
             yield
             return
 
         timer: asyncio.TimerHandle
 
-        def look() -> None:
+        def check() -> None:
             nonlocal timer
-            if any(holder is not tell for holder in self._holders):
-                tell()
+            if any(holder is not notify for holder in self._holders):
+                notify()
             else:
-                timer = loop.call_later(_QUIET_SECONDS, look)
+                timer = loop.call_later(_QUIET_SECONDS, check)
 
-        timer = loop.call_later(_QUIET_SECONDS, look)
+        timer = loop.call_later(_QUIET_SECONDS, check)
         try:
             yield
         finally:

@@ -1,4 +1,4 @@
-"""What a worker takes from its host when it starts, and would not notice changing."""
+"""What a worker inherits when it starts, so that the host can tell when one is outdated."""
 
 import contextlib
 import functools
@@ -11,34 +11,36 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class WorkerEnvironment:
-    environment: dict[str, str]
-    edited: dict[str, int]
-    """When each of the user's own modules was last saved."""
+    """The host's environment variables, and the versions of the user's own modules."""
+
+    variables: dict[str, str]
+    modified_at: dict[str, int]
+    """The modification time of each such module's file, in nanoseconds."""
 
     @classmethod
     def now(cls) -> "WorkerEnvironment":
-        edited = {}
+        modified_at = {}
         for module in list(sys.modules.values()):
             # Through `__dict__`, since asking a lazy module for an attribute would load it.
             with contextlib.suppress(OSError, AttributeError):
                 file = object.__getattribute__(module, "__dict__").get("__file__")
                 if isinstance(file, str) and not is_installed(file):
-                    edited[file] = os.stat(file).st_mtime_ns
-        return cls(dict(os.environ), edited)
+                    modified_at[file] = os.stat(file).st_mtime_ns
+        return cls(dict(os.environ), modified_at)
 
     def outdates(self, earlier: "WorkerEnvironment") -> bool:
-        return self.environment != earlier.environment or any(
-            earlier.edited.get(file, time) != time for file, time in self.edited.items()
+        return self.variables != earlier.variables or any(
+            earlier.modified_at.get(file, time) != time for file, time in self.modified_at.items()
         )
 
 
 @functools.cache
 def is_installed(file: str) -> bool:
     """Whether a file is Python's own or an installed package's, rather than the user's."""
-    return file.startswith(_roots()) or os.path.realpath(file).startswith(_roots())
+    return file.startswith(_install_roots()) or os.path.realpath(file).startswith(_install_roots())
 
 
 @functools.cache
-def _roots() -> tuple[str, ...]:
+def _install_roots() -> tuple[str, ...]:
     roots = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
     return tuple(form + os.sep for root in roots for form in {root, os.path.realpath(root)})

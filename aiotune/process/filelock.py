@@ -1,4 +1,12 @@
-"""Locks on open files, shared or exclusive, which the system frees when a process dies."""
+"""Non-blocking file locks, shared or exclusive, which the system frees when a process dies.
+
+These are `flock` and `LockFileEx`. A lock belongs to a descriptor, so holders within one process
+exclude each other too. No library gives all of that cheaply:
+
+- fasteners 0.20 uses `lockf`, whose locks belong to the process: two engines in it would not wait.
+- filelock 4.7 has shared locks only through SQLite (1 ms each, against 7 us here) or marker files.
+- portalocker 4.5 needs pywin32 (15 MB) for shared locks on Windows, and takes 50 ms to import.
+"""
 
 import os
 import sys
@@ -10,7 +18,9 @@ if sys.platform == "win32":
     from aiotune.process import win32
 
     def try_lock(file: int, *, exclusive: bool) -> bool:
-        flags = win32.LOCK_AT_ONCE | (win32.LOCK_EXCLUSIVE if exclusive else 0)
+        flags = win32.LOCKFILE_FAIL_IMMEDIATELY | (
+            win32.LOCKFILE_EXCLUSIVE_LOCK if exclusive else 0
+        )
         from_the_start = (ctypes.c_uint64 * 4)()
         if win32.kernel32.LockFileEx(msvcrt.get_osfhandle(file), flags, 0, 1, 0, from_the_start):
             return True

@@ -17,8 +17,9 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 _STALL_SECONDS = 1.0
-"""A heavy job that runs for longer no longer holds up those behind it."""
+"""A `HEAVY` job that runs for longer than this stops holding up those behind it."""
 _IDLE_SECONDS = 1.0
+"""The queue's thread ends after this long without a job."""
 _POLL_SECONDS = 0.1
 
 
@@ -45,6 +46,7 @@ async def _run_in(executor: Executor, call: Callable[[], T]) -> T:
     future = executor.submit(call)
     outcome = asyncio.wrap_future(future)
     try:
+        # Nothing else watches the queue, so those who wait start its thread, or replace it.
         while isinstance(executor, _DaemonExecutor) and executor.queue and _is_queued(future):
             executor.queue.ensure_thread()
             await asyncio.wait([outcome], timeout=_POLL_SECONDS)
@@ -101,7 +103,7 @@ class _SerialQueue:
 
 
 class _DaemonExecutor(Executor):
-    """Uses daemon threads. Python joins a pool's at exit, so a stuck one would block Ctrl-C."""
+    """Runs calls in daemon threads. Python joins others at exit, so a stuck one blocks Ctrl-C."""
 
     def __init__(self, queue: _SerialQueue | None = None, *, urgent: bool = False) -> None:
         self.queue = queue

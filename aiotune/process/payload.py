@@ -1,4 +1,7 @@
-"""An object pickled once, to be sent at most once to each worker."""
+"""`Payload`: an object pickled once, to be sent at most once to each worker.
+
+It extends cloudpickle, and names the part of an object that cannot be pickled.
+"""
 
 import ctypes
 import functools
@@ -9,15 +12,19 @@ import pickle
 import sys
 import threading
 import types
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 
 from aiotune.core.errors import InputError
-from aiotune.process.pickle_diagnostics import find_culprit
+from aiotune.process.closure_vars import closure_of, globals_of
 
-_LARGE = 1 << 20
+_LARGE_BYTES = 1 << 20
+_MAX_DIAGNOSIS_DEPTH = 12
+_PUBLIC_ATTRIBUTES = ("args", "reference", "constraints")
+"""The attributes of our own objects that users know, and so that an error may name."""
 _LRU_CACHE = type(functools.cache(len))
 # cloudpickle's list of modules to pickle by value is global.
 _registry_lock = threading.Lock()
@@ -36,39 +43,39 @@ class Payload:
         try:
             pickled = _dumps(value)
         except Exception as error:
-            culprit, cause = find_culprit(value, error, _dumps)
+            part, cause = _find_unpicklable(value, error)
             raise InputError(
-                f"{what} cannot be sent to a worker process, because {culprit} cannot be pickled: "
+                f"{what} cannot be sent to a worker process, because {part} cannot be pickled: "
                 f"{cause}. Create it inside the function that uses it, or move that function to a "
                 "module that can be imported."
             ) from error
         return cls(pickled, os.getcwd(), [os.path.abspath(entry) for entry in sys.path])
 
 
-class _Pieces:
-    """A file for a pickle. BytesIO holds the GIL, and so the loop, while it copies an array."""
+class _ChunkWriter:
+    """A file to pickle into. BytesIO would hold the GIL, and so the loop, to copy an array."""
 
     def __init__(self) -> None:
-        self._pieces: list[memoryview] = []
+        self._chunks: list[memoryview] = []
 
     def write(self, data: Any) -> None:
-        self._pieces.append(pickle.PickleBuffer(data).raw())
+        self._chunks.append(pickle.PickleBuffer(data).raw())
 
     def joined(self) -> bytes:
-        if (size := sum(map(len, self._pieces))) < _LARGE:
-            return b"".join(self._pieces)
+        if (size := sum(map(len, self._chunks))) < _LARGE_BYTES:
+            return b"".join(self._chunks)
         import numpy as np  # It copies without the GIL.
 
         whole, start = io.BytesIO(bytes(size)), 0
         with whole.getbuffer() as view:
-            for piece in self._pieces:
-                np.frombuffer(view, np.uint8, len(piece), start)[:] = piece
-                start += len(piece)
+            for chunk in self._chunks:
+                np.frombuffer(view, np.uint8, len(chunk), start)[:] = chunk
+                start += len(chunk)
         return whole.getvalue()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: _Pieces) -> None:
+    def __init__(self, file: _ChunkWriter) -> None:
         super().__init__(file)
         self.by_value: list[types.ModuleType] = []
         self._examined = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
@@ -82,26 +89,27 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._examine(value.__name__)
         elif isinstance(value, types.FunctionType | type | _LRU_CACHE):
             self._examine(value.__module__)
-        if isinstance(value, _LRU_CACHE) and self._travels_by_value(value):
+        if isinstance(value, _LRU_CACHE) and self._is_pickled_by_value(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 
-    def _travels_by_value(self, function: Any) -> bool:
+    def _is_pickled_by_value(self, function: Any) -> bool:
         by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
         return function.__module__ in by_value or "<locals>" in function.__qualname__
 
     def _examine(self, name: str | None) -> None:
-        """A module that was loaded straight from a file cannot be imported by a worker."""
+        """Pickle a module by value if a worker cannot import it, as when loaded from a file."""
         top = str(name).partition(".")[0]
         if top not in self._examined:
             self._examined.add(top)
             module = sys.modules.get(top)
-            if module is not None and top not in sys.stdlib_module_names and not _findable(module):
+            standard = top in sys.stdlib_module_names
+            if module is not None and not standard and not _is_importable(module):
                 cloudpickle.register_pickle_by_value(module)
                 self.by_value.append(module)
 
 
-def _findable(module: types.ModuleType) -> bool:
+def _is_importable(module: types.ModuleType) -> bool:
     origin = getattr(module, "__file__", None)
     for finder in sys.meta_path:
         if hasattr(finder, "find_spec") and (spec := finder.find_spec(module.__name__, None)):
@@ -114,12 +122,57 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
 
 
 def _dumps(value: object) -> bytes:
-    pieces = _Pieces()
+    writer = _ChunkWriter()
     with _registry_lock:
-        pickler = _Pickler(pieces)
+        pickler = _Pickler(writer)
         try:
             pickler.dump(value)
         finally:
             for module in pickler.by_value:
                 cloudpickle.unregister_pickle_by_value(module)
-    return pieces.joined()
+    return writer.joined()
+
+
+def _find_unpicklable(value: object, error: Exception) -> tuple[str, Exception]:
+    """Descend to the smallest part that cannot be pickled. Returns the path to it and its error."""
+    steps: list[str] = []
+    trail = [value]
+    while len(trail) < _MAX_DIAGNOSIS_DEPTH:
+        for step, part in _parts(trail[-1]):
+            if any(part is visited for visited in trail):
+                continue
+            try:
+                _dumps(part)
+            except Exception as failure:
+                if step:
+                    steps.append(step)
+                trail.append(part)
+                error = failure
+                break
+        else:
+            break
+    kind = type(trail[-1])
+    name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+    return f"{' > '.join(steps) or 'it'} (a {name})", error
+
+
+def _parts(value: Any) -> Iterator[tuple[str, object]]:
+    """The objects that `value` refers to, each with a label for the path, which may be empty."""
+    if isinstance(value, types.FunctionType):
+        func = value.__name__.strip("<>")
+        yield from ((f"{func}'s variable `{key}`", part) for key, part in closure_of(value).items())
+        yield from ((f"{func}'s global `{key}`", part) for key, part in globals_of(value).items())
+        defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+        yield from ((f"a default argument of {func}", part) for part in defaults)
+    elif isinstance(value, types.MethodType):
+        yield f"the object of method `{value.__name__}`", value.__self__
+    elif isinstance(value, functools.partial):
+        yield from (("", part) for part in (value.func, *value.args, value.keywords))
+    elif isinstance(value, dict):
+        yield from ((f"[{key!r}]", part) for key, part in value.items())
+    elif isinstance(value, list | tuple):
+        yield from ((f"item {index}", part) for index, part in enumerate(value))
+    elif not isinstance(value, ctypes.CDLL | type | types.ModuleType):
+        ours = type(value).__module__.startswith("aiotune.")
+        for name, part in getattr(value, "__dict__", {}).items():
+            yield (f"`{name}`" if not ours or name in _PUBLIC_ATTRIBUTES else ""), part

@@ -1,4 +1,4 @@
-"""A bounded set of warm workers."""
+"""`Pool`: a bounded set of warm workers, which callers lease one at a time."""
 
 import asyncio
 import contextlib
@@ -7,125 +7,127 @@ from typing import Any, TypeVar, cast
 
 import anyio
 
-from aiotune.process.child import Child
+from aiotune.process.child import Child, WorkerSpec
 from aiotune.process.contention import ContentionMonitor
 from aiotune.process.environment import WorkerEnvironment
-from aiotune.process.worker_spec import WorkerSpec
 
 T = TypeVar("T")
 
 _MAX_MEMORY_GROWTH = 1 << 30
+"""A worker that grows by this much, or by a quarter of its limit, is taken to leak."""
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-"""For workers that only help. Idle BLAS and OpenMP threads spin, and would disturb a timing."""
+"""For workers that time nothing: idle BLAS and OpenMP threads spin, and disturb timings."""
 
 
 class Pool:
-    """Starts workers as they are needed, and replaces those that die, grow or wear out."""
+    """Starts workers as needed, and replaces those that die, leak or reach `max_calls`."""
 
-    def __init__(self, size: int, launch: WorkerSpec, max_calls: int | None = None) -> None:
+    def __init__(self, size: int, spec: WorkerSpec, max_calls: int | None = None) -> None:
         self.size = size
-        self.launch = launch
-        self._max_growth = min(_MAX_MEMORY_GROWTH, launch.memory_limit // 4)
+        self.spec = spec
+        self._max_growth = min(_MAX_MEMORY_GROWTH, spec.memory_limit // 4)
         self._max_calls = max_calls
         self._slots = anyio.Semaphore(size, fast_acquire=True)
         self._children: set[Child] = set()
         self._idle: list[Child] = []
-        self._apart: set[Child] = set()
-        self._tenancy = ContentionMonitor()
-        self._setting: WorkerEnvironment | None = None
+        self._secondary: set[Child] = set()
+        self._contention = ContentionMonitor()
+        self._environment: WorkerEnvironment | None = None
         self._outdated: set[Child] = set()
         # Spawning and reaping are tasks of their own, which a caller's cancellation cannot reach.
-        self._chores: set[asyncio.Task[Any]] = set()
+        self._background_tasks: set[asyncio.Task[Any]] = set()
         self._spawns: dict[asyncio.Task[Child], bool] = {}
-        """Those under way, and whether each is of a worker apart."""
+        """The spawns under way, and whether each is of a secondary worker."""
 
     @contextlib.asynccontextmanager
-    async def lease(self, *, fresh: bool = False, apart: bool = False) -> AsyncIterator[Child]:
-        """The sole use of a worker; if `fresh`, of one that has run nothing.
+    async def lease(self, *, fresh: bool = False, secondary: bool = False) -> AsyncIterator[Child]:
+        """Get the sole use of a worker; if `fresh`, of one that has run nothing.
 
-        Workers `apart` are a second set, so that a fresh one there costs the first none of its own.
+        `secondary` workers are a separate set, so that a fresh one there evicts no warm worker from
+        the main set.
         """
-        with self._tenancy.waiting():
+        with self._contention.waiting():
             await self._slots.acquire()
         try:
-            with self._tenancy.holding():
-                child = await self._take(fresh, apart)
+            with self._contention.holding():
+                child = await self._acquire(fresh, secondary)
                 try:
                     yield child
                 finally:
-                    self._take_back(child)
+                    self._release(child)
         finally:
             self._slots.release()
 
-    def _take_back(self, child: Child) -> None:
-        worn = self._max_calls is not None and child.calls >= self._max_calls
+    def _release(self, child: Child) -> None:
+        used_up = self._max_calls is not None and child.calls >= self._max_calls
         grown = child.memory_growth >= self._max_growth
-        if child.usable and not (worn or grown or child.tainted):
+        if child.usable and not (used_up or grown or child.tainted):
             self._idle.append(child)
         else:
             self._retire(child)
 
     async def warm(self, count: int) -> None:
         """Start workers ahead of need, so that they boot side by side."""
-        while self._count(apart=False) < min(count, self.size):
-            await asyncio.shield(self._start_spawn(apart=False))
+        while self._count(secondary=False) < min(count, self.size):
+            await asyncio.shield(self._start_spawn(secondary=False))
 
-    def set_environment(self, setting: WorkerEnvironment) -> None:
-        """Replace the workers, as they fall free, if they were started in another setting."""
-        if self._setting is not None and setting.outdates(self._setting):
+    def set_environment(self, environment: WorkerEnvironment) -> None:
+        """Start workers in this environment, and replace outdated ones as they become idle."""
+        if self._environment is not None and environment.outdates(self._environment):
             self._outdated = set(self._children)
-        self._setting = setting
+        self._environment = environment
 
-    def _kill(self) -> None:
+    def _retire_all(self) -> None:
         for child in list(self._children):
             self._retire(child)
         self._idle.clear()
 
     async def aclose(self) -> None:
         """End every worker, and wait for them."""
-        self._kill()
-        while self._chores:
-            await asyncio.wait(self._chores)
-            self._kill()  # A spawn may have finished meanwhile.
+        self._retire_all()
+        while self._background_tasks:
+            await asyncio.wait(self._background_tasks)
+            self._retire_all()  # A spawn may have finished meanwhile.
 
-    async def _take(self, fresh: bool, apart: bool) -> Child:
+    async def _acquire(self, fresh: bool, secondary: bool) -> Child:
         while True:
-            for child in [one for one in self._idle if not one.usable or one in self._outdated]:
-                self._idle.remove(child)
-                self._retire(child)
-            idle = [one for one in self._idle if (one in self._apart) == apart]
-            if fitting := [one for one in idle if not (fresh and one.calls)]:
+            for child in list(self._idle):
+                if not child.usable or child in self._outdated:
+                    self._idle.remove(child)
+                    self._retire(child)
+            idle = [child for child in self._idle if (child in self._secondary) == secondary]
+            if fitting := [child for child in idle if not (fresh and child.calls)]:
                 self._idle.remove(fitting[-1])
                 return fitting[-1]
-            if self._count(apart) >= self.size:
+            if self._count(secondary) >= self.size:
                 if idle:
                     self._idle.remove(idle[0])
                     self._retire(idle[0])
                 elif self._spawns:  # Begun by another run, or by one that has been cancelled.
                     await asyncio.wait(self._spawns)
                     continue
-            child = await asyncio.shield(self._start_spawn(apart))
+            child = await asyncio.shield(self._start_spawn(secondary))
             if child in self._idle:  # Even if it has died: its first call will say why.
                 self._idle.remove(child)
                 return child
 
-    def _count(self, apart: bool) -> int:
-        living = len(self._apart) if apart else len(self._children) - len(self._apart)
-        return living + sum(kind == apart for kind in self._spawns.values())
+    def _count(self, secondary: bool) -> int:
+        living = len(self._secondary) if secondary else len(self._children) - len(self._secondary)
+        return living + list(self._spawns.values()).count(secondary)
 
-    def _start_spawn(self, apart: bool) -> asyncio.Task[Child]:
-        self._spawns[spawn := self._start(self._spawn(apart))] = apart
+    def _start_spawn(self, secondary: bool) -> asyncio.Task[Child]:
+        self._spawns[spawn := self._start(self._spawn(secondary))] = secondary
         return spawn
 
-    async def _spawn(self, apart: bool) -> Child:
+    async def _spawn(self, secondary: bool) -> Child:
         try:
-            base = None if self._setting is None else self._setting.environment
-            child = await Child.spawn(self.launch, base)
+            base = None if self._environment is None else self._environment.variables
+            child = await Child.spawn(self.spec, base)
         finally:
             self._spawns.pop(cast(asyncio.Task[Child], asyncio.current_task()), None)
         self._children.add(child)
-        if apart:
-            self._apart.add(child)
+        if secondary:
+            self._secondary.add(child)
         self._idle.append(child)
         return child
 
@@ -133,12 +135,12 @@ class Pool:
         if child in self._children:
             self._children.remove(child)
             self._outdated.discard(child)
-            self._apart.discard(child)
+            self._secondary.discard(child)
             child.kill()
             self._start(child.wait())
 
-    def _start(self, chore: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = asyncio.create_task(chore)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+    def _start(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(coroutine)
+        self._background_tasks.add(task)
+        task.add_done_callback(self._background_tasks.discard)
         return task

@@ -1,4 +1,4 @@
-"""Keeps everything else off the CPU while a candidate is timed, across processes too."""
+"""The lock that keeps all other work off the CPU or a device during a timing, across processes."""
 
 import contextlib
 import math
@@ -15,7 +15,7 @@ from aiotune.process.contention import ContentionMonitor
 LOCK_FOLDER_VARIABLE = "AIOTUNE_LOCK_DIR"
 
 _POLL_SECONDS = 0.005
-_QUIET_SECONDS = 2.0
+_NOTIFY_AFTER_SECONDS = 2.0
 
 
 def lock_folder() -> Path:
@@ -25,16 +25,16 @@ def lock_folder() -> Path:
 
 
 class FileRWLock:
-    """A reader-writer lock that serves in order of arrival.
+    """A reader-writer lock that serves in order of arrival. Builds share it, and a timing does not.
 
-    That order makes groups by itself: a batch builds together, queues to be timed one by one, and
-    the next batch queues behind that. Whoever is next holds a second file, the gate, so that a
-    stream of builds from another process cannot starve a timing. The system frees both files when
-    a process dies.
+    That order forms batches by itself: a batch builds together, queues to be timed one by one, and
+    the next batch queues behind that. The next in line holds a second file, the gate (a turnstile),
+    so that a stream of builds from another process cannot starve a timing. The system frees both
+    files when a process dies.
     """
 
     def __init__(self, folder: Path, name: str = "cpu", title: str = "CPU lock") -> None:
-        """Under another name it guards a device."""
+        """`name` names the lock's files, and `title` is what messages call it."""
         self._gate = str(folder / f"{name}.gate")
         self._lock = str(folder / f"{name}.lock")
         self._title = title
@@ -46,9 +46,9 @@ class FileRWLock:
     async def hold(self, notify: Callable[[str], None], *, alone: bool) -> AsyncIterator[None]:
         with self._holders.waiting():
             async with self._queue:
-                gate = await self._take(self._gate, notify, exclusive=True)
+                gate = await self._acquire(self._gate, notify, exclusive=True)
                 try:
-                    held = await self._take(self._lock, notify, exclusive=alone)
+                    held = await self._acquire(self._lock, notify, exclusive=alone)
                 finally:
                     filelock.release(gate)
         try:
@@ -59,20 +59,20 @@ class FileRWLock:
             if self._released is not None and not self._holders:
                 self._released.set()
 
-    async def _take(self, path: str, notify: Callable[[str], None], *, exclusive: bool) -> int:
+    async def _acquire(self, path: str, notify: Callable[[str], None], *, exclusive: bool) -> int:
         file = filelock.open_lock(path)
         try:
-            quiet_until = anyio.current_time() + _QUIET_SECONDS
+            notify_at = anyio.current_time() + _NOTIFY_AFTER_SECONDS
             while not filelock.try_lock(file, exclusive=exclusive):
                 if self._holders and path == self._lock:
                     # Our own holders will say when they are done; polling would disturb them.
                     self._released = anyio.Event()
                     await self._released.wait()
-                    quiet_until = anyio.current_time() + _QUIET_SECONDS
+                    notify_at = anyio.current_time() + _NOTIFY_AFTER_SECONDS
                     continue
                 await anyio.sleep(_POLL_SECONDS)
-                if anyio.current_time() > quiet_until:
-                    quiet_until = math.inf
+                if anyio.current_time() > notify_at:
+                    notify_at = math.inf
                     notify(f"Waiting for another tuning run, which holds the {self._title} {path}.")
         except BaseException:
             filelock.release(file)

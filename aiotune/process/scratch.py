@@ -1,4 +1,4 @@
-"""A working folder that outlives its owner by as little as can be."""
+"""The temporary folder of one engine, which is removed even if its host is killed."""
 
 import contextlib
 import os
@@ -16,9 +16,10 @@ _REMOVAL_SECONDS = 3.0
 
 
 class ScratchFolder:
-    """If the host is killed, its supervisors remove this, or failing them the next one made.
+    """A folder that is locked for as long as its owner lives. Making and removing it both block.
 
-    Making and removing it both block.
+    If the host is killed, its supervisors remove the folder. Failing that, the next `ScratchFolder`
+    to be made finds it unlocked, and removes it.
     """
 
     def __init__(self) -> None:
@@ -44,7 +45,7 @@ class ScratchFolder:
         filelock.release(self._lock)
         deadline = time.monotonic() + _REMOVAL_SECONDS
         shutil.rmtree(self.path, ignore_errors=True)
-        # Windows keeps a library's file until the process that loaded it has quite gone.
+        # Windows keeps a library's file until the process that loaded it has fully exited.
         while os.path.exists(self.path) and time.monotonic() < deadline:
             time.sleep(0.02)
             shutil.rmtree(self.path, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Clean-up that runs to its end, however often its caller is cancelled."""
+"""`uninterrupted`: clean-up that runs to its end, however often its caller is cancelled."""
 
 import asyncio
 from collections.abc import Coroutine

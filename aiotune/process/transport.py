@@ -1,4 +1,7 @@
-"""A child process and its three pipes, on any event loop."""
+"""A child process and its three pipes, on any event loop.
+
+The loop's own subprocess support is used where it works, and else `Popen` with a thread per pipe.
+"""
 
 import asyncio
 import contextlib
@@ -9,13 +12,15 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, Protocol
 
 from aiotune.process.offload import offload
-from aiotune.process.worker_spec import WorkerSpec
 
-# Ctrl-C is for the host, which decides what to keep.
+_CHUNK_BYTES = 1 << 16
+_MAX_UNREAD_CHUNKS = 16
+
+# Popen's options that keep Ctrl-C from a child. It is for the host, which decides what to keep.
 if sys.platform == "win32":
     DETACHED: dict[str, Any] = {
         "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
@@ -45,13 +50,14 @@ class Transport(Protocol):
         """Kill the child if it lives, and free the pipes."""
 
 
-async def spawn(launch: WorkerSpec, base: Mapping[str, str]) -> Transport:
-    """Never cancel this: asyncio would kill the direct child alone, and hang."""
+async def spawn(
+    command: Sequence[str], environment: Mapping[str, str], same_session: bool
+) -> Transport:
+    """Start a process. Never cancel this: asyncio would kill the direct child alone, and hang."""
     options: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    command, environment = launch.command(), launch.variables(base)
-    if not launch.in_hosts_session:
+    if not same_session:
         options |= DETACHED
-    elif not _is_uvloop():  # That one refuses the option, so the supervisor sees to it as well.
+    elif not _is_uvloop():  # uvloop refuses this option, so the supervisor also calls setpgid.
         options["process_group"] = 0
     if not _may_race():
         # Windows' selector loop cannot spawn, and Jupyter and `uvicorn --reload` choose it. Nor can
@@ -59,14 +65,12 @@ async def spawn(launch: WorkerSpec, base: Mapping[str, str]) -> Transport:
         with contextlib.suppress(RuntimeError):
             process = await asyncio.create_subprocess_exec(*command, env=environment, **options)
             return _LoopTransport(process)
-    start = subprocess.Popen
-    return ThreadedTransport(
-        await offload(functools.partial(start, command, env=environment, **options))
-    )
+    start = functools.partial(subprocess.Popen, command, env=environment, **options)
+    return _ThreadedTransport(await offload(start))
 
 
 def _may_race() -> bool:
-    """If two uvloops spawn at once, one raises, and then hangs when it is closed."""
+    """Whether another uvloop may spawn at the same time. One would raise, then hang on close."""
     return _is_uvloop() and threading.current_thread() is not threading.main_thread()
 
 
@@ -96,31 +100,27 @@ class _LoopTransport:
         return await self._process.wait()
 
     def terminate(self) -> None:
-        self._signal(gently=True)
+        self._signal(graceful=True)
         if not self._stdin.is_closing():
             self._stdin.transport.abort()
 
     def close(self) -> None:
-        self._signal(gently=False)
+        self._signal(graceful=False)
         self._process._transport.close()  # type: ignore[attr-defined]
 
-    def _signal(self, *, gently: bool) -> None:
+    def _signal(self, *, graceful: bool) -> None:
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 if sys.platform == "win32":
                     self._process.kill()
                 else:
                     # Not `send_signal`: it polls, and may take the status from asyncio's watcher.
-                    os.kill(self._process.pid, signal.SIGTERM if gently else signal.SIGKILL)
+                    os.kill(self._process.pid, signal.SIGTERM if graceful else signal.SIGKILL)
 
 
-# MERGED: A `Link` for event loops that cannot spawn: a thread serves each pipe.
+class _ThreadedTransport:
+    """A `Transport` for event loops that cannot spawn: a thread serves each pipe."""
 
-_CHUNK = 1 << 16
-_UNREAD_CHUNKS = 16
-
-
-class ThreadedTransport:
     def __init__(self, process: "subprocess.Popen[Any]") -> None:
         self._process = process
         self._loop = asyncio.get_running_loop()
@@ -131,10 +131,10 @@ class ThreadedTransport:
         self._unsent = 0
         self._sent = asyncio.Event()
         self._broken = False
-        _start(self._send, process.stdin)
-        _start(self._receive, process.stdout, self.stdout)
-        _start(self._receive, process.stderr, self.stderr)
-        _start(lambda: self._tell(self._exit, process.wait()))
+        _start_thread(self._send, process.stdin)
+        _start_thread(self._receive, process.stdout, self.stdout)
+        _start_thread(self._receive, process.stderr, self.stderr)
+        _start_thread(lambda: self._call_in_loop(self._exit, process.wait()))
 
     def write(self, data: bytes) -> None:
         if self._broken:
@@ -166,21 +166,21 @@ class ThreadedTransport:
             while (data := self._outbox.get()) is not None:
                 pipe.write(data)
                 pipe.flush()
-                self._tell(self._note_sent)
-        self._tell(lambda: self._note_sent(broken=True))
+                self._call_in_loop(self._note_sent)
+        self._call_in_loop(lambda: self._note_sent(broken=True))
 
     def _receive(self, pipe: Any, reader: asyncio.StreamReader) -> None:
-        room = threading.Semaphore(_UNREAD_CHUNKS)  # A flood must not pile up behind a busy loop.
+        room = threading.Semaphore(_MAX_UNREAD_CHUNKS)  # Output must not pile up in a busy loop.
 
         def feed(chunk: bytes) -> None:
             reader.feed_data(chunk)
             room.release()
 
         with contextlib.suppress(OSError), pipe:
-            while (chunk := pipe.read1(_CHUNK)) and not self._loop.is_closed():
+            while (chunk := pipe.read1(_CHUNK_BYTES)) and not self._loop.is_closed():
                 room.acquire(timeout=1)
-                self._tell(feed, chunk)
-        self._tell(reader.feed_eof)
+                self._call_in_loop(feed, chunk)
+        self._call_in_loop(reader.feed_eof)
 
     def _note_sent(self, *, broken: bool = False) -> None:
         self._unsent -= 1
@@ -191,10 +191,10 @@ class ThreadedTransport:
         self.returncode = code
         self._exited.set()
 
-    def _tell(self, callback: Callable[..., object], *arguments: Any) -> None:
+    def _call_in_loop(self, callback: Callable[..., object], *arguments: Any) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(callback, *arguments)
 
 
-def _start(work: Callable[..., object], *arguments: Any) -> None:
+def _start_thread(work: Callable[..., object], *arguments: Any) -> None:
     threading.Thread(target=work, args=arguments, name="aiotune-pipe", daemon=True).start()

@@ -1,4 +1,4 @@
-"""The few calls of the Windows API that the standard library lacks."""
+"""ctypes bindings of the Windows API: Job Objects, process memory, priorities and file locks."""
 
 import ctypes
 import sys
@@ -12,7 +12,7 @@ SYNCHRONIZE = 0x100000
 JOB_OBJECT_QUERY = 0x4
 DIE_ON_UNHANDLED_EXCEPTION, KILL_ON_JOB_CLOSE = 0x400, 0x2000
 NO_ERROR_DIALOGS = 0x8003
-LOCK_AT_ONCE, LOCK_EXCLUSIVE = 0x1, 0x2
+LOCKFILE_FAIL_IMMEDIATELY, LOCKFILE_EXCLUSIVE_LOCK = 0x1, 0x2
 ERROR_LOCK_VIOLATION = 33
 
 _TERMINATE_AND_QUERY = 0x1 | 0x10 | 0x400 | SYNCHRONIZE
@@ -90,10 +90,10 @@ def pids_in(job: int) -> list[int]:
     return list(found.pids[: found.listed])
 
 
-def open_members(job: int, but: int) -> Iterator[int]:
-    """Each process of a job. An id may pass to a stranger, so each is asked again once open."""
+def open_members(job: int, exclude: int) -> Iterator[int]:
+    """Yield a handle on each process of a job. Ids are reused, so each is checked once open."""
     for pid in pids_in(job):
-        if pid != but and (handle := kernel32.OpenProcess(_TERMINATE_AND_QUERY, False, pid)):
+        if pid != exclude and (handle := kernel32.OpenProcess(_TERMINATE_AND_QUERY, False, pid)):
             inside = BOOL()
             try:
                 if kernel32.IsProcessInJob(handle, job, ctypes.byref(inside)) and inside:

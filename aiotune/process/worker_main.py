@@ -1,36 +1,46 @@
-"""A worker's main loop: keep the objects that the host sends, and call their methods."""
+"""A worker's main loop: keep the objects that the host sends, and call their methods.
+
+Each message is a frame: a length, then that many bytes. A request is a pickle of `(key, context,
+dropped keys, method, arguments)`. The first request for an object has a context (the host's working
+folder and `sys.path`), and a second frame follows with the pickled object.
+
+A reply is JSON, since unpickling a worker's objects would import its libraries, and their crashes,
+into the host.
+"""
 
 import contextlib
 import json
 import os
 import pickle
+import struct
 import sys
 import time
 from typing import Any, BinaryIO, NoReturn
 
-from aiotune.process import frames, trees
+from aiotune.process import trees
 
-_MAX_MESSAGE = 4000
+FRAME_HEADER = struct.Struct("<Q")
+_MAX_ERROR_CHARACTERS = 4000
 
 
 def main() -> NoReturn:
     requests, replies = _take_standard_streams()
-    tree = trees.kind()
-    tree.settle_in()
+    tree = trees.tree_class()
+    tree.init_worker()
     standard_library = [entry for entry in sys.path if "-packages" not in entry]
     objects: dict[int, Any] = {}
     folders: dict[int, str] = {}
-    me, booted = os.getpid(), time.time()
-    while (frame := frames.read(requests)) is not None:
-        key, setting, dropped, method, arguments = pickle.loads(frame)
+    pid, ready_at = os.getpid(), time.time()
+    while (frame := _read_frame(requests)) is not None:
+        key, context, dropped, method, arguments = pickle.loads(frame)
         for old in dropped:
             objects.pop(old, None)
             folders.pop(old, None)
         reply: dict[str, Any]
         try:
-            if setting is not None:
-                pickled = frames.read(requests) or b""
-                folders[key], path = setting
+            if context is not None:
+                pickled = _read_frame(requests) or b""
+                folders[key], path = context
                 # The standard library first, so that a user's `random.py` cannot replace it.
                 sys.path[:] = dict.fromkeys([*standard_library, *path, *sys.path])
                 os.chdir(folders[key])
@@ -41,32 +51,46 @@ def main() -> NoReturn:
             reply = {"value": getattr(objects[key], method)(*arguments)}
         except Exception as error:
             reply = {
-                "error": str(error)[:_MAX_MESSAGE],
+                "error": str(error)[:_MAX_ERROR_CHARACTERS],
                 "types": [kind.__name__ for kind in type(error).__mro__],
                 "loaded": key in objects,
             }
-        if os.getpid() != me:
+        if os.getpid() != pid:
             break  # User code forked, and its copy came back here.
-        reply["booted"], reply["memory"] = booted, tree.peak_memory()
-        reply["offspring"] = list(tree.offspring() - _standing_helpers())
-        replies.write(frames.pack(json.dumps(reply).encode()))
+        reply["ready_at"], reply["memory"] = ready_at, tree.peak_memory()
+        reply["descendants"] = list(tree.descendants() - _multiprocessing_helpers())
+        replies.write(pack_frame(json.dumps(reply).encode()))
         replies.flush()
     os._exit(0)
+
+
+def pack_frame(body: bytes) -> bytes:
+    return FRAME_HEADER.pack(len(body)) + body
+
+
+def _read_frame(stream: BinaryIO) -> bytes | None:
+    """The next frame's body, or None at the end of the stream."""
+    header = stream.read(FRAME_HEADER.size)
+    if len(header) < FRAME_HEADER.size:
+        return None
+    (size,) = FRAME_HEADER.unpack(header)
+    body = stream.read(size)
+    return body if len(body) == size else None
 
 
 def _take_standard_streams() -> tuple[BinaryIO, BinaryIO]:
     """Move the protocol off descriptors 0 and 1, where user code may read and print."""
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    nothing = os.open(os.devnull, os.O_RDONLY)
-    os.dup2(nothing, 0)
-    os.close(nothing)
+    devnull = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(devnull, 0)
+    os.close(devnull)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
     return requests, replies
 
 
-def _standing_helpers() -> set[int | None]:
-    """multiprocessing keeps these idle processes for good, once any pool has been used."""
+def _multiprocessing_helpers() -> set[int | None]:
+    """The ids of the idle processes that multiprocessing keeps for good once it has been used."""
     tracker = getattr(sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", 0)
     server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", 0)
     return {getattr(tracker, "_pid", None), getattr(server, "_forkserver_pid", None)}

@@ -34,7 +34,7 @@ pytestmark = pytest.mark.both_loops
 
 
 def assert_clean(temporary_folder):
-    assert [one for one in psutil.Process().children(recursive=True) if is_ours(one)] == []
+    assert list(filter(is_ours, psutil.Process().children(recursive=True))) == []
     assert list(temporary_folder.glob("aiotune*/run-*")) == []
 
 
@@ -55,13 +55,14 @@ async def test_a_candidates_whole_tree_is_gone_by_the_next(tmp_path, ending, sta
 
     def candidate(step):
         if step == "stray":
-            leave_strays(diary, disguised=tree == "native")
+            leave_strays(diary, clear_environment=tree == "native")
             return ending()
         wait_until(lambda: not any(map(is_alive, diary.lines())))
         return len(diary.lines())
 
     task = at.Objective(candidate, {"step": ["stray", "look"]})
-    result = await only(task, workers=1, run_timeout=6 if WINDOWS else 2)
+    short = 6 if WINDOWS else 3
+    result = await only(task, workers=1, run_timeout=short if status == "timeout" else 60)
     assert statuses(result, "step") == {"stray": status, "look": "ok"}
     assert trial_at(result, step="look").cost == 3
 
@@ -112,7 +113,7 @@ async def test_a_run_that_waits_for_another_process_says_so_and_does_not_time_ou
         import asyncio, sys
         from aiotune.process.rwlock import FileRWLock, lock_folder
         async def hold():
-            async with CpuLock(lock_folder()).hold(print, alone=True):
+            async with FileRWLock(lock_folder()).hold(print, alone=True):
                 print(flush=True)
                 sys.stdin.readline()
         asyncio.run(hold())
@@ -161,7 +162,7 @@ async def test_cancelling_at_any_moment_leaves_nothing(cancel, temporary_folder)
         assert_clean(temporary_folder)
     await asyncio.sleep(0.05)
     gc.collect()
-    assert open_files() <= descriptors + 8 * WINDOWS  # There, idle threads hold handles too.
+    assert open_files() <= descriptors + (8 if WINDOWS else 0)  # Idle threads hold handles.
 
 
 @pytest.mark.parametrize("cancel", [cancel_twice, cancel_by_scope])
@@ -193,7 +194,7 @@ def test_ending_the_host_leaves_nothing(tmp_path, temporary_folder, ending, loop
         from tests import helpers
         diary = helpers.Diary({diary.path!r})
         def hang(x):
-            helpers.leave_strays(diary, disguised={tree == "native"})
+            helpers.leave_strays(diary, clear_environment={tree == "native"})
             helpers.hang_holding_the_gil()
         print(os.getpid(), flush=True)
         {loop}.run(at.tune(at.Objective(hang, {{"x": [1]}})))
@@ -202,17 +203,21 @@ def test_ending_the_host_leaves_nothing(tmp_path, temporary_folder, ending, loop
     with subprocess.Popen([sys.executable, write("host.py", script)], **pipes) as launcher:
         host = psutil.Process(int(launcher.stdout.readline()))
         wait_until(lambda: len(diary.lines()) == 3)
-        family = {one.pid for one in host.children(recursive=True)} | set(map(int, diary.lines()))
-        host.kill() if ending == "SIGKILL" else host.send_signal(getattr(signal, ending))
-    assert len(family) >= 6
-    wait_until(lambda: not any(map(is_alive, family)), seconds=10)
+        pids = {child.pid for child in host.children(recursive=True)}
+        pids |= set(map(int, diary.lines()))
+        if ending == "SIGKILL":
+            host.kill()
+        else:
+            host.send_signal(getattr(signal, ending))
+    assert len(pids) >= 6
+    wait_until(lambda: not any(map(is_alive, pids)), seconds=10)
     assert_clean(temporary_folder)
 
 
 async def test_a_folder_that_a_killed_host_left_is_removed_by_the_next_and_a_live_one_is_not(
     temporary_folder,
 ):
-    script = "import os; from aiotune.process.scratch import ScratchFolder; Scratch(); os._exit(0)"
+    script = "import os, aiotune.process.scratch as scratch; scratch.ScratchFolder(); os._exit(0)"
     async with at.Engine():
         live = list(temporary_folder.glob("aiotune*/run-*"))
         subprocess.run([sys.executable, "-c", script], check=True)

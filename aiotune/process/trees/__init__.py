@@ -1,15 +1,56 @@
-"""A worker and all its descendants, as each system lets us hold on to them.
+"""Tracking, measuring and killing a worker's process tree, with one implementation per system.
 
 Supervisors import these modules, so they keep to what loads in a few milliseconds.
 """
 
 import os
 import sys
-
-from aiotune.process.trees.tree import Tree as Tree
+from abc import ABC, abstractmethod
 
 PORTABLE_VARIABLE = "AIOTUNE_PORTABLE_TREE"
-"""If set, Linux uses the way of macOS, so that it can be tested."""
+"""If this is set, Linux uses the portable implementation (that of macOS), to test it."""
+
+
+class ProcessTree(ABC):
+    """A process tree. The static methods run in the worker, the rest in its supervisor."""
+
+    @abstractmethod
+    def __init__(self, host: int, command: list[str]) -> None:
+        """Start the worker."""
+
+    @abstractmethod
+    def wait(self, seconds: float) -> int | None:
+        """Wait up to `seconds`. Returns an exit code if the worker ends or must be ended."""
+
+    @abstractmethod
+    def host_is_alive(self) -> bool: ...
+
+    @abstractmethod
+    def memory(self, limit: int) -> int:
+        """The bytes that the tree holds. Below `limit`, a quick overestimate will do."""
+
+    @abstractmethod
+    def kill_all(self) -> None:
+        """Kill every process of the tree."""
+
+    @abstractmethod
+    def exit_like(self, code: int) -> None:
+        """End this process as the worker ended."""
+
+    @staticmethod
+    @abstractmethod
+    def init_worker() -> None:
+        """Set up the worker process, before it runs any user code."""
+
+    @staticmethod
+    @abstractmethod
+    def descendants() -> set[int]:
+        """The processes that this worker has left running. It must be quick if there are none."""
+
+    @staticmethod
+    @abstractmethod
+    def peak_memory() -> int:
+        """The most bytes that this worker has held."""
 
 
 def is_portable() -> bool:
@@ -18,7 +59,7 @@ def is_portable() -> bool:
     return sys.platform != "win32"
 
 
-def kind() -> type[Tree]:
+def tree_class() -> type[ProcessTree]:
     if sys.platform == "win32":
         from aiotune.process.trees.windows import WindowsTree
 

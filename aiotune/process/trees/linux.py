@@ -11,7 +11,7 @@ from aiotune.process.trees.posix import PosixTree, has_children, kill
 assert sys.platform != "win32"
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_CENSUS_SECONDS = 2.0
+_RESCAN_SECONDS = 2.0
 
 
 class LinuxTree(PosixTree):
@@ -19,22 +19,22 @@ class LinuxTree(PosixTree):
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         self._seen = _all_pids()
         self._members: set[int] = set()
-        self._census = (b"", 0.0)
+        self._newest_pid, self._scanned_at = b"", 0.0
         super().__init__(host, command)
 
     def memory(self, limit: int) -> int:
-        self._take_census()
+        self._update_members()
         total = sum(map(_anonymous_bytes, self._members))
         # Forked processes share pages. Counting each page once is slow, so it is done last.
         return total if total <= limit else sum(map(_proportional_bytes, self._members))
 
-    def sweep(self) -> None:
+    def kill_all(self) -> None:
         """Kill the worker's group, then each generation of orphans as it is handed to us."""
         kill(-self.worker)
         while True:
             children = _children()
             for child in children:
-                kill(child)  # Not yet reaped, so the id cannot have passed to a stranger.
+                kill(child)  # Not yet reaped, so the id cannot have been reused.
             try:
                 for _ in range(max(len(children), 1)):
                     os.waitpid(-1, 0 if children else os.WNOHANG)
@@ -42,7 +42,7 @@ class LinuxTree(PosixTree):
                 return
 
     @staticmethod
-    def settle_in() -> None:
+    def init_worker() -> None:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # So that one `waitpid` tells of any daemon.
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         try:
@@ -52,22 +52,24 @@ class LinuxTree(PosixTree):
             pass
 
     @staticmethod
-    def offspring() -> set[int]:
+    def descendants() -> set[int]:
         return _children() if has_children() else set()
 
-    def _take_census(self) -> None:
-        """Look only at new processes, and only if the system has made one."""
-        newest, now = _read("/proc/loadavg").rpartition(b" ")[2], time.monotonic()
-        if newest == self._census[0] and now < self._census[1] + _CENSUS_SECONDS:
+    def _update_members(self) -> None:
+        """Add new descendants. Only new processes are read, and only if there may be some."""
+        newest_pid, now = _read("/proc/loadavg").rpartition(b" ")[2], time.monotonic()
+        if newest_pid == self._newest_pid and now < self._scanned_at + _RESCAN_SECONDS:
             return
-        self._census = newest, now
-        everyone = _all_pids()
-        parents = {pid: _parent(pid) for pid in everyone - self._seen}
-        self._seen = everyone
-        self._members &= everyone
-        kin = self._members | {os.getpid()}
-        while kin := {pid for pid, parent in parents.items() if parent in kin} - self._members:
-            self._members |= kin
+        self._newest_pid, self._scanned_at = newest_pid, now
+        pids = _all_pids()
+        parents = {pid: _parent(pid) for pid in pids - self._seen}
+        self._seen = pids
+        self._members &= pids
+        generation = self._members | {os.getpid()}
+        while generation:
+            children = {pid for pid, parent in parents.items() if parent in generation}
+            generation = children - self._members
+            self._members |= generation
 
 
 def _prctl(option: int, value: int) -> None:
@@ -81,7 +83,7 @@ def _all_pids() -> set[int]:
 def _children() -> set[int]:
     me = os.getpid()
     if os.path.exists(f"/proc/{me}/task/{me}/children"):  # Some kernels are built without it.
-        lists = [_read(f"/proc/{me}/task/{one}/children") for one in os.listdir(f"/proc/{me}/task")]
+        lists = [_read(f"/proc/{me}/task/{tid}/children") for tid in os.listdir(f"/proc/{me}/task")]
         return set(map(int, b" ".join(lists).split()))
     return {pid for pid in _all_pids() if _parent(pid) == me}
 
@@ -92,11 +94,12 @@ def _parent(pid: int) -> int | None:
 
 
 def _anonymous_bytes(pid: int) -> int:
-    """Mapped files are left out, since the system can drop their pages."""
+    """Resident memory without mapped files, whose pages the system can drop."""
     return _kilobytes(_read(f"/proc/{pid}/status"), b"Rss") << 10
 
 
 def _proportional_bytes(pid: int) -> int:
+    """The proportional set size (PSS), which splits each shared page among its users."""
     return _kilobytes(_read(f"/proc/{pid}/smaps_rollup"), b"Pss_") << 10 or _anonymous_bytes(pid)
 
 

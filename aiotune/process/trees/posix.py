@@ -7,12 +7,12 @@ import signal
 import sys
 from abc import ABC
 
-from aiotune.process.trees.tree import Tree
+from aiotune.process.trees import ProcessTree
 
 assert sys.platform != "win32"
 
 
-class PosixTree(Tree, ABC):
+class PosixTree(ProcessTree, ABC):
     def __init__(self, host: int, command: list[str]) -> None:
         self._host = host
         self._wakeup, wake = os.pipe()
@@ -33,7 +33,7 @@ class PosixTree(Tree, ABC):
                 return os.waitstatus_to_exitcode(ended[1])
         return None
 
-    def has_host(self) -> bool:
+    def host_is_alive(self) -> bool:
         return os.getppid() == self._host
 
     def exit_like(self, code: int) -> None:
@@ -50,7 +50,7 @@ class PosixTree(Tree, ABC):
 
 
 def has_children() -> bool:
-    """Reaps those that have ended, so call it only between two candidates."""
+    """Whether a child still runs. This reaps the others, so call it only between candidates."""
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass

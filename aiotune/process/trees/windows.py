@@ -12,17 +12,17 @@ import time
 from collections.abc import Iterator
 
 from aiotune.process import win32
-from aiotune.process.trees.tree import Tree
+from aiotune.process.trees import ProcessTree
 
 assert sys.platform == "win32"
 
 kernel32 = win32.kernel32
 
 _JOB_NAME = "AIOTUNE_JOB"
-_SWEEP_SECONDS = 3.0
+_KILL_SECONDS = 3.0
 
 
-class WindowsTree(Tree):
+class WindowsTree(ProcessTree):
     _name: str
 
     def __init__(self, host: int, command: list[str]) -> None:
@@ -43,15 +43,15 @@ class WindowsTree(Tree):
         except subprocess.TimeoutExpired:
             return None
 
-    def has_host(self) -> bool:
+    def host_is_alive(self) -> bool:
         return bool(self._host) and kernel32.WaitForSingleObject(self._host, 0) != 0
 
     def memory(self, limit: int) -> int:
         return sum(win32.memory_of(handle).WorkingSetSize for handle in self._members())
 
-    def sweep(self) -> None:
-        """One by one, since ending the job would end us, and files stay locked until they exit."""
-        deadline, found = time.monotonic() + _SWEEP_SECONDS, True
+    def kill_all(self) -> None:
+        """Kill each and wait for it to free its files. Ending the job would end us too."""
+        deadline, found = time.monotonic() + _KILL_SECONDS, True
         while found and time.monotonic() < deadline:
             found = False
             for handle in self._members():
@@ -64,12 +64,12 @@ class WindowsTree(Tree):
         os._exit(ctypes.c_int(code).value)
 
     @staticmethod
-    def settle_in() -> None:
+    def init_worker() -> None:
         WindowsTree._name = os.environ[_JOB_NAME]
         kernel32.SetErrorMode(win32.NO_ERROR_DIALOGS)  # A dialog about a crash would be a hang.
 
     @staticmethod
-    def offspring() -> set[int]:
+    def descendants() -> set[int]:
         # Opened only for this moment, as a handle that stayed would keep the job alive.
         job = kernel32.OpenJobObjectW(win32.JOB_OBJECT_QUERY, False, WindowsTree._name)
         if not job:
@@ -85,4 +85,4 @@ class WindowsTree(Tree):
         return int(win32.memory_of(kernel32.GetCurrentProcess()).PeakWorkingSetSize)
 
     def _members(self) -> Iterator[int]:
-        return win32.open_members(self._job, but=os.getpid())
+        return win32.open_members(self._job, exclude=os.getpid())

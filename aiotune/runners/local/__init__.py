@@ -1,1 +1,1 @@
-"""MERGED: say what this package holds."""
+"""The runner that measures on this machine. Start at `runner.LocalRunner.measure`."""

@@ -1,4 +1,4 @@
-"""The places where candidates run: the CPU, or one device, each with its workers and locks."""
+"""The places where candidates run: the CPU or one device, each with its workers and locks."""
 
 import contextlib
 import hashlib
@@ -18,19 +18,21 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 @dataclass(eq=False)
 class DeviceSlot:
+    """A pool of run workers, and the locks to hold while a candidate runs in it."""
+
     pool: Pool
     cpu: FileRWLock
     alone: bool
     """Whether its timings need the CPU to themselves."""
     device: FileRWLock | None = None
     load: int = 0
-    """How many hold it or wait for it."""
+    """How many candidates hold the slot or wait for it."""
 
     @contextlib.asynccontextmanager
     async def hold(
         self, notify: Callable[[str], None], *, timing: bool = True
     ) -> AsyncIterator[None]:
-        """The device comes first, so never ask for this while holding the CPU."""
+        """Lock the device, then the CPU. Calling this with the CPU lock held could deadlock."""
         self.load += 1
         try:
             async with (
@@ -42,8 +44,8 @@ class DeviceSlot:
             self.load -= 1
 
 
-class Devices:
-    """A station for each device, made when a task first needs it."""
+class DeviceSlots:
+    """Makes a slot for each device, when a task first needs it."""
 
     def __init__(
         self, new_pool: Callable[[Mapping[str, str]], Pool], cpu: FileRWLock, locks: Path
@@ -52,30 +54,30 @@ class Devices:
         self._cpu = cpu
         self._folder = locks
         self._locks: dict[str, FileRWLock] = {}
-        self._stations: dict[tuple[object, ...], DeviceSlot] = {}
-        self.setting: WorkerEnvironment | None = None
+        self._slots: dict[tuple[object, ...], DeviceSlot] = {}
+        self.environment: WorkerEnvironment | None = None
 
     @property
     def pools(self) -> list[Pool]:
-        return [station.pool for station in self._stations.values()]
+        return [slot.pool for slot in self._slots.values()]
 
-    def stations(self, plan: Plan) -> list[DeviceSlot]:
+    def slots(self, plan: Plan) -> list[DeviceSlot]:
         if plan.devices:
             return [
-                self._station(None if one.kind == "cpu" else one.place, self._variables(one))
-                for one in plan.devices
+                self._slot(None if device.kind == "cpu" else device.place, self._variables(device))
+                for device in plan.devices
             ]
-        return [] if plan.device is None else [self._station(plan.device, {})]
+        return [] if plan.device is None else [self._slot(plan.device, {})]
 
-    def _station(self, place: str | None, variables: Mapping[str, str]) -> DeviceSlot:
+    def _slot(self, place: str | None, variables: Mapping[str, str]) -> DeviceSlot:
         """A device without a `place` is the CPU."""
-        if (key := (place, *variables.items())) not in self._stations:
+        if (key := (place, *variables.items())) not in self._slots:
             pool = self._new_pool(variables)
-            if self.setting is not None:
-                pool.set_environment(self.setting)
+            if self.environment is not None:
+                pool.set_environment(self.environment)
             lock = None if place is None else self._lock(place)
-            self._stations[key] = DeviceSlot(pool, self._cpu, lock is None, lock)
-        return self._stations[key]
+            self._slots[key] = DeviceSlot(pool, self._cpu, lock is None, lock)
+        return self._slots[key]
 
     def _lock(self, place: str) -> FileRWLock:
         name = f"device-{hashlib.sha256(place.encode()).hexdigest()[:12]}"
@@ -84,7 +86,7 @@ class Devices:
     def _variables(self, device: Device) -> dict[str, str]:
         variables = {DEVICE_VARIABLE: str(device.index)}
         if device.api == "cuda":  # Any library, and any program, then takes it for its first GPU.
-            shown = (self.setting.environment if self.setting else os.environ).get(_VISIBLE)
-            listed = shown.split(",")[device.index :] if shown else []
+            visible = (self.environment.variables if self.environment else os.environ).get(_VISIBLE)
+            listed = visible.split(",")[device.index :] if visible else []
             variables[_VISIBLE] = listed[0].strip() if listed else str(device.index)
         return variables

@@ -1,4 +1,4 @@
-"""One task in a pool of run workers: loads it, and takes its candidates through their steps."""
+"""`MeasureSession`: loads one task into a pool's run workers, and measures its candidates there."""
 
 import statistics
 import time
@@ -12,97 +12,100 @@ from aiotune.core.trial import Failure, Status, Trial
 from aiotune.measure.sampling import SamplingBudget
 from aiotune.process.child import Child
 from aiotune.process.pool import Pool
-from aiotune.runners.local.step import WorkerTime, open_parcel, reserve, take_step
+from aiotune.runners.local.step import WorkerTime, open_payload, reserve_device, run_step
 from aiotune.runners.protocol import BaselineFailed, MeasureOptions
 from aiotune.tasks.task import Plan
 
 T = TypeVar("T")
-Fetch = Callable[[Plan, Config, MeasureOptions], Awaitable[str | None]]
+GetArtifact = Callable[[Plan, Config, MeasureOptions], Awaitable[str | None]]
 
 GUESSED_SECONDS = 0.3
-_MAY_COME_AND_GO = (Status.WRONG_ANSWER, Status.CRASHED)
+"""The time assumed for a build, or for starting a worker, until one has been measured."""
+_INTERMITTENT = (Status.WRONG_ANSWER, Status.CRASHED)
 
 
 class MeasureSession:
-    """The caller holds its station. A candidate's failure is raised as a `Failure`."""
+    """The caller must hold the pool's `DeviceSlot`. A candidate's failure raises `Failure`."""
 
-    def __init__(self, plan: Plan, pool: Pool, fetch: Fetch) -> None:
-        self._held = weakref.ref(plan)  # The runner drops a rig when its plan goes.
+    def __init__(self, plan: Plan, pool: Pool, get_artifact: GetArtifact) -> None:
+        self._plan_ref = weakref.ref(plan)  # The runner drops a session when its plan goes.
         self._pool = pool
-        self._fetch = fetch
+        self._get_artifact = get_artifact
         self._ready: weakref.WeakSet[Child] = weakref.WeakSet()
-        self._noted: set[str] = set()
-        self.kinds: Any = None
-        """What the bench has to tell the builder."""
-        self._open_seconds, self._calibrate_seconds = GUESSED_SECONDS, 0.0
+        self._notes_shown: set[str] = set()
+        self.arg_types: Any = None
+        """What the harness has to tell the builder about the arguments."""
+        self._open_seconds, self._baseline_seconds = GUESSED_SECONDS, 0.0
 
     @property
     def start_seconds(self) -> float:
-        return self._open_seconds + self._calibrate_seconds
+        """About how long a fresh worker takes to be ready for its first candidate."""
+        return self._open_seconds + self._baseline_seconds
 
-    async def learn_kinds(self, policy: MeasureOptions) -> None:
-        """Arguments may be made in the run worker, so a builder has to wait for that."""
-        await self._in_worker(lambda child, _: self._open(child, policy), policy)
+    async def load_arg_types(self, options: MeasureOptions) -> None:
+        """Open the harness, which may make the arguments whose types the builder needs."""
+        await self._with_retry(lambda child, _: self._open(child, options), options)
 
     async def measure(
-        self, config: Config, artifact: str | None, policy: MeasureOptions, bill: WorkerTime
+        self, config: Config, artifact: str | None, options: MeasureOptions, worker_time: WorkerTime
     ) -> Trial:
         async def measure(child: Child, suspect: bool) -> Any:
-            await self._prepare(child, config, artifact, policy, suspect)
-            with bill.share_of(self._pool):
-                return await self._step(
-                    child, "measure", (config, artifact, _allow(policy)), policy
-                )
+            await self._prepare(child, config, artifact, options, suspect)
+            with worker_time.charge(self._pool):
+                arguments = config, artifact, _budget(options)
+                return await self._step(child, "measure", arguments, options)
 
-        reply = await self._in_worker(measure, policy)
-        if (note := reply["note"]) and note not in self._noted:
-            self._noted.add(note)
-            policy.notify(f"{self._plan.name}: {note}")
+        reply = await self._with_retry(measure, options)
+        if (note := reply["note"]) and note not in self._notes_shown:
+            self._notes_shown.add(note)
+            options.notify(f"{self._plan.name}: {note}")
         cost, samples = statistics.median(reply["samples"]), len(reply["samples"])
         return Trial(
             config, Status.OK, cost, None, samples, reply["checked"], 0.0, reply["metrics"]
         )
 
     async def resample(
-        self, config: Config, artifact: str | None, policy: MeasureOptions, *, fresh: bool
+        self, config: Config, artifact: str | None, options: MeasureOptions, *, fresh: bool
     ) -> float:
         async def sample(child: Child, suspect: bool) -> float:
-            await self._prepare(child, config, artifact, policy, suspect)
+            await self._prepare(child, config, artifact, options, suspect)
             while True:  # A first step only loads and checks it, under a timeout of its own.
-                reply = await self._step(
-                    child, "resample", (config, artifact, policy.timing), policy
-                )
+                arguments = config, artifact, options.timing
+                reply = await self._step(child, "resample", arguments, options)
                 if reply["samples"]:
                     return float(reply["samples"][0])
 
-        return await self._in_worker(sample, policy, fresh=fresh)
+        return await self._with_retry(sample, options, fresh=fresh)
 
     async def verify_repeatedly(
-        self, config: Config, artifact: str | None, policy: MeasureOptions
+        self, config: Config, artifact: str | None, options: MeasureOptions
     ) -> None:
         async def check(child: Child, suspect: bool) -> None:
-            await self._prepare(child, config, artifact, policy, suspect)
-            await self._step(
-                child, "verify_repeatedly", (config, artifact, _allow(policy), False), policy
-            )
+            await self._prepare(child, config, artifact, options, suspect)
+            arguments = config, artifact, _budget(options), False
+            await self._step(child, "verify_repeatedly", arguments, options)
 
-        await self._in_worker(check, policy)
+        await self._with_retry(check, options)
 
     @property
     def _plan(self) -> Plan:
-        plan = self._held()
+        plan = self._plan_ref()
         assert plan is not None
         return plan
 
-    async def _in_worker(
+    async def _with_retry(
         self,
         work: Callable[[Child, bool], Awaitable[T]],
-        policy: MeasureOptions,
+        options: MeasureOptions,
         *,
         fresh: bool = False,
     ) -> T:
-        """An earlier candidate may have damaged a worker, so only a fresh one's failure stands."""
-        async with self._pool.lease(fresh=fresh, apart=policy.apart) as child:
+        """Run `work(child, suspect)`, and again in a fresh worker if it fails in a used one.
+
+        An earlier candidate may have damaged a worker, so only a failure in a fresh one counts.
+        `suspect` is true if the first failure was of a kind that may be intermittent.
+        """
+        async with self._pool.lease(fresh=fresh, secondary=options.apart) as child:
             used = child.used
             try:
                 return await work(child, False)
@@ -111,58 +114,63 @@ class MeasureSession:
                 if not used or status is Status.INVALID:
                     raise
                 child.kill()
-        async with self._pool.lease(fresh=True, apart=policy.apart) as child:
-            return await work(child, status in _MAY_COME_AND_GO)
+        async with self._pool.lease(fresh=True, secondary=options.apart) as child:
+            return await work(child, status in _INTERMITTENT)
 
     async def _prepare(
         self,
         child: Child,
         config: Config,
         artifact: str | None,
-        policy: MeasureOptions,
+        options: MeasureOptions,
         suspect: bool,
     ) -> None:
-        """No candidate's timeout counts this. One that has just failed must earn its pardon."""
+        """Load the task and its baseline if need be, outside of the candidate's timeout.
+
+        A `suspect` candidate, which has just failed in a used worker, must then pass many checks.
+        """
         if child not in self._ready:
             if not child.holds(self._plan.harness):
-                await self._open(child, policy)
+                await self._open(child, options)
             if self._plan.baseline is not None:
-                await self._calibrate(child, self._plan.baseline, policy)
+                await self._record_baseline(child, self._plan.baseline, options)
             self._ready.add(child)
         if suspect:
-            await self._step(
-                child, "verify_repeatedly", (config, artifact, _allow(policy), True), policy
-            )
+            arguments = config, artifact, _budget(options), True
+            await self._step(child, "verify_repeatedly", arguments, options)
 
-    async def _open(self, child: Child, policy: MeasureOptions) -> None:
+    async def _open(self, child: Child, options: MeasureOptions) -> None:
         doing = "loading the task, making args and running reference"
         plan, start = self._plan, time.time()
-        self.kinds = await open_parcel(child, plan.name, plan.harness, doing, policy)
+        self.arg_types = await open_payload(child, plan.name, plan.harness, doing, options)
         # This worker may have booted ahead of need, as a fresh one will not.
-        booting, opening = child.booted - child.born, time.time() - max(start, child.booted)
+        booting = child.ready_at - child.spawned_at
+        opening = time.time() - max(start, child.ready_at)
         self._open_seconds = max(booting, 0) + max(opening, 0)
 
-    async def _calibrate(self, child: Child, baseline: Config, policy: MeasureOptions) -> None:
+    async def _record_baseline(
+        self, child: Child, baseline: Config, options: MeasureOptions
+    ) -> None:
         try:
-            arguments = baseline, await self._fetch(self._plan, baseline, policy)
+            arguments = baseline, await self._get_artifact(self._plan, baseline, options)
             start = time.perf_counter()
-            await self._step(child, "calibrate", arguments, policy)
-            self._calibrate_seconds = time.perf_counter() - start
+            await self._step(child, "calibrate", arguments, options)
+            self._baseline_seconds = time.perf_counter() - start
         except Failure as failure:
             raise BaselineFailed(failure.as_trial(baseline)) from None
 
     async def _step(
-        self, child: Child, method: str, arguments: Sequence[Any], policy: MeasureOptions
+        self, child: Child, method: str, arguments: Sequence[Any], options: MeasureOptions
     ) -> Any:
         if self._plan.reserves and method != "calibrate":
-            await reserve(child, self._plan.harness, policy)
-        child.used, before = True, child.offspring
+            await reserve_device(child, self._plan.harness, options)
+        child.used, before = True, child.descendants
         try:
-            return await take_step(child, self._plan.harness, method, arguments, "run", policy)
+            return await run_step(child, self._plan.harness, method, arguments, "run", options)
         finally:
-            # What it left running would disturb later timings, and only goes with its worker.
-            child.tainted |= not child.offspring <= before
+            # A process that it left running would disturb timings, and ends only with its worker.
+            child.tainted |= not child.descendants <= before
 
 
-def _allow(policy: MeasureOptions) -> SamplingBudget:
-    return SamplingBudget(policy.timing, policy.best(), policy.run_timeout)
+def _budget(options: MeasureOptions) -> SamplingBudget:
+    return SamplingBudget(options.timing, options.best(), options.run_timeout)

@@ -1,8 +1,17 @@
-"""Measures on this machine: builds on every core, then timing alone, or on each device."""
+"""`LocalRunner`: measures candidates on this machine.
+
+A candidate is built in a `BuildPool`, on every core and under the shared CPU lock. It then waits
+for a `DeviceSlot` (the CPU to itself, or a GPU), where a `MeasureSession` checks and times it in a
+run worker. The best builds stay in an `ArtifactCache`, for the race.
+"""
 
 import contextlib
 import dataclasses
+import hashlib
 import os
+import pickle
+import re
+import shutil
 import sys
 import weakref
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -16,69 +25,78 @@ import anyio
 from aiotune.core import machine
 from aiotune.core.jsonvalue import Config, canonical
 from aiotune.core.trial import Failure, Status, Trial
-from aiotune.process.cpu_quota import ALL, CpuQuota
+from aiotune.measure import reproduce
+from aiotune.process.child import WorkerSpec
 from aiotune.process.environment import WorkerEnvironment
 from aiotune.process.offload import offload
 from aiotune.process.pool import ONE_THREAD, Pool
 from aiotune.process.rwlock import LOCK_FOLDER_VARIABLE, FileRWLock
-from aiotune.process.worker_spec import WorkerSpec
-from aiotune.runners.local import reproducers
-from aiotune.runners.local.builds import ArtifactCache, Builds, Built, Workspace
-from aiotune.runners.local.device_slots import Devices, DeviceSlot
+from aiotune.process.supervisor import UNLIMITED, CpuQuota
+from aiotune.runners.local.builds import ArtifactCache, BuildPool, BuildResult, Workspace
+from aiotune.runners.local.device_slots import DeviceSlot, DeviceSlots
 from aiotune.runners.local.measure_session import GUESSED_SECONDS, MeasureSession
 from aiotune.runners.local.step import WorkerTime
 from aiotune.runners.protocol import BaselineFailed, MeasureOptions, Sample
 from aiotune.tasks.task import Plan
 
+# These limits were chosen by hand.
 _MAX_TIMINGS_PER_WORKER = 2000
-_MAX_BUILD_ROUNDS = 4
-_GROUP_SECONDS = 1.0
-_SUSPICIOUS_TWINS = 8
+"""A run worker is replaced after this many calls, which bounds what candidates can leak in it."""
+_MAX_BUILD_ROUNDS, _BATCH_SECONDS = 4, 1.0
+"""A batch has at most this many builds for each worker, and about this much build time."""
+_BUILD_SMOOTHING = 0.3
+"""The weight of the latest build in the exponential moving average of build times."""
+_DUPLICATES_TO_WARN = 8
 _MAX_OPENCL_BUILDS = 8
-"""On a GPU, where each worker that builds holds a context, and memory with it."""
+"""The most parallel builds for a GPU. Each worker that builds holds a context, and its memory."""
+_REPRODUCERS_KEPT = 20
 
 
 @dataclass
-class _TaskState:
+class _TaskResources:
+    """What the runner keeps for one task, for as long as its `Plan` lives."""
+
     folder: str
-    shelf: ArtifactCache
-    rigs: dict[DeviceSlot, MeasureSession]
-    turns: anyio.Semaphore
-    """One for each station."""
-    builders: anyio.Semaphore
-    opening: anyio.Lock = field(default_factory=anyio.Lock)
+    artifacts: ArtifactCache
+    sessions: dict[DeviceSlot, MeasureSession]
+    free_slots: anyio.Semaphore
+    build_limit: anyio.Semaphore
+    load_lock: anyio.Lock = field(default_factory=anyio.Lock)
     by_binary: dict[str, Trial] = field(default_factory=dict)
-    twins: int = 0
-    worked: int = 0
+    """The trial of each binary, by digest, so that identical binaries are timed once."""
+    duplicate_binaries: int = 0
+    successes: int = 0
     build_seconds: float = 0.0
 
     @property
-    def station(self) -> DeviceSlot:
-        """Like devices differ a little, so all that is compared closely runs on the first."""
-        return next(iter(self.rigs))
+    def first_slot(self) -> DeviceSlot:
+        """Devices of one model differ a little, so all close comparisons use the first."""
+        return next(iter(self.sessions))
 
     @property
-    def rig(self) -> MeasureSession:
-        return self.rigs[self.station]
+    def first_session(self) -> MeasureSession:
+        return self.sessions[self.first_slot]
 
     @contextlib.asynccontextmanager
-    async def any_rig(self, policy: MeasureOptions) -> AsyncIterator[MeasureSession]:
-        # With one station its lock is the only queue, which keeps a batch together.
-        async with self.turns if len(self.rigs) > 1 else contextlib.nullcontext():
-            station = min(self.rigs, key=lambda station: station.load)
-            async with station.hold(policy.notify):
-                yield self.rigs[station]
+    async def least_loaded_session(self, options: MeasureOptions) -> AsyncIterator[MeasureSession]:
+        # With one slot, its lock is the only queue, which keeps a batch together.
+        async with self.free_slots if len(self.sessions) > 1 else contextlib.nullcontext():
+            slot = min(self.sessions, key=lambda slot: slot.load)
+            async with slot.hold(options.notify):
+                yield self.sessions[slot]
 
-    async def learn_kinds(self, policy: MeasureOptions) -> Any:
-        if self.rig.kinds is None:
-            async with self.opening:
-                if self.rig.kinds is None:
-                    async with self.station.hold(policy.notify, timing=False):
-                        await self.rig.learn_kinds(policy)
-        return self.rig.kinds
+    async def load_arg_types(self, options: MeasureOptions) -> Any:
+        if self.first_session.arg_types is None:
+            async with self.load_lock:
+                if self.first_session.arg_types is None:
+                    async with self.first_slot.hold(options.notify, timing=False):
+                        await self.first_session.load_arg_types(options)
+        return self.first_session.arg_types
 
 
 class LocalRunner:
+    """Implements `runners.protocol.Runner`, which documents the methods."""
+
     def __init__(
         self,
         device: str,
@@ -86,11 +104,12 @@ class LocalRunner:
         scratch: Path,
         locks: Path,
         memory_limit: int | None,
-        share: CpuQuota = ALL,
+        quota: CpuQuota = UNLIMITED,
     ) -> None:
         def pool(size: int, environment: Mapping[str, str], calls: int | None = None) -> Pool:
+            # By default the workers and the host share memory evenly, but each may have an eighth.
             memory = memory_limit or machine.usable_memory() // min(size + 1, 8)
-            return Pool(size, WorkerSpec(scratch, environment, memory, share), calls)
+            return Pool(size, WorkerSpec(scratch, environment, memory, quota), calls)
 
         self.device = device
         self.workers = workers
@@ -99,95 +118,100 @@ class LocalRunner:
         temporary = dict.fromkeys(("TMPDIR", "TMP", "TEMP"), str(scratch))
         # PoCL hands machine code from build to run workers through its cache.
         cache = {"POCL_CACHE_DIR": str(scratch / "pocl"), "POCL_KERNEL_CACHE": "1"}
-        self._builds = Builds(pool(workers, ONE_THREAD | temporary | cache), self._workspace)
+        self._builds = BuildPool(pool(workers, ONE_THREAD | temporary | cache), self._workspace)
         # A candidate that tunes something itself must not wait for the lock that we hold for it.
         nested = {LOCK_FOLDER_VARIABLE: str(scratch)}
-        self._timer = DeviceSlot(pool(1, nested, _MAX_TIMINGS_PER_WORKER), self._cpu, alone=True)
-        self._evaluators = DeviceSlot(pool(workers, nested), self._cpu, alone=False)
-        self._devices = Devices(
-            lambda own: pool(1, {**nested, **cache, **own}, _MAX_TIMINGS_PER_WORKER),
+        timing_pool = pool(1, nested, _MAX_TIMINGS_PER_WORKER)
+        self._exclusive_slot = DeviceSlot(timing_pool, self._cpu, alone=True)
+        self._parallel_slot = DeviceSlot(pool(workers, nested), self._cpu, alone=False)
+        self._device_slots = DeviceSlots(
+            lambda variables: pool(1, nested | cache | dict(variables), _MAX_TIMINGS_PER_WORKER),
             self._cpu,
             locks,
         )
-        self._states: weakref.WeakKeyDictionary[Plan, _TaskState] = weakref.WeakKeyDictionary()
+        self._tasks: weakref.WeakKeyDictionary[Plan, _TaskResources] = weakref.WeakKeyDictionary()
 
     @property
     def pools(self) -> list[Pool]:
-        return [self._builds.pool, self._timer.pool, self._evaluators.pool, *self._devices.pools]
+        cpu_pools = [self._builds.pool, self._exclusive_slot.pool, self._parallel_slot.pool]
+        return cpu_pools + self._device_slots.pools
 
     def capacity(self, plan: Plan) -> int:
-        """Several rounds of builds per group keep the cores busy, but delay results."""
+        """More rounds of builds in a batch keep the cores busy, but delay the results."""
         if plan.builder is None:
-            return sum(station.pool.size for station in self._stations(plan))
-        state = self._state(plan)
-        earned = 1 + state.worked // (2 * self.workers)
-        affordable = int(_GROUP_SECONDS / max(state.build_seconds, 1e-3))
-        timed_meanwhile = sum(station.device is not None for station in state.rigs)
-        return self.workers * max(1, min(earned, affordable, _MAX_BUILD_ROUNDS)) + timed_meanwhile
+            return sum(slot.pool.size for slot in self._slots(plan))
+        task = self._resources(plan)
+        ramp_up = 1 + task.successes // (2 * self.workers)
+        affordable = int(_BATCH_SECONDS / max(task.build_seconds, 1e-3))
+        timed_meanwhile = sum(slot.device is not None for slot in task.sessions)
+        rounds = max(1, min(ramp_up, affordable, _MAX_BUILD_ROUNDS))
+        return self.workers * rounds + timed_meanwhile
 
     def memory_limit(self, plan: Plan) -> int:
-        station = self._timer if plan.alone or plan.device else self._evaluators
-        return station.pool.launch.memory_limit
+        slot = self._exclusive_slot if plan.alone or plan.device else self._parallel_slot
+        return slot.pool.spec.memory_limit
 
     def shared_cpu(self, notify: Callable[[str], None]) -> AbstractAsyncContextManager[None]:
         return self._cpu.hold(notify, alone=False)
 
-    def set_environment(self, setting: WorkerEnvironment) -> None:
-        self._devices.setting = setting
+    def set_environment(self, environment: WorkerEnvironment) -> None:
+        self._device_slots.environment = environment
         for pool in self.pools:
-            pool.set_environment(setting)
+            pool.set_environment(environment)
 
     async def warm(self, plans: Sequence[Plan]) -> None:
-        for station in [station for plan in plans for station in self._stations(plan)]:
-            await station.pool.warm(2 * len(plans))
+        for slot in [slot for plan in plans for slot in self._slots(plan)]:
+            await slot.pool.warm(2 * len(plans))
         await self._builds.pool.warm(2 * sum(plan.builder is not None for plan in plans))
 
-    async def measure(self, plan: Plan, config: Config, policy: MeasureOptions) -> Trial:
-        bill = WorkerTime()
+    async def measure(self, plan: Plan, config: Config, options: MeasureOptions) -> Trial:
+        worker_time = WorkerTime()
         try:
             if plan.builder is None:
-                async with self._state(plan).any_rig(policy) as rig:
-                    trial = await _run(rig, config, None, policy, bill)
+                async with self._resources(plan).least_loaded_session(options) as session:
+                    trial = await _run(session, config, None, options, worker_time)
             else:
-                trial = await self._build_and_run(plan, config, policy, bill)
+                trial = await self._build_and_run(plan, config, options, worker_time)
         except Failure as failure:
             trial = failure.as_trial(config)
             if canonical(config) == canonical(plan.baseline):
                 raise BaselineFailed(trial) from None
-        return dataclasses.replace(trial, seconds=round(bill.seconds, 6))
+        return dataclasses.replace(trial, seconds=round(worker_time.seconds, 6))
 
     def seconds_to_start(self, plan: Plan, configs: Sequence[Config]) -> float:
-        state = self._state(plan)
-        missing = sum(state.shelf.get(canonical(config)) is None for config in configs)
-        each = 0 if plan.builder is None else state.build_seconds or GUESSED_SECONDS
-        return state.rig.start_seconds + missing * each / self.workers
+        task = self._resources(plan)
+        missing = sum(task.artifacts.get(canonical(config)) is None for config in configs)
+        per_build = 0 if plan.builder is None else task.build_seconds or GUESSED_SECONDS
+        return task.first_session.start_seconds + missing * per_build / self.workers
 
     async def resample(
-        self, plan: Plan, configs: Sequence[Config], policy: MeasureOptions, *, fresh: bool = False
+        self, plan: Plan, configs: Sequence[Config], options: MeasureOptions, *, fresh: bool = False
     ) -> list[Sample]:
-        artifacts = await self._fetch_all(plan, configs, policy)
-        state = self._state(plan)
+        artifacts = await self._artifacts(plan, configs, options)
+        task = self._resources(plan)
         samples: list[Sample] = []
-        async with state.station.hold(policy.notify):
+        async with task.first_slot.hold(options.notify):
             for config in configs:
                 artifact = artifacts[canonical(config)]
                 try:
                     if isinstance(artifact, Failure):
                         raise artifact
-                    samples.append(await state.rig.resample(config, artifact, policy, fresh=fresh))
+                    samples.append(
+                        await task.first_session.resample(config, artifact, options, fresh=fresh)
+                    )
                     fresh = False
                 except Failure as failure:
                     samples.append(failure.as_trial(config))
         return samples
 
     async def verify_repeatedly(
-        self, plan: Plan, config: Config, policy: MeasureOptions
+        self, plan: Plan, config: Config, options: MeasureOptions
     ) -> Trial | None:
-        state = self._state(plan)
-        async with state.station.hold(policy.notify):
+        task = self._resources(plan)
+        async with task.first_slot.hold(options.notify):
             try:
-                artifact = await self._fetch(plan, config, policy)
-                await state.rig.verify_repeatedly(config, artifact, policy)
+                artifact = await self._artifact(plan, config, options)
+                await task.first_session.verify_repeatedly(config, artifact, options)
             except Failure as failure:
                 return failure.as_trial(config)
         return None
@@ -195,101 +219,106 @@ class LocalRunner:
     async def idle(self, under_way: int) -> None:
         pass
 
-    async def command_to_repeat(self, plan: Plan, trial: Trial, policy: MeasureOptions) -> str:
-        folder = await offload(reproducers.new_folder, plan)
+    async def command_to_repeat(self, plan: Plan, trial: Trial, options: MeasureOptions) -> str:
+        folder = await offload(_reproducer_folder, plan)
         if plan.builder is None or trial.status is not Status.BUILD_ERROR or not plan.shell_build:
-            return await offload(reproducers.save_case, plan, trial.config, folder)
-        arguments = trial.config, await self._state(plan).learn_kinds(policy), str(folder)
+            return await offload(_save_reproducer, plan, trial.config, folder)
+        arguments = trial.config, await self._resources(plan).load_arg_types(options), str(folder)
         async with self._builds.pool.lease() as child:
             return str(await child.call(plan.builder, "command_to_repeat", *arguments))
 
-    def _stations(self, plan: Plan) -> list[DeviceSlot]:
-        return self._devices.stations(plan) or [self._timer if plan.alone else self._evaluators]
+    def _slots(self, plan: Plan) -> list[DeviceSlot]:
+        cpu_slot = self._exclusive_slot if plan.alone else self._parallel_slot
+        return self._device_slots.slots(plan) or [cpu_slot]
 
-    def _state(self, plan: Plan) -> _TaskState:
-        if plan not in self._states:
+    def _resources(self, plan: Plan) -> _TaskResources:
+        if plan not in self._tasks:
             folder = self._workspace.new_folder()
-            rigs = {
-                one: MeasureSession(plan, one.pool, self._fetch) for one in self._stations(plan)
+            sessions = {
+                slot: MeasureSession(plan, slot.pool, self._artifact) for slot in self._slots(plan)
             }
             on_gpu = not plan.alone and any(device.api == "opencl" for device in plan.devices)
-            limits = len(rigs), _MAX_OPENCL_BUILDS if on_gpu else sys.maxsize
-            turns, builders = (anyio.Semaphore(limit, fast_acquire=True) for limit in limits)
-            self._states[plan] = _TaskState(
-                folder, ArtifactCache(self._workspace), rigs, turns, builders
+            max_builds = _MAX_OPENCL_BUILDS if on_gpu else sys.maxsize
+            free_slots = anyio.Semaphore(len(sessions), fast_acquire=True)
+            build_limit = anyio.Semaphore(max_builds, fast_acquire=True)
+            self._tasks[plan] = _TaskResources(
+                folder, ArtifactCache(self._workspace), sessions, free_slots, build_limit
             )
             weakref.finalize(plan, self._workspace.discard, folder)
-        return self._states[plan]
+        return self._tasks[plan]
 
     async def _build_and_run(
-        self, plan: Plan, config: Config, policy: MeasureOptions, bill: WorkerTime
+        self, plan: Plan, config: Config, options: MeasureOptions, worker_time: WorkerTime
     ) -> Trial:
-        state = self._state(plan)
-        await state.learn_kinds(policy)
-        async with self.shared_cpu(policy.notify):
-            built = await self._build(plan, config, policy, bill)
+        task = self._resources(plan)
+        await task.load_arg_types(options)
+        async with self.shared_cpu(options.notify):
+            built = await self._build(plan, config, options, worker_time)
         trial, key = None, canonical(config)
-        if key == canonical(plan.default) and state.shelf.get(key) is None:
-            state.shelf.pin(key, built.artifact)  # Now, or its outputs would cost a second build.
+        if key == canonical(plan.default) and task.artifacts.get(key) is None:
+            # Other candidates may be checked against its outputs, which would cost a second build.
+            task.artifacts.pin(key, built.artifact)
         try:
-            async with state.any_rig(policy) as rig:
-                if plan.by_binary and (twin := state.by_binary.get(built.digest)):
-                    state.twins += 1
-                    if state.twins == _SUSPICIOUS_TWINS and len(state.by_binary) == 1:
-                        policy.notify(
+            async with task.least_loaded_session(options) as session:
+                if plan.by_binary and (original := task.by_binary.get(built.digest)):
+                    task.duplicate_binaries += 1
+                    if task.duplicate_binaries == _DUPLICATES_TO_WARN and len(task.by_binary) == 1:
+                        options.notify(
                             f"{plan.name}: every config so far builds to the same binary. Check "
                             f"that the source uses the knobs {', '.join(config)}."
                         )
-                    return dataclasses.replace(twin, config=config, samples=0)
-                trial = await _run(rig, config, built.artifact, policy, bill)
+                    return dataclasses.replace(original, config=config, samples=0)
+                trial = await _run(session, config, built.artifact, options, worker_time)
         finally:
-            kept = state.shelf.get(key)
+            kept = task.artifacts.get(key)
             if kept is None and trial is not None and trial.cost is not None:
-                state.shelf.offer(key, built.artifact, trial.cost)
+                task.artifacts.offer(key, built.artifact, trial.cost)
             elif kept != built.artifact:
                 self._workspace.discard(os.path.dirname(built.artifact))
-        state.by_binary[built.digest] = trial
-        state.worked += trial.status is Status.OK
+        task.by_binary[built.digest] = trial
+        task.successes += trial.status is Status.OK
         return trial
 
     async def _build(
-        self, plan: Plan, config: Config, policy: MeasureOptions, bill: WorkerTime
-    ) -> Built:
-        state = self._state(plan)
-        async with state.builders:
+        self, plan: Plan, config: Config, options: MeasureOptions, worker_time: WorkerTime
+    ) -> BuildResult:
+        task = self._resources(plan)
+        async with task.build_limit:
             built = await self._builds.build(
-                plan, config, state.rig.kinds, state.folder, policy, bill
+                plan, config, task.first_session.arg_types, task.folder, options, worker_time
             )
-        state.build_seconds += 0.3 * (bill.seconds * self.workers - state.build_seconds)
+        seconds = worker_time.seconds * self.workers
+        task.build_seconds += _BUILD_SMOOTHING * (seconds - task.build_seconds)
         return built
 
-    async def _fetch(self, plan: Plan, config: Config, policy: MeasureOptions) -> str | None:
-        """A config's library, built if need be, and kept from now on."""
+    async def _artifact(self, plan: Plan, config: Config, options: MeasureOptions) -> str | None:
+        """The path of a config's library, which is built if need be and then pinned."""
         if plan.builder is None:
             return None
-        shelf, key = self._state(plan).shelf, canonical(config)
+        artifacts, key = self._resources(plan).artifacts, canonical(config)
         artifact = (
-            shelf.get(key) or (await self._build(plan, config, policy, WorkerTime())).artifact
+            artifacts.get(key) or (await self._build(plan, config, options, WorkerTime())).artifact
         )
-        shelf.pin(key, artifact)
+        artifacts.pin(key, artifact)
         return artifact
 
-    async def _fetch_all(
-        self, plan: Plan, configs: Sequence[Config], policy: MeasureOptions
+    async def _artifacts(
+        self, plan: Plan, configs: Sequence[Config], options: MeasureOptions
     ) -> dict[str, str | Failure | None]:
         wanted = {canonical(config): config for config in configs}
         found: dict[str, str | Failure | None] = {}
 
         async def fetch(key: str) -> None:
             try:
-                found[key] = await self._fetch(plan, wanted[key], policy)
+                found[key] = await self._artifact(plan, wanted[key], options)
             except Failure as failure:
                 found[key] = failure
 
+        task = self._resources(plan)
         async with contextlib.AsyncExitStack() as stack:
-            if plan.builder is not None and not all(map(self._state(plan).shelf.get, wanted)):
-                await self._state(plan).learn_kinds(policy)
-                await stack.enter_async_context(self.shared_cpu(policy.notify))
+            if plan.builder is not None and not all(map(task.artifacts.get, wanted)):
+                await task.load_arg_types(options)
+                await stack.enter_async_context(self.shared_cpu(options.notify))
             builds = await stack.enter_async_context(anyio.create_task_group())
             for key in wanted:
                 builds.start_soon(fetch, key)
@@ -297,13 +326,33 @@ class LocalRunner:
 
 
 async def _run(
-    rig: MeasureSession,
+    session: MeasureSession,
     config: Config,
     artifact: str | None,
-    policy: MeasureOptions,
-    bill: WorkerTime,
+    options: MeasureOptions,
+    worker_time: WorkerTime,
 ) -> Trial:
     try:
-        return await rig.measure(config, artifact, policy, bill)
+        return await session.measure(config, artifact, options, worker_time)
     except Failure as failure:
         return failure.as_trial(config)
+
+
+def _reproducer_folder(plan: Plan) -> Path:
+    """A folder that outlives the run, so that the command in an error message works."""
+    parent = machine.user_folder() / "failures"
+    version = hashlib.sha256(canonical(dict(plan.fingerprint)).encode()).hexdigest()[:6]
+    folder = parent / f"{re.sub(r'[^A-Za-z0-9_]+', '_', plan.name)[:40]}-{version}"
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.touch()
+    for old in sorted(parent.iterdir(), key=lambda path: path.stat().st_mtime)[:-_REPRODUCERS_KEPT]:
+        shutil.rmtree(old, ignore_errors=True)
+    return folder
+
+
+def _save_reproducer(plan: Plan, config: Config, folder: Path) -> str:
+    """Save a candidate, and return the command that runs it."""
+    file = folder / "case.pickle"
+    case = reproduce.Case(plan.harness, plan.builder, plan.baseline, config)
+    file.write_bytes(pickle.dumps(case))
+    return machine.shell_line([sys.executable, "-m", reproduce.__name__, str(file)])

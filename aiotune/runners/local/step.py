@@ -1,4 +1,4 @@
-"""One step of one candidate in one worker: its timeout, its failures and its cost."""
+"""Calls to a builder or a harness in a worker, each with its timeout and its kinds of failure."""
 
 import contextlib
 import time
@@ -15,19 +15,20 @@ from aiotune.process.pool import Pool
 from aiotune.runners.protocol import MeasureOptions, StopSearch
 
 _IMPORT_SECONDS = 30.0
+"""The time allowed for a worker's imports, on top of the user's timeouts. Chosen by hand."""
 
 
-class WorkerDied(Failure):
+class WorkerCrashed(Failure):
     """The worker died, which need not be the fault of its candidate."""
 
 
 class WorkerTime:
-    """The time that one candidate has cost the run."""
+    """The time that a candidate has cost. Time in a pool is divided by the pool's size."""
 
     seconds = 0.0
 
     @contextlib.contextmanager
-    def share_of(self, pool: Pool) -> Iterator[None]:
+    def charge(self, pool: Pool) -> Iterator[None]:
         start = time.perf_counter()
         try:
             yield
@@ -35,16 +36,16 @@ class WorkerTime:
             self.seconds += (time.perf_counter() - start) / pool.size
 
 
-async def take_step(
+async def run_step(
     child: Child,
     payload: Payload,
     method: str,
     arguments: Sequence[Any],
     stage: str,
-    policy: MeasureOptions,
+    options: MeasureOptions,
 ) -> Any:
-    """One step of one candidate, under its stage's timeout. Raises `Failure` if it fails."""
-    limit = policy.build_timeout if stage == "build" else policy.run_timeout
+    """Run one step of a candidate under its stage's timeout. Raises `Failure` if it fails."""
+    limit = options.build_timeout if stage == "build" else options.run_timeout
     try:
         with anyio.fail_after(limit):
             reply = await child.call(payload, method, *arguments)
@@ -52,10 +53,10 @@ async def take_step(
         message = f"the {stage} took more than {limit:g} s, the limit set by {stage}_timeout"
         raise Failure(Status.TIMEOUT, f"{message}\n{child.output}".strip()) from None
     except ChildDied as death:
-        raise WorkerDied(Status.CRASHED, str(death)) from None
+        raise WorkerCrashed(Status.CRASHED, str(death)) from None
     except RemoteError as error:  # Ours, not the candidate's: a full disk, say.
         raise AiotuneError(f"A {stage} worker failed: {error.explain()}") from None
-    child.tainted |= reply.get("restless", False)
+    child.tainted |= reply.get("restless", False)  # It left a busy thread behind.
     if reply["status"] == Status.OK:
         return reply
     if reply.get("corrupted"):
@@ -63,12 +64,12 @@ async def take_step(
     raise Failure(Status(reply["status"]), reply["error"], reply.get("metrics"))
 
 
-async def reserve(child: Child, payload: Payload, policy: MeasureOptions) -> None:
-    """Wait for a shared device. That is on no candidate's clock, and none is blamed for it."""
-    patience = policy.build_timeout + policy.run_timeout
+async def reserve_device(child: Child, payload: Payload, options: MeasureOptions) -> None:
+    """Wait for a shared device. No candidate's timeout counts the wait, and none is blamed."""
+    wait_limit = options.build_timeout + options.run_timeout
     try:
-        with anyio.fail_after(patience + _IMPORT_SECONDS):
-            why_not = await child.call(payload, "reserve", policy.run_timeout + 1, patience)
+        with anyio.fail_after(wait_limit + _IMPORT_SECONDS):
+            why_not = await child.call(payload, "reserve", options.run_timeout + 1, wait_limit)
     except TimeoutError:
         why_not = "the device does not answer"
     except (ChildDied, RemoteError) as error:
@@ -77,11 +78,11 @@ async def reserve(child: Child, payload: Payload, policy: MeasureOptions) -> Non
         raise StopSearch("no_workers", f"The search stops, as {why_not}. The same call resumes it.")
 
 
-async def open_parcel(
-    child: Child, task: str, payload: Payload, doing: str, policy: MeasureOptions
+async def open_payload(
+    child: Child, task: str, payload: Payload, doing: str, options: MeasureOptions
 ) -> Any:
-    """Load a bench or a builder. What goes wrong here is the task's fault, and no candidate's."""
-    limit = policy.build_timeout + policy.run_timeout + _IMPORT_SECONDS
+    """Load a harness or a builder. What goes wrong here is the task's fault, not a candidate's."""
+    limit = options.build_timeout + options.run_timeout + _IMPORT_SECONDS
     try:
         with anyio.fail_after(limit):
             return await child.call(payload, "open")
