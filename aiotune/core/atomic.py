@@ -7,8 +7,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-_RETRIES = 20 if os.name == "nt" else 0
-"""Windows refuses to replace a file while another process reads it."""
+_RETRIES = 20 if os.name == "nt" else 0  # Windows cannot replace a file while it is being read.
 _RETRY_SECONDS = 0.01
 
 

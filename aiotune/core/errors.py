@@ -1,7 +1,4 @@
-"""The exception tree, and helpers that check options and word errors.
-
-A failing candidate is data (a `Trial`), never an exception.
-"""
+"""The exception tree, and checks of options. A failing candidate is a `Trial`, not an exception."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING

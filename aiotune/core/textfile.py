@@ -20,9 +20,7 @@ MAX_BYTES = 512 << 20
 MAX_DEPTH = 64
 MAX_COMPRESSION_RATIO = 250
 """How many times its size a gzipped file may unpack to. Logs reach about 50, and bombs 1,000."""
-_HARMLESS_BYTES = 16 << 20
-"""Up to this unpacked size, any ratio is accepted."""
-
+_HARMLESS_BYTES = 16 << 20  # Up to this unpacked size, any ratio is accepted.
 _CHUNK_BYTES = 1 << 20
 _UNICODE = ("utf_16", "utf_8")
 _STRING = r'"(?:[^"\\\n]|\\.)*+"?'

@@ -24,10 +24,8 @@ from aiotune.process.payload import Payload
 from aiotune.process.supervisor import OUT_OF_MEMORY, UNLIMITED, CpuQuota
 from aiotune.process.worker_main import FRAME_HEADER, pack_frame
 
-_OUTPUT_BYTES = 2000
-"""How much of the end of a worker's output is kept, to show in an error."""
-_MAX_REPLY_BYTES = 256 << 20
-"""A longer reply is taken for corrupt."""
+_OUTPUT_BYTES = 2000  # The end of a worker's output that is kept, to show in an error.
+_MAX_REPLY_BYTES = 256 << 20  # A longer reply is taken for corrupt.
 _CHUNK_BYTES = 1 << 20
 _EXIT_SECONDS = 5.0
 

@@ -10,8 +10,7 @@ Notify = Callable[[], None]
 tenant: ContextVar[Notify | None] = ContextVar("tenant", default=None)
 """The callback that notifies the current task's run of a long wait. It also identifies that run."""
 
-_QUIET_SECONDS = 2.0
-"""A shorter wait is not reported."""
+_QUIET_SECONDS = 2.0  # A shorter wait is not reported.
 
 
 class ContentionMonitor:

@@ -1,4 +1,4 @@
-"""`offload`: the one way to run blocking work off the event loop."""
+"""Work outside the caller's task: `offload` for blocking calls, `uninterrupted` for clean-up."""
 
 import asyncio
 import collections
@@ -7,7 +7,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -18,15 +18,14 @@ Args = TypeVarTuple("Args")
 
 _STALL_SECONDS = 1.0
 """A `HEAVY` job that runs for longer than this stops holding up those behind it."""
-_IDLE_SECONDS = 1.0
-"""The queue's thread ends after this long without a job."""
+_IDLE_SECONDS = 1.0  # The queue's thread ends after this long without a job.
 _POLL_SECONDS = 0.1
 
 
 async def offload(
     function: Callable[[*Args], T], *args: *Args, executor: Executor | None = None
 ) -> T:
-    """Call `function` in a thread, and return its result.
+    """Call `function` in a thread. This is the one way to block without stalling the event loop.
 
     With no executor, this is for our own short work, such as writing a file. It runs in the loop's
     default pool, and a cancelled anyio scope waits for it. With an executor, cancellation returns
@@ -40,6 +39,25 @@ async def offload(
         outcome = asyncio.get_running_loop().run_in_executor(None, call)
         await outcome
     return outcome.result()
+
+
+async def uninterrupted(cleanup: Coroutine[Any, Any, None]) -> None:
+    """Run `cleanup` to its end, then re-raise any cancellation that came meanwhile.
+
+    An anyio shield alone gives way to a second `Task.cancel()`, and `asyncio.shield` alone spins
+    under an anyio scope, which cancels again at every await. Together they hold.
+    """
+    task = asyncio.create_task(cleanup)
+    cancelled = None
+    with anyio.CancelScope(shield=True):
+        while not task.done():
+            try:
+                await asyncio.wait([task])
+            except asyncio.CancelledError as error:
+                cancelled = error
+    task.result()
+    if cancelled is not None:
+        raise cancelled
 
 
 async def _run_in(executor: Executor, call: Callable[[], T]) -> T:

@@ -1,7 +1,4 @@
-"""`Payload`: an object pickled once, to be sent at most once to each worker.
-
-It extends cloudpickle, and names the part of an object that cannot be pickled.
-"""
+"""`Payload`: an object pickled once with cloudpickle, to be sent at most once to each worker."""
 
 import ctypes
 import functools

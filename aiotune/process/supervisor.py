@@ -10,6 +10,7 @@ worker did. It starts with every worker, so it imports as little as it can.
 
 import os
 import sys
+import time
 
 from aiotune.process import trees
 
@@ -20,10 +21,7 @@ LOWEST_PRIORITY = 19
 _MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.02, 0.2
 """How often memory and the host are checked. A dead host is noticed within the longer time."""
 _FASTEST_GROWTH = 8e9
-"""The most bytes that a tree is assumed to allocate in a second. Chosen by hand.
-
-Each check disturbs a timing a little, so the next comes only when the limit could be reached.
-"""
+"""Bytes a second, chosen by hand. Checks disturb timings, so are frequent only near the limit."""
 _THREADED_LIBRARIES = ("OMP", "OPENBLAS", "MKL", "NUMBA")
 _BELOW_NORMAL_PRIORITY_CLASS, _IDLE_PRIORITY_CLASS = 0x4000, 0x40
 
@@ -55,8 +53,6 @@ def main() -> None:
 
 
 def _host_dies_soon(tree: trees.ProcessTree) -> bool:
-    import time
-
     time.sleep(_MIN_POLL_SECONDS)
     return not tree.host_is_alive()
 

@@ -1,7 +1,4 @@
-"""A child process and its three pipes, on any event loop.
-
-The loop's own subprocess support is used where it works, and else `Popen` with a thread per pipe.
-"""
+"""A child process and its three pipes, on any event loop, even one that cannot spawn."""
 
 import asyncio
 import contextlib

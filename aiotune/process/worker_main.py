@@ -1,11 +1,8 @@
 """A worker's main loop: keep the objects that the host sends, and call their methods.
 
-Each message is a frame: a length, then that many bytes. A request is a pickle of `(key, context,
-dropped keys, method, arguments)`. The first request for an object has a context (the host's working
-folder and `sys.path`), and a second frame follows with the pickled object.
-
-A reply is JSON, since unpickling a worker's objects would import its libraries, and their crashes,
-into the host.
+Each message is a frame: a length, then that many bytes. A request is a pickle. The first for an
+object has a context (the host's working folder and `sys.path`), and the object follows in a second
+frame. A reply is JSON: unpickling would import a worker's libraries, and crashes, into the host.
 """
 
 import contextlib

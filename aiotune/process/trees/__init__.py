@@ -68,6 +68,6 @@ def tree_class() -> type[ProcessTree]:
         from aiotune.process.trees.portable import PortableTree
 
         return PortableTree
-    from aiotune.process.trees.linux import LinuxTree
+    from aiotune.process.trees.posix import LinuxTree
 
     return LinuxTree

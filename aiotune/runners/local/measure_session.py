@@ -60,9 +60,8 @@ class MeasureSession:
             self._notes_shown.add(note)
             options.notify(f"{self._plan.name}: {note}")
         cost, samples = statistics.median(reply["samples"]), len(reply["samples"])
-        return Trial(
-            config, Status.OK, cost, None, samples, reply["checked"], 0.0, reply["metrics"]
-        )
+        checked, metrics = reply["checked"], reply["metrics"]
+        return Trial(config, Status.OK, cost, samples=samples, checked=checked, metrics=metrics)
 
     async def resample(
         self, config: Config, artifact: str | None, options: MeasureOptions, *, fresh: bool
@@ -125,10 +124,7 @@ class MeasureSession:
         options: MeasureOptions,
         suspect: bool,
     ) -> None:
-        """Load the task and its baseline if need be, outside of the candidate's timeout.
-
-        A `suspect` candidate, which has just failed in a used worker, must then pass many checks.
-        """
+        """Load the task, outside any candidate's timeout. A `suspect` must pass many checks."""
         if child not in self._ready:
             if not child.holds(self._plan.harness):
                 await self._open(child, options)

@@ -44,8 +44,7 @@ _MAX_TIMINGS_PER_WORKER = 2000
 """A run worker is replaced after this many calls, which bounds what candidates can leak in it."""
 _MAX_BUILD_ROUNDS, _BATCH_SECONDS = 4, 1.0
 """A batch has at most this many builds for each worker, and about this much build time."""
-_BUILD_SMOOTHING = 0.3
-"""The weight of the latest build in the exponential moving average of build times."""
+_BUILD_SMOOTHING = 0.3  # The latest build's weight in the moving average of build times.
 _DUPLICATES_TO_WARN = 8
 _MAX_OPENCL_BUILDS = 8
 """The most parallel builds for a GPU. Each worker that builds holds a context, and its memory."""
@@ -189,6 +188,7 @@ class LocalRunner:
     ) -> list[Sample]:
         artifacts = await self._artifacts(plan, configs, options)
         task = self._resources(plan)
+        session = task.first_session
         samples: list[Sample] = []
         async with task.first_slot.hold(options.notify):
             for config in configs:
@@ -196,9 +196,7 @@ class LocalRunner:
                 try:
                     if isinstance(artifact, Failure):
                         raise artifact
-                    samples.append(
-                        await task.first_session.resample(config, artifact, options, fresh=fresh)
-                    )
+                    samples.append(await session.resample(config, artifact, options, fresh=fresh))
                     fresh = False
                 except Failure as failure:
                     samples.append(failure.as_trial(config))
@@ -296,9 +294,8 @@ class LocalRunner:
         if plan.builder is None:
             return None
         artifacts, key = self._resources(plan).artifacts, canonical(config)
-        artifact = (
-            artifacts.get(key) or (await self._build(plan, config, options, WorkerTime())).artifact
-        )
+        if not (artifact := artifacts.get(key)):
+            artifact = (await self._build(plan, config, options, WorkerTime())).artifact
         artifacts.pin(key, artifact)
         return artifact
 
