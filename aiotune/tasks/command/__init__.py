@@ -1,1 +1,1 @@
-"""MERGED: say what this package holds."""
+"""`Command`: tunes any program, which is built and run in a folder of each candidate's own."""

@@ -1,9 +1,10 @@
-"""The build worker's object for a command: fills a candidate's folder, and runs its build."""
+"""Builds a command's candidate in a build worker: fills its folder, and runs the build steps."""
 
 import hashlib
 import os
+import re
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,21 +13,51 @@ from aiotune.core.jsonvalue import Config, canonical
 from aiotune.core.trial import Failure, Status
 from aiotune.tasks.c.builder import from_first_error
 from aiotune.tasks.command import program
-from aiotune.tasks.command.placeholders import Placeholders
 
 HERE = "here"
 """The placeholder for the folder that the task was made in."""
-
 Word = str | Path
-"""A path holds no placeholders."""
+"""One argument of a command. Only a string can hold placeholders."""
+
+
+class Placeholders:
+    """Puts a config's values into the words, variables and templates of a command.
+
+    `{name}` is a value, `{name[1]}` a part of one, and `{{name}}` the text `{name}`.
+    Any other brace stays as it is, so that code and JSON need no escaping.
+
+    >>> Placeholders(["n"]).fill('{"size": {n}} {{n}}', {"n": 4})
+    '{"size": 4} {n}'
+    """
+
+    def __init__(self, names: Iterable[str], *, any_word: bool = False) -> None:
+        """With `any_word`, every identifier in braces matches, so that a misspelling is found."""
+        choices = [*map(re.escape, names), *([r"(?<!\$\{)[^\W\d]\w*"] if any_word else [])]
+        # In a match, group 3 is the name and group 4 its subscripts. An escape has neither.
+        field = rf"({'|'.join(choices)})((?:\[\w+\])*)"
+        self._pattern = re.compile(rf"\{{\{{{field}\}}\}}|\{{{field}\}}")
+
+    def names_in(self, text: str) -> list[str]:
+        return [match[3] for match in self._pattern.finditer(text) if match[3] is not None]
+
+    def fill(self, text: str, values: Mapping[str, Any]) -> str:
+        def replace(match: re.Match[str]) -> str:
+            return match[0][1:-1] if match[3] is None else _format(_look_up(match, values))
+
+        return self._pattern.sub(replace, text)
+
+    def refers_to_none(self, text: str, values: Mapping[str, Any]) -> bool:
+        """Whether `text` refers to a value that is None, and so is to be left out."""
+        found = [match for match in self._pattern.finditer(text) if match[3] is not None]
+        return any(_look_up(match, values) is None for match in found)
 
 
 @dataclass(frozen=True)
-class Copy:
+class FileCopy:
     content: bytes
     executable: bool
     modified: int
-    """In nanoseconds. `make` goes by it."""
+    """The modification time in nanoseconds, which is kept because `make` goes by it."""
 
 
 @dataclass(frozen=True)
@@ -38,17 +69,19 @@ class Invocation:
     home: Path
 
     def words_for(self, config: Config) -> list[str]:
-        values, marks = self._values(config)
+        values, placeholders = self._values(config)
         return [
-            str(word) if isinstance(word, Path) else marks.fill(word, values)
+            str(word) if isinstance(word, Path) else placeholders.fill(word, values)
             for word in self.words
-            if isinstance(word, Path) or not marks.is_void(word, values)
+            if isinstance(word, Path) or not placeholders.refers_to_none(word, values)
         ]
 
     def variables_for(self, config: Config) -> dict[str, str | None]:
-        values, marks = self._values(config)
+        values, placeholders = self._values(config)
         return {
-            name: None if marks.is_void(text, values) else marks.fill(text, values)
+            name: None
+            if placeholders.refers_to_none(text, values)
+            else placeholders.fill(text, values)
             for name, text in self.variables.items()
         }
 
@@ -61,52 +94,53 @@ class Invocation:
 class CommandBuilder:
     steps: Sequence[Invocation]
     run: Invocation
-    copies: Mapping[str, Copy]
+    copies: Mapping[str, FileCopy]
     templates: Mapping[str, str]
-    """Both as they were when tuning began, by their names in the candidate's folder."""
+    """These and `copies` are as they were when tuning began, by name in the candidate's folder."""
 
     def open(self) -> None:
-        """Builds share nothing."""
+        """There is nothing to prepare, since builds share nothing."""
 
-    def build(self, config: Config, kinds: Any, folder: str) -> dict[str, Any]:
-        private = Path(folder, "work")
+    def build(self, config: Config, arg_types: Any, folder: str) -> dict[str, Any]:
+        """Candidates have the same digest if their built folders and run commands are equal."""
+        work = Path(folder, "work")
         try:
-            self._furnish(private, config)
-            before = _contents(private) if self.steps else None
+            self._fill_folder(work, config)
+            before = sorted(_entries(work)) if self.steps else None
             for step in self.steps:
-                _take(step, config, private)
+                _run_step(step, config, work)
             run = [self.run.words_for(config), self.run.variables_for(config)]
         except Failure as failure:
             return {
                 "status": failure.status,
-                "error": str(failure).replace(f"{private}{os.sep}", ""),
+                "error": str(failure).replace(f"{work}{os.sep}", ""),
             }
         except OSError as error:
             return {"status": Status.BUILD_ERROR, "error": f"cannot fill its folder: {error}"}
         # A build that left nothing here has its products elsewhere, where they cannot be compared.
-        after = _contents(private) if self.steps else None
+        after = sorted(_entries(work)) if self.steps else None
         digest = hashlib.sha256(canonical([config] if after == before else [after, run]).encode())
-        return {"status": Status.OK, "artifact": str(private), "digest": digest.hexdigest()}
+        return {"status": Status.OK, "artifact": str(work), "digest": digest.hexdigest()}
 
-    def _furnish(self, private: Path, config: Config) -> None:
-        private.mkdir(parents=True)
+    def _fill_folder(self, work: Path, config: Config) -> None:
+        work.mkdir(parents=True)
         for name, copy in self.copies.items():
-            path = _write(private / name, copy.content, executable=copy.executable)
+            path = _write(work / name, copy.content, executable=copy.executable)
             os.utime(path, ns=(copy.modified, copy.modified))
         values = {HERE: str(self.run.home)} | config
         for name, text in self.templates.items():
             filled = Placeholders(values).fill(text, values).encode(errors="surrogateescape")
-            _write(private / name, filled, executable=filled.startswith(b"#!"))
+            _write(work / name, filled, executable=filled.startswith(b"#!"))
 
 
-def _take(step: Invocation, config: Config, private: Path) -> None:
+def _run_step(step: Invocation, config: Config, work: Path) -> None:
     words, variables = step.words_for(config), step.variables_for(config)
-    ended = program.run(words, variables, str(private), Status.BUILD_ERROR)
-    if ended.code != 0:
-        said = from_first_error((ended.stdout + ended.stderr).decode(errors="replace"))
-        if said is None or ended.crashed:
-            raise ended.failure(Status.BUILD_ERROR, ended.how)
-        raise ended.failure(Status.BUILD_ERROR, "\n".join(said.splitlines()[:6]), "")
+    result = program.run(words, variables, str(work), Status.BUILD_ERROR)
+    if result.code != 0:
+        message = from_first_error((result.stdout + result.stderr).decode(errors="replace"))
+        if message is None or result.crashed:
+            raise result.failure(Status.BUILD_ERROR, result.exit_description)
+        raise result.failure(Status.BUILD_ERROR, "\n".join(message.splitlines()[:6]), "")
 
 
 def _write(path: Path, content: bytes, *, executable: bool) -> Path:
@@ -117,14 +151,11 @@ def _write(path: Path, content: bytes, *, executable: bool) -> Path:
     return path
 
 
-def _contents(private: Path) -> list[list[str]]:
-    return sorted(_entries(private))
-
-
-def _entries(private: Path) -> Iterator[list[str]]:
-    for folder, folders, files in os.walk(private):
+def _entries(work: Path) -> Iterator[list[str]]:
+    """The name of everything in a folder, each with its SHA-256 or its link's target."""
+    for folder, folders, files in os.walk(work):
         for path in (Path(folder, name) for name in (*folders, *files)):
-            name = str(path.relative_to(private))
+            name = str(path.relative_to(work))
             if path.is_symlink():
                 yield [name, os.readlink(path)]
             elif path.is_file() and os.access(path, os.R_OK):
@@ -132,3 +163,21 @@ def _entries(private: Path) -> Iterator[list[str]]:
                     yield [name, hashlib.file_digest(file, "sha256").hexdigest()]
             else:
                 yield [name, ""]
+
+
+def _look_up(match: re.Match[str], values: Mapping[str, Any]) -> Any:
+    value = whole = values[match[3]]
+    for key in re.findall(r"\w+", match[4]):
+        if isinstance(value, list) and key.isdecimal() and int(key) < len(value):
+            value = value[int(key)]
+        elif isinstance(value, dict) and key in value:
+            value = value[key]
+        elif value is not None:
+            raise Failure(Status.BUILD_ERROR, f"{match[0]} is no part of {canonical(whole)}")
+    return value
+
+
+def _format(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(_format, value))
+    return value if isinstance(value, str) else canonical(value)

@@ -1,4 +1,4 @@
-"""Measures a program, in the folder that its `Recipe` filled."""
+"""Checks and measures a command's candidate in a run worker, in the folder that its build left."""
 
 import subprocess
 import sys
@@ -23,13 +23,14 @@ from aiotune.tasks.command.output_parser import COST, OutputCheck, OutputParser
 
 STDOUT = "stdout"
 _CHECKS, _CHECK_SECONDS = 5, 0.3
+"""The most runs, and time, spent on checking again a candidate that failed. Chosen by hand."""
 _LOCK_SECONDS = 0.01
 
 
 @dataclass
 class CommandHarness(Harness):
     run: Invocation
-    readout: OutputParser | None
+    parser: OutputParser | None
     output: str
     """What is checked: `STDOUT`, or a file's name."""
     expectation: OutputCheck | None
@@ -37,7 +38,7 @@ class CommandHarness(Harness):
     scoring: Scoring
     maximize: bool
     noisy: bool
-    _memory: dict[str, float] = field(default_factory=dict)
+    _peak_memories: dict[str, float] = field(default_factory=dict)
 
     @property
     def checks(self) -> bool:
@@ -56,82 +57,82 @@ class CommandHarness(Harness):
                 time.sleep(_LOCK_SECONDS)
             if not answer.exists():
                 with atomic_write(answer) as temporary:
-                    temporary.write_bytes(self._steady_output(config, artifact))
+                    temporary.write_bytes(self._reproducible_output(config, artifact))
         finally:
             filelock.release(lock)
         self.expectation = OutputCheck(answer.read_bytes(), *self.tolerances)
         return Measurement([])
 
-    def sample(
-        self, config: Config, artifact: str | None, allowance: SamplingBudget
-    ) -> Measurement:
+    def sample(self, config: Config, artifact: str | None, budget: SamplingBudget) -> Measurement:
         calls: list[Measurement] = []
 
         def call() -> float:
-            calls.append(self._call(config, artifact, allowance.timing))
+            calls.append(self._measure_once(config, artifact, budget.timing))
             return calls[-1].samples[0]
 
         if not self.noisy:
             samples = [call()]
-        elif self.readout is None and not self.scoring:
+        elif self.parser is None and not self.scoring:
             return Measurement(
-                TimingSampler(allowance).timings(lambda n: sum(call() for _ in range(n)), [])
+                TimingSampler(budget).timings(lambda n: sum(call() for _ in range(n)), [])
             )
         else:
-            samples = TimingSampler(allowance).values(call, -1 if self.maximize else 1)
+            samples = TimingSampler(budget).values(call, -1 if self.maximize else 1)
         metrics = median_metrics(calls)
         self.scoring.enforce(config, metrics)
         return Measurement(samples, metrics)
 
     def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> Measurement:
         cool_down(timing)
-        return self._call(config, artifact, timing)
+        return self._measure_once(config, artifact, timing)
 
     def check_often(
-        self, config: Config, artifact: str | None, allowance: SamplingBudget, suspect: bool
+        self, config: Config, artifact: str | None, budget: SamplingBudget, suspect: bool
     ) -> Measurement:
-        """Every run is checked, so a winner has been checked often already."""
-        end = time.perf_counter() + min(_CHECK_SECONDS, allowance.seconds / 4)
-        for _ in range(_CHECKS * suspect):
-            self._call(config, artifact)
+        """Only a `suspect` is run again: every run is checked, so a winner needs no more."""
+        end = time.perf_counter() + min(_CHECK_SECONDS, budget.seconds / 4)
+        for _ in range(_CHECKS if suspect else 0):
+            self._measure_once(config, artifact)
             if time.perf_counter() > end:
                 break
         return Measurement([])
 
-    def _steady_output(self, config: Config, artifact: str) -> bytes:
-        first, second = (self._produced(self._execute(config, artifact), artifact) for _ in "12")
+    def _reproducible_output(self, config: Config, artifact: str) -> bytes:
+        first = self._output_of(self._execute(config, artifact), artifact)
+        second = self._output_of(self._execute(config, artifact), artifact)
         try:
             OutputCheck(first, *self.tolerances).check(second)
         except Failure as failure:
             raise Failure(failure.status, f"two runs disagree: {failure}") from None
         return first
 
-    def _call(
+    def _measure_once(
         self, config: Config, artifact: str | None, timing: Timing | None = None
     ) -> Measurement:
+        """Run the program once, check its output, and work out its metrics and its cost."""
         if timing is not None and timing.flush_cache:
             meters.evict_caches()
-        ended = self._execute(config, artifact)
-        metrics, main = {"time": ended.seconds}, "time"
-        if self.readout is not None:
-            printed = self._read(self.readout, ended, config)
-            numbers = [name for name, one in printed.items() if not isinstance(one, bool)]
+        result = self._execute(config, artifact)
+        metrics, main = {"time": result.seconds}, "time"
+        if self.parser is not None:
+            printed = self._read_metrics(self.parser, result, config)
+            numbers = [name for name, value in printed.items() if not isinstance(value, bool)]
             main = numbers[0] if len(numbers) == 1 else COST
             if main not in printed and self.scoring.objective is None:
                 cause = f"it printed the metrics {list(printed)}"
                 raise Failure(Status.RUN_ERROR, f"{cause}. Say which is the cost, with objective=")
-            for name, one in printed.items():
+            for name, value in printed.items():
                 is_cost = name == main and self.scoring.objective is None
-                if is_cost or self.scoring.reads(name) or abs(one) <= sys.float_info.max:
-                    metrics[name] = as_number(one, f"metric {name}")
+                if is_cost or self.scoring.reads(name) or abs(value) <= sys.float_info.max:
+                    metrics[name] = as_number(value, f"metric {name}")
         wanted = self.expectation is not None or self.scoring.reads(OUTPUT)
-        produced = self._produced(ended, artifact) if wanted else b""
+        produced = self._output_of(result, artifact) if wanted else b""
         if self.expectation is not None:
             self.expectation.check(produced)
         if self.scoring.reads("memory") and "memory" not in metrics:
             metrics["memory"] = self._peak_memory(config, artifact)
         metrics = self.scoring.derive(config, metrics, produced.decode(errors="replace"))
-        plain = self.readout is None and not self.scoring
+        plain = self.parser is None and not self.scoring
         return Measurement([self.scoring.cost(config, metrics, main)], {} if plain else metrics)
 
     def _execute(
@@ -144,42 +145,47 @@ class CommandHarness(Harness):
         if self.output != STDOUT:  # Or an earlier run's file could pass for this one's.
             Path(artifact, self.output).unlink(missing_ok=True)
         words, variables = self.run.words_for(config), self.run.variables_for(config)
-        ended = program.run(words, variables, artifact, Status.RUN_ERROR, wait)
-        if ended.code != 0:
-            raise ended.failure(Status.CRASHED if ended.crashed else Status.RUN_ERROR, ended.how)
-        return ended
+        result = program.run(words, variables, artifact, Status.RUN_ERROR, wait)
+        if result.code != 0:
+            raise result.failure(
+                Status.CRASHED if result.crashed else Status.RUN_ERROR, result.exit_description
+            )
+        return result
 
-    def _read(self, readout: OutputParser, ended: program.ProcessResult, config: Config) -> Metrics:
-        printed = readout.read(_text(ended.stdout), _text(ended.stderr)) or {}
-        # A program may well print its settings beside its results.
-        settings = config.keys() - ({COST} if readout.pattern else set())
-        if printed := {name: one for name, one in printed.items() if name not in settings}:
+    def _read_metrics(
+        self, parser: OutputParser, result: program.ProcessResult, config: Config
+    ) -> Metrics:
+        printed = parser.read(_text(result.stdout), _text(result.stderr)) or {}
+        # A program may well print its knobs' values beside its results.
+        knobs = config.keys() - ({COST} if parser.pattern else set())
+        if printed := {name: value for name, value in printed.items() if name not in knobs}:
             return printed
-        if readout.pattern is None:
-            raise ended.failure(Status.RUN_ERROR, "it printed no JSON object with a number in it")
-        cause = f"it printed nothing that matches the metric {readout.pattern.pattern}"
-        raise ended.failure(Status.RUN_ERROR, cause)
+        if parser.pattern is None:
+            raise result.failure(Status.RUN_ERROR, "it printed no JSON object with a number in it")
+        cause = f"it printed nothing that matches the metric {parser.pattern.pattern}"
+        raise result.failure(Status.RUN_ERROR, cause)
 
-    def _produced(self, ended: program.ProcessResult, artifact: str | None) -> bytes:
+    def _output_of(self, result: program.ProcessResult, artifact: str | None) -> bytes:
+        """The output to check: the named file, or else stdout without the lines of metrics."""
         if self.output != STDOUT:
             try:
                 return Path(artifact or "", self.output).read_bytes()
             except OSError:
-                raise ended.failure(Status.WRONG_ANSWER, f"it wrote no {self.output}") from None
-        if ended.cut:
+                raise result.failure(Status.WRONG_ANSWER, f"it wrote no {self.output}") from None
+        if result.truncated:
             cause = f"it printed more than {show_bytes(program.MAX_OUTPUT)}, too much to check"
-            raise ended.failure(Status.RUN_ERROR, cause, "Have it write a file, named by output=.")
-        if self.readout is None:
-            return ended.stdout
-        return self.readout.without_metrics(_text(ended.stdout)).encode(errors="surrogateescape")
+            raise result.failure(Status.RUN_ERROR, cause, "Have it write a file, named by output=.")
+        if self.parser is None:
+            return result.stdout
+        return self.parser.without_metrics(_text(result.stdout)).encode(errors="surrogateescape")
 
     def _peak_memory(self, config: Config, artifact: str | None) -> float:
-        """From a run of its own, since watching would disturb a timing."""
-        if (key := canonical(config)) not in self._memory:
+        """Peak memory is measured in a run of its own, since watching would disturb a timing."""
+        if (key := canonical(config)) not in self._peak_memories:
             watch = meters.ProgramWatch()
             self._execute(config, artifact, watch.wait)
-            self._memory[key] = float(watch.peak)
-        return self._memory[key]
+            self._peak_memories[key] = float(watch.peak)
+        return self._peak_memories[key]
 
 
 def _text(printed: bytes) -> str:

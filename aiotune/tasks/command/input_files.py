@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 
 from aiotune.core.errors import InputError, missing_file
 from aiotune.tasks.c.source import headers_of
-from aiotune.tasks.command.builder import Copy, Word
+from aiotune.tasks.command.builder import FileCopy, Word
 
 MAX_COPIED_BYTES, MAX_COPIED_FILES = 256 << 20, 10_000
 _LARGEST_DIGESTED = 64 << 20
@@ -21,7 +21,7 @@ _OTHER_CODE = re.compile(
 
 
 class InputFiles:
-    """What is copied into each candidate's folder, and the code that is used where it lies."""
+    """The files that are copied into each candidate's folder, and code that is used in place."""
 
     def __init__(self, home: Path) -> None:
         self._home = home
@@ -29,21 +29,21 @@ class InputFiles:
         self.in_place: list[Path] = []
 
     def add_listed(self, given: Word) -> None:
-        """A file, folder or pattern. One from outside the home folder keeps only its last name."""
+        """Add a file, folder or glob. One outside the task's folder keeps only its last name."""
         whole = self._home / os.path.expanduser(given)
         matches = [str(whole)] if whole.exists() else []
         matches = matches or sorted(glob.glob(str(given), root_dir=self._home, recursive=True))
         if not matches:
             raise missing_file(whole)
-        for match in (Path(os.path.normpath(self._home / one)) for one in matches):
+        for match in (Path(os.path.normpath(self._home / text)) for text in matches):
             root = self._home if match.is_relative_to(self._home) else match.parent
             for path in _files_under(match):
                 self._copy(path.relative_to(root).as_posix(), path)
 
     def add_named(self, words: Sequence[Word], products: Collection[str]) -> None:
-        """The files that a command's words name, but for those that tuning itself makes."""
-        spelt = [*map(str, words)]
-        for word in (one.partition("=")[2] if one.startswith("-") else one for one in spelt):
+        """Add the files that a command's words name, with their C headers, except `products`."""
+        texts = [*map(str, words)]
+        for word in (text.partition("=")[2] if text.startswith("-") else text for text in texts):
             name = PurePath(os.path.normpath(word))
             if name.as_posix() in products or not os.path.isfile(self._home / word):
                 continue
@@ -57,13 +57,13 @@ class InputFiles:
                 self._copy(name.as_posix(), path)
             elif is_code(word):  # Any other may be a log, which changes as tuning goes on.
                 self.in_place.append(path)
-            for header in headers_of(path, spelt, self._home) if _is_c(word) else ():
+            for header in headers_of(path, texts, self._home) if _is_c(word) else ():
                 if not name.is_absolute() and header.is_relative_to(self._home.resolve()):
                     self._copy(header.relative_to(self._home.resolve()).as_posix(), header)
                 else:
                     self.in_place.append(header)
 
-    def read(self) -> dict[str, Copy]:
+    def read(self) -> dict[str, FileCopy]:
         try:
             sizes = {path: path.stat().st_size for path in self.copied.values()}
             if sum(sizes.values()) > MAX_COPIED_BYTES:
@@ -72,7 +72,7 @@ class InputFiles:
                     f"Name {max(sizes, key=sizes.__getitem__)} by its full path instead."
                 )
             return {
-                name: Copy(path.read_bytes(), os.access(path, os.X_OK), path.stat().st_mtime_ns)
+                name: FileCopy(path.read_bytes(), os.access(path, os.X_OK), path.stat().st_mtime_ns)
                 for name, path in sorted(self.copied.items())
             }
         except OSError as error:
@@ -88,8 +88,8 @@ def is_code(word: str) -> bool:
     return _is_c(word) or bool(_OTHER_CODE.fullmatch(PurePath(word).suffix))
 
 
-def stamp(path: str | Path) -> str:
-    """What tells one version of a file from another."""
+def file_version(path: str | Path) -> str:
+    """A file's SHA-256, or its size and modification time if it is large or unreadable."""
     found = os.stat(path)
     if found.st_size > _LARGEST_DIGESTED or not os.access(path, os.R_OK):
         return f"{found.st_size} {found.st_mtime_ns}"
@@ -106,7 +106,7 @@ def _files_under(top: Path) -> Iterator[Path]:
     if top.is_file():
         yield top
     for folder, folders, names in os.walk(top):
-        folders[:] = [one for one in folders if not one.startswith(".") and one != "__pycache__"]
+        folders[:] = [sub for sub in folders if not sub.startswith(".") and sub != "__pycache__"]
         paths = (Path(folder, name) for name in names)
         yield from (path for path in paths if path.is_file() and not _is_record(path))
 

@@ -16,16 +16,19 @@ from aiotune.measure.scoring import as_number
 COST = "cost"
 _OPENING = re.compile(r"^\{", re.MULTILINE)
 _ANY_OPENING = re.compile(r'\{\s*"')
-_MAX_OPENINGS, _MAX_LISTED = 1000, 16
+_MAX_OPENINGS = 1000
+"""Only the last so many opening braces are tried as the start of a JSON object."""
+_MAX_LISTED = 16
+"""Only the first so many objects of a JSON list give metrics."""
 
 
 @dataclass(frozen=True)
 class OutputParser:
     pattern: re.Pattern[str] | None
-    """None for JSON."""
+    """The pattern whose first group is the cost, or None if the program prints JSON."""
 
     def read(self, stdout: str, stderr: str) -> Metrics | None:
-        """JSON's may be booleans, or not finite."""
+        """The metrics, if any were printed. Those from JSON may be booleans, or not finite."""
         if self.pattern is None:
             found = _last_object(stdout)
             return None if found is None else dict(_numbers(found[0], ""))
@@ -38,11 +41,11 @@ class OutputParser:
                     for name, value in (match.groupdict() | {COST: match[1]}).items()
                     if value is not None
                 }
-                return {name: as_number(_float(one), "metric") for name, one in groups.items()}
+                return {name: as_number(_float(value), "metric") for name, value in groups.items()}
         return None
 
     def without_metrics(self, stdout: str) -> str:
-        """All but the lines that hold them, which differ from run to run."""
+        """`stdout` without the lines that hold metrics, which differ from run to run."""
         if self.pattern is not None:
             spans = [match.span() for match in self.pattern.finditer(stdout)]
         else:
@@ -56,6 +59,8 @@ class OutputParser:
 
 @dataclass(frozen=True)
 class OutputCheck:
+    """Compares text word by word, with a tolerance for numbers, and binary output byte by byte."""
+
     expected: bytes | Callable[[str], Any]
     rtol: float
     atol: float
@@ -74,7 +79,7 @@ class OutputCheck:
             except UnicodeDecodeError:
                 texts = "\0", "\0"
             if any("\0" in text for text in texts):
-                same = len(_common_start(got, self.expected))
+                same = _common_prefix_length(got, self.expected)
                 raise _wrong(f"Its {len(got)} bytes differ from byte {same} on")
             self._compare(*texts)
 
@@ -95,15 +100,17 @@ class OutputCheck:
 
 
 def _words(text: str) -> Iterator[tuple[int, str]]:
-    """Punctuation stands apart, so that the numbers of CSV and JSON are seen."""
+    """Each word with its line. Punctuation is split off, to expose the numbers of CSV and JSON."""
     for number, line in enumerate(text.splitlines(), 1):
         for word in re.findall(r"[\w.+-]+|\S", line):
             yield number, word
 
 
-def _common_start(one: bytes, other: bytes) -> bytes:
-    pairs = enumerate(zip(one, other, strict=False))
-    return one[: next((at for at, (left, right) in pairs if left != right), len(other))]
+def _common_prefix_length(got: bytes, expected: bytes) -> int:
+    pairs = enumerate(zip(got, expected, strict=False))
+    return next(
+        (index for index, (left, right) in pairs if left != right), min(len(got), len(expected))
+    )
 
 
 def _float(text: str) -> float | str:
@@ -114,7 +121,7 @@ def _float(text: str) -> float | str:
 
 
 def _last_object(text: str) -> tuple[Any, tuple[int, int]] | None:
-    """The last JSON object that starts a line, or else the last of all, and where it lies."""
+    """The last JSON object that starts a line, or else the last of all, and its span in `text`."""
     for opening in reversed(deque(_OPENING.finditer(text), _MAX_OPENINGS)):
         if found := _object_at(text, opening.start()):
             return found
@@ -134,13 +141,15 @@ def _object_at(text: str, start: int) -> tuple[Any, tuple[int, int]] | None:
 
 
 def _numbers(found: dict[str, Any], prefix: str) -> Iterator[tuple[str, float]]:
+    """Flattens a JSON object, so that `{"run": {"ms": 5}}` gives the metric `run_ms`."""
     for key, value in found.items():
         name = prefix + re.sub(r"\W", "_", key)
         if isinstance(value, dict):
             yield from _numbers(value, f"{name}_")
-        elif isinstance(value, list):  # As of Google Benchmark. Lists of numbers are samples.
-            listed = enumerate(value[:_MAX_LISTED])
-            yield from _numbers({str(at): x for at, x in listed if isinstance(x, dict)}, f"{name}_")
+        elif isinstance(value, list):  # As Google Benchmark prints. Bare numbers are samples.
+            for index, item in enumerate(value[:_MAX_LISTED]):
+                if isinstance(item, dict):
+                    yield from _numbers(item, f"{name}_{index}_")
         elif isinstance(value, int | float):
             yield name, value
 

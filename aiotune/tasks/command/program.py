@@ -17,13 +17,15 @@ from aiotune.core.trial import Failure, Status
 from aiotune.process.exit_status import describe_exit
 
 MAX_OUTPUT = 32 << 20
-_CHUNK = 1 << 16
-_SHOWN = 1500
-_ECHOED = 4096
+_CHUNK_BYTES = 1 << 16
+_MAX_SHOWN = 1500
+_MAX_ECHOED = 4096
 _LACKS_A_FILE = re.compile(r"No such file|No module named|no makefile found")
 _WINDOWS_FAULTS = 0x80000000
+"""From here up, an exit code is a Windows exception, such as an access violation."""
 _OWN_GROUP = 0 if sys.platform == "linux" else None
-"""So that a script's `kill 0` spares the worker. Elsewhere, strays are found by their group."""
+"""On Linux a program has its own process group, so that a script's `kill 0` spares the worker.
+Elsewhere it cannot, as the processes that it leaves are found by the worker's group."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class ProcessResult:
     seconds: float
     stdout: bytes
     stderr: bytes
-    cut: bool
+    truncated: bool
     """Whether `stdout` is only the end of what it printed."""
 
     @property
@@ -41,35 +43,35 @@ class ProcessResult:
         return not 0 <= self.code < _WINDOWS_FAULTS
 
     @property
-    def how(self) -> str:
+    def exit_description(self) -> str:
         if self.crashed:
             return describe_exit(self.code)
         return f"{os.path.basename(self.words[0])} exited with status {self.code}"
 
     @property
-    def last_words(self) -> str:
-        tail = (self.stderr.strip() or self.stdout.strip())[-_SHOWN:].decode(errors="replace")
+    def output_tail(self) -> str:
+        tail = (self.stderr.strip() or self.stdout.strip())[-_MAX_SHOWN:].decode(errors="replace")
         return "\n".join(tail.splitlines()[-6:])
 
     def failure(self, status: Status, cause: str, detail: str | None = None) -> Failure:
-        detail = self.last_words if detail is None else detail
-        lines = [cause, detail, f"The command was: {machine.shell_line(self.words)[:_SHOWN]}"]
+        detail = self.output_tail if detail is None else detail
+        lines = [cause, detail, f"The command was: {machine.shell_line(self.words)[:_MAX_SHOWN]}"]
         if _LACKS_A_FILE.search(cause + detail):
             lines.append("It runs in a folder of its own, so list what it needs in files=.")
         return Failure(status, "\n".join(filter(None, lines)))
 
 
 def locate(program: str, folder: str, path: str | None = None) -> str | None:
-    """A program in `folder`, or else on PATH."""
+    """The path of a program in `folder`, or else on PATH."""
     inside = os.path.join(folder, program)
     if os.path.dirname(program):
         suffixes = ("", ".exe") if sys.platform == "win32" else ("",)
-        return next(filter(os.path.isfile, (inside + one for one in suffixes)), None)
+        return next(filter(os.path.isfile, (inside + suffix for suffix in suffixes)), None)
     if sys.platform != "win32":
         return shutil.which(program, path=folder) or shutil.which(program, path=path)
     # `which` would look in the working folder first, where an old build of the user's may lie.
     endings = tuple(os.environ.get("PATHEXT", ".EXE").lower().split(os.pathsep))
-    names = [program] if program.lower().endswith(endings) else [program + one for one in endings]
+    names = [program] if program.lower().endswith(endings) else [program + end for end in endings]
     places = folder, *filter(None, os.get_exec_path(None if path is None else {"PATH": path}))
     files = (os.path.abspath(os.path.join(place, name)) for place in places for name in names)
     return next(filter(os.path.isfile, files), None)
@@ -82,7 +84,7 @@ def run(
     unstartable: Status,
     wait: Callable[[subprocess.Popen[bytes]], int] = subprocess.Popen.wait,
 ) -> ProcessResult:
-    """A variable that is None is unset."""
+    """A variable that is None is unset. A program that cannot start fails as `unstartable`."""
     merged = {**os.environ, "PWD": folder, **variables}
     environment = {name: value for name, value in merged.items() if value is not None}
     if not words:
@@ -95,8 +97,8 @@ def run(
             process = subprocess.Popen(
                 [program, *words[1:]],
                 stdin=subprocess.DEVNULL,
-                stdout=out.entrance,
-                stderr=err.entrance,
+                stdout=out.write_end,
+                stderr=err.write_end,
                 cwd=folder,
                 env=environment,
                 process_group=_OWN_GROUP,
@@ -106,17 +108,17 @@ def run(
             raise Failure(unstartable, f"cannot run {words[0]}: {reason}") from None
         code = wait(process)
         seconds = time.perf_counter() - start
-    return ProcessResult(words, code, seconds, out.content, err.content, out.cut)
+    return ProcessResult(words, code, seconds, out.content, err.content, out.truncated)
 
 
 class _Capture:
     """A pipe, read by a thread. A daemon may hold it open for ever, so a marker ends it."""
 
     def __init__(self) -> None:
-        self._exit, self.entrance = os.pipe()
+        self._read_end, self.write_end = os.pipe()
         self._marker = secrets.token_bytes(16)
         self._reader = threading.Thread(target=self._read, daemon=True)
-        self.content, self.cut = b"", False
+        self.content, self.truncated = b"", False
 
     def __enter__(self) -> "_Capture":
         self._reader.start()
@@ -124,22 +126,23 @@ class _Capture:
 
     def __exit__(self, *_: object) -> None:
         if sys.platform != "win32":  # The program shared this setting, and Node.js changes it.
-            os.set_blocking(self.entrance, True)
-        os.write(self.entrance, self._marker)
+            os.set_blocking(self.write_end, True)
+        os.write(self.write_end, self._marker)
         self._reader.join()
-        os.close(self.entrance)
-        os.close(self._exit)
+        os.close(self.write_end)
+        os.close(self._read_end)
 
     def _read(self) -> None:
+        """Keeps the last `MAX_OUTPUT` bytes. The marker may straddle two chunks."""
         chunks: deque[bytes] = deque()
-        kept, seam = 0, b""
+        kept, tail = 0, b""
         while True:
-            chunks.append(chunk := os.read(self._exit, _CHUNK))
-            if self._marker in (seam := seam[-len(self._marker) :] + chunk):
+            chunks.append(chunk := os.read(self._read_end, _CHUNK_BYTES))
+            if self._marker in (tail := tail[-len(self._marker) :] + chunk):
                 break
-            if kept < _ECHOED:  # For the message of a timeout, which kills this process too.
-                os.write(2, chunk[:_ECHOED])
+            if kept < _MAX_ECHOED:  # For the message of a timeout, which kills this process too.
+                os.write(2, chunk[:_MAX_ECHOED])
             kept += len(chunk)
-            while kept > MAX_OUTPUT + _CHUNK:
-                kept, self.cut = kept - len(chunks.popleft()), True
+            while kept > MAX_OUTPUT + _CHUNK_BYTES:
+                kept, self.truncated = kept - len(chunks.popleft()), True
         self.content = b"".join(chunks).partition(self._marker)[0]

@@ -1,4 +1,4 @@
-"""A task that builds and runs a program."""
+"""`Command`, the task that builds and runs a program, and the validation of its arguments."""
 
 import os
 import re
@@ -15,17 +15,16 @@ from aiotune.tasks.c.source import read_file, texts_of
 from aiotune.tasks.callables import require_parameters
 from aiotune.tasks.checked_task import CheckOptions
 from aiotune.tasks.command import program
-from aiotune.tasks.command.builder import HERE, CommandBuilder, Invocation, Word
+from aiotune.tasks.command.builder import HERE, CommandBuilder, Invocation, Placeholders, Word
 from aiotune.tasks.command.harness import STDOUT, CommandHarness
-from aiotune.tasks.command.input_files import InputFiles, is_code, stamp
+from aiotune.tasks.command.input_files import InputFiles, file_version, is_code
 from aiotune.tasks.command.output_parser import COST, OutputCheck, OutputParser
-from aiotune.tasks.command.placeholders import Placeholders
 from aiotune.tasks.device import discovery
 from aiotune.tasks.fingerprint import digest
 from aiotune.tasks.task import KnobOptions, KnobTask, Plan, SpaceLike
 
-Place = str | os.PathLike[str]
-Words = Sequence[Place | int | float]
+PathLike = str | os.PathLike[str]
+Words = Sequence[PathLike | int | float]
 
 
 class CommandOptions(CheckOptions, KnobOptions, total=False):
@@ -48,9 +47,9 @@ class Command(KnobTask):
         metric: str | re.Pattern[str] | None = None,
         *,
         env: Mapping[str, Any] | None = None,
-        files: Place | Sequence[Place] = (),
-        templates: Mapping[str, Place] | Sequence[Place] = (),
-        output: Place | None = None,
+        files: PathLike | Sequence[PathLike] = (),
+        templates: Mapping[str, PathLike] | Sequence[PathLike] = (),
+        output: PathLike | None = None,
         expect: str | bytes | os.PathLike[str] | Callable[[str], Any] | None = None,
         noisy: bool = True,
         device: discovery.Wish = None,
@@ -60,20 +59,16 @@ class Command(KnobTask):
             raise InputError("A Command needs space=, the knobs that its placeholders name.")
         self._home = Path.cwd()
         self._run = _words(run, "run")
-        several = isinstance(build, list | tuple) and all(
-            isinstance(x, list | tuple) for x in build
-        )
-        steps: Any = [] if build is None else build if several else [build]
-        self._steps = [_words(step, "build") for step in steps]
+        self._steps = _build_steps(build)
         self._tolerances = options.pop("rtol", None) or 0.0, options.pop("atol", None) or 0.0
-        super().__init__(space, _name(self._run), **options)  # type: ignore[misc]
+        super().__init__(space, _default_name(self._run), **options)  # type: ignore[misc]
         for word, tolerance in zip(("rtol", "atol"), self._tolerances, strict=True):
             require_amount(f"{self.name}: {word}", tolerance, zero=True)
         self._variables = _variables(env)
-        self._files = _places(files, "files")
+        self._files = _paths(files, "files")
         self._templates = _templates(templates)
-        self._readout = _readout(metric)
-        self._output = None if output is None else _inner_name(output, "output")
+        self._readout = _output_parser(metric)
+        self._output = None if output is None else _relative_name(output, "output")
         self._expect = Path(expect).absolute() if isinstance(expect, os.PathLike) else expect
         self._device = discovery.require_wish(device)
         objective = self._scoring.objective
@@ -86,19 +81,19 @@ class Command(KnobTask):
         self._check_placeholders()
 
     def files(self) -> list[Path]:
-        found = self._belongings()
+        found = self._input_files()
         given = [*self._templates.values(), self._expect, *self._all_words()]
-        paths = [one for one in given if isinstance(one, Path) and one.is_file()]
+        paths = [path for path in given if isinstance(path, Path) and path.is_file()]
         return [*dict.fromkeys([*found.copied.values(), *found.in_place, *paths])]
 
     def plan(self) -> Plan:
-        found = self._belongings()
+        found = self._input_files()
         copies = found.read()
         templates = {name: _text(source) for name, source in self._templates.items()}
         expected = read_file(self._expect) if isinstance(self._expect, Path) else self._expect
         expected = expected.encode() if isinstance(expected, str) else expected
-        judged = expected is not None or self._scoring.reads(OUTPUT)
-        baseline = self.default if self._output and not judged else None
+        user_checks = expected is not None or self._scoring.reads(OUTPUT)
+        baseline = self.default if self._output and not user_checks else None
         run, *steps = (
             Invocation(words, self._variables, self._home) for words in (self._run, *self._steps)
         )
@@ -113,13 +108,13 @@ class Command(KnobTask):
             self.noisy,
         )
         # A path counts by its last name and its contents, so that a project may move.
-        spelt = [[getattr(word, "name", word) for word in one.words] for one in (run, *steps)]
+        texts = [[getattr(word, "name", word) for word in call.words] for call in (run, *steps)]
         contents = {name: copy.content for name, copy in copies.items()}
         pattern = self._readout and (self._readout.pattern or "json")
         fingerprint = {
-            "source": digest((contents, templates, [*map(stamp, found.in_place)])),
-            "flags": digest((spelt, sorted(self._variables.items()))),
-            "toolchain": digest([*map(stamp, self._programs(found))]),
+            "source": digest((contents, templates, [*map(file_version, found.in_place)])),
+            "flags": digest((texts, sorted(self._variables.items()))),
+            "toolchain": digest([*map(file_version, self._programs(found))]),
             "check": digest((expected, self._output, baseline, self._tolerances)),
             "options": digest((pattern, self.maximize, self.noisy)),
             **scoring.fingerprint(self._scoring),
@@ -140,70 +135,74 @@ class Command(KnobTask):
     def _all_words(self) -> list[Word]:
         return [word for words in (*self._steps, self._run) for word in words]
 
-    def _fixed(self, words: Sequence[Word]) -> list[str]:
-        """The words as every candidate has them; empty where a knob has a say."""
-        marks = Placeholders([*self.space.knobs, HERE], any_word=True)
+    def _constant_words(self, words: Sequence[Word]) -> list[str]:
+        """The words that are the same for every candidate, with "" for each that holds a knob."""
+        placeholders = Placeholders([*self.space.knobs, HERE], any_word=True)
 
         def fix(word: str) -> str:
-            varies = any(name in self.space.knobs for name in marks.names_in(word))
-            return "" if varies else marks.fill(word, {HERE: str(self._home)})
+            varies = any(name in self.space.knobs for name in placeholders.names_in(word))
+            return "" if varies else placeholders.fill(word, {HERE: str(self._home)})
 
         return [str(word) if isinstance(word, Path) else fix(word) for word in words]
 
-    def _chosen(self, words: Sequence[Word]) -> Iterator[str]:
-        """What the words become where one knob's texts may choose among files."""
-        marks = Placeholders([*self.space.knobs, HERE], any_word=True)
+    def _word_variants(self, words: Sequence[Word]) -> Iterator[str]:
+        """Every value of the words that hold exactly one knob, which may choose among files."""
+        placeholders = Placeholders([*self.space.knobs, HERE], any_word=True)
         for word in words:
             if isinstance(word, Path) or "[" in word:
                 continue
-            if len(names := {*marks.names_in(word)} & self.space.knobs.keys()) == 1:
+            if len(names := {*placeholders.names_in(word)} & self.space.knobs.keys()) == 1:
                 (name,) = names
                 for text in texts_of(self.space.knobs[name]):
-                    yield marks.fill(word, {HERE: str(self._home), name: text})
+                    yield placeholders.fill(word, {HERE: str(self._home), name: text})
 
-    def _belongings(self) -> InputFiles:
-        commands = [self._fixed(words) for words in (*self._steps, self._run)]
+    def _input_files(self) -> InputFiles:
+        """The files in `files=`, and those that the commands name but do not produce."""
+        commands = [self._constant_words(words) for words in (*self._steps, self._run)]
         outputs = [after for word, after in pairwise(self._all_words()) if word == "-o"]
-        made = [*self._fixed(outputs), *self._chosen(outputs), *self._templates, self._output or ""]
+        made = [*self._constant_words(outputs), *self._word_variants(outputs)]
+        made += [*self._templates, self._output or ""]
         if self._steps:  # An old copy of the program would seem up to date to `make`.
-            programs = commands[-1][0], *self._chosen(self._run[:1])
-            made += [one for one in programs if not is_code(one)]
+            programs = commands[-1][0], *self._word_variants(self._run[:1])
+            made += [name for name in programs if not is_code(name)]
         products = {PurePath(os.path.normpath(name)).as_posix() for name in made}
         found = InputFiles(self._home)
-        for place in self._files:
-            found.add_listed(place)
+        for listed in self._files:
+            found.add_listed(listed)
         for given, words in zip((*self._steps, self._run), commands, strict=True):
-            found.add_named([*words, *self._chosen(given)], products)
+            found.add_named([*words, *self._word_variants(given)], products)
         return found
 
     def _programs(self, found: InputFiles) -> list[str]:
-        """Those that are there before any build. The first to run has to be."""
+        """The paths of the programs that exist before any build. The first to run has to."""
         programs = []
-        for at, words in enumerate((*self._steps, self._run)):
-            name = self._fixed(words[:1])[0]
+        for index, words in enumerate((*self._steps, self._run)):
+            name = self._constant_words(words[:1])[0]
             inside = PurePath(os.path.normpath(name)).as_posix()
             if not name or inside in found.copied or inside in self._templates:
                 continue
             relative = os.path.dirname(name) and not os.path.isabs(name)
             if not relative and (path := program.locate(name, os.devnull)):
                 programs.append(path)
-            elif at == 0 and "PATH" not in self._variables:
+            elif index == 0 and "PATH" not in self._variables:
                 raise InputError(f"The program {name!r} was not found.")
         return programs
 
     def _notes(self, templates: Mapping[str, str]) -> tuple[str, ...]:
         texts = [*self._all_words(), *self._variables.values(), *templates.values()]
-        marks = Placeholders(self.space.knobs)
-        used = {name for text in texts if isinstance(text, str) for name in marks.names_in(text)}
+        placeholders = Placeholders(self.space.knobs)
+        used = {
+            name for text in texts if isinstance(text, str) for name in placeholders.names_in(text)
+        }
         used |= {name for rule in self.space.constraints for name in rule.names}
         unused = ", ".join(f"{{{name}}}" for name in self.space.knobs if name not in used)
         return (f"no argument, variable or template holds {unused}.",) if unused else ()
 
     def _check_placeholders(self) -> None:
         known = [*self.space.knobs, HERE]
-        marks = Placeholders(known, any_word=True)
+        placeholders = Placeholders(known, any_word=True)
         for text in (*self._all_words(), *self._variables.values()):
-            for name in marks.names_in(text) if isinstance(text, str) else ():
+            for name in placeholders.names_in(text) if isinstance(text, str) else ():
                 if name not in known:
                     raise InputError(
                         f"{self.name}: {{{name}}} names no knob.{did_you_mean(name, known)} For "
@@ -214,7 +213,7 @@ class Command(KnobTask):
         if self.maximize and self.timed:
             raise InputError(f"{self.name}: maximize needs a metric= or an objective=.")
         pattern = self._readout and self._readout.pattern
-        if self._readout is None or pattern:  # What JSON will hold is not known yet.
+        if self._readout is None or pattern:  # The names in JSON are not known until it runs.
             printed = [COST, *pattern.groupindex] if pattern else []
             given = ["time", "memory", *printed, *self.space.knobs]
             scoring.require_names(self._scoring, given, [OUTPUT])
@@ -227,9 +226,16 @@ class Command(KnobTask):
                 f"{self.name}: expect is the right output, a Path to it, or a function that judges "
                 f"it, not {type(self._expect).__name__}."
             )
-        unheld = self._expect is None and self.default is None and not self._scoring.reads(OUTPUT)
-        if self._output and unheld:
+        checked = self._expect is not None or self.default is not None
+        if self._output and not checked and not self._scoring.reads(OUTPUT):
             raise InputError(f"{self.name}: output needs expect= or default= to be held against.")
+
+
+def _build_steps(build: Any) -> list[list[Word]]:
+    """`build` is None, one command, or a list of commands."""
+    if isinstance(build, list | tuple) and all(isinstance(step, list | tuple) for step in build):
+        return [_words(step, "build") for step in build]
+    return [] if build is None else [_words(build, "build")]
 
 
 def _words(given: Any, what: str) -> list[Word]:
@@ -239,12 +245,12 @@ def _words(given: Any, what: str) -> list[Word]:
         )
     if not isinstance(given, list | tuple) or not given:
         raise InputError(f"{what} must be a list of arguments that is not empty, not {given!r}.")
-    first, *rest = (_word(one, f"An argument of {what}") for one in given)
-    return [f"{{{HERE}}}/{first}" if _is_rooted(first) else first, *rest]
+    first, *rest = (_word(word, f"An argument of {what}") for word in given)
+    return [f"{{{HERE}}}/{first}" if _must_run_in_place(first) else first, *rest]
 
 
-def _is_rooted(name: Word) -> bool:
-    """Whether a program's copy would be lost: a venv's Python, or a link in `node_modules`."""
+def _must_run_in_place(name: Word) -> bool:
+    """Whether a copy of a program would not work: a venv's Python, or a link in `node_modules`."""
     path = Path(name)
     if path.anchor or len(path.parts) < 2:
         return False
@@ -260,8 +266,8 @@ def _word(given: Any, what: str) -> Word:
     return str(given)
 
 
-def _name(run: Sequence[Word]) -> str:
-    """The script, if there is one; or else the program."""
+def _default_name(run: Sequence[Word]) -> str:
+    """The task's default name: that of the script, if there is one, or else of the program."""
     scripts = [word for word in map(str, run[:3]) if is_code(word) and "\n" not in word]
     return PurePath([*scripts, run[0]][0]).stem.strip("{} ") or "command"
 
@@ -275,23 +281,22 @@ def _variables(env: Any) -> dict[str, str]:
     return {name: str(_word(value, f"env[{name!r}]")) for name, value in (env or {}).items()}
 
 
-def _places(given: Any, what: str) -> list[Word]:
+def _paths(given: Any, what: str) -> list[Word]:
     listed = [given] if isinstance(given, str | os.PathLike) else given
     if not isinstance(listed, list | tuple):
         raise InputError(f"{what} must be a list of paths, not {given!r}.")
-    return [_word(one, f"Each of {what}") for one in listed]
+    return [_word(path, f"Each of {what}") for path in listed]
 
 
 def _templates(given: Any) -> dict[str, Word]:
-    """Each file to write, and its text or the path of its text."""
+    """Maps the name of each file to write to its template: text, or the path of a file."""
     if not isinstance(given, Mapping):
-        paths = [Path(one).absolute() for one in _places(given, "templates")]
-        inner = [
-            one.relative_to(Path.cwd()) if Path.cwd() in one.parents else one.name for one in paths
-        ]
-        given = {str(name).removesuffix(".in"): one for name, one in zip(inner, paths, strict=True)}
+        paths, given = [Path(path).absolute() for path in _paths(given, "templates")], {}
+        for path in paths:
+            name = path.relative_to(Path.cwd()) if Path.cwd() in path.parents else path.name
+            given[str(name).removesuffix(".in")] = path
     return {
-        _inner_name(name, "A template's name"): _as_file(_word(source, "A template"))
+        _relative_name(name, "A template's name"): _as_file(_word(source, "A template"))
         for name, source in given.items()
     }
 
@@ -301,7 +306,7 @@ def _as_file(source: Word) -> Word:
     return Path(source).absolute() if os.path.isfile(source) else source
 
 
-def _inner_name(given: Any, what: str) -> str:
+def _relative_name(given: Any, what: str) -> str:
     path = PurePath(os.path.normpath(given)) if isinstance(given, str | os.PathLike) else None
     if path is None or path.anchor or not path.parts or path.parts[0] == os.pardir:
         raise InputError(f"{what} must name a file inside the candidate's folder, not {given!r}.")
@@ -314,9 +319,11 @@ def _text(source: Word) -> str:
     )
 
 
-def _readout(metric: Any) -> OutputParser | None:
-    if metric is None or metric == "json":
-        return None if metric is None else OutputParser(None)
+def _output_parser(metric: Any) -> OutputParser | None:
+    if metric is None:
+        return None
+    if metric == "json":
+        return OutputParser(None)
     try:
         pattern = metric if isinstance(metric, re.Pattern) else re.compile(metric, re.MULTILINE)
     except (re.error, TypeError, RecursionError, OverflowError) as error:

@@ -1,1 +1,1 @@
-"""OpenCL and CUDA. Only the modules named for one of them import its library."""
+"""`OpenCLKernel` and `CudaKernel`. Only the modules named for an API import its library."""

@@ -1,6 +1,7 @@
 """Compiles a CUDA candidate with NVRTC, which needs no GPU."""
 
 import contextlib
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +15,7 @@ from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Failure, Status
 from aiotune.tasks.c.builder import from_first_error
-from aiotune.tasks.device.artifact import Artifact
-from aiotune.tasks.device.builder import TranslationUnit
-from aiotune.tasks.device.cuda_headers import STAND_INS
+from aiotune.tasks.device.backend import Artifact, TranslationUnit
 from aiotune.tasks.device.device import Device
 from aiotune.tasks.device.launch import Launch, invalid
 from aiotune.tasks.device.parameters import Argument, Parameter, bind
@@ -32,7 +31,7 @@ _TYPES = [
     ("global", "float64", ["double *", "const double *"]),
 ]
 # A binary does not say of what types its parameters are. So the compiler is made to spell them, as
-# numbers, in the name of an empty kernel: a place in `_TYPES`, and a size.
+# numbers, in the mangled name of an empty kernel: each is 8 * its size + its index in `_TYPES`.
 _SIGNATURE = """
 #line 1 "(what aiotune adds)"
 template <class aiotune_type> struct aiotune_kind {
@@ -50,15 +49,17 @@ template <class aiotune_type> __global__ void aiotune_signature() {}
     for name in names
 )
 _FIRST_WITH_CACHE, _FIRST_WITH_HEADERS = (12, 9), (13, 3)
+"""The versions of NVRTC that brought `--no-cache`, and `--use-bundled-headers`."""
 _ALL_ON_DEVICE = "--device-as-default-execution-space"
-"""Or a helper with no `__device__` is an error, as are those of `cuda.h`."""
-_NAMES = "__nv_name_map"
+"""Without this, a helper function with no `__device__` is an error, as are those of `cuda.h`."""
+_NAME_MAP = "__nv_name_map"
+"""The file that NVRTC's log blames if it cannot find a name that it was asked to look up."""
 _ARCHITECTURE = re.compile(r"-arch\b|--gpu-architecture\b")
 _MISSING_HEADER = re.compile(r'open source file "([^"]+)"')
 _BEYOND_LIMITS = re.compile(r"uses too much .*")
 
 
-class Compiler:
+class CudaCompiler:
     def __init__(self, unit: TranslationUnit, device: Device) -> None:
         self._unit = unit
         self._stand_ins: set[str] = set()
@@ -82,11 +83,11 @@ class Compiler:
                 _call(nvrtc.nvrtcAddNameExpression, program, name.encode())
             if nvrtc.nvrtcCompileProgram(program, len(self._options), self._options)[0]:
                 log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
-                said = log.rstrip(b"\0").decode(errors="replace")
-                if (missed := _MISSING_HEADER.search(said)) and self._supply(missed[1]):
+                message = log.rstrip(b"\0").decode(errors="replace")
+                if (missed := _MISSING_HEADER.search(message)) and self._supply_header(missed[1]):
                     return self.compile(config, launch, arguments)
-                raise self._explain(said)
-            entry, spelt, *symbols = (
+                raise self._explain(message)
+            entry, mangled, *symbols = (
                 _call(nvrtc.nvrtcGetLoweredName, program, name.encode()).decode() for name in names
             )
             # For a virtual architecture there is only PTX, which the driver finishes.
@@ -94,16 +95,19 @@ class Compiler:
             code = code or _fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program)
         finally:
             nvrtc.nvrtcDestroyProgram(program)
-        parameters = [_parameter(int(number)) for number in re.findall(r"Li(\d+)E", spelt)]
-        optional = [at for at in unit.constants.values() if at is not None]
+        parameters = [_parameter(int(number)) for number in re.findall(r"Li(\d+)E", mangled)]
+        optional = [index for index in unit.constants.values() if index is not None]
         bindings = bind(unit.function, parameters, arguments, (), optional)
         return Artifact(
             code, entry, launch, bindings, None, dict(zip(unit.constants, symbols, strict=True))
         )
 
-    def _supply(self, header: str) -> bool:
-        """Whether to try again. It waits until one is missed, so as to hide none of the user's."""
-        if header in STAND_INS.keys() - self._stand_ins:
+    def precompile(self, arguments: Sequence[Argument]) -> bool:
+        return True  # No CUDA device `compiles_at_launch`.
+
+    def _supply_header(self, header: str) -> bool:
+        """Adds a header, if it can. Only missing ones are added, to hide none of the user's."""
+        if header in _STAND_INS.keys() - self._stand_ins:
             self._stand_ins.add(header)
             return True
         if self._has_toolkit or version() < _FIRST_WITH_HEADERS:
@@ -115,19 +119,19 @@ class Compiler:
 
     def _headers(self) -> tuple[int, list[bytes], list[bytes]]:
         names = sorted(self._stand_ins)
-        return len(names), [STAND_INS[one].encode() for one in names], [*map(str.encode, names)]
+        return len(names), [_STAND_INS[name].encode() for name in names], [*map(str.encode, names)]
 
     def _explain(self, log: str) -> Failure:
-        said = from_first_error(log) or log.strip()[:2000]
-        headline = said.partition("\n")[0]
+        message = from_first_error(log) or log.strip()[:2000]
+        headline = message.partition("\n")[0]
         if beyond := _BEYOND_LIMITS.search(headline):
             return invalid(f"the kernel {beyond[0]}")
-        if headline.startswith(_NAMES):
-            said = (
+        if headline.startswith(_NAME_MAP):
+            message = (
                 f"cannot find the kernel or a constant: {headline.partition('error: ')[2]}\nCheck "
                 "that function= names one __global__ function, and constant_memory= its variables."
             )
-        return Failure(Status.BUILD_ERROR, said)
+        return Failure(Status.BUILD_ERROR, message)
 
 
 def version() -> tuple[int, int]:
@@ -137,7 +141,7 @@ def version() -> tuple[int, int]:
 
 def _target(device: Device) -> str:
     """A binary runs on later GPUs of its own generation, and PTX on any later one."""
-    usable = [one for one in _call(nvrtc.nvrtcGetSupportedArchs) if one <= device.architecture]
+    usable = [arch for arch in _call(nvrtc.nvrtcGetSupportedArchs) if arch <= device.architecture]
     if not usable:
         raise InputError(
             f"NVRTC {version()[0]} no longer compiles for {device.name}, of compute capability "
@@ -148,9 +152,9 @@ def _target(device: Device) -> str:
 
 
 def _toolkit_headers() -> Iterator[str]:
-    """For `cuda_fp16.h` and the like, from NVIDIA's wheels or from a toolkit."""
+    """The folders with `cuda_fp16.h` and the like, in NVIDIA's wheels or in a toolkit."""
     for library in ("cudart", "nvcc", "cccl"):
-        with contextlib.suppress(AttributeError, RuntimeError):  # By an older pathfinder.
+        with contextlib.suppress(AttributeError, RuntimeError):  # An older pathfinder raises these.
             if folder := pathfinder.find_nvidia_header_directory(library):
                 yield folder
 
@@ -172,3 +176,67 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     if result != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise Failure(Status.BUILD_ERROR, f"{function.__name__} gave {result.name}")
     return values[0] if values else None
+
+
+# Stand-ins for the standard headers that kernels include, since NVRTC has none. Their functions
+# are built into the compiler, so only types and limits have to be spelt out.
+_WIDTHS = {8: "char", 16: "short", 32: "int", 64: "long long"}
+_SUFFIXES = {8: "", 16: "", 32: "U", 64: "ULL"}
+_MATH_FUNCTIONS = (
+    "abs acos asin atan atan2 cbrt ceil copysign cos cosh erf exp exp2 expm1 fabs floor fma fmax "
+    "fmin fmod hypot isfinite isinf isnan log log10 log1p log2 pow round sin sinh sqrt tan tanh"
+)
+_STDINT_TYPES = {
+    **{f"int{bits}_t": f"signed {word}" for bits, word in _WIDTHS.items()},
+    **{f"uint{bits}_t": f"unsigned {word}" for bits, word in _WIDTHS.items()},
+}
+
+
+def _define(**macros: object) -> str:
+    return "".join(f"#ifndef {name}\n#define {name} {x}\n#endif\n" for name, x in macros.items())
+
+
+def _range(signed: str, unsigned: str, bits: int) -> str:
+    most = f"{2 ** (bits - 1) - 1}{_SUFFIXES[bits].removeprefix('U')}"
+    limits = {f"{signed}_MAX": most, f"{signed}_MIN": f"(-{most} - 1)"}
+    return _define(**limits, **{f"{unsigned}_MAX": f"{2**bits - 1}{_SUFFIXES[bits]}"})
+
+
+def _in_std(*names: str) -> str:
+    return f"namespace std {{ {' '.join(f'using ::{name};' for name in names)} }}\n"
+
+
+_C_HEADERS = {
+    **dict.fromkeys(("assert", "stdbool", "stdio", "stdlib", "string"), ""),
+    "stddef": _in_std("size_t", "ptrdiff_t"),
+    "stdint": "".join(f"typedef {kind} {name};\n" for name, kind in _STDINT_TYPES.items())
+    + "typedef int64_t intptr_t;\ntypedef uint64_t uintptr_t;\n"
+    + _in_std(*_STDINT_TYPES, "intptr_t", "uintptr_t")
+    + "".join(_range(f"INT{bits}", f"UINT{bits}", bits) for bits in _WIDTHS),
+    "limits": _define(CHAR_BIT=8)
+    + _range("SCHAR", "UCHAR", 8)
+    + _range("SHRT", "USHRT", 16)
+    + _range("INT", "UINT", 32)
+    + _range("LLONG", "ULLONG", 64),
+    "float": _define(
+        FLT_MAX=f"{(2 - 2**-23) * 2**127!r}f",
+        FLT_MIN=f"{2**-126!r}f",
+        FLT_EPSILON=f"{2**-23!r}f",
+        DBL_MAX=(2 - 2**-52) * 2**1023,
+        DBL_MIN=2**-1022,
+        DBL_EPSILON=2**-52,
+    ),
+    "math": _in_std(*_MATH_FUNCTIONS.split())
+    + _define(
+        INFINITY="__int_as_float(0x7f800000)",
+        NAN="__int_as_float(0x7fffffff)",
+        M_PI=math.pi,
+        M_E=math.e,
+        M_SQRT2=math.sqrt(2),
+    ),
+}
+_STAND_INS = {
+    spelling: f"#pragma once\n{text}"
+    for name, text in _C_HEADERS.items()
+    for spelling in (f"{name}.h", f"c{name}")
+}

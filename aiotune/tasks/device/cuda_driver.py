@@ -18,19 +18,18 @@ from aiotune.core.imports import install_command
 from aiotune.core.trial import Failure, Status
 from aiotune.measure.harness import DeviceFault
 from aiotune.tasks.device import cuda_compiler
-from aiotune.tasks.device.artifact import Artifact
+from aiotune.tasks.device.backend import Artifact, Bytes, Launcher, Memory
 from aiotune.tasks.device.device import DEVICE_VARIABLE, Device
-from aiotune.tasks.device.driver import Bytes, Launcher, Memory
 from aiotune.tasks.device.launch import invalid
 
 _FOR_CUDA_12 = "cuda-bindings==12.*", "nvidia-cuda-nvrtc-cu12"
 _STREAM = cu.CUstream(0)
-_UNASKED_SHARED = 48 << 10
-"""A kernel has to ask for more shared memory than this."""
+_DEFAULT_MAX_SHARED = 48 << 10
+"""A kernel has to opt in to use more shared memory than this."""
 _REFUSALS = (cu.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, cu.CUresult.CUDA_ERROR_INVALID_VALUE)
 
 
-def survey() -> list[Device]:
+def list_devices() -> list[Device]:
     try:
         (result,) = cu.cuInit(0)
     except RuntimeError:
@@ -85,11 +84,11 @@ def _describe(index: int, driver: str, obstacle: str | None) -> Device:
     )
 
 
-class Driver:
+class CudaDriver:
     def __init__(self, device: Device) -> None:
         self._device = device
         _call(cu.cuInit, 0)
-        # A device's own worker is shown no other.
+        # In a device's own worker, CUDA_VISIBLE_DEVICES hides all others.
         handle = _call(cu.cuDeviceGet, 0 if DEVICE_VARIABLE in os.environ else device.index)
         _call(cu.cuCtxSetCurrent, _call(cu.cuDevicePrimaryCtxRetain, handle))
         self._events: list[tuple[Any, Any]] = []
@@ -146,6 +145,8 @@ class Driver:
 
 
 class _Kernel:
+    """A loaded module, and its packed parameters. Calling it queues one launch."""
+
     def __init__(self, artifact: Artifact, arrays: Mapping[int, Memory], device: Device) -> None:
         image = ctypes.create_string_buffer(artifact.code)
         self._module = _call(cu.cuModuleLoadData, ctypes.addressof(image))
@@ -160,9 +161,9 @@ class _Kernel:
             )
         )
         launch.require_fit(device, most, declared)
-        if declared + (shared := sum(launch.shared)) > _UNASKED_SHARED:
-            allowance = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _call(cu.cuFuncSetAttribute, function, allowance, shared)
+        if declared + (shared := sum(launch.shared)) > _DEFAULT_MAX_SHARED:
+            limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _call(cu.cuFuncSetAttribute, function, limit, shared)
         self._values = [
             ctypes.create_string_buffer(
                 struct.pack("Q", arrays[given]) if kind == "array" else bytes.fromhex(given)

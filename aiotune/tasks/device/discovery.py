@@ -15,12 +15,12 @@ from aiotune.core.errors import InputError
 from aiotune.core.imports import missing_extra
 from aiotune.process.exit_status import describe_exit
 from aiotune.process.transport import DETACHED
-from aiotune.tasks.device import list_devices as surveyor
+from aiotune.tasks.device import list_devices
 from aiotune.tasks.device.device import Device
 from aiotune.tasks.task import Plan
 
 Wish = str | int | Sequence[int] | None
-"""A part of a device's name, a kind such as `gpu`, or one or more indices."""
+"""A task's `device=`: a part of a device's name, a kind such as `gpu`, or one or more indices."""
 
 TITLES = {"opencl": "OpenCL", "cuda": "CUDA"}
 REMEDIES = {
@@ -28,10 +28,10 @@ REMEDIES = {
     "cuda": "check that nvidia-smi shows a GPU, and CUDA_VISIBLE_DEVICES",
 }
 _PACKAGES = {"opencl": "pyopencl", "cuda": "cuda-bindings"}
-_SURVEY_SECONDS = 60
-_SURVEY = (
+_LIST_SECONDS = 60
+_LIST_SCRIPT = (
     f"import sys; sys.path.insert(0, {str(Path(__file__).resolve().parents[3])!r}); "
-    f"import aiotune; del sys.path[0]; from {surveyor.__name__} import main; main(sys.argv[1])"
+    f"import aiotune; del sys.path[0]; from {list_devices.__name__} import main; main(sys.argv[1])"
 )
 
 
@@ -47,44 +47,46 @@ def require_wish(given: Any) -> Wish:
 
 
 def is_installed(api: str) -> bool:
-    """By its package, since any folder called `cuda` can be imported."""
+    """Looks for the API's distribution, since any folder called `cuda` can be imported."""
     return any(importlib.metadata.distributions(name=_PACKAGES[api]))
 
 
 def survey(api: str) -> tuple[Device, ...]:
-    """All of them, or an `InputError` if there is none. It blocks."""
+    """Every device of an API. It blocks, and raises `InputError` if there is none."""
     if not is_installed(api):
         raise missing_extra(TITLES[api], api, f"{_PACKAGES[api]} is not installed")
-    return _survey(api, frozenset(os.environ.items()))
+    return _list_in_subprocess(api, frozenset(os.environ.items()))
 
 
-def find(api: str, wish: Wish) -> tuple[Device, ...]:
-    """The devices of one model. By default, those that are like the first GPU."""
+def find(api: str, selector: Wish) -> tuple[Device, ...]:
+    """The selected devices, all of one model. By default, those that are like the first GPU."""
     devices = survey(api)
     listing = "; ".join(f"{device.index}: {device.name}" for device in devices)
-    if wish is None or isinstance(wish, str):
-        word = (wish or "").casefold()
-        fitting = [one for one in devices if word == one.kind] or [
-            one for one in devices if word in f"{one.name} {one.driver} {api}".casefold()
+    if selector is None or isinstance(selector, str):
+        word = (selector or "").casefold()
+        fitting = [device for device in devices if word == device.kind] or [
+            device
+            for device in devices
+            if word in f"{device.name} {device.driver} {api}".casefold()
         ]
-        fitting.sort(key=lambda one: one.kind == "cpu")
+        fitting.sort(key=lambda device: device.kind == "cpu")
     else:
-        indices = [wish] if isinstance(wish, int) else wish
+        indices = [selector] if isinstance(selector, int) else selector
         fitting = [devices[index] for index in indices] if max(indices) < len(devices) else []
     if not fitting:
-        raise InputError(f"No {TITLES[api]} device fits device={wish!r}. There are {listing}.")
+        raise InputError(f"No {TITLES[api]} device fits device={selector!r}. There are {listing}.")
     first = fitting[0]
-    alike = [one for one in fitting if (one.name, one.driver) == (first.name, first.driver)]
-    if len(alike) < len(fitting) and not isinstance(wish, str | None):
+    alike = [other for other in fitting if (other.name, other.driver) == (first.name, first.driver)]
+    if len(alike) < len(fitting) and not isinstance(selector, str | None):
         raise InputError(
-            f"device={wish!r} names several models, whose timings cannot be ranked together. Make "
-            f"a task for each. There are {listing}."
+            f"device={selector!r} names several models, whose timings cannot be ranked together. "
+            f"Make a task for each. There are {listing}."
         )
     return (first,) if first.kind == "cpu" else tuple(alike)  # CPU devices share their cores.
 
 
-def on(plan: Plan, devices: Sequence[Device]) -> Plan:
-    """The plan, to be measured on these like devices."""
+def with_devices(plan: Plan, devices: Sequence[Device]) -> Plan:
+    """A copy of `plan` that is measured on these devices, which are all of one model."""
     first = devices[0]
     return dataclasses.replace(
         plan,
@@ -95,39 +97,39 @@ def on(plan: Plan, devices: Sequence[Device]) -> Plan:
     )
 
 
-def on_cuda(plan: Plan, wish: Wish) -> Plan:
-    """For code that finds its GPU by itself, and runs on the CPU unless a device is wished for."""
-    return plan if wish is None else on(plan, find("cuda", wish))
+def on_cuda(plan: Plan, selector: Wish) -> Plan:
+    """For a function or program that finds its GPU itself. With no `device=`, `plan` is kept."""
+    return plan if selector is None else with_devices(plan, find("cuda", selector))
 
 
 def cuda_devices_named(name: str | None) -> tuple[Device, ...]:
-    """None, if they cannot be looked for."""
+    """The CUDA devices of one model. There are none if they cannot be listed."""
     try:
-        return tuple(one for one in survey("cuda") if one.name == name)
+        return tuple(device for device in survey("cuda") if device.name == name)
     except InputError:
         return ()
 
 
 @functools.lru_cache(maxsize=8)
-def _survey(api: str, environment: frozenset[tuple[str, str]]) -> tuple[Device, ...]:
-    """Variables decide which devices are seen, so they are part of the cache's key."""
+def _list_in_subprocess(api: str, environment: frozenset[tuple[str, str]]) -> tuple[Device, ...]:
+    """Environment variables decide which devices are seen, so they are part of the cache's key."""
     try:
         done = subprocess.run(
-            [sys.executable, "-P", "-c", _SURVEY, api],
+            [sys.executable, "-P", "-c", _LIST_SCRIPT, api],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_SURVEY_SECONDS,
+            timeout=_LIST_SECONDS,
             **DETACHED,
         )
     except subprocess.TimeoutExpired:
-        raise InputError(f"{TITLES[api]}'s driver gave no answer in {_SURVEY_SECONDS} s.") from None
+        raise InputError(f"{TITLES[api]}'s driver gave no answer in {_LIST_SECONDS} s.") from None
     lists = [line for line in done.stdout.splitlines() if line.startswith('[{"api"')]
     if lists:
-        return tuple(Device(**facts) for facts in json.loads(lists[-1]))
-    said = done.stderr.strip().rpartition("\n")[2] if done.returncode == 1 else ""
-    why = f": {said or describe_exit(done.returncode)}" if done.returncode else ""
+        return tuple(Device(**fields) for fields in json.loads(lists[-1]))
+    message = done.stderr.strip().rpartition("\n")[2] if done.returncode == 1 else ""
+    why = f": {message or describe_exit(done.returncode)}" if done.returncode else ""
     raise InputError(
         f"There is no {TITLES[api]} device{why.rstrip('.')}. To fix it, {REMEDIES[api]}."
     )

@@ -14,13 +14,12 @@ from aiotune.core.trial import Failure, Status
 from aiotune.measure.arguments import GUARD_BYTE
 from aiotune.measure.harness import Corrupted
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
-from aiotune.tasks.device.artifact import Artifact
-from aiotune.tasks.device.device import DEVICE_VARIABLE, Device, part_of
-from aiotune.tasks.device.driver import Bytes, Driver, Launcher, Memory
+from aiotune.tasks.device.backend import Artifact, Bytes, Driver, Launcher, Memory
+from aiotune.tasks.device.device import DEVICE_VARIABLE, Device
 from aiotune.tasks.device.parameters import Argument, describe
 
 _GUARD = 16 << 10
-"""A block of 1,024 threads that overshoots lands in it. Every device can align a view to it."""
+"""Bytes in a guard zone: enough for a block of 1,024 threads, and aligned for every device."""
 _INTACT = np.full(_GUARD, GUARD_BYTE, np.uint8)
 
 
@@ -50,10 +49,12 @@ class DeviceBuffer:
             self._driver.read(self._memory, _GUARD, self._host)
 
     def refresh(self) -> None:
+        """Restore an `inout` array from its second copy on the device."""
         if self._original is not None:
             self._driver.copy(self._memory, _GUARD, self._original, self._host.size)
 
-    def trespass(self) -> str | None:
+    def overwritten_guard(self) -> str | None:
+        """Where a guard zone was written to, if one was."""
         found = np.empty_like(_INTACT)
         for where, offset in self._guards.items():
             self._driver.read(self._memory, offset, found)
@@ -62,7 +63,7 @@ class DeviceBuffer:
         return None
 
 
-class _Loaded:
+class _LoadedKernel:
     def __init__(self, driver: Driver, launch: Launcher) -> None:
         self.time = functools.partial(driver.time, launch)
 
@@ -86,64 +87,64 @@ class DeviceHarness(KernelHarness):
         self._flush = flush
 
     def open(self) -> list[Argument]:
-        index = os.environ.get(DEVICE_VARIABLE)
-        named = (device for device in self._devices if str(device.index) == index)
+        assigned = os.environ.get(DEVICE_VARIABLE)
+        named = (device for device in self._devices if str(device.index) == assigned)
         self._device = next(named, self._devices[0])
         self.undisturbed = self._device.kind == "cpu"
         super().open()
         values, changing = self.arguments.values, self.arguments.changing
-        arguments = [describe(value, f"args[{at}]") for at, value in enumerate(values)]
+        arguments = [describe(value, f"args[{index}]") for index, value in enumerate(values)]
         try:
-            self._driver: Driver = part_of(self._device.api, "driver").Driver(self._device)
-            self._mirrors = {
-                at: DeviceBuffer(self._driver, value, changing=at in changing)
-                for at, value in enumerate(values)
+            self._driver = _open_driver(self._device)
+            self._buffers = {
+                index: DeviceBuffer(self._driver, value, changing=index in changing)
+                for index, value in enumerate(values)
                 if isinstance(value, np.ndarray)
             }
         except Failure as failure:
             raise InputError(f"Cannot put args on {self._device.name}: {failure}") from None
-        self._symbols = {name: self._constant(name, one) for name, one in self._constants.items()}
+        self._symbols = {name: self._constant(name, data) for name, data in self._constants.items()}
         return arguments
 
     def load(self, config: Config, artifact: str | None) -> Candidate:
         assert artifact is not None
-        arrays = {at: mirror.view for at, mirror in self._mirrors.items()}
+        arrays = {index: buffer.view for index, buffer in self._buffers.items()}
         launch = self._driver.load(Artifact.read(artifact), arrays, self._symbols)
-        return _Loaded(self._driver, launch)
+        return _LoadedKernel(self._driver, launch)
 
     def upload(self) -> None:
-        for mirror in self._mirrors.values():
-            mirror.upload()
+        for buffer in self._buffers.values():
+            buffer.upload()
 
     def download(self) -> None:
-        for mirror in self._mirrors.values():
-            mirror.download()
+        for buffer in self._buffers.values():
+            buffer.download()
 
     def audit(self) -> None:
-        for at, mirror in self._mirrors.items():
-            if where := mirror.trespass():
-                raise Corrupted(Status.WRONG_ANSWER, f"wrote {where} of args[{at}]")
+        for index, buffer in self._buffers.items():
+            if where := buffer.overwritten_guard():
+                raise Corrupted(Status.WRONG_ANSWER, f"wrote {where} of args[{index}]")
         super().audit()
 
     def flushes(self, timing: Timing) -> bool:
         return self._flush or timing.flush_cache
 
     def clock(self, candidate: Candidate, calls: int) -> tuple[float, Any]:
-        assert isinstance(candidate, _Loaded)
+        assert isinstance(candidate, _LoadedKernel)
         return candidate.time(calls, None), None
 
     def time_calls(self, candidate: Candidate, flush_cache: bool, calls: int) -> float:
         def prepare() -> None:
-            for mirror in self._mirrors.values():
-                mirror.refresh()
+            for buffer in self._buffers.values():
+                buffer.refresh()
             if flush_cache:
-                self._driver.clear(self._ballast, self._device.flush_bytes)
+                self._driver.clear(self._flush_buffer, self._device.flush_bytes)
 
-        assert isinstance(candidate, _Loaded)
+        assert isinstance(candidate, _LoadedKernel)
         return candidate.time(calls, prepare if flush_cache or self.arguments.changing else None)
 
     @functools.cached_property
-    def _ballast(self) -> Memory:
+    def _flush_buffer(self) -> Memory:
         try:
             return self._driver.allocate(self._device.flush_bytes)
         except Failure as failure:
@@ -158,6 +159,16 @@ class DeviceHarness(KernelHarness):
             self.arguments.reset(None)
             given = values[given]
         return _bytes_of(np.array(given, order="C"))
+
+
+def _open_driver(device: Device) -> Driver:
+    if device.api == "cuda":
+        from aiotune.tasks.device.cuda_driver import CudaDriver
+
+        return CudaDriver(device)
+    from aiotune.tasks.device.opencl import OpenCLDriver
+
+    return OpenCLDriver(device)
 
 
 def _bytes_of(array: Any) -> Bytes:

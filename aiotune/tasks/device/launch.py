@@ -1,4 +1,4 @@
-"""From a config to the sizes that a kernel is launched with."""
+"""Works out a kernel's grid, block and shared memory from a config, and checks their limits."""
 
 import math
 import numbers
@@ -18,7 +18,7 @@ _TERMS = {"opencl": ("work-items in a group", "local"), "cuda": ("threads in a b
 
 @dataclass(frozen=True)
 class Sizes:
-    """One of a task's keywords. Each part gives a number, or a list of them."""
+    """The value of a keyword such as `block`. Each part gives a number, or a list of them."""
 
     keyword: str
     parts: Sequence[int | Formula]
@@ -59,7 +59,7 @@ class Launch:
         return [math.prod(pair) for pair in zip_longest(self.grid, self.block or (), fillvalue=1)]
 
     def require_fit(self, device: Device, max_threads: int | None = None, shared: int = 0) -> None:
-        """With the limit of a compiled kernel, and the shared memory that it declares."""
+        """A compiled kernel adds its own `max_threads`, and the `shared` bytes that it declares."""
         threads, memory = _TERMS[device.api]
         if self.threads > device.max_threads:
             raise invalid(
@@ -85,7 +85,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class LaunchGeometry:
-    """How a task's launch follows from its knobs."""
+    """How a task's launch follows from its knobs. Fingerprints hash its fields, and `Sizes`'s."""
 
     outer: Sizes
     """`grid`, `global_size` or `problem_size`."""

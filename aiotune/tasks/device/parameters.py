@@ -12,9 +12,9 @@ from aiotune.core.errors import InputError
 from aiotune.core.trial import Failure, Status
 
 Argument = dict[str, Any]
-"""What a builder needs to know of one, as JSON."""
+"""An argument, as JSON: an array's `bytes` and `dtype`, or a scalar's `number` and `raw` hex."""
 Binding = tuple[str, Any]
-"""What a parameter gets: `array` and its place in args, `value` and its hex, or `local` bytes."""
+"""What a parameter gets: `array` and its index in args, `value` and its hex, or `local` bytes."""
 
 
 @dataclass(frozen=True)
@@ -22,16 +22,16 @@ class Parameter:
     kind: str
     """`global`, `constant` or `local` for a pointer, or else `value`."""
     dtype: str | None
-    """Of the value, or of what it points to, if that is a plain number."""
+    """The type of the value, or of what it points to, if that is a plain number."""
     size: int | None = None
 
 
 def describe(value: Any, what: str) -> Argument:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject and value.dtype.isnative:
         return {"bytes": value.nbytes, "dtype": value.dtype.name}
-    raw = (
-        {"raw": value.tobytes().hex()} if isinstance(value, np.number | np.bool_ | np.void) else {}
-    )
+    raw: Argument = {}
+    if isinstance(value, np.number | np.bool_ | np.void):
+        raw = {"raw": value.tobytes().hex()}
     if isinstance(value, numbers.Integral | np.bool_):
         return raw | {"number": int(value)}
     if isinstance(value, float | np.floating):
@@ -51,13 +51,14 @@ def bind(
     local: Sequence[int],
     optional: Collection[int],
 ) -> list[Binding]:
-    """`optional` are the places of arguments that the kernel may have no parameters for."""
-    places = list(range(len(arguments)))
+    """`local` has the bytes of each `__local` parameter. The arguments at the indices in `optional`
+    fill constant memory, so the kernel may have no parameters for them."""
+    indices = list(range(len(arguments)))
     passed = sum(parameter.kind != "local" for parameter in parameters)
-    if passed != len(places):
-        places = [at for at in places if at not in optional]
+    if passed != len(indices):
+        indices = [index for index in indices if index not in optional]
     try:
-        if passed != len(places):
+        if passed != len(indices):
             raise ValueError(f"it takes {passed} argument(s), but args has {len(arguments)}")
         if (wanted := len(parameters) - passed) != len(local):
             raise ValueError(
@@ -67,39 +68,41 @@ def bind(
         return [
             ("local", max(sizes.pop(0), 1))
             if parameter.kind == "local"
-            else _bind_one(parameter, arguments[places[0]], places.pop(0))
+            else _bind_one(parameter, arguments[indices[0]], indices.pop(0))
             for parameter in parameters
         ]
     except ValueError as error:
         raise Failure(Status.BUILD_ERROR, f"cannot call {function}: {error}") from None
 
 
-def _bind_one(parameter: Parameter, argument: Argument, at: int) -> Binding:
+def _bind_one(parameter: Parameter, argument: Argument, index: int) -> Binding:
     if (parameter.kind == "value") == ("bytes" in argument):
         given, wanted = ("an array", "a value") if "bytes" in argument else ("a value", "a pointer")
-        raise ValueError(f"args[{at}] is {given}, but its parameter is {wanted}")
+        raise ValueError(f"args[{index}] is {given}, but its parameter is {wanted}")
     if parameter.kind != "value":
         if {parameter.dtype, argument["dtype"]} == {"float32", "float64"}:
             raise ValueError(
-                f"args[{at}] holds {argument['dtype']}, but the kernel takes {parameter.dtype}"
+                f"args[{index}] holds {argument['dtype']}, but the kernel takes {parameter.dtype}"
             )
-        return "array", at
+        return "array", index
     if parameter.dtype is not None and "number" in argument:
-        return "value", _convert(argument["number"], np.dtype(parameter.dtype), at).hex()
+        return "value", _convert(argument["number"], np.dtype(parameter.dtype), index).hex()
     if "raw" not in argument or parameter.size not in (None, len(argument["raw"]) // 2):
         size = f" of {parameter.size} bytes" if parameter.size else ""
         raise ValueError(
-            f"the parameter for args[{at}] is of a type of the kernel's own. Give a NumPy scalar"
+            f"the parameter for args[{index}] is of a type of the kernel's own. Give a NumPy scalar"
             f"{size} with its layout, such as np.float32(1)"
         )
     return "value", argument["raw"]
 
 
-def _convert(number: float, dtype: np.dtype[Any], at: int) -> bytes:
+def _convert(number: float, dtype: np.dtype[Any], index: int) -> bytes:
     if dtype.kind in "iu":
         whole = isinstance(number, int) or (math.isfinite(number) and number % 1 == 0)
         if not (whole and np.iinfo(dtype).min <= int(number) <= np.iinfo(dtype).max):
-            raise ValueError(f"args[{at}], {number}, does not fit its parameter, of type {dtype}")
+            raise ValueError(
+                f"args[{index}], {number}, does not fit its parameter, of type {dtype}"
+            )
         number = int(number)
     with np.errstate(over="ignore"):
         return np.array(number, dtype).tobytes()

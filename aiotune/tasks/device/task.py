@@ -1,4 +1,4 @@
-"""What OpenCL and CUDA tasks share."""
+"""`OpenCLKernel` and `CudaKernel`, the tasks that build a kernel and time it on a device."""
 
 import numbers
 import os
@@ -21,6 +21,9 @@ from aiotune.tasks.task import Plan, SpaceLike
 
 SizesLike = int | FormulaLike | Sequence[int | FormulaLike]
 
+_CUDA_FUNCTION = re.compile(r"[^\W\d][\w:]*(<[^\n;{}]*>)?")
+_CUDA_VARIABLE = re.compile(r"[^\W\d][\w:]*")
+
 
 class DeviceOptions(KernelOptions, total=False):
     args: Args
@@ -33,6 +36,8 @@ class DeviceOptions(KernelOptions, total=False):
 
 
 class DeviceKernel(CheckedTask):
+    """All that the two tasks share. They differ only in their keywords for a launch's sizes."""
+
     api: ClassVar[str]
     keywords = tuple(DeviceOptions.__annotations__)
 
@@ -46,7 +51,7 @@ class DeviceKernel(CheckedTask):
         **options: Unpack[DeviceOptions],
     ) -> None:
         """`sizes` has the API's own keywords for the grid, the block and the shared memory."""
-        flags, wish = options.pop("flags", None), options.pop("device", None)
+        flags, selector = options.pop("flags", None), options.pop("device", None)
         problem, divisors = options.pop("problem_size", None), options.pop("grid_divisors", None)
         self._flush = bool(options.pop("flush_l2", True))
         args, reference = options.pop("args", ()), options.pop("reference", None)
@@ -57,7 +62,7 @@ class DeviceKernel(CheckedTask):
         self._source = CSource(source)
         self._function = function
         self._flags = words(flags or (), f"{self.name}: flags")
-        self._wish = discovery.require_wish(wish)
+        self._wish = discovery.require_wish(selector)
         self._constants = constants
         (outer, extent), (inner, block), (memory, shared) = sizes.items()
         if (extent is None) == (problem is None):
@@ -80,7 +85,8 @@ class DeviceKernel(CheckedTask):
         return self._source.files(self.space, self._flags)
 
     def plan(self) -> Plan:
-        from aiotune.tasks.device.builder import DeviceBuilder, TranslationUnit
+        from aiotune.tasks.device.backend import TranslationUnit
+        from aiotune.tasks.device.builder import DeviceBuilder
         from aiotune.tasks.device.harness import DeviceHarness
 
         found = discovery.find(self.api, self._wish)
@@ -88,13 +94,13 @@ class DeviceKernel(CheckedTask):
             raise InputError(f"Cannot compile for {found[0].name}: {found[0].obstacle}")
         on_cpu = found[0].kind == "cpu"
         if not on_cpu:
-            self._refuse_host_gauges()
+            self._refuse_host_metrics()
         text = self._source.read()
         included = self._source.dependencies(text, self.space, self._flags)
-        places = {
-            name: one if isinstance(one, int) else None for name, one in self._constants.items()
+        indices = {
+            name: data if isinstance(data, int) else None for name, data in self._constants.items()
         }
-        unit = TranslationUnit(text, self._source.path, self._function, self._flags, places)
+        unit = TranslationUnit(text, self._source.path, self._function, self._flags, indices)
         flush = self._flush and not on_cpu
         fingerprint = {
             "source": digest((text, [*included.values()], self._function)),
@@ -110,7 +116,7 @@ class DeviceKernel(CheckedTask):
             baseline=self._baseline,
             by_binary=not self._scoring,
         )
-        return discovery.on(plan, found)
+        return discovery.with_devices(plan, found)
 
     def _sizes(self, keyword: str, given: Any, *, dimensions: bool = True) -> Sizes:
         what, known = f"{self.name}: {keyword}", [*self.space.knobs, *self.workload]
@@ -118,13 +124,13 @@ class DeviceKernel(CheckedTask):
         if dimensions and not 1 <= len(listed) <= 3:
             raise InputError(f"{what} has 1 to 3 dimensions, not {len(listed)}.")
         parts: list[int | Formula] = []
-        for one in listed:
-            if isinstance(one, numbers.Integral) and not isinstance(one, bool):
-                if int(one) < dimensions:
-                    raise InputError(f"{what} cannot be {one}.")
-                parts.append(int(one))
+        for size in listed:
+            if isinstance(size, numbers.Integral) and not isinstance(size, bool):
+                if int(size) < (1 if dimensions else 0):
+                    raise InputError(f"{what} cannot be {size}.")
+                parts.append(int(size))
                 continue
-            parts.append(formula := Formula(one, f"{what}, if it is no whole number,"))
+            parts.append(formula := Formula(size, f"{what}, if it is no whole number,"))
             if unknown := [name for name in formula.names if name not in known]:
                 raise InputError(
                     f"{what} uses {unknown[0]!r}, which is no knob, and not in workload."
@@ -135,20 +141,17 @@ class DeviceKernel(CheckedTask):
     def _check_arguments(self, args: Sequence[Any]) -> None:
         from aiotune.tasks.device.parameters import describe
 
-        for at, value in enumerate(args):
+        for index, value in enumerate(args):
             if not isinstance(value, Out | InOut):
-                describe(value, f"{self.name}: args[{at}]")
+                describe(value, f"{self.name}: args[{index}]")
 
-    def _refuse_host_gauges(self) -> None:
+    def _refuse_host_metrics(self) -> None:
         if self._scoring.reads("memory"):
             raise InputError("memory is the host's, so it says nothing of a kernel on a device.")
         if self._scoring.reads("energy") and self._meter is None:
             raise InputError(
                 "A device's energy needs energy_meter=, a function that returns the joules so far."
             )
-
-
-# MERGED: A task that builds and times an OpenCL kernel.
 
 
 class OpenCLKernel(DeviceKernel):
@@ -178,12 +181,6 @@ class OpenCLKernel(DeviceKernel):
         super().__init__(source, function, space, sizes, {}, **options)
 
 
-# MERGED: A task that builds and times a CUDA kernel.
-
-_FUNCTION = re.compile(r"[^\W\d][\w:]*(<[^\n;{}]*>)?")
-_VARIABLE = re.compile(r"[^\W\d][\w:]*")
-
-
 class CudaKernel(DeviceKernel):
     """Builds `source` once per config, with the knobs as macros, and times `function` by events.
 
@@ -207,7 +204,7 @@ class CudaKernel(DeviceKernel):
         constant_memory: Mapping[str, Any] | None = None,
         **options: Unpack[DeviceOptions],
     ) -> None:
-        if not isinstance(function, str) or not _FUNCTION.fullmatch(function):
+        if not isinstance(function, str) or not _CUDA_FUNCTION.fullmatch(function):
             raise InputError(f"function must be the name of a CUDA kernel, not {function!r}.")
         sizes = {"grid": grid, "block": block, "shared_memory": shared_memory}
         super().__init__(source, function, space, sizes, _constants(constant_memory), **options)
@@ -222,8 +219,8 @@ def _constants(given: Any) -> dict[str, Any]:
         raise InputError(f"constant_memory must be a dict, not {type(given).__name__}.")
     for name, value in (given or {}).items():
         is_data = isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject
-        is_place = type(value) is int and value >= 0
-        if not (isinstance(name, str) and _VARIABLE.fullmatch(name) and (is_data or is_place)):
+        is_index = type(value) is int and value >= 0
+        if not (isinstance(name, str) and _CUDA_VARIABLE.fullmatch(name) and (is_data or is_index)):
             raise InputError(
                 f"constant_memory[{name!r}] must be a variable's NumPy array, or its place in args."
             )

@@ -1,4 +1,7 @@
-"""A kernel's arguments and right answers as descriptions, from which a worker makes the arrays."""
+"""Descriptions of a kernel's arguments and expected outputs, from which a worker makes the arrays.
+
+Fingerprints hash these classes' fields, so their names and their order cannot change.
+"""
 
 import ast
 import math
@@ -15,23 +18,22 @@ from aiotune.core.errors import InputError, missing_file
 from aiotune.measure.arg_roles import InOut, Out, Scratch
 from aiotune.space.expression import Expression
 from aiotune.space.operations import OPERATORS
-from aiotune.tasks.files.located_value import Entry
-from aiotune.tasks.files.spaces import require_names
+from aiotune.tasks.files.located_value import LocatedValue
 
 MAX_ARRAY_BYTES = 64 << 30
 MAX_DATA_BYTES = 1 << 30
-MAX_SIDES = 32
+MAX_DIMENSIONS = 32
 ROLES = ("in", "out", "inout", "scratch")
 INDEX = "i"
 
 _NUMPY = (
-    "abs ceil clip cos cumsum exp floor log max maximum mean min minimum sin sort sqrt sum tanh"
+    "abs ceil clip cos cumsum exp floor log max maximum mean min minimum sin sort sqrt sum tanh "
+    "transpose where"
 )
-_NUMPY += " transpose where"
 
 
 class ArrayExpression(Expression):
-    """An expression over whole arrays. Only a worker works one out, within its limits."""
+    """An expression over whole arrays. Only a worker evaluates one, within its limits."""
 
     operators: ClassVar = OPERATORS | {ast.MatMult: operator.matmul}
     functions: ClassVar[Mapping[str, Callable[..., Any]]] = {
@@ -49,7 +51,7 @@ class Uniform:
     seed: int | None = None
 
     @classmethod
-    def usual(cls, dtype: str) -> "Uniform":
+    def default_for(cls, dtype: str) -> "Uniform":
         return cls(0, {"i": 100, "u": 100, "b": 2}.get(np.dtype(dtype).kind, 1))
 
 
@@ -62,10 +64,10 @@ class ArraySpec:
     role: str = "in"
 
     def __post_init__(self) -> None:
-        size = math.prod(self.shape[:MAX_SIDES]) * np.dtype(self.dtype).itemsize
-        if len(self.shape) > MAX_SIDES or max(size, *self.shape, 0) > MAX_ARRAY_BYTES:
+        size = math.prod(self.shape[:MAX_DIMENSIONS]) * np.dtype(self.dtype).itemsize
+        if len(self.shape) > MAX_DIMENSIONS or max(size, *self.shape, 0) > MAX_ARRAY_BYTES:
             raise InputError(
-                f"An array has at most {MAX_ARRAY_BYTES >> 30} GB and {MAX_SIDES} sides."
+                f"An array has at most {MAX_ARRAY_BYTES >> 30} GB and {MAX_DIMENSIONS} sides."
             )
         if isinstance(self.fill, np.ndarray) and self.fill.size != math.prod(self.shape):
             raise InputError(
@@ -97,14 +99,14 @@ class ArraySpec:
 
 @dataclass(frozen=True, eq=False)
 class ArgumentSpec:
-    """A task's `args`."""
+    """A task's `args`: the function that makes the arguments from a random generator."""
 
     given: Sequence[Any]
-    """Arrays, and numbers."""
+    """Each argument's `ArraySpec`, or its number."""
     constants: Mapping[str, Any]
 
     def __call__(self, rng: np.random.Generator) -> list[Any]:
-        return [self._make(one, rng) if isinstance(one, ArraySpec) else one for one in self.given]
+        return [self._make(arg, rng) if isinstance(arg, ArraySpec) else arg for arg in self.given]
 
     def _make(self, array: ArraySpec, rng: np.random.Generator) -> Any:
         if array.role == "out":
@@ -116,21 +118,21 @@ class ArgumentSpec:
 
 @dataclass(frozen=True, eq=False)
 class ReferenceSpec:
-    """A task's `reference`."""
+    """A task's `reference`: the function that gives the expected outputs from the inputs."""
 
     names: Sequence[str | None]
-    """Of the arguments that it is given."""
+    """The names of the inputs, by which the expressions in `answers` refer to them."""
     answers: Sequence[ArrayExpression | ArraySpec]
     constants: Mapping[str, Any]
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        named = {name: one for name, one in zip(self.names, inputs, strict=True) if name}
+        named = {name: value for name, value in zip(self.names, inputs, strict=True) if name}
         rng = np.random.default_rng(0)
         return [
-            one.values(rng, self.constants)
-            if isinstance(one, ArraySpec)
-            else one({**self.constants, **named})
-            for one in self.answers
+            answer.values(rng, self.constants)
+            if isinstance(answer, ArraySpec)
+            else answer({**self.constants, **named})
+            for answer in self.answers
         ]
 
 
@@ -149,7 +151,7 @@ def scalar(number: float, dtype: str) -> np.generic:
 
 
 def read_data(path: Path, dtype: str) -> NDArray[Any]:
-    """NumPy's .npy, or else bare numbers of `dtype`."""
+    """Reads a .npy file, or else a file of raw binary numbers of `dtype`."""
     if not path.is_file():
         raise missing_file(path)
     if path.stat().st_size > MAX_DATA_BYTES:
@@ -168,8 +170,8 @@ def read_data(path: Path, dtype: str) -> NDArray[Any]:
     return data
 
 
-def read_expression(entry: Entry, known: Collection[str]) -> ArrayExpression:
-    with entry.blame():
+def read_expression(entry: LocatedValue, known: Collection[str]) -> ArrayExpression:
+    with entry.locate_errors():
         expression = ArrayExpression(entry.text())
-    require_names(entry, expression, known)
+    entry.require_names(expression, known)
     return expression

@@ -1,4 +1,4 @@
-"""A value in a task file, which knows its line."""
+"""The values of a parsed task file, with typed accessors whose errors name the file and line."""
 
 import contextlib
 import difflib
@@ -10,111 +10,116 @@ from pathlib import Path
 from typing import Any
 
 from aiotune.core.errors import InputError, did_you_mean
+from aiotune.space.expression import Expression
 from aiotune.space.value_expression import StepBudget, ValueExpression
-from aiotune.tasks.files.syntax import Place, line_of
+from aiotune.tasks.files.syntax import KeyPath, line_of
 
 _UNWRITABLE = re.compile("[\0\ud800-\udfff]")
 # In "src\table.c", the parser took `\t` for a tab.
 _SEPARATORS = str.maketrans({"\\": "/", "\b": "/b", "\f": "/f", "\n": "/n", "\r": "/r", "\t": "/t"})
 
 
-class Located(InputError):
-    """Its text names the file already."""
+class LocatedError(InputError):
+    """An error whose message already names the file and the line."""
 
 
 @dataclass(frozen=True)
-class Document:
+class TaskDocument:
     path: Path
     text: str
-    meter: StepBudget = field(default_factory=StepBudget)
+    budget: StepBudget = field(default_factory=StepBudget)
+    """Bounds the work of all the file's expressions together."""
 
     @property
     def folder(self) -> Path:
         return self.path.absolute().parent
 
-    def locate(self, spelt: str) -> Path:
-        """A path as this system spells it, from the file's folder."""
-        path = self.folder / os.path.expanduser(spelt)
-        return path if os.path.exists(path) else self.folder / portable(spelt)
+    def locate(self, text: str) -> Path:
+        """Resolves a path from the file's folder. It may be in Windows's spelling."""
+        path = self.folder / os.path.expanduser(text)
+        return path if os.path.exists(path) else self.folder / portable_path(text)
 
 
-def portable(path: str) -> str:
+def portable_path(path: str) -> str:
+    """`path` with forward slashes."""
     return os.path.expanduser(path.translate(_SEPARATORS))
 
 
 @dataclass(frozen=True)
-class Entry:
+class LocatedValue:
     value: Any
-    document: Document
-    place: Place = ()
+    document: TaskDocument
+    key_path: KeyPath = ()
 
     @property
     def label(self) -> str:
-        """As in `args[2]`."""
-        if not self.place:
+        """What an error calls this value, as in `args[2]`."""
+        if not self.key_path:
             return "the file"
-        *outer, last = self.place
+        *outer, last = self.key_path
         return last if isinstance(last, str) else f"{outer[-1]}[{last}]"
 
-    def error(self, message: str) -> Located:
-        line = line_of(self.document.text, self.place)
-        return Located(f"{self.document.path}{f', line {line}' if line else ''}: {message}")
+    def error(self, message: str) -> LocatedError:
+        line = line_of(self.document.text, self.key_path)
+        return LocatedError(f"{self.document.path}{f', line {line}' if line else ''}: {message}")
 
-    def wrong(self, wanted: str) -> Located:
+    def must_be(self, wanted: str) -> LocatedError:
         kinds: dict[type, str] = {dict: "a table", list: "a list"}
         shown = kinds.get(type(self.value)) or repr(self.value)[:80]
         return self.error(f"{self.label} must be {wanted}, not {shown}.")
 
     @contextlib.contextmanager
-    def blame(self, parts: Mapping[str, "Entry"] | None = None) -> Iterator[None]:
+    def locate_errors(self, parts: Mapping[str, "LocatedValue"] | None = None) -> Iterator[None]:
         """An error inside gets this entry's line, or that of the first of `parts` that it names."""
         try:
             yield
-        except Located:
+        except LocatedError:
             raise
         except (InputError, OSError, OverflowError) as error:
             words = re.findall(r"\w+", str(error))
             named = [parts[word] for word in words if parts and word in parts]
             raise (named[0] if named else self).error(str(error)) from None
 
-    def table(self, known: Collection[str] | None = None, *, more: bool = False) -> "Table":
-        """With `more`, other keys are passed over, unless they look like slips. Nulls are too."""
+    def table(
+        self, known: Collection[str] | None = None, *, lenient: bool = False
+    ) -> "LocatedTable":
+        """Nulls are dropped. `lenient` lets unknown keys pass, unless they look like typos."""
         if not isinstance(self.value, dict):
-            raise self.wrong("a table of keys and values")
+            raise self.must_be("a table of keys and values")
         parts = {key: self._part(key) for key, value in self.value.items() if value is not None}
         if known is not None:
-            absent = [one.casefold() for one in known if one not in parts]
+            absent = [key.casefold() for key in known if key not in parts]
             for key in (key for key in parts if key not in known):
-                if not more or difflib.get_close_matches(key.casefold(), absent, 1, 0.8):
+                if not lenient or difflib.get_close_matches(key.casefold(), absent, 1, 0.8):
                     hint = did_you_mean(key, known) or f" The keys are {', '.join(known)}."
                     raise parts[key].error(f"there is no key {key!r} here.{hint}")
-        return Table(self, parts)
+        return LocatedTable(self, parts)
 
-    def items(self) -> list["Entry"]:
+    def items(self) -> list["LocatedValue"]:
         """A value that is no list counts as a list of one."""
         if not isinstance(self.value, list):
             return [self]
-        return [self._part(at) for at in range(len(self.value))]
+        return [self._part(index) for index in range(len(self.value))]
 
     def text(self) -> str:
         if not isinstance(self.value, str) or _UNWRITABLE.search(self.value):
-            raise self.wrong("text, in quotes")
+            raise self.must_be("text, in quotes")
         return self.value
 
     def texts(self) -> list[str]:
-        return [one.text() for one in self.items()]
+        return [item.text() for item in self.items()]
 
-    def flag(self) -> bool:
+    def boolean(self) -> bool:
         if not isinstance(self.value, bool):
-            raise self.wrong("true or false")
+            raise self.must_be("true or false")
         return self.value
 
     def choice(self, choices: Collection[str]) -> str:
-        """One of them, in any case."""
+        """The one of `choices` that the value names, ignoring case."""
         given = self.text().strip()
-        for one in choices:
-            if one.casefold() == given.casefold():
-                return one
+        for choice in choices:
+            if choice.casefold() == given.casefold():
+                return choice
         raise self.error(
             f"{self.label} cannot be {given!r}.{did_you_mean(given, choices)} Choose from "
             f"{', '.join(choices)}."
@@ -123,38 +128,44 @@ class Entry:
     def file(self) -> Path:
         return self.document.locate(self.text())
 
-    def computed(self, names: Mapping[str, Any]) -> Any:
-        """Text is an expression."""
+    def evaluate(self, names: Mapping[str, Any]) -> Any:
+        """The value, with text evaluated as an expression over `names`."""
         if not isinstance(self.value, str):
             return self.value
-        with self.blame():
-            return ValueExpression(self.text(), self.document.meter).value(names)
+        with self.locate_errors():
+            return ValueExpression(self.text(), self.document.budget).value(names)
 
     def number(self, names: Mapping[str, Any]) -> int | float:
-        value = self.computed(names)
+        value = self.evaluate(names)
         if not isinstance(value, int | float) or not abs(value) < 1e308:
-            raise self.wrong("a number")
+            raise self.must_be("a number")
         return value
 
     def count(self, names: Mapping[str, Any]) -> int:
         value = self.number(names)
         if isinstance(value, bool) or value < 0 or value % 1:
-            raise self.wrong("a whole number, zero or more")
+            raise self.must_be("a whole number, zero or more")
         return int(value)
 
-    def _part(self, key: str | int) -> "Entry":
-        return Entry(self.value[key], self.document, (*self.place, key))
+    def require_names(self, expression: Expression, known: Collection[str]) -> None:
+        """Raise if `expression`, which was read from this value, uses an unknown name."""
+        for name in (name for name in expression.names if name not in known):
+            hint = did_you_mean(name, known) or f" It may use {', '.join(known) or 'no names'}."
+            raise self.error(f"{self.label} uses {name!r}, which stands for nothing here.{hint}")
+
+    def _part(self, key: str | int) -> "LocatedValue":
+        return LocatedValue(self.value[key], self.document, (*self.key_path, key))
 
 
-class Table(dict[str, Entry]):
-    """A key that is not there is an error of the user's."""
+class LocatedTable(dict[str, LocatedValue]):
+    """A table's values by key. Looking up a missing key raises an error that names the line."""
 
-    def __init__(self, entry: Entry, parts: Mapping[str, Entry]) -> None:
+    def __init__(self, entry: LocatedValue, parts: Mapping[str, LocatedValue]) -> None:
         super().__init__(parts)
         self.entry = entry
 
-    def __missing__(self, key: str) -> Entry:
+    def __missing__(self, key: str) -> LocatedValue:
         raise self.entry.error(f"{self.entry.label} needs the key {key!r}.")
 
-    def items_of(self, key: str) -> list[Entry]:
+    def items_of(self, key: str) -> list[LocatedValue]:
         return self[key].items() if key in self else []

@@ -1,4 +1,4 @@
-"""Tells a task file by its content, and reads it."""
+"""Recognises a task file by its suffix or its content, and reads it as TOML or as T1."""
 
 import re
 from pathlib import Path
@@ -6,14 +6,14 @@ from pathlib import Path
 from aiotune.core.errors import InputError
 from aiotune.core.textfile import open_text, read_text
 from aiotune.tasks.files import syntax
-from aiotune.tasks.files.located_value import Document, Entry
+from aiotune.tasks.files.located_value import LocatedValue, TaskDocument
 from aiotune.tasks.files.t1 import read_t1
 from aiotune.tasks.files.task_file import TaskFile
 from aiotune.tasks.files.toml import read_toml
 
 MAX_BYTES = 1 << 20
 
-_SIGNS = re.compile(
+_TASK_FILE_KEYS = re.compile(
     r'"(ConfigurationSpace|KernelSpecification)"\s*:|^[ \t]*(\[+(task|space)[.\]]|space *=)',
     re.MULTILINE,
 )
@@ -28,13 +28,15 @@ def is_task_file(path: Path) -> bool:
             text = file.read(MAX_BYTES)
     except InputError:
         return False
-    return bool(_SIGNS.search(text)) and not re.search(r"^(import|from) aiotune", text, re.M)
+    return bool(_TASK_FILE_KEYS.search(text)) and not re.search(
+        r"^(import|from) aiotune", text, re.M
+    )
 
 
 def read_task_file(path: Path) -> TaskFile:
-    return read_document(Document(path, read_text(path, MAX_BYTES)))
+    return read_document(TaskDocument(path, read_text(path, MAX_BYTES)))
 
 
-def read_document(document: Document) -> TaskFile:
-    top = Entry(syntax.parse(document.text, str(document.path)), document)
+def read_document(document: TaskDocument) -> TaskFile:
+    top = LocatedValue(syntax.parse(document.text, str(document.path)), document)
     return read_t1(top) if syntax.is_json(document.text) else read_toml(top)

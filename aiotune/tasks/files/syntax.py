@@ -1,4 +1,4 @@
-"""What the parsers of TOML and JSON leave undone: mending backslashes, and finding a key's line."""
+"""Parses TOML and JSON, adding what their parsers lack: lenient backslashes, and a key's line."""
 
 import re
 import tomllib
@@ -11,10 +11,10 @@ from aiotune.core.textfile import MAX_DEPTH, parse_json, require_shallow, too_de
 
 MAX_WORD = 200
 
-Place = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 """The keys and indices that lead to a value."""
 
-# No part needs its closing mark, so that none is ever scanned twice.
+# Closing quotes are optional and repeats possessive, so that no text is ever scanned twice.
 _STRING = (
     r'"""(?:[^"\\]|\\.|"{1,2}+(?!"))*+"{0,5}'
     r"|'''(?:[^']|'{1,2}+(?!'))*+'{0,5}"
@@ -36,18 +36,18 @@ def is_json(text: str) -> bool:
 
 
 def parse(text: str, name: str) -> Any:
-    """A JSON object, or else TOML."""
+    """Parses `text` as JSON if it starts with `{`, or else as TOML. Errors call it `name`."""
     bare = _QUOTED.sub(lambda found: "\n" * found[0].count("\n"), text)
     if long := _LONG_WORD.search(bare):
         line = bare.count("\n", 0, long.start()) + 1
         raise InputError(f"{name}, line {line}: a key or number has over {MAX_WORD} characters.")
-    mended = _QUOTED.sub(_mend, text)
+    repaired = _QUOTED.sub(_repair_escapes, text)
     if is_json(text):
-        return parse_json(mended, name)
+        return parse_json(repaired, name)
     if _LONG_KEY.search(bare):  # tomllib's memory grows with the square of a key's parts.
         raise too_deep(name)
     try:
-        document = tomllib.loads(mended)
+        document = tomllib.loads(repaired)
     except RecursionError:
         raise too_deep(name) from None
     except ValueError as error:
@@ -56,18 +56,20 @@ def parse(text: str, name: str) -> Any:
     return document
 
 
-def line_of(text: str, place: Place) -> int | None:
-    """Where a value of a valid document stands, or else the nearest that holds it."""
+def line_of(text: str, key_path: KeyPath) -> int | None:
+    """The line of a value in a valid document, or else that of the nearest value that holds it."""
     depth, line = 0, None
-    for found, offset in _places(text):
-        shared = len([*takewhile(lambda pair: pair[0] == pair[1], zip(found, place, strict=False))])
+    for found, offset in _key_paths(text):
+        shared = len(
+            [*takewhile(lambda pair: pair[0] == pair[1], zip(found, key_path, strict=False))]
+        )
         if shared > depth:
             depth, line = shared, text.count("\n", 0, offset) + 1
     return line
 
 
-def _mend(found: re.Match[str]) -> str:
-    """A string with an escape that does not exist is a Windows path or a regular expression."""
+def _repair_escapes(found: re.Match[str]) -> str:
+    """Doubles the backslashes of a string with an invalid escape: a Windows path, or a regex."""
     text = found[0]
     if text == "\xa0":  # Pasted from a web page.
         return " "
@@ -97,12 +99,12 @@ def _tokens(text: str) -> Iterator[re.Match[str]]:
     return (token for token in _TOKEN.finditer(text) if not token["comment"])
 
 
-def _places(text: str) -> Iterator[tuple[Place, int]]:
-    """A JSON object is much like an inline table, so one walk does for both."""
-    within: list[tuple[Place, int | None]] = [((), None)]  # With the index, in an array.
-    tables: dict[Place, int] = {}
+def _key_paths(text: str) -> Iterator[tuple[KeyPath, int]]:
+    """Each value's path and offset. A JSON object is like an inline table, so this walks both."""
+    within: list[tuple[KeyPath, int | None]] = [((), None)]  # With the index, in an array.
+    tables: dict[KeyPath, int] = {}
     key: list[str] = []
-    value: Place | None = None
+    value: KeyPath | None = None
     tokens = _tokens(text)
     for token in tokens:
         word, (outer, index) = token[0], within[-1]
@@ -113,7 +115,7 @@ def _places(text: str) -> Iterator[tuple[Place, int]]:
         elif word in ("]", "}"):
             value = within.pop()[0] if len(within) > 1 else None
         elif word == "[" and value is None:
-            words = [one[0] for one in takewhile(lambda one: one[0] != "\n", tokens)]
+            words = [match[0] for match in takewhile(lambda match: match[0] != "\n", tokens)]
             within[0] = _header(words, tables), None
             yield within[0][0], token.start()
         elif word in ("[", "{"):
@@ -125,14 +127,14 @@ def _places(text: str) -> Iterator[tuple[Place, int]]:
             key.append(word.strip("\"'"))
 
 
-def _header(words: list[str], tables: dict[Place, int]) -> Place:
-    """`tables` has the latest index in each array of tables."""
+def _header(words: list[str], tables: dict[KeyPath, int]) -> KeyPath:
+    """The path that a `[heading]` opens. `tables` has the latest index in each array of tables."""
     keys = [word.strip("\"'") for word in words if word not in ("[", "]")]
-    place: Place = ()
-    for at, key in enumerate(keys, 1):
-        place = (*place, key)
-        if at == len(keys) and words[0] == "[":
-            tables[place] = tables.get(place, -1) + 1
-        if place in tables:
-            place = (*place, tables[place])
-    return place
+    key_path: KeyPath = ()
+    for depth, key in enumerate(keys, 1):
+        key_path = (*key_path, key)
+        if depth == len(keys) and words[0] == "[":
+            tables[key_path] = tables.get(key_path, -1) + 1
+        if key_path in tables:
+            key_path = (*key_path, tables[key_path])
+    return key_path

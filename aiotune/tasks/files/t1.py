@@ -1,29 +1,30 @@
 """Reads a T1 file: the description of a tuning problem that Kernel Tuner and KTT share."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from random import Random
 from typing import Any
 
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config, to_json
+from aiotune.engine.options import Options
 from aiotune.space.expression import Expression
 from aiotune.space.knobs import Knob
 from aiotune.space.space import Space, require_config
 from aiotune.tasks.c.source import CSource
 from aiotune.tasks.device import discovery
 from aiotune.tasks.device.task import CudaKernel, OpenCLKernel
-from aiotune.tasks.files.located_value import Entry, Table, portable
-from aiotune.tasks.files.spaces import (
-    anchor_flags,
+from aiotune.tasks.files.located_value import LocatedTable, LocatedValue, portable_path
+from aiotune.tasks.files.task_file import (
+    TaskFile,
     make_space,
     read_knob,
-    require_names,
+    resolve_flag_paths,
     with_constants,
 )
-from aiotune.tasks.files.t1_search import read_search
-from aiotune.tasks.files.task_file import TaskFile
 
 _TOP = ("ConfigurationSpace", "KernelSpecification", "Search", "Budget", "BenchmarkConfig")
 _KERNEL = (
@@ -31,17 +32,33 @@ _KERNEL = (
     *("GlobalSizeType", "GlobalSize", "LocalSize", "ProblemSize", "GridDivX", "GridDivY"),
     *("GridDivZ", "Arguments", "ReferenceArguments"),
 )
-_GRID_SIZES = {"CUDA": "gridDim.{axis}", "OpenCL": "get_num_groups({at})"}
+_GRID_SIZES = {"CUDA": "gridDim.{axis}", "OpenCL": "get_num_groups({index})"}
+_STRATEGIES = {
+    "brute_force": "grid",
+    "deterministic": "grid",
+    "random": "random",
+    "random_sample": "random",
+    "genetic_algorithm": "ga",
+    "simulated_annealing": "sa",
+}
+_BUDGETS = {
+    "ConfigurationCount": "trials",
+    "ConfigurationFraction": "fraction",
+    "TuningDuration": "seconds",
+}
+_ATTRIBUTES = {"max_fevals": "trials", "time_limit": "seconds"}
+_MAX_COUNTED, _SAMPLE_SIZE = 20_000, 2000
+"""The largest space whose valid configs are counted, and the size of a larger one's sample."""
 
 
-def read_t1(entry: Entry) -> TaskFile:
-    top = entry.table(_TOP, more=True)
+def read_t1(entry: LocatedValue) -> TaskFile:
+    top = entry.table(_TOP, lenient=True)
     if not top.keys() & _TOP[:2]:
         raise entry.error(
             "it has no ConfigurationSpace, so it is no T1 file. Results, such as a cache or a T4 "
             "file, are read by `aiotune import`."
         )
-    kernel = top["KernelSpecification"].table(_KERNEL, more=True)
+    kernel = top["KernelSpecification"].table(_KERNEL, lenient=True)
     language = kernel["Language"].choice(["CUDA", "OpenCL"])
     constants, notes = _constants(top, kernel), list[str]()
     space, default = _space(top["ConfigurationSpace"], constants, notes)
@@ -56,52 +73,55 @@ def read_t1(entry: Entry) -> TaskFile:
     if "Device" in kernel:
         keywords["device"] = _device(kernel["Device"], language.lower(), notes)
     source, obstacle = _source(kernel["KernelFile"])
-    words = [word for one in kernel.items_of("CompilerOptions") for word in one.text().split()]
+    words = [word for item in kernel.items_of("CompilerOptions") for word in item.text().split()]
     function = kernel["KernelName"].text()
-    with kernel["KernelFile"].blame():
-        flags = [*anchor_flags(words, entry.document), *_macros(source, language, space, block)]
-    with kernel.entry.blame({"function": kernel["KernelName"]}):
+    with kernel["KernelFile"].locate_errors():
+        flags = [
+            *resolve_flag_paths(words, entry.document),
+            *_macros(source, language, space, block),
+        ]
+    with kernel.entry.locate_errors({"function": kernel["KernelName"]}):
         make = CudaKernel if language == "CUDA" else OpenCLKernel
         task = make(source, function, space, default=default, flags=flags, **keywords)
-    return TaskFile([task], read_search(top, space, notes), notes, obstacle)
+    return TaskFile([task], _read_search(top, space, notes), notes, obstacle)
 
 
-def _constants(top: Table, kernel: Table) -> dict[str, Any]:
+def _constants(top: LocatedTable, kernel: LocatedTable) -> dict[str, Any]:
     found = dict(top["BenchmarkConfig"].table()) if "BenchmarkConfig" in top else {}
     constants = {}
     for name, entry in found.items():
-        with entry.blame():
+        with entry.locate_errors():
             constants[name] = to_json(entry.value, name)
     if "ProblemSize" in kernel:
-        sizes = [_size(one, constants) for one in kernel["ProblemSize"].items()]
+        sizes = [_size(item, constants) for item in kernel["ProblemSize"].items()]
         several = isinstance(kernel["ProblemSize"].value, list)
         constants["ProblemSize"] = sizes if several else sizes[0]
     return constants
 
 
-def _size(entry: Entry, constants: Mapping[str, Any]) -> int | str:
-    """A number, however it is spelt; or an expression over the knobs."""
+def _size(entry: LocatedValue, constants: Mapping[str, Any]) -> int | str:
+    """A size as an int, even if it is in quotes; or else as an expression over the knobs."""
     if not isinstance(entry.value, str) or entry.value.strip().isdecimal():
         return entry.count({})
     return with_constants(entry, constants)
 
 
 def _space(
-    entry: Entry, constants: Mapping[str, Any], notes: list[str]
+    entry: LocatedValue, constants: Mapping[str, Any], notes: list[str]
 ) -> tuple[Space, Config | None]:
-    parts = entry.table(["TuningParameters", "Conditions"], more=True)
+    parts = entry.table(["TuningParameters", "Conditions"], lenient=True)
     knobs: dict[str, Knob] = {}
     defaults: Config = {}
-    for one in parts["TuningParameters"].items():
-        keys = one.table(["Name", "Type", "Values", "Default"], more=True)
+    for parameter in parts["TuningParameters"].items():
+        keys = parameter.table(["Name", "Type", "Values", "Default"], lenient=True)
         if (name := keys["Name"].text().strip()) in knobs:
             raise keys["Name"].error(f"two parameters are named {name!r}.")
         knobs[name] = read_knob(name, keys["Values"], {"true": True, "false": False, **constants})
         if listed := keys.items_of("Default"):
             defaults[name] = listed[0].value
     rules = [
-        one.table(["Expression", "Parameters"], more=True)["Expression"]
-        for one in parts.items_of("Conditions")
+        condition.table(["Expression", "Parameters"], lenient=True)["Expression"]
+        for condition in parts.items_of("Conditions")
     ]
     space = make_space(entry, knobs, rules, constants)
     try:
@@ -112,7 +132,7 @@ def _space(
 
 
 def _default(space: Space, given: Config) -> Config:
-    """Other tuners never run it, so files hold defaults that cannot be run."""
+    """The default config, or an `InputError`. Other tuners never run it, so it may be invalid."""
     config = {}
     for name, knob in space.knobs.items():
         if knob.size == 1:
@@ -121,19 +141,21 @@ def _default(space: Space, given: Config) -> Config:
             value = to_json(given[name], f"The default of {name}")
             number = isinstance(value, int | float) and abs(value) < 2**53 and value % 1 == 0
             spellings = [value, int(value), float(value), bool(value)] if number else [value]
-            if not (found := [one for one in spellings if one == value and one in knob]):
+            if not (found := [form for form in spellings if form == value and form in knob]):
                 raise InputError(f"The default of {name}, {value!r}, is not among its values.")
             config[name] = found[0]
     return require_config(space, config, "The default")
 
 
 def _launch(
-    kernel: Table, language: str, space: Space, constants: Mapping[str, Any]
+    kernel: LocatedTable, language: str, space: Space, constants: Mapping[str, Any]
 ) -> dict[str, Any]:
-    def size(entry: Entry) -> str:
+    """The task's keywords for its grid and its block."""
+
+    def size(entry: LocatedValue) -> str:
         text = str(_size(entry, constants))
-        with entry.blame():
-            require_names(entry, Expression(text), space.knobs)
+        with entry.locate_errors():
+            entry.require_names(Expression(text), space.knobs)
         return text
 
     def sizes(key: str) -> list[str]:
@@ -150,7 +172,7 @@ def _launch(
             product(*map(size, kernel.items_of(f"GridDiv{axis}"))) or threads
             for axis, threads in zip("XYZ", block, strict=True)
         ]
-        problem = [size(one) for one in kernel["ProblemSize"].items()]
+        problem = [size(item) for item in kernel["ProblemSize"].items()]
         return inner | {"problem_size": problem, "grid_divisors": divisors}
     style = kernel.get("GlobalSizeType", kernel["Language"]).choice(["CUDA", "OpenCL", "Vulkan"])
     outer = sizes("GlobalSize")
@@ -159,9 +181,10 @@ def _launch(
     return inner | {"global_size": outer if style == "OpenCL" else [*map(product, outer, block)]}
 
 
-def _source(entry: Entry) -> tuple[Path | str, InputError | None]:
-    """Kernel Tuner also looks in the current folder, and in the one above the file."""
-    name = portable(entry.text())
+def _source(entry: LocatedValue) -> tuple[Path | str, InputError | None]:
+    """The kernel's path, or a stub and the error if it is missing. Like Kernel Tuner, this also
+    looks in the current folder, and in the one above the file."""
+    name = portable_path(entry.text())
     for path in (entry.file(), Path(name).absolute(), entry.document.folder.parent / name):
         if os.path.isfile(path):
             return path, None
@@ -170,13 +193,13 @@ def _source(entry: Entry) -> tuple[Path | str, InputError | None]:
 
 
 def _macros(source: Path | str, language: str, space: Space, block: list[str]) -> list[str]:
-    """Those that Kernel Tuner defines beside the knobs, if the kernel relies on them."""
+    """The flags for the macros that Kernel Tuner adds to the knobs, if the kernel uses them."""
     text = CSource(source).read().decode(errors="replace")
     macros = {}
-    for at, axis in enumerate("xyz"):
-        macros[f"grid_size_{axis}"] = _GRID_SIZES[language].format(axis=axis, at=at)
-        if block[at].isdigit() or block[at].isidentifier():
-            macros[f"block_size_{axis}"] = block[at]
+    for index, axis in enumerate("xyz"):
+        macros[f"grid_size_{axis}"] = _GRID_SIZES[language].format(axis=axis, index=index)
+        if block[index].isdigit() or block[index].isidentifier():
+            macros[f"block_size_{axis}"] = block[index]
     return ["-Dkernel_tuner=1"] + [
         f"-D{name}={value}"
         for name, value in macros.items()
@@ -184,17 +207,62 @@ def _macros(source: Path | str, language: str, space: Space, block: list[str]) -
     ]
 
 
-def _device(entry: Entry, api: str, notes: list[str]) -> discovery.Wish:
-    """A file names its author's device, which need not be here."""
-    keys = entry.table(["Name", "DeviceId", "PlatformId"], more=True)
-    wish: discovery.Wish = keys["Name"].text().strip() if "Name" in keys else None
-    if not wish and "DeviceId" in keys:
-        wish = keys["DeviceId"].count({})
-    if wish in (None, ""):
+def _device(entry: LocatedValue, api: str, notes: list[str]) -> discovery.Wish:
+    """The file's device, if this machine has it: a file names the one that its author used."""
+    keys = entry.table(["Name", "DeviceId", "PlatformId"], lenient=True)
+    selector: discovery.Wish = keys["Name"].text().strip() if "Name" in keys else None
+    if not selector and "DeviceId" in keys:
+        selector = keys["DeviceId"].count({})
+    if selector in (None, ""):
         return None
     try:
-        discovery.find(api, wish)
+        discovery.find(api, selector)
     except InputError:
-        notes.append(f"The file's device, {wish!r}, is not here. So the first GPU is used, if any.")
+        notes.append(
+            f"The file's device, {selector!r}, is not here. So the first GPU is used, if any."
+        )
         return None
-    return wish
+    return selector
+
+
+def _read_search(top: LocatedTable, space: Space, notes: list[str]) -> dict[str, Any]:
+    """The options of `tune` that the file's `Search` and `Budget` stand for."""
+    options: dict[str, Any] = {}
+    budgets: list[tuple[str, LocatedValue]] = []
+    if "Search" in top:
+        search = top["Search"].table(["Name", "Attributes"], lenient=True)
+        if (name := search["Name"].text()).lower() in _STRATEGIES:
+            options["strategy"] = _STRATEGIES[name.lower()]
+        else:
+            notes.append(f"There is no strategy like {name!r}. So the default one is used.")
+        for keys in (item.table() for item in search.items_of("Attributes")):
+            if keys["Name"].text() in _ATTRIBUTES:
+                budgets.append((_ATTRIBUTES[keys["Name"].text()], keys["Value"]))
+    for budget in top.items_of("Budget"):
+        keys = budget.table(["Type", "BudgetValue"], lenient=True)
+        budgets.append((_BUDGETS[keys["Type"].choice(_BUDGETS)], keys["BudgetValue"]))
+    valid = 0
+    for kind, entry in budgets:
+        amount = entry.count({}) if kind == "trials" else entry.number({})
+        with entry.locate_errors():
+            if kind == "fraction":
+                if not 0 < amount <= 1:
+                    raise entry.must_be("above 0 and at most 1")
+                valid = valid or _valid_configs(space)
+                kind, amount = "trials", max(1, math.ceil(round(amount * valid, 6)))
+            options[kind] = min(amount, options.get(kind, amount))
+            Options(**options)
+    return options
+
+
+def _valid_configs(space: Space) -> int:
+    """How many configs meet the constraints. In a large space, a Monte Carlo estimate."""
+    if not space.constraints:
+        return space.size
+    if space.size <= _MAX_COUNTED:
+        return sum(1 for _ in space)
+    rng, knobs = Random(0), space.knobs.items()
+    draws = (
+        {name: knob[rng.randrange(knob.size)] for name, knob in knobs} for _ in range(_SAMPLE_SIZE)
+    )
+    return space.size * max(1, sum(draw in space for draw in draws)) // _SAMPLE_SIZE

@@ -1,4 +1,4 @@
-"""Reads a T1 file's `ArgumentSpec` and `ReferenceArguments`."""
+"""Reads a T1 file's `Arguments` and `ReferenceArguments`. Unlike `t1`, it imports NumPy."""
 
 import dataclasses
 import re
@@ -10,8 +10,8 @@ import numpy as np
 from aiotune.space.space import Space
 from aiotune.tasks.files import arguments
 from aiotune.tasks.files.arguments import ArgumentSpec, ArraySpec, ReferenceSpec, Uniform
-from aiotune.tasks.files.located_value import Table
-from aiotune.tasks.files.spaces import with_constants
+from aiotune.tasks.files.located_value import LocatedTable
+from aiotune.tasks.files.task_file import with_constants
 
 _FILL = ("Name", "FillType", "FillValue", "DataSource", "RandomSeed")
 _KEYS = (*_FILL, "Type", "TypeSize", "Size", "MemoryType", "MemType", "AccessType", "Output")
@@ -33,16 +33,16 @@ _TYPES |= {
 
 
 def read_arguments(
-    kernel: Table, language: str, space: Space, constants: Mapping[str, Any]
+    kernel: LocatedTable, language: str, space: Space, constants: Mapping[str, Any]
 ) -> dict[str, Any]:
     """A task's keywords for its arguments, their memory and their check."""
     names = {**constants, **space.knobs}  # In a size, a knob stands for the list of its values.
-    listed = [one.table(_KEYS, more=True) for one in kernel.items_of("Arguments")]
+    listed = [item.table(_KEYS, lenient=True) for item in kernel.items_of("Arguments")]
     answers = _answers(kernel, listed)
-    checked = {*answers} or {at for at, keys in enumerate(listed) if _is_output(keys)}
+    checked = {*answers} or {index for index, keys in enumerate(listed) if _is_output(keys)}
     given: list[Any] = []
     expected, local, symbols = [], [], {}
-    for at, keys in enumerate(listed):
+    for index, keys in enumerate(listed):
         memory = keys["MemoryType"].choice(["Scalar", "Vector", "Local", "Symbol"])
         if memory == "Local":
             local.append(_local_bytes(keys, space, constants))
@@ -50,7 +50,7 @@ def read_arguments(
         constant = memory == "Symbol" or ("MemType" in keys and keys["MemType"].value == "Constant")
         if constant:
             symbols[keys["Name"].text()] = len(given)
-        with keys.entry.blame():
+        with keys.entry.locate_errors():
             if memory == "Scalar":
                 given.append(_scalar(keys, names))
                 continue
@@ -58,13 +58,13 @@ def read_arguments(
             size = keys["Size"].count(names) if "Size" in keys else 1
             if memory == "Vector" and "Size" not in keys:
                 raise keys.entry.error(f"{keys.entry.label} is a Vector, so it needs a Size.")
-            role = "inout" if at in checked else "in"
+            role = "inout" if index in checked else "in"
             if role == "in" and not constant and _is_written(keys):
                 role = "scratch" if checked else "inout"
             given.append(array := ArraySpec((size * lanes,), dtype, _fill(keys, dtype), role))
-        if at in answers:
-            with answers[at].entry.blame():
-                expected.append(dataclasses.replace(array, fill=_fill(answers[at], dtype)))
+        if index in answers:
+            with answers[index].entry.locate_errors():
+                expected.append(dataclasses.replace(array, fill=_fill(answers[index], dtype)))
     keywords: dict[str, Any] = {"args": ArgumentSpec(given, {})}
     if answers:
         keywords["reference"] = ReferenceSpec([None] * len(given), expected, {})
@@ -75,22 +75,22 @@ def read_arguments(
     return keywords | {"shared_memory": [*shared, *local], "constant_memory": symbols}
 
 
-def _type(keys: Table) -> tuple[str, int]:
-    """With how many of that type one element has."""
+def _type(keys: LocatedTable) -> tuple[str, int]:
+    """An element's NumPy type, and how many of those it holds, as 4 for `float4`."""
     name = keys["Type"].choice(_TYPES)
     return ("uint8", keys["TypeSize"].count({})) if name == "custom" else _TYPES[name]
 
 
-def _is_output(keys: Table) -> bool:
+def _is_output(keys: LocatedTable) -> bool:
     return "Output" in keys and bool(keys["Output"].number({}))
 
 
-def _is_written(keys: Table) -> bool:
+def _is_written(keys: LocatedTable) -> bool:
     access = ("ReadOnly", "WriteOnly", "ReadWrite")
     return "AccessType" not in keys or keys["AccessType"].choice(access) != "ReadOnly"
 
 
-def _local_bytes(keys: Table, space: Space, constants: Mapping[str, Any]) -> int | str:
+def _local_bytes(keys: LocatedTable, space: Space, constants: Mapping[str, Any]) -> int | str:
     """Local memory is given at each launch, so its size may also follow the config."""
     dtype, lanes = _type(keys)
     size, each = keys["Size"], np.dtype(dtype).itemsize * lanes
@@ -99,15 +99,15 @@ def _local_bytes(keys: Table, space: Space, constants: Mapping[str, Any]) -> int
     return size.count({**constants, **space.knobs}) * each
 
 
-def _scalar(keys: Table, names: Mapping[str, Any]) -> Any:
+def _scalar(keys: LocatedTable, names: Mapping[str, Any]) -> Any:
     dtype, lanes = _type(keys)
     value = arguments.scalar(keys["FillValue"].number(names), dtype)
     if not 1 <= lanes <= 4096:
-        raise keys["TypeSize"].wrong("from 1 to 4096")
+        raise keys["TypeSize"].must_be("from 1 to 4096")
     return value if lanes == 1 else np.void(value.tobytes() * lanes)
 
 
-def _fill(keys: Table, dtype: str) -> Any:
+def _fill(keys: LocatedTable, dtype: str) -> Any:
     kinds = ("Constant", "Random", "Generator", "BinaryRaw")
     kind = keys["FillType"].choice(kinds) if "FillType" in keys else "Constant"
     if kind == "Generator":
@@ -119,23 +119,24 @@ def _fill(keys: Table, dtype: str) -> Any:
         return value
     seed = keys["RandomSeed"].count({}) if "RandomSeed" in keys else None
     if not value:
-        return dataclasses.replace(Uniform.usual(dtype), seed=seed)
+        return dataclasses.replace(Uniform.default_for(dtype), seed=seed)
     return Uniform(min(value, 0), max(value, 0), seed)
 
 
-def _answers(kernel: Table, listed: list[Table]) -> dict[int, Table]:
-    """By the place of the argument that each is for."""
-    places = {
-        keys["Name"].text(): at
-        for at, keys in enumerate(listed)
+def _answers(kernel: LocatedTable, listed: list[LocatedTable]) -> dict[int, LocatedTable]:
+    """The `ReferenceArguments`, by the index of the argument that each is for."""
+    indices = {
+        keys["Name"].text(): index
+        for index, keys in enumerate(listed)
         if "Name" in keys and str(keys["MemoryType"].value).casefold() == "vector"
     }
-    answers = [one.table(_ANSWER_KEYS, more=True) for one in kernel.items_of("ReferenceArguments")]
-    return {places[keys["TargetName"].choice(places)]: keys for keys in answers}
+    entries = kernel.items_of("ReferenceArguments")
+    answers = [entry.table(_ANSWER_KEYS, lenient=True) for entry in entries]
+    return {indices[keys["TargetName"].choice(indices)]: keys for keys in answers}
 
 
-def _tolerances(answers: list[Table]) -> dict[str, float]:
-    """A task has one of each, so the loosest counts."""
+def _tolerances(answers: list[LocatedTable]) -> dict[str, float]:
+    """A task has a single `rtol` and `atol`, so each is the loosest that any answer gives."""
     found: dict[str, float] = {}
     for keys in (keys for keys in answers if "ValidationThreshold" in keys):
         method = keys.get("ValidationMethod")

@@ -1,10 +1,24 @@
-"""What a task file holds."""
+"""What the readers of TOML and T1 share: their result, and how they read spaces and flags."""
 
+import ast
+import os
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from aiotune.core.errors import InputError
+from aiotune.space.constraint import Constraint
+from aiotune.space.expression import Expression
+from aiotune.space.knobs import Knob, as_knob
+from aiotune.space.space import MAX_CONSTRAINTS, MAX_KNOBS, Space
+from aiotune.tasks.files.located_value import LocatedValue, TaskDocument
 from aiotune.tasks.task import Task
+
+_FOLDER_FLAGS = ("-I", "-L", "-isystem", "-iquote", "--include-path=")
+_FOLDER_FLAG = re.compile(f"({'|'.join(_FOLDER_FLAGS)})(.*)")
 
 
 @dataclass(frozen=True)
@@ -16,3 +30,74 @@ class TaskFile:
     """What the file asks for and does not get."""
     obstacle: InputError | None = None
     """Why its tasks can be listed, but not tuned."""
+
+
+def read_knob(name: str, values: LocatedValue, constants: Mapping[str, Any]) -> Knob:
+    found = values.evaluate(constants)
+    with values.locate_errors():
+        return as_knob(name, found)
+
+
+def make_space(
+    whole: LocatedValue,
+    knobs: Mapping[str, Knob],
+    rules: Sequence[LocatedValue],
+    constants: Mapping[str, Any],
+) -> Space:
+    if len(knobs) > MAX_KNOBS or len(rules) > MAX_CONSTRAINTS:
+        raise whole.error(
+            f"a space has at most {MAX_KNOBS} knobs and {MAX_CONSTRAINTS} constraints."
+        )
+    constants = {name: value for name, value in constants.items() if name not in knobs}
+    texts = [with_constants(rule, constants) for rule in rules]
+    for rule, text in zip(rules, texts, strict=True):
+        with rule.locate_errors():
+            Constraint(text, knobs)
+    with whole.locate_errors():
+        return Space(knobs, texts)
+
+
+def with_constants(entry: LocatedValue, constants: Mapping[str, Any]) -> str:
+    """An expression over knobs, with the values of `constants` written into it."""
+    with entry.locate_errors():
+        expression = Expression(re.sub(r"\bmath\.(?=\w+\()", "", entry.text()))
+    if not constants.keys() & expression.names:
+        return expression.text
+
+    def literal(value: Any) -> ast.AST:
+        entry.document.budget.spend(len(text := repr(value)))
+        return ast.Name(f"({text})" if text.startswith("-") else text)
+
+    class Substitution(ast.NodeTransformer):
+        def visit_Call(self, node: ast.Call) -> ast.AST:
+            node.args = [self.visit(argument) for argument in node.args]
+            return node
+
+        def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+            match node:
+                case ast.Subscript(value=ast.Name(id=name), slice=ast.Constant(value=int(index))):
+                    if isinstance(items := constants.get(name), list) and index < len(items):
+                        return literal(items[index])
+            return self.generic_visit(node)
+
+        def visit_Name(self, node: ast.Name) -> ast.AST:
+            return literal(constants[node.id]) if node.id in constants else node
+
+    try:
+        return ast.unparse(Substitution().visit(expression.tree))
+    except ValueError as error:
+        raise entry.error(f"{error}.") from None
+
+
+def resolve_flag_paths(flags: Sequence[str], document: TaskDocument) -> list[str]:
+    """Makes paths absolute: they count from the file's folder, where compilers do not run."""
+    resolved = []
+    for before, flag in pairwise(["", *flags]):
+        found = _FOLDER_FLAG.fullmatch(flag)
+        option, text = found.groups() if found else ("", flag)
+        path = document.locate(text)
+        exists = os.path.exists if option or before in _FOLDER_FLAGS else os.path.isfile
+        if text and exists(path) and path != Path(text).absolute():
+            flag = f"{option}{path}"
+        resolved.append(flag)
+    return resolved

@@ -16,18 +16,23 @@ from aiotune.tasks.c.source import CSource
 from aiotune.tasks.c.task import CKernel
 from aiotune.tasks.command.task import Command
 from aiotune.tasks.device.task import CudaKernel, OpenCLKernel
-from aiotune.tasks.files.located_value import Entry, Table, portable
-from aiotune.tasks.files.spaces import anchor_flags, make_space, read_knob, with_constants
-from aiotune.tasks.files.task_file import TaskFile
+from aiotune.tasks.files.located_value import LocatedTable, LocatedValue, portable_path
+from aiotune.tasks.files.task_file import (
+    TaskFile,
+    make_space,
+    read_knob,
+    resolve_flag_paths,
+    with_constants,
+)
 from aiotune.tasks.task import Task
 
 MAX_TASKS = 256
 MAX_SHARED = 1 << 20
 
-_EVERY = "kind name space where default workload weight flops objective limits metrics maximize"
-_KERNEL = f"{_EVERY} rtol atol source function flags args reference"
+_COMMON = "kind name space where default workload weight flops objective limits metrics maximize"
+_KERNEL = f"{_COMMON} rtol atol source function flags args reference"
 _DEVICE = f"{_KERNEL} problem_size grid_divisors device flush_l2"
-_COMMAND = f"{_EVERY} rtol atol run build metric env files"
+_COMMAND = f"{_COMMON} rtol atol run build metric env files"
 _KINDS: dict[str, tuple[Callable[..., Task], list[str]]] = {
     "c": (CKernel, f"{_KERNEL} compiler language".split()),
     "opencl": (OpenCLKernel, f"{_DEVICE} global_size local_size local_memory".split()),
@@ -38,10 +43,11 @@ _TASK_KEYS = list(dict.fromkeys(key for _, keys in _KINDS.values() for key in ke
 _SUFFIXES = {".cl": "opencl", ".cu": "cuda", ".cuh": "cuda"}
 _RUN_KEYS = "trials seconds early_stopping strategy sharing seed build_timeout run_timeout confirm"
 _NEVER_KNOBS = ("where", "default", "reference", "workload")
+"""Keys of a task that are easily written below `[space]` by mistake."""
 _SWITCHES = ("maximize", "noisy", "flush_l2", "confirm", "flush_cache")
 
 
-def read_toml(top: Entry) -> TaskFile:
+def read_toml(top: LocatedValue) -> TaskFile:
     shared = top.table([*_TASK_KEYS, "task", "tune"])
     options = _options(shared.pop("tune")) if "tune" in shared else {}
     if not shared:
@@ -51,40 +57,40 @@ def read_toml(top: Entry) -> TaskFile:
     listed = shared.pop("task")
     if len(listed.items()) > MAX_TASKS:
         raise listed.error(f"a file has at most {MAX_TASKS} tasks.")
-    if len(listed.items()) * len(str([one.value for one in shared.values()])) > MAX_SHARED:
+    if len(listed.items()) * len(str([entry.value for entry in shared.values()])) > MAX_SHARED:
         raise listed.error(f"the keys that tasks share come to over {MAX_SHARED >> 20} MB in all.")
     tasks: list[Task] = []
     for entry in listed.items():
-        tasks.append(_task(Table(entry, shared | entry.table(_TASK_KEYS))))
-        with entry.blame():
+        tasks.append(_task(LocatedTable(entry, shared | entry.table(_TASK_KEYS))))
+        with entry.locate_errors():
             as_tasks(tasks)
-    with listed.blame():
+    with listed.locate_errors():
         return TaskFile(as_tasks(tasks), options)
 
 
-def _options(entry: Entry) -> dict[str, Any]:
+def _options(entry: LocatedValue) -> dict[str, Any]:
     keys = entry.table([*_RUN_KEYS.split(), *Timing.__annotations__])
     options: dict[str, Any] = {
-        key: one.flag() if key in _SWITCHES else one.value for key, one in keys.items()
+        key: item.boolean() if key in _SWITCHES else item.value for key, item in keys.items()
     }
     for key, value in options.items():
-        with keys[key].blame():
+        with keys[key].locate_errors():
             (Timing if key in Timing.__annotations__ else Options)(**{key: value})
     return options
 
 
-def _task(keys: Table) -> Task:
+def _task(keys: LocatedTable) -> Task:
     make, known = _KINDS[kind := _kind(keys)]
     for key in (key for key in keys if key not in known):
         others = " or ".join(name for name, (_, its) in _KINDS.items() if key in its)
         raise keys[key].error(f"{key} is for a task of kind {others}, and this one is {kind}.")
     workload = {}
     if "workload" in keys:
-        with keys["workload"].blame():
+        with keys["workload"].locate_errors():
             workload = to_json(keys["workload"].table().entry.value, "workload")
     space = _space(keys, workload)
     read = ("kind", "space", "where", "args", "reference", "constant_memory")
-    keywords = {key: _keyword(key, one, workload) for key, one in keys.items() if key not in read}
+    keywords = {key: _keyword(key, keys[key], workload) for key in keys if key not in read}
     if "default" in keys:  # TOML has no way to write None.
         unset = {name: None for name, knob in space.knobs.items() if None in knob}
         keywords["default"] = unset | keys["default"].table(space.knobs).entry.value
@@ -96,11 +102,11 @@ def _task(keys: Table) -> Task:
         keywords |= read_arguments(keys, workload)
         keywords |= {"source": _source(keys["source"]), "function": keys["function"].text()}
     # A command finds its files from the folder that it is made in.
-    with keys.entry.blame(keys), contextlib.chdir(keys.entry.document.folder):
+    with keys.entry.locate_errors(keys), contextlib.chdir(keys.entry.document.folder):
         return make(space=space, **keywords)
 
 
-def _kind(keys: Table) -> str:
+def _kind(keys: LocatedTable) -> str:
     if "kind" in keys:
         return keys["kind"].choice(_KINDS)
     if "run" in keys or "build" in keys:
@@ -111,11 +117,14 @@ def _kind(keys: Table) -> str:
             "latest [heading] above it."
         )
     source = keys["source"].text()
-    by_word = "cuda" if "__global__" in source else "opencl" if "__kernel" in source else "c"
-    return _SUFFIXES.get(os.path.splitext(source)[1].lower(), by_word)
+    if kind := _SUFFIXES.get(os.path.splitext(source)[1].lower()):
+        return kind
+    if "__global__" in source:
+        return "cuda"
+    return "opencl" if "__kernel" in source else "c"
 
 
-def _space(keys: Table, workload: Mapping[str, Any]) -> Space:
+def _space(keys: LocatedTable, workload: Mapping[str, Any]) -> Space:
     knobs: dict[str, Knob] = {}
     listed = keys["space"].table()
     constants = {name: value for name, value in workload.items() if name not in listed}
@@ -130,16 +139,16 @@ def _space(keys: Table, workload: Mapping[str, Any]) -> Space:
         parts = entry.table(["values", "when"])
         knobs[name] = read_knob(name, parts["values"], workload)
         if "when" in parts:
-            with entry.blame():
+            with entry.locate_errors():
                 knobs[name] = when(with_constants(parts["when"], constants), knobs[name])
     return make_space(keys["space"], knobs, keys.items_of("where"), workload)
 
 
-def _keyword(key: str, entry: Entry, workload: Mapping[str, Any]) -> Any:
-    """What is not named here goes as it is, for the task to check."""
+def _keyword(key: str, entry: LocatedValue, workload: Mapping[str, Any]) -> Any:
+    """The value of one of a task's keywords. Any not named here is left for the task to check."""
     match key:
         case _ if key in _SWITCHES:
-            return entry.flag()
+            return entry.boolean()
         case "name" | "objective" | "metric" | "language":
             return entry.text()
         case "flops" | "weight":
@@ -147,49 +156,47 @@ def _keyword(key: str, entry: Entry, workload: Mapping[str, Any]) -> Any:
         case "limits":
             return entry.texts()
         case "flags" | "compiler":
-            return anchor_flags(_words(entry), entry.document)
+            return resolve_flag_paths(_words(entry), entry.document)
         case "run" | "build":
             return _command(entry)
         case "output":
-            return portable(entry.text())
-        case "files":
-            return [portable(one) for one in entry.texts()]
+            return portable_path(entry.text())
         case "templates" if isinstance(entry.value, dict):
-            return {name: _text_or_file(one) for name, one in entry.table().items()}
-        case "templates":
-            return [portable(one) for one in entry.texts()]
+            return {name: _text_or_file(item) for name, item in entry.table().items()}
+        case "files" | "templates":
+            return [portable_path(path) for path in entry.texts()]
         case "expect":
             return _text_or_file(entry)
     return entry.value
 
 
-def _words(entry: Entry) -> list[str]:
+def _words(entry: LocatedValue) -> list[str]:
     if isinstance(entry.value, list):
         return entry.texts()
     try:
         return machine.shell_words(entry.text())
     except ValueError:
-        raise entry.wrong("a list of words") from None
+        raise entry.must_be("a list of words") from None
 
 
-def _command(entry: Entry) -> Any:
+def _command(entry: LocatedValue) -> Any:
     """An argument is changed only if it is the Windows spelling of a file that is there."""
     if isinstance(entry.value, list):
-        return [_command(one) for one in entry.items()]
+        return [_command(item) for item in entry.items()]
     if isinstance(entry.value, str):
         word, folder = entry.text(), entry.document.folder
-        if not os.path.exists(folder / word) and os.path.isfile(folder / portable(word)):
-            return portable(word)
+        if not os.path.exists(folder / word) and os.path.isfile(folder / portable_path(word)):
+            return portable_path(word)
     return entry.value
 
 
-def _source(entry: Entry) -> str | Path:
+def _source(entry: LocatedValue) -> str | Path:
     if "{" in entry.text():
         return entry.text()
-    with entry.blame():
+    with entry.locate_errors():
         CSource(entry.file())
     return entry.file()
 
 
-def _text_or_file(entry: Entry) -> str | Path:
+def _text_or_file(entry: LocatedValue) -> str | Path:
     return entry.table(["file"])["file"].file() if isinstance(entry.value, dict) else entry.text()

@@ -1,3 +1,5 @@
+"""`Command`: its placeholders, its files, its metrics, its checks, and how programs are run."""
+
 import contextlib
 import json
 import os
@@ -13,8 +15,8 @@ from hypothesis import strategies as st
 import aiotune as at
 from aiotune.core.trial import Failure
 from aiotune.tasks.command import program
+from aiotune.tasks.command.builder import Placeholders
 from aiotune.tasks.command.output_parser import OutputCheck, OutputParser
-from aiotune.tasks.command.placeholders import Placeholders
 from tests import kinds
 from tests.helpers import (
     ROOT,
@@ -101,7 +103,7 @@ async def test_an_options_file_is_copied_and_an_unlisted_module_is_explained():
 
 
 @pytest.mark.skipif(WINDOWS, reason="it needs sh")
-async def test_the_ways_of_real_programs():
+async def test_venvs_scripts_and_the_json_that_real_programs_print():
     Path("env/bin").mkdir(parents=True)
     write("env/pyvenv.cfg", "4")
     write("env/bin/show", '#!/bin/sh\ncat "$(dirname "$0")/../pyvenv.cfg"').chmod(0o755)
@@ -123,7 +125,7 @@ async def test_the_ways_of_real_programs():
         tidy = "trap '' TERM; trap 'kill 0' EXIT; echo 8"
         tasks["sh"], expected["sh"] = at.Command(["sh", "-c", tidy], None, three, **digit), 8
     result = await at.tune([*tasks.values()], strategy="grid", workers=1)
-    assert {name: one.cost for name, one in result.items()} == expected
+    assert {name: tuned.cost for name, tuned in result.items()} == expected
     assert result["nan"].trials[0].error == "metric loss returned nan, not a finite number"
     before = tasks["files"].plan().fingerprint
     write("in 2.txt", "0")
@@ -136,9 +138,9 @@ def test_output_is_kept_from_a_pipe_that_was_left_full_and_not_blocking(monkeypa
     monkeypatch.setattr(os, "read", lambda *words: time.sleep(0.05) or read(*words))
     written = 0
     with program._Capture() as capture, contextlib.suppress(BlockingIOError):
-        os.set_blocking(capture.entrance, False)
+        os.set_blocking(capture.write_end, False)
         while True:
-            written += os.write(capture.entrance, b"x" * 4096)
+            written += os.write(capture.write_end, b"x" * 4096)
     assert capture.content == b"x" * written
 
 
@@ -273,8 +275,8 @@ def test_a_knob_that_nothing_holds_is_noted():
 
 @given(st.text("{}[]ab0 $\\"), st.text())
 def test_a_value_is_put_in_as_it_is_and_other_text_stays(text, value):
-    marks = Placeholders(["knob"])
-    assert marks.fill(f"{text} {{knob}} {text}", {"knob": value}) == f"{text} {value} {text}"
+    placeholders = Placeholders(["knob"])
+    assert placeholders.fill(f"{text} {{knob}} {text}", {"knob": value}) == f"{text} {value} {text}"
 
 
 @given(st.text('{}[]":,\n 1a'))
@@ -285,11 +287,11 @@ def test_the_last_json_object_is_found_after_any_text(text):
 
 
 def test_a_pattern_takes_its_last_match_and_its_named_groups():
-    readout = OutputParser(re.compile(r"took (\S+) s|size (?P<size>\d+)"))
+    parser = OutputParser(re.compile(r"took (\S+) s|size (?P<size>\d+)"))
     printed = "took 1 s\nanswer\nit took 2e-3 s, so\nsize 5"
-    assert readout.read(printed, "took 9 s") == {"cost": 0.002, "size": 5}
-    assert readout.read("", "took 9 s") == {"cost": 9}
-    assert readout.without_metrics(printed) == "answer\n"
+    assert parser.read(printed, "took 9 s") == {"cost": 0.002, "size": 5}
+    assert parser.read("", "took 9 s") == {"cost": 9}
+    assert parser.without_metrics(printed) == "answer\n"
 
 
 @pytest.mark.parametrize(

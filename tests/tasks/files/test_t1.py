@@ -1,3 +1,5 @@
+"""T1 files, the format that Kernel Tuner and KTT share."""
+
 import gzip
 import json
 import shutil
@@ -7,7 +9,7 @@ import pytest
 
 import aiotune as at
 from aiotune.cli import main
-from aiotune.tasks.files.located_value import Document
+from aiotune.tasks.files.located_value import TaskDocument
 from aiotune.tasks.files.reader import read_document, read_task_file
 from tests import kinds
 from tests.helpers import ROOT, only, statuses, write
@@ -17,18 +19,18 @@ SHIFT = (FIXTURES / "shift.json").read_text()
 
 
 def read(text):
-    return read_document(Document(FIXTURES / "my.json", text))
+    return read_document(TaskDocument(FIXTURES / "my.json", text))
 
 
 @pytest.mark.parametrize("size", ["[1000]", "[1e3]", '["1000"]'])
 def test_the_space_the_default_and_the_budget(size):
-    contents = read(SHIFT.replace("[1000]", size))
-    (task,) = contents.tasks
-    configs = [(one["block_size_x"], one["items"]) for one in task.space]
+    task_file = read(SHIFT.replace("[1000]", size))
+    (task,) = task_file.tasks
+    configs = [(config["block_size_x"], config["items"]) for config in task.space]
     assert configs == [(16, 1), (16, 2), (16, 4), (32, 2)]
     assert task.default == {"block_size_x": 16, "items": 1, "loop_unroll_factor": 0}
     assert (task.name, task.workload) == ("shift", {"problem_size": [1000]})
-    assert contents.options == {"strategy": "grid", "seconds": 100, "trials": 4}
+    assert task_file.options == {"strategy": "grid", "seconds": 100, "trials": 4}
 
 
 async def test_an_opencl_kernel_is_run_and_checked():
@@ -39,11 +41,10 @@ async def test_an_opencl_kernel_is_run_and_checked():
 
 async def test_a_cuda_kernel_is_compiled_and_launched(monkeypatch):
     kinds.use_fake_gpus(monkeypatch)
-    contents = read_task_file(FIXTURES / "smooth.json")
-    assert ["not among its values" in note or "MCMC" in note for note in contents.notes] == [
-        True
-    ] * 2
-    result = await only(contents.tasks[0], confirm=False)
+    task_file = read_task_file(FIXTURES / "smooth.json")
+    default, strategy = task_file.notes
+    assert "not among its values" in default and "MCMC" in strategy
+    result = await only(task_file.tasks[0], confirm=False)
     assert statuses(result, "loop_unroll_factor_k") == {0: "ok", 3: "ok"}
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import aiotune as at
 from aiotune.cli import main
 from aiotune.tasks.files import syntax
-from aiotune.tasks.files.located_value import Document
+from aiotune.tasks.files.located_value import TaskDocument
 from aiotune.tasks.files.reader import read_document, read_task_file
 from tests.helpers import ROOT, aiotune, only, statuses, write
 
@@ -23,7 +23,7 @@ AXPY = (FIXTURES / "axpy.toml").read_text()
 
 
 def read(text):
-    return read_document(Document(FIXTURES / "my.toml", text))
+    return read_document(TaskDocument(FIXTURES / "my.toml", text))
 
 
 def test_the_starter_tunes_with_no_arguments_and_is_never_overwritten():
@@ -63,7 +63,7 @@ def test_several_c_tasks_are_tuned_and_checked():
         for path in Path("tuning").glob("*.jsonl")
         for line in path.read_text().splitlines()
     ]
-    found = {(one["config"]["WAY"], one["status"]) for one in records if "status" in one}
+    found = {(line["config"]["WAY"], line["status"]) for line in records if "status" in line}
     assert found == {(0, "ok"), (1, "ok"), (2, "wrong_answer")}
     again = aiotune("tune", FIXTURES / "axpy.toml")
     assert "Measured 0 configs" in again.stdout
@@ -105,7 +105,7 @@ def test_as_windows_saves_it(encoding, name, capsys):
     text = AXPY.replace("small", "pétit").replace('= "2 * n"', '=\xa0"2\xa0* n"')
     Path(name).write_text(text, encoding, newline="\r\n")
     assert main(["tasks", name, "--json"]) == 0
-    listed = [(one["name"], one["flops"]) for one in json.loads(capsys.readouterr().out)]
+    listed = [(task["name"], task["flops"]) for task in json.loads(capsys.readouterr().out)]
     assert listed == [("pétit", 128), ("large", 192)]
 
 
@@ -169,12 +169,11 @@ def test_files_that_are_refused_whole(text, message):
         read_task_file(write("task.toml", text))
 
 
-def places(value, outer=()):
+def leaves(value, outer=()):
     parts = value.items() if isinstance(value, dict) else enumerate(value)
-    for key, one in parts:
-        yield from (
-            places(one, (*outer, key)) if isinstance(one, dict | list) else [((*outer, key), one)]
-        )
+    for key, part in parts:
+        path = (*outer, key)
+        yield from leaves(part, path) if isinstance(part, dict | list) else [(path, part)]
 
 
 def test_every_value_is_found_on_its_line():
@@ -196,8 +195,8 @@ def test_every_value_is_found_on_its_line():
         when = 07:32:00
         n = +17
     '''
-    numbers = [(place, one) for place, one in places(tomllib.loads(text)) if type(one) is int]
-    assert [syntax.line_of(text, place) for place, _ in numbers] == [1, 3, 3, 3, 4, 10, 14, 17]
+    paths = [path for path, value in leaves(tomllib.loads(text)) if type(value) is int]
+    assert [syntax.line_of(text, path) for path in paths] == [1, 3, 3, 3, 4, 10, 14, 17]
 
 
 @given(st.integers(0, len(AXPY)), st.integers(0, 9), st.text("[]{}=,.\"'\\#\n 09an", max_size=3))
