@@ -29,11 +29,18 @@ ADDING = {"args": (at.inout(X), X, N, 2), "reference": lambda out, x, n, by: out
 
 
 def causes(result, knob):
-    return {one.config[knob]: f"{one.status}: {one.error}".splitlines()[0] for one in result.trials}
+    return {
+        trial.config[knob]: f"{trial.status}: {trial.error}".splitlines()[0]
+        for trial in result.trials
+    }
 
 
-def overlap(one, other):
-    return one[2] < other[3] and other[2] < one[3]
+def overlap(launch, other):
+    return launch[2] < other[3] and other[2] < launch[3]
+
+
+def device_locks():
+    return len([*Path(os.environ["TMPDIR"]).glob("*/device-*.lock")])
 
 
 REDUCTION = """
@@ -57,7 +64,7 @@ async def test_opencl_with_local_and_constant_memory_and_a_devices_limits(as_gpu
     if as_gpus:  # So PoCL goes a GPU's way: binaries, flushes, and a worker and a lock for each.
         monkeypatch.setenv("POCL_DEVICES", "pthread pthread")
         pretence = {"kind": "gpu", "compiles_at_launch": False, "flush_bytes": 1 << 20}
-        gpus = [dataclasses.replace(one, **pretence) for one in discovery.survey("opencl")]
+        gpus = [dataclasses.replace(cpu, **pretence) for cpu in discovery.survey("opencl")]
         monkeypatch.setattr(discovery, "survey", lambda api: gpus)
     Path("my kernels").mkdir()
     write("my kernels/weight.h", "#define WEIGHT weights[1]\n")
@@ -81,9 +88,11 @@ async def test_opencl_with_local_and_constant_memory_and_a_devices_limits(as_gpu
     assert found[20] == "invalid: local_size [20, 1] does not divide global_size [30, 10]"
     assert found[64].startswith("invalid: 1073741824 bytes of local memory are more than")
     assert found[1 << 20].startswith("invalid: 1048576 work-items in a group are more than")
-    assert {one.subject.device for one in log.read(Path("r"), pytest.fail)} == {task.plan().device}
-    # The second is used only if a candidate comes while the first is busy.
-    assert any(Path(os.environ["TMPDIR"]).glob("*/device-*.lock")) == as_gpus
+    records = log.read(Path("r"), pytest.fail)
+    assert {record.subject.device for record in records} == {task.plan().device}
+    if as_gpus:  # That run used the second only if a candidate came while the first was busy.
+        await only(kinds.opencl({"WAY": [Way.FINE]}, device=1), confirm=False)
+    assert device_locks() == (2 if as_gpus else 0)
 
 
 async def test_opencl_inouts_are_fresh_and_misfits_are_named():
@@ -137,7 +146,7 @@ async def test_cuda_launches_memories_and_limits(fake_log):
     result = await at.tune(tasks, **QUICK)
     found = causes(result["scale"], "B")
     assert found[2048] == "invalid: 2048 threads in a block are more than the device's 1024"
-    timed = [one.config["B"] for one in result["scale"].trials if one.samples]
+    timed = [trial.config["B"] for trial in result["scale"].trials if trial.samples]
     assert (timed.count(32), timed.count(256)) == (1, 1)
     assert statuses(result["shared"], "KB") == {0: "ok", 60: "ok", 999: "invalid"}
     assert [result[name].trials[0].error for name in ("add", "constant")] == [None, None]
@@ -179,9 +188,12 @@ async def test_like_gpus_work_at_once_and_two_engines_take_turns_on_each(monkeyp
     assert len({(process, device) for process, device, *_ in launches}) == 4
     assert {device for _, device, *_ in launches} == {0, 2}
     together = {
-        one[1] == other[1] for one, other in combinations(launches, 2) if overlap(one, other)
+        first[1] == second[1]
+        for first, second in combinations(launches, 2)
+        if overlap(first, second)
     }
     assert together == {False}
+    assert device_locks() == 2
 
 
 async def test_builds_overlap_a_gpus_timing_and_a_program_sees_its_own_gpu(monkeypatch, tmp_path):
@@ -208,10 +220,9 @@ async def test_builds_overlap_a_gpus_timing_and_a_program_sees_its_own_gpu(monke
 
 def test_devices_are_chosen_by_name_kind_or_index(monkeypatch):
     kinds.use_fake_gpus(monkeypatch, "Fake A1,Fake B2,Fake A1")
-    for wish, indices in [(None, [0, 2]), ("gpu", [0, 2]), ("b2", [1]), (2, [2]), ([0, 2], [0, 2])]:
-        assert [
-            one.index for one in kinds.cuda({"WAY": [0]}, device=wish).plan().devices
-        ] == indices
+    for asked, found in [(None, [0, 2]), ("gpu", [0, 2]), ("b2", [1]), (2, [2]), ([0, 2], [0, 2])]:
+        devices = kinds.cuda({"WAY": [0]}, device=asked).plan().devices
+        assert [device.index for device in devices] == found
     with pytest.raises(at.InputError, match="names several models"):
         kinds.cuda({"WAY": [0]}, device=[0, 1]).plan()
     with pytest.raises(at.InputError, match="There are 0: Fake A1; 1: Fake B2; 2: Fake A1"):
@@ -351,7 +362,7 @@ def test_a_triton_kernel_travels_with_its_text_and_without_its_cache():
     done = python(write("host.py", host))
     Path("host.py").unlink()
     far_away = "import pickle as p; task = p.load(open('task', 'rb'))"
-    shown = python("-c", f"{far_away}; print(p.loads(task.plan().bench.pickled).function(1))")
+    shown = python("-c", f"{far_away}; print(p.loads(task.plan().harness.pickled).function(1))")
     assert shown.stdout == "('def seven(): return 7\\n', True, [])\n", done.stderr + shown.stderr
 
 
@@ -377,8 +388,8 @@ def test_examples_tune_with_no_failure(name):
     done = aiotune("tune", ROOT / "examples" / f"{name}.py", *words)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)[0]["check"] != "unchecked"
-    records = [one for one in log.read(Path("tuning"), pytest.fail) if one.kind != "winner"]
-    assert [one.trial.error for one in records] == [None] * 2
+    records = log.read(Path("tuning"), pytest.fail)
+    assert [record.trial.error for record in records if record.kind != "winner"] == [None] * 2
 
 
 def test_the_cuda_example_compiles_as_do_usual_headers_with_no_toolkit(monkeypatch):
