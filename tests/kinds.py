@@ -1,12 +1,18 @@
-"""One small task of each kind that builds, whose knob WAY says how a candidate behaves."""
+"""One small task of each kind, whose knob WAY says how a candidate behaves.
+
+Each maker takes a `suffix`, a comment in C, which stands for an edit of the task's source.
+"""
 
 import atexit
+import ctypes
 import enum
+import faulthandler
 import functools
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +21,7 @@ import pytest
 import aiotune as at
 from aiotune.tasks.c import toolchain
 from aiotune.tasks.device import discovery
-from tests.helpers import write
+from tests.helpers import STRAY_SECONDS, write
 
 Way = enum.IntEnum("Way", "FINE SLOW WRONG CRASH HANG OVERRUN MEDDLE BROKEN ADD CONSTANT", start=0)
 N = 1000
@@ -34,6 +40,12 @@ _BODY = """
     if (WAY == 5 && i == 0) out[n + 500] = 0;
     if (WAY == 6 && i == 0) in[0] = -1;
 }
+"""
+C = f"""#define FACTOR by
+static void element(float *out, float *in, int n, float by, int i) {{{_BODY}
+void scale(float *out, float *in, int n, float by) {{
+    for (int i = 0; i < n; i++) element(out, in, n, by, i);
+}}
 """
 OPENCL = f"""#define FACTOR by
 __kernel void scale(__global float *out, __global float *in, int n, float by) {{
@@ -57,6 +69,52 @@ int main(void) {
 """
 
 
+def c_kernel(space, suffix="", **options):
+    # The host's guard zones are shorter than a device's.
+    return at.CKernel(C.replace("n + 500", "n") + suffix, "scale", space, **CHECKING | options)
+
+
+def function(space, suffix="", **options):
+    def scale(out, x, n, by, WAY, _edit=suffix):
+        out[:] = x * by + (WAY == Way.WRONG)
+        if WAY == Way.OVERRUN:
+            ctypes.memset(out.ctypes.data + out.nbytes, 0, 4)
+        if WAY == Way.MEDDLE:
+            x[0] = -1
+        _misbehave(WAY)
+
+    return at.Function(scale, space, **CHECKING | options)
+
+
+def objective(space, suffix="", **options):
+    def scale(WAY, _edit=suffix):
+        _misbehave(WAY)
+        return float("nan") if WAY == Way.WRONG else WAY + 1
+
+    return at.Objective(scale, space, **options)
+
+
+def _misbehave(way):
+    if way in (Way.SLOW, Way.HANG):
+        time.sleep(0.02 if way == Way.SLOW else STRAY_SECONDS)
+    if way == Way.CRASH:
+        faulthandler._sigsegv()
+    if way == Way.BROKEN:
+        raise NameError("no such thing")
+
+
+def replay(space, suffix=""):
+    """The recording has a cost for FINE and SLOW, and a failure for any other way."""
+    failures = {Way.WRONG: "wrong_answer", Way.CRASH: "crashed", Way.HANG: "timeout"}
+    rows = [
+        f"{way:d},{1 + way + len(suffix)},ok"
+        if way <= Way.SLOW
+        else f"{way:d},,{failures.get(way, 'build_error')}"
+        for way in space["WAY"]
+    ]
+    return at.Replay(write("scale.csv", "\n".join(["WAY,time_ms,status", *rows])))
+
+
 def command(space, suffix="", **options):
     compiler = toolchain.find(None, cplusplus=False).command
     write("scale.c", PROGRAM + suffix)
@@ -74,6 +132,54 @@ def cuda(space, suffix="", **options):
     return at.CudaKernel(CUDA + suffix, "scale<WAY>", space, **usual | options)
 
 
+def tvm_kernel(space, suffix=""):
+    """Its schedule function makes one sketch for each way: FINE, SLOW or WRONG."""
+    from tvm import te
+
+    from aiotune import models
+
+    ways = [int(way) for way in space["WAY"]]
+
+    def schedule(sch):
+        sketches = [sch.copy() for _ in ways]
+        for way, sketch in zip(ways, sketches, strict=True):
+            block = sketch.get_sblock("scale")
+            if way == Way.WRONG:  # It rounds to half precision on the way.
+                sketch.cache_write(block, 0, "global")
+                sketch.unsafe_set_dtype(block, 0, "float16")
+            elif way == Way.FINE:
+                sketch.vectorize(sketch.split(*sketch.get_loops(block), [None, 8])[1])
+        return sketches
+
+    x = te.placeholder((N,), name="x")
+    out = te.compute((N,), lambda i: x[i] * (3.0 if suffix else 2.0), name="scale")
+    return models.TVMKernel([x, out], schedule=schedule, threads=1, name="scale")
+
+
+async def layer(space, suffix=""):
+    """A model's dense layer. The ways are a user's template's, beside the built-in templates."""
+    from aiotune import models
+    from tests.models.onnx_models import save
+
+    ways = [int(way) for way in space["WAY"]]
+
+    class Ways(models.Template):
+        def space(self, layer, cpu):
+            return {"WAY": ways}
+
+        def compute(self, layer, config, data, weights, _edit=suffix):
+            from tvm import te
+
+            if config["WAY"] == Way.BROKEN:
+                raise NameError("no such thing")
+            k = te.reduce_axis((int(config["WAY"] == Way.WRONG), layer.weights[0]))
+            return te.compute(layer.shape, lambda i, j: te.sum(data[i, k] * weights[k, j], k))
+
+    path = save("dense.onnx", "(float[2,8] x) => (float[2,4] y) { y = MatMul(x, w) }", w=(8, 4))
+    (task,) = await models.extract_tasks(path, threads=1, templates=[Ways()])
+    return task
+
+
 @functools.cache
 def has_device(api, wish=None):
     try:
@@ -88,7 +194,7 @@ def require_pocl():
 
 
 def use_fake_gpus(monkeypatch, names="Fake A1"):
-    """Has NVIDIA's real bindings load `fake_libcuda.c`. Returns what reads the fake's log."""
+    """Makes NVIDIA's real bindings load `fake_libcuda.c`. Returns a reader of the fake's log."""
     if sys.platform != "linux" or not discovery.is_installed("cuda"):
         pytest.skip("needs Linux and the cuda extra")
     monkeypatch.setenv("LD_LIBRARY_PATH", _fake_library_folder())
@@ -97,7 +203,7 @@ def use_fake_gpus(monkeypatch, names="Fake A1"):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
     def entries(what):
-        """Each is a process, a device, a start, an end and an amount."""
+        """The calls of one kind, each as (process, device, start, end, amount)."""
         lines = map(str.split, log.read_text().splitlines() if log.exists() else [])
         return [tuple(map(float, words[1:])) for words in lines if words[0] == what]
 
