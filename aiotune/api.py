@@ -51,12 +51,12 @@ async def tune(
     """
     if on_event is not None and not callable(on_event):
         raise InputError(f"on_event must be a function, not {on_event!r}.")
-    listed = as_tasks(tasks)
-    shown = in_notebook() if progress is None else progress
-    display = for_here(ProgressState(listed, Options.of(options))) if shown else None
+    tasks = as_tasks(tasks)
+    show_progress = in_notebook() if progress is None else progress
+    display = for_here(ProgressState(tasks, Options.of(options))) if show_progress else None
     engine = Engine(records, runner=runner, workers=workers, memory_limit=memory_limit, nice=0)
     async with engine:
-        run = engine.start(listed, **options)
+        run = engine.start(tasks, **options)
         if on_event is not None or display is not None:
             with display or contextlib.nullcontext():
                 async for event in run.events():

@@ -1,4 +1,4 @@
-"""`Engine`, which owns the workers."""
+"""`Engine`, which owns the workers, starts runs, and chooses where each of them measures."""
 
 import asyncio
 import os
@@ -10,12 +10,12 @@ from aiotune.core import machine
 from aiotune.core.errors import AiotuneError, InputError, require_count
 from aiotune.core.jsonvalue import Config
 from aiotune.core.machine import parse_bytes
-from aiotune.engine.job import ClusterConfig, Job, SharedResources
+from aiotune.engine.job import Job, SharedResources
 from aiotune.engine.options import Options, RunOptions, as_tasks
 from aiotune.engine.run import Run
 from aiotune.engine.run_queue import RunQueue
 from aiotune.engine.serving.winners import Serving
-from aiotune.engine.user_strategy import require_fit
+from aiotune.engine.user_strategy import require_usable
 from aiotune.process.cpu_quota import LOWEST_PRIORITY, CpuQuota
 from aiotune.process.offload import offload
 from aiotune.process.pool import ONE_THREAD, Pool
@@ -26,12 +26,12 @@ from aiotune.process.worker_spec import WorkerSpec
 from aiotune.records.index import RecordIndex
 from aiotune.runners.dask.runner import DaskRunner
 from aiotune.runners.local.runner import LocalRunner
-from aiotune.runners.protocol import Runner
-from aiotune.runners.replay.runner import ReplayRunner
+from aiotune.runners.protocol import RunnerProvider
+from aiotune.runners.replay.runner import ReplayProvider, ReplayRunner
 from aiotune.runners.replay.task import Replay
 from aiotune.tasks.task import Task
 
-_LEAST_MEMORY = 32 << 20
+_MIN_MEMORY_LIMIT = 32 << 20
 
 
 class Engine:
@@ -74,16 +74,12 @@ class Engine:
         self._workers = workers
         self._memory_limit = None
         if memory_limit is not None:
-            self._memory_limit = parse_bytes("memory_limit", memory_limit, _LEAST_MEMORY)
-        self._remote = None
-        if runner is not None:
-            runner = runner if isinstance(runner, DaskRunner) else DaskRunner(runner)
-            self._remote = ClusterConfig(runner, workers and int(workers), self._memory_limit)
+            self._memory_limit = parse_bytes("memory_limit", memory_limit, _MIN_MEMORY_LIMIT)
+        self._remote = runner if isinstance(runner, DaskRunner | None) else DaskRunner(runner)
         self._share = CpuQuota(int(nice), int(cores or 0))
         self._roster = RunQueue(max_runs, max_queued)
         self._serving = Serving(self._inventory, self._roster, self.start, background)
-        self._closers: list[Callable[[], Awaitable[None]]] = []
-        """Awaited on closing, once the runs have ended."""
+        self._closers: list[Callable[[], Awaitable[None]]] = []  # Awaited once the runs have ended.
         self._runner: LocalRunner | None = None
 
     async def __aenter__(self) -> Self:
@@ -108,16 +104,11 @@ class Engine:
 
         Raises `EngineBusy` if the queue is full.
         """
-        runner: Runner = self._opened()
-        remote = self._remote
-        settings, listed = Options.of(options), as_tasks(tasks)
-        if not isinstance(settings.strategy, str):
-            require_fit(settings.strategy, listed)
-        if any(isinstance(task, Replay) for task in listed):
-            if not all(isinstance(task, Replay) for task in listed):
-                raise InputError("A Replay runs on a virtual clock, so not beside live tasks.")
-            runner, remote = ReplayRunner(int(self._workers or 1), settings.seconds), None
-        return self._roster.add(Job(listed, settings, runner, self._commons, remote))
+        self._opened()
+        parsed, tasks = Options.of(options), as_tasks(tasks)
+        if not isinstance(parsed.strategy, str):
+            require_usable(parsed.strategy, tasks)
+        return self._roster.add(Job(tasks, parsed, self._provider(tasks, parsed), self._commons))
 
     async def best(self, task: Task, **options: Unpack[RunOptions]) -> Config | None:
         """The task's winner, or else its default, without waiting for any tuning.
@@ -132,19 +123,34 @@ class Engine:
         self._opened()
         return await self._serving.tuned(task, options)
 
+    def _provider(self, tasks: list[Task], options: Options) -> RunnerProvider:
+        """Choose where a run measures. No other part of the engine names a kind of runner."""
+        if any(isinstance(task, Replay) for task in tasks):
+            if not all(isinstance(task, Replay) for task in tasks):
+                raise InputError("A Replay runs on a virtual clock, so not beside live tasks.")
+            return ReplayProvider(ReplayRunner(int(self._workers or 1), options.seconds))
+        if self._remote is None:
+            return RunnerProvider(self._opened())
+        from aiotune.runners.dask.cluster import DaskProvider  # Only such runs pay for it.
+        from aiotune.runners.dask.wire import SessionConfig
+
+        limits = options.timing, options.build_timeout, options.run_timeout
+        config = SessionConfig(self._workers and int(self._workers), self._memory_limit, *limits)
+        return DaskProvider(self._opened(), self._remote, config)
+
     def _opened(self) -> LocalRunner:
         if self._runner is None:
             raise AiotuneError("Open the Engine first, with `async with Engine() as engine:`.")
         return self._runner
 
     async def _open(self) -> None:
-        device, cores, locks, self._scratch = await offload(_survey)
-        share = CpuQuota(self._share.nice, self._share.cores if self._share.cores < cores else 0)
-        cores = share.cores or cores
+        device, cores, locks, self._scratch = await offload(_inspect_machine)
+        quota = CpuQuota(self._share.nice, self._share.cores if self._share.cores < cores else 0)
+        cores = quota.cores or cores
         scratch, workers = self._scratch.path, int(self._workers or cores)
-        searchers = Pool(1, WorkerSpec(scratch, ONE_THREAD, machine.usable_memory() // 2, share))
+        searchers = Pool(1, WorkerSpec(scratch, ONE_THREAD, machine.usable_memory() // 2, quota))
         self._commons = SharedResources(self._inventory, searchers, cores, self._roster.is_shared)
-        self._runner = LocalRunner(device, workers, scratch, locks, self._memory_limit, share)
+        self._runner = LocalRunner(device, workers, scratch, locks, self._memory_limit, quota)
 
     async def _close(self, runner: LocalRunner) -> None:
         try:
@@ -157,8 +163,9 @@ class Engine:
             await offload(self._scratch.remove)
 
 
-def _survey() -> tuple[str, int, Path, ScratchFolder]:
-    device, cores, _ = machine.cpu_name(), machine.usable_cores(), machine.usable_memory()
+def _inspect_machine() -> tuple[str, int, Path, ScratchFolder]:
+    device, cores = machine.cpu_name(), machine.usable_cores()
+    machine.usable_memory()  # It is cached, so the calls on the event loop will read no files.
     try:
         return device, cores, lock_folder(), ScratchFolder()
     except OSError as error:

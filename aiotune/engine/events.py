@@ -17,7 +17,7 @@ from aiotune.core.trial import Trial
 UNFINISHED = ("cancelled", "disk_full", "no_workers")
 """The reasons for which a run ends with its job not done."""
 
-_BURST = 256
+_EVENTS_PER_YIELD = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +117,8 @@ def _type_name(class_name: str) -> str:
 
 
 class EventLog:
+    """Keeps all of a run's events, so that a slow or late reader holds up nothing."""
+
     def __init__(self) -> None:
         self._events: list[Event] = []
         self._start = time.monotonic()
@@ -141,7 +143,7 @@ class EventLog:
 
     async def after(self, number: int) -> Event | None:
         """The event that follows `number`, once there is one. None after the last."""
-        if number % _BURST == 0:
+        if number % _EVENTS_PER_YIELD == 0:
             await anyio.lowlevel.checkpoint()  # A reader far behind must not hog the loop.
         while number >= len(self._events):
             if self.finished:
@@ -151,8 +153,8 @@ class EventLog:
         return self._events[number]
 
 
-class Cursor(AsyncIterator[Event]):
-    """A position and nothing more. Unlike a generator, it can be dropped at any point."""
+class EventCursor(AsyncIterator[Event]):
+    """A reader's position in the log. Unlike an async generator, it needs no closing."""
 
     def __init__(self, log: EventLog, after: int) -> None:
         self._log = log

@@ -1,4 +1,4 @@
-"""Says why a task has no working candidate."""
+"""Writes the error of a task that has no working candidate, with its failures by cause."""
 
 import textwrap
 from collections.abc import Iterable
@@ -31,13 +31,13 @@ def group_by_cause(trials: Iterable[Trial]) -> list[list[Trial]]:
 def explain(state: TaskState, reason: str, *, gave_up: bool, command: str | None) -> str:
     name, groups, total = state.task.name, group_by_cause(state.trials), len(state.trials)
     if not groups and not state.baseline_failure:
-        ends = {
+        endings = {
             "seconds": "within the time budget",
             "trials": "within the budget of trials",
             "no_workers": "before the cluster's workers had gone",
             "disk_full": "before the disk of the temporary folder was full",
         }
-        return f"{name}: no candidate was measured {ends.get(reason, 'before the run ended')}."
+        return f"{name}: no candidate was measured {endings.get(reason, 'before the run ended')}."
     first = state.baseline_failure or groups[0][0]
     if baseline := state.baseline_failure:
         what = "default" if baseline.config == state.task.default else "unscheduled kernel"

@@ -1,33 +1,35 @@
-"""The stages of one run: prepare, tune, conclude."""
+"""The stages of one run: get runners, prepare, search, race, and gather the results.
 
+A `Job` has a `DeviceSession` for each model of device. Only a cluster has more than one.
+"""
+
+import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import anyio
 
 from aiotune.core.errors import AiotuneError, TuningError, first_leaf
-from aiotune.engine.device_session import DeviceSession
+from aiotune.engine import failures
 from aiotune.engine.events import EventLog, RunStarted
 from aiotune.engine.options import Options
-from aiotune.engine.preparation import prepare
+from aiotune.engine.preparation import Prepared, prepare
+from aiotune.engine.race.confirmation import Confirmation
 from aiotune.engine.record_writer import RecordWriter
-from aiotune.engine.result import Result, without_trials
+from aiotune.engine.result import Result, TaskResult, from_state, without_trials
+from aiotune.engine.search_client import SearchClient
 from aiotune.engine.task_state import TaskState
-from aiotune.engine.user_strategy import is_ready_made
+from aiotune.engine.tuning_loop import TuningLoop
+from aiotune.engine.user_strategy import UserStrategyClient, is_strategy_object
+from aiotune.process.child import ChildDied, RemoteError
 from aiotune.process.offload import HEAVY, offload
 from aiotune.process.pool import Pool
 from aiotune.records.index import RecordIndex
-from aiotune.runners.dask.runner import DaskRunner
-from aiotune.runners.protocol import Runner
-from aiotune.runners.replay.runner import ReplayRunner
-from aiotune.tasks.task import Plan, Task
+from aiotune.runners.protocol import Placement, RunCallbacks, Runner, RunnerProvider
+from aiotune.tasks.task import Task
 
-if TYPE_CHECKING:
-    from aiotune.runners.dask.device_group import DeviceGroupRunner
-
-_WIND_DOWN_SECONDS, _CLUSTER_WIND_DOWN_SECONDS = 0.15, 0.4
+_FIND_COMMANDS_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -36,95 +38,107 @@ class SharedResources:
 
     records: RecordIndex | None
     searchers: Pool
-    cores: int
-    """How many a candidate may use."""
-    is_shared: Callable[[], bool]
-    """Whether the engine serves more than this one run."""
-
-
-@dataclass(frozen=True)
-class ClusterConfig:
-    """A cluster to measure on, and the engine's options for each of its workers."""
-
-    runner: DaskRunner
-    workers: int | None
-    memory_limit: int | None
+    cores: int  # How many a candidate may use.
+    is_shared: Callable[[], bool]  # Whether the engine serves more than this one run.
 
 
 class Job:
-    """Has one campaign; or on a cluster, one for each model of device."""
+    """The work of one run. `Run` calls `tune`, flushes `writer`, then calls `conclude`."""
 
     def __init__(
-        self,
-        tasks: Sequence[Task],
-        options: Options,
-        runner: Runner,
-        commons: SharedResources,
-        remote: ClusterConfig | None = None,
+        self, tasks: list[Task], options: Options, provider: RunnerProvider, shared: SharedResources
     ) -> None:
         self.tasks = tasks
         self.options = options
-        self._runner = runner
-        self._commons = commons
-        self._remote = remote
         self.events = EventLog()
-        self._campaigns: list[DeviceSession] = []
-        self.journal = RecordWriter(
-            commons.records.folder if commons.records else None, self.events
-        )
+        self.writer = RecordWriter(shared.records.folder if shared.records else None, self.events)
+        self._provider = provider
+        self._shared = shared
+        self._sessions: list[DeviceSession] = []
         self._deadline = math.inf
 
     @property
     def states(self) -> list[TaskState]:
-        return [state for campaign in self._campaigns for state in campaign.states]
+        return [state for session in self._sessions for state in session.states]
 
     async def tune(self) -> str:
-        # Time in the queue is not counted, and a replay's seconds are on its runner's clock.
-        if (seconds := self.options.seconds) and not isinstance(self._runner, ReplayRunner):
-            wind_down = _CLUSTER_WIND_DOWN_SECONDS if self._remote else _WIND_DOWN_SECONDS
-            self._deadline = anyio.current_time() + seconds - min(wind_down, seconds / 10)
+        """Search and race on every device. Returns why the first device's search ended."""
+        # Time in the queue is not counted. On a virtual clock, the runner enforces the budget.
+        if (seconds := self.options.seconds) and self._provider.virtual_time() is None:
+            wind_down = min(self._provider.wind_down_seconds, seconds / 10)
+            self._deadline = anyio.current_time() + seconds - wind_down
         with anyio.CancelScope(deadline=self._deadline):
-            if self._remote is None:
-                campaign = await self._prepare(self._runner, None)
-                self._announce_start()
-                await campaign.run(self._deadline, apart=self._commons.is_shared)
-            else:
-                await self._tune_on_cluster(self._remote)
-        for campaign in self._campaigns:
-            campaign.report_omissions()
-        return self._campaigns[0].reason if self._campaigns else "seconds"
+            await self._run_sessions()
+        for session in self._sessions:
+            session.report_skipped_races()
+        return self._sessions[0].reason if self._sessions else "seconds"
 
     async def conclude(self, reason: str) -> Result:
+        """Gather the results. Raises `TuningError` if no task has a winner, unless cancelled."""
         results, cancelled = [], reason == "cancelled"
-        for campaign in self._campaigns:
+        for session in self._sessions:
             if not cancelled:
-                await campaign.find_commands(self._deadline)
-            results += campaign.results(cancelled=cancelled)
-        early = "its tasks and records were still being read"
-        if self._remote is not None:
-            early = "it was still waiting for the cluster's scheduler or workers"
+                await session.find_commands(self._deadline)  # If the deadline cut it short.
+            results += session.results(cancelled=cancelled)
         begun = {result.name for result in results}
         results += [
-            without_trials(task, f"{task.name}: the run ended while {early}.")
+            without_trials(task, f"{task.name}: the run ended while {self._provider.starting}.")
             for task in self.tasks
             if task.name not in begun
         ]
-        order = {task.name: at for at, task in enumerate(self.tasks)}
+        order = {task.name: index for index, task in enumerate(self.tasks)}
         results.sort(key=lambda result: order[result.name])
         if not cancelled and all(result.config is None for result in results):
             raise TuningError("\n\n".join(dict.fromkeys(str(result.error) for result in results)))
-        virtual = self._runner.now if isinstance(self._runner, ReplayRunner) else None
+        virtual = self._provider.virtual_time()
         return Result(results, reason, self.events.elapsed if virtual is None else virtual)
 
-    async def _prepare(self, runner: Runner, plans: Mapping[str, Plan] | None) -> DeviceSession:
+    async def _run_sessions(self) -> None:
+        arrived: list[Placement] = []
+        callbacks = RunCallbacks(self.writer.notify, arrived.append, self._wake_loops)
+        async with self._provider.open(self.tasks, callbacks):
+            first, others = await self._prepare(arrived.pop(0)), []
+            while arrived:  # More may arrive while one is being prepared.
+                if self._admits(placement := arrived.pop(0)):
+                    others.append((placement, await self._prepare(placement)))
+            self._announce_start()
+            try:
+                async with anyio.create_task_group() as group:
+                    callbacks.on_runner = lambda late: group.start_soon(self._run_other, late, None)
+                    for placement, session in others:
+                        group.start_soon(self._run_other, placement, session)
+                    await first.run(self._deadline)
+            finally:
+                callbacks.on_runner = lambda _: None
+
+    async def _run_other(self, placement: Placement, session: "DeviceSession | None") -> None:
+        """Tune on a device other than the first. A failure there must not end the others' work."""
+        try:
+            if session is not None or self._admits(placement):
+                await (session or await self._prepare(placement)).run(self._deadline)
+        except* AiotuneError as errors:
+            device = placement.runner.device
+            self.writer.notify(f"Tuning for {device} has stopped: {first_leaf(errors)}")
+
+    async def _prepare(self, placement: Placement) -> "DeviceSession":
+        (runner, plans), shared = placement, self._shared
         tasks = [task for task in self.tasks if plans is None or task.name in plans]
-        arguments = tasks, self.options, runner, self._commons.records, self._commons.cores, plans
+        arguments = tasks, self.options, runner, shared.records, shared.cores, plans
         prepared = await offload(lambda: prepare(*arguments), executor=HEAVY)
-        campaign = DeviceSession(
-            prepared, self.options, runner, self._commons.searchers, self.journal
-        )
-        self._campaigns.append(campaign)
-        return campaign
+        self._sessions.append(DeviceSession(prepared, self.options, runner, shared, self.writer))
+        return self._sessions[-1]
+
+    def _admits(self, placement: Placement) -> bool:
+        """Whether one more model of device can be tuned for. The user is told either way."""
+        device = placement.runner.device
+        if is_strategy_object(self.options.strategy):
+            self.writer.notify(
+                f"The workers with {device} are not used, since one strategy object cannot "
+                "search for two devices. Give a class, or a function, that makes one from a space."
+            )
+            return False
+        self.writer.notify(f"Tuning for {device} too, apart from the rest.", warn=False)
+        return True
 
     def _announce_start(self) -> None:
         firsts: dict[str, TaskState] = {}
@@ -136,49 +150,81 @@ class Job:
         devices = {name: state.subject.device for name, state in firsts.items()}
         self.events.emit(RunStarted, resumed, best, guides, devices)
 
-    async def _tune_on_cluster(self, remote: ClusterConfig) -> None:
-        from aiotune.runners.dask.cluster import open_cluster
-        from aiotune.runners.dask.wire import SessionConfig
+    def _wake_loops(self) -> None:
+        for session in self._sessions:
+            session.loop.wake()
 
-        limits = self.options.timing, self.options.build_timeout, self.options.run_timeout
-        terms = SessionConfig(remote.workers, remote.memory_limit, *limits)
-        place = open_cluster(remote.runner, self.tasks, terms, self._runner, self.journal.notify)
-        async with place as cluster:
-            first, *others = await cluster.wait_for_workers()
-            cluster.on_crew = others.append
-            campaigns = {first: await self._prepare(first, first.plans)}
-            while others:
-                if self._admits(crew := others.pop(0)):
-                    campaigns[crew] = await self._prepare(crew, crew.plans)
-            self._announce_start()
-            try:
-                async with anyio.create_task_group() as group:
-                    cluster.on_crew = lambda late: group.start_soon(self._run_further, late, None)
-                    for crew in list(campaigns)[1:]:
-                        group.start_soon(self._run_further, crew, campaigns[crew])
-                    await self._run_crew(first, campaigns[first])
-            finally:
-                cluster.on_crew = lambda _: None
 
-    def _admits(self, crew: "DeviceGroupRunner") -> bool:
-        if is_ready_made(self.options.strategy):
-            self.journal.notify(
-                f"The workers with {crew.device} are not used, since one strategy object cannot "
-                "search for two devices. Give a class, or a function, that makes one from a space."
-            )
-            return False
-        self.journal.notify(f"Tuning for {crew.device} too, apart from the rest.", warn=False)
-        return True
+class DeviceSession:
+    """The tuning of a run's tasks on one model of device: the search, then the races."""
 
-    async def _run_crew(self, crew: "DeviceGroupRunner", campaign: DeviceSession) -> None:
-        crew.on_growth = campaign.scheduler.wake
-        await campaign.run(self._deadline, apart=lambda: False)
-        await campaign.find_commands(self._deadline)
+    def __init__(
+        self,
+        prepared: Prepared,
+        options: Options,
+        runner: Runner,
+        shared: SharedResources,
+        writer: RecordWriter,
+    ) -> None:
+        self.states = prepared.states
+        self.reason = "seconds"  # Why the search ended. It stays so if the deadline cancels it.
+        self._prepared = prepared
+        self._options = options
+        self._runner = runner
+        self._shared = shared
+        self._writer = writer
+        runner.set_environment(prepared.setting)
+        shared.searchers.set_environment(prepared.setting)
+        search: SearchClient | UserStrategyClient
+        if isinstance(strategy := options.strategy, str):
+            search = SearchClient(shared.searchers, prepared.searcher, strategy, writer.notify)
+        else:
+            search = UserStrategyClient(strategy, writer.notify)
+        self.loop = TuningLoop(self.states, options, runner, search, writer)
+        self._confirmation = Confirmation(runner, self.loop.measure_options, writer)
+        self._commands: dict[TaskState, str | None] = {}
 
-    async def _run_further(self, crew: "DeviceGroupRunner", campaign: DeviceSession | None) -> None:
-        """What goes wrong on one more kind of machine must not end the others' work."""
-        try:
-            if campaign is not None or self._admits(crew):
-                await self._run_crew(crew, campaign or await self._prepare(crew, crew.plans))
-        except* AiotuneError as errors:
-            self.journal.notify(f"Tuning for {crew.device} has stopped: {first_leaf(errors)}")
+    async def run(self, deadline: float) -> None:
+        for notice in self._prepared.notices:
+            self._writer.notify(notice)
+        for record in self._prepared.corrections:
+            self._writer.add(record)
+        budget = self._options.seconds if self._options.confirm else None
+        with anyio.CancelScope() as search:
+
+            def leave_time_to_race() -> None:
+                if budget is not None:
+                    search.deadline = deadline - self._confirmation.seconds_to_reserve(budget)
+
+            leave_time_to_race()
+            self.reason = await self.loop.run(after_trial=leave_time_to_race)
+        if self._options.confirm:
+            await self._confirmation.run(deadline, apart=self._shared.is_shared())
+        await self.find_commands(deadline)
+
+    def report_skipped_races(self) -> None:
+        if self._options.confirm and self._options.seconds is not None:
+            self._confirmation.report_skipped_races()
+
+    async def find_commands(self, deadline: float) -> None:
+        """For each task where nothing works, get a shell command that shows a failure again."""
+        limit = min(anyio.current_time(), deadline) + _FIND_COMMANDS_SECONDS
+        for state in self.states:
+            if state.best is not None or state in self._commands:
+                continue
+            if groups := failures.group_by_cause(state.trials):
+                # The failures matter more than the command, so nothing here may hide them.
+                ignored = OSError, AiotuneError, ChildDied, RemoteError
+                with anyio.CancelScope(deadline=limit), contextlib.suppress(*ignored):
+                    case = state.plan, groups[0][0], self.loop.measure_options[state]
+                    self._commands[state] = await self._runner.command_to_repeat(*case)
+
+    def results(self, *, cancelled: bool) -> list[TaskResult]:
+        reason = "cancelled" if cancelled else self.reason
+        return [from_state(state, self._error(state, reason)) for state in self.states]
+
+    def _error(self, state: TaskState, reason: str) -> str | None:
+        if state.best is not None:
+            return None
+        gave_up, command = self.loop.has_given_up(state), self._commands.get(state)
+        return failures.explain(state, reason, gave_up=gave_up, command=command)

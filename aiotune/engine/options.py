@@ -1,16 +1,16 @@
-"""The settings of one run."""
+"""The options of one run, and the checks of those and of its list of tasks."""
 
 import difflib
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 from aiotune.core.errors import InputError, did_you_mean, require_amount, require_count
 from aiotune.core.timing import Timing
 from aiotune.engine.task_scheduler import SHARINGS
-from aiotune.engine.user_strategy import OwnStrategy, is_ready_made
+from aiotune.engine.user_strategy import UserStrategy, is_strategy_object
 from aiotune.search.registry import STRATEGIES
 from aiotune.tasks.task import Task
 
@@ -23,7 +23,7 @@ class RunOptions(TypedDict, total=False):
     trials: int | None
     seconds: float | None
     early_stopping: int | None
-    strategy: str | OwnStrategy
+    strategy: str | UserStrategy
     warm_start: bool | str | os.PathLike[str]
     sharing: str
     seed: int | None
@@ -35,23 +35,18 @@ class RunOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    trials: int | None = None
-    """Distinct configs over all tasks, those that records supply included."""
-    seconds: float | None = None
-    """The wall time of the whole run."""
-    early_stopping: int | None = None
-    """A task stops after this many trials in a row that bring no new best."""
-    strategy: str | OwnStrategy = "xgb"
+    trials: int | None = None  # Distinct configs over all tasks, recorded ones included.
+    seconds: float | None = None  # The wall time of the whole run.
+    early_stopping: int | None = None  # A task stops after so many trials with no new best.
+    strategy: str | UserStrategy = "xgb"
     warm_start: bool | str | os.PathLike[str] = True
-    """Whether records of like tasks guide the search; or more records, to be guided by."""
-    sharing: str = "gain"
-    """How the tasks share the budget."""
+    """Whether records of related tasks guide the search; or the path of more such records."""
+    sharing: str = "gain"  # How the tasks share the budget.
     seed: int | None = None
     build_timeout: float = 60.0
     run_timeout: float = 30.0
     timing: Timing = field(default_factory=Timing)
-    confirm: bool = True
-    """Whether leaders are re-timed, and finalists raced."""
+    confirm: bool = True  # Whether drift is monitored, and the finalists are raced.
 
     def __post_init__(self) -> None:
         for name, least in (("trials", 0), ("early_stopping", 1), ("seed", 0)):
@@ -63,14 +58,10 @@ class Options:
         require_amount("run_timeout", self.run_timeout)
         if not isinstance(self.warm_start, bool | str | os.PathLike):
             raise InputError(f"warm_start is True, False or a path, not {self.warm_start!r}.")
-        own = callable(self.strategy) or is_ready_made(self.strategy)
-        for name, choices in (("strategy", STRATEGIES), ("sharing", SHARINGS))[own:]:
-            if not isinstance(choice := getattr(self, name), str) or choice not in choices:
-                raise InputError(
-                    f"There is no {name} {choice!r}.{did_you_mean(str(choice), choices)} "
-                    f"Choose from {', '.join(choices)}"
-                    f"{', or give an object with ask and tell' if name == 'strategy' else ''}."
-                )
+        if not (callable(self.strategy) or is_strategy_object(self.strategy)):
+            or_own = ", or give an object with ask and tell"
+            _require_choice("strategy", self.strategy, STRATEGIES, or_own)
+        _require_choice("sharing", self.sharing, SHARINGS)
         if not isinstance(self.timing, Timing):
             raise InputError(f"timing must be an aiotune.Timing, not {self.timing!r}.")
 
@@ -87,10 +78,16 @@ class Options:
 
     @property
     def patience(self) -> int | None:
-        """A search with no budget at all must still end. A grid ends with its space."""
+        """`early_stopping`, or a default if there is no budget at all. A grid ends by itself."""
         if (self.trials, self.seconds, self.early_stopping) == (None, None, None):
             return None if self.strategy == "grid" else DEFAULT_PATIENCE
         return self.early_stopping
+
+
+def _require_choice(name: str, choice: object, choices: Collection[str], more: str = "") -> None:
+    if not isinstance(choice, str) or choice not in choices:
+        hint = f"{did_you_mean(str(choice), choices)} Choose from {', '.join(choices)}{more}."
+        raise InputError(f"There is no {name} {choice!r}.{hint}")
 
 
 def as_tasks(given: Any) -> list[Task]:

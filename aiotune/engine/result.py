@@ -1,4 +1,4 @@
-"""What a run found."""
+"""What a run found: a `Result`, with a `TaskResult` for each task."""
 
 import copy
 import dataclasses
@@ -58,7 +58,7 @@ class TaskResult:
     @property
     def by_device(self) -> dict[str, "TaskResult"]:
         """This result, then those of a cluster's other models of device."""
-        return {one.device: one for one in (self, *self._others)}
+        return {result.device: result for result in (self, *self._others)}
 
     @functools.cached_property
     def importance(self) -> dict[str, float]:
@@ -76,65 +76,6 @@ class TaskResult:
         return _as_html([self])
 
 
-def _as_dataframe(results: Iterable[TaskResult]) -> "pandas.DataFrame":
-    try:
-        import pandas
-    except ImportError:
-        raise MissingExtra(f"A DataFrame needs pandas. Run: {install_command('pandas')}") from None
-    each = [one for result in results for one in result.by_device.values()]
-    table = TrialTable(
-        [
-            (one._subject or TaskKey(one.name, one.workload, one.device, {}), one.trials)
-            for one in each
-        ]
-    )
-    frame = pandas.DataFrame(copy.deepcopy([*table.rows()]), columns=table.heading)
-    return frame.astype({"cost": float, "time_ms": float})
-
-
-def _as_html(results: Iterable[TaskResult]) -> str:
-    from aiotune.ui.notebook import as_html
-
-    return as_html([(one, one._subject) for each in results for one in each.by_device.values()])
-
-
-def without_trials(task: Task, error: str) -> TaskResult:
-    return TaskResult(name=task.name, workload=task.workload, error=error)
-
-
-def from_state(state: TaskState, error: str | None) -> TaskResult:
-    task, winner, verdict = state.task, state.leader, state.verdict
-    cost = None if winner is None else winner.cost
-    default_cost = None if state.default is None else state.default.cost
-    if verdict is not None and verdict.default_cost is not None and task.default is not None:
-        default_cost = verdict.default_cost
-    by_default = state.plan.baseline is not None and state.plan.baseline == task.default
-    check = "default" if by_default else "reference"
-    return TaskResult(
-        name=task.name,
-        workload=task.workload,
-        config=copy.deepcopy(state.leader_config),
-        cost=cost,
-        interval=verdict.interval if verdict else None,
-        speedup=default_cost / cost if task.timed and cost and default_cost else None,
-        speedup_interval=verdict.speedup_interval if verdict else None,
-        tie=bool(verdict.tied) if verdict else None,
-        tied=copy.deepcopy(verdict.tied) if verdict else [],
-        drift=verdict.drift if verdict else state.drift.ratio,
-        check=check if winner is not None and winner.checked else "unchecked",
-        default_cost=default_cost,
-        error=error,
-        trials=state.trials,
-        metrics={} if winner is None else dict(winner.metrics),
-        maximize=task.maximize,
-        device=state.subject.device,
-        _outsider=None
-        if isinstance(task, KnobTask) and task.default in task.space
-        else state.default,
-        _subject=state.subject,
-    )
-
-
 class Result(Mapping[str, TaskResult]):
     """A `TaskResult` by each task's name."""
 
@@ -145,7 +86,7 @@ class Result(Mapping[str, TaskResult]):
         for task in tasks:
             named.setdefault(task.name, []).append(task)
         for name, results in named.items():
-            first, *others = sorted(results, key=lambda one: one.config is None)
+            first, *others = sorted(results, key=lambda result: result.config is None)
             self._tasks[name] = dataclasses.replace(first, _others=tuple(others))
         self.reason = reason
         """Why the search ended, as in `RunFinished`."""
@@ -172,3 +113,61 @@ class Result(Mapping[str, TaskResult]):
 
     def _repr_html_(self) -> str:
         return _as_html(self._tasks.values())
+
+
+def without_trials(task: Task, error: str) -> TaskResult:
+    return TaskResult(name=task.name, workload=task.workload, error=error)
+
+
+def from_state(state: TaskState, error: str | None) -> TaskResult:
+    task, winner, race = state.task, state.leader, state.verdict
+    cost = None if winner is None else winner.cost
+    default_cost = None if state.default is None else state.default.cost
+    if race is not None and race.default_cost is not None and task.default is not None:
+        default_cost = race.default_cost
+    by_default = state.plan.baseline is not None and state.plan.baseline == task.default
+    check = "default" if by_default else "reference"
+    default_in_space = isinstance(task, KnobTask) and task.default in task.space
+    return TaskResult(
+        name=task.name,
+        workload=task.workload,
+        config=copy.deepcopy(state.leader_config),
+        cost=cost,
+        interval=race.interval if race else None,
+        speedup=default_cost / cost if task.timed and cost and default_cost else None,
+        speedup_interval=race.speedup_interval if race else None,
+        tie=bool(race.tied) if race else None,
+        tied=copy.deepcopy(race.tied) if race else [],
+        drift=race.drift if race else state.drift.ratio,
+        check=check if winner is not None and winner.checked else "unchecked",
+        default_cost=default_cost,
+        error=error,
+        trials=state.trials,
+        metrics={} if winner is None else dict(winner.metrics),
+        maximize=task.maximize,
+        device=state.subject.device,
+        _outsider=None if default_in_space else state.default,
+        _subject=state.subject,
+    )
+
+
+def _as_dataframe(results: Iterable[TaskResult]) -> "pandas.DataFrame":
+    try:
+        import pandas
+    except ImportError:
+        raise MissingExtra(f"A DataFrame needs pandas. Run: {install_command('pandas')}") from None
+    tasks = _on_every_device(results)
+    keys = [task._subject or TaskKey(task.name, task.workload, task.device, {}) for task in tasks]
+    table = TrialTable([(key, task.trials) for key, task in zip(keys, tasks, strict=True)])
+    frame = pandas.DataFrame(copy.deepcopy([*table.rows()]), columns=table.heading)
+    return frame.astype({"cost": float, "time_ms": float})
+
+
+def _as_html(results: Iterable[TaskResult]) -> str:
+    from aiotune.ui.notebook import as_html
+
+    return as_html([(task, task._subject) for task in _on_every_device(results)])
+
+
+def _on_every_device(results: Iterable[TaskResult]) -> list[TaskResult]:
+    return [on_device for result in results for on_device in result.by_device.values()]

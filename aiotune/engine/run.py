@@ -1,4 +1,4 @@
-"""The caller's handle on one tuning job."""
+"""`Run`, the caller's handle on one job, and `RunQueue`, which admits an engine's runs."""
 
 import asyncio
 import functools
@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 import anyio
 
 from aiotune.core.errors import AiotuneError, first_leaf, require_count
-from aiotune.engine.events import Cursor, Event, RunFinished
+from aiotune.engine.events import Event, EventCursor, RunFinished
 from aiotune.engine.job import Job
 from aiotune.engine.result import Result
 from aiotune.process.contention import tenant
@@ -20,21 +20,19 @@ _WAITING = "Waiting for workers that another run of this Engine is using."
 class Run:
     """A job that `Engine.start` began. It goes on whether or not anyone waits for it."""
 
-    def __init__(self, job: Job, places: anyio.Semaphore) -> None:
-        self._job: Job | None = job
-        """Dropped at the end, since it holds the tasks' pickles."""
+    def __init__(self, job: Job, slots: anyio.Semaphore) -> None:
+        self._job: Job | None = job  # Dropped at the end, since it holds the tasks' pickles.
         self._events = job.events
         self._scope = anyio.CancelScope()
         self._outcome: Result | BaseException | None = None
         self._queued = True
-        self._interrupted = False
-        """Whether its engine closed under it."""
+        self._interrupted = False  # Whether it was cancelled by its engine's closing.
         self._most_seconds = math.inf
-        """A service's limit. Unlike a budget of seconds, the search does not plan with it."""
+        """A web service's hard limit. Unlike a budget of seconds, it leaves no time for a race."""
         self._callbacks: list[Callable[[Run], None]] = []
         # Not in a task group of the caller's, which would tie the engine to one task and wrap the
         # caller's own exceptions in a group. The engine owns it, and waits for it when it closes.
-        self._task = asyncio.create_task(self._drive(job, places))
+        self._task = asyncio.create_task(self._drive(job, slots))
 
     @property
     def done(self) -> bool:
@@ -43,7 +41,7 @@ class Run:
     def events(self, after: int = 0) -> AsyncIterator[Event]:
         """The events numbered above `after`, past and to come, through to `RunFinished`."""
         require_count("after", after, 0)
-        return Cursor(self._events, after)
+        return EventCursor(self._events, after)
 
     def cancel(self) -> None:
         """Stop soon. Finished trials are kept, and `result` gives the best of them."""
@@ -57,26 +55,26 @@ class Run:
         raise self._outcome or AiotuneError("The run was stopped with its event loop.")
 
     def _when_done(self, callback: Callable[["Run"], None]) -> None:
-        """It is called after the last event, before any reader sees that, with `_job` still set."""
+        """Call back after the last event, before any reader sees it, with `_job` still set."""
         self._callbacks.append(callback)
 
     def _interrupt(self) -> None:
         self._interrupted |= not self._scope.cancel_called
         self.cancel()
 
-    async def _drive(self, job: Job, places: anyio.Semaphore) -> None:
+    async def _drive(self, job: Job, slots: anyio.Semaphore) -> None:
         reason, error = "cancelled", None
-        tenant.set(functools.partial(job.journal.notify, _WAITING, warn=False))
+        tenant.set(functools.partial(job.writer.notify, _WAITING, warn=False))
         try:
             try:
                 with self._scope:
-                    async with places:
+                    async with slots:
                         self._queued = False
                         with anyio.move_on_after(self._most_seconds) as limit:
                             reason = await job.tune()
                         reason = "seconds" if limit.cancelled_caught else reason
             finally:
-                await uninterrupted(job.journal.flush())
+                await uninterrupted(job.writer.flush())
             self._outcome = await job.conclude(reason)
         except Exception as failure:
             self._outcome = first_leaf(failure)

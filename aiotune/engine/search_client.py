@@ -1,4 +1,4 @@
-"""The host's side of the search worker."""
+"""Asks the search worker (search/worker.py) for configs, and tells it the trials' results."""
 
 import weakref
 from collections import defaultdict, deque
@@ -16,18 +16,22 @@ from aiotune.process.pool import Pool
 
 _ATTEMPTS = 2
 _ASK_SECONDS = 120.0
-_MAX_AHEAD = 256
-_TOLD_AT_ONCE = 2000
+# Late in a run a few more results change little, so one config is asked for ahead of need for
+# every 25 trials so far, up to a limit. That saves round trips.
+_TRIALS_PER_PREFETCH, _MAX_PREFETCH = 25, 256
+_TELL_BATCH = 2000
 
 
 @dataclass
-class _Progress:
+class _TaskSearch:
+    """The configs proposed for a task and not yet taken, and how many trials each worker knows."""
+
     proposed: deque[Config] = field(default_factory=deque)
     told: "weakref.WeakKeyDictionary[Child, int]" = field(default_factory=weakref.WeakKeyDictionary)
 
 
 class SearchClient:
-    """Gets configs to try. A search worker is only a cache: a new one is told everything again."""
+    """Runs a built-in strategy. Its worker is only a cache: a new one is told everything again."""
 
     waits_for_results = False
     """Whether a search that has no more configs may have some after its next result."""
@@ -39,7 +43,7 @@ class SearchClient:
         self._searcher = searcher
         self._strategy = strategy
         self._notify = notify
-        self._progress: defaultdict[TaskState, _Progress] = defaultdict(_Progress)
+        self._searches: defaultdict[TaskState, _TaskSearch] = defaultdict(_TaskSearch)
 
     async def warm(self) -> None:
         await self._pool.warm(1)
@@ -48,17 +52,18 @@ class SearchClient:
         pass
 
     def has_proposals(self, state: TaskState) -> bool:
-        return bool(self._progress[state].proposed)
+        return bool(self._searches[state].proposed)
 
-    async def propose(self, state: TaskState, room: int) -> Config | None:
+    async def ask(self, state: TaskState, room: int) -> Config | None:
         """The next config, or None if there are no more. `room` of them could start now."""
-        proposed = self._progress[state].proposed
+        proposed = self._searches[state].proposed
         if not proposed:
-            # Late in a run a few more results change little, so ask ahead and save round trips.
-            proposed += await self._ask(state, max(room, min(state.started // 25, _MAX_AHEAD)))
+            prefetch = min(state.started // _TRIALS_PER_PREFETCH, _MAX_PREFETCH)
+            proposed += await self._ask_worker(state, max(room, prefetch))
         return proposed.popleft() if proposed else None
 
-    async def _ask(self, state: TaskState, wanted: int) -> list[Config]:
+    async def _ask_worker(self, state: TaskState, wanted: int) -> list[Config]:
+        """Retry in a fresh worker. If the cost model still fails, go on with a genetic search."""
         for attempt in range(_ATTEMPTS):
             async with self._pool.lease(fresh=attempt > 0) as child:
                 try:
@@ -77,20 +82,21 @@ class SearchClient:
         self._notify(
             f"The cost model keeps failing, so the search goes on without it. {_advice(reason)}"
         )
-        return await self._ask(state, wanted)
+        return await self._ask_worker(state, wanted)
 
     async def _exchange(self, child: Child, state: TaskState, wanted: int) -> list[Config]:
-        name, told = state.task.name, self._progress[state].told
+        name, told = state.task.name, self._searches[state].told
         if child not in told:
             pending = list(state.pending.values())
             await child.call(self._searcher, "start", name, self._strategy, pending, state.hints)
             told[child] = 0
         while True:
-            trials = state.trials[told[child] : told[child] + _TOLD_AT_ONCE]
+            trials = state.trials[told[child] : told[child] + _TELL_BATCH]
             told[child] += len(trials)
-            last = len(trials) < _TOLD_AT_ONCE
+            last = len(trials) < _TELL_BATCH
             results = [(trial.config, state.loss(trial)) for trial in trials]
-            configs = await child.call(self._searcher, "exchange", name, results, wanted * last)
+            count = wanted if last else 0
+            configs = await child.call(self._searcher, "exchange", name, results, count)
             if last:
                 return list(configs)
 

@@ -1,6 +1,7 @@
-"""The tuning loop: choose a task, get a config, measure it, record it."""
+"""The tuning loop: pick a task, ask for a config, measure it, and record the trial."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import anyio
@@ -10,7 +11,7 @@ from aiotune.core.jsonvalue import Config, canonical
 from aiotune.core.trial import Trial, passed_a_limit
 from aiotune.engine.events import TrialFinished
 from aiotune.engine.options import Options
-from aiotune.engine.race.drift_monitor import DriftMonitor
+from aiotune.engine.race.drift import DriftMonitor
 from aiotune.engine.record_writer import RecordWriter
 from aiotune.engine.search_client import SearchClient
 from aiotune.engine.task_scheduler import SHARINGS
@@ -19,151 +20,159 @@ from aiotune.engine.user_strategy import UserStrategyClient
 from aiotune.records.record import WINNER, Record
 from aiotune.runners.protocol import BaselineFailed, MeasureOptions, Runner, StopSearch
 
-# A task is given up when this many candidates, and one more for each worker, all fail alike. Those
-# extra ones were chosen before any failure was known.
-_ALIKE_FAILURES = 14
+# A task is given up when its first candidates all fail for one reason: this many (chosen by hand),
+# and one more for each worker, since those were chosen before any failure was known.
+_GIVE_UP_FAILURES = 14
 
 
 class TuningLoop:
-    """Keeps the runner full, within the budgets."""
+    """Keeps a runner full of candidates, within the budgets."""
 
     def __init__(
         self,
         states: Sequence[TaskState],
         options: Options,
         runner: Runner,
-        advisor: SearchClient | UserStrategyClient,
-        journal: RecordWriter,
+        search: SearchClient | UserStrategyClient,
+        writer: RecordWriter,
     ) -> None:
         self._states = states
         self._options = options
         self._runner = runner
-        self._advisor = advisor
-        self._journal = journal
-        self._changed = anyio.Event()
-        policy = functools.partial(
-            MeasureOptions, options.timing, options.build_timeout, options.run_timeout
-        )
-        self.policies = {state: policy(state.cost_to_beat, journal.notify) for state in states}
-        self._lookouts = {
-            state: DriftMonitor(state, runner, self.policies[state], journal)
+        self._search = search
+        self._writer = writer
+        limits = options.timing, options.build_timeout, options.run_timeout
+        self.measure_options = {
+            state: MeasureOptions(*limits, state.cost_to_beat, writer.notify) for state in states
+        }
+        self._drift_monitors = {
+            state: DriftMonitor(state, runner, self.measure_options[state], writer)
             for state in (states if options.confirm else ())
         }
-        self._halted: str | None = None
-        self.after_trial: Callable[[], None] = lambda: None
+        self._changed = anyio.Event()
+        self._stop_reason: str | None = None
+        self._after_trial: Callable[[], None] = lambda: None
 
-    async def run(self) -> str:
-        """Tune until nothing is left to do, and return why that is."""
-        shared_cpu = functools.partial(self._runner.shared_cpu, self._journal.notify)
-        if self._next() is not None:
-            async with shared_cpu():
-                await self._runner.warm([one.plan for one in self._states if self._wants(one)])
-                await self._advisor.warm()
-        async with anyio.create_task_group() as candidates:
-            while True:
-                state = self._next()
-                if state and not state.plan.alone and self._advisor.has_proposals(state):
-                    await self._launch(state, candidates)
-                elif state:
-                    # This waits out the timings in the queue, so the search sees their results
-                    # and the next candidates start as one group.
-                    async with shared_cpu():
-                        while state := self._next():
-                            await self._launch(state, candidates)
-                elif under_way := sum(len(one.pending) for one in self._states):
-                    self._changed = anyio.Event()
-                    await self._runner.idle(under_way)
-                    await self._changed.wait()
-                else:
-                    break
-        for lookout in self._lookouts.values():
-            await lookout.look_last()
-        await self._advisor.finish()
-        if self._halted is not None:
-            return self._halted
+    async def run(self, after_trial: Callable[[], None]) -> str:
+        """Tune until nothing is left to do, and return the reason, as in `RunFinished`."""
+        self._after_trial = after_trial
+        try:
+            await self._keep_runner_full()
+        finally:  # A reference cycle would keep the tasks' arguments, in workers too, until a GC.
+            self._after_trial = lambda: None
+        for monitor in self._drift_monitors.values():
+            await monitor.retime_at_end()
+        await self._search.finish()
+        if self._stop_reason is not None:
+            return self._stop_reason
         if self._trials_left() <= 0:
             return "trials"
         return "early_stopping" if any(map(self._has_stalled, self._states)) else "exhausted"
 
     def wake(self) -> None:
-        """The runner has more room than it had."""
+        """Make the loop look again for room in the runner, whose capacity may have grown."""
         self._changed.set()
 
-    def has_given_up(self, state: TaskState) -> bool:
-        live = state.plan.recorded is None  # A recording's failures have lost their reasons.
-        return live and state.alike_failures >= _ALIKE_FAILURES + self._runner.workers
+    async def _keep_runner_full(self) -> None:
+        shared_cpu = functools.partial(self._runner.shared_cpu, self._writer.notify)
+        if self._next_task() is not None:
+            async with shared_cpu():
+                await self._runner.warm([state.plan for state in self._active_tasks()])
+                await self._search.warm()
+        async with anyio.create_task_group() as candidates:
+            while True:
+                state = self._next_task()
+                if state and not state.plan.alone and self._search.has_proposals(state):
+                    await self._start_candidate(state, candidates)
+                elif state:
+                    # This waits out the timings in the queue, so the search sees their results
+                    # and the next candidates start as one group.
+                    async with shared_cpu():
+                        while state := self._next_task():
+                            await self._start_candidate(state, candidates)
+                elif under_way := sum(len(state.pending) for state in self._states):
+                    self._changed = anyio.Event()
+                    await self._runner.idle(under_way)
+                    await self._changed.wait()
+                else:
+                    break
 
-    async def _launch(self, state: TaskState, candidates: TaskGroup) -> None:
-        config, measured = state.task.default, state.measured
+    async def _start_candidate(self, state: TaskState, candidates: TaskGroup) -> None:
+        config, measured_before = state.task.default, state.measured
         if not state.needs_default:
             room = self._runner.capacity(state.plan) - len(state.pending)
-            share = max(1, room // sum(map(self._wants, self._states)))
-            config = await self._advisor.propose(state, share)
+            config = await self._search.ask(state, max(1, room // len(self._active_tasks())))
         if config is None:
-            state.exhausted = state.measured == measured or not self._advisor.waits_for_results
-        elif key := state.claim(config):
+            has_new_results = state.measured != measured_before
+            state.exhausted = not (has_new_results and self._search.waits_for_results)
+        elif key := state.add_pending(config):
             candidates.start_soon(self._measure, state, key, config)
 
-    def _next(self) -> TaskState | None:
-        """The task whose turn it is, if a candidate can start now."""
+    async def _measure(self, state: TaskState, key: str, config: Config) -> None:
+        try:
+            trial = await self._runner.measure(state.plan, config, self.measure_options[state])
+        except BaselineFailed as failure:
+            trial = state.baseline_failure = failure.trial
+            if key != canonical(trial.config):
+                del state.pending[key]
+                self._writer.notify(
+                    f"{state.task.name}: stopped, as the config that outputs are checked "
+                    f"against fails: {trial.error}"
+                )
+        except StopSearch as stop:
+            del state.pending[key]
+            self._stop_reason = stop.reason
+            if str(stop):
+                self._writer.notify(str(stop))
+        if key in state.pending:
+            self._record(state, key, trial)
+        self._changed.set()
+        if state in self._drift_monitors:
+            await self._drift_monitors[state].retime_if_due()
+
+    def _record(self, state: TaskState, key: str, trial: Trial) -> None:
+        state.complete(key, trial)
+        if self._search.waits_for_results:
+            state.exhausted = False
+        limits = state.limits if passed_a_limit(trial) else None
+        self._writer.add(Record(state.subject, trial, limits=limits))
+        fields = state.task.name, trial, state.best_cost(), state.subject.device
+        self._writer.announce(TrialFinished, *fields)
+        self._after_trial()
+        if state.owes_winner and state.best is not None:
+            state.owes_winner = False
+            self._writer.add(Record(state.subject, state.best, WINNER))
+
+    def _next_task(self) -> TaskState | None:
+        """The task whose turn it is, or None if no candidate can start now."""
         busy = [state for state in self._states if state.pending]
         load = sum(len(state.pending) / self._runner.capacity(state.plan) for state in busy)
-        if load > 0.999 or self._trials_left() <= 0:
-            return None
-        waiting = [state for state in self._states if self._wants(state)]
-        if not waiting:
+        if load > 0.999 or self._trials_left() <= 0 or not (active := self._active_tasks()):
             return None
         choose = SHARINGS[self._options.sharing]
-        state = waiting[0] if len(waiting) == 1 else choose(waiting, self._states)
+        state = active[0] if len(active) == 1 else choose(active, self._states)
         # The default goes first and alone: the others are dropped early, or checked, against it.
         return None if state.needs_default and state.pending else state
 
-    def _wants(self, state: TaskState) -> bool:
-        if state.baseline_failure is not None or self._halted:
+    def _active_tasks(self) -> list[TaskState]:
+        return [state for state in self._states if self._wants_trials(state)]
+
+    def _wants_trials(self, state: TaskState) -> bool:
+        if state.baseline_failure is not None or self._stop_reason:
             return False
         done = state.exhausted or self.has_given_up(state) or self._has_stalled(state)
         return state.needs_default or not done
 
+    def has_given_up(self, state: TaskState) -> bool:
+        live = state.plan.recorded is None  # A recording's failures have lost their reasons.
+        return live and state.same_cause_failures >= _GIVE_UP_FAILURES + self._runner.workers
+
     def _has_stalled(self, state: TaskState) -> bool:
-        """Counts candidates under way too, so that a resumed run stops at the same trial."""
+        """Early stopping. Pending candidates count too, so a resumed run stops at the same one."""
         patience = self._options.patience
         return patience is not None and state.since_best + len(state.pending) >= patience
 
     def _trials_left(self) -> float:
         if self._options.trials is None:
-            return float("inf")
+            return math.inf
         return self._options.trials - sum(state.started for state in self._states)
-
-    async def _measure(self, state: TaskState, key: str, config: Config) -> None:
-        try:
-            trial = await self._runner.measure(state.plan, config, self.policies[state])
-        except BaselineFailed as failure:
-            trial = state.baseline_failure = failure.trial
-            if key != canonical(trial.config):
-                del state.pending[key]
-                self._journal.notify(
-                    f"{state.task.name}: stopped, as the config that outputs are checked "
-                    f"against fails: {trial.error}"
-                )
-        except StopSearch as halt:
-            del state.pending[key]
-            self._halted = halt.reason
-            if str(halt):
-                self._journal.notify(str(halt))
-        if key in state.pending:
-            self._record(state, key, trial)
-        self._changed.set()
-        if state in self._lookouts:
-            await self._lookouts[state].look_if_due()
-
-    def _record(self, state: TaskState, key: str, trial: Trial) -> None:
-        state.settle(key, trial)
-        state.exhausted &= not self._advisor.waits_for_results
-        limits = state.limits if passed_a_limit(trial) else None
-        self._journal.add(Record(state.subject, trial, limits=limits))
-        news = state.task.name, trial, state.best_cost(), state.subject.device
-        self._journal.announce(TrialFinished, *news)
-        self.after_trial()
-        if state.owes_winner and state.best is not None:
-            state.owes_winner = False
-            self._journal.add(Record(state.subject, state.best, WINNER))

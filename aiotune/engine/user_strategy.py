@@ -16,7 +16,7 @@ from aiotune.space.knobs import Conditional
 from aiotune.space.space import require_config
 from aiotune.tasks.task import KnobTask, Task
 
-_MAX_USELESS = 1000
+_MAX_REJECTED = 1000  # So many repeated or invalid proposals in a row end a task's search.
 
 
 class Strategy(Protocol):
@@ -29,17 +29,18 @@ class Strategy(Protocol):
         """Results in any order, also for configs that it did not propose."""
 
 
-OwnStrategy = Strategy | Callable[[Any], Strategy]
+UserStrategy = Strategy | Callable[[Any], Strategy]
 """An object, or a function or class that makes one from a task's `Space`."""
 
 
-def is_ready_made(given: object) -> bool:
+def is_strategy_object(given: object) -> bool:
+    """Whether it has `ask` and `tell`, as opposed to being something that makes a strategy."""
     methods = (getattr(given, name, None) for name in ("ask", "tell"))
     return not isinstance(given, type) and all(map(callable, methods))
 
 
-def require_fit(given: OwnStrategy, tasks: Sequence[Task]) -> None:
-    if is_ready_made(given) and len(tasks) > 1:
+def require_usable(given: UserStrategy, tasks: Sequence[Task]) -> None:
+    if is_strategy_object(given) and len(tasks) > 1:
         raise InputError(
             "One strategy object cannot search several tasks. Give a function, or a class, that "
             "makes one from a space."
@@ -50,9 +51,9 @@ def require_fit(given: OwnStrategy, tasks: Sequence[Task]) -> None:
 
 
 @dataclass
-class _State:
+class _UserSearch:
     strategy: Any
-    told: int = 0
+    told: int = 0  # How many of the task's trials it has been told.
     proposed: list[Config] = field(default_factory=list)
     unanswered: list[str] = field(default_factory=list)
     """Proposals that were repeats, or outside the space. Each gets an answer all the same."""
@@ -60,67 +61,68 @@ class _State:
 
 
 class UserStrategyClient:
-    """Whatever the object proposes, no config is measured twice, and no invalid one at all."""
+    """As `SearchClient`. Whatever is proposed, no config is measured twice, nor an invalid one."""
 
     waits_for_results = True
 
-    def __init__(self, given: OwnStrategy, notify: Callable[[str], None]) -> None:
+    def __init__(self, given: UserStrategy, notify: Callable[[str], None]) -> None:
         self._given = given
         self._notify = notify
-        self._dealings: dict[TaskState, _State] = {}
+        self._searches: dict[TaskState, _UserSearch] = {}
 
     async def warm(self) -> None:
         pass
 
     def has_proposals(self, state: TaskState) -> bool:
-        return state in self._dealings and bool(self._dealings[state].proposed)
+        return state in self._searches and bool(self._searches[state].proposed)
 
-    async def propose(self, state: TaskState, room: int) -> Config | None:
-        dealings = await self._begin(state)
-        for _ in range(_MAX_USELESS):
-            if not dealings.proposed:
-                await self._tell(state, dealings)
-                asked = await _call(state, dealings.strategy.ask, room)
-                dealings.proposed = _as_configs(state, asked)[::-1]
-                if not dealings.proposed:
+    async def ask(self, state: TaskState, room: int) -> Config | None:
+        search = await self._search_of(state)
+        for _ in range(_MAX_REJECTED):
+            if not search.proposed:
+                await self._tell(state, search)
+                asked = await _call(state, search.strategy.ask, room)
+                search.proposed = _as_configs(state, asked)[::-1]
+                if not search.proposed:
                     return None
-            if (config := self._vet(state, dealings, dealings.proposed.pop())) is not None:
+            if (config := self._validate(state, search, search.proposed.pop())) is not None:
                 return config
         if not state.pending:
             self._notify(
-                f"{state.task.name}: the strategy proposed {_MAX_USELESS:,} configs in a row that "
+                f"{state.task.name}: the strategy proposed {_MAX_REJECTED:,} configs in a row that "
                 "were repeats or outside the space, so its search has ended."
             )
         return None
 
     async def finish(self) -> None:
         """Tell the last results, which no further `ask` would bring."""
-        for state, dealings in self._dealings.items():
-            await self._tell(state, dealings)
+        for state, search in self._searches.items():
+            await self._tell(state, search)
 
-    async def _begin(self, state: TaskState) -> _State:
-        if state not in self._dealings:
+    async def _search_of(self, state: TaskState) -> _UserSearch:
+        if state not in self._searches:
             assert isinstance(state.task, KnobTask)
             strategy: Any = self._given
-            if not is_ready_made(strategy):
+            if not is_strategy_object(strategy):
                 strategy = await _call(state, strategy, state.task.space)
-            if not is_ready_made(strategy):
+            if not is_strategy_object(strategy):
                 raise InputError(
                     f"A strategy needs ask(n) and tell(trials); {strategy!r} lacks one."
                 )
-            self._dealings[state] = _State(strategy)
-        return self._dealings[state]
+            self._searches[state] = _UserSearch(strategy)
+        return self._searches[state]
 
-    async def _tell(self, state: TaskState, dealings: _State) -> None:
-        news = state.trials[dealings.told :]
-        dealings.told += len(news)
-        dealings.results |= {canonical(trial.config): trial for trial in news}
-        answers = [dealings.results[key] for key in dealings.unanswered if key in dealings.results]
-        dealings.unanswered = [key for key in dealings.unanswered if key not in dealings.results]
-        if trials := news + answers:
-            await _call(state, dealings.strategy.tell, copy.deepcopy(trials))
+    async def _tell(self, state: TaskState, search: _UserSearch) -> None:
+        untold = state.trials[search.told :]
+        search.told += len(untold)
+        search.results |= {canonical(trial.config): trial for trial in untold}
+        answers = [search.results[key] for key in search.unanswered if key in search.results]
+        search.unanswered = [key for key in search.unanswered if key not in search.results]
+        if trials := untold + answers:
+            await _call(state, search.strategy.tell, copy.deepcopy(trials))
 
-    def _vet(self, state: TaskState, dealings: _State, given: Config) -> Config | None:
+    def _validate(self, state: TaskState, search: _UserSearch, given: Config) -> Config | None:
+        """The config, if it is new and in the space. If not, its answer is queued for `tell`."""
         assert isinstance(state.task, KnobTask)
         try:
             config = require_config(state.task.space, given, "the config")
@@ -133,8 +135,8 @@ class UserStrategyClient:
         if not state.knows(key := canonical(config)):
             if state.task.admits(config):
                 return config
-            dealings.results[key] = Trial(config, Status.INVALID, error="it is not in the space")
-        dealings.unanswered.append(key)
+            search.results[key] = Trial(config, Status.INVALID, error="it is not in the space")
+        search.unanswered.append(key)
         return None
 
 

@@ -1,1 +1,1 @@
-"""Where candidates are measured."""
+"""Where candidates are measured: `local`, `replay` and `dask`, behind `protocol.py`."""

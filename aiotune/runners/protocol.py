@@ -1,16 +1,19 @@
-"""What the engine needs of a place to measure."""
+"""What the engine needs of a place to measure: a `Runner`, and a `RunnerProvider` to get it from.
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+tests/runners/test_contract.py holds every kind of runner to this.
+"""
+
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from aiotune.core.errors import AiotuneError
 from aiotune.core.jsonvalue import Config
 from aiotune.core.timing import Timing
 from aiotune.core.trial import Trial
 from aiotune.process.environment import WorkerEnvironment
-from aiotune.tasks.task import Plan
+from aiotune.tasks.task import Plan, Task
 
 Sample = float | Trial
 """A cost, or the failure that came instead."""
@@ -24,10 +27,10 @@ class MeasureOptions:
     build_timeout: float
     run_timeout: float
     best: Callable[[], float | None]
-    """Asked at the moment of timing, since the best may change while a candidate waits."""
+    """Gives the cost to beat. Call it when timing, as that may change while a candidate waits."""
     notify: Callable[[str], None]
     apart: bool = False
-    """Whether to keep off the warm workers, as a race does that would otherwise replace them."""
+    """Whether a race gets a worker of its own, and does not replace a warm one that runs share."""
 
 
 class BaselineFailed(Exception):
@@ -51,12 +54,15 @@ class WorkerLost(AiotuneError):
 
 
 class Runner(Protocol):
-    @property
-    def device(self) -> str:
-        """Costs from different devices are never compared."""
+    """Builds, checks and times candidates on one model of device."""
 
     @property
-    def workers(self) -> int: ...
+    def device(self) -> str:
+        """The model of device. Costs from different ones are never compared."""
+
+    @property
+    def workers(self) -> int:
+        """How many builds, or calls of an `Objective`, can go at once."""
 
     def capacity(self, plan: Plan) -> int:
         """How many of this task's candidates should be under way at once, just now."""
@@ -65,22 +71,22 @@ class Runner(Protocol):
         """The bytes that one of this task's candidates may take."""
 
     def shared_cpu(self, notify: Callable[[str], None]) -> AbstractAsyncContextManager[None]:
-        """A time for other work on the CPU, such as search, when it disturbs no timing."""
+        """Hold this while doing other work on the CPU, such as search, to disturb no timing."""
 
-    def set_environment(self, setting: WorkerEnvironment) -> None:
-        """From now on, measure with the host's environment and modules as they are in this."""
+    def set_environment(self, environment: WorkerEnvironment) -> None:
+        """From now on, measure with the host's environment and modules as given here."""
 
     async def warm(self, plans: Sequence[Plan]) -> None:
-        """Start what these tasks will need."""
+        """Start the workers that these tasks will need."""
 
-    async def measure(self, plan: Plan, config: Config, policy: MeasureOptions) -> Trial:
+    async def measure(self, plan: Plan, config: Config, options: MeasureOptions) -> Trial:
         """Build, check and time. A candidate's failure is returned; a task's is raised."""
 
     async def idle(self, under_way: int) -> None:
-        """The engine is about to wait for one of so many candidates."""
+        """Called as the engine waits for any of so many candidates. A virtual clock moves here."""
 
     async def resample(
-        self, plan: Plan, configs: Sequence[Config], policy: MeasureOptions, *, fresh: bool = False
+        self, plan: Plan, configs: Sequence[Config], options: MeasureOptions, *, fresh: bool = False
     ) -> list[Sample]:
         """One more sample of each config, in turn. If `fresh`, in a worker that is new.
 
@@ -88,14 +94,52 @@ class Runner(Protocol):
         """
 
     async def verify_repeatedly(
-        self, plan: Plan, config: Config, policy: MeasureOptions
+        self, plan: Plan, config: Config, options: MeasureOptions
     ) -> Trial | None:
-        """Check its outputs many times over. Returns its failure, if it has one."""
+        """Check a config's outputs many times over, to catch data races. Returns any failure."""
 
     def seconds_to_start(self, plan: Plan, configs: Sequence[Config]) -> float:
         """About how long `resample` would take to be ready for these, in a fresh worker."""
 
     async def command_to_repeat(
-        self, plan: Plan, trial: Trial, policy: MeasureOptions
+        self, plan: Plan, trial: Trial, options: MeasureOptions
     ) -> str | None:
-        """A shell line that shows a failure again."""
+        """A shell command that shows a trial's failure again, if there can be one."""
+
+
+class Placement(NamedTuple):
+    """A runner, and the plans of the tasks that it takes. None is every task, planned here."""
+
+    runner: Runner
+    plans: Mapping[str, Plan] | None = None
+
+
+@dataclass
+class RunCallbacks:
+    """How a provider reports to its run. The run may replace them, so look each up when needed."""
+
+    notify: Callable[..., None]  # Takes a message, and `warn=False` if it is only information.
+    on_runner: Callable[[Placement], object]  # There is a runner for one more model of device.
+    on_growth: Callable[[], None]  # A runner's capacity has grown.
+
+
+class RunnerProvider:
+    """Gives one run its runners. This base gives just `runner`, which is all a local run needs."""
+
+    wind_down_seconds = 0.15
+    """How long before the end of a budget of seconds a run must stop, in order to end on time."""
+    starting = "its tasks and records were still being read"
+    """What goes on before the search, for the error of a run that ends during that."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+
+    @asynccontextmanager
+    async def open(self, tasks: Sequence[Task], callbacks: RunCallbacks) -> AsyncIterator[None]:
+        """Hand over at least one runner before the block starts. More may come until it ends."""
+        callbacks.on_runner(Placement(self.runner))
+        yield
+
+    def virtual_time(self) -> float | None:
+        """The run's seconds so far, if they are on a virtual clock. None on the real one."""
+        return None

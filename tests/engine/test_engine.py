@@ -1,3 +1,5 @@
+"""`Engine`, `Run` and `tune`: events, cancellation, budgets, and bad input."""
+
 import asyncio
 import os
 import threading
@@ -7,7 +9,7 @@ import pytest
 
 import aiotune as at
 from aiotune.process.child import Child
-from tests.helpers import STRAY_SECONDS, Diary
+from tests.helpers import STRAY_SECONDS, Diary, wait_until
 
 
 def line(size=1000, **options):
@@ -97,13 +99,23 @@ async def test_the_callers_exception_comes_out_unwrapped():
         await at.tune(slow(), on_event=fail)
 
 
-async def test_seconds_end_a_run_with_a_candidate_in_the_middle_of_its_call():
-    task = at.Objective(
-        lambda x: time.sleep(x and STRAY_SECONDS) or 0, {"x": range(9)}, default={"x": 0}
-    )
-    result = await at.tune(task, seconds=3, run_timeout=60)
-    assert result.reason == "seconds"
-    assert [trial.config for trial in result["<lambda>"].trials] == [{"x": 0}]
+async def test_seconds_end_a_run_with_a_candidate_in_the_middle_of_its_call(clock, tmp_path):
+    started, finished = tmp_path / "started", tmp_path / "finished"
+
+    def cost(x):
+        if x:
+            started.touch()
+            time.sleep(STRAY_SECONDS)
+            finished.touch()
+        return 0
+
+    task = at.Objective(cost, {"x": range(9)}, default={"x": 0})
+    tuning = asyncio.create_task(at.tune(task, seconds=1000, run_timeout=10_000, workers=1))
+    await asyncio.to_thread(wait_until, started.exists)
+    clock.skip(1000)
+    result = await tuning
+    assert result.reason == "seconds" and not finished.exists()
+    assert [trial.config for trial in result["cost"].trials] == [{"x": 0}]
 
 
 async def test_no_trial_within_the_budget_is_an_error_that_says_so():

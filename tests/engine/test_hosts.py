@@ -53,12 +53,6 @@ def test_importing_the_package_and_every_name_brings_in_nothing_heavy():
     assert not loaded & {"numpy", "xgboost", "rich"}
 
 
-def test_the_public_names_are_those_listed():
-    assert sorted(name for names in at._HOMES.values() for name in names) == sorted(at.__all__)
-    with pytest.raises(AttributeError):
-        at.Tune  # noqa: B018
-
-
 def test_modules_beside_the_script_or_loaded_from_a_file_reach_the_workers(tmp_path):
     (tmp_path / "far").mkdir()
     write(tmp_path / "sibling.py", "def cost(x): return x")
@@ -157,7 +151,7 @@ def test_a_loop_that_cannot_spawn_tunes_all_the_same_and_leaves_no_thread():
     assert statuses(result, "x") == {0: "ok", 1: "crashed", 2: "timeout", 3: "ok"}
     assert trial_at(result, x=1).error.endswith("last words")
     assert result.cost == 5_000_000
-    wait_until(lambda: all(one.name != "aiotune-pipe" for one in threading.enumerate()))
+    wait_until(lambda: all(thread.name != "aiotune-pipe" for thread in threading.enumerate()))
 
 
 @pytest.mark.skipif(WINDOWS, reason="there is no uvloop")

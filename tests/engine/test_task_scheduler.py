@@ -8,17 +8,17 @@ from aiotune.records.record import TaskKey
 
 def share(trials, **tasks):
     """Each task is its weight, the seconds that a trial takes, and its cost at trial n."""
-    ledgers = {}
+    states = {}
     for name, (weight, *rest) in tasks.items():
         task = at.Function(lambda x: x, {"x": [0]}, name=name, weight=weight)
-        ledgers[TaskState(task, None, TaskKey(name, {}, "", {}), ())] = rest
+        states[TaskState(task, None, TaskKey(name, {}, "", {}), ())] = rest
     for _ in range(trials):
-        ledger = by_gain(list(ledgers), list(ledgers))
-        seconds, cost_at = ledgers[ledger]
-        cost = cost_at(ledger.started)
+        state = by_gain(list(states), list(states))
+        seconds, cost_at = states[state]
+        cost = cost_at(state.started)
         status = at.Status.CRASHED if cost is None else at.Status.OK
-        ledger.restore(str(ledger.started), at.Trial({}, status, cost, seconds=seconds))
-    return [ledger.started for ledger in ledgers]
+        state.restore(str(state.started), at.Trial({}, status, cost, seconds=seconds))
+    return [state.started for state in states]
 
 
 def flat(n):
@@ -39,8 +39,8 @@ def test_time_goes_by_weight_and_by_cost():
 
 
 def test_it_is_seconds_that_are_shared_and_not_trials():
-    cheap, dear = share(100, cheap=(1, 1, flat), dear=(1, 4, flat))
-    assert abs(cheap - 4 * dear) <= 6
+    cheap, costly = share(100, cheap=(1, 1, flat), costly=(1, 4, flat))
+    assert abs(cheap - 4 * costly) <= 6
 
 
 def test_a_task_that_is_improving_gets_more_than_one_that_has_stopped():

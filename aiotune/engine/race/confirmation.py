@@ -1,74 +1,86 @@
-"""The last stage of a run: each task's finalists are raced, to find which really is the best."""
+"""The last stage of a run: each task's finalists are raced, to find which really is the best.
+
+`Confirmation` shares the time among the tasks, and records the winners. `RaceRunner` takes the
+samples of one race. The functions at the end choose the finalists, and estimate a race's length.
+"""
 
 import dataclasses
 import functools
+import heapq
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 
 import anyio
 
-from aiotune.core.errors import AiotuneError
+from aiotune.core.errors import AiotuneError, TuningError
 from aiotune.core.jsonvalue import show
-from aiotune.core.trial import RaceStats, Trial, passed_a_limit
+from aiotune.core.trial import MAX_FINALISTS, RaceStats, Status, Trial, passed_a_limit
 from aiotune.engine.events import RaceFinished, RaceStarted
-from aiotune.engine.race import finalists
-from aiotune.engine.race.race import Race
-from aiotune.engine.race.race_runner import RaceRunner
+from aiotune.engine.race.race import MAX_SAMPLES, MIN_ROUNDS, Race
 from aiotune.engine.record_writer import RecordWriter
 from aiotune.engine.task_state import TaskState
 from aiotune.records.record import RETRACTED, WINNER, Record
 from aiotune.runners.protocol import BaselineFailed, MeasureOptions, Runner, WorkerLost
 
-_USUAL_SHARE, _LARGEST_SHARE = 0.05, 0.4
-"""Of a budget of seconds."""
-_SHARE_OF_SEARCH, _LEAST_SECONDS = 0.1, 3.0
-"""Without one."""
-_OWN_WORKER_SECONDS = 2.0
-_MAX_LOSSES = 4
+# With a budget of seconds, the races get the least that they need, plus this share of the budget
+# (or these seconds, if that is more), but never over the largest share.
+_EXTRA_SHARE, _MIN_EXTRA_SECONDS, _LARGEST_SHARE = 0.05, 0.5, 0.4
+# Without one, a race gets this share of its task's search, or its part of these seconds if more.
+_SHARE_OF_SEARCH, _MIN_SECONDS = 0.1, 3.0
+_OWN_WORKER_SECONDS = 2.0  # Shorter races share a worker, which has run nothing but finalists.
+_MAX_LOST_WORKERS = 4
+
+_NEW_WORKER_ROUNDS = (4, 9)  # After a long search, a fresh worker takes over at these rounds.
+_INTERVAL_SECONDS = 1.0  # A decided race lasts only this long, to narrow the winner's interval.
+
+_SLOWEST_FINALIST = 2.2  # In times the best: one outlier in a short series can double a cost.
+_SAMPLES_PER_FINALIST = 10  # A race of more than two must have time for so many.
 
 
 class Confirmation:
+    """Races the finalists of every noisy task on one runner."""
+
     def __init__(
-        self, runner: Runner, policies: Mapping[TaskState, MeasureOptions], journal: RecordWriter
+        self, runner: Runner, options: Mapping[TaskState, MeasureOptions], writer: RecordWriter
     ) -> None:
         self._runner = runner
-        self._policies = policies
-        self._journal = journal
-        self._states = [state for state in policies if state.task.noisy]
-        self._begun = False
+        self._options = options
+        self._writer = writer
+        self._states = [state for state in options if state.task.noisy]
+        self._has_raced = False
 
-    def reserve(self, budget: float) -> float:
-        """The part of a budget of seconds that the search must leave."""
-        ready = [state for state in self._states if state.best is not None]
-        needs = [finalists.seconds_needed(state, self._runner) for state in ready]
-        needs = [need for need in needs if need[0] <= _LARGEST_SHARE * budget]
-        usual = sum(least for least, _ in needs) + max(_USUAL_SHARE * budget, 0.5)
+    def seconds_to_reserve(self, budget: float) -> float:
+        """The part of a budget of seconds that the search must leave for the races."""
+        needs = [_seconds_needed(state, self._runner) for state in self._states if state.best]
+        needs = [(least, most) for least, most in needs if least <= _LARGEST_SHARE * budget]
+        usual = sum(least for least, _ in needs) + max(_EXTRA_SHARE * budget, _MIN_EXTRA_SECONDS)
         return min(usual, sum(most for _, most in needs), _LARGEST_SHARE * budget)
 
     async def run(self, deadline: float, *, apart: bool) -> None:
-        """The tasks that weigh most go first, in case time runs out."""
+        """Race each unconfirmed task. Those that weigh most go first, in case time runs out."""
         waiting = [state for state in self._states if state.best and not state.is_confirmed]
-        waiting.sort(key=lambda one: one.task.weight * abs(one.best_cost() or 0))
+        waiting.sort(key=lambda state: state.task.weight * abs(state.best_cost() or 0))
         while waiting:
-            needs = [finalists.seconds_needed(one, self._runner)[0] for one in waiting]
+            needs = [_seconds_needed(state, self._runner)[0] for state in waiting]
             state, least, left = waiting.pop(), needs[-1], deadline - anyio.current_time()
             seconds = min(left, least + max(left - sum(needs), 0) / len(needs))
             if deadline == math.inf:
-                usual = max(_LEAST_SECONDS / len(self._states), _SHARE_OF_SEARCH * state.seconds)
-                seconds = max(usual, finalists.seconds_for_two(state, self._runner))
+                usual = max(_MIN_SECONDS / len(self._states), _SHARE_OF_SEARCH * state.seconds)
+                seconds = max(usual, _seconds_for_two(state, self._runner))
             try:
                 await self._confirm(state, seconds, deadline, apart)
             except* (AiotuneError, BaselineFailed) as errors:
-                self._journal.notify(
+                self._writer.notify(
                     f"{state.task.name}: the winner is not confirmed: {errors.exceptions[0]}"
                 )
 
-    def report_omissions(self) -> None:
+    def report_skipped_races(self) -> None:
         for state in self._states:
             if state.best is not None and state.verdict is None:
-                self._journal.notify(
+                self._writer.notify(
                     f"{state.task.name}: the winner is not confirmed, as a race needs about "
-                    f"{finalists.seconds_for_two(state, self._runner):.1f} s. A run with trials=0 "
+                    f"{_seconds_for_two(state, self._runner):.1f} s. A run with trials=0 "
                     "and the same records holds it.",
                     warn=False,
                 )
@@ -76,59 +88,198 @@ class Confirmation:
     async def _confirm(
         self, state: TaskState, seconds: float, deadline: float, apart: bool
     ) -> None:
-        """If every finalist fails, the next best are raced."""
-        end, losses = anyio.current_time() + seconds, 0
-        heats: RaceRunner | None
+        """Race one task's finalists. If every one of them fails, race the next best."""
+        end, lost_workers = anyio.current_time() + seconds, 0
         retract = functools.partial(self._retract, state)
-        policy = dataclasses.replace(self._policies[state], apart=apart)
-        while entrants := finalists.choose(state, self._runner, seconds):
-            configs = [one.config for one in entrants]
-            self._journal.announce(RaceStarted, state.task.name, configs, state.subject.device)
-            heats = RaceRunner(state, entrants, self._runner, policy, retract)
-            # Short of time, tasks share one worker, which has run nothing but finalists.
-            fresh, self._begun = not self._begun or seconds > _OWN_WORKER_SECONDS, True
+        options = dataclasses.replace(self._options[state], apart=apart)
+        while finalists := _choose_finalists(state, self._runner, seconds):
+            configs = [trial.config for trial in finalists]
+            self._writer.announce(RaceStarted, state.task.name, configs, state.subject.device)
+            racing, comparable = RaceRunner(state, finalists, self._runner, options, retract), True
+            fresh, self._has_raced = not self._has_raced or seconds > _OWN_WORKER_SECONDS, True
             try:
-                await heats.run(end, fresh=fresh)
+                await racing.run(end, fresh=fresh)
             except WorkerLost:
-                # Samples from two machines cannot be compared, so it is all held again.
-                heats, losses = None, losses + 1
-                if losses == _MAX_LOSSES:
+                # Samples from two machines cannot be compared, so the race starts again.
+                comparable, lost_workers = False, lost_workers + 1
+                if lost_workers == _MAX_LOST_WORKERS:
                     raise
                 end = max(end, min(anyio.current_time() + seconds, deadline))
                 continue
             finally:  # Also when time is up, since a few rounds tell more than none.
-                if heats is not None:
-                    self._crown(state, entrants, heats.race)
-            if state.is_confirmed or not heats.race.withdrawn:
+                if comparable:
+                    self._record_winner(state, finalists, racing.race)
+            if state.is_confirmed or not racing.race.failed:
                 return
 
     def _retract(self, state: TaskState, trial: Trial, failure: Trial) -> None:
-        self._journal.notify(
+        cause = (failure.error or "").partition("\n")[0]
+        self._writer.notify(
             f"{state.task.name}: {show(trial.config)} worked at first, but not when it was run "
-            f"again, so it is out ({failure.status}): {(failure.error or '').partition(chr(10))[0]}"
+            f"again, so it is out ({failure.status}): {cause}"
         )
         limits = state.limits if passed_a_limit(failure) else None
         for retracted in state.retract(trial, failure):
-            self._journal.add(Record(state.subject, retracted, RETRACTED, limits))
+            self._writer.add(Record(state.subject, retracted, RETRACTED, limits))
         if state.leader is not None:
-            self._journal.add(Record(state.subject, state.leader, WINNER))
+            self._writer.add(Record(state.subject, state.leader, WINNER))
 
-    def _crown(self, state: TaskState, entrants: Sequence[Trial], race: Race) -> None:
-        if (finish := race.finish()) is None or state.best is None:
+    def _record_winner(self, state: TaskState, finalists: Sequence[Trial], race: Race) -> None:
+        if (result := race.result()) is None or state.best is None:
             return
-        first = entrants[finish.winner]
-        tied = [one.config for one in (*state.twins(first), *(entrants[at] for at in finish.tied))]
-        verdict = RaceStats(
-            finish.interval,
-            tied,
-            finish.default_cost,
-            finish.speedup_interval,
+        first = finalists[result.winner]
+        tied = [*state.with_same_binary(first), *(finalists[index] for index in result.tied)]
+        stats = RaceStats(
+            result.interval,
+            [trial.config for trial in tied],
+            result.default_cost,
+            result.speedup_interval,
             state.drift.ratio,
             state.working_digest(),
             state.best.config,
         )
-        winner = dataclasses.replace(first, cost=finish.cost, samples=finish.samples)
-        state.crown(winner, verdict)
-        self._journal.add(Record(state.subject, winner, WINNER, verdict=verdict))
-        news = state.task.name, winner, finish.interval, bool(tied), state.subject.device
-        self._journal.announce(RaceFinished, *news)
+        winner = dataclasses.replace(first, cost=result.cost, samples=result.samples)
+        state.crown(winner, stats)
+        self._writer.add(Record(state.subject, winner, WINNER, verdict=stats))
+        fields = state.task.name, winner, result.interval, bool(tied), state.subject.device
+        self._writer.announce(RaceFinished, *fields)
+
+
+@dataclasses.dataclass
+class RaceRunner:
+    """Takes the samples of one task's `Race`, and retracts the finalists that fail in it."""
+
+    state: TaskState
+    finalists: Sequence[Trial]
+    runner: Runner
+    options: MeasureOptions
+    retract: Callable[[Trial, Trial], None]  # It is given the earlier trial, and the failure.
+
+    def __post_init__(self) -> None:
+        task, numbered = self.state.task, enumerate(self.finalists)
+        default = next((index for index, trial in numbered if trial is self.state.default), None)
+        self.race = Race(len(self.finalists), default, timed=task.timed, maximize=task.maximize)
+
+    async def run(self, end: float, *, fresh: bool) -> None:
+        """Race until a winner's outputs have passed repeated checks, or no finalist is left."""
+        while True:
+            await self._run_rounds(end, fresh=fresh)
+            if (result := self.race.result()) is None:
+                return
+            config = self.finalists[result.winner].config
+            failure = await self.runner.verify_repeatedly(self.state.plan, config, self.options)
+            if failure is None:
+                return
+            await self._handle_failures({result.winner: failure})
+            if result.winner not in self.race.failed:
+                return
+
+    async def _run_rounds(self, end: float, *, fresh: bool) -> None:
+        state, race, start = self.state, self.race, anyio.current_time()
+        # Where its data lands in memory makes a process lucky or not, so a long run uses several.
+        start_seconds = self.runner.seconds_to_start(state.plan, [])
+        new_worker_rounds = _NEW_WORKER_ROUNDS if start_seconds < state.seconds / 60 else ()
+        while order := race.next_round():
+            if race.rounds > MIN_ROUNDS and race.is_decided:
+                end = min(end, start + _INTERVAL_SECONDS)
+            left = end - anyio.current_time()
+            needed = sum(state.sample_seconds(self.finalists[index]) for index in order)
+            if race.rounds >= MIN_ROUNDS and left < 2 * needed:
+                return
+            fresh |= race.rounds in new_worker_rounds and left > 4 * (start_seconds + needed)
+            (costs, failures), fresh = await self._sample(order, fresh=fresh), False
+            if failures:
+                await self._handle_failures(failures)
+                if not failures.keys() & race.failed and left < 0:
+                    return
+            else:
+                race.add(costs)
+
+    async def _sample(
+        self, order: Sequence[int], *, fresh: bool = False
+    ) -> tuple[dict[int, float], dict[int, Trial]]:
+        """Sample these finalists once each. Returns the costs, and the failures."""
+        configs = [self.finalists[index].config for index in order]
+        samples = await self.runner.resample(self.state.plan, configs, self.options, fresh=fresh)
+        pairs = list(zip(order, samples, strict=True))
+        costs = {index: sample for index, sample in pairs if not isinstance(sample, Trial)}
+        return costs, {index: sample for index, sample in pairs if isinstance(sample, Trial)}
+
+    async def _handle_failures(self, failures: dict[int, Trial]) -> None:
+        """An error or a timeout may be an outage, so it counts only if it recurs beside a rival."""
+        certain = Status.WRONG_ANSWER, Status.CRASHED
+        doubtful = [index for index, trial in failures.items() if trial.status not in certain]
+        self._remove({index: trial for index, trial in failures.items() if index not in doubtful})
+        if not doubtful:
+            return
+        rivals = sorted(set(range(len(self.finalists))) - self.race.failed - set(doubtful))
+        costs, failed_again = await self._sample([*doubtful, *rivals[:1]])
+        if not costs or failed_again.keys() & rivals:
+            cause = (failures[doubtful[0]].error or "").partition("\n")[0]
+            raise TuningError(f"the finalists no longer run: {cause}")
+        self._remove(failed_again)
+
+    def _remove(self, failures: dict[int, Trial]) -> None:
+        for index, failure in failures.items():
+            self.race.remove(index)
+            self.retract(self.finalists[index], failure)
+
+
+def _choose_finalists(state: TaskState, runner: Runner, seconds: float) -> list[Trial]:
+    """As many of the best as `seconds` allow, then the default. Empty if two do not fit."""
+    ranked = _ranked(state)
+    for count in range(len(ranked), 0, -1):
+        if count >= min(len(ranked), 2) and _race_seconds(state, runner, ranked[:count]) <= seconds:
+            return _with_default(state, ranked[:count])
+    return []
+
+
+def _ranked(state: TaskState) -> list[Trial]:
+    """The last race's winner; then, by turns, the best as measured and as corrected for drift."""
+    if state.best is None:
+        return []
+    # A trial with no samples was never timed: it has the binary, and the cost, of one that was.
+    timed = [trial for trial in state.working() if trial.samples or trial is state.best]
+    rankings = []
+    for loss in (state.loss, state.drift_corrected_loss):
+        top = heapq.nsmallest(MAX_FINALISTS, timed, key=lambda trial: loss(trial) or 0.0)
+        if state.task.timed:
+            slowest = _SLOWEST_FINALIST * (loss(top[0]) or 0.0)
+            top = [trial for trial in top if (loss(trial) or 0.0) <= slowest]
+        rankings.append(top)
+    by_rank = sorted(chain(*map(enumerate, rankings)), key=lambda pair: pair[0])
+    last_winner = [
+        trial for trial in timed if state.verdict and trial.config == state.leader_config
+    ]
+    distinct = {id(trial): trial for trial in [*last_winner, *(trial for _, trial in by_rank)]}
+    return list(distinct.values())[:MAX_FINALISTS]
+
+
+def _with_default(state: TaskState, best: list[Trial]) -> list[Trial]:
+    default = state.default
+    if default is None or default.cost is None or any(trial is default for trial in best):
+        return best
+    return [*best, default]
+
+
+def _race_seconds(state: TaskState, runner: Runner, best: list[Trial]) -> float:
+    """The time that a race of these trials and the default needs."""
+    finalists = _with_default(state, best)
+    each = _SAMPLES_PER_FINALIST if len(best) > 2 else MIN_ROUNDS + 1
+    sampling = each * sum(map(state.sample_seconds, best))
+    sampling += (MIN_ROUNDS + 1) * sum(map(state.sample_seconds, finalists[len(best) :]))
+    return sampling + runner.seconds_to_start(state.plan, [trial.config for trial in finalists])
+
+
+def _seconds_for_two(state: TaskState, runner: Runner) -> float:
+    return _race_seconds(state, runner, _ranked(state)[:2])
+
+
+def _seconds_needed(state: TaskState, runner: Runner) -> tuple[float, float]:
+    """Padded estimates for the smallest race and the largest. It ranks nothing, so it is quick."""
+    assert state.best is not None
+    start = 1.25 * runner.seconds_to_start(state.plan, [])
+    sample = state.sample_seconds(state.best)
+    default = 0.0 if state.default is None else state.sample_seconds(state.default)
+    least = start + (MIN_ROUNDS + 2) * (2.2 * sample + default)  # The best, and one a bit slower.
+    return least, least + start + 1.5 * MAX_SAMPLES * sample

@@ -1,28 +1,37 @@
-"""A run's tasks, packed with the user's files and modules that they need. All of this blocks."""
+"""Takes a run's tasks to a worker, with the user's files and modules. All of this blocks.
 
+The host calls `pack`, and the Dask worker `unpack`. The `Planner` that comes out runs in a child
+of that worker, since unpickling a task runs the user's imports.
+"""
+
+import dataclasses
+import filecmp
+import operator
 import os
 import pickle
 import stat
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.machinery import EXTENSION_SUFFIXES
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
+from aiotune.core import machine
 from aiotune.core.errors import InputError
 from aiotune.process.environment import is_installed
 from aiotune.process.payload import Payload
-from aiotune.runners.dask.planner import Planner, copy_of
 from aiotune.tasks.task import Task
 
-MAX_FILE_BYTES = 256 << 20
+_MAX_FILE_BYTES = 256 << 20
 """A task's file that is larger is not sent. It has to be on the workers, at the same path."""
 _MAX_PACKAGE_BYTES, _MAX_PACKAGE_FILES = 16 << 20, 20_000
+_PATH_HOLDERS = ("aiotune.tasks.", "aiotune.measure.")  # Their objects may hold a task's paths.
 
 
 @dataclass(frozen=True)
-class _File:
+class _BundledFile:
     content: bytes
     mode: int
     times: tuple[int, int]
@@ -36,7 +45,7 @@ def pack(tasks: Sequence[Task]) -> bytes:
         except InputError as error:
             raise InputError(f"{task.name}: {error}") from error.__cause__
     # Without links, so that a file's copy lies beside the copies of the files that it names.
-    paths = {path for some in needs.values() for path in some}
+    paths = {path for task_paths in needs.values() for path in task_paths}
     real = {folder: folder.resolve() for path in paths for folder in path.parents}
     real[Path.cwd()] = Path.cwd()
     real |= {path: real[path.parent] / path.name for path in paths}
@@ -45,34 +54,36 @@ def pack(tasks: Sequence[Task]) -> bytes:
     files = {}
     for name in map(str, {*_own_modules(), *(real[path] for path in paths)}):
         try:
-            if (found := os.stat(name)).st_size <= MAX_FILE_BYTES:
+            if (found := os.stat(name)).st_size <= _MAX_FILE_BYTES:
                 times = found.st_atime_ns, found.st_mtime_ns
-                files[name] = _File(Path(name).read_bytes(), stat.S_IMODE(found.st_mode), times)
+                files[name] = _BundledFile(
+                    Path(name).read_bytes(), stat.S_IMODE(found.st_mode), times
+                )
         except OSError as error:
             raise InputError(f"Cannot read {name}: {error.strerror}.") from None
     return pickle.dumps((Payload(payload.pickled, payload.folder, own_path), files))
 
 
-def unpack(luggage: bytes | bytearray, root: Path) -> tuple[Payload, str | None]:
-    """The planner; and `root`, if the host's files had to be copied under it.
+def unpack(packed: bytes | bytearray, root: Path) -> tuple[Payload, str | None]:
+    """Returns the planner; and `root`, if the host's files had to be copied under it.
 
     They need not be where this machine has every one already, as on a shared file system.
     """
-    payload, files = pickle.loads(luggage)
-    if os.path.isdir(payload.folder) and all(_is_here(*one) for one in files.items()):
+    payload, files = pickle.loads(packed)
+    if os.path.isdir(payload.folder) and all(map(_is_here, files, files.values())):
         return payload, None
     for name, file in files.items():
-        copy = copy_of(name, root)
+        copy = _copy_path(name, root)
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(file.content)
         copy.chmod(file.mode | stat.S_IRUSR | stat.S_IWUSR)
         os.utime(copy, ns=file.times)  # A large file's fingerprint is its date.
-    (folder := copy_of(payload.folder, root)).mkdir(parents=True, exist_ok=True)
-    path = [str(copy_of(entry, root)) for entry in payload.path]
+    (folder := _copy_path(payload.folder, root)).mkdir(parents=True, exist_ok=True)
+    path = [str(_copy_path(entry, root)) for entry in payload.path]
     return Payload(payload.pickled, str(folder), path), str(root)
 
 
-def _is_here(name: str, file: _File) -> bool:
+def _is_here(name: str, file: _BundledFile) -> bool:
     try:
         return (
             os.path.getsize(name) == len(file.content) and Path(name).read_bytes() == file.content
@@ -95,13 +106,76 @@ def _own_modules() -> Iterator[Path]:
         path = Path(file).absolute()
         home = path.parent.parent if path.name == "__init__.py" else path.parent
         if path.is_file() and not ("." in name and (home / "__init__.py").exists()):
-            yield from _package(path.parent) if path.name == "__init__.py" else [path]
+            yield from _package_sources(path.parent) if path.name == "__init__.py" else [path]
 
 
-def _package(folder: Path) -> list[Path]:
-    """Nothing if it is large or has compiled parts: a partial copy would hide an installed one."""
+def _package_sources(folder: Path) -> list[Path]:
+    """Its sources; none if it is large or part compiled, as a partial copy hides a whole one."""
     files = list(islice(folder.rglob("*"), _MAX_PACKAGE_FILES))
     sources = [file for file in files if file.suffix == ".py" and file.is_file()]
     compiled = any(file.name.endswith(tuple(EXTENSION_SUFFIXES)) for file in files)
     large = sum(file.stat().st_size for file in sources) > _MAX_PACKAGE_BYTES
     return [] if compiled or large or len(files) == _MAX_PACKAGE_FILES else sources
+
+
+def _copy_path(path: str | Path, root: str | Path) -> Path:
+    """Where a worker keeps its copy of a file of the host's."""
+    return Path(root, os.path.splitdrive(os.path.normpath(path))[1].lstrip("/\\"))
+
+
+@dataclass
+class Planner:
+    """Plans the tasks on a worker's machine, with its own compiler and devices."""
+
+    tasks: Sequence[Task]
+    needs: Mapping[str, Sequence[Path]]  # Each task's files, as the host found them.
+    real: Mapping[Path, Path]  # Where those, and the folders above them, really are on the host.
+
+    def names(self) -> list[str]:
+        return [task.name for task in self.tasks]
+
+    def plan(self, name: str, root: str | None, file: str) -> None:
+        """Write a task's plan to `file`. `root` holds copies of the host's files, if any."""
+        task = next(task for task in self.tasks if task.name == name)
+        if root is not None:
+            copies = {place: _copy_path(real, root) for place, real in self.real.items()}
+            _redirect(task, {place: copy for place, copy in copies.items() if copy.exists()}, set())
+            self._require_copies(task, root)
+        plan = task.plan()
+        if task.measures_time:
+            threads = machine.thread_limits(machine.usable_cores())
+            plan = dataclasses.replace(plan, fingerprint={**plan.fingerprint, "threads": threads})
+        Path(file).write_bytes(pickle.dumps(plan))
+
+    def _require_copies(self, task: Task, root: str) -> None:
+        """A path within text, such as a flag, cannot be redirected. It must be right as it is."""
+        used = {os.path.realpath(path) for path in task.files()}
+        for need in self.needs[task.name]:
+            copy = _copy_path(self.real[need], root)
+            in_place = os.path.realpath(need) in used and (
+                not copy.exists() or filecmp.cmp(need, copy, shallow=False)
+            )
+            if not in_place and os.path.realpath(copy) not in used:
+                raise InputError(
+                    f"{need} is missing or different there, and the task cannot use a copy. Name "
+                    "it by a relative path, or put it on the workers."
+                )
+
+
+def _redirect(value: Any, copies: Mapping[Path, Path], seen: set[int]) -> Any:
+    """Point the paths that a task holds at the copies. What holds none stays the same object."""
+    if isinstance(value, Path):
+        return copies.get(value, value)
+    if id(value) in seen:
+        return value
+    seen.add(id(value))
+    if type(value) is tuple:
+        items = [_redirect(item, copies, seen) for item in value]
+        return value if all(map(operator.is_, items, value)) else tuple(items)
+    if type(value) is list:
+        value[:] = [_redirect(item, copies, seen) for item in value]
+    elif type(value) is dict:
+        value.update({key: _redirect(item, copies, seen) for key, item in value.items()})
+    elif isinstance(value, Task) or type(value).__module__.startswith(_PATH_HOLDERS):
+        _redirect(getattr(value, "__dict__", None), copies, seen)
+    return value

@@ -1,10 +1,10 @@
-"""One run's dealings with a cluster: finds workers, hands them the tasks, and forms crews."""
+"""One run's use of a cluster: finds workers, sends them the tasks, and groups them by device."""
 
 import asyncio
 import contextlib
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import anyio
@@ -17,86 +17,81 @@ from aiotune.process.shield import uninterrupted
 from aiotune.runners.dask import bundle
 from aiotune.runners.dask.agent import NAME_VARIABLE
 from aiotune.runners.dask.device_group import DeviceGroupRunner, TaskWorkers, WorkerSlot
-from aiotune.runners.dask.rpc_client import WorkerConnection
-from aiotune.runners.dask.runner import DaskRunner, connect, patience_of
+from aiotune.runners.dask.rpc import WorkerConnection
+from aiotune.runners.dask.runner import DaskRunner, connect, wait_seconds
 from aiotune.runners.dask.wire import SessionConfig
-from aiotune.runners.protocol import Runner, WorkerLost
+from aiotune.runners.protocol import Placement, RunCallbacks, Runner, RunnerProvider, WorkerLost
 from aiotune.tasks.task import Plan, Task
 
-Offers = dict[str, dict[str, Any]]
-"""A worker's answer for each task, from `Outpost.unpack`."""
+Offers = dict[str, dict[str, Any]]  # A worker's answer for each task, from `WorkerAgent.unpack`.
 
-_LOOK_SECONDS = 0.5
-_STRAGGLER_SECONDS = 10.0
-_PIECE, _PIECES_AT_ONCE = 2 << 20, 4
-"""Few enough that a slow link is not taken for a silent worker."""
-_NO_PARCEL = Payload(b"", "", [])
+_POLL_SECONDS = 0.5
+_STRAGGLER_SECONDS = 10.0  # How long the start waits for more workers, once there are enough.
+_CHUNK_BYTES, _CHUNKS_AT_ONCE = 2 << 20, 4  # Few, so a slow link is not taken for a silent worker.
+_NO_PAYLOAD = Payload(b"", "", [])
 
 
-@contextlib.asynccontextmanager
-async def open_cluster(
-    runner: DaskRunner,
-    tasks: Sequence[Task],
-    terms: SessionConfig,
-    here: Runner,
-    notify: Callable[..., None],
-) -> AsyncIterator["Cluster"]:
-    """When the block ends, so have the run's processes on every worker that can be reached."""
-    packed = await offload(lambda: bundle.pack(tasks), executor=HEAVY)
-    async with connect(runner) as client:
-        names = [task.name for task in tasks]
-        cluster = Cluster(client, names, packed, terms, here, patience_of(runner), notify)
-        try:
-            yield cluster
-        finally:
-            await uninterrupted(cluster.close())
+class DaskProvider(RunnerProvider):
+    """Gives a run a runner for each model of device in a cluster. `runner` is the host's own."""
+
+    wind_down_seconds = 0.4
+    starting = "it was still waiting for the cluster's scheduler or workers"
+
+    def __init__(self, runner: Runner, dask: DaskRunner, config: SessionConfig) -> None:
+        super().__init__(runner)
+        self.dask, self.config = dask, config
+
+    @contextlib.asynccontextmanager
+    async def open(self, tasks: Sequence[Task], callbacks: RunCallbacks) -> AsyncIterator[None]:
+        """When the block ends, so have the run's processes on every worker that can be reached."""
+        packed = await offload(lambda: bundle.pack(tasks), executor=HEAVY)
+        async with connect(self.dask) as client:
+            cluster = Cluster(self, client, [task.name for task in tasks], packed, callbacks)
+            try:
+                await cluster.wait_for_workers()
+                yield
+            finally:
+                await uninterrupted(cluster.close())
 
 
 class Cluster:
+    """Polls the scheduler for workers, and keeps a connection to each one that can run a task."""
+
     def __init__(
-        self,
-        client: Any,
-        names: Sequence[str],
-        packed: bytes,
-        terms: SessionConfig,
-        here: Runner,
-        patience: float,
-        notify: Callable[..., None],
+        self, owner: DaskProvider, client: Any, names: list[str], packed: bytes, run: RunCallbacks
     ) -> None:
         self._client = client
         self._address = client.scheduler.address
         self._names = names
         self._packed = packed
-        self._terms = terms
-        self._here = here
-        self._patience = patience
-        self._notify = notify
-        self._lines: dict[str, WorkerConnection] = {}
+        self._config = owner.config
+        self._local = owner.runner
+        self._wait_seconds = wait_seconds(owner.dask)
+        self._run = run
+        self._notify = run.notify
+        self._workers: dict[str, WorkerConnection] = {}
         self._refused: set[str] = set()
-        self._obstacles: dict[str, tuple[str, str]] = {}
-        """For each task, a worker that cannot run it, and why."""
-        self._arrived: dict[WorkerConnection, Offers] | None = {}
-        """Until the first crews are formed."""
-        self._uplink = asyncio.Semaphore(_PIECES_AT_ONCE)
-        self._mishap = ""
-        self._unsaid: list[str] = []
-        self._teams: dict[tuple[str, str], tuple[DeviceGroupRunner, TaskWorkers]] = {}
+        self._task_errors: dict[str, tuple[str, str]] = {}  # By task: a worker's address and error.
+        self._arrived: dict[WorkerConnection, Offers] | None = {}  # None once the run has started.
+        self._uploads = asyncio.Semaphore(_CHUNKS_AT_ONCE)
+        self._last_loss = ""
+        self._held_refusals: list[str] = []
+        self._groups: dict[tuple[str, str], tuple[DeviceGroupRunner, TaskWorkers]] = {}
+        """By task and device."""
         self._changed = asyncio.Event()
-        self.on_crew: Callable[[DeviceGroupRunner], object] = lambda _: None
-        """Told of each crew that forms after `wait_for_workers`."""
         # Plain tasks, since Dask's own clean-up cannot bear anyio's repeated cancellation.
-        self._chores = {asyncio.create_task(self._watch())}
+        self._background_tasks = {asyncio.create_task(self._watch())}
 
-    async def wait_for_workers(self) -> list[DeviceGroupRunner]:
-        """Wait for the first workers. The crew with this machine's CPU, or the largest, leads."""
+    async def wait_for_workers(self) -> None:
+        """Wait until each task has a worker. This host's CPU, or else the commonest, goes first."""
         assert self._arrived is not None
-        arrived, give_up, start = self._arrived, anyio.current_time() + self._patience, math.inf
+        arrived, give_up, start = self._arrived, anyio.current_time() + self._wait_seconds, math.inf
         while True:
             await self._changed.wait()
             self._changed.clear()
-            able = {name for one in arrived.values() for name in one if "outline" in one[name]}
-            lacking = [name for name in self._names if name not in able]
-            joining = len(self._lines) > len(arrived)
+            runnable = {name for offers in arrived.values() for name in _runnable(offers)}
+            lacking = [name for name in self._names if name not in runnable]
+            joining = len(self._workers) > len(arrived)
             if not lacking:
                 start = min(start, anyio.current_time() + _STRAGGLER_SECONDS)
                 if not joining or anyio.current_time() > start:
@@ -104,33 +99,35 @@ class Cluster:
             elif not joining:
                 self._wait_or_fail(lacking[0], give_up)
         self._arrived = None
-        for message in self._unsaid:
+        for message in self._held_refusals:
             self._notify(message)
         kinds = Counter(map(_kind, arrived.values()))
 
-        def rank(line: WorkerConnection) -> tuple[bool, int, str]:
-            kind = _kind(arrived[line])
-            return self._here.device not in _devices(arrived[line]), -kinds[kind], kind
+        def rank(worker: WorkerConnection) -> tuple[bool, int, str]:
+            devices = {offer["plan"]["device"] for offer in _runnable(arrived[worker]).values()}
+            kind = _kind(arrived[worker])
+            return self._local.device not in devices, -kinds[kind], kind
 
-        crews = [self._enrol(line, arrived[line]) for line in sorted(arrived, key=rank)]
-        self._notify(f"Tuning on {_count(len(arrived))} of {self._address}.", warn=False)
-        return [crew for crew in crews if crew is not None]
+        for worker in sorted(arrived, key=rank):
+            self._add_to_groups(worker, arrived[worker])
+        count = "1 worker" if len(arrived) == 1 else f"{len(arrived)} workers"
+        self._notify(f"Tuning on {count} of {self._address}.", warn=False)
 
     async def close(self) -> None:
-        while going := [chore for chore in self._chores if chore.cancel()]:
-            await asyncio.wait(going, timeout=_LOOK_SECONDS)  # Dask may swallow a cancellation.
+        while running := [task for task in self._background_tasks if task.cancel()]:
+            await asyncio.wait(running, timeout=_POLL_SECONDS)  # Dask may swallow a cancellation.
 
     def _wait_or_fail(self, task: str, give_up: float) -> None:
-        if task in self._obstacles:
-            address, why = self._obstacles[task]
+        if task in self._task_errors:
+            address, why = self._task_errors[task]
             raise InputError(f"{task}: no worker can run it. On {address}, {why}")
         if self._client.status == "closed":
             raise AiotuneError(f"The Dask scheduler at {self._address} has gone.")
         command = f"dask worker {self._address}"
         if anyio.current_time() > give_up:
             raise AiotuneError(
-                f"No worker joined the scheduler within {self._patience:g} s. Start one with "
-                f"`{command}`, or allow longer with wait= (--wait).{self._mishap}"
+                f"No worker joined the scheduler within {self._wait_seconds:g} s. Start one with "
+                f"`{command}`, or allow longer with wait= (--wait).{self._last_loss}"
             )
         self._notify(f"Waiting for a worker. Start one with: {command}", warn=False)
 
@@ -139,115 +136,111 @@ class Cluster:
             with contextlib.suppress(Exception):  # Its client may yet reconnect.
                 async with asyncio.timeout(_STRAGGLER_SECONDS):
                     present = await self._client.nthreads()
-                for address in self._lines.keys() - present.keys():
-                    self._lines[address].drop()
+                for address in self._workers.keys() - present.keys():
+                    self._workers[address].drop()
                 self._refused &= present.keys()
-                for address in present.keys() - self._lines.keys() - self._refused:
-                    self._lines[address] = WorkerConnection(self._client, address, self._relay)
-                    self._chores.add(chore := asyncio.create_task(self._employ(address)))
-                    chore.add_done_callback(self._chores.discard)
+                for address in present.keys() - self._workers.keys() - self._refused:
+                    self._workers[address] = WorkerConnection(self._client, address, self._relay)
+                    task = asyncio.create_task(self._use_worker(address))
+                    self._background_tasks.add(task)
+                    task.add_done_callback(self._background_tasks.discard)
             self._changed.set()
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
         self._notify(f"The connection to the Dask scheduler at {self._address} has closed.")
-        for line in self._lines.values():
-            line.drop()
-        for crew, _ in self._teams.values():
-            crew.despair()
+        for worker in self._workers.values():
+            worker.drop()
+        for group, _ in self._groups.values():
+            group.stop_waiting()
         self._changed.set()
 
-    def _report(self, refusal: str) -> None:
-        """At the start it waits: if every worker is refused, the run's error says it once."""
-        (self._notify if self._arrived is None else self._unsaid.append)(refusal)
+    def _report_refusal(self, refusal: str) -> None:
+        """Hold it back until the start: if every worker is refused, the run's error says why."""
+        if self._arrived is None:
+            self._notify(refusal)
+        else:
+            self._held_refusals.append(refusal)
 
     def _relay(self, sender: WorkerConnection, message: str) -> None:
-        """Workers that share a machine take turns at its CPU as a matter of course."""
+        """Pass on a worker's notice, except that it waits for another of ours on its machine."""
         if not message.startswith("Waiting for another"):
             self._notify(message)
-        elif sum(line.host == sender.host for line in self._lines.values()) == 1:
+        elif sum(worker.host == sender.host for worker in self._workers.values()) == 1:
             self._notify(f"On {sender.host}: {message}")
 
-    async def _employ(self, address: str) -> None:
-        """The whole of one worker's time with us."""
-        line = self._lines[address]
+    async def _use_worker(self, address: str) -> None:
+        """Set a worker up, and keep it in its groups until it is lost or the run ends."""
+        worker = self._workers[address]
         try:
-            await self._join(line)
-            await line.lost.wait()
+            await self._set_up(worker)
+            await worker.lost.wait()
             self._notify(f"The worker {address} was lost. What it had is measured again.")
         except WorkerLost as error:
             # It had no candidates yet. If it is still there, it is asked again.
-            self._mishap = f" One came, but {error}"
+            self._last_loss = f" One came, but {error}"
         except AiotuneError as error:
             self._refused.add(address)
-            self._obstacles |= dict.fromkeys(self._names, (address, str(error)))
-            self._report(f"The worker {address} is not used: {error}")
+            self._task_errors |= dict.fromkeys(self._names, (address, str(error)))
+            self._report_refusal(f"The worker {address} is not used: {error}")
         finally:
-            for crew, _ in self._teams.values():
-                crew.unseat(line)
+            for group, _ in self._groups.values():
+                group.remove_worker(worker)
             if self._arrived is not None:
-                self._arrived.pop(line, None)
-            del self._lines[address]
+                self._arrived.pop(worker, None)
+            del self._workers[address]
             self._changed.set()
-            await uninterrupted(line.close())
+            await uninterrupted(worker.close())
 
-    async def _join(self, line: WorkerConnection) -> None:
-        await line.open(self._terms)
-        for start in range(0, len(self._packed), _PIECE):
-            async with self._uplink:
-                await line.call("carry", self._packed[start : start + _PIECE])
-        offers: Offers = await line.call("unpack")
-        obstacles = {name: one["obstacle"] for name, one in offers.items() if "obstacle" in one}
-        if len(obstacles) == len(offers):
-            raise InputError(obstacles[self._names[0]])
-        for name, obstacle in obstacles.items():
-            self._obstacles[name] = line.address, obstacle
-            self._report(f"{name}: the worker {line.address} is not used: {obstacle}")
-        await line.call("warm", [name for name in offers if name not in obstacles])
+    async def _set_up(self, worker: WorkerConnection) -> None:
+        await worker.open(self._config)
+        for start in range(0, len(self._packed), _CHUNK_BYTES):
+            async with self._uploads:
+                await worker.call("upload_chunk", self._packed[start : start + _CHUNK_BYTES])
+        offers: Offers = await worker.call("unpack")
+        errors = {name: offer["error"] for name, offer in offers.items() if "error" in offer}
+        if len(errors) == len(offers):
+            raise InputError(errors[self._names[0]])
+        for name, error in errors.items():
+            self._task_errors[name] = worker.address, error
+            self._report_refusal(f"{name}: the worker {worker.address} is not used: {error}")
+        await worker.call("warm", [name for name in offers if name not in errors])
         if self._arrived is not None:
-            self._arrived[line] = offers
+            self._arrived[worker] = offers
             self._changed.set()
             return
-        self._notify(f"The worker {line.address} has joined.", warn=False)
-        if (crew := self._enrol(line, offers)) is not None:
-            self.on_crew(crew)
+        self._notify(f"The worker {worker.address} has joined.", warn=False)
+        self._add_to_groups(worker, offers)
 
-    def _enrol(self, line: WorkerConnection, offers: Offers) -> DeviceGroupRunner | None:
-        """Seat a worker in its teams. Those that it is the first of make a new crew."""
-        able = {name: one for name, one in offers.items() if "outline" in one}
-        new = [
-            TaskWorkers(
-                Plan(name, harness=_NO_PARCEL, **one["outline"]), one["memory_limit"], one["pace"]
-            )
-            for name, one in able.items()
-            if (name, one["outline"]["device"]) not in self._teams
-        ]
-        formed = DeviceGroupRunner(new, self._here, self._patience) if new else None
-        for team in new:
-            assert formed is not None
-            self._teams[team.plan.name, str(team.plan.device)] = formed, team
-        for name, offer in able.items():
-            device, fingerprint = offer["outline"]["device"], offer["outline"]["fingerprint"]
-            crew, team = self._teams[name, device]
-            if fingerprint == team.plan.fingerprint:
-                crew.seat(team, WorkerSlot(line, offer["workers"], offer["pace"]))
+    def _add_to_groups(self, worker: WorkerConnection, offers: Offers) -> None:
+        """Add a worker to each task's group. Tasks for which its device is new get a new group."""
+        runnable, new = _runnable(offers), []
+        for name, offer in runnable.items():
+            if (name, offer["plan"]["device"]) not in self._groups:
+                plan = Plan(name, harness=_NO_PAYLOAD, **offer["plan"])
+                new.append(TaskWorkers(plan, offer["memory_limit"], offer["capacity_info"]))
+        if new:
+            group = DeviceGroupRunner(new, self._local, self._wait_seconds)
+            self._groups |= {(task.plan.name, str(task.plan.device)): (group, task) for task in new}
+            self._run.on_runner(Placement(group, group.plans))
+        for name, offer in runnable.items():
+            device, fingerprint = offer["plan"]["device"], offer["plan"]["fingerprint"]
+            group, task = self._groups[name, device]
+            if fingerprint == task.plan.fingerprint:
+                group.add_slot(task, WorkerSlot(worker, offer["workers"], offer["capacity_info"]))
+                self._run.on_growth()
                 continue
-            parts = sorted(
-                {part for part, _ in fingerprint.items() ^ team.plan.fingerprint.items()}
-            )
+            differences = fingerprint.items() ^ task.plan.fingerprint.items()
+            parts = sorted({part for part, _ in differences})
             self._notify(
-                f"{name}: the worker {line.address} is not used, as it differs from the others "
+                f"{name}: the worker {worker.address} is not used, as it differs from the others "
                 f"with {device} in: {', '.join(parts)}. To tune for it apart, start it with "
                 f"{NAME_VARIABLE} set to a name of its own."
             )
-        return formed
 
 
-def _devices(offers: Offers) -> set[str]:
-    return {one["outline"]["device"] for one in offers.values() if "outline" in one}
+def _runnable(offers: Offers) -> Offers:
+    return {name: offer for name, offer in offers.items() if "plan" in offer}
 
 
 def _kind(offers: Offers) -> str:
-    return canonical([one.get("outline") for one in offers.values()])
-
-
-def _count(workers: int) -> str:
-    return "1 worker" if workers == 1 else f"{workers} workers"
+    """A key that workers share if their plans agree in everything."""
+    return canonical([offer.get("plan") for offer in offers.values()])

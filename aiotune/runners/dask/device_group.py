@@ -1,4 +1,4 @@
-"""The workers that have one model of device, as a `Runner`."""
+"""The Dask workers that have one model of device, as one `Runner`."""
 
 import asyncio
 import math
@@ -14,96 +14,88 @@ from aiotune.core.errors import AiotuneError
 from aiotune.core.jsonvalue import Config, show
 from aiotune.core.trial import Trial
 from aiotune.process.environment import WorkerEnvironment
-from aiotune.runners.dask.rpc_client import WorkerConnection
+from aiotune.runners.dask.rpc import WorkerConnection
 from aiotune.runners.dask.wire import unpack_trial
 from aiotune.runners.protocol import MeasureOptions, Runner, Sample, StopSearch, WorkerLost
 from aiotune.tasks.task import Plan
 
 NO_WORKERS = "no_workers"
-_MAX_LOSSES = 6
+_MAX_LOSSES = 6  # If so many workers are lost with one candidate, it may be killing them.
 _SETTLE_SECONDS = 1.0
 """Workers often go together, and a candidate must not count a loss on each of them in turn."""
 
 
 @dataclass(eq=False)
 class WorkerSlot:
-    """One worker's part in one task."""
+    """One worker, as a member of one task's `TaskWorkers`."""
 
-    line: WorkerConnection
+    connection: WorkerConnection
     workers: int
-    pace: dict[str, float]
-    """As `Outpost` last gave it."""
+    capacity_info: dict[str, float]  # From the worker's latest reply.
 
     @property
     def load(self) -> float:
-        return (self.line.under_way + 1) / self.pace["capacity"]
+        return (self.connection.under_way + 1) / self.capacity_info["capacity"]
 
 
 @dataclass(eq=False)
 class TaskWorkers:
     """The workers whose costs for one task can be compared."""
 
-    plan: Plan
-    """An outline: the parcels are on the workers."""
+    plan: Plan  # It lacks the payloads, which stay on the workers.
     memory_limit: int
-    pace: dict[str, float]
-    """The latest from any seat."""
-    seats: list[WorkerSlot] = field(default_factory=list)
-    home: WorkerSlot | None = None
-    """The one that times configs again, so that a race is held on one machine."""
+    capacity_info: dict[str, float]  # From the latest reply of any of them.
+    slots: list[WorkerSlot] = field(default_factory=list)
+    race_slot: WorkerSlot | None = None  # It takes every resample, so a race is on one machine.
     has_worked: bool = False
-    faults: set[str] = field(default_factory=set)
-    patient_until: float = math.inf
-    """While it has no seats, when to stop waiting for one."""
+    errors: set[str] = field(default_factory=set)
+    wait_until: float = math.inf  # While there are no slots, when to stop waiting for one.
 
 
 class DeviceGroupRunner:
-    """Has at most one team for each task."""
+    """Sends each candidate to the least loaded of its task's workers, and again if that is lost."""
 
-    def __init__(self, teams: Iterable[TaskWorkers], here: Runner, patience: float) -> None:
-        self._teams = {team.plan: team for team in teams}
-        self._here = here
-        self._patience = patience
+    def __init__(self, tasks: Iterable[TaskWorkers], local: Runner, wait_seconds: float) -> None:
+        self._tasks = {task.plan: task for task in tasks}
+        self._local = local
+        self._wait_seconds = wait_seconds
         self._changed = asyncio.Event()
-        self.plans = {plan.name: plan for plan in self._teams}
-        self.device = " and ".join(dict.fromkeys(str(plan.device) for plan in self._teams))
-        self.on_growth: Callable[[], None] = lambda: None
+        self.plans = {plan.name: plan for plan in self._tasks}
+        self.device = " and ".join(dict.fromkeys(str(plan.device) for plan in self._tasks))
 
     @property
     def workers(self) -> int:
-        lines = {seat.line: seat.workers for team in self._teams.values() for seat in team.seats}
-        return max(sum(lines.values()), 1)
+        return max(sum({slot.connection: slot.workers for slot in self._all_slots()}.values()), 1)
 
-    def seat(self, team: TaskWorkers, seat: WorkerSlot) -> None:
-        team.seats.append(seat)
-        team.patient_until = math.inf
-        self._announce()
-        self.on_growth()
+    def add_slot(self, task: TaskWorkers, slot: WorkerSlot) -> None:
+        task.slots.append(slot)
+        task.wait_until = math.inf
+        self._wake_waiters()
 
-    def unseat(self, line: WorkerConnection) -> None:
-        for team in self._teams.values():
-            team.seats = [seat for seat in team.seats if seat.line is not line]
+    def remove_worker(self, connection: WorkerConnection) -> None:
+        for task in self._tasks.values():
+            task.slots = [slot for slot in task.slots if slot.connection is not connection]
 
-    def despair(self) -> None:
-        """No worker can come any more."""
-        self._patience = 0
-        for team in self._teams.values():
-            team.patient_until = -math.inf
-        self._announce()
+    def stop_waiting(self) -> None:
+        """Wait for no more workers, since none can come."""
+        self._wait_seconds = 0
+        for task in self._tasks.values():
+            task.wait_until = -math.inf
+        self._wake_waiters()
 
     def capacity(self, plan: Plan) -> int:
-        return max(int(sum(seat.pace["capacity"] for seat in self._teams[plan].seats)), 1)
+        return max(int(sum(slot.capacity_info["capacity"] for slot in self._tasks[plan].slots)), 1)
 
     def memory_limit(self, plan: Plan) -> int:
-        return self._teams[plan].memory_limit
+        return self._tasks[plan].memory_limit
 
     def shared_cpu(self, notify: Callable[[str], None]) -> AbstractAsyncContextManager[None]:
         """The search runs on the host, which may be one of the workers' machines."""
-        hosts = {seat.line.host for team in self._teams.values() for seat in team.seats}
-        return self._here.shared_cpu((lambda _: None) if platform.node() in hosts else notify)
+        hosts = {slot.connection.host for slot in self._all_slots()}
+        return self._local.shared_cpu((lambda _: None) if platform.node() in hosts else notify)
 
-    def set_environment(self, setting: WorkerEnvironment) -> None:
-        pass
+    def set_environment(self, environment: WorkerEnvironment) -> None:
+        """Nothing to do: candidates have their worker's environment."""
 
     async def warm(self, plans: Sequence[Plan]) -> None:
         """Nothing to do: a worker warms up as it joins."""
@@ -112,23 +104,23 @@ class DeviceGroupRunner:
         pass
 
     def seconds_to_start(self, plan: Plan, configs: Sequence[Config]) -> float:
-        """Most finalists were built by other workers, and the smallest race has three."""
-        team = self._teams[plan]
-        unbuilt = max(len(configs), 3) * (1 - 1 / max(len(team.seats), 1))
-        return team.pace["start"] + unbuilt * team.pace["build"]
+        """Count the builds of finalists that other workers measured. A race has three or more."""
+        task = self._tasks[plan]
+        unbuilt = max(len(configs), 3) * (1 - 1 / max(len(task.slots), 1))
+        return task.capacity_info["start"] + unbuilt * task.capacity_info["build"]
 
-    async def measure(self, plan: Plan, config: Config, policy: MeasureOptions) -> Trial:
-        team, losses = self._teams[plan], 0
+    async def measure(self, plan: Plan, config: Config, options: MeasureOptions) -> Trial:
+        task, losses = self._tasks[plan], 0
         while losses < _MAX_LOSSES:
-            seat = min(await self._seats(team, policy), key=lambda seat: seat.load)
+            slot = min(await self._wait_for_slots(task, options), key=lambda slot: slot.load)
             try:
-                trial = unpack_trial(await self._call(seat, "measure", plan, policy, config))
+                trial = unpack_trial(await self._call(slot, "measure", plan, options, config))
             except WorkerLost:
                 losses += 1
             except AiotuneError as error:
-                self._dismiss(team, seat, error, policy)
+                self._drop_or_raise(task, slot, error, options)
             else:
-                team.has_worked = True
+                task.has_worked = True
                 return trial
         raise StopSearch(
             NO_WORKERS,
@@ -137,74 +129,78 @@ class DeviceGroupRunner:
         )
 
     async def resample(
-        self, plan: Plan, configs: Sequence[Config], policy: MeasureOptions, *, fresh: bool = False
+        self, plan: Plan, configs: Sequence[Config], options: MeasureOptions, *, fresh: bool = False
     ) -> list[Sample]:
-        samples = await self._at_home("resample", plan, policy, list(configs), fresh)
-        return [unpack_trial(one) if isinstance(one, dict) else one for one in samples]
+        samples = await self._call_race_worker("resample", plan, options, list(configs), fresh)
+        return [unpack_trial(sample) if isinstance(sample, dict) else sample for sample in samples]
 
     async def verify_repeatedly(
-        self, plan: Plan, config: Config, policy: MeasureOptions
+        self, plan: Plan, config: Config, options: MeasureOptions
     ) -> Trial | None:
-        failure = await self._at_home("verify_repeatedly", plan, policy, config)
+        failure = await self._call_race_worker("verify_repeatedly", plan, options, config)
         return None if failure is None else unpack_trial(failure)
 
     async def command_to_repeat(
-        self, plan: Plan, trial: Trial, policy: MeasureOptions
+        self, plan: Plan, trial: Trial, options: MeasureOptions
     ) -> str | None:
-        for seat in self._teams[plan].seats[:1]:
-            command = await self._call(seat, "command_to_repeat", plan, policy, trial)
-            return None if command is None else f"{command}  # on {seat.line.host}"
+        for slot in self._tasks[plan].slots[:1]:
+            command = await self._call(slot, "command_to_repeat", plan, options, trial)
+            return None if command is None else f"{command}  # on {slot.connection.host}"
         return None
 
-    async def _at_home(
-        self, method: str, plan: Plan, policy: MeasureOptions, *arguments: Any
+    async def _call_race_worker(
+        self, method: str, plan: Plan, options: MeasureOptions, *arguments: Any
     ) -> Any:
-        """Raises `WorkerLost`, once, when this is another worker than last time."""
-        team = self._teams[plan]
-        seat, last = (await self._seats(team, policy))[0], team.home
-        team.home = seat
+        """Call the task's race worker. Raises `WorkerLost`, once, if that has changed."""
+        task = self._tasks[plan]
+        slot, last = (await self._wait_for_slots(task, options))[0], task.race_slot
+        task.race_slot = slot
         try:
-            if last not in (None, seat):
+            if last not in (None, slot):
                 raise WorkerLost("the worker that timed the finalists was lost")
-            return await self._call(seat, method, plan, policy, *arguments)
+            return await self._call(slot, method, plan, options, *arguments)
         except WorkerLost:
-            team.home = None
+            task.race_slot = None
             raise
 
     async def _call(
-        self, seat: WorkerSlot, method: str, plan: Plan, policy: MeasureOptions, *rest: Any
+        self, slot: WorkerSlot, method: str, plan: Plan, options: MeasureOptions, *rest: Any
     ) -> Any:
         try:
-            reply = await seat.line.call(method, plan.name, policy.best(), *rest)
+            reply = await slot.connection.call(method, plan.name, options.best(), *rest)
         except WorkerLost:
-            self.unseat(seat.line)
+            self.remove_worker(slot.connection)
             await anyio.sleep(_SETTLE_SECONDS)
             raise
-        seat.pace = self._teams[plan].pace = reply["pace"]
+        slot.capacity_info = self._tasks[plan].capacity_info = reply["capacity_info"]
         return reply["value"]
 
-    def _dismiss(
-        self, team: TaskWorkers, seat: WorkerSlot, error: AiotuneError, policy: MeasureOptions
+    def _drop_or_raise(
+        self, task: TaskWorkers, slot: WorkerSlot, error: AiotuneError, options: MeasureOptions
     ) -> None:
-        """One worker's trouble, such as a full disk, ends only its part. A task's is raised."""
-        if seat in team.seats:
-            if len(team.seats) == 1 or (str(error) in team.faults and not team.has_worked):
+        """Drop a worker with an error of its own, such as a full disk. Raise a task's error."""
+        if slot in task.slots:
+            if len(task.slots) == 1 or (str(error) in task.errors and not task.has_worked):
                 raise error
-            team.faults.add(str(error))
-            team.seats.remove(seat)
-            policy.notify(f"The worker {seat.line.address} stops work on {team.plan.name}: {error}")
+            task.errors.add(str(error))
+            task.slots.remove(slot)
+            address = slot.connection.address
+            options.notify(f"The worker {address} stops work on {task.plan.name}: {error}")
 
-    async def _seats(self, team: TaskWorkers, policy: MeasureOptions) -> list[WorkerSlot]:
-        while not team.seats:
-            team.patient_until = min(team.patient_until, anyio.current_time() + self._patience)
-            if anyio.current_time() >= team.patient_until:
-                raise StopSearch(NO_WORKERS, f"No worker with {team.plan.device} is left.")
-            limit = "" if self._patience == math.inf else f" for up to {self._patience:g} s"
-            policy.notify(f"Waiting{limit} for a worker with {team.plan.device}.")
-            with anyio.CancelScope(deadline=team.patient_until):
+    async def _wait_for_slots(self, task: TaskWorkers, options: MeasureOptions) -> list[WorkerSlot]:
+        while not task.slots:
+            task.wait_until = min(task.wait_until, anyio.current_time() + self._wait_seconds)
+            if anyio.current_time() >= task.wait_until:
+                raise StopSearch(NO_WORKERS, f"No worker with {task.plan.device} is left.")
+            limit = "" if self._wait_seconds == math.inf else f" for up to {self._wait_seconds:g} s"
+            options.notify(f"Waiting{limit} for a worker with {task.plan.device}.")
+            with anyio.CancelScope(deadline=task.wait_until):
                 await self._changed.wait()
-        return team.seats
+        return task.slots
 
-    def _announce(self) -> None:
+    def _all_slots(self) -> list[WorkerSlot]:
+        return [slot for task in self._tasks.values() for slot in task.slots]
+
+    def _wake_waiters(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()

@@ -42,13 +42,13 @@ class DaskRunner:
         return f"DaskRunner({self._scheduler!r}, wait={self._wait:g})"
 
 
-def patience_of(runner: DaskRunner) -> float:
+def wait_seconds(runner: DaskRunner) -> float:
     return runner._wait
 
 
 @contextlib.asynccontextmanager
 async def connect(runner: DaskRunner) -> AsyncIterator[Any]:
-    """A client that works on this event loop: the user's if it does, or else one for the block."""
+    """Give a client that works on this event loop: the user's if it does, or a new one."""
     given = runner._scheduler
     if _is_client(given):
         if given.status in ("closing", "closed"):

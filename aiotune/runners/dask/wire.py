@@ -12,10 +12,8 @@ from aiotune.core.trial import Status, Trial
 from aiotune.runners.protocol import BaselineFailed, StopSearch
 from aiotune.tasks.fingerprint import python_version
 
-Letter = tuple[int, str, tuple[Any, ...]]
-"""A call's number, the name of a method of `Outpost`, and its arguments."""
-CANCEL = "cancel"
-"""In place of a method: stop the call of this number."""
+Request = tuple[int, str, tuple[Any, ...]]  # A number, a method of `WorkerAgent`, its arguments.
+CANCEL = "cancel"  # In place of a method: stop the call that has this number.
 
 
 @dataclass(frozen=True)
@@ -29,8 +27,8 @@ class SessionConfig:
     run_timeout: float
 
 
-def introduction() -> dict[str, str]:
-    """Safe to ask of any version, unlike all that follows it."""
+def identity() -> dict[str, str]:
+    """The versions and machine of this process. It is plain JSON, so any version can read it."""
     return {"Python": python_version(), "aiotune": aiotune.__version__, "host": platform.node()}
 
 
@@ -48,7 +46,7 @@ def pack_error(error: BaseException) -> dict[str, Any]:
     if isinstance(error, BaselineFailed):
         return {"baseline": pack_trial(error.trial)}
     if isinstance(error, StopSearch):
-        return {"text": str(error), "halt": error.reason}
+        return {"text": str(error), "stop": error.reason}
     text = str(error) if isinstance(error, AiotuneError) else f"{type(error).__name__}: {error}"
     return {"text": text, "input": isinstance(error, InputError)}
 
@@ -56,6 +54,6 @@ def pack_error(error: BaseException) -> dict[str, Any]:
 def unpack_error(fields: dict[str, Any]) -> Exception:
     if "baseline" in fields:
         return BaselineFailed(unpack_trial(fields["baseline"]))
-    if "halt" in fields:
-        return StopSearch(fields["halt"], fields["text"])
+    if "stop" in fields:
+        return StopSearch(fields["stop"], fields["text"])
     return (InputError if fields["input"] else AiotuneError)(fields["text"])

@@ -12,12 +12,21 @@ import anyio
 from aiotune.core.jsonvalue import Config, canonical
 from aiotune.core.trial import Trial
 from aiotune.process.environment import WorkerEnvironment
-from aiotune.runners.protocol import MeasureOptions, Sample, StopSearch
+from aiotune.runners.protocol import MeasureOptions, RunnerProvider, Sample, StopSearch
 from aiotune.tasks.task import Plan
 
 
+class ReplayProvider(RunnerProvider):
+    """Gives a run a `ReplayRunner` of its own, whose clock enforces the budget of seconds."""
+
+    runner: "ReplayRunner"
+
+    def virtual_time(self) -> float:
+        return self.runner.now
+
+
 class ReplayRunner:
-    """Serves one run. Its clock moves only while the engine waits, so a seed repeats a replay."""
+    """A discrete-event simulation. Time moves only while the engine waits, so a seed repeats."""
 
     device = "replay"
 
@@ -31,31 +40,32 @@ class ReplayRunner:
     def capacity(self, plan: Plan) -> int:
         return self.workers
 
-    async def measure(self, plan: Plan, config: Config, policy: MeasureOptions) -> Trial:
+    async def measure(self, plan: Plan, config: Config, options: MeasureOptions) -> Trial:
         assert plan.recorded is not None
         trial, arrived = plan.recorded[canonical(config)], anyio.Event()
-        heapq.heappush(self._due, (due := self.now + trial.seconds, next(self._order), arrived))
+        due = self.now + trial.seconds
+        heapq.heappush(self._due, (due, next(self._order), arrived))
         await arrived.wait()
         if due > self._end:
             raise StopSearch("seconds")
         return trial
 
     async def idle(self, under_way: int) -> None:
-        while len(self._due) < under_way:
+        while len(self._due) < under_way:  # Some have yet to reach `measure`.
             await anyio.lowlevel.checkpoint()
         due, _, arrived = heapq.heappop(self._due)
         self.now = min(due, self._end)
         arrived.set()
 
     async def resample(
-        self, plan: Plan, configs: Sequence[Config], policy: MeasureOptions, *, fresh: bool = False
+        self, plan: Plan, configs: Sequence[Config], options: MeasureOptions, *, fresh: bool = False
     ) -> list[Sample]:
         assert plan.recorded is not None
         trials = [plan.recorded[canonical(config)] for config in configs]
         return [trial if trial.cost is None else trial.cost for trial in trials]
 
     async def verify_repeatedly(
-        self, plan: Plan, config: Config, policy: MeasureOptions
+        self, plan: Plan, config: Config, options: MeasureOptions
     ) -> Trial | None:
         return None
 
@@ -68,13 +78,13 @@ class ReplayRunner:
     def seconds_to_start(self, plan: Plan, configs: Sequence[Config]) -> float:
         return 0.0
 
-    def set_environment(self, setting: WorkerEnvironment) -> None:
+    def set_environment(self, environment: WorkerEnvironment) -> None:
         pass
 
     async def warm(self, plans: Sequence[Plan]) -> None:
         pass
 
     async def command_to_repeat(
-        self, plan: Plan, trial: Trial, policy: MeasureOptions
+        self, plan: Plan, trial: Trial, options: MeasureOptions
     ) -> str | None:
         return None

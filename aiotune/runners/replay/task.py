@@ -36,7 +36,7 @@ class Replay(KnobTask):
         if not (path := Path(file).expanduser()).exists():
             raise missing_file(path)
         self._recording: Recording = read(path, task)
-        subject, trials = self._recording.subject, self._recording.trials
+        task_key, trials = self._recording.subject, self._recording.trials
         knobs = list(dict.fromkeys(knob for trial in trials for knob in trial.config))
         self._trials: dict[str, Trial] = {}
         for trial in trials:
@@ -47,18 +47,16 @@ class Replay(KnobTask):
         space = Space(values)
         if space.size > len(self._configs):
             space = Space(values, _Recorded(frozenset(self._trials)))
-        super().__init__(space, subject.name, name=name, workload=subject.workload)
-        self.maximize, self.timed, self.flops = subject.maximize, subject.timed, subject.flops
+        super().__init__(space, task_key.name, name=name, workload=task_key.workload)
+        self.maximize, self.timed, self.flops = task_key.maximize, task_key.timed, task_key.flops
         costs = [trial.cost for trial in self._trials.values() if trial.cost is not None]
         self.optimum = (max if self.maximize else min)(costs, default=None)
         self._digest = digest([(key, trial.cost) for key, trial in self._trials.items()])
 
     def plan(self) -> Plan:
         device = REPLAY_OF + self._recording.subject.device
-        nothing = Payload(b"", "", [])
-        return Plan(
-            self.name, {"source": self._digest}, nothing, device=device, recorded=self._trials
-        )
+        fingerprint, no_harness = {"source": self._digest}, Payload(b"", "", [])
+        return Plan(self.name, fingerprint, no_harness, device=device, recorded=self._trials)
 
     def search_space(self) -> Callable[[], SearchSpace]:
         return functools.partial(TableSpace, self.space, self._configs)
@@ -73,6 +71,8 @@ class Replay(KnobTask):
 
 @dataclasses.dataclass(frozen=True)
 class _Recorded:
+    """The constraint that admits only the configs in the recording."""
+
     keys: frozenset[str]
 
     def __call__(self, /, **config: Any) -> bool:

@@ -13,23 +13,31 @@ from hypothesis import strategies as st
 
 import aiotune as at
 from aiotune.engine.race.drift import Drift
-from aiotune.engine.race.estimates import student
+from aiotune.engine.race.estimates import student_t
 from aiotune.engine.race.race import MAX_SAMPLES, Race
 from tests.helpers import Diary, only, spin, statuses
+
+ONE_SAMPLE_AT_A_TIME = {"workers": 1, "timing": at.Timing(repeat=1), "run_timeout": 1000}
+
+
+def notices(events):
+    return [event.message for event in events if isinstance(event, at.Notice)]
 
 
 def simulate(costs, seed, drift=0.0, **kind):
     rng, taken = random.Random(seed), 0
     race = Race(len(costs), len(costs) - 1, **{"timed": True, "maximize": False} | kind)
-    while turns := race.next_round():
+    while order := race.next_round():
         samples = {}
-        for entrant in turns:
+        for candidate in order:
             taken += 1
             noise = rng.gauss(1, 0.05) * (2 if rng.random() < 0.1 else 1)
-            samples[entrant] = costs[entrant] * noise * (1 + drift * math.sin(seed + taken / 60))
+            samples[candidate] = (
+                costs[candidate] * noise * (1 + drift * math.sin(seed + taken / 60))
+            )
         race.add(samples)
     assert taken <= MAX_SAMPLES
-    return race.finish()
+    return race.result()
 
 
 @pytest.mark.parametrize("drift", [0, 0.2])
@@ -38,11 +46,14 @@ def test_a_small_lead_is_found_among_many_rivals(drift):
 
 
 def test_intervals_hold_the_truth_and_are_narrow():
-    finishes = [simulate([1, 1.5], seed) for seed in range(100)]
-    assert sum(one.interval[0] <= 1 <= one.interval[1] for one in finishes) >= 91
-    assert sum(one.speedup_interval[0] <= 1.5 <= one.speedup_interval[1] for one in finishes) >= 91
-    assert sum(one.interval[1] - one.interval[0] < 0.15 for one in finishes) >= 85
-    assert not any(one.tied for one in finishes)
+    results = [simulate([1, 1.5], seed) for seed in range(100)]
+    assert sum(result.interval[0] <= 1 <= result.interval[1] for result in results) >= 91
+    assert (
+        sum(result.speedup_interval[0] <= 1.5 <= result.speedup_interval[1] for result in results)
+        >= 91
+    )
+    assert sum(result.interval[1] - result.interval[0] < 0.15 for result in results) >= 85
+    assert not any(result.tied for result in results)
 
 
 def test_equals_are_called_a_tie():
@@ -50,29 +61,29 @@ def test_equals_are_called_a_tie():
 
 
 def test_a_negative_objective_is_maximised():
-    finish = simulate([-2, -1, -3], 0, timed=False, maximize=True)
-    assert (finish.winner, finish.speedup_interval) == (1, None)
-    assert finish.interval[0] < -1 < finish.interval[1]
-    assert finish.default_cost == pytest.approx(-3, rel=0.1)
+    result = simulate([-2, -1, -3], 0, timed=False, maximize=True)
+    assert (result.winner, result.speedup_interval) == (1, None)
+    assert result.interval[0] < -1 < result.interval[1]
+    assert result.default_cost == pytest.approx(-3, rel=0.1)
 
 
 @settings(max_examples=40)
 @given(st.lists(st.sampled_from([1e-9, 1.0, 1.0, 2.0, 1e6]), min_size=1, max_size=9), st.data())
 def test_any_samples_give_a_winner_inside_its_interval(samples, data):
-    rng, entrants = data.draw(st.randoms(use_true_random=True)), data.draw(st.integers(1, 4))
-    race = Race(entrants, 0, timed=data.draw(st.booleans()), maximize=False)
-    while (turns := race.next_round()) and race.rounds < 15:
-        race.add({entrant: rng.choice(samples) for entrant in turns})
-        if entrants > 1 and race.rounds == 4 and not race.withdrawn:
-            race.withdraw(1)
-    finish = race.finish()
-    assert finish.interval[0] <= finish.cost <= finish.interval[1]
-    assert not race.withdrawn & {finish.winner, *finish.tied}
+    rng, count = data.draw(st.randoms(use_true_random=True)), data.draw(st.integers(1, 4))
+    race = Race(count, 0, timed=data.draw(st.booleans()), maximize=False)
+    while (order := race.next_round()) and race.rounds < 15:
+        race.add({candidate: rng.choice(samples) for candidate in order})
+        if count > 1 and race.rounds == 4 and not race.failed:
+            race.remove(1)
+    result = race.result()
+    assert result.interval[0] <= result.cost <= result.interval[1]
+    assert not race.failed & {result.winner, *result.tied}
 
 
 @pytest.mark.parametrize(("freedom", "table"), [(1, 12.706), (2, 4.303), (4, 2.776), (30, 2.042)])
 def test_students_t_agrees_with_the_table(freedom, table):
-    assert student(1.96, freedom) == pytest.approx(table, rel=0.025)
+    assert student_t(1.96, freedom) == pytest.approx(table, rel=0.025)
 
 
 def test_drift_carries_over_from_one_leader_to_the_next():
@@ -149,12 +160,12 @@ async def test_a_kernel_that_needs_what_another_left_behind_is_retracted(tmp_pat
         spin(0.002 if k == "honest" else 0.0015)
         return int(k == "honest" or diary.lines() == [str(os.getpid())])
 
-    task = at.Function(kernel, {"k": ["honest", "parasite"]}, reference=lambda: 1)
+    task = at.Function(kernel, {"k": ["honest", "dependent"]}, reference=lambda: 1)
     for _ in range(2):
         result = await only(task, records="r")
-        assert statuses(result, "k") == {"honest": "ok", "parasite": "wrong_answer"}
+        assert statuses(result, "k") == {"honest": "ok", "dependent": "wrong_answer"}
         assert result.config == at.Best.load("r").get("kernel") == {"k": "honest"}
-    assert caplog.text.count("k='parasite' worked at first") == 1
+    assert caplog.text.count("k='dependent' worked at first") == 1
 
 
 async def test_if_the_only_finalist_fails_nothing_wins(tmp_path):
@@ -170,10 +181,12 @@ async def test_if_the_only_finalist_fails_nothing_wins(tmp_path):
     assert len(at.Best.load("r")) == 0
 
 
-async def test_a_budget_of_seconds_leaves_room_for_the_race():
-    task = at.Objective(lambda x: time.sleep(0.002) or x, {"x": range(10**6)}, noisy=True)
-    result = await at.tune(task, seconds=15 if os.name == "nt" else 6, strategy="grid")
+async def test_a_budget_of_seconds_leaves_room_for_the_race(clock):
+    clock.charge_samples(5)
+    task, start = at.Objective(lambda x: x, {"x": range(10**6)}, noisy=True), clock.now()
+    result = await at.tune(task, seconds=1000, strategy="grid", **ONE_SAMPLE_AT_A_TIME)
     assert (result.reason, result["<lambda>"].interval) == ("seconds", (0, 0))
+    assert 800 < clock.now() - start < 1100
 
 
 async def test_configs_with_one_binary_are_a_tie_and_a_resumed_race_builds_them_again():
@@ -187,18 +200,19 @@ async def test_configs_with_one_binary_are_a_tie_and_a_resumed_race_builds_them_
     assert 1 < result.speedup_interval[0] <= result.speedup <= result.speedup_interval[1]
 
 
-async def test_drift_is_noticed_and_the_best_is_found_though_it_came_in_a_slow_spell():
+async def test_drift_is_noticed_and_the_best_is_found_though_it_came_in_a_slow_spell(clock):
+    clock.charge_samples(1)
+
     def cost(x):
         if x == 40:
             Path("slow").touch()
-        time.sleep(0.002)
         return (0.9 if x == 99 else 1 + x / 1000) * (2 if Path("slow").exists() else 1)
 
     events = []
     task = at.Objective(cost, {"x": range(100)}, noisy=True)
-    result = await only(task, on_event=events.append)
+    result = await only(task, on_event=events.append, workers=1)
     assert (result.config, result.drift) == ({"x": 99}, pytest.approx(2))
-    assert ["2.00-fold" in one.message for one in events if isinstance(one, at.Notice)] == [True]
+    assert ["2.00-fold" in message for message in notices(events)] == [True]
 
 
 def test_plain_noise_is_not_taken_for_drift():
@@ -214,9 +228,9 @@ def test_plain_noise_is_not_taken_for_drift():
 def test_outcomes_of_zero_or_one_are_averaged():
     def winner(rng, rates=(0.6, 0.95, 0.7, 0.62)):
         race = Race(len(rates), None, timed=False, maximize=True)
-        while turns := race.next_round():
-            race.add({entrant: float(rng.random() < rates[entrant]) for entrant in turns})
-        return race.finish().winner
+        while order := race.next_round():
+            race.add({candidate: float(rng.random() < rates[candidate]) for candidate in order})
+        return race.result().winner
 
     assert sum(winner(random.Random(seed)) == 1 for seed in range(20)) >= 16
 
@@ -276,10 +290,11 @@ async def test_a_thread_left_spinning_goes_with_its_worker():
     assert [trial.cost for trial in result.trials] == [2, 1]
 
 
-async def test_a_race_that_does_not_fit_is_reported_and_a_later_run_holds_it():
+async def test_a_race_that_does_not_fit_is_reported_and_a_later_run_holds_it(clock):
+    clock.charge_samples(5)
     events = []
-    task = at.Objective(lambda x: time.sleep(0.3) or x, {"x": range(99)}, noisy=True)
-    options = {"records": "r", "timing": at.Timing(repeat=1)}
-    assert (await only(task, seconds=6, on_event=events.append, **options)).interval is None
-    assert any("not confirmed" in one.message for one in events if isinstance(one, at.Notice))
+    task = at.Objective(lambda x: x, {"x": range(99)}, noisy=True)
+    options = {"records": "r", **ONE_SAMPLE_AT_A_TIME}
+    assert (await only(task, seconds=100, on_event=events.append, **options)).interval is None
+    assert any("not confirmed" in message for message in notices(events))
     assert (await only(task, trials=0, **options)).interval == (0, 0)

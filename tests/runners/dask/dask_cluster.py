@@ -89,7 +89,7 @@ class DaskCluster:
             if any("spawn_main" in word for word in child.cmdline()):
                 child.kill()
 
-    def offspring(self):
+    def descendants(self):
         """The live processes that aiotune has started on the workers, and all below those."""
         found = set()
         for worker in self.workers:

@@ -54,7 +54,7 @@ def no_leftovers(request):
     if cluster is not None:
         for extra in cluster.workers[2:]:
             cluster.kill(extra)
-        assert cluster.offspring() == set()
+        assert cluster.descendants() == set()
 
 
 @pytest.fixture
@@ -145,7 +145,7 @@ async def test_workers_of_one_machine_time_in_turn_and_one_holds_the_race(cluste
     result = await at.tune(task, runner=cluster.address, strategy="grid", on_event=mark)
     calls = sorted((float(a), float(b), who) for a, b, who in map(str.split, diary.lines()))
     assert result["work"].interval and {who for *_, who in calls} == {"a", "b"}
-    assert all(one[1] <= later[0] for one, later in pairwise(calls))
+    assert all(earlier[1] <= later[0] for earlier, later in pairwise(calls))
     assert len({who for start, _, who in calls if start > marks[0]}) == 1
 
 
@@ -210,19 +210,19 @@ async def test_a_model_of_device_that_joins_late_gets_its_own_winner(cluster, di
             if isinstance(event, at.RunStarted):
                 cluster.add_worker(WHO="other", AIOTUNE_DEVICE_NAME="Other CPU")
         result = (await run.result())["gap"]
-        found = {name: (one.config, one.cost) for name, one in result.by_device.items()}
+        found = {name: (best.config, best.cost) for name, best in result.by_device.items()}
         assert found == {result.device: ({"x": 2}, 0), "Other CPU": ({"x": 5}, 100)}
         trials = [event for event in events if isinstance(event, at.TrialFinished)]
         assert len(trials) == 16
-        assert all((one.best >= 100) == (one.device == "Other CPU") for one in trials)
+        assert all((event.best >= 100) == (event.device == "Other CPU") for event in trials)
         again = engine.start(task, trials=8, strategy="random")
-        assert not [one async for one in again.events() if isinstance(one, at.TrialFinished)]
+        assert not [event async for event in again.events() if isinstance(event, at.TrialFinished)]
         assert (await again.result())["gap"].by_device["Other CPU"].config == {"x": 5}
     assert len(os.listdir("tuning")) == 1
     assert at.Best.load("tuning").get("gap") == {"x": 2}
     assert at.Best.load("tuning", device="Other CPU").get("gap") == {"x": 5}
     (best,) = json.loads(aiotune("best", "--json").stdout)
-    assert [one["config"] for one in (best, *best["other_devices"])] == [{"x": 2}, {"x": 5}]
+    assert [entry["config"] for entry in (best, *best["other_devices"])] == [{"x": 2}, {"x": 5}]
 
     shown = """
         import os, aiotune as at
@@ -252,8 +252,8 @@ def test_a_host_that_dies_leaves_nothing_on_the_workers(cluster, diary):
     script = f"""
         import asyncio, sys, time
         sys.path.append({str(ROOT / "tests")!r})
-        import aiotune as at, aiotune.runners.dask.rpc_client as line, helpers
-        line.LEASE_SECONDS = 3
+        import aiotune as at, aiotune.runners.dask.rpc as rpc, helpers
+        rpc.LEASE_SECONDS = 3
         def stuck(x):
             helpers.leave_strays(helpers.Diary({diary.path!r}))
             time.sleep(45)
@@ -265,7 +265,7 @@ def test_a_host_that_dies_leaves_nothing_on_the_workers(cluster, diary):
             wait_until(lambda: len(diary.lines()) >= 6, 60)
         finally:
             host.kill()
-    wait_until(lambda: not any(map(is_alive, diary.lines())) and not cluster.offspring(), 20)
+    wait_until(lambda: not any(map(is_alive, diary.lines())) and not cluster.descendants(), 20)
 
 
 async def test_a_worker_that_is_unlike_the_rest_is_left_out_with_a_notice(cluster, diary):
@@ -358,13 +358,15 @@ async def test_over_tls_to_a_worker_that_comes_late_and_lacks_the_files(tmp_path
             result = await only(task, runner=client, on_event=on_event, confirm=False)
             assert statuses(result, "WRONG") == {0: "ok", 1: "wrong_answer"}
 
-            def desert(event):
+            def kill_the_worker(event):
                 if isinstance(event, at.TrialFinished) and own.workers:
                     own.kill(own.workers[0])
 
             endless = at.Objective(lambda x: x, {"x": range(10**6)}, name="f")
             brief = at.DaskRunner(client, wait=0.1)
-            result = await at.tune(endless, runner=brief, strategy="random", on_event=desert)
+            result = await at.tune(
+                endless, runner=brief, strategy="random", on_event=kill_the_worker
+            )
             assert result.reason == "no_workers" and result["f"].config is not None
             assert {trial.status for trial in result["f"].trials} == {"ok"}
     del sys.modules["own_module"]
@@ -393,5 +395,6 @@ def test_a_model_is_tuned_on_a_cluster(cluster):
     done = aiotune("tune", model, *words, "--scheduler", cluster.address)
     assert done.returncode == 0, done.stderr
     assert "Tuning on 2 workers" in done.stderr
-    trials = [one.trial for one in log.read(Path("tuning"), pytest.fail) if one.kind != "winner"]
-    assert [(one.status, one.checked) for one in trials] == [("ok", True)] * 2, done.stdout
+    records = log.read(Path("tuning"), pytest.fail)
+    trials = [record.trial for record in records if record.kind != "winner"]
+    assert [(trial.status, trial.checked) for trial in trials] == [("ok", True)] * 2, done.stdout

@@ -1,3 +1,5 @@
+"""Replays: the virtual clock, the command, and the reading of recordings."""
+
 import codecs
 import gzip
 import json
@@ -134,7 +136,8 @@ def test_a_quoted_cell_keeps_its_line_break():
 def test_later_columns_are_metrics_and_repeated_rows_give_their_median():
     Path("t.csv").write_text("k,time_ms,watts\n1,9,30\n1,1,10\n2,4\n1,2,20\n")
     assert [
-        (one.config, one.cost, one.metrics) for one in recording.read(Path("t.csv"), None).trials
+        (trial.config, trial.cost, trial.metrics)
+        for trial in recording.read(Path("t.csv"), None).trials
     ] == [
         ({"k": 1}, 0.002, {"watts": 20}),
         ({"k": 2}, 0.004, {}),
@@ -146,7 +149,7 @@ def test_seeds_that_meet_only_failures_score_nothing_and_end_no_other():
     done = aiotune(
         "replay", "t.csv", "--strategy", "random", "--seeds", 8, "--trials", 30, "--json"
     )
-    assert {(one["trials"], one["fraction"]) for one in json.loads(done.stdout)} == {
+    assert {(run["trials"], run["fraction"]) for run in json.loads(done.stdout)} == {
         (30, 0),
         (30, 1),
     }
