@@ -15,9 +15,8 @@ from common import print_machine, spread
 
 import aiotune as at
 from aiotune.search.knob_space import KnobSpace
-from aiotune.search.model_annealing import anneal
 from aiotune.search.registry import STRATEGIES
-from aiotune.search.shortlist import CandidatePool
+from aiotune.search.surrogate.acquisition import CandidatePool, anneal
 from aiotune.search.surrogate.ensemble import Surrogate
 
 CHAINS, STEPS, FIRST_SEED = 128, 500, 1000

@@ -1,7 +1,7 @@
 """Whole models: extract their kernels as tasks, tune those, and compile a library.
 
-Apache TVM generates the code. It needs the `models` extra, but of TVM only its runtime is
-imported here, by `load`.
+Apache TVM generates the code. It needs the `models` extra. Workers import TVM's compiler, and the
+host only its runtime, in `load`.
 """
 
 from aiotune.models.compile import CompileReport, compile_model

@@ -1,4 +1,4 @@
-"""From a model and its records to a checked library."""
+"""`compile_model`: builds a model with its best records, checks it, and writes a library."""
 
 import logging
 import os
@@ -35,7 +35,7 @@ class CompileReport:
     estimated_latency: float | None
     """The weighted sum of the recorded seconds, if every task has a record."""
     latency: float | None
-    """Of the whole model, if close configs were compared in it."""
+    """The whole model's seconds, if close configs were compared in it."""
     error: float | None
     """The outputs' distance from those of `checked_against`, relative to their largest value.
 
@@ -63,38 +63,39 @@ async def compile_model(
     else on random ones; unless `check=False`.
     `compiler` links it, and must be a cross-compiler for a target of another architecture.
     """
-    path, linker, archive = await offload(_prepare, output, records, compiler)
-    async with open_compiler(model, options) as frontend:
-        kernels, target = await frontend.extract()
+    path, linker, kernel_records = await offload(_prepare, output, records, compiler)
+    async with open_compiler(model, options) as client:
+        kernels, target = await client.extract()
         tasks = name_tasks(kernels, target, options)
-        found = await offload(archive.match, tasks)
-        tuned = {task: one for task, one in found.items() if isinstance(one, Shortlist)}
-        untuned = {task.name: one for task, one in found.items() if isinstance(one, str)}
-        for name, why in untuned.items() if records is not None else ():
-            _logger.warning("%s is not tuned: %s.", name, why)
-        entrants = {task.kernel.digest: [task.default] for task in tasks if task.default}
-        entrants |= {task.kernel.digest: one.entrants() for task, one in tuned.items()}
-        given = entrants, inputs and dict(inputs), check
-        witness = await frontend.call("compiling", "prepare", *given)
-        choice, latency = await frontend.call("comparing the configs of", "compare", alone=True)
+        found = await offload(kernel_records.match, tasks)
+        tuned = {task: best for task, best in found.items() if isinstance(best, Shortlist)}
+        untuned = {task.name: why for task, why in found.items() if isinstance(why, str)}
+        if records is not None:
+            for name, why in untuned.items():
+                _logger.warning("%s is not tuned: %s.", name, why)
+        candidates = {task.kernel.digest: [task.default] for task in tasks if task.default}
+        candidates |= {task.kernel.digest: best.entrants() for task, best in tuned.items()}
+        given = candidates, inputs and dict(inputs), check
+        reference = await client.call("compiling", "prepare", *given)
+        choice, latency = await client.call("comparing the configs of", "compare", alone=True)
         names = {task.kernel.digest: task.name for task in tasks}
         source = _source(model, path)
-        error = await frontend.call("compiling", "write", linker, str(path), names, source)
+        error = await client.call("compiling", "write", linker, str(path), names, source)
     if error is None and check:
-        why = f"{witness} gives no finite value. Try other inputs" if witness else _TOO_LARGE
+        why = f"{reference} gives no finite value. Try other inputs" if reference else _TOO_LARGE
         why = target.obstacle or why
         _logger.warning("The outputs were not checked: %s.", why)
-    costs = {task: one.cost(choice[task.kernel.digest]) for task, one in tuned.items()}
+    costs = {task: best.cost(choice[task.kernel.digest]) for task, best in tuned.items()}
     seconds = sum(task.weight * (cost or 0) for task, cost in costs.items())
     estimate = None if untuned or None in costs.values() else seconds
     configs = {name: choice[digest] for digest, name in names.items() if digest in choice}
     return CompileReport(
-        path, [task.name for task in tuned], untuned, configs, estimate, latency, error, witness
+        path, [task.name for task in tuned], untuned, configs, estimate, latency, error, reference
     )
 
 
 def _source(model: Any, library: Path) -> str | None:
-    """Where an ONNX file is, as seen from the library, so that `aiotune run` can compare."""
+    """The ONNX file's path relative to the library, so that `aiotune run` can compare."""
     if not isinstance(model, str | os.PathLike) or os.fspath(model).endswith(".pt2"):
         return None
     file = Path(model).expanduser().absolute()
@@ -112,6 +113,6 @@ def _prepare(
         raise InputError(f"Cannot write {path}: it is a folder, or its folder is not writable.")
     if records is not None and not records.exists():
         raise InputError(f"There are no records at {records}: it does not exist.")
-    archive = Archive(() if records is None else log.read(records, _logger.warning))
+    kernel_records = Archive(() if records is None else log.read(records, _logger.warning))
     linker = toolchain.find(None if compiler is None else [os.fspath(compiler)], cplusplus=False)
-    return path, linker.command, archive
+    return path, linker.command, kernel_records

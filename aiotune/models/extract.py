@@ -1,4 +1,4 @@
-"""A model's kernels, as named and weighted tasks."""
+"""`extract_tasks`: a model's kernels, as named and weighted tasks."""
 
 import dataclasses
 import os
@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from typing import Any, Unpack
 
 from aiotune.core.errors import InputError
-from aiotune.models.board import Board
-from aiotune.models.tuning.compiler_client import ModelOptions, open_compiler, own_templates
+from aiotune.models.tuning.compiler_client import ModelOptions, open_compiler, user_templates
 from aiotune.models.tuning.kernel_task import KernelTask
 from aiotune.models.tvm.schedule_task import ScheduleTask
-from aiotune.models.types import Kernel, Target, Tensor
+from aiotune.models.types import Board, Kernel, Target, Tensor
 from aiotune.tasks.task import Task
 
 
@@ -37,11 +36,11 @@ async def extract_tasks(
     board = Board.of(rpc_tracker, rpc_key, None if compiler is None else os.fspath(compiler))
     if board is not None and options.get("target") is None:
         raise InputError("Say which CPU the board has, as in --target cortex-a76 --threads 4.")
-    async with open_compiler(model, options) as frontend:
-        kernels, target = await frontend.extract()
+    async with open_compiler(model, options) as client:
+        kernels, target = await client.extract()
     if not kernels:
         raise InputError(
-            f"{frontend.name} has nothing to tune: once constants are folded, it only passes on, "
+            f"{client.name} has nothing to tune: once constants are folded, it only passes on, "
             "reshapes or sorts its inputs, or has shapes that depend on their values."
         )
     if board is not None and target.is_gpu:
@@ -52,14 +51,16 @@ async def extract_tasks(
 def name_tasks(
     kernels: Sequence[Kernel], target: Target, options: ModelOptions
 ) -> list[KernelTask]:
-    ordered = sorted(kernels, key=lambda one: (-one.calls * one.flops, one.operators, one.digest))
+    """A task for each kernel, the heaviest first, each under a distinct name."""
+    ordered = sorted(kernels, key=lambda k: (-k.calls * k.flops, k.operators, k.digest))
     short = Counter(_name(kernel, 1) for kernel in ordered)
     used: Counter[str] = Counter()
     tasks = []
     for kernel in ordered:
         name = _name(kernel, 1 if short[_name(kernel, 1)] == 1 else 2)
         used[name] += 1
-        name += f" #{used[name]}" if used[name] > 1 else ""
+        if used[name] > 1:
+            name += f" #{used[name]}"
         tasks.append(_task(kernel, target, options, name))
     return tasks
 
@@ -71,18 +72,18 @@ def _task(kernel: Kernel, target: Target, options: ModelOptions, name: str) -> K
     from aiotune.models.templates.catalogue import Catalogue
     from aiotune.models.tuning.layer_task import LayerTask  # Brings in NumPy.
 
-    own = tuple(one for one in own_templates(options) if one.name in kernel.own)
+    own = tuple(template for template in user_templates(options) if template.name in kernel.own)
     layer = Layer.from_json(kernel.ir)
     catalogue = Catalogue(layer, target.cpu, options.get("winograd", True), own)
     return LayerTask(kernel, target, catalogue, name=name, weight=kernel.calls)
 
 
 def _name(kernel: Kernel, inputs: int) -> str:
-    """As in `conv3x3_add_relu 56x56x64>28x28x128`: the operators, an input and the output."""
-    given = ",".join([_shape(one) for one in kernel.tensors if one.role == "in"][:inputs])
-    return f"{kernel.operators} {given}>{_shape(kernel.tensors[-1])}"
+    """The operators, first inputs and output, as in `conv3x3_add_relu 56x56x64>28x28x128`."""
+    shapes = [_shape(tensor) for tensor in kernel.tensors if tensor.role == "in"]
+    return f"{kernel.operators} {','.join(shapes[:inputs])}>{_shape(kernel.tensors[-1])}"
 
 
 def _shape(tensor: Tensor) -> str:
-    sides = tensor.shape[1:] if tensor.shape[:1] == (1,) else tensor.shape
-    return "x".join(map(str, sides)) or "1"
+    dims = tensor.shape[1:] if tensor.shape[:1] == (1,) else tensor.shape
+    return "x".join(map(str, dims)) or "1"

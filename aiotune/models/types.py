@@ -1,9 +1,10 @@
 """What the host knows of kernels and targets. Workers send these as JSON."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from aiotune.models.board import Board
+from aiotune.core.errors import InputError
 
 UNSCHEDULED = {"sketch": None}
 """The config of a kernel as it was written, which every candidate is checked against."""
@@ -14,6 +15,9 @@ GENERATOR = 1
 """Raise this when a config would come to mean another schedule, so that records are not reused."""
 TEMPLATES = 1
 """Raise this when a layer's config would come to mean other code."""
+
+_DEFAULT_TRACKER_PORT = 9190
+_ADDRESS = re.compile(r"([\w.-]+)(?::([0-9]{1,5}))?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -36,25 +40,18 @@ class Tensor:
 class Kernel:
     """One TIR function, or one layer for the templates."""
 
-    ir: str
-    """As JSON."""
-    digest: str
-    """Of its structure, so the same in any model that has this kernel."""
+    ir: str  # The function or the layer, as JSON.
+    digest: str  # A hash of its structure, so the same in any model that has this kernel.
     operators: str
     family: str
     tensors: tuple[Tensor, ...]
     flops: float
-    terms: int
-    """How many terms each element of its main sum has."""
-    index_bound: int | None
-    """If it looks things up by its integers: the size of the shortest axis that they index."""
+    terms: int  # The length of its main reduction.
+    index_bound: int | None  # If it uses integer inputs as indices: the shortest axis they index.
     calls: int = 1
-    default: dict[str, Any] | None = None
-    """A layer's config, when it has no record. Only a layer has one."""
-    footprint: int = 0
-    """About how many bytes of weights its model reads, before it comes back to this layer's."""
-    own: tuple[str, ...] = ()
-    """The user's templates that fit it."""
+    default: dict[str, Any] | None = None  # The config used without a record. Only layers have one.
+    footprint: int = 0  # About how many bytes of weights its model reads between calls of it.
+    own: tuple[str, ...] = ()  # The names of the user's templates that fit it.
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Self:
@@ -66,29 +63,59 @@ class Cpu:
     """What templates need to know of a CPU."""
 
     lanes: int
-    """Floats in a vector."""
+    """How many floats a vector holds."""
     registers: int
-    """For vectors."""
+    """How many vector registers there are."""
     threads: int
     l1: int
-    """Bytes of data in one core's cache."""
+    """Bytes in one core's L1 data cache. `l2` is the same for L2."""
     l2: int
 
 
 @dataclass(frozen=True)
-class Target:
-    """What code is generated for."""
+class Board:
+    """A board or a phone, behind TVM's RPC tracker at `host` and `port`."""
 
-    spec: dict[str, Any]
-    """As `tvm.target.Target` takes it."""
+    host: str
+    port: int
+    key: str  # The name under which its server has registered.
+    compiler: str | None  # The cross-compiler that links for it.
+
+    @classmethod
+    def of(cls, tracker: Any, key: Any, compiler: str | None) -> Self | None:
+        if tracker is None and key is None:
+            if compiler is not None:
+                raise InputError("Candidates are cross-compiled only for a board: give --rpc-key.")
+            return None
+        if tracker is None or key is None:
+            raise InputError("Give both --rpc-tracker and --rpc-key (rpc_tracker= and rpc_key=).")
+        match = _ADDRESS.fullmatch(tracker.strip()) if isinstance(tracker, str) else None
+        if match is None or not 0 < int(match[2] or _DEFAULT_TRACKER_PORT) < 65536:
+            raise InputError(f"The tracker is written as HOST:PORT, not {tracker!r}.")
+        if not isinstance(key, str) or not re.fullmatch(r"[^\s:]+", key):
+            raise InputError(f"An RPC key is one word with no colon, not {key!r}.")
+        return cls(match[1], int(match[2] or _DEFAULT_TRACKER_PORT), key, compiler)
+
+    @property
+    def name(self) -> str:
+        return f"{self.key}, over RPC"
+
+    @property
+    def tracker(self) -> str:
+        return f"the RPC tracker at {self.host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Target:
+    """The CPU or GPU that code is generated for."""
+
+    spec: dict[str, Any]  # The argument of `tvm.target.Target`.
     label: str
     threads: int
-    obstacle: str | None
-    """Why its code cannot run on this machine, or None if it can."""
+    obstacle: str | None  # Why its code cannot run on this machine, if so.
     gpu_name: str | None = None
     cpu: Cpu | None = None
-    board: Board | None = None
-    """Where its candidates are timed, if not on this machine."""
+    board: Board | None = None  # Where its candidates are timed, if not on this machine.
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Self:

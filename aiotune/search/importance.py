@@ -1,4 +1,4 @@
-"""Which knobs mattered, judged from a task's trials."""
+"""Which knobs mattered in a task's trials. NumPy is imported only when it is needed."""
 
 import math
 from collections.abc import Sequence
@@ -6,8 +6,8 @@ from random import Random
 
 from aiotune.core.jsonvalue import Config
 
-_FEWEST_TRIALS = 8
-_SAMPLE, _BEST = 300, 30
+_MIN_TRIALS = 8
+_SAMPLE, _BEST = 300, 30  # The most trials that are fitted, trial cubic cost; the best are kept.
 
 
 def importance(configs: Sequence[Config], losses: Sequence[float | None]) -> dict[str, float]:
@@ -16,14 +16,14 @@ def importance(configs: Sequence[Config], losses: Sequence[float | None]) -> dic
     A loss of None is a failure. The result is empty if the trials show no pattern.
     """
     known = [math.inf if loss is None or not math.isfinite(loss) else loss for loss in losses]
-    if len(known) < _FEWEST_TRIALS or min(known) == max(known):
+    if len(known) < _MIN_TRIALS or min(known) == max(known):
         return {}
     from aiotune.search.sensitivity import total_effects  # Brings in NumPy.
 
     chosen = _sample(known)
-    names = list(dict.fromkeys(name for at in chosen for name in configs[at]))
-    columns = [[configs[at].get(name) for at in chosen] for name in names]
-    effects = total_effects(columns, [known[at] for at in chosen])
+    names = list(dict.fromkeys(name for trial in chosen for name in configs[trial]))
+    columns = [[configs[trial].get(name) for trial in chosen] for name in names]
+    effects = total_effects(columns, [known[trial] for trial in chosen])
     if not (total := sum(effects)):
         return {}
     shares = zip(names, (effect / total for effect in effects), strict=True)
@@ -31,7 +31,7 @@ def importance(configs: Sequence[Config], losses: Sequence[float | None]) -> dic
 
 
 def _sample(losses: Sequence[float]) -> list[int]:
-    """The best trials, and others at random."""
+    """The indices of the best trials, and of others at random."""
     order = sorted(range(len(losses)), key=losses.__getitem__)
     if len(order) <= _SAMPLE:
         return order

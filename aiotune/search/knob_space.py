@@ -1,50 +1,60 @@
-"""A `Space` of knobs, as the search sees it."""
+"""A `Space` of knobs as a `SearchSpace`, with its neighbourhood moves and constraint checks."""
 
 import functools
+import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from random import Random
 from typing import TYPE_CHECKING, Any, cast
 
 from aiotune.core.jsonvalue import Config
-from aiotune.search.knob_moves import KnobMoves
-from aiotune.search.knob_rules import KnobPoint, KnobRules
 from aiotune.search.protocols import Features
-from aiotune.space.solver.components import Positions, TooSparse, components, walk
+from aiotune.space.constraint import Constraint
+from aiotune.space.knobs import Knob
+from aiotune.space.solver.components import Component, Positions, TooSparse, components, walk
 from aiotune.space.space import PATIENCE, Space
 
 if TYPE_CHECKING:
-    from aiotune.search.features import KnobFeatures
+    from aiotune.search.encoding import FeatureEncoder
+
+KnobPoint = tuple[int, ...]
+"""For each knob, the position of its value among that knob's values."""
+_Check = Callable[[KnobPoint], bool]
+
+_MAX_LISTED = 32  # A larger knob offers this many near values, and `_FAR_VALUES` random ones.
+_FAR_VALUES = 8
+_MAX_NEIGHBOURS = 256  # No further knob is varied once a point has this many neighbours.
+_REPAIRS_PER_KNOB, _MAX_REPAIRS = 2, 16  # Invalid neighbours that are repaired, which is slow.
+_NEAR_PROBABILITY = 0.5  # That a random step goes to a near value, and not to any value.
+_CACHE_SIZE = 2**17  # Cached answers, shared out among the constraints.
+_DENSITY_SAMPLES = 200  # Random points that estimate the valid share of each component.
 
 
 class KnobSpace:
-    """A point holds the position of each knob's value.
-
-    `features` is the user's function from a config to numbers that the model should see too.
-    """
+    """`features` is the user's function from a config to numbers that the models should see too."""
 
     def __init__(self, space: Space, features: Callable[[Config], Any] | None = None) -> None:
         self.knobs = space.knobs
-        self._groups = components(space.knobs, space.constraints)
+        self._components = components(space.knobs, space.constraints)
         self._user_features = features
-        self.rules = KnobRules(space, self._groups)
-        self.moves = KnobMoves(list(space.knobs.values()), self.rules)
+        self.constraints = ConstraintCache(space, self._components)
+        self.moves = KnobMoves(list(space.knobs.values()), self.constraints)
 
     @functools.cached_property
-    def encoder(self) -> "KnobFeatures":
-        from aiotune.search.features import KnobFeatures  # Only model-guided search pays NumPy.
-        from aiotune.search.user_features import UserFeatures
+    def encoder(self) -> "FeatureEncoder":
+        from aiotune.search.encoding import FeatureEncoder, UserFeatures  # Brings in NumPy.
 
         function = self._user_features
-        extra = None if function is None else UserFeatures(function, self.to_config)
-        return KnobFeatures(list(self.knobs.values()), extra)
+        user_features = None if function is None else UserFeatures(function, self.to_config)
+        return FeatureEncoder(list(self.knobs.values()), user_features)
 
     def sample(self, n: int, rng: Random) -> list[KnobPoint]:
         points: list[KnobPoint] = []
         try:
             for _ in range(n):
                 positions: Positions = {}
-                for group in self._groups:
-                    positions |= group.draw(rng, PATIENCE)
+                for component in self._components:
+                    positions |= component.draw(rng, PATIENCE)
                 points.append(self._point(positions))
         except TooSparse:
             if not points:
@@ -55,10 +65,10 @@ class KnobSpace:
         return [child for parent in parents for child in self.moves.neighbours(parent, rng)]
 
     def features(self, points: Sequence[KnobPoint]) -> Features:
-        return self.encoder.of_points(points)
+        return self.encoder.encode(points)
 
     def walk(self) -> Iterator[KnobPoint]:
-        return map(self._point, walk(self._groups, PATIENCE))
+        return map(self._point, walk(self._components, PATIENCE))
 
     def to_config(self, point: KnobPoint) -> Config:
         pairs = zip(self.knobs.items(), point, strict=True)
@@ -70,3 +80,149 @@ class KnobSpace:
 
     def _point(self, positions: Positions) -> KnobPoint:
         return tuple(map(positions.__getitem__, self.knobs))
+
+
+class KnobMoves:
+    """The `Moves` of a knob space, from valid points to valid points. An axis is a knob's index."""
+
+    def __init__(self, knobs: Sequence[Knob], constraints: "ConstraintCache") -> None:
+        self._knobs = knobs
+        self._constraints = constraints
+        self._near = [functools.lru_cache(maxsize=256)(knob.near) for knob in knobs]
+        self.axes: Sequence[int] = [axis for axis, knob in enumerate(knobs) if knob.size > 1]
+
+    def alternatives(self, axis: int, position: int, rng: Random) -> list[int]:
+        """A knob's other positions: all of a small knob, or the near and a few far ones."""
+        size = self._knobs[axis].size
+        others: Sequence[int] = range(size)
+        if size > _MAX_LISTED:
+            near = self._near[axis](position)
+            near = rng.sample(near, _MAX_LISTED) if len(near) > _MAX_LISTED else near
+            others = [*near, *(rng.randrange(size) for _ in range(_FAR_VALUES))]
+        return [other for other in dict.fromkeys(others) if other != position]
+
+    def neighbours(self, point: KnobPoint, rng: Random) -> list[KnobPoint]:
+        """The points that differ in one knob, and a few that the constraints change in more."""
+        children: list[KnobPoint | None] = []
+        blocked = []
+        for axis in rng.sample(self.axes, len(self.axes)):
+            others = self.alternatives(axis, point[axis], rng)
+            moved = {other: self._constraints.try_move(point, axis, other) for other in others}
+            children += filter(None, moved.values())
+            refused = [(axis, other) for other, child in moved.items() if child is None]
+            blocked += rng.sample(refused, min(len(refused), _REPAIRS_PER_KNOB))
+            if len(children) >= _MAX_NEIGHBOURS:
+                break
+        children += (self._constraints.move(point, *move, rng) for move in blocked[:_MAX_REPAIRS])
+        return list(filter(None, children))
+
+    def line(self, point: KnobPoint, axis: int, rng: Random) -> list[KnobPoint]:
+        others = self.alternatives(axis, point[axis], rng)
+        rng.shuffle(others)
+        near = self._near[axis](point[axis])
+        others.sort(key=lambda other: other not in near)
+        return list(filter(None, (self._constraints.move(point, axis, to, rng) for to in others)))
+
+    def step(self, point: KnobPoint, rng: Random) -> KnobPoint | None:
+        if not self.axes:
+            return None
+        axis = rng.choice(self.axes)
+        size = self._knobs[axis].size
+        if rng.random() < _NEAR_PROBABILITY and (near := self._near[axis](point[axis])):
+            position = rng.choice(near)
+        else:
+            position = (point[axis] + rng.randrange(1, size)) % size
+        return self._constraints.move(point, axis, position, rng)
+
+    def crossover(self, first: KnobPoint, second: KnobPoint, rng: Random) -> KnobPoint | None:
+        """Uniform crossover, then repair."""
+        child = tuple(map(rng.choice, zip(first, second, strict=True)))
+        return self._constraints.repair(child, rng)
+
+    def distance(self, first: KnobPoint, second: KnobPoint) -> float:
+        """Hamming distance, in which a knob counts for up to two if its values are far apart."""
+        return sum(
+            1 + abs(first[axis] - second[axis]) / self._knobs[axis].size
+            for axis in self.axes
+            if first[axis] != second[axis]
+        )
+
+
+class ConstraintCache:
+    """Checks points against a space's constraints, caching the answers, and repairs them."""
+
+    def __init__(self, space: Space, components: Sequence[Component]) -> None:
+        self._space = space
+        self._axis = {name: axis for axis, name in enumerate(space.knobs)}
+        self._component = {self._axis[name]: part for part in components for name in part.names}
+        self._by_axis: list[list[_Check]] = [[] for _ in space.knobs]
+        self._by_component: defaultdict[Component, list[_Check]] = defaultdict(list)
+        for constraint in space.constraints:
+            if constraint.names:
+                check = self._cached(constraint)
+                for name in constraint.names:
+                    self._by_axis[self._axis[name]].append(check)
+                self._by_component[self._component[self._axis[constraint.names[0]]]].append(check)
+
+    def hold(self, point: KnobPoint) -> bool:
+        return all(check(point) for checks in self._by_component.values() for check in checks)
+
+    def try_move(self, point: KnobPoint, axis: int, position: int) -> KnobPoint | None:
+        """Change one knob of a valid point. Returns None if that breaks a constraint."""
+        child = _replaced(point, axis, position)
+        for check in self._by_axis[axis]:
+            if not check(child):
+                return None
+        return child
+
+    def move(self, point: KnobPoint, axis: int, position: int, rng: Random) -> KnobPoint | None:
+        """Change one knob of a valid point, and others too where the constraints demand it."""
+        child = self.try_move(point, axis, position)
+        return child or self._repair_around(_replaced(point, axis, position), axis, rng)
+
+    def repair(self, point: KnobPoint, rng: Random) -> KnobPoint | None:
+        """A valid point near any point, if one is easily found."""
+        for component, checks in self._by_component.items():
+            if not all(check(point) for check in checks):
+                fixed_axis = self._axis[rng.choice(component.names)]
+                if (repaired := self._repair_around(point, fixed_axis, rng)) is None:
+                    return None
+                point = repaired
+        return point
+
+    @functools.cached_property
+    def tries_per_sample(self) -> float:
+        """What rejection sampling pays for a valid point. Unlike a time, it is reproducible."""
+        rng, point = Random(0), [0] * len(self._axis)
+        tries = 1.0
+        for component, checks in self._by_component.items():
+            hits = 0
+            for _ in range(_DENSITY_SAMPLES):
+                for name in component.names:
+                    point[self._axis[name]] = rng.randrange(self._space.knobs[name].size)
+                guess = tuple(point)
+                hits += all(check(guess) for check in checks)
+            tries += _DENSITY_SAMPLES / max(hits, 0.25) - 1
+        return tries
+
+    def _repair_around(self, point: KnobPoint, axis: int, rng: Random) -> KnobPoint | None:
+        positions = dict(zip(self._axis, point, strict=True))
+        repaired = self._component[axis].repair(positions, list(positions)[axis], rng)
+        return None if repaired is None else tuple((positions | repaired).values())
+
+    def _cached(self, constraint: Constraint) -> _Check:
+        knobs = {name: self._space.knobs[name] for name in constraint.names}
+        pick = operator.itemgetter(*(self._axis[name] for name in knobs))
+
+        @functools.lru_cache(maxsize=_CACHE_SIZE // len(self._space.constraints))
+        def holds(picked: int | KnobPoint) -> bool:
+            pairs = zip(knobs, (picked,) if isinstance(picked, int) else picked, strict=True)
+            return constraint.holds({name: knobs[name].value(position) for name, position in pairs})
+
+        return lambda point: holds(pick(point))
+
+
+def _replaced(point: KnobPoint, axis: int, position: int) -> KnobPoint:
+    changed = list(point)
+    changed[axis] = position
+    return tuple(changed)

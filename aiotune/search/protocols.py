@@ -17,27 +17,23 @@ Point = Hashable
 
 @dataclass(frozen=True)
 class GPFeatures:
-    """Where each point lies, such that points close together should have like losses."""
+    """What the Gaussian process sees. Points that lie close together should have similar losses."""
 
-    places: "NDArray[np.float32]"
-    axes: "NDArray[np.intp]"
-    """The axis of each column of `places`. The columns of one axis share a weight."""
-    weights: "NDArray[np.float64]"
-    """A first guess at how much each axis matters."""
-    pow2_count: "NDArray[np.float32]"
-    """How many of each point's values are powers of two, less the usual count."""
-    unscaled: "NDArray[np.float32]"
-    """Further columns, whose range is not known beforehand."""
+    coordinates: "NDArray[np.float32]"
+    axes: "NDArray[np.intp]"  # The axis of each coordinate. Those of one axis share a weight.
+    weights: "NDArray[np.float64]"  # The prior ARD weight of each axis.
+    pow2_count: "NDArray[np.float32]"  # How many of a point's values are powers of two, centred.
+    unscaled: "NDArray[np.float32]"  # Further columns, whose range is not known beforehand.
 
 
 @dataclass(frozen=True)
 class Features:
-    """What the cost model sees: a row for each point."""
+    """What the models see of some points. `rows` has a row for each, for the trees."""
 
     rows: "NDArray[np.float32]"
     prior: "NDArray[np.float32] | None" = None
-    """A guess at the log2 of each point's speed, which the model corrects."""
-    geometry: GPFeatures | None = None
+    """An analytic estimate of the log2 of each point's speed, which the model corrects."""
+    gp: GPFeatures | None = None
 
 
 class SearchSpace(Protocol):
@@ -60,46 +56,46 @@ class SearchSpace(Protocol):
     def to_config(self, point: Any) -> Config: ...
 
     def to_point(self, config: Config) -> Point | None:
-        """None if the config is not of this space."""
+        """The config's point, or None if the config is not in this space."""
 
 
 @runtime_checkable
 class MultiTaskSpace(SearchSpace, Protocol):
     """A space whose features mean the same in every task, so that one model can serve them all.
 
-    Proving one of its points valid is slow. So the search breeds drafts, and settles only those
-    that it wants.
+    Validating one of its points is slow. So the search evolves unchecked points, and validates
+    only those that it wants.
     """
 
     @property
     def work(self) -> float:
-        """The size of the job. Work over seconds is a speed that tasks can compare."""
+        """The task's operation count. Work over seconds is a speed that compares across tasks."""
 
     @property
     def initial_points(self) -> Sequence[Point]:
-        """Points to try before any other, such as each algorithm's likeliest."""
+        """Points to try before any other, such as each algorithm's best estimate."""
 
-    def draft(self, n: int, rng: Random) -> Sequence[Point]: ...
+    def sample_unchecked(self, n: int, rng: Random) -> Sequence[Point]: ...
 
     def mutate_unchecked(self, parents: Sequence[Any], n: int, rng: Random) -> Sequence[Point]: ...
 
-    def settle(self, draft: Any) -> Point | None:
-        """The valid point that a draft stands for, if any. Drafts of one program give one point."""
+    def validate(self, unchecked: Any) -> Point | None:
+        """The valid point that this stands for, if any. Equal programs give equal points."""
 
 
 Observation = tuple[Point, float | None]
 """A point and its loss, where less is better and None is a failure."""
 
 WarmStart = Sequence[Sequence[Observation]]
-"""Outcomes of like tasks, the most alike first. They guide a search, but are not its results."""
+"""Hints: each similar task's observations, nearest first. They are never taken as results."""
 
 
 class SearchStrategy(Protocol):
     def ask(self, n: int) -> list[Point]:
         """Up to `n` points never asked for or told. Fewer only when the space has no more."""
 
-    def tell(self, outcomes: Sequence[Observation]) -> None:
+    def tell(self, observations: Sequence[Observation]) -> None:
         """Take results in any order, also for points that this strategy did not propose."""
 
     def exclude(self, points: Sequence[Point]) -> None:
-        """Never propose these: someone is measuring them."""
+        """Never propose these: they are being measured already."""

@@ -1,7 +1,7 @@
-"""Measures each knob's effect on a Gaussian process that was fitted to the trials.
+"""Sensitivity analysis: each knob's total effect on a Gaussian process fitted to the trials.
 
-Asking the model, and not the trials, undoes a guided search's uneven sampling: a knob that only
-kept company with good configs explains nothing that the others do not, and so gets no weight.
+Asking the model, and not the trials, undoes a guided search's uneven sampling: a knob that is only
+correlated with good configs explains nothing that the others do not, and so gets no weight.
 """
 
 from collections.abc import Sequence
@@ -10,62 +10,65 @@ from typing import Any
 import numpy as np
 
 from aiotune.core.jsonvalue import canonical
-from aiotune.search.knob_columns import KnobColumns
-from aiotune.search.merit import log_gaps, standardised
-from aiotune.search.surrogate.gp import Array, Relevance, Sites
+from aiotune.search.encoding import MAX_DETAILED, KnobEncoder
+from aiotune.search.surrogate.gp import ARDHyperparameters, Array, GPInputs
+from aiotune.search.surrogate.target_transform import log_gaps, standardised
 from aiotune.space.knobs import Listed
 
-_FREEDOM, _STEPS = 2.5, 30
-_USUAL_KNOBS, _MAX_DETAILED = 4, 40
-_NARROW = 2.0
-_LEAST_SKILL, _CHANCE = 0.1, 3.0
-_PROBES = 16_000
+_ARD_PRIOR_STD, _ARD_STEPS = 2.5, 30  # More than the search's, so that idle knobs drop out.
+_USUAL_KNOBS = 4  # With more knobs, the prior weights shrink, so that trials stay correlated.
+_LINEAR_RANGE = 2.0  # In median gaps. Most losses keep their proportions.
+_MIN_R2, _CHANCE = 0.1, 3.0  # The leave-one-out R^2 must reach both this and `_CHANCE` / trials.
+_PROBES = 16_000  # Monte Carlo predictions, shared out among the knobs.
 
 
 def total_effects(columns: Sequence[Sequence[Any]], losses: Sequence[float]) -> list[float]:
-    """For each knob, the mean squared change in the model's loss when it alone is drawn anew.
+    """For each knob, the mean squared change in the prediction when it alone is drawn anew.
 
-    `columns` holds each knob's value in every trial. All is 0 if the model predicts nothing.
+    This is Jansen's estimator of Sobol's total effect, up to a factor. `columns` holds each knob's
+    value in every trial. Every effect is 0 if the model cannot predict a trial from the others.
     """
     effects = [0.0] * len(columns)
-    knobs = {at: Listed(column) for at, column in enumerate(columns)}
-    knobs = {at: knob for at, knob in knobs.items() if knob.size > 1}
-    target = standardised(log_gaps(np.array(losses, float), _NARROW))
+    knobs = {index: Listed(column) for index, column in enumerate(columns)}
+    knobs = {index: knob for index, knob in knobs.items() if knob.size > 1}
+    target = standardised(log_gaps(np.array(losses, float), _LINEAR_RANGE))
     if not knobs or not target.any():
         return effects
-    encoders = [KnobColumns(knob, detailed=len(knobs) <= _MAX_DETAILED) for knob in knobs.values()]
+    encoders = [KnobEncoder(knob, detailed=len(knobs) <= MAX_DETAILED) for knob in knobs.values()]
     tables = [
-        encoder.table(range(knob.size)).places
+        encoder.table(range(knob.size)).coordinates
         for encoder, knob in zip(encoders, knobs.values(), strict=True)
     ]
-    blocks = [table[_positions(columns[at])] for at, table in zip(knobs, tables, strict=True)]
-    sites = Sites(np.hstack(blocks, dtype=float), np.ones((len(target), 1)))
+    blocks = [table[_positions(columns[index])] for index, table in zip(knobs, tables, strict=True)]
+    inputs = GPInputs(np.hstack(blocks, dtype=float), np.ones((len(target), 1)))
     widths = [width for encoder in encoders for width in encoder.widths]
-    guess = np.concatenate([encoder.weights for encoder in encoders])
-    guess *= min(1, _USUAL_KNOBS / len(knobs)) / 2
-    relevance = Relevance(np.repeat(np.arange(len(widths)), widths), guess, _FREEDOM)
-    relevance.fit(sites, target, _STEPS)
-    anchors = relevance.stretch(sites)
-    whitener = anchors.whitener(relevance.noise)
-    weights = whitener @ target @ whitener
-    left_out_errors = weights / (whitener**2).sum(axis=0)
-    if 1 - np.mean(left_out_errors**2) < max(_LEAST_SKILL, _CHANCE / len(target)):
+    prior_weights = np.concatenate([encoder.weights for encoder in encoders])
+    prior_weights *= min(1, _USUAL_KNOBS / len(knobs)) / 2
+    axes = np.repeat(np.arange(len(widths)), widths)
+    ard = ARDHyperparameters(axes, prior_weights, _ARD_PRIOR_STD)
+    ard.fit(inputs, target, _ARD_STEPS)
+    scaled = ard.scale(inputs)
+    inverse = scaled.inverse_cholesky(ard.noise)
+    alpha = inverse @ target @ inverse
+    left_out_errors = alpha / (inverse**2).sum(axis=0)
+    if 1 - np.mean(left_out_errors**2) < max(_MIN_R2, _CHANCE / len(target)):
         return effects
 
     random = np.random.default_rng(0)
     bases = np.resize(random.permutation(len(target)), min(_PROBES // len(knobs), 1000))
-    before = (anchors.covariance(anchors) @ weights)[bases]
+    before = (scaled.covariance(scaled) @ alpha)[bases]
     start = 0
-    for at, table in zip(knobs, tables, strict=True):
-        probes = sites[bases]
+    for index, table in zip(knobs, tables, strict=True):
+        probes = inputs[bases]
         redrawn = table[random.integers(len(table), size=len(bases))]
-        probes.places[:, start : (start := start + table.shape[1])] = redrawn
-        after: Array = relevance.stretch(probes).covariance(anchors) @ weights
-        effects[at] = float(np.mean((after - before) ** 2))
+        probes.coordinates[:, start : start + table.shape[1]] = redrawn
+        start += table.shape[1]
+        after: Array = ard.scale(probes).covariance(scaled) @ alpha
+        effects[index] = float(np.mean((after - before) ** 2))
     return effects
 
 
 def _positions(column: Sequence[Any]) -> list[int]:
-    """Where each value stands among the distinct ones, in the order of their first appearance."""
+    """Each value's position among the distinct ones, in the order of their first appearance."""
     seen: dict[str, int] = {}
     return [seen.setdefault(canonical(value), len(seen)) for value in column]

@@ -1,4 +1,7 @@
-"""Brings results from another device, shape or version of a task into this task's space."""
+"""Brings results from another device, shape or version of a task into this task's space.
+
+Each such result is a hint, and each task that gives hints is a source.
+"""
 
 import contextlib
 import functools
@@ -16,34 +19,37 @@ from aiotune.search.protocols import MultiTaskSpace, Observation, Point, SearchS
 from aiotune.space.knobs import Knob
 
 HintedConfigs = Sequence[Sequence[tuple[Config, float | None]]]
+"""Each source's configs and losses, the nearest source first."""
 
-_MENDED = 100
-_SETTLED = 4
-_SEARCHED_VALUES = 1024
+_MAX_REPAIRS = 100  # Invalid hints that are repaired in each source, the best first.
+_MAX_VALIDATED = 4  # In a `MultiTaskSpace`: validation is slow, and its model takes no hints.
+_SEARCHED_VALUES = 1024  # Evenly spaced values of a knob, among which the nearest is sought.
 
 
-def adapt(space: SearchSpace, sources: HintedConfigs, rng: Random) -> WarmStart:
-    """Each source's outcomes as valid points, the best first. What cannot be used is left out."""
+def adapt_hints(space: SearchSpace, sources: HintedConfigs, rng: Random) -> WarmStart:
+    """Each source's hints as valid points, the best first. Unusable ones are left out."""
     adapted = []
     for source in sources:
-        usable = [(config, _loss(loss)) for config, loss in source if isinstance(config, Mapping)]
+        usable = [
+            (config, _finite_loss(loss)) for config, loss in source if isinstance(config, Mapping)
+        ]
         usable.sort(key=lambda hint: math.inf if hint[1] is None else hint[1])
         if isinstance(space, MultiTaskSpace):
-            usable = usable[:_SETTLED]  # Settling is slow, and the shared model learns elsewhere.
-        convert = _Snapper(space, rng) if isinstance(space, KnobSpace) else _exact(space)
-        outcomes: dict[Point, float | None] = {}
+            usable = usable[:_MAX_VALIDATED]
+        convert = _NearestPoint(space, rng) if isinstance(space, KnobSpace) else _exact_point(space)
+        losses: dict[Point, float | None] = {}
         for config, loss in usable:
             if (point := convert(config)) is not None:
-                outcomes.setdefault(point, loss)
-        if any(loss is not None for loss in outcomes.values()):
-            adapted.append(list(outcomes.items()))
+                losses.setdefault(point, loss)
+        if any(loss is not None for loss in losses.values()):
+            adapted.append(list(losses.items()))
     return adapted
 
 
-def best_hinted(hints: WarmStart, n: int) -> list[Point]:
-    """The best of each source in turn."""
-    turns = itertools.zip_longest(*(_best(source, n) for source in hints))
-    points = (point for turn in turns for point in turn if point is not None)
+def best_hints(hints: WarmStart, n: int) -> list[Point]:
+    """The `n` best hints, taken from each source in turn."""
+    ranks = itertools.zip_longest(*(_best(source, n) for source in hints))
+    points = (point for rank in ranks for point in rank if point is not None)
     return list(dict.fromkeys(points))[:n]
 
 
@@ -52,34 +58,34 @@ def _best(source: Sequence[Observation], n: int) -> list[Point]:
     return [point for point, _ in heapq.nsmallest(n, worked, key=lambda pair: pair[1])]
 
 
-def _loss(loss: Any) -> float | None:
+def _finite_loss(loss: Any) -> float | None:
     return loss if isinstance(loss, int | float) and abs(loss) < 1e308 else None
 
 
-def _exact(space: SearchSpace) -> Callable[[Config], Point | None]:
+def _exact_point(space: SearchSpace) -> Callable[[Config], Point | None]:
     def convert(config: Config) -> Point | None:
-        # Another task's config may be amiss in ways that the space's own never are.
+        # Another task's config may be malformed in ways that this space's own never are.
         with contextlib.suppress(LookupError, TypeError, ValueError):
             point = space.to_point(config)
             if point is not None and isinstance(space, MultiTaskSpace):
-                return space.settle(point)
+                return space.validate(point)
             return point
         return None
 
     return convert
 
 
-class _Snapper:
-    """Takes the nearest value of each knob, and a random one where a config gives no clue."""
+class _NearestPoint:
+    """Maps a config to each knob's nearest value, or to a random one if none is near."""
 
     def __init__(self, space: KnobSpace, rng: Random) -> None:
         self._space = space
         self._rng = rng
         self._nearest: dict[tuple[str, str], int | None] = {}
-        self._mends_left = _MENDED
+        self._repairs_left = _MAX_REPAIRS
 
     def __call__(self, config: Config) -> Point | None:
-        knobs, rules = self._space.knobs, self._space.rules
+        knobs, constraints = self._space.knobs, self._space.constraints
         found = [self._position(name, config[name]) if name in config else None for name in knobs]
         if all(position is None for position in found):
             return None
@@ -87,12 +93,12 @@ class _Snapper:
             self._rng.randrange(knob.size) if position is None else position
             for knob, position in zip(knobs.values(), found, strict=True)
         )
-        # A constraint may rely on an earlier one to keep such a point from it.
+        # A constraint may raise on a point that an earlier one would have rejected.
         with contextlib.suppress(InputError):
-            if rules.hold(point):
+            if constraints.hold(point):
                 return point
-            self._mends_left -= 1
-            return rules.mended(point, self._rng) if self._mends_left >= 0 else None
+            self._repairs_left -= 1
+            return constraints.repair(point, self._rng) if self._repairs_left >= 0 else None
         return None
 
     def _position(self, name: str, value: Any) -> int | None:
@@ -108,24 +114,24 @@ class _Snapper:
 
 
 def _nearest(knob: Knob, value: Any) -> int | None:
-    """The position of the most alike number, or list of numbers."""
-    if _logs(value) is None:
+    """The position of the nearest number, or list of numbers, on a signed log scale."""
+    if _signed_logs(value) is None:
         return None
     gap = functools.partial(_gap, knob, value)
     count = min(knob.size, _SEARCHED_VALUES)
-    positions: Iterable[int] = ((knob.size - 1) * at // max(count - 1, 1) for at in range(count))
+    positions: Iterable[int] = ((knob.size - 1) * i // max(count - 1, 1) for i in range(count))
     best = min(positions, key=gap)
     return best if gap(best) < math.inf else None
 
 
 def _gap(knob: Knob, value: Any, position: int) -> float:
-    wanted, offered = _logs(value), _logs(knob.value(position))
+    wanted, offered = _signed_logs(value), _signed_logs(knob.value(position))
     if wanted is None or offered is None or len(wanted) != len(offered):
         return math.inf
     return math.dist(wanted, offered)
 
 
-def _logs(value: Any) -> list[float] | None:
+def _signed_logs(value: Any) -> list[float] | None:
     items = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(item, int | float) for item in items):
         return None

@@ -7,44 +7,38 @@ from typing import TYPE_CHECKING
 from aiotune.core.jsonvalue import Config
 from aiotune.search.protocols import MultiTaskSpace, SearchSpace, SearchStrategy
 from aiotune.search.registry import STRATEGIES
-from aiotune.search.warm_start import HintedConfigs, adapt
+from aiotune.search.warm_start import HintedConfigs, adapt_hints
 
 if TYPE_CHECKING:
     from aiotune.search.strategies.evolutionary import SharedModel
 
 
 class SearchWorker:
-    """Speaks configs to the host and points to the strategies. All its state can be told again."""
+    """Translates the host's configs to the strategies' points. The host can rebuild its state."""
 
     def __init__(self, spaces: Mapping[str, Callable[[], SearchSpace]], seed: int) -> None:
         self._spaces = spaces
         self._seed = seed
-        self._shared: dict[type, SharedModel] = {}
-        """One for each kind of space, since their features differ."""
+        self._shared: dict[type, SharedModel] = {}  # Each kind of space has its own features.
         self._searches: dict[str, tuple[SearchSpace, SearchStrategy]] = {}
 
     def start(
         self, task: str, strategy: str, pending: Sequence[Config], hints: HintedConfigs = ()
     ) -> None:
-        """Begin a task's search afresh. `pending` are out already, with no result yet.
-
-        `hints` holds the results of like tasks, the most alike first.
-        """
+        """Begin a task's search afresh. `pending` are being measured, and have no result yet."""
         space = self._spaces[task]()
-        guides = adapt(space, hints, Random(f"{self._seed} hints"))
+        warm_start = adapt_hints(space, hints, Random(f"{self._seed} hints"))
         search: SearchStrategy
         if strategy == "xgb" and isinstance(space, MultiTaskSpace):
-            from aiotune.search.strategies.evolutionary import (
-                EvolutionarySearch,  # Brings in NumPy.
-                SharedModel,  # Brings in NumPy.
-            )
+            # Brings in NumPy.
+            from aiotune.search.strategies.evolutionary import EvolutionarySearch, SharedModel
 
             if type(space) not in self._shared:
                 self._shared[type(space)] = SharedModel(self._seed)
             shared = self._shared[type(space)]
-            search = EvolutionarySearch(space, Random(f"{self._seed} {task}"), shared, guides)
+            search = EvolutionarySearch(space, Random(f"{self._seed} {task}"), shared, warm_start)
         else:
-            search = STRATEGIES[strategy](space, Random(self._seed), guides)
+            search = STRATEGIES[strategy](space, Random(self._seed), warm_start)
         search.exclude([point for point in map(space.to_point, pending) if point is not None])
         self._searches[task] = space, search
 
@@ -53,6 +47,6 @@ class SearchWorker:
     ) -> list[Config]:
         """Tell the losses of some configs, then ask for `wanted` more."""
         space, search = self._searches[task]
-        outcomes = [(space.to_point(config), loss) for config, loss in results]
-        search.tell([(point, loss) for point, loss in outcomes if point is not None])
+        observations = [(space.to_point(config), loss) for config, loss in results]
+        search.tell([(point, loss) for point, loss in observations if point is not None])
         return [space.to_config(point) for point in search.ask(wanted)]

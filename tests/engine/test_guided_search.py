@@ -112,7 +112,7 @@ class Script:
         self.told += trials
 
 
-async def test_an_own_strategy_never_has_a_repeat_or_an_invalid_config_measured(tmp_path):
+async def test_a_users_strategy_never_has_a_repeat_or_an_invalid_config_measured(tmp_path):
     diary, script = Diary(tmp_path / "calls"), Script([1, 2, 1], [99, 3], [2], [4])
     task = at.Objective(
         lambda x: diary.write(x) or x, at.Space({"x": range(9)}, "x != 3"), default={"x": 5}
@@ -124,7 +124,7 @@ async def test_an_own_strategy_never_has_a_repeat_or_an_invalid_config_measured(
     assert told == [(5, 5), (1, 1), (2, 2), (1, 1), (99, None), (3, None), (2, 2), (4, 4)]
 
 
-async def test_an_own_strategy_may_get_a_conditional_knob_wrong():
+async def test_a_users_strategy_may_get_a_conditional_knob_wrong():
     space, script = {"x": range(3), "t": at.when("x > 0", [1])}, Script([1, 0])
     result = await only(at.Objective(lambda x, t: x, space), strategy=script)
     assert result.config == {"x": 0, "t": None}
@@ -158,10 +158,10 @@ class Generations:
 async def test_a_class_makes_a_strategy_for_each_task_and_may_wait_for_results(size, trials):
     tasks = [at.Objective(lambda x: x, {"x": range(size)}, name=name) for name in "ab"]
     result = await at.tune(tasks, strategy=Generations, trials=trials, workers=4)
-    assert sum(len(one.trials) for one in result.values()) == min(2 * size, trials or 99)
+    assert sum(len(task.trials) for task in result.values()) == min(2 * size, trials or 99)
 
 
-async def test_an_own_strategy_that_only_repeats_itself_is_stopped(caplog):
+async def test_a_users_strategy_that_only_repeats_itself_is_stopped(caplog):
     script = Script(*[[1]] * 5000)
     assert statuses(
         await only(at.Objective(lambda x: x, {"x": [1, 2]}), strategy=script, workers=1), "x"

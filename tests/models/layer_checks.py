@@ -28,20 +28,20 @@ def assemble(path, cpu=None, threads=1, templates=()):
 
 
 def check_model(path, seed, inputs=None, templates=()):
-    """On a CPU, a thread count and configs that the seed picks. Returns the assembly."""
+    """Check with a CPU, a thread count and configs that the seed picks. Returns the assembly."""
     rng = random.Random(seed)
     assembly, tensors = assemble(path, CPUS[seed % len(CPUS)], rng.choice([1, 2, 3]), templates)
     choice = {}
     for digest, catalogue in assembly.catalogues.items():
         name = rng.choice(list(catalogue.algorithms))
-        configs = [one for _, one in catalogue.estimates() if one["algorithm"] == name]
+        configs = [config for _, config in catalogue.estimates() if config["algorithm"] == name]
         choice[digest] = rng.choice(configs)
         check_layer(assembly, digest, choice[digest])
     inputs = inputs or make_model_inputs(tensors, None)
-    machine = VirtualMachine(
+    vm = VirtualMachine(
         assembly.executable(choice, with_layers=True).jit(), assembly.weights(choice)
     )
-    outputs = machine.run(list(inputs.values()), assembly.target.threads)
+    outputs = vm.run(list(inputs.values()), assembly.target.threads)
     onnx_models.assert_matches_onnxruntime(path, inputs, outputs)
     return assembly
 
@@ -49,17 +49,17 @@ def check_model(path, seed, inputs=None, templates=()):
 def run_with_defaults(path, *inputs):
     assembly, _ = assemble(path)
     choice = {digest: kernel.default for digest, kernel in assembly.kernels.items()}
-    machine = VirtualMachine(
+    vm = VirtualMachine(
         assembly.executable(choice, with_layers=True).jit(), assembly.weights(choice)
     )
-    return machine.run(inputs, 1)
+    return vm.run(inputs, 1)
 
 
 def check_layer(assembly, digest, config):
-    """Against NumPy, between guard zones that spoil a stray read and show a stray write."""
+    """Compare with NumPy, between guard zones that spoil a stray read and show a stray write."""
     catalogue, rng = assembly.catalogues[digest], np.random.default_rng(0)
     layer = catalogue.layer
-    arrays = [rng.standard_normal(one.span, np.float32) for one in layer.inputs + layer.extras]
+    arrays = [rng.standard_normal(view.span, np.float32) for view in layer.inputs + layer.extras]
     weights = layer.weights and rng.normal(0, layer.terms**-0.5, layer.weights).astype(np.float32)
     wanted = reference.compute(layer, arrays, weights)
     if layer.weights:
@@ -77,4 +77,5 @@ def check_layer(assembly, digest, config):
 
 def kinds(assembly):
     """The kernels' names, each as often as it is called."""
-    return sorted(one.operators for one in assembly.kernels.values() for _ in range(one.calls))
+    kernels = assembly.kernels.values()
+    return sorted(kernel.operators for kernel in kernels for _ in range(kernel.calls))

@@ -48,9 +48,9 @@ READ = """
     with target, database, tvm.transform.PassContext(opt_level=3):
         tuned = relax.transform.MetaScheduleApplyDatabase()(module)
     tvm.compile(tuned, target)
-    tops = [database.query_tuning_record(one.dispatched[0], target, "") for one in tasks]
-    scheduled = sum(bool(one.attrs.get("tirx.is_scheduled")) for one in tuned.functions.values())
-    print(json.dumps([len(database), scheduled, sorted(float(one.run_secs[0]) for one in tops)]))
+    tops = [database.query_tuning_record(task.dispatched[0], target, "") for task in tasks]
+    scheduled = sum(bool(f.attrs.get("tirx.is_scheduled")) for f in tuned.functions.values())
+    print(json.dumps([len(database), scheduled, sorted(float(top.run_secs[0]) for top in tops)]))
 """
 
 
@@ -83,8 +83,9 @@ async def test_a_database_is_compiled_guides_a_search_and_is_written_again(caplo
 
     product, _softmax = await models.extract_tasks(path, **options)
     (result,) = (await at.tune(product, trials=1, records="r", confirm=False)).values()
-    tiles = [one for one in result.config.values() if isinstance(one, list)]
-    theirs = [one for _, one in compiled.configs[product.name]["trace"][1] if isinstance(one, list)]
+    tiles = [value for value in result.config.values() if isinstance(value, list)]
+    decisions = compiled.configs[product.name]["trace"][1]
+    theirs = [value for _, value in decisions if isinstance(value, list)]
     assert tiles == theirs
 
     done = aiotune("export", "r", "-o", "ours", "--model", path, "--threads", 1)

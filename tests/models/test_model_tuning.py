@@ -1,4 +1,4 @@
-"""Tuning a model's layers: defaults, algorithms, the last comparison, and a user's template."""
+"""Tuning a model's layers: defaults, algorithms, end-to-end selection, and a user's template."""
 
 import json
 import runpy
@@ -69,10 +69,10 @@ async def test_a_winner_that_is_slow_in_the_whole_model_is_replaced():
     assert report.estimated_latency == pytest.approx(record["cost"] / 0.95)
 
 
-def test_close_configs_and_rival_algorithms_enter_the_last_comparison():
+def test_close_configs_and_rival_algorithms_enter_end_to_end_selection():
     costs = [("a", 1.0), ("a", 1.1), ("b", 1.3), ("a", 1.2), ("b", 1.35), ("c", 1.5)]
     trials = [at.Trial({"algorithm": name, "n": cost}, "ok", cost) for name, cost in costs]
-    assert [one["n"] for one in Shortlist(trials).entrants()] == [1.0, 1.3, 1.1]
+    assert [config["n"] for config in Shortlist(trials).entrants()] == [1.0, 1.3, 1.1]
 
 
 def test_a_template_of_ones_own_is_tried_and_kept_in_the_records():
@@ -81,9 +81,9 @@ def test_a_template_of_ones_own_is_tried_and_kept_in_the_records():
     assert done.returncode == 0, done.stderr
     (file,) = Path("tuning").glob("*.jsonl")
     records = [json.loads(line) for line in file.read_text().splitlines()]
-    own = [one for one in records if one["config"]["algorithm"] == "Panels"]
-    assert own and {one["status"] for one in own} == {"ok"}
-    file.write_text("".join(f"{json.dumps(one)}\n" for one in own))
+    own = [record for record in records if record["config"]["algorithm"] == "Panels"]
+    assert own and {record["status"] for record in own} == {"ok"}
+    file.write_text("".join(f"{json.dumps(record)}\n" for record in own))
     done = aiotune("compile", *flags, "--json")
     assert len(json.loads(done.stdout)["tuned"]) == 1, done.stderr
 
@@ -115,7 +115,8 @@ async def test_a_faulty_template_loses_and_harms_nothing():
     path = save("m.onnx", "(float[2,8] x) => (float[2,4] y) { y = MatMul(x, w) }", w=(8, 4))
     (task,) = await models.extract_tasks(path, threads=1, templates=[Faulty()])
     (result,) = (await at.tune(task, strategy="grid", confirm=False)).values()
-    faults = {one.config["fault"]: one.status for one in result.trials if "fault" in one.config}
+    faulty = [trial for trial in result.trials if "fault" in trial.config]
+    faults = {trial.config["fault"]: trial.status for trial in faulty}
     assert faults == {"wrong": "wrong_answer", "refused": "invalid", "raises": "build_error"}
     assert result.config["algorithm"] == "packed"
 
@@ -127,7 +128,7 @@ async def test_what_is_no_template_is_refused():
         await models.extract_tasks(perceptron(), templates=[Faulty(), Faulty()])
 
 
-async def test_without_onnxruntime_the_untuned_model_is_the_witness():
+async def test_without_onnxruntime_the_untuned_model_is_the_reference():
     """ONNX Runtime's Erf takes no doubles."""
     text = """(float[6,40] x) => (double[6,32] y) {
         p = MatMul(x, w)  wide = Cast<to=11>(p)  y = Erf(wide)

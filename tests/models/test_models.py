@@ -1,3 +1,5 @@
+"""Whole models, end to end: extracting, tuning, compiling, loading and running."""
+
 import asyncio
 import importlib.util
 import json
@@ -89,6 +91,15 @@ def test_running_a_model_needs_no_compiler(tuned):
     assert python(write("script.py", script)).stdout == "False\n"
 
 
+def test_no_module_outside_codegen_imports_tvm_as_it_loads():
+    root = Path(models.__file__).parent
+    files = [file.relative_to(root).with_suffix("") for file in root.rglob("[!_]*.py")]
+    names = [".".join(file.parts) for file in files if file.parts[0] != "codegen"]
+    imports = "".join(f"import aiotune.models.{name}\n" for name in names)
+    done = python(write("script.py", f"{imports}import sys\nprint('tvm' in sys.modules)"))
+    assert (done.stdout, done.stderr) == ("False\n", "")
+
+
 def test_a_finished_model_resumes_and_its_host_never_imports_tvm(tuned):
     script = f"""
         import asyncio, sys, aiotune as at
@@ -111,9 +122,7 @@ def test_a_finished_model_resumes_and_its_host_never_imports_tvm(tuned):
     ("options", "why"),
     [({"threads": 2}, "threads=1, not"), ({"threads": 1, "target": "x86-64-v2"}, "not x86-64-v2")],
 )
-async def test_records_of_another_setting_are_not_used_and_that_is_said(
-    tuned, caplog, options, why
-):
+async def test_records_of_other_options_are_not_used_and_that_is_said(tuned, caplog, options, why):
     records = tuned[0].with_name("tuning")
     report = await models.compile_model(
         tuned[0], "m.so", records=records, input_shapes=SHAPES, **options

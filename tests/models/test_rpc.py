@@ -29,7 +29,7 @@ runpy.run_module(sys.argv.pop(1), run_name="__main__")
 """
 
 
-class Farm:
+class RpcCluster:
     def __init__(self):
         self.port, self.processes = free_port(), {}
         self.address = f"127.0.0.1:{self.port}"
@@ -44,9 +44,9 @@ class Farm:
 
     def stop(self, role):
         process = self.processes.pop(role)
-        for one in [*process.children(recursive=True), process]:
+        for member in [*process.children(recursive=True), process]:
             with contextlib.suppress(psutil.NoSuchProcess):
-                one.kill()
+                member.kill()
         process.communicate()
 
     def wait_for_board(self):
@@ -72,20 +72,23 @@ def free_port():
 
 
 @pytest.fixture(scope="module")
-def farm():
-    farm = Farm()
+def cluster():
+    cluster = RpcCluster()
     try:
-        farm.start("tracker")
-        while farm.processes["tracker"].poll() is None:
-            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", farm.port)):
+        cluster.start("tracker")
+        while cluster.processes["tracker"].poll() is None:
+            with (
+                contextlib.suppress(OSError),
+                socket.create_connection(("127.0.0.1", cluster.port)),
+            ):
                 break
             time.sleep(0.1)
-        farm.start("server")
-        farm.wait_for_board()
-        yield farm
+        cluster.start("server")
+        cluster.wait_for_board()
+        yield cluster
     finally:
-        for role in list(farm.processes):
-            farm.stop(role)
+        for role in list(cluster.processes):
+            cluster.stop(role)
 
 
 def perceptron(then="Relu"):
@@ -93,14 +96,22 @@ def perceptron(then="Relu"):
     return save("mlp.onnx", text, w=(40, 32))
 
 
-def test_templates_and_generated_kernels_are_timed_on_the_board_and_compile(farm):
+def test_templates_and_generated_kernels_are_timed_on_the_board_and_compile(cluster):
     model = perceptron("Sin"), "--target", "native", "--threads", 1
     done = aiotune(
-        "tune", *model, "--rpc-tracker", farm.address, "--rpc-key", "board", "--trials", 4, "--json"
+        "tune",
+        *model,
+        "--rpc-tracker",
+        cluster.address,
+        "--rpc-key",
+        "board",
+        "--trials",
+        4,
+        "--json",
     )
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
-    assert [(one["device"], one["check"]) for one in results] == [
+    assert [(task["device"], task["check"]) for task in results] == [
         ("board, over RPC", "reference")
     ] * 2
     assert "2 of 2 tasks used a record" in aiotune("compile", *model).stdout
@@ -120,22 +131,22 @@ class Faulty(models.Template):
         )
 
 
-async def test_a_hang_on_the_board_is_a_timeout_and_the_board_comes_back(farm):
-    tasks = await farm.tasks(perceptron(), templates=[Faulty()])
+async def test_a_hang_on_the_board_is_a_timeout_and_the_board_comes_back(cluster):
+    tasks = await cluster.tasks(perceptron(), templates=[Faulty()])
     options = {"trials": 3, "run_timeout": 1.5, "confirm": False, "workers": 1}
     (result,) = (await at.tune(tasks, **options)).values()
-    statuses = [(one.config["algorithm"], one.status) for one in result.trials]
+    statuses = [(trial.config["algorithm"], trial.status) for trial in result.trials]
     assert sorted(statuses) == [("Faulty", "timeout"), *[("packed", "ok")] * 2]
 
 
-async def test_a_missing_tracker_or_key_is_named(farm):
+async def test_a_missing_tracker_or_key_is_named(cluster):
     with pytest.raises(at.InputError, match=r"No server has registered as 'baord'.*Did you mean"):
-        await at.tune(await farm.tasks(perceptron(), rpc_key="baord"), trials=1)
+        await at.tune(await cluster.tasks(perceptron(), rpc_key="baord"), trials=1)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         with pytest.raises(at.InputError, match=f"Cannot reach the RPC tracker at {address}"):
-            await at.tune(await farm.tasks(perceptron(), rpc_tracker=address), trials=1)
+            await at.tune(await cluster.tasks(perceptron(), rpc_tracker=address), trials=1)
 
 
 @pytest.mark.parametrize(
@@ -165,25 +176,25 @@ async def test_a_model_is_cross_compiled():
         models.load("arm.so")
 
 
-async def test_a_board_that_restarts_loses_no_trial_and_one_that_stays_away_is_not_blamed(farm):
+async def test_a_board_that_restarts_loses_no_trial_and_one_that_stays_away_is_not_blamed(cluster):
     """It is last, as it leaves no board."""
-    tasks = await farm.tasks(perceptron())
+    tasks = await cluster.tasks(perceptron())
 
     def after_first_trial(act):
         acts = [act]
         return lambda event: isinstance(event, at.TrialFinished) and acts and acts.pop()()
 
     def restart():
-        farm.stop("server")
-        farm.start("server")
+        cluster.stop("server")
+        cluster.start("server")
 
     options = {"confirm": False, "records": "r", "strategy": "random", "workers": 1}
     (result,) = (
         await at.tune(tasks, trials=3, on_event=after_first_trial(restart), **options)
     ).values()
-    assert [one.status for one in result.trials] == ["ok"] * 3
-    leave = after_first_trial(lambda: farm.stop("server"))
+    assert [trial.status for trial in result.trials] == ["ok"] * 3
+    leave = after_first_trial(lambda: cluster.stop("server"))
     limits = {"build_timeout": 4, "run_timeout": 2}
     result = await at.tune(tasks, trials=40, on_event=leave, **limits, **options)
     assert result.reason == "no_workers"
-    assert {one.status for task in result.values() for one in task.trials} == {"ok"}
+    assert {trial.status for task in result.values() for trial in task.trials} == {"ok"}

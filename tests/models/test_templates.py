@@ -34,7 +34,7 @@ def window(rng, *, dilate=True):
     gaps = [rng.choice([1, 1, 2]) if dilate else 1 for _ in range(2)]
     pads = [rng.randrange(size[at % 2]) for at in range(4)]
     steps = [rng.choice([1, 1, 2, 3]) for _ in range(2)]
-    image = [(one - 1) * gap + rng.randint(1, 20) for one, gap in zip(size, gaps, strict=True)]
+    image = [(dim - 1) * gap + rng.randint(1, 20) for dim, gap in zip(size, gaps, strict=True)]
     return image, size, f"kernel_shape={size}, pads={pads}, strides={steps}, dilations={gaps}"
 
 
@@ -61,7 +61,7 @@ def test_both_winograds(seed):
     text = f"(float[{sides(*shape)}] x) => (float y) {{ y = Conv<pads={pads}>(x, w) }}"
     path = save("m.onnx", text, w=(rng.choice([5, 24, 70]), shape[1], 3, 3))
     assembly, _ = assemble(path, CPUS[seed % len(CPUS)], rng.randint(1, 3))
-    (digest,) = (key for key, one in assembly.catalogues.items() if one.layer.kind == "conv2d")
+    (digest,) = (key for key, each in assembly.catalogues.items() if each.layer.kind == "conv2d")
     for name in ("winograd2", "winograd4"):
         estimates = assembly.catalogues[digest].estimates()
         check_layer(
@@ -140,7 +140,7 @@ def test_other_cpus_get_their_own_vectors(cpu, lanes, instruction):
     }"""
     assembly, _ = assemble(save("m.onnx", text, w=(64, 32, 3, 3)), cpu)
     assert assembly.target.cpu.lanes == lanes
-    (digest,) = (key for key, one in assembly.catalogues.items() if one.layer.kind == "conv2d")
+    (digest,) = (key for key, each in assembly.catalogues.items() if each.layer.kind == "conv2d")
     assert instruction in assembly.layer(digest, assembly.kernels[digest].default).inspect_source(
         "s"
     )
@@ -152,7 +152,7 @@ def test_other_cpus_get_their_own_vectors(cpu, lanes, instruction):
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=4), st.randoms(use_true_random=False))
 def test_a_reshaped_view_holds_what_numpy_would(shape, rng):
     def read(layout):
-        strides = [8 * one for one in layout.strides]
+        strides = [8 * stride for stride in layout.strides]
         return np.lib.stride_tricks.as_strided(memory[layout.offset :], layout.shape, strides)
 
     memory, axes = np.arange(math.prod(shape), dtype=np.int64), range(len(shape))

@@ -11,7 +11,7 @@ from aiotune import models
 from aiotune.measure.sampling import SamplingBudget
 from aiotune.models.codegen import tvm
 from aiotune.models.codegen.check import Witness
-from aiotune.models.tvm.gpu_harness import GpuHarness
+from aiotune.models.tvm.tensor_harness import GpuHarness
 from aiotune.search.strategies.evolutionary import EvolutionarySearch, SharedModel
 
 te = tvm.te
@@ -106,10 +106,10 @@ def test_the_device_path_checks_what_comes_back_from_the_device(tmp_path):
     harness = GpuHarness(task.kernel, task.target, None, None)
     harness.open()
     harness.take_as_reference({}, library)
-    allowance = SamplingBudget(at.Timing(repeat=2), None, 30)
-    assert harness.measure({}, library, allowance)["status"] == "ok"
+    budget = SamplingBudget(at.Timing(repeat=2), None, 30)
+    assert harness.measure({}, library, budget)["status"] == "ok"
     harness.download = lambda: None
-    assert harness.measure({}, library, allowance)["status"] == "wrong_answer"
+    assert harness.measure({}, library, budget)["status"] == "wrong_answer"
 
 
 @pytest.mark.parametrize(

@@ -48,10 +48,10 @@ def test_takes_lists_and_configs_whose_keys_differ():
     configs, losses = trials(
         lambda c: c["tile"][0].bit_length() + c["order"].index("k"), space=space
     )
-    for at_, config in enumerate(configs):
-        if at_ % 3 == 0:
+    for index, config in enumerate(configs):
+        if index % 3 == 0:
             config["extra"] = "on"
-            losses[at_] += 3
+            losses[index] += 3
     shares = importance(configs, losses)
     assert min(shares["tile"], shares["order"], shares["extra"]) > 0.05
     assert shares["idle"] < 0.01

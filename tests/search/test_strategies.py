@@ -38,12 +38,14 @@ class Opaque:
 
 def search(name, space, loss, trials, seed=0, batch=5, hints=()):
     strategy = STRATEGIES[name](space, Random(seed), hints)
-    outcomes = []
-    while len(outcomes) < trials and (points := strategy.ask(min(batch, trials - len(outcomes)))):
-        news = [(point, loss(space.to_config(point))) for point in points]
-        strategy.tell(news[::-1])
-        outcomes += news
-    return outcomes
+    observations = []
+    while len(observations) < trials and (
+        points := strategy.ask(min(batch, trials - len(observations)))
+    ):
+        results = [(point, loss(space.to_config(point))) for point in points]
+        strategy.tell(results[::-1])
+        observations += results
+    return observations
 
 
 @every_strategy
@@ -103,10 +105,10 @@ def test_proposes_only_valid_and_distinct_configs(name, space):
     assert all(searched.to_config(point) in space for point in points)
 
 
-def test_guided_search_exhausts_a_space_larger_than_its_pool():
+def test_bayesian_search_exhausts_a_space_larger_than_its_pool():
     space = KnobSpace(at.Space({"a": range(50), "b": range(50)}))
-    outcomes = search("xgb", space, lambda c: c["a"] - c["b"], trials=10_000, batch=250)
-    assert sorted(point for point, _ in outcomes) == sorted(space.walk())
+    observations = search("xgb", space, lambda c: c["a"] - c["b"], trials=10_000, batch=250)
+    assert sorted(point for point, _ in observations) == sorted(space.walk())
 
 
 @every_strategy
@@ -128,15 +130,15 @@ def test_a_seed_repeats_a_search(name):
 
 
 def test_random_order_does_not_depend_on_batch_sizes():
-    one, many = (search("random", KnobSpace(SMALL), len, 60, batch=size) for size in (1, 13))
-    assert one == many
+    singly, batched = (search("random", KnobSpace(SMALL), len, 60, batch=size) for size in (1, 13))
+    assert singly == batched
 
 
 def test_grid_goes_in_order_but_leaves_a_corner_where_all_fails():
     space = KnobSpace(at.Space({"a": range(10), "b": range(100)}))
     assert [p for p, _ in search("grid", space, len, 3)] == [(0, 0), (0, 1), (0, 2)]
-    outcomes = search("grid", space, lambda c: c["a"] or None, trials=12, batch=2)
-    assert any(loss is not None for _, loss in outcomes)
+    observations = search("grid", space, lambda c: c["a"] or None, trials=12, batch=2)
+    assert any(loss is not None for _, loss in observations)
 
 
 def median_best(name, space, loss, trials, batch=5):

@@ -9,20 +9,19 @@ import pytest
 import aiotune as at
 from aiotune.core.errors import InputError
 from aiotune.search.knob_space import KnobSpace
-from aiotune.search.merit import merits
-from aiotune.search.model_annealing import anneal
-from aiotune.search.shortlist import CandidatePool
 from aiotune.search.strategies.bayesian import BayesianSearch
+from aiotune.search.surrogate.acquisition import CandidatePool, anneal
 from aiotune.search.surrogate.ensemble import Surrogate
-from aiotune.search.surrogate.gp import Relevance, Sites
+from aiotune.search.surrogate.gp import ARDHyperparameters, GPInputs
+from aiotune.search.surrogate.target_transform import to_targets
 from aiotune.space.knobs import when
 
 GRID = at.Space({"a": range(1, 200), "b": range(1, 200)}, "a != b")
 
 
-def test_merit_falls_with_loss_and_is_least_for_a_failure():
-    merit = merits(np.array([-5, 0, 0, 3, 1e300, math.inf]))
-    assert merit[0] > merit[1] == merit[2] > merit[3] > merit[4] > merit[5]
+def test_the_target_falls_with_loss_and_is_least_for_a_failure():
+    target = to_targets(np.array([-5, 0, 0, 3, 1e300, math.inf]))
+    assert target[0] > target[1] == target[2] > target[3] > target[4] > target[5]
 
 
 def test_a_conditional_number_is_still_a_number():
@@ -30,19 +29,19 @@ def test_a_conditional_number_is_still_a_number():
     configs = [{"on": True, "n": n} for n in (1, 3, 81)] + [{"on": False, "n": None}]
     features = space.features([space.to_point(config) for config in configs])
     assert [1, 3, 81, 0] in features.rows.T.tolist()
-    one, three, many, _ = features.geometry.places
-    assert math.dist(one, three) < math.dist(one, many)
+    at_1, at_3, at_81, _ = features.gp.coordinates
+    assert math.dist(at_1, at_3) < math.dist(at_1, at_81)
 
 
-def test_relevance_tells_the_axis_that_matters():
-    places = np.random.default_rng(0).random((60, 2))
-    relevance = Relevance(np.arange(2), np.ones(2))
-    relevance.fit(Sites(places, np.ones((60, 1))), np.sin(8 * places[:, 0]), steps=30)
-    matters, idle = relevance.stretch(Sites(np.ones((1, 2)), np.ones((1, 1)))).places[0]
+def test_ard_tells_the_axis_that_matters():
+    coordinates = np.random.default_rng(0).random((60, 2))
+    ard = ARDHyperparameters(np.arange(2), np.ones(2))
+    ard.fit(GPInputs(coordinates, np.ones((60, 1))), np.sin(8 * coordinates[:, 0]), steps=30)
+    matters, idle = ard.scale(GPInputs(np.ones((1, 2)), np.ones((1, 1)))).coordinates[0]
     assert matters > 4 * idle
 
 
-def test_a_pick_dims_the_promise_around_it_as_a_new_fit_would():
+def test_a_pick_lowers_the_expected_improvement_around_it_as_a_new_fit_would():
     space, rng = KnobSpace(GRID), Random(0)
     losses = {point: math.dist(point, (60, 90)) for point in space.sample(15, rng)}
     model = Surrogate(space, [], rng)
@@ -51,11 +50,11 @@ def test_a_pick_dims_the_promise_around_it_as_a_new_fit_would():
     features = space.features(candidates)
     running = CandidatePool(model, list(losses), losses)
     running.extend(candidates)
-    before = running.promise(features)
+    before = running.score(features)
     picks = [running.pick(set()) for _ in range(3)]
     running.observe(losses)
-    after = CandidatePool(model, [*losses, *picks], losses).promise(features)
-    assert running.promise(features) == pytest.approx(after, rel=0.02, abs=0.02)
+    after = CandidatePool(model, [*losses, *picks], losses).score(features)
+    assert running.score(features) == pytest.approx(after, rel=0.02, abs=0.02)
     assert after[candidates.index(picks[0])] < before[candidates.index(picks[0])]
 
 

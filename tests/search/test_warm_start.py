@@ -1,4 +1,4 @@
-"""Warm starts: results of like tasks guide a search, and are never taken for its own."""
+"""Warm starts: results of similar tasks guide a search, and are never taken for its own."""
 
 import functools
 import subprocess
@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import aiotune as at
-from aiotune.search.hindsight import Hindsight
 from aiotune.search.knob_space import KnobSpace
 from aiotune.search.protocols import Features
 from aiotune.search.registry import STRATEGIES
-from aiotune.search.warm_start import adapt
+from aiotune.search.surrogate.ensemble import TransferModel
+from aiotune.search.warm_start import adapt_hints
 from aiotune.search.worker import SearchWorker
 
 SPACE = at.Space({knob: range(12) for knob in "abcde"}, "a + b < 20")
@@ -26,14 +26,15 @@ def loss(config):
 
 def records(measure, count=200):
     space = KnobSpace(SPACE)
-    return [(one, measure(one)) for one in map(space.to_config, space.sample(count, Random(9)))]
+    configs = map(space.to_config, space.sample(count, Random(9)))
+    return [(config, measure(config)) for config in configs]
 
 
 def tried(strategy, hints, trials, space=SPACE, seed=0):
-    searcher = SearchWorker({"task": functools.partial(KnobSpace, space)}, seed)
-    searcher.start("task", strategy, [], hints)
+    worker = SearchWorker({"task": functools.partial(KnobSpace, space)}, seed)
+    worker.start("task", strategy, [], hints)
     configs, results = [], []
-    while len(configs) < trials and (asked := searcher.exchange("task", results, 1)):
+    while len(configs) < trials and (asked := worker.exchange("task", results, 1)):
         configs += asked
         results = [(config, loss(config)) for config in asked]
     return configs
@@ -74,13 +75,13 @@ def test_results_overrule_misleading_hints():
 
 def test_a_source_that_is_only_noise_is_dropped():
     space, rng = KnobSpace(SPACE), Random(0)
-    noise, sense = adapt(space, [records(lambda _: rng.random()), records(loss)], rng)
-    assert Hindsight(space, [noise, sense], rng).hints == [sense]
+    noise, sense = adapt_hints(space, [records(lambda _: rng.random()), records(loss)], rng)
+    assert TransferModel(space, [noise, sense], rng).sources == [sense]
 
 
 def adapted(space, *hints):
     searched = KnobSpace(space)
-    sources = adapt(searched, [list(hints)], Random(0))
+    sources = adapt_hints(searched, [list(hints)], Random(0))
     return [searched.to_config(point) for source in sources for point, _ in source]
 
 
@@ -102,20 +103,20 @@ def test_useless_hints_change_nothing():
     assert tried("xgb", [junk, failures, []], 12) == tried("xgb", [], 12)
 
 
-class Drafted:
-    """The least of a space of generated schedules. A draft settles on an even number below 50."""
+class EvenNumbers:
+    """A minimal `MultiTaskSpace`, whose valid points are the even numbers below 50."""
 
     work = 1.0
     initial_points = ()
 
-    def draft(self, n, rng):
+    def sample_unchecked(self, n, rng):
         return [rng.randrange(100) for _ in range(n)]
 
     def mutate_unchecked(self, parents, n, rng):
-        return self.draft(n, rng)
+        return self.sample_unchecked(n, rng)
 
-    def settle(self, draft):
-        return draft - draft % 2 if draft < 50 else None
+    def validate(self, point):
+        return point - point % 2 if point < 50 else None
 
     def features(self, points):
         return Features(np.array(points, np.float32)[:, None])
@@ -129,11 +130,11 @@ class Drafted:
     sample = mutate = walk = NotImplemented
 
 
-def test_hints_for_generated_schedules_are_settled_before_use():
-    searcher = SearchWorker({"task": Drafted}, 0)
+def test_hints_for_generated_schedules_are_validated_before_use():
+    worker = SearchWorker({"task": EvenNumbers}, 0)
     hints = [({"n": 70}, 1.0), ({"m": 1}, 2.0), ({"n": 13}, 3.0), ({"n": 40}, 4.0)]
-    searcher.start("task", "xgb", [], [hints])
-    assert searcher.exchange("task", [], 3)[:2] == [{"n": 12}, {"n": 40}]
+    worker.start("task", "xgb", [], [hints])
+    assert worker.exchange("task", [], 3)[:2] == [{"n": 12}, {"n": 40}]
 
 
 def test_the_first_configs_come_before_numpy_is_loaded():
@@ -143,8 +144,8 @@ from aiotune import Space
 from aiotune.search.knob_space import KnobSpace
 from aiotune.search.worker import SearchWorker
 
-searcher = Searcher({"task": lambda: KnobSpace(Space({"a": range(99)}), list)}, 0)
-searcher.start("task", "xgb", [], [[({"a": a}, a) for a in range(50)]])
-print(len(searcher.exchange("task", [], 16)), {"numpy", "xgboost"} & set(sys.modules))
+worker = SearchWorker({"task": lambda: KnobSpace(Space({"a": range(99)}), list)}, 0)
+worker.start("task", "xgb", [], [[({"a": a}, a) for a in range(50)]])
+print(len(worker.exchange("task", [], 16)), {"numpy", "xgboost"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "16 set()\n"

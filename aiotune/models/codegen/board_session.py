@@ -9,7 +9,7 @@ from typing import Any
 from tvm import rpc
 
 from aiotune.core.errors import InputError, did_you_mean
-from aiotune.models.board import Board
+from aiotune.models.types import Board
 
 _ANSWER_SECONDS = 5.0
 _POLL_SECONDS = 0.02

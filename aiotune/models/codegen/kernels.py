@@ -12,7 +12,7 @@ import tvm_ffi
 from tvm import s_tir, te, tirx
 
 from aiotune.core.errors import InputError
-from aiotune.models.tvm.features import Access, Anchor
+from aiotune.models.tvm.features import AnchorBlock, BufferAccess
 from aiotune.models.types import Kernel, Tensor
 
 _REDUCTION = 2
@@ -70,7 +70,7 @@ def describe_given(given: Any) -> Kernel:
     return dataclasses.replace(kernel, operators=name if symbol == "main" else symbol)
 
 
-def anchor_of(module: Any) -> Anchor | None:
+def anchor_of(module: Any) -> AnchorBlock | None:
     """The block that does the main sum, and how it walks its buffers."""
     block = s_tir.analysis.find_anchor_sblock(module)
     if block is None or not all(_is_constant(axis.dom.extent) for axis in block.iter_vars):
@@ -87,8 +87,8 @@ def anchor_of(module: Any) -> Anchor | None:
                 used = _all(span.min, tvm.ir.Var)
                 steps[side] = [any(axis.same_as(one) for one in used) for axis in axes]
         shape = [int(side) if _is_constant(side) else 1 for side in region.source.shape]
-        accesses.append(Access(np.array(shape, float), steps))
-    return Anchor(
+        accesses.append(BufferAccess(np.array(shape, float), steps))
+    return AnchorBlock(
         str(block.name_hint),
         np.array([int(axis.dom.extent) for axis in block.iter_vars], float),
         np.array([axis.iter_type == _REDUCTION for axis in block.iter_vars]),

@@ -13,7 +13,14 @@ from tvm.s_tir.schedule import Trace
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config
 from aiotune.models.codegen import load_intrinsics
-from aiotune.models.tvm.sketch import AT_ROOT, INLINED, Choice, Decision, Sketch, Tile
+from aiotune.models.tvm.sketch import (
+    AT_ROOT,
+    INLINED,
+    ChoiceDecision,
+    Decision,
+    Sketch,
+    TileDecision,
+)
 from aiotune.records.formats.metaschedule import TRACE
 
 _TILES = ("SamplePerfectTile", "SamplePartitionedTile")
@@ -67,7 +74,7 @@ class Sketches:
             if step.kind.name not in _SAMPLES:
                 return earlier
             decision, span = next(upcoming)
-            if isinstance(decision, Tile):
+            if isinstance(decision, TileDecision):
                 return list(point[span])
             (value,) = point[span]
             return value if decision.is_location else decision.options.index(value)
@@ -127,7 +134,7 @@ class Sketches:
             for decision, (at, value) in zip(
                 self.all[point[0]].decisions, sorted(made), strict=True
             ):
-                if isinstance(decision, Tile):
+                if isinstance(decision, TileDecision):
                     point += value
                 else:
                     point.append(value if decision.is_location else steps[at][2][0][value])
@@ -155,15 +162,17 @@ class Sketches:
                 limit = int(attributes[1]) if step.kind.name == _TILES[0] else -1
                 extent = int(loop.extent)
                 innermost = limit if limit > 0 and attributes[0] > 1 else extent
-                return Tile(name(str(loop.loop_var.name)), extent, int(attributes[0]), innermost)
+                return TileDecision(
+                    name(str(loop.loop_var.name)), extent, int(attributes[0]), innermost
+                )
             if step.kind.name == "SampleCategorical":
                 keys = (use.attrs[0] for use in uses if step.outputs[0].same_as(use.inputs[1]))
                 key = str(next(keys, "choice")).rpartition(".")[2].removesuffix("_explicit")
-                return Choice(name(key), tuple(map(int, attributes[0])), is_location=False)
+                return ChoiceDecision(name(key), tuple(map(int, attributes[0])), is_location=False)
             consumers = schedule.get_consumers(inputs[0])
             depth = len(schedule.get_loops(consumers[0])) if consumers else 0
             title = f"{schedule.get(inputs[0]).name_hint}_at"
-            return Choice(name(title), (INLINED, AT_ROOT, *range(depth)), is_location=True)
+            return ChoiceDecision(name(title), (INLINED, AT_ROOT, *range(depth)), is_location=True)
 
         def note(step: Any, inputs: Any, attributes: Any, earlier: Any) -> Any:
             kind = str(step.kind.name)
@@ -202,7 +211,7 @@ def _read_back(trace: Any, sketch: Sketch) -> list[int]:
     steps = (step for step in trace.insts if step.kind.name in _SAMPLES)
     for step, decision in zip(steps, sketch.decisions, strict=True):
         made = trace.get_decision(step)
-        if isinstance(decision, Tile):
+        if isinstance(decision, TileDecision):
             values += map(int, made)
         else:
             values.append(int(made) if decision.is_location else decision.options[int(made)])

@@ -12,7 +12,7 @@ import tvm_ffi
 from aiotune.core.jsonvalue import Config
 from aiotune.models.codegen.kernels import anchor_of, work_of
 from aiotune.models.codegen.sketches import Sketches
-from aiotune.models.tvm.features import COLUMNS, Machine, sketch_features
+from aiotune.models.tvm.features import COLUMNS, CpuResources, sketch_features
 from aiotune.search.protocols import Features
 
 SchedulePoint = tuple[int, ...]
@@ -21,7 +21,7 @@ _SAMPLING_TRIES = 50
 
 
 class ScheduleSpace:
-    """Moves among the sketches' decisions in plain Python. Only `settle` pays for TVM."""
+    """Moves among the sketches' decisions in plain Python. Only `validate` pays for TVM."""
 
     initial_points = ()
 
@@ -38,11 +38,11 @@ class ScheduleSpace:
         self._machine = None
         if spec["kind"] == "llvm":
             bits = tvm.target.codegen.llvm_get_vector_width(self.sketches.target)
-            self._machine = Machine(bits // 8, 16 if bits == 256 else 32, spec["num-cores"])
+            self._machine = CpuResources(bits // 8, 16 if bits == 256 else 32, spec["num-cores"])
         self._settled: dict[SchedulePoint, SchedulePoint | None] = {}
         self._by_program: dict[int, SchedulePoint] = {}
 
-    def draft(self, n: int, rng: Random) -> list[SchedulePoint]:
+    def sample_unchecked(self, n: int, rng: Random) -> list[SchedulePoint]:
         return [self._fill(rng.randrange(len(self.sketches.all)), {}, rng) for _ in range(n)]
 
     def mutate_unchecked(
@@ -50,7 +50,7 @@ class ScheduleSpace:
     ) -> list[SchedulePoint]:
         return [self._child(rng.choice(parents), rng) for _ in range(n)]
 
-    def settle(self, draft: SchedulePoint) -> SchedulePoint | None:
+    def validate(self, draft: SchedulePoint) -> SchedulePoint | None:
         if draft not in self._settled:
             point = None
             if replayed := self.sketches.replay(draft):
@@ -60,17 +60,17 @@ class ScheduleSpace:
         return self._settled[draft]
 
     def sample(self, n: int, rng: Random) -> list[SchedulePoint]:
-        drafts = (self.draft(1, rng)[0] for _ in range(n * _SAMPLING_TRIES))
-        return list(itertools.islice(filter(None, map(self.settle, drafts)), n))
+        drafts = (self.sample_unchecked(1, rng)[0] for _ in range(n * _SAMPLING_TRIES))
+        return list(itertools.islice(filter(None, map(self.validate, drafts)), n))
 
     def mutate(self, parents: Sequence[SchedulePoint], rng: Random) -> list[SchedulePoint]:
-        return list(filter(None, (self.settle(self._child(one, rng)) for one in parents)))
+        return list(filter(None, (self.validate(self._child(one, rng)) for one in parents)))
 
     def walk(self) -> Iterator[SchedulePoint]:
         seen = set()
         for number, sketch in enumerate(self.sketches.all):
             for values in itertools.product(*(one.every() for one in sketch.decisions)):
-                point = self.settle((number, *itertools.chain(*values)))
+                point = self.validate((number, *itertools.chain(*values)))
                 if point is not None and point not in seen:
                     seen.add(point)
                     yield point

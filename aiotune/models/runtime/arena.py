@@ -1,6 +1,6 @@
 """Arrays side by side in one block of memory, aligned as TVM's kernels need them.
 
-NumPy asks Linux for huge pages for a large block, so weights stream without misses of the TLB.
+NumPy asks Linux for huge pages for a large block, so weights stream without TLB misses.
 """
 
 import itertools
@@ -21,14 +21,15 @@ def aligned(shape: Sequence[int], dtype: Any = np.float32) -> NDArray[Any]:
     return np.ndarray(shape, dtype, memory, start)
 
 
-def rounded(floats: int) -> int:
+def padded_size(floats: int) -> int:
+    """Round a count of floats up to the alignment."""
     return floats + -floats % (ALIGNMENT // 4)
 
 
 class Arena:
     def __init__(self, shapes: Sequence[Sequence[int]]) -> None:
         sizes = [math.prod(shape) for shape in shapes]
-        starts = [0, *itertools.accumulate(map(rounded, sizes))]
+        starts = [0, *itertools.accumulate(map(padded_size, sizes))]
         self.whole = aligned([starts.pop()])
         self.arrays = [
             self.whole[start : start + size].reshape(shape)

@@ -1,4 +1,4 @@
-"""The file of a compiled model: a shared library, then its weights, a JSON label and a trailer.
+"""A compiled model's file: a shared library, then its weights, a JSON manifest and a trailer.
 
 Weights inside the library would pass through LLVM and the linker, and be held twice when loaded.
 """
@@ -15,20 +15,21 @@ VERSION = 1
 
 _MAGIC = b"aiotune model"
 _TRAILER = struct.Struct(f"<QQ{len(_MAGIC)}s")
-"""Where the weights start, and where the label does."""
+"""The offsets of the weights and of the manifest, then the magic string."""
 
 
-def append(library: Path, weights: Arena, label: dict[str, Any]) -> None:
-    label = {"version": VERSION, "weights": [array.shape for array in weights.arrays], **label}
+def append(library: Path, weights: Arena, manifest: dict[str, Any]) -> None:
+    shapes = [array.shape for array in weights.arrays]
+    manifest = {"version": VERSION, "weights": shapes, **manifest}
     with library.open("ab") as file:
         start = file.tell()
         file.write(weights.whole.data)
         trailer = _TRAILER.pack(start, file.tell(), _MAGIC)
-        file.write(json.dumps(label).encode() + trailer)
+        file.write(json.dumps(manifest).encode() + trailer)
 
 
 def unpack(path: Path, library: Path) -> tuple[dict[str, Any], Arena]:
-    """Copy the code out to `library`, and give the label and the weights."""
+    """Copy the code out to `library`, and give the manifest and the weights."""
     with path.open("rb") as file:
         end = max(file.seek(0, 2) - _TRAILER.size, 0)
         file.seek(end)
@@ -36,13 +37,13 @@ def unpack(path: Path, library: Path) -> tuple[dict[str, Any], Arena]:
         if magic != _MAGIC or not start <= stop <= end:
             raise ValueError("it is cut short, stripped, or of another kind")
         file.seek(stop)
-        label = json.loads(file.read(end - stop))
-        if label["version"] > VERSION:
+        manifest = json.loads(file.read(end - stop))
+        if manifest["version"] > VERSION:
             raise InputError(f"{path} was compiled by a newer aiotune. Upgrade aiotune.")
-        weights = Arena([tuple(shape) for shape in label["weights"]])
+        weights = Arena([tuple(shape) for shape in manifest["weights"]])
         if weights.whole.nbytes != stop - start:
             raise ValueError("its weights are damaged")
         file.seek(0)
         library.write_bytes(file.read(start))
         file.readinto(weights.whole.view("u1").data)
-    return label, weights
+    return manifest, weights

@@ -1,4 +1,4 @@
-"""Inputs: the user's, checked; or made-up ones that let a wrong kernel show."""
+"""Checks a user's inputs, and generates random ones on which a wrong kernel shows."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,7 +13,7 @@ from aiotune.models.types import Tensor
 def make_input(
     tensor: Tensor, rng: np.random.Generator, index_bound: int | None, *, positive: bool = False
 ) -> NDArray[Any]:
-    """`positive` is for roots and logarithms. Otherwise both signs are wanted, as for ReLU."""
+    """Random values: `positive` for roots and logarithms, or else of both signs, as for ReLU."""
     dtype = np.dtype(tensor.dtype)
     if dtype.kind == "f":
         values = rng.standard_normal(tensor.shape, np.float32)
@@ -28,13 +28,15 @@ def make_input(
 def make_model_inputs(
     tensors: Iterable[Tensor], index_bound: int | None, *, positive: bool = False
 ) -> dict[str, NDArray[Any]]:
-    """A model may scale an integer before it looks it up, or divide by it: so 1 or 2, if it can."""
+    """Integers are 1 or 2 where possible, since a model may scale an index or divide by it."""
     rng = np.random.default_rng(0)
-    roomy = index_bound is not None and index_bound > 2
+    use_1_or_2 = index_bound is not None and index_bound > 2
     inputs = {}
     for tensor in tensors:
-        array = make_input(tensor, rng, 2 if roomy else index_bound, positive=positive)
-        inputs[tensor.name] = np.asarray(array + 1) if roomy and array.dtype.kind in "iu" else array
+        array = make_input(tensor, rng, 2 if use_1_or_2 else index_bound, positive=positive)
+        inputs[tensor.name] = (
+            np.asarray(array + 1) if use_1_or_2 and array.dtype.kind in "iu" else array
+        )
     return inputs
 
 

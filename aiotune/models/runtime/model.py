@@ -22,12 +22,12 @@ class Model:
     def __init__(self, library: "LoadedModule", folder: Path, threads: int | None) -> None:
         self._library = library
         self._lock = threading.Lock()  # TVM's virtual machine runs one call at a time.
-        self.threads: int = threads or library.label["target"]["threads"]
-        self.inputs = {one["name"]: Tensor.of(one) for one in library.label["inputs"]}
-        """Each has a `shape` and a `dtype`."""
-        self.outputs: list[str] = library.label["outputs"]
-        self.source = library.label["source"] and Path(folder, library.label["source"])
-        """Where the ONNX file that it was compiled from lay, as seen from the library; or None."""
+        self.threads: int = threads or library.manifest["target"]["threads"]
+        self.inputs = {spec["name"]: Tensor.of(spec) for spec in library.manifest["inputs"]}
+        """The inputs by name. Each has a `shape` and a `dtype`."""
+        self.outputs: list[str] = library.manifest["outputs"]
+        self.source = library.manifest["source"] and Path(folder, library.manifest["source"])
+        """The ONNX file that it was compiled from, if known. The path moves with the library."""
 
     def __call__(
         self, inputs: Mapping[str, Any] | None = None, /, **named: Any
@@ -40,7 +40,7 @@ class Model:
         self, inputs: Mapping[str, Any] | None = None, /, **named: Any
     ) -> list[tuple[str, float]]:
         """Run once, and give each layer's task and its seconds, in the order that they ran."""
-        arrays, tasks = self._in_order(inputs, named), self._library.label["tasks"]
+        arrays, tasks = self._in_order(inputs, named), self._library.manifest["tasks"]
         with self._lock:
             calls = self._library.profile(arrays, self.threads)
         return [(tasks.get(name, name), took) for name, took in calls if not name.startswith("vm.")]
@@ -49,7 +49,7 @@ class Model:
         """Seeded random inputs, with small integers."""
         from aiotune.models.runtime.inputs import make_model_inputs
 
-        return make_model_inputs(self.inputs.values(), self._library.label["index_bound"])
+        return make_model_inputs(self.inputs.values(), self._library.manifest["index_bound"])
 
     def _in_order(self, inputs: object, named: Mapping[str, Any]) -> list["NDArray[Any]"]:
         from aiotune.models.runtime.inputs import in_order

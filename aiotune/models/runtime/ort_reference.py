@@ -1,4 +1,4 @@
-"""ONNX Runtime, to hold a compiled model against."""
+"""Runs a model in ONNX Runtime, as the reference for a compiled model's outputs and speed."""
 
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ def is_installed() -> bool:
 
 
 def start(path: Path, inputs: Mapping[str, Any], threads: int) -> Callable[[], list[Any]]:
-    """What runs the model on these inputs. It has been called once."""
+    """Return a function that runs the model on these inputs. It has been called once already."""
     if not is_installed():
         raise InputError(f"ONNX Runtime is not installed. Run: {install_command('onnxruntime')}")
     if not path.exists():
@@ -38,8 +38,8 @@ def start(path: Path, inputs: Mapping[str, Any], threads: int) -> Callable[[], l
 
 
 def difference(ours: Sequence[NDArray[Any]], theirs: Sequence[NDArray[Any]]) -> float | None:
-    """The largest, relative to that output's largest value. None if they cannot be compared."""
-    if [one.shape for one in ours] != [np.shape(one) for one in theirs]:
+    """The largest error, relative to its output's largest value. None if they are incomparable."""
+    if [output.shape for output in ours] != [np.shape(output) for output in theirs]:
         return None
     worst = 0.0
     for got, wanted in zip(ours, theirs, strict=True):

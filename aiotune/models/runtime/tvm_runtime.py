@@ -13,7 +13,7 @@ from typing import Any
 
 from aiotune.core.imports import hidden
 
-_ONE_CORE_EACH, _SHARE_ALL_CORES = -2, -3
+_ONE_CORE_EACH, _SHARE_ALL_CORES = -2, -3  # Affinity modes of TVM's thread pool.
 _local = threading.local()
 
 
@@ -32,16 +32,18 @@ def runtime() -> Any:
 
 
 def use_threads(count: int) -> None:
-    """TVM has a pool for each calling thread. Left alone it takes half the cores, and pins them."""
+    """Size this calling thread's own pool. By default TVM takes half the cores, and pins them."""
     if getattr(_local, "count", None) != count:
         _configure(_SHARE_ALL_CORES, count)
         _local.count = count
 
 
 @contextlib.contextmanager
-def spread_out(count: int) -> Iterator[None]:
-    """For a short timing on all the cores. With none idle just then, Linux wakes a thread on its
-    waker's core, and takes longer than the timing to move it."""
+def pinned_threads(count: int) -> Iterator[None]:
+    """Pin a thread to each core, for a short timing on all the cores.
+
+    With no core idle, Linux wakes a thread on its waker's core, and moves it only after the timing.
+    """
     cores = _cores()
     if sys.platform != "linux" or not 1 < len(cores) <= count:
         yield

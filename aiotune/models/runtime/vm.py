@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 
 from aiotune.core import machine
 from aiotune.core.errors import InputError
-from aiotune.models import lazy_import
 from aiotune.models.runtime import artifact
 from aiotune.models.runtime.arena import Arena, aligned
 from aiotune.models.runtime.tvm_runtime import runtime, use_threads
 
-_CPU, _POOLED = 1, 2
+_CPU, _POOLED = 1, 2  # DLPack's device type, and TVM's kind of allocator.
 
 
 class VirtualMachine:
@@ -25,13 +24,13 @@ class VirtualMachine:
 
     def __init__(self, module: Any, weights: Arena, gpu: Any = None) -> None:
         self._module, self._gpu = module, gpu
-        self._machine = self._start()
-        self._main = self._machine["main"]
+        self._vm = self._start()
+        self._main = self._vm["main"]
         self._weights = [runtime().from_dlpack(array) for array in weights.arrays]
         self._inputs: list[NDArray[Any]] = []
-        self._watched = self._start()
-        self._marks: list[tuple[str, float]] = []
-        self._watched["set_instrument"](functools.partial(_mark, self._marks, gpu))
+        self._profiling_vm = self._start()
+        self._timestamps: list[tuple[str, float]] = []
+        self._profiling_vm["set_instrument"](functools.partial(_timestamp, self._timestamps, gpu))
 
     def run(self, arrays: Sequence[NDArray[Any]], threads: int) -> list[NDArray[Any]]:
         use_threads(threads)
@@ -40,9 +39,9 @@ class VirtualMachine:
     def profile(self, arrays: Sequence[NDArray[Any]], threads: int) -> list[tuple[str, float]]:
         """Run once, and give the name and the seconds of each function that was called."""
         use_threads(threads)
-        self._marks.clear()
-        self._watched["main"](*self._tensors(arrays), *self._weights)
-        pairs = zip(self._marks[::2], self._marks[1::2], strict=True)
+        self._timestamps.clear()
+        self._profiling_vm["main"](*self._tensors(arrays), *self._weights)
+        pairs = zip(self._timestamps[::2], self._timestamps[1::2], strict=True)
         return [(str(name), end - start) for (name, start), (_, end) in pairs]
 
     def _start(self) -> Any:
@@ -53,7 +52,9 @@ class VirtualMachine:
 
     def _tensors(self, arrays: Sequence[NDArray[Any]]) -> list[Any]:
         if self._gpu is not None:
-            return [lazy_import.make("abilities.to_device", array, self._gpu) for array in arrays]
+            from aiotune.models.codegen.abilities import to_device
+
+            return [to_device(array, self._gpu) for array in arrays]
         self._inputs = self._inputs or [aligned(array.shape, array.dtype) for array in arrays]
         for copy, array in zip(self._inputs, arrays, strict=True):
             copy[...] = array
@@ -69,21 +70,25 @@ class VirtualMachine:
                 yield from self._flatten(part)
 
 
-def _mark(marks: list[tuple[str, float]], gpu: Any, function: Any, name: str, *_: Any) -> None:
-    """Called before and after each function."""
+def _timestamp(
+    timestamps: list[tuple[str, float]], gpu: Any, function: Any, name: str, *_: Any
+) -> None:
+    """Record the time. The virtual machine calls this before and after each function."""
     if gpu is not None:
         gpu.sync()
-    marks.append((name, time.perf_counter()))
+    timestamps.append((name, time.perf_counter()))
 
 
 class LoadedModule(VirtualMachine):
+    """A virtual machine that is loaded from a compiled model's file."""
+
     def __init__(self, path: Path) -> None:
         try:
-            # By a name of its own: the system would hand back the old code of a path it has seen,
-            # and crash if that file were overwritten.
+            # Load a copy: the system would hand back the old code of a path that it has seen, and
+            # crash if that file were overwritten.
             with tempfile.TemporaryDirectory() as folder:
-                self.label, weights = artifact.unpack(path, copy := Path(folder, "model.so"))
-                gpu = _require_runnable(path, self.label)
+                self.manifest, weights = artifact.unpack(path, copy := Path(folder, "model.so"))
+                gpu = _require_runnable(path, self.manifest)
                 module = runtime().load_module(str(copy), keep_module_alive=False)
         except InputError:
             raise
@@ -95,11 +100,14 @@ class LoadedModule(VirtualMachine):
         super().__init__(module, weights, gpu)
 
 
-def _require_runnable(path: Path, label: dict[str, Any]) -> Any:
-    """Its GPU, if it needs one. Only an unknown CPU costs an import of TVM's compiler."""
-    spec = label["target"]["spec"]
-    if spec["kind"] == "llvm" and label["runs_on"] == machine.cpu_name():
+def _require_runnable(path: Path, manifest: dict[str, Any]) -> Any:
+    """Return the model's GPU, if it needs one. A GPU or another CPU imports TVM's compiler."""
+    spec = manifest["target"]["spec"]
+    if spec["kind"] == "llvm" and manifest["runs_on"] == machine.cpu_name():
         return None
-    if why_not := lazy_import.make("abilities.obstacle", spec):
-        raise InputError(f"{path} was compiled for {label['target']['label']}, but {why_not}.")
-    return None if spec["kind"] == "llvm" else lazy_import.make("abilities.device_of", spec)
+    from aiotune.models.codegen.abilities import device_of, obstacle
+
+    if why_not := obstacle(spec):
+        target = manifest["target"]["label"]
+        raise InputError(f"{path} was compiled for {target}, but {why_not}.")
+    return None if spec["kind"] == "llvm" else device_of(spec)

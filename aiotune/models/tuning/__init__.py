@@ -1,1 +1,1 @@
-"""MERGED: say what this package holds."""
+"""A model's kernels as tasks: their spaces and harnesses, and the choice among their records."""

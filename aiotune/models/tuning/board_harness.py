@@ -15,34 +15,33 @@ from aiotune.core.trial import Status
 from aiotune.measure.harness import Corrupted, Reply
 from aiotune.measure.kernel_harness import Candidate, KernelHarness
 from aiotune.measure.sampling import SamplingBudget
-from aiotune.models import lazy_import
 from aiotune.models.tuning.layer_harness import LayerHarness
 from aiotune.models.tvm.tensor_harness import TensorHarness
 from aiotune.models.types import Target
 
-_BIG_CORES = 1
-_MAX_FLUSH = 8 << 20
-_LEAST_MS = 1
+_BIG_CORES = 1  # The affinity mode of TVM's thread pool that uses a big.LITTLE CPU's big cores.
+_MAX_FLUSH = 8 << 20  # The most bytes that are written to evict the board's caches.
+_MIN_SAMPLE_MS = 1
 
 
 @dataclasses.dataclass(frozen=True)
-class _Upload:
-    """A candidate. It outlives a session, and is sent again in each."""
+class _RemoteCandidate:
+    """A candidate on a board. It outlives an RPC session, and is uploaded again in each."""
 
-    harness: "OnBoard"
+    harness: "BoardHarness"
     artifact: str
     config: Config
 
     def __call__(self, times: int) -> None:
-        with _blaming_candidate():
+        with _session_errors_as_crash():
             module, tensors = self.harness.loaded(self)
             for _ in range(times):
                 module["main"](*tensors)
 
 
-class OnBoard(KernelHarness):
-    """Each step has a session of its own, so a board is never held idle, and a crash or a hang
-    there cannot harm the next candidate."""
+class BoardHarness(KernelHarness):
+    """Runs another harness's candidates on a board. Each step has an RPC session of its own, so a
+    board is never held idle, and a crash or a hang there cannot harm the next candidate."""
 
     undisturbed = False  # A single call is timed across the network.
     _session: Any
@@ -58,38 +57,40 @@ class OnBoard(KernelHarness):
         return tensors
 
     def open(self) -> Any:
-        lazy_import.make("board_session.require_registered", self._board)
+        from aiotune.models.codegen import board_session
+
+        board_session.require_registered(self._board)
         self._release()
         return super().open()
 
     def reserve(self, seconds: float, patience: float) -> str | None:
         """Wait for a board, for the next step. Returns the reason, if none comes."""
+        from aiotune.models.codegen import board_session
+
         self._release()
         try:
-            self._session = lazy_import.make(
-                "board_session.request", self._board, seconds, patience
-            )
+            self._session = board_session.request(self._board, seconds, patience)
         except TimeoutError as error:
             return str(error)
         return None
 
-    def measure(self, config: Config, artifact: str | None, allowance: SamplingBudget) -> Reply:
-        return self._once(functools.partial(super().measure, config, artifact, allowance))
+    def measure(self, config: Config, artifact: str | None, budget: SamplingBudget) -> Reply:
+        return self._in_session(functools.partial(super().measure, config, artifact, budget))
 
     def resample(self, config: Config, artifact: str | None, timing: Timing) -> Reply:
-        return self._once(functools.partial(super().resample, config, artifact, timing))
+        return self._in_session(functools.partial(super().resample, config, artifact, timing))
 
     def verify_repeatedly(
-        self, config: Config, artifact: str | None, allowance: SamplingBudget, suspect: bool
+        self, config: Config, artifact: str | None, budget: SamplingBudget, suspect: bool
     ) -> Reply:
-        step = functools.partial(super().verify_repeatedly, config, artifact, allowance, suspect)
-        return self._once(step)
+        step = functools.partial(super().verify_repeatedly, config, artifact, budget, suspect)
+        return self._in_session(step)
 
     def load(self, config: Config, artifact: str | None) -> Candidate:
         assert artifact is not None
-        return _Upload(self, artifact, config)
+        return _RemoteCandidate(self, artifact, config)
 
-    def loaded(self, candidate: _Upload) -> tuple[Any, list[Any]]:
+    def loaded(self, candidate: _RemoteCandidate) -> tuple[Any, list[Any]]:
         if self._loaded is None:
             configure = self._session.get_function("runtime.config_threadpool")
             configure(_BIG_CORES, self._threads)
@@ -100,33 +101,35 @@ class OnBoard(KernelHarness):
         return self._loaded
 
     def send(self, array: NDArray[Any]) -> Any:
-        return lazy_import.make("abilities.to_device", array, self._session.cpu())
+        from aiotune.models.codegen.abilities import to_device
+
+        return to_device(array, self._session.cpu())
 
     def upload(self) -> None:
-        with _blaming_candidate():
+        with _session_errors_as_crash():
             for copy, array in zip(self._copies, self.arguments.values, strict=False):
                 copy.copyfrom(array)
 
     def download(self) -> None:
-        with _blaming_candidate():
+        with _session_errors_as_crash():
             for copy, array in zip(self._copies, self.arguments.values, strict=True):
                 array[...] = copy.numpy()
 
     def clock(self, candidate: Candidate, calls: int) -> tuple[float, Any]:
-        return KernelHarness.clock(self, candidate, calls)  # This machine's cores are not its own.
+        return KernelHarness.clock(self, candidate, calls)  # It pins none of the host's cores.
 
     def time_calls(self, candidate: Candidate, flush_cache: bool, calls: int) -> float:
-        assert isinstance(candidate, _Upload)
+        assert isinstance(candidate, _RemoteCandidate)
         flush = _MAX_FLUSH if flush_cache else min(self._flush_bytes, _MAX_FLUSH)
-        how = {"number": calls, "min_repeat_ms": _LEAST_MS}
+        options = {"number": calls, "min_repeat_ms": _MIN_SAMPLE_MS}
         if flush:
-            how = {"number": 1, "repeat": calls, "cache_flush_bytes": flush}
-        with _blaming_candidate():
+            options = {"number": 1, "repeat": calls, "cache_flush_bytes": flush}
+        with _session_errors_as_crash():
             module, tensors = self.loaded(candidate)
-            timer = module.time_evaluator("main", self._session.cpu(), **how)
+            timer = module.time_evaluator("main", self._session.cpu(), **options)
             return float(timer(*tensors).mean * calls)
 
-    def _once(self, step: Callable[[], Reply]) -> Reply:
+    def _in_session(self, step: Callable[[], Reply]) -> Reply:
         try:
             return step()
         finally:
@@ -137,11 +140,11 @@ class OnBoard(KernelHarness):
         self._loaded, self._copies, self._session = None, [], None
 
 
-class BoardTensorHarness(OnBoard, TensorHarness):
+class BoardTensorHarness(BoardHarness, TensorHarness):
     pass
 
 
-class BoardLayerHarness(OnBoard, LayerHarness):
+class BoardLayerHarness(BoardHarness, LayerHarness):
     def with_weights(self, tensors: list[Any], config: Config) -> list[Any]:
         if (weights := self.packed(config)) is None:
             return tensors
@@ -150,8 +153,8 @@ class BoardLayerHarness(OnBoard, LayerHarness):
 
 
 @contextlib.contextmanager
-def _blaming_candidate() -> Iterator[None]:
-    """The runner tries it once more, in a new worker, in case the connection was at fault."""
+def _session_errors_as_crash() -> Iterator[None]:
+    """Report a broken session as a crash. The runner retries once, in case the network failed."""
     try:
         yield
     except (RuntimeError, OSError) as error:

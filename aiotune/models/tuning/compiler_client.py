@@ -22,8 +22,8 @@ from aiotune.core.errors import (
 )
 from aiotune.core.jsonvalue import to_json
 from aiotune.models.extra import require_extra
-from aiotune.models.lazy_import import Remote
 from aiotune.models.templates.template import Template
+from aiotune.models.tuning.worker_objects import WorkerObject, model_service
 from aiotune.models.types import REAL_INPUTS_HINT, Kernel, Target
 from aiotune.process.child import Child, ChildDied, RemoteError
 from aiotune.process.offload import offload
@@ -53,6 +53,8 @@ class ModelOptions(TypedDict, total=False):
 
 @dataclass
 class CompilerClient:
+    """Calls the worker's `ModelService` under the CPU lock and a timeout, and explains errors."""
+
     child: Child
     payload: Payload
     name: str
@@ -85,10 +87,9 @@ class CompilerClient:
 
 @contextlib.asynccontextmanager
 async def open_compiler(model: Any, options: ModelOptions) -> AsyncIterator[CompilerClient]:
-    for word in options.keys() - ModelOptions.__annotations__:
-        raise TypeError(
-            f"There is no model option {word!r}.{did_you_mean(word, ModelOptions.__annotations__)}"
-        )
+    known = ModelOptions.__annotations__
+    for option in options.keys() - known:
+        raise TypeError(f"There is no model option {option!r}.{did_you_mean(option, known)}")
     require_amount("timeout", timeout := options.get("timeout", 600.0))
     folder = await offload(ScratchFolder)
     scratch = folder.path
@@ -115,18 +116,18 @@ def thread_count(given: int | None) -> int:
     return int(given)
 
 
-def own_templates(options: ModelOptions) -> list[Template]:
+def user_templates(options: ModelOptions) -> list[Template]:
     given = options.get("templates", True)
     if isinstance(given, bool):
         return []
-    if not isinstance(given, Sequence) or not all(isinstance(one, Template) for one in given):
+    if not isinstance(given, Sequence) or not all(isinstance(item, Template) for item in given):
         raise InputError(
             f"templates is a list of instances of aiotune.models.Template, or False, not {given!r}."
         )
     return list(given)
 
 
-def _switch(name: str, value: object) -> bool:
+def _require_bool(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise InputError(f"{name} is True or False, not {value!r}.")
     return value
@@ -137,15 +138,15 @@ def _pack(model: Any, options: ModelOptions, scratch: Path) -> tuple[Payload, Pa
     layout = options.get("layout")
     if layout not in (None, *LAYOUTS):
         raise InputError(f"layout is one of {', '.join(LAYOUTS)}, not {layout!r}.")
-    service = Remote(
-        "service.ModelService",
+    service = WorkerObject(
+        model_service,
         str(_as_file(model, scratch)),
         _shapes(options.get("input_shapes") or {}),
         to_json(options.get("target"), "target"),
         thread_count(options.get("threads")),
         layout,
-        None if options.get("templates") is False else own_templates(options),
-        _switch("winograd", options.get("winograd", True)),
+        None if options.get("templates") is False else user_templates(options),
+        _require_bool("winograd", options.get("winograd", True)),
     )
     return Payload.of(service, "The model"), lock_folder()
 
@@ -170,9 +171,9 @@ def _as_file(model: Any, scratch: Path) -> Path:
 
 def _shapes(given: Any) -> dict[str, list[int]]:
     shapes = to_json(given, "input_shapes")
-    if not isinstance(shapes, dict) or not all(isinstance(one, list) for one in shapes.values()):
+    if not isinstance(shapes, dict) or not all(isinstance(s, list) for s in shapes.values()):
         raise InputError(f"input_shapes is a dict such as {{'x': [1, 3]}}, not {given!r}.")
     for name, shape in shapes.items():
-        for side in shape:
-            require_count(f"Each side of input {name!r}", side, 1)
+        for dim in shape:
+            require_count(f"Each side of input {name!r}", dim, 1)
     return shapes

@@ -1,15 +1,15 @@
 """What the tasks of a model share, whether their space is a template's or a generated one."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 from aiotune.core import machine
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import canonical
 from aiotune.measure.harness import Harness
-from aiotune.models import lazy_import
 from aiotune.models.extra import TVM_VERSION
+from aiotune.models.tuning.worker_objects import WorkerObject
 from aiotune.models.types import Kernel, Target
 from aiotune.process.payload import Payload
 from aiotune.tasks.c import toolchain
@@ -27,8 +27,12 @@ class KernelTask(Task):
         rules: object,
         **options: Unpack[TaskOptions],
     ) -> None:
-        workload = {"tensors": [str(one) for one in kernel.tensors], "target": target.label}
-        workload |= {} if target.is_gpu else {"threads": target.threads}  # type: ignore[dict-item]
+        workload: dict[str, Any] = {
+            "tensors": list(map(str, kernel.tensors)),
+            "target": target.label,
+        }
+        if not target.is_gpu:
+            workload["threads"] = target.threads
         options["workload"] = workload | dict(options.get("workload") or {})
         options.setdefault("flops", kernel.flops)
         super().__init__(kernel.operators, **options)
@@ -54,13 +58,13 @@ class KernelTask(Task):
 
     @property
     def device_name(self) -> str | None:
-        """What it is timed on, if not the CPU."""
+        """The board or GPU that it is timed on, or None for this machine's CPU."""
         return self.target.board.name if self.target.board else self.target.gpu_name
 
     def plan_with(
-        self, harness: Harness, builder: str, recipe: Sequence[Any], **fields: Any
+        self, harness: Harness, builder: Callable[[Sequence[str]], WorkerObject], **fields: Any
     ) -> Plan:
-        """`builder` names the class that a build worker makes, of the linker and `recipe`."""
+        """`builder` is given the linker's command, and describes the build worker's object."""
         board = self.target.board
         if board is None:
             self._require_runnable()
@@ -71,7 +75,7 @@ class KernelTask(Task):
             self.name,
             self.identity | self.conditions,
             Payload.of(harness, "The task"),
-            Payload.of(lazy_import.Remote(builder, linker, *recipe), "The task"),
+            Payload.of(builder(linker), "The task"),
             device=self.device_name,
             devices=discovery.cuda_devices_named(name) if (name := self.target.gpu_name) else (),
             reserves=board is not None,
@@ -81,7 +85,9 @@ class KernelTask(Task):
     def _require_runnable(self) -> None:
         target, why_not = self.target, self.target.obstacle
         if self._made_on != machine.cpu_name():  # As on a worker of a cluster.
-            why_not = lazy_import.make("abilities.obstacle", target.spec)
+            from aiotune.models.codegen.abilities import obstacle
+
+            why_not = obstacle(target.spec)
         if why_not is not None:
             raise InputError(
                 f"Cannot tune for {target.label} here: {why_not}. Tune on such a machine, and "

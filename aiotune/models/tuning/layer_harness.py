@@ -16,14 +16,13 @@ from aiotune.measure.check import Tolerance
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
 from aiotune.models.layers import reference
 from aiotune.models.layers.layer import Layer
-from aiotune.models.runtime.arena import aligned, rounded
-from aiotune.models.runtime.tvm_runtime import runtime, spread_out, use_threads
+from aiotune.models.runtime.arena import aligned, padded_size
+from aiotune.models.runtime.tvm_runtime import pinned_threads, runtime, use_threads
 from aiotune.models.templates.catalogue import Catalogue
 
-_RTOL = 3e-4
-"""Room for Winograd's rounding on the values near 0, and little more."""
+_RTOL = 3e-4  # Leaves room for Winograd's rounding of values near 0, and little more.
 _NEED_POSITIVE = {"sqrt", "log", "divide"}
-_PACKINGS_KEPT = 2
+_PACKINGS_KEPT = 2  # Layouts of the weights that are cached.
 
 
 class LayerHarness(KernelHarness):
@@ -67,31 +66,34 @@ class LayerHarness(KernelHarness):
         return _Call(module, tensors[:inputs], self.packed(config), tensors[inputs:])
 
     def clock(self, candidate: Candidate, calls: int) -> tuple[float, Any]:
-        with spread_out(self.catalogue.cpu.threads):
+        with pinned_threads(self.catalogue.cpu.threads):
             return super().clock(candidate, calls)
 
     def time_calls(self, candidate: Candidate, flush_cache: bool, calls: int) -> float:
-        """A model reads all its other weights before it reads these again. So each call gets the
-        next stretch of a ring of the model's size, which is just as cold."""
+        """Time calls on cold weights, as in a model, which reads all its other weights between two
+        uses of these. Each call gets the next slice of a ring buffer of the model's size."""
         assert isinstance(candidate, _Call)
         if flush_cache:
             return super().time_calls(candidate, flush_cache, calls)
-        turns = [candidate.tensors] * (calls + 1)
+        argument_lists = [candidate.tensors] * (calls + 1)
         if candidate.weights is not None and candidate.weights.nbytes < self._footprint:
-            ring, size = _ring(self._footprint), candidate.weights.size
-            turns = [(*candidate.before, ring.take(size), *candidate.after) for _ in turns]
-        with spread_out(self.catalogue.cpu.threads):
-            candidate.function(*turns.pop(0))  # In a model, the threads are awake already.
+            buffer, size = _cold_weights(self._footprint), candidate.weights.size
+            argument_lists = [
+                (*candidate.before, buffer.take(size), *candidate.after) for _ in argument_lists
+            ]
+        with pinned_threads(self.catalogue.cpu.threads):
+            candidate.function(*argument_lists.pop(0))  # In a model, the threads are awake already.
             start = time.perf_counter()
-            for tensors in turns:
+            for tensors in argument_lists:
                 candidate.function(*tensors)
             return time.perf_counter() - start
 
 
 @dataclasses.dataclass
 class _Call:
-    module: Any
-    """The library is unloaded when this is dropped."""
+    """A loaded candidate. `before` and `after` are the arguments around its weights."""
+
+    module: Any  # The library is unloaded when this is dropped.
     before: list[Any]
     weights: NDArray[Any] | None
     after: list[Any]
@@ -107,22 +109,24 @@ class _Call:
 
 
 class ColdWeightBuffer:
+    """A ring buffer of stand-in weights, so large that a slice is evicted before its next use."""
+
     def __init__(self, size: int) -> None:
         self._floats, self._next = aligned([size // 4]), 0
         self._floats.reshape(-1, 1024)[:] = np.random.default_rng(0).uniform(0.001, 0.002, 1024)
 
     def take(self, count: int) -> Any:
         start = self._next if self._next + count <= self._floats.size else 0
-        self._next = start + rounded(count)
+        self._next = start + padded_size(count)
         return runtime().from_dlpack(self._floats[start : start + count])
 
 
-_ring = functools.lru_cache(maxsize=1)(ColdWeightBuffer)
+_cold_weights = functools.lru_cache(maxsize=1)(ColdWeightBuffer)
 _thread_pools = functools.cache(ThreadpoolController)
 
 
 def _one_blas_thread() -> AbstractContextManager[Any]:
-    """Its others would go on spinning through the timing that follows."""
+    """BLAS's other threads would go on spinning through the timing that follows."""
     return cast(AbstractContextManager[Any], _thread_pools().limit(limits=1))
 
 
@@ -136,7 +140,7 @@ def _values(layer: Layer, shape: Any, rng: np.random.Generator) -> NDArray[Any]:
 
 
 def _arguments(layer: Layer, rng: np.random.Generator) -> list[Any]:
-    given = [_values(layer, one.span, rng) for one in layer.inputs + layer.extras]
+    given = [_values(layer, view.span, rng) for view in layer.inputs + layer.extras]
     if layer.kind == "matmul":
         given[1] *= layer.terms ** (-1 if _is_positive(layer) else -0.5)
     return [*given, out((layer.output.span,), np.float32)]

@@ -13,44 +13,44 @@ from aiotune.search.protocols import Features
 
 _KNOBS = ("rows", "vectors", "blocks", "parts", "passes", "prefetch", "pixels", "parallel")
 _ALGORITHMS = sorted(BUILT_IN)
-_OWN_KNOBS = 8
-_HOPELESS = 2.0
-"""An algorithm whose best estimate is this many times the default's is not tried early."""
-_NEAR_TRIES = 30
+_USER_KNOBS = 8  # How many knobs of a user's template the model sees.
+_HOPELESS = 2.0  # An algorithm estimated at this many times the best's cycles is not tried early.
+_NO_ESTIMATE = 1.2  # A config without an estimate is assumed to take this many times the best's.
+_NEAR_TRIES = 30  # A mutation is the most similar of this many random configs.
 
 
 class LayerSpace:
-    """Few enough to list, so a point is a place in the list. Estimated cycles are the prior."""
+    """A `MultiTaskSpace` whose points index a list of all configs. Its prior is their cycles."""
 
     def __init__(self, catalogue: Catalogue) -> None:
         estimates = catalogue.estimates()
         least = min(cycles for cycles, _ in estimates if cycles is not None)
-        self._cycles = np.array([cycles or 1.2 * least for cycles, _ in estimates])
+        self._cycles = np.array([cycles or _NO_ESTIMATE * least for cycles, _ in estimates])
         self._configs = [config for _, config in estimates]
-        self._places = {canonical(config): at for at, config in enumerate(self._configs)}
+        self._points = {canonical(config): i for i, config in enumerate(self._configs)}
         layer = catalogue.layer
         self.work = max(layer.flops, float(layer.output.span))
         self._shape = [math.prod(layer.shape[:-1]), layer.shape[-1], layer.terms, least]
-        firsts: dict[str, int] = {}
-        for at in np.argsort(self._cycles, kind="stable").tolist():
-            firsts.setdefault(self._configs[at]["algorithm"], at)
-        self.initial_points = [at for at in firsts.values() if self._cycles[at] < _HOPELESS * least]
+        best_of: dict[str, int] = {}
+        for point in np.argsort(self._cycles, kind="stable").tolist():
+            best_of.setdefault(self._configs[point]["algorithm"], point)
+        self.initial_points = [p for p in best_of.values() if self._cycles[p] < _HOPELESS * least]
 
     def sample(self, n: int, rng: Random) -> list[int]:
         return [rng.randrange(len(self._configs)) for _ in range(n)]
 
-    draft = sample
+    sample_unchecked = sample
 
     def mutate(self, parents: Sequence[int], rng: Random) -> list[int]:
         return [self._near(parent, rng) for parent in parents]
 
     def mutate_unchecked(self, parents: Sequence[int], n: int, rng: Random) -> list[int]:
-        """The list is nested by knob, so that its near places differ in few."""
+        """Step along the list, which is nested by knob, so that neighbours differ in few knobs."""
         steps = (round(rng.gauss(0, rng.choice((2, 8, 30)))) for _ in range(n))
         return [(rng.choice(parents) + step) % len(self._configs) for step in steps]
 
-    def settle(self, draft: int) -> int:
-        return draft
+    def validate(self, unchecked: int) -> int:
+        return unchecked
 
     def walk(self) -> Iterator[int]:
         return iter(range(len(self._configs)))
@@ -63,7 +63,7 @@ class LayerSpace:
         return dict(self._configs[point])
 
     def to_point(self, config: Config) -> int | None:
-        return self._places.get(canonical(config))
+        return self._points.get(canonical(config))
 
     def _near(self, parent: int, rng: Random) -> int:
         def changes(point: int) -> int:
@@ -77,14 +77,15 @@ class LayerSpace:
         config = self._configs[point]
         name, *values = config.values()
         if name in BUILT_IN:
-            kind, own = _ALGORITHMS.index(name), []
+            kind, user = _ALGORITHMS.index(name), []
             knobs = [config.get(knob, math.nan) for knob in _KNOBS]
         else:
             kind, knobs = -1 - zlib.crc32(name.encode()) % 1000, [math.nan] * len(_KNOBS)
-            own = [_number(value) for value in values[:_OWN_KNOBS]]
+            user = [_number(value) for value in values[:_USER_KNOBS]]
         rows, vectors, blocks, *_ = knobs
         derived = [rows * vectors, self._shape[0] / blocks, self._cycles[point] / self._shape[-1]]
-        return [kind, *self._shape, *knobs, *derived, *own, *[math.nan] * (_OWN_KNOBS - len(own))]
+        padding = [math.nan] * (_USER_KNOBS - len(user))
+        return [kind, *self._shape, *knobs, *derived, *user, *padding]
 
 
 def _number(value: object) -> float:

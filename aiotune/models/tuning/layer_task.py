@@ -10,6 +10,7 @@ from aiotune.models.tuning.board_harness import BoardLayerHarness
 from aiotune.models.tuning.kernel_task import KernelTask
 from aiotune.models.tuning.layer_harness import LayerHarness
 from aiotune.models.tuning.layer_space import LayerSpace
+from aiotune.models.tuning.worker_objects import WorkerObject, layer_builder
 from aiotune.models.types import TEMPLATES, Kernel, Target
 from aiotune.search.protocols import SearchSpace
 from aiotune.tasks.task import Plan, TaskOptions
@@ -29,7 +30,7 @@ class LayerTask(KernelTask):
 
     def admits(self, config: Config) -> bool:
         names = BUILT_IN if self._catalogue.winograd else BUILT_IN - WINOGRAD
-        return config.get("algorithm") in (*names, *(one.name for one in self._catalogue.own))
+        return config.get("algorithm") in (*names, *(user.name for user in self._catalogue.own))
 
     def space_digest(self) -> str:
         return "" if self._catalogue.winograd else "without Winograd"
@@ -38,13 +39,12 @@ class LayerTask(KernelTask):
         return functools.partial(LayerSpace, self._catalogue)
 
     def plan(self) -> Plan:
-        recipe = self._catalogue, self.kernel.footprint
-        harness = LayerHarness(*recipe)
+        arguments = self._catalogue, self.kernel.footprint
+        harness = LayerHarness(*arguments)
         if self.target.board is not None:
-            harness = BoardLayerHarness(*recipe).on(self.target, self.kernel.footprint)
+            harness = BoardLayerHarness(*arguments).on(self.target, self.kernel.footprint)
         return self.plan_with(
             harness,
-            "builder.LayerBuilder",
-            (self._catalogue, self.target.spec),
+            lambda linker: WorkerObject(layer_builder, linker, self._catalogue, self.target.spec),
             default=self.default,
         )

@@ -1,1 +1,1 @@
-"""MERGED: say what this package holds."""
+"""Tuning in the spaces that TVM's MetaSchedule generates, for kernels that fit no template."""

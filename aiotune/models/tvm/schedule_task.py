@@ -5,10 +5,15 @@ from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 from aiotune.core.errors import InputError
-from aiotune.models import lazy_import
 from aiotune.models.extra import require_extra
 from aiotune.models.tuning.compiler_client import thread_count
 from aiotune.models.tuning.kernel_task import KernelTask
+from aiotune.models.tuning.worker_objects import (
+    WorkerObject,
+    construct,
+    schedule_builder,
+    schedule_space,
+)
 from aiotune.models.types import GENERATOR, UNSCHEDULED, Kernel, Target
 from aiotune.search.protocols import SearchSpace
 from aiotune.tasks.checked_task import CheckOptions
@@ -32,28 +37,31 @@ class ScheduleTask(KernelTask):
             raise InputError("A generated space takes no default: its knobs are not known ahead.")
         generator = f"generator {GENERATOR}"
         super().__init__(kernel, target, generator, (schedule, rules), **options)  # type: ignore[misc]
-        self._recipe = kernel.ir, target.spec, schedule, rules
+        self._custom = schedule, rules
 
     @property
     def conditions(self) -> dict[str, str]:
         return {"check": digest(self._tolerances)}
 
     def search_space(self) -> Callable[[], SearchSpace]:
-        return functools.partial(lazy_import.make, "space.ScheduleSpace", *self._recipe)
+        ir, spec, (schedule, rules) = self.kernel.ir, self.target.spec, self._custom
+        return functools.partial(construct, schedule_space, ir, spec, schedule, rules)
 
     def plan(self) -> Plan:
         from aiotune.models.tuning.board_harness import BoardTensorHarness
-        from aiotune.models.tvm.gpu_harness import GpuHarness
-        from aiotune.models.tvm.tensor_harness import TensorHarness
+        from aiotune.models.tvm.tensor_harness import GpuHarness, TensorHarness
 
-        recipe = self.kernel, self.target, *self._tolerances
-        harness = (GpuHarness if self.target.is_gpu else TensorHarness)(*recipe)
+        arguments = self.kernel, self.target, *self._tolerances
+        harness = (GpuHarness if self.target.is_gpu else TensorHarness)(*arguments)
         if self.target.board is not None:
-            harness = BoardTensorHarness(*recipe).on(self.target)
+            harness = BoardTensorHarness(*arguments).on(self.target)
+        remote = self.target.is_gpu or self.target.board is not None
+        ir, spec, (schedule, rules) = self.kernel.ir, self.target.spec, self._custom
         return self.plan_with(
             harness,
-            "builder.ScheduleBuilder",
-            (self.target.is_gpu or self.target.board is not None, *self._recipe),
+            lambda linker: WorkerObject(
+                schedule_builder, linker, remote, ir, spec, schedule, rules
+            ),
             baseline=UNSCHEDULED,
         )
 
@@ -79,12 +87,14 @@ class TVMKernel(ScheduleTask):
         require_extra()
         if schedule is not None and rules is not None:
             raise InputError("Give schedule or rules, not both.")
-        if not callable(schedule or rules or callable):
+        if (custom := schedule or rules) and not callable(custom):
             raise InputError(
                 "schedule is a function of a Schedule, and rules a function that returns a list of "
                 "rules, such as `lambda: [rule]`: TVM's rules cannot be sent to a worker."
             )
         # Whoever holds a TIR function has imported TVM already.
-        kernel = lazy_import.make("kernels.describe_given", function)
-        resolved = lazy_import.make("targets.resolve", target, thread_count(threads))
+        from aiotune.models.codegen import kernels, targets
+
+        kernel = kernels.describe_given(function)
+        resolved = targets.resolve(target, thread_count(threads))
         super().__init__(kernel, resolved, schedule, rules, **options)

@@ -1,4 +1,7 @@
-"""A sketch as a list of decisions. A point is its number, then all their values in one row."""
+"""A sketch is a schedule whose tile sizes and other decisions are left open, as in Ansor.
+
+A point is a sketch's number, followed by the values of all its decisions.
+"""
 
 import functools
 from collections import Counter
@@ -9,14 +12,14 @@ from typing import Any
 
 from aiotune.space.knobs import divisors, split
 
-INLINED, AT_ROOT = -2, -1
+INLINED, AT_ROOT = -2, -1  # TVM's compute locations that are not the depth of a loop.
 
 _divisors = functools.cache(divisors)
 
 
 @dataclass(frozen=True)
-class Tile:
-    """A loop's extent as a product, outermost factor first."""
+class TileDecision:
+    """A loop's extent as `width` factors, outermost first. The last is at most `innermost`."""
 
     name: str
     extent: int
@@ -36,16 +39,16 @@ class Tile:
 
     def mutate_unchecked(self, factors: Sequence[int], rng: Random) -> Sequence[int]:
         """Move a divisor from one factor to another."""
-        giver = rng.choice([at for at, factor in enumerate(factors) if factor > 1])
-        taker = (giver + rng.randrange(1, self.width)) % self.width
-        moved = rng.choice(_divisors(factors[giver])[1:])
+        source = rng.choice([part for part, factor in enumerate(factors) if factor > 1])
+        destination = (source + rng.randrange(1, self.width)) % self.width
+        moved = rng.choice(_divisors(factors[source])[1:])
         changed = list(factors)
-        changed[giver] //= moved
-        changed[taker] *= moved
+        changed[source] //= moved
+        changed[destination] *= moved
         return changed if changed[-1] <= self.innermost else self.draw(rng)
 
     def every(self) -> Iterator[Sequence[int]]:
-        return (one for one in split(self.extent, self.width) if one[-1] <= self.innermost)
+        return (tile for tile in split(self.extent, self.width) if tile[-1] <= self.innermost)
 
     @property
     def is_open(self) -> bool:
@@ -56,7 +59,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChoiceDecision:
     """One of a few integers: an unroll limit, or the loop under which a block is computed."""
 
     name: str
@@ -81,7 +84,7 @@ class Choice:
         return values[0]
 
 
-Decision = Tile | Choice
+Decision = TileDecision | ChoiceDecision
 
 
 @dataclass
@@ -90,7 +93,7 @@ class Sketch:
     steps: Counter[str] = field(default_factory=Counter)
     """How often it uses each schedule primitive."""
     tiling: str = ""
-    """The nest of the main block's tiles, outermost first, such as `SSRSRS`."""
+    """The main block's levels of spatial and reduction tiles, outermost first, as `SSRSRS`."""
     first_tile: int = 0
     """Which decision tiles the main block's first axis. The other axes follow it."""
     fused_under: int = -1
@@ -101,7 +104,8 @@ class Sketch:
         """Where each decision's values lie in a point."""
         spans, start = [], 1
         for decision in self.decisions:
-            spans.append(slice(start, start := start + decision.width))
+            spans.append(slice(start, start + decision.width))
+            start += decision.width
         return spans
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""Loads a scheduled kernel as a candidate, in the run worker."""
+"""Checks and times a scheduled kernel's candidates on a CPU or a GPU, in the run worker."""
 
 import dataclasses
 import functools
@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from aiotune.core.imports import hidden
 from aiotune.core.jsonvalue import Config
+from aiotune.core.trial import Status
 from aiotune.measure.arg_roles import inout, out
 from aiotune.measure.check import Tolerance
-from aiotune.measure.harness import Measurement
+from aiotune.measure.harness import Corrupted, Measurement
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
 from aiotune.measure.reference_outputs import ReferenceOutputs
 from aiotune.models.runtime.inputs import make_input
-from aiotune.models.runtime.tvm_runtime import runtime, spread_out, use_threads
+from aiotune.models.runtime.tvm_runtime import pinned_threads, runtime, use_threads
 from aiotune.models.types import Kernel, Target
 
 
@@ -37,11 +39,11 @@ class TensorHarness(KernelHarness):
         return self._load_on_cpu(artifact)
 
     def clock(self, candidate: Candidate, calls: int) -> tuple[float, Any]:
-        with spread_out(self.target.threads):
+        with pinned_threads(self.target.threads):
             return super().clock(candidate, calls)
 
     def take_as_reference(self, config: Config, artifact: str | None) -> Measurement:
-        """Once is enough for the unscheduled kernel, which is slow and has no threads to race."""
+        """Run the unscheduled kernel just once: it is slow, and has no threads that could race."""
         self._call_unscheduled(artifact)
         if not all(np.isfinite(output).all() for output in self.arguments.outputs()):
             positive = functools.partial(self._make, positive=True)
@@ -59,11 +61,47 @@ class TensorHarness(KernelHarness):
 
     def _load_on_cpu(self, artifact: str | None) -> Candidate:
         use_threads(self.target.threads)
-        return calling(runtime().load_module(artifact, keep_module_alive=False), self._tensors)
+        return as_candidate(runtime().load_module(artifact, keep_module_alive=False), self._tensors)
 
 
-def calling(module: Any, tensors: list[Any]) -> Candidate:
-    """The library is unloaded when the candidate is dropped."""
+class GpuHarness(TensorHarness):
+    """Runs candidates on a GPU. The unscheduled kernel still runs on the CPU."""
+
+    undisturbed = False  # Builds go on meanwhile.
+
+    def open(self) -> list[str]:
+        with hidden("torch"):
+            import tvm
+
+        arg_types = super().open()
+        self._load_module = tvm.runtime.load_module
+        self._device = tvm.device(self.target.spec["kind"] if self.target.is_gpu else "cpu")
+        self._copies = [tvm.runtime.tensor(array, self._device) for array in self.arguments.values]
+        return arg_types
+
+    def upload(self) -> None:
+        for copy, array in zip(self._copies, self.arguments.values, strict=True):
+            copy.copyfrom(array)
+
+    def download(self) -> None:
+        for copy, array in zip(self._copies, self.arguments.values, strict=True):
+            array[...] = copy.numpy()
+
+    def load(self, config: Config, artifact: str | None) -> Candidate:
+        launch = as_candidate(self._load_module(artifact), self._copies)
+
+        def call(times: int) -> None:
+            try:
+                launch(times)
+                self._device.sync()
+            except Exception as error:  # A device error sticks to its process.
+                raise Corrupted(Status.RUN_ERROR, str(error)[-1000:]) from None
+
+        return call
+
+
+def as_candidate(module: Any, tensors: list[Any]) -> Candidate:
+    """A candidate that calls the module's `main`. Dropping it unloads the library."""
     function = module["main"]
 
     def call(times: int, _keep_loaded: Any = module) -> None:
@@ -77,12 +115,12 @@ def _arguments(
     tensors: Any, terms: int, bound: int | None, rng: np.random.Generator, positive: bool = False
 ) -> list[Any]:
     values: list[Any] = []
-    for at, tensor in enumerate(tensors):
+    for index, tensor in enumerate(tensors):
         if tensor.role == "out":
             values.append(out(tensor.shape, tensor.dtype))
             continue
         array: Any = make_input(tensor, rng, bound, positive=positive)
-        if at == 1 and array.dtype.kind == "f":
+        if index == 1 and array.dtype.kind == "f":
             array *= terms**-0.5  # Sums stay near 1, where a sigmoid after them hides no error.
         values.append(inout(array) if tensor.role == "inout" else array)
     return values

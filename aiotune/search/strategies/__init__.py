@@ -1,1 +1,1 @@
-"""MERGED: say what this package holds."""
+"""The search strategies. `aiotune.search.registry` gives them their names."""

@@ -7,40 +7,40 @@ from random import Random
 from aiotune.search.protocols import Point, SearchSpace, WarmStart
 from aiotune.search.strategies.base import BaseStrategy
 
-_SCOUTS = 8
-_FIRST_CYCLE, _CYCLE_GROWTH = 40, 1.5
-_HOTTEST, _COLDEST = 0.4, 0.08
-_TRIES, _TRIES_IN_PLACE = 24, 12
+_INITIAL_POINTS = 8  # The chain starts from the best of these.
+_FIRST_CYCLE, _CYCLE_GROWTH = 40, 1.5  # The trials of the first cooling; the factor for each next.
+_HOTTEST, _COLDEST = 0.4, 0.08  # The temperature falls geometrically between these in a cycle.
+_TRIES, _TRIES_IN_PLACE = 24, 12  # Steps to find an unknown point. The later ones walk away.
 
 
 class AnnealingSearch(BaseStrategy):
-    """One chain, whose energy is the log of a loss's rank, so that the losses' scale is no matter.
+    """One chain, whose energy is the log of a loss's rank, so the losses' scale is irrelevant.
 
     The budget is unknown, so it cools in ever longer cycles, each from the best point so far.
     """
 
     def __init__(self, space: SearchSpace, rng: Random, hints: WarmStart = ()) -> None:
         super().__init__(space, rng, hints)
-        self._ordered: list[float] = []
+        self._sorted_losses: list[float] = []
         self._best: Point | None = None
         self._current: Point | None = None
-        self._cycle, self._age = float(_FIRST_CYCLE), -_SCOUTS
+        self._cycle, self._cycle_step = float(_FIRST_CYCLE), -_INITIAL_POINTS
 
     def _learn(self, point: Point, loss: float) -> None:
-        self._age += 1
+        self._cycle_step += 1
         if loss < math.inf:
-            if not self._ordered or loss < self._ordered[0]:
+            if not self._sorted_losses or loss < self._sorted_losses[0]:
                 self._best = point
-            bisect.insort(self._ordered, loss)
+            bisect.insort(self._sorted_losses, loss)
             self._consider(point)
-        if self._age >= self._cycle:
-            self._cycle, self._age = self._cycle * _CYCLE_GROWTH, 0
-        if self._age <= 0:
+        if self._cycle_step >= self._cycle:
+            self._cycle, self._cycle_step = self._cycle * _CYCLE_GROWTH, 0
+        if self._cycle_step <= 0:
             self._current = self._best
 
     def _propose(self) -> Point | None:
-        if self._age < 0 or self._current is None:
-            return self._spread_out()
+        if self._cycle_step < 0 or self._current is None:
+            return self._space_filling_point()
         origin = self._current
         for attempt in range(_TRIES):
             if (step := self._moves.step(origin, self._rng)) is None:
@@ -52,12 +52,13 @@ class AnnealingSearch(BaseStrategy):
         return None
 
     def _consider(self, point: Point) -> None:
+        """Move the chain to a measured point, if the Metropolis criterion accepts it."""
         if self._losses.get(point, math.inf) == math.inf:
             return
         rise = 0 if self._current is None else self._energy(point) - self._energy(self._current)
-        temperature = _HOTTEST * (_COLDEST / _HOTTEST) ** (self._age / self._cycle)
+        temperature = _HOTTEST * (_COLDEST / _HOTTEST) ** (self._cycle_step / self._cycle)
         if rise <= temperature * self._rng.expovariate(1):
             self._current = point
 
     def _energy(self, point: Point) -> float:
-        return math.log1p(bisect.bisect_left(self._ordered, self._losses[point]))
+        return math.log1p(bisect.bisect_left(self._sorted_losses, self._losses[point]))

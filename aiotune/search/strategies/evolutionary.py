@@ -1,4 +1,8 @@
-"""`xgb` for spaces that share one cost model across a run's tasks."""
+"""`xgb` for a `MultiTaskSpace`: evolutionary search under a learnt cost model, as in Ansor.
+
+One model serves all of a run's tasks. It learns the residual of the space's analytic estimate of
+log2 speed. The recorded GPU spaces do not exercise it, and its constants were chosen by hand.
+"""
 
 import heapq
 import math
@@ -14,48 +18,49 @@ from numpy.typing import NDArray
 
 from aiotune.search.protocols import Features, MultiTaskSpace, Observation, Point, WarmStart
 from aiotune.search.strategies.ordered import shuffled
-from aiotune.search.warm_start import best_hinted
+from aiotune.search.warm_start import best_hints
 
 if TYPE_CHECKING:
     from aiotune.search.surrogate.cost_model import CostModel
 
-_FIRST_FIT, _MIN_INTERVAL = 4, 8
-_MAX_TRAINING = 3000
-_DRAFTS, _CHILDREN, _ELITE, _GENERATIONS, _PARENTS = 120, 120, 16, 3, 4
-_NOISE = 0.15
-"""Added to each log2 speed, so that the search does not try only what the model believes."""
-_SETTLED_PER_POINT = 12
-_TRIALS_PER_EVOLUTION = 3
-_OPENING_HINTS = 2
+_FIRST_FIT, _MIN_INTERVAL = 4, 8  # Results before the first fit; between fits, or 4% if more.
+_MAX_TRAINING = 3000  # The latest results are kept.
+_OFFSET_SHRINKAGE = 4  # Pseudo-observations that draw each task's offset towards 0.
+_MIN_WEIGHT = 0.2  # Accuracy matters at the top, so samples weigh by speed, down to this share.
+_RANDOM_POINTS, _CHILDREN, _GENERATIONS = 120, 120, 3  # The size of one evolution.
+_PARENTS, _ELITE = 4, 16  # The best measured points, then the best predicted ones, are mutated.
+_NOISE = 0.15  # The std added to each log2 speed, to explore beyond what the model believes.
+_VALIDATIONS_PER_POINT = 12  # After this many in vain, a random point is taken.
+_TRIALS_PER_EVOLUTION = 3  # Sharing an evolution keeps the search cheap.
+_INITIAL_HINTS = 2  # The best hints are measured before anything else.
 
 
 @dataclass(frozen=True)
-class _Lesson:
+class _TrainingSample:
     task: int
     row: NDArray[np.float32]
     prior: float
-    speed: float
-    """In log2. NaN for a failure."""
+    speed: float  # In log2, like the prior. A failure's is NaN.
 
 
 class SharedModel:
-    """Learns by how much the prior is wrong, from the results of every task."""
+    """Learns the error of the prior, from the results of every task."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed % 2**31
-        self._lessons: deque[_Lesson] = deque(maxlen=_MAX_TRAINING)
+        self._samples: deque[_TrainingSample] = deque(maxlen=_MAX_TRAINING)
         self._tasks = 0
         self._told = 0
         self._next_fit = _FIRST_FIT
         self._model: CostModel | None = None
 
-    def enrol(self) -> int:
+    def add_task(self) -> int:
         self._tasks += 1
         return self._tasks - 1
 
     def learn(self, task: int, features: Features, speeds: Sequence[float]) -> None:
         priors = np.zeros(len(speeds)) if features.prior is None else features.prior
-        self._lessons += map(_Lesson, [task] * len(speeds), features.rows, priors, speeds)
+        self._samples += map(_TrainingSample, [task] * len(speeds), features.rows, priors, speeds)
         self._told += len(speeds)
 
     def predict(self, features: Features) -> NDArray[Any]:
@@ -67,18 +72,16 @@ class SharedModel:
         return prior if self._model is None else prior + self._model.predict(features.rows)
 
     def _fit(self) -> None:
-        from aiotune.search.surrogate.cost_model import (
-            CostModel,  # After the first results, not before.
-        )
+        from aiotune.search.surrogate.cost_model import CostModel  # XGBoost is slow to import.
 
         tasks, priors, speeds = (
-            np.array([getattr(lesson, name) for lesson in self._lessons])
+            np.array([getattr(sample, name) for sample in self._samples])
             for name in ("task", "prior", "speed")
         )
         best, worst = np.full((2, self._tasks), np.nan)
         np.fmax.at(best, tasks, speeds)
         np.fmin.at(worst, tasks, speeds)
-        speeds = np.where(np.isnan(speeds), worst[tasks] - 1, speeds)
+        speeds = np.where(np.isnan(speeds), worst[tasks] - 1, speeds)  # Half the worst speed.
         known = ~np.isnan(speeds)
         if not known.any():
             return
@@ -86,15 +89,15 @@ class SharedModel:
         target = speeds - priors[known]
         target -= target.mean()
         # Only the order within a task matters, so take off the offset that each has shown.
-        target -= (np.bincount(tasks, target) / (np.bincount(tasks) + 4))[tasks]
-        weights = np.maximum(2 ** (speeds - best[tasks]), 0.2)  # Accuracy matters at the top.
-        rows = np.array([lesson.row for lesson in self._lessons])[known]
-        shape = {"rounds": 40, "eta": 0.2, "min_child_weight": 1}
-        self._model = CostModel(rows, target, self._seed, weights, **shape)
+        target -= (np.bincount(tasks, target) / (np.bincount(tasks) + _OFFSET_SHRINKAGE))[tasks]
+        weights = np.maximum(2 ** (speeds - best[tasks]), _MIN_WEIGHT)
+        rows = np.array([sample.row for sample in self._samples])[known]
+        options = {"rounds": 40, "eta": 0.2, "min_child_weight": 1}
+        self._model = CostModel(rows, target, self._seed, weights, **options)
 
 
 class EvolutionarySearch:
-    """Evolves drafts under the shared model, starting from the best measured so far."""
+    """Evolves unchecked points under the shared model, starting from the best measured so far."""
 
     def __init__(
         self, space: MultiTaskSpace, rng: Random, model: SharedModel, hints: WarmStart = ()
@@ -103,43 +106,42 @@ class EvolutionarySearch:
         self._rng = rng
         self._noise = np.random.default_rng(rng.getrandbits(64))
         self._model = model
-        self._task = model.enrol()
+        self._task = model.add_task()
         self._known: set[Point] = set()
-        self._spent: set[Point] = set()
-        """Drafts that have been settled."""
+        self._validated: set[Point] = set()  # Unchecked points that were given to `validate`.
         self._best: list[tuple[float, Point]] = []
         self._ranked: deque[Point] = deque()
-        self._served = 0
-        self._rest = shuffled(space, rng)
-        self._opening = iter([*best_hinted(hints, _OPENING_HINTS), *space.initial_points])
+        self._asked_since_evolution = 0
+        self._fallback = shuffled(space, rng)
+        self._initial = iter([*best_hints(hints, _INITIAL_HINTS), *space.initial_points])
 
     def ask(self, n: int) -> list[Point]:
-        points = (
-            self._claim(point) for point in chain(self._opening, self._promising(n), self._rest)
-        )
-        return list(islice(filter(None, points), n))
+        points = chain(self._initial, self._best_predicted(n), self._fallback)
+        return list(islice(filter(None, map(self._claim, points)), n))
 
-    def tell(self, outcomes: Sequence[Observation]) -> None:
-        if not outcomes:
+    def tell(self, observations: Sequence[Observation]) -> None:
+        if not observations:
             return
-        points = [point for point, _ in outcomes]
+        points = [point for point, _ in observations]
         self._known.update(points)
-        speeds = [math.log2(self._space.work / loss) if loss else math.nan for _, loss in outcomes]
+        work = self._space.work
+        speeds = [math.log2(work / loss) if loss else math.nan for _, loss in observations]
         self._model.learn(self._task, self._space.features(points), speeds)
-        worked = [(loss, point) for point, loss in outcomes if loss]
+        worked = [(loss, point) for point, loss in observations if loss]
         self._best = heapq.nsmallest(_PARENTS, self._best + worked, key=lambda pair: pair[0])
 
     def exclude(self, points: Sequence[Point]) -> None:
         self._known.update(points)
 
-    def _promising(self, n: int) -> Iterator[Point | None]:
-        """The best drafts, settled. A few trials share one evolution, to keep the search cheap."""
-        if self._served >= _TRIALS_PER_EVOLUTION or not self._ranked:
-            self._ranked, self._served = deque(self._evolve()), 0
-        self._served += n
-        for _ in range(min(len(self._ranked), n * _SETTLED_PER_POINT)):
-            self._spent.add(draft := self._ranked.popleft())
-            yield self._space.settle(draft)
+    def _best_predicted(self, n: int) -> Iterator[Point | None]:
+        """The best points of the latest evolution, validated. An invalid one gives None."""
+        if self._asked_since_evolution >= _TRIALS_PER_EVOLUTION or not self._ranked:
+            self._ranked, self._asked_since_evolution = deque(self._evolve()), 0
+        self._asked_since_evolution += n
+        for _ in range(min(len(self._ranked), n * _VALIDATIONS_PER_POINT)):
+            unchecked = self._ranked.popleft()
+            self._validated.add(unchecked)
+            yield self._space.validate(unchecked)
 
     def _claim(self, point: Point | None) -> Point | None:
         if point is None or point in self._known:
@@ -148,21 +150,23 @@ class EvolutionarySearch:
         return point
 
     def _evolve(self) -> list[Point]:
-        """Unknown drafts, the most promising first."""
+        """New unchecked points, the best predicted first."""
         space, rng = self._space, self._rng
         elite = list(islice(self._ranked, _ELITE))
-        drafts = [*elite, *space.draft(_DRAFTS // 3 if elite else _DRAFTS, rng)]
+        count = _RANDOM_POINTS // 3 if elite else _RANDOM_POINTS
+        population = [*elite, *space.sample_unchecked(count, rng)]
         if self._best:
-            drafts += space.mutate_unchecked([point for _, point in self._best], _CHILDREN, rng)
+            parents = [point for _, point in self._best]
+            population += space.mutate_unchecked(parents, _CHILDREN, rng)
         scores: dict[Point, float] = {}
         ranked: list[Point] = []
         for generation in range(_GENERATIONS + 1):
             if generation and ranked:
-                drafts = list(space.mutate_unchecked(ranked[:_ELITE], _CHILDREN, rng))
+                population = list(space.mutate_unchecked(ranked[:_ELITE], _CHILDREN, rng))
             new = [
-                draft
-                for draft in dict.fromkeys(drafts)
-                if not (draft in scores or draft in self._known or draft in self._spent)
+                point
+                for point in dict.fromkeys(population)
+                if not (point in scores or point in self._known or point in self._validated)
             ]
             if new:
                 predicted = self._model.predict(space.features(new))

@@ -6,9 +6,9 @@ from random import Random
 
 from aiotune.search.protocols import Observation, Point, SearchSpace, WarmStart
 
-_REPEATS_BEFORE_WALK = 64
-_SHUFFLED_AT_ONCE = 4096
-_FAILURES_IN_A_CORNER = 4
+_REPEATS_BEFORE_WALK = 64  # Samples in a row that bring nothing new.
+_SHUFFLED_AT_ONCE = 4096  # The walk is shuffled in chunks, since it may be too long to list.
+_FAILURES_IN_A_CORNER = 4  # With this many failures and no success, `grid` goes at random.
 
 
 def shuffled(space: SearchSpace, rng: Random) -> Iterator[Point]:
@@ -39,8 +39,8 @@ class RandomSearch:
     def ask(self, n: int) -> list[Point]:
         return self._take(n, self._order)
 
-    def tell(self, outcomes: Sequence[Observation]) -> None:
-        self._known.update(point for point, _ in outcomes)
+    def tell(self, observations: Sequence[Observation]) -> None:
+        self._known.update(point for point, _ in observations)
 
     def exclude(self, points: Sequence[Point]) -> None:
         self._known.update(points)
@@ -54,7 +54,7 @@ class RandomSearch:
 class GridSearch(RandomSearch):
     """Every point in order, but at random for as long as nothing has worked.
 
-    A grid starts in one corner. If that corner fails, the engine must not conclude that all does.
+    A grid starts in one corner. If that corner fails, the engine must not conclude that all fail.
     """
 
     def __init__(self, space: SearchSpace, rng: Random, hints: WarmStart = ()) -> None:
@@ -67,7 +67,7 @@ class GridSearch(RandomSearch):
         stuck = self._failures >= _FAILURES_IN_A_CORNER and not self._something_works
         return self._take(n, self._order if stuck else self._grid)
 
-    def tell(self, outcomes: Sequence[Observation]) -> None:
-        super().tell(outcomes)
-        self._failures += sum(loss is None for _, loss in outcomes)
-        self._something_works |= any(loss is not None for _, loss in outcomes)
+    def tell(self, observations: Sequence[Observation]) -> None:
+        super().tell(observations)
+        self._failures += sum(loss is None for _, loss in observations)
+        self._something_works |= any(loss is not None for _, loss in observations)

@@ -1,1 +1,1 @@
-"""MERGED: say what this package holds."""
+"""Surrogate models and acquisition. These need NumPy, so strategies import them late."""

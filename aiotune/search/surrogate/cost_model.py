@@ -11,6 +11,8 @@ from aiotune.core.imports import hidden
 with hidden("sklearn", "pandas"):
     import xgboost
 
+# The rounds and the first five parameters come from a study of trees alone on the recorded GPU
+# spaces. Depth 5 seemed better than 3, and neither an ensemble nor a failure classifier helped.
 _ROUNDS = 20
 _PARAMETERS = {
     "max_depth": 5,

@@ -1,4 +1,17 @@
-"""The mathematics of a Gaussian process with a Matérn 5/2 kernel and a weight for each axis."""
+"""A Gaussian process with a Matérn 5/2 kernel and automatic relevance determination (ARD).
+
+Notation, after Rasmussen and Williams, "Gaussian Processes for Machine Learning":
+
+    x, h        a point's `coordinates` and `linear_features`
+    w           an axis's ARD weight, which is 1 / lengthscale^2
+    r           the scaled distance, sqrt(5 sum(w (x - x')^2))
+    k(x, x')    the kernel, (1 + r + r^2 / 3) exp(-r) + h . h'
+    K = L L^T   the kernel matrix of the training points, with the noise added to its diagonal
+    y           their targets. L^-1 y is the `whitened` target, and alpha = K^-1 y
+    a           the `amplitude`: y has covariance a K, and a is estimated in closed form
+
+Where v = L^-1 k(X, x), the posterior at x has mean v . L^-1 y and variance a (k(x, x) - v . v).
+"""
 
 import functools
 import math
@@ -10,107 +23,116 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-_NOISE, _LEAST_NOISE = 0.02, 1e-3
-_STEP = 0.25
-_FARTHEST = 30.0
+_PRIOR_NOISE = 0.02  # The noise variance before any fit, relative to the amplitude.
+_JITTER = 1e-3  # Added to it, to keep K well conditioned.
+_LEARNING_RATE = 0.25  # Adam's. Its decay rates are low too, since a fit takes few steps.
+_MAX_Z = 30.0  # The table of expected improvement ends here, before float64 underflows.
 
 
 @dataclass(frozen=True)
-class Sites:
-    """Points as the process sees them."""
+class GPInputs:
+    """Points as the process sees them, a row each. `+` concatenates."""
 
-    places: Array
-    trends: Array
-    """Columns on which the target may depend linearly. Their scale is how much is expected."""
+    coordinates: Array
+    linear_features: Array
+    """Columns on which the target may depend linearly, each scaled by its slope's prior std."""
 
-    def __getitem__(self, which: Any) -> "Sites":
-        return Sites(self.places[which], self.trends[which])
+    def __getitem__(self, rows: Any) -> "GPInputs":
+        return GPInputs(self.coordinates[rows], self.linear_features[rows])
 
-    def __add__(self, other: "Sites") -> "Sites":
-        return Sites(np.vstack([self.places, other.places]), np.vstack([self.trends, other.trends]))
+    def __add__(self, other: "GPInputs") -> "GPInputs":
+        coordinates = np.vstack([self.coordinates, other.coordinates])
+        return GPInputs(coordinates, np.vstack([self.linear_features, other.linear_features]))
 
-    def covariance(self, other: "Sites") -> Array:
-        reach = _reach(self.places, other.places)
-        covariance = reach * (1 / 3)  # In place from here on: this is the search's inner loop.
+    def as_float64(self) -> "GPInputs":
+        return GPInputs(self.coordinates.astype(float), self.linear_features.astype(float))
+
+    def covariance(self, other: "GPInputs") -> Array:
+        """The kernel between two sets of points, which `ARDHyperparameters.scale` has scaled."""
+        r = _scaled_distance(self.coordinates, other.coordinates)
+        covariance = r * (1 / 3)  # In place from here on: this is the search's inner loop.
         covariance += 1
-        covariance *= reach
+        covariance *= r
         covariance += 1
-        covariance *= np.exp(np.negative(reach, out=reach), out=reach)
-        covariance += self.trends @ other.trends.T
+        covariance *= np.exp(np.negative(r, out=r), out=r)
+        covariance += self.linear_features @ other.linear_features.T
         return covariance
 
     def variance(self) -> Array:
-        return np.asarray(1 + np.einsum("ij,ij->i", self.trends, self.trends))
+        return np.asarray(1 + np.einsum("ij,ij->i", self.linear_features, self.linear_features))
 
-    def whitener(self, noise: float) -> Array:
-        """The inverse of the Cholesky factor of these sites' covariance."""
-        exact = Sites(self.places.astype(float), self.trends.astype(float))
-        covariance = exact.covariance(exact) + noise * np.eye(len(self.places))
+    def inverse_cholesky(self, noise: float) -> Array:
+        """L^-1, with these as the training points."""
+        exact = self.as_float64()
+        covariance = exact.covariance(exact) + noise * np.eye(len(self.coordinates))
         return _invert_lower(np.linalg.cholesky(covariance))
 
 
-class Relevance:
-    """How much each axis matters, and how noisy the target is. Each fit goes on from the last."""
+class ARDHyperparameters:
+    """Each axis's weight, and the noise, under log-normal priors. A fit goes on from the last."""
 
-    def __init__(self, axes: Array, guess: Array, freedom: float = 1.0) -> None:
-        """`freedom` is the deviation expected of each weight's log from that of its guess."""
+    def __init__(self, axes: Array, prior_weights: Array, prior_std: float = 1.0) -> None:
+        """`axes` holds each coordinate's axis. `prior_std` is that of a hyperparameter's log."""
         self._axes = axes
-        self._guess = np.log(np.append(guess, _NOISE))
-        self._freedom = freedom
-        self._logs = self._guess.copy()
+        self._prior_logs = np.log(np.append(prior_weights, _PRIOR_NOISE))
+        self._prior_std = prior_std
+        self._logs = self._prior_logs.copy()
 
     @property
     def noise(self) -> float:
-        return math.exp(self._logs[-1]) + _LEAST_NOISE
+        return math.exp(self._logs[-1]) + _JITTER
 
-    def stretch(self, sites: Sites) -> Sites:
-        scale = np.exp(self._logs[self._axes] / 2).astype(sites.places.dtype)
-        return Sites(sites.places * scale, sites.trends)
+    def scale(self, inputs: GPInputs) -> GPInputs:
+        """Divide each coordinate by its lengthscale."""
+        factors = np.exp(self._logs[self._axes] / 2).astype(inputs.coordinates.dtype)
+        return GPInputs(inputs.coordinates * factors, inputs.linear_features)
 
-    def fit(self, sites: Sites, target: Array, steps: int) -> None:
-        """Climb the posterior density of the weights, with Adam."""
-        sites = Sites(sites.places.astype(float), sites.trends.astype(float))
-        momentum, energy = np.zeros((2, len(self._logs)))
+    def fit(self, inputs: GPInputs, target: Array, steps: int) -> None:
+        """Take steps of Adam towards the maximum a posteriori estimate."""
+        inputs = inputs.as_float64()
+        moment1, moment2 = np.zeros((2, len(self._logs)))
         for step in range(1, steps + 1):
-            pull = (self._guess - self._logs) / self._freedom**2
-            slope = self._slope(self.stretch(sites), target) + pull
-            momentum = 0.6 * momentum + 0.4 * slope
-            energy = 0.8 * energy + 0.2 * slope**2
-            self._logs += _STEP * momentum / (np.sqrt(energy / (1 - 0.8**step)) + 0.1)
+            prior_gradient = (self._prior_logs - self._logs) / self._prior_std**2
+            gradient = self._likelihood_gradient(self.scale(inputs), target) + prior_gradient
+            moment1 = 0.6 * moment1 + 0.4 * gradient
+            moment2 = 0.8 * moment2 + 0.2 * gradient**2
+            self._logs += _LEARNING_RATE * moment1 / (np.sqrt(moment2 / (1 - 0.8**step)) + 0.1)
 
-    def _slope(self, sites: Sites, target: Array) -> Array:
-        places, reach = sites.places, _reach(sites.places, sites.places)
-        decay = np.exp(-reach)
-        covariance = (1 + reach * (1 + reach / 3)) * decay + sites.trends @ sites.trends.T
+    def _likelihood_gradient(self, inputs: GPInputs, target: Array) -> Array:
+        """The log marginal likelihood's gradient: tr((alpha alpha^T / a - K^-1) dK) / 2."""
+        x, h = inputs.coordinates, inputs.linear_features
+        r = _scaled_distance(x, x)
+        decay = np.exp(-r)
+        covariance = (1 + r * (1 + r / 3)) * decay + h @ h.T
         covariance.flat[:: len(target) + 1] += self.noise
-        whitener = _invert_lower(np.linalg.cholesky(covariance))
-        whitened = whitener @ target
-        solved = whitened @ whitener
-        misfit = np.outer(solved, solved / amplitude(whitened)) - whitener.T @ whitener
-        pulls = misfit * (1 + reach) * decay * (-5 / 6)
-        by_column = pulls.sum(axis=1) @ places**2 - ((pulls @ places) * places).sum(axis=0)
+        inverse = _invert_lower(np.linalg.cholesky(covariance))
+        whitened = inverse @ target
+        alpha = whitened @ inverse
+        misfit = np.outer(alpha, alpha / amplitude(whitened)) - inverse.T @ inverse
+        by_pair = misfit * (1 + r) * decay * (-5 / 6)
+        by_column = by_pair.sum(axis=1) @ x**2 - ((by_pair @ x) * x).sum(axis=0)
         by_axis = np.bincount(self._axes, by_column, minlength=len(self._logs) - 1)
         return np.append(by_axis, misfit.trace() * math.exp(self._logs[-1]) / 2)
 
 
 def amplitude(whitened: Array) -> float:
-    """The variance that best explains a whitened target, drawn towards 1 while data is scarce."""
+    """The mean square of a whitened target, drawn towards 1 by two pseudo-observations."""
     return float(whitened @ whitened + 2) / (len(whitened) + 2)
 
 
-def log_expected_gain(lead: Array, deviation: Array) -> Array:
-    """The log of the expected improvement, given by how much each mean leads the best so far."""
-    return np.asarray(np.log(deviation) + np.interp(lead / deviation, *_log_gains()))
+def log_expected_improvement(gain: Array, std: Array) -> Array:
+    """log(std (z Phi(z) + phi(z))), where z = gain / std, and `gain` is the mean less the best."""
+    return np.asarray(np.log(std) + np.interp(gain / std, *_log_improvement_table()))
 
 
 @functools.cache
-def _log_gains() -> tuple[Array, Array]:
-    leads = np.linspace(-_FARTHEST, _FARTHEST, 1201)
-    below = np.array([math.erfc(-lead / 2**0.5) / 2 for lead in leads])
-    return leads, np.log(leads * below + np.exp(-(leads**2) / 2) / math.tau**0.5)
+def _log_improvement_table() -> tuple[Array, Array]:
+    z = np.linspace(-_MAX_Z, _MAX_Z, 1201)
+    cdf = np.array([math.erfc(-score / 2**0.5) / 2 for score in z])
+    return z, np.log(z * cdf + np.exp(-(z**2) / 2) / math.tau**0.5)
 
 
-def _reach(left: Array, right: Array) -> Array:
+def _scaled_distance(left: Array, right: Array) -> Array:
     squares = (-10 * left) @ right.T
     squares += 5 * np.einsum("ij,ij->i", left, left)[:, None]
     squares += 5 * np.einsum("ij,ij->i", right, right)
@@ -118,7 +140,7 @@ def _reach(left: Array, right: Array) -> Array:
 
 
 def _invert_lower(matrix: Array) -> Array:
-    """By halves: NumPy's own inverse makes no use of the zeros, and takes several times as long."""
+    """Invert a triangular matrix by blocks. NumPy ignores the zeros, at several times the cost."""
     if len(matrix) <= 32:
         return np.linalg.inv(matrix)
     half = len(matrix) // 2
