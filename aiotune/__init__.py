@@ -1,8 +1,7 @@
 """An asyncio-native auto-tuner: `await tune(tasks)`.
 
-Every worker and supervisor imports this package, and none needs all of it. So the imports below
-never run: `__getattr__` looks them up in this module's bytecode, and imports a name when it is
-first used. To add a public name, import it there and list it in `__all__`.
+Every worker and supervisor imports this package, and none needs all of it. So a public name is
+imported when it is first used, from the module that `_MODULES` gives for it.
 """
 
 __version__ = "0.1.0"
@@ -81,26 +80,40 @@ __all__ = [
     "when",
 ]
 
+_MODULES = {
+    "api": "tune",
+    "core.errors": "AiotuneError EngineBusy InputError InvalidConfig TuningError",
+    "core.timing": "Timing",
+    "core.trial": "Status Trial",
+    "engine.engine": "Engine",
+    "engine.events": "Event Notice RaceFinished RaceStarted RunFinished RunStarted TrialFinished",
+    "engine.result": "Result TaskResult",
+    "engine.run": "Run",
+    "engine.user_strategy": "Strategy",
+    "measure.arg_roles": "inout out",
+    "records.best": "Best Winner",
+    "runners.dask.runner": "DaskRunner",
+    "runners.replay.task": "Replay",
+    "space.knobs": "divisors permutation pow2 split when",
+    "space.space": "Space",
+    "tasks.c.task": "CKernel",
+    "tasks.command.task": "Command",
+    "tasks.device.task": "CudaKernel OpenCLKernel",
+    "tasks.python.task": "Function Objective",
+    "tasks.task": "Task",
+}
+"""The names that each module provides. tests/core/test_public_names.py resolves them all."""
+
 if not TYPE_CHECKING:  # Hidden from type checkers, which would take any misspelt name for valid.
-    _HOMES = {}  # The names that each module provides. Filled on first use.
 
     def __getattr__(name: str) -> object:
-        if name not in __all__:
-            raise AttributeError(f"module 'aiotune' has no attribute {name!r}")
-        import dis
-        import importlib
+        from importlib import import_module
 
-        if not _HOMES:
-            homes = {}
-            for instruction in dis.get_instructions(__spec__.loader.get_code(__name__)):
-                if instruction.opname == "IMPORT_NAME":
-                    names = homes.setdefault(instruction.argval, [])
-                elif instruction.opname == "IMPORT_FROM":
-                    names.append(instruction.argval)
-            _HOMES.update(homes)  # At once, as another thread may be looking.
-        home = next(module for module, names in _HOMES.items() if name in names)
-        value = globals()[name] = getattr(importlib.import_module(home), name)
-        return value
+        for module, names in _MODULES.items():
+            if name in names.split():
+                value = globals()[name] = getattr(import_module(f"aiotune.{module}"), name)
+                return value
+        raise AttributeError(f"module 'aiotune' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -93,13 +93,13 @@ async def kill_some(cluster, kills):
                 done += isinstance(event, at.TrialFinished)
                 if killed < kills and done > (killed + 1) * trials // (2 * kills + 2):
                     await asyncio.sleep(rng.uniform(0, SLEEP))
-                    started |= cluster.offspring()
+                    started |= cluster.descendants()
                     cluster.kill(rng.choice(cluster.workers))
                     killed += 1
             found = (await run.result())[task.name].trials
         recorded = [record for record in log.read(Path(records), print) if record.kind == "trial"]
     good = {str(trial.config) for trial in found if trial.status == "ok"}
-    _, left = psutil.wait_procs(started | cluster.offspring(), timeout=2)
+    _, left = psutil.wait_procs(started | cluster.descendants(), timeout=2)
     left = [process for process in left if process.status() != psutil.STATUS_ZOMBIE]
     print(
         f"Killed {killed} workers in {trials} trials: {trials - len(good)} trials lost or blamed, "

@@ -40,13 +40,13 @@ def write_records(folder, count):
     for number in range(FILES):
         with open(folder / f"{number}.jsonl", "w") as file:
             for _ in range(count // FILES):
-                subject = rng.choice(subjects)
+                task_key = rng.choice(subjects)
                 config = {knob: rng.getrandbits(8) for knob in KNOBS}
                 trial = Trial(config, Status.BUILD_ERROR, error="error: too many registers")
                 if rng.random() < 0.9:
                     trial = Trial(config, Status.OK, cost := rng.random(), None, 7, True, 0.25)
-                    least[subject.workload["n"]] = min(cost, least.get(subject.workload["n"], 1))
-                file.write(Record(subject, trial).to_line())
+                    least[task_key.workload["n"]] = min(cost, least.get(task_key.workload["n"], 1))
+                file.write(Record(task_key, trial).to_line())
     return least
 
 

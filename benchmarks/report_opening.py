@@ -14,7 +14,7 @@ from pathlib import Path
 from common import print_machine, spread
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
-from tests.records.sample_records import searched, subject, write_run
+from tests.records.sample_records import searched, task_key, write_run
 from tests.ui.browsing import CHROMIUM, chromium
 
 TARGET_SECONDS = 3
@@ -28,7 +28,7 @@ PAINTED = """async () => {
 
 
 def write_report(folder, trials, tasks):
-    layers = (searched(subject(f"layer{at}"), trials // tasks, at) for at in range(tasks))
+    layers = (searched(task_key(f"layer{at}"), trials // tasks, at) for at in range(tasks))
     write_run(folder, *(record for layer in layers for record in layer))
     report = folder.with_suffix(".html")
     start = time.perf_counter()

@@ -51,9 +51,9 @@ def search(space, trials, seed):
 def seconds_to_anneal(space, losses, rng):
     model = Surrogate(space, [], rng)
     model.fit(losses, len(losses))
-    promise, starts = CandidatePool(model, list(losses), losses).promise, space.sample(CHAINS, rng)
+    score, starts = CandidatePool(model, list(losses), losses).score, space.sample(CHAINS, rng)
     start = time.process_time()
-    anneal(space, promise, starts, STEPS, rng)
+    anneal(space, score, starts, STEPS, rng)
     return time.process_time() - start
 
 

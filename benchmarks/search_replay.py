@@ -75,13 +75,15 @@ async def cold(file, seeds, folder):
 
 def write_records(stem, file, trials, seed):
     """Those of this run, and the same with its outcomes dealt out at random."""
-    subject = TaskKey(file.name, {}, file.name, {})
+    task_key = TaskKey(file.name, {}, file.name, {})
     dealt = random.Random(seed).sample(trials, len(trials))
     shuffled = [
         replace(other, config=trial.config) for trial, other in zip(trials, dealt, strict=True)
     ]
     for label, some in ((WARM, trials), (MISLED, shuffled)):
-        Path(f"{stem}{label}.jsonl").write_text("".join(Record(subject, t).to_line() for t in some))
+        Path(f"{stem}{label}.jsonl").write_text(
+            "".join(Record(task_key, t).to_line() for t in some)
+        )
 
 
 async def warm(file, seeds, folder):

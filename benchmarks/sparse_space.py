@@ -17,7 +17,7 @@ from common import print_machine, spread
 
 import aiotune as at
 from aiotune.search.knob_space import KnobSpace
-from aiotune.search.strategies.ordered import shuffled
+from aiotune.search.strategies.random_grid import shuffled
 from aiotune.space.space import require_satisfiable
 
 WANTED = 100

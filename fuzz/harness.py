@@ -35,7 +35,7 @@ ODD_VALUES = (
 
 
 def read_file(text):
-    reader.read_document(located_value.Document(FIXTURES / "fuzzed", text))
+    reader.read_document(located_value.TaskDocument(FIXTURES / "fuzzed", text))
 
 
 def evaluate(text):

@@ -12,21 +12,20 @@ from harness import fuzz
 
 with atheris.instrument_imports(include=["aiotune.records"]):
     from aiotune.records import log, winners_file
-    from aiotune.records.formats import detect, t4, table
-    from aiotune.records.leaderboard import Leaderboard
+    from aiotune.records.formats import csv_file, detect, t4
     from aiotune.records.record import parse
+    from aiotune.records.reducer import Reducer
     from aiotune.records.trial_table import TrialTable
 
 FIXTURES = Path(__file__).resolve().parents[1] / "tests" / "fixtures"
 
 
 def exports(records):
-    standings = Leaderboard()
-    for record in records:
-        standings.add(parse(record.to_line().strip(), {}))
-    leaders = Leaderboard.from_json(standings.to_json()).leaders("")
-    columns = TrialTable([(record.subject, [record.trial]) for record in records])
-    return [*map("".join, (winners_file.write(leaders), t4.write(records), table.write(columns)))]
+    reducer = Reducer(parse(record.to_line().strip(), {}) for record in records)
+    leaders = Reducer.from_json(reducer.to_json()).winners("")
+    columns = TrialTable([(record.task_key, [record.trial]) for record in records])
+    files = winners_file.write(leaders), t4.write(records), csv_file.write(columns)
+    return [*map("".join, files)]
 
 
 def read(text):

@@ -18,7 +18,7 @@ STRAY_SECONDS = 45
 """A process that a test leaves behind by mistake ends by itself after this long."""
 
 
-class Diary:
+class SharedLog:
     """A log file that workers append to and a test reads."""
 
     def __init__(self, path):
@@ -53,7 +53,7 @@ def hang_holding_the_gil():
         ctypes.PyDLL(None).sleep(STRAY_SECONDS)
 
 
-def leave_strays(diary, *, clear_environment=False):
+def leave_strays(shared_log, *, clear_environment=False):
     """Start a child and a daemon that keep running, and log their ids and this process's."""
     python = [getattr(sys, "_base_executable", sys.executable), "-S", "-c"]
     sleep = [*python, f"import time; time.sleep({STRAY_SECONDS})"]
@@ -64,7 +64,7 @@ def leave_strays(diary, *, clear_environment=False):
     quiet = "stdin={0}, stdout={0}, stderr={0}".format("subprocess.DEVNULL")
     start = f"import subprocess; print(subprocess.Popen({sleep}, {quiet}, {detach}{bare}).pid)"
     for pid in (child.pid, int(subprocess.check_output([*python, start])), os.getpid()):
-        diary.write(pid)
+        shared_log.write(pid)
 
 
 def compiler_script(path, before, after=""):
@@ -81,7 +81,7 @@ def compiler_script(path, before, after=""):
     return [sys.executable, "-S", str(write(path, "\n".join(lines)))]
 
 
-async def only(task, **options):
+async def tune_one(task, **options):
     """Tune one task, by default over its whole grid, and return its result."""
     import aiotune as at
 

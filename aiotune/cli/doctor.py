@@ -128,9 +128,9 @@ def _extras() -> Iterator[Finding]:
 def _devices() -> Iterator[Finding]:
     cores = text.count(machine.usable_cores(), "core")
     yield Finding("CPU", True, f"{machine.cpu_name()}, {cores}")
-    for api, title in discovery.TITLES.items():
+    for api, title in discovery.API_NAMES.items():
         try:
-            found = discovery.survey(api)
+            found = discovery.all_devices(api)
         except AiotuneError as error:
             installed = discovery.is_installed(api)
             detail = str(error).partition(". To fix")[0] if installed else "its extra is absent"
@@ -139,7 +139,12 @@ def _devices() -> Iterator[Finding]:
             continue
         for one in found:
             detail = f"device {one.index}: {one.name} ({one.kind}, {one.driver})"
-            yield Finding(title, True, detail, one.obstacle and f"for kernels, {one.obstacle}")
+            yield Finding(
+                title,
+                True,
+                detail,
+                one.unsupported_reason and f"for kernels, {one.unsupported_reason}",
+            )
 
 
 def _try(command: list[str]) -> subprocess.CompletedProcess[str]:

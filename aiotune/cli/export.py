@@ -64,7 +64,7 @@ def _chosen(folder: Path, flags: Namespace) -> Iterator[Record]:
     keys: dict[object, TaskKey] = {}
     wanted: dict[object, bool] = {}
     for record in log.read(folder, _logger.warning):
-        key = record.subject
+        key = record.task_key
         if (group := (key.task, key.device)) not in wanted:
             keys[group] = key
             on_device = not key.is_replay if flags.device is None else flags.device == key.device

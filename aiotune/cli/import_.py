@@ -47,7 +47,7 @@ def _import(file: Path, importer: Importer, flags: Namespace) -> dict[str, Any]:
         records = _with_kernels(source, records)
     given = {flag: value for flag in ("name", "device") if (value := getattr(flags, flag))}
     for flag in given:  # Merging several would rank unrelated costs together.
-        if (count := len({getattr(record.subject, flag) for record in records})) > 1:
+        if (count := len({getattr(record.task_key, flag) for record in records})) > 1:
             noun = "task" if flag == "name" else flag
             raise InputError(f"--{flag} is for a file of one {noun}, but {file} has {count}.")
     records = _with_changed_keys(records, lambda key: given)
@@ -56,8 +56,8 @@ def _import(file: Path, importer: Importer, flags: Namespace) -> dict[str, Any]:
     return {
         "file": str(file),
         "format": origin,
-        "tasks": len({record.subject.task for record in records}),
-        "names": sorted({record.subject.name for record in records}),
+        "tasks": len({record.task_key.task for record in records}),
+        "names": sorted({record.task_key.name for record in records}),
         "trials": len(trials),
         "failed": sum(record.trial.cost is None for record in trials),
         "added": sum(record.kind == TRIAL for record in added),
@@ -83,9 +83,9 @@ def _with_changed_keys(
     records: list[Record], changes: Callable[[TaskKey], dict[str, Any]]
 ) -> list[Record]:
     """Replace fields of the records' task keys. Records that shared a key still do."""
-    old = {id(record.subject): record.subject for record in records}
+    old = {id(record.task_key): record.task_key for record in records}
     new = {identity: dataclasses.replace(key, **changes(key)) for identity, key in old.items()}
-    return [dataclasses.replace(record, subject=new[id(record.subject)]) for record in records]
+    return [dataclasses.replace(record, task_key=new[id(record.task_key)]) for record in records]
 
 
 def _lines(reports: list[dict[str, Any]], folder: str) -> Iterator[Line]:

@@ -22,8 +22,8 @@ def read_tasks(flags: Namespace) -> list[Task]:
 
 def read_runnable(flags: Namespace) -> TaskFile:
     contents = read_contents(flags)
-    if contents.obstacle is not None:
-        raise contents.obstacle
+    if contents.unsupported_reason is not None:
+        raise contents.unsupported_reason
     return contents
 
 

@@ -12,8 +12,8 @@ from aiotune.ui import text
 
 def run(flags: Namespace) -> int:
     contents = read_contents(flags)
-    if contents.obstacle is not None:
-        print_warning(str(contents.obstacle))
+    if contents.unsupported_reason is not None:
+        print_warning(str(contents.unsupported_reason))
     tasks = contents.tasks
     if flags.json:
         fields = ("name", "weight", "workload")

@@ -37,7 +37,7 @@ def require_extra(purpose: str, extra: str, *modules: str) -> None:
 
 
 @contextlib.contextmanager
-def hidden(*packages: str) -> Iterator[None]:
+def hide_packages(*packages: str) -> Iterator[None]:
     """Keep a library from importing these optional packages, unless they are loaded already."""
     unloaded = [name for name in packages if name not in sys.modules]
     modules: dict[str, Any] = sys.modules

@@ -1,6 +1,7 @@
 """Reading and writing users' text and JSON files: gzipped or not, and in any usual encoding."""
 
 import contextlib
+import functools
 import gzip
 import io
 import json
@@ -69,10 +70,15 @@ def open_text(path: Path, max_bytes: int) -> Iterator[IO[str]]:
     """Open a UTF-8 or UTF-16 file, to be read a line at a time."""
     with (
         _open_bytes(path, max_bytes) as file,
-        # The start of a file shows a BOM, but cannot tell cp1252 from a cut UTF-8 character.
-        io.TextIOWrapper(file, encoding_of(file.peek(2)[:2], _UNICODE), errors="replace") as text,
+        io.TextIOWrapper(file, _encoding_by_bom(file.peek(2)[:2]), errors="replace") as text,
     ):
         yield text
+
+
+@functools.cache  # A folder may hold thousands of files of records.
+def _encoding_by_bom(start: bytes) -> str:
+    """The start of a file shows a BOM, but cannot tell cp1252 from a cut UTF-8 character."""
+    return encoding_of(start, _UNICODE)
 
 
 def write_text(path: Path, pieces: Iterable[str]) -> None:

@@ -59,7 +59,7 @@ class Failure(Exception):
         return Trial(config, self.status, error=str(self), metrics=self.metrics)
 
 
-def passed_a_limit(trial: Trial) -> bool:
+def exceeded_a_limit(trial: Trial) -> bool:
     """Whether the candidate was stopped for exceeding its time limit or its memory limit."""
     cause = (trial.error or "").partition("\n")[0]
     return trial.status is Status.TIMEOUT or cause.endswith("the limit set by memory_limit")

@@ -12,17 +12,15 @@ from aiotune.core.jsonvalue import Config
 from aiotune.core.machine import parse_bytes
 from aiotune.engine.job import Job, SharedResources
 from aiotune.engine.options import Options, RunOptions, as_tasks
-from aiotune.engine.run import Run
-from aiotune.engine.run_queue import RunQueue
+from aiotune.engine.run import Run, RunQueue
 from aiotune.engine.serving.winners import Serving
 from aiotune.engine.user_strategy import require_usable
-from aiotune.process.cpu_quota import LOWEST_PRIORITY, CpuQuota
-from aiotune.process.offload import offload
+from aiotune.process.child import WorkerSpec
+from aiotune.process.offload import offload, uninterrupted
 from aiotune.process.pool import ONE_THREAD, Pool
 from aiotune.process.rwlock import lock_folder
 from aiotune.process.scratch import ScratchFolder
-from aiotune.process.shield import uninterrupted
-from aiotune.process.worker_spec import WorkerSpec
+from aiotune.process.supervisor import LOWEST_PRIORITY, CpuQuota
 from aiotune.records.index import RecordIndex
 from aiotune.runners.dask.runner import DaskRunner
 from aiotune.runners.local.runner import LocalRunner
@@ -70,15 +68,15 @@ class Engine:
         if records == "" or not isinstance(records, str | os.PathLike | None):
             raise InputError(f"records must be the path of a folder, not {records!r}.")
         self._records = None if records is None else Path(records).expanduser().absolute()
-        self._inventory = RecordIndex(self._records) if self._records else None
+        self._record_index = RecordIndex(self._records) if self._records else None
         self._workers = workers
         self._memory_limit = None
         if memory_limit is not None:
             self._memory_limit = parse_bytes("memory_limit", memory_limit, _MIN_MEMORY_LIMIT)
-        self._remote = runner if isinstance(runner, DaskRunner | None) else DaskRunner(runner)
-        self._share = CpuQuota(int(nice), int(cores or 0))
-        self._roster = RunQueue(max_runs, max_queued)
-        self._serving = Serving(self._inventory, self._roster, self.start, background)
+        self._dask = runner if isinstance(runner, DaskRunner | None) else DaskRunner(runner)
+        self._cpu_quota = CpuQuota(int(nice), int(cores or 0))
+        self._run_queue = RunQueue(max_runs, max_queued)
+        self._serving = Serving(self._record_index, self._run_queue, self.start, background)
         self._closers: list[Callable[[], Awaitable[None]]] = []  # Awaited once the runs have ended.
         self._runner: LocalRunner | None = None
 
@@ -96,7 +94,7 @@ class Engine:
         runner, self._runner = self._runner, None
         if runner is not None:
             self._serving.stop()
-            self._roster.interrupt()
+            self._run_queue.interrupt()
             await uninterrupted(self._close(runner))
 
     def start(self, tasks: Task | Iterable[Task], **options: Unpack[RunOptions]) -> Run:
@@ -108,7 +106,7 @@ class Engine:
         parsed, tasks = Options.of(options), as_tasks(tasks)
         if not isinstance(parsed.strategy, str):
             require_usable(parsed.strategy, tasks)
-        return self._roster.add(Job(tasks, parsed, self._provider(tasks, parsed), self._commons))
+        return self._run_queue.add(Job(tasks, parsed, self._provider(tasks, parsed), self._shared))
 
     async def best(self, task: Task, **options: Unpack[RunOptions]) -> Config | None:
         """The task's winner, or else its default, without waiting for any tuning.
@@ -129,14 +127,14 @@ class Engine:
             if not all(isinstance(task, Replay) for task in tasks):
                 raise InputError("A Replay runs on a virtual clock, so not beside live tasks.")
             return ReplayProvider(ReplayRunner(int(self._workers or 1), options.seconds))
-        if self._remote is None:
+        if self._dask is None:
             return RunnerProvider(self._opened())
         from aiotune.runners.dask.cluster import DaskProvider  # Only such runs pay for it.
         from aiotune.runners.dask.wire import SessionConfig
 
         limits = options.timing, options.build_timeout, options.run_timeout
         config = SessionConfig(self._workers and int(self._workers), self._memory_limit, *limits)
-        return DaskProvider(self._opened(), self._remote, config)
+        return DaskProvider(self._opened(), self._dask, config)
 
     def _opened(self) -> LocalRunner:
         if self._runner is None:
@@ -145,20 +143,24 @@ class Engine:
 
     async def _open(self) -> None:
         device, cores, locks, self._scratch = await offload(_inspect_machine)
-        quota = CpuQuota(self._share.nice, self._share.cores if self._share.cores < cores else 0)
+        quota = CpuQuota(
+            self._cpu_quota.nice, self._cpu_quota.cores if self._cpu_quota.cores < cores else 0
+        )
         cores = quota.cores or cores
         scratch, workers = self._scratch.path, int(self._workers or cores)
         searchers = Pool(1, WorkerSpec(scratch, ONE_THREAD, machine.usable_memory() // 2, quota))
-        self._commons = SharedResources(self._inventory, searchers, cores, self._roster.is_shared)
+        self._shared = SharedResources(
+            self._record_index, searchers, cores, self._run_queue.is_shared
+        )
         self._runner = LocalRunner(device, workers, scratch, locks, self._memory_limit, quota)
 
     async def _close(self, runner: LocalRunner) -> None:
         try:
-            await self._roster.wait()
+            await self._run_queue.wait()
             for close in (self._serving.aclose, *self._closers):
                 await close()
         finally:
-            pools = self._commons.searchers, *runner.pools
+            pools = self._shared.searchers, *runner.pools
             await asyncio.gather(*(pool.aclose() for pool in pools))
             await offload(self._scratch.remove)
 

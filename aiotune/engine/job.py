@@ -147,7 +147,7 @@ class Job:
         resumed = {name: len(state.trials) for name, state in firsts.items()}
         best = {name: state.best_cost() for name, state in firsts.items()}
         guides = {name: sum(map(len, state.hints)) for name, state in firsts.items()}
-        devices = {name: state.subject.device for name, state in firsts.items()}
+        devices = {name: state.task_key.device for name, state in firsts.items()}
         self.events.emit(RunStarted, resumed, best, guides, devices)
 
     def _wake_loops(self) -> None:
@@ -173,8 +173,8 @@ class DeviceSession:
         self._runner = runner
         self._shared = shared
         self._writer = writer
-        runner.set_environment(prepared.setting)
-        shared.searchers.set_environment(prepared.setting)
+        runner.set_environment(prepared.environment)
+        shared.searchers.set_environment(prepared.environment)
         search: SearchClient | UserStrategyClient
         if isinstance(strategy := options.strategy, str):
             search = SearchClient(shared.searchers, prepared.searcher, strategy, writer.notify)

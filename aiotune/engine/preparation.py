@@ -28,7 +28,7 @@ class Prepared:
     states: list[TaskState]
     searcher: Payload
     """The search worker, with every task's space."""
-    setting: WorkerEnvironment = field(default_factory=WorkerEnvironment.now)
+    environment: WorkerEnvironment = field(default_factory=WorkerEnvironment.now)
     notices: list[str] = field(default_factory=list)
     corrections: list[Record] = field(default_factory=list)
     """The `winner` records to write, so that `Best` agrees with the resumed states."""

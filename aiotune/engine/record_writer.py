@@ -69,10 +69,10 @@ class RecordWriter:
             self._behind = False
         except OSError as error:
             self._behind = True
-            kept = f"Until then they are kept in {log.refuge}, and resumed from there."
+            kept = f"Until then they are kept in {log.spill_file}, and resumed from there."
             self.notify(
                 f"Cannot write records to {self._folder}: {error.strerror}. Tuning goes on, and "
-                f"they will be written if that changes. {kept if log.refuge else ''}".strip()
+                f"they will be written if that changes. {kept if log.spill_file else ''}".strip()
             )
         self._in_write = False
         if not self._records:

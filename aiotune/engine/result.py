@@ -120,7 +120,7 @@ def without_trials(task: Task, error: str) -> TaskResult:
 
 
 def from_state(state: TaskState, error: str | None) -> TaskResult:
-    task, winner, race = state.task, state.leader, state.verdict
+    task, winner, race = state.task, state.leader, state.race_stats
     cost = None if winner is None else winner.cost
     default_cost = None if state.default is None else state.default.cost
     if race is not None and race.default_cost is not None and task.default is not None:
@@ -145,9 +145,9 @@ def from_state(state: TaskState, error: str | None) -> TaskResult:
         trials=state.trials,
         metrics={} if winner is None else dict(winner.metrics),
         maximize=task.maximize,
-        device=state.subject.device,
+        device=state.task_key.device,
         _outsider=None if default_in_space else state.default,
-        _subject=state.subject,
+        _subject=state.task_key,
     )
 
 

@@ -25,16 +25,16 @@ def resume(index: RecordIndex, states: Sequence[TaskState], warn: log.Warn) -> l
     """Fill the task states. Returns the `winner` records that make `Best` agree with them."""
     log.create_folder(index.folder)
     log.recover_spilled(index.folder)
-    keys = {state.subject.task: state.subject for state in states}
+    keys = {state.task_key.task: state.task_key for state in states}
     outdated: dict[TaskId, TaskKey] = {}
     reducer = Reducer()
     for record in index.read_tasks(keys, warn):
         reducer.add(record)
-        if record.subject.version != keys[record.subject.task].version:
-            outdated[record.subject.task] = record.subject
+        if record.task_key.version != keys[record.task_key.task].version:
+            outdated[record.task_key.task] = record.task_key
     corrections = []
     for state in states:
-        key = state.subject
+        key = state.task_key
         version = reducer.versions.get(key.version) or TaskVersion(key)
         if not version.trials and key.task in outdated:
             warn(_explain_outdated(key, outdated[key.task]))
@@ -42,11 +42,11 @@ def resume(index: RecordIndex, states: Sequence[TaskState], warn: log.Warn) -> l
         _restore_race(state, version.leader)
         served = reducer.winner(key.task, key.device)
         if state.best is None:
-            state.owes_winner = served is not None
-        elif not served or served.subject.version != key.version or served.trial != state.leader:
+            state.needs_winner_record = served is not None
+        elif not served or served.task_key.version != key.version or served.trial != state.leader:
             corrections.append(Record(key, state.best, WINNER))
-            if state.verdict is not None and state.leader is not None:
-                corrections.append(Record(key, state.leader, WINNER, verdict=state.verdict))
+            if state.race_stats is not None and state.leader is not None:
+                corrections.append(Record(key, state.leader, WINNER, race_stats=state.race_stats))
     return corrections
 
 
@@ -65,17 +65,17 @@ def _restore_trials(state: TaskState, version: TaskVersion) -> None:
         limits = zip(state.limits, record.limits or (), strict=False)
         limit_raised = any(now > then for now, then in limits)
         if not maybe_mended and not limit_raised:
-            same_space = record.subject.space == state.subject.space
+            same_space = record.task_key.space == state.task_key.space
             state.restore(config_key, record.trial, same_space=same_space)
 
 
 def _restore_race(state: TaskState, leader: Record | None) -> None:
     """A race stands if its winner is still in the space, and nothing better was found since."""
-    if leader is None or leader.verdict is None or state.best is None:
+    if leader is None or leader.race_stats is None or state.best is None:
         return
     working = (trial.config for trial in state.working())
-    if leader.verdict.led == state.best.config and leader.trial.config in working:
-        state.crown(leader.trial, leader.verdict)
+    if leader.race_stats.led == state.best.config and leader.trial.config in working:
+        state.set_winner(leader.trial, leader.race_stats)
 
 
 def _explain_outdated(now: TaskKey, then: TaskKey) -> str:

@@ -71,7 +71,7 @@ class SearchClient:
                         return await self._exchange(child, state, wanted)
                 except RemoteError as error:
                     reason = error.explain()
-                    if error.was(InputError):
+                    if error.is_a(InputError):
                         raise InputError(f"{state.task.name}: {reason}") from None
                     child.kill()
                 except (ChildDied, TimeoutError) as error:

@@ -19,17 +19,19 @@ _ENERGY_SAMPLE_SECONDS = 0.15  # About how much longer a sample takes when it re
 class TaskState:
     """A config's `key` is its canonical JSON. A loss is a cost, negated for a maximised task."""
 
-    def __init__(self, task: Task, plan: Plan, subject: TaskKey, limits: tuple[float, ...]) -> None:
+    def __init__(
+        self, task: Task, plan: Plan, task_key: TaskKey, limits: tuple[float, ...]
+    ) -> None:
         self.task = task
         self.plan = plan
-        self.subject = subject
+        self.task_key = task_key
         self.limits = limits  # On a candidate's build time, run time and memory.
         self.trials: list[Trial] = []
         self.pending: dict[str, Config] = {}  # The configs being measured, by key.
         self.default: Trial | None = None
         self.best: Trial | None = None  # By the search's own measurements.
         self.leader: Trial | None = None  # `best`, or a race's winner until there is a new best.
-        self.verdict: RaceStats | None = None  # What the race showed, if `leader` won one.
+        self.race_stats: RaceStats | None = None  # What the race showed, if `leader` won one.
         self.drift = Drift()
         self.hints: list[list[tuple[Config, float | None]]] = []
         """For each related task in the records, its configs and losses, for the warm start."""
@@ -42,7 +44,7 @@ class TaskState:
         self.same_cause_failures = 0  # Zero once a trial has worked, or failed for another cause.
         self.exhausted = False
         self.baseline_failure: Trial | None = None
-        self.owes_winner = False
+        self.needs_winner_record = False
         """Whether the records' winner has left the space, and nothing has yet taken its place."""
         self._known_keys: set[str] = set()
         self._drift_levels: dict[int, float] = {}  # `drift.level` for each trial, by its id.
@@ -74,17 +76,17 @@ class TaskState:
         self.seconds += max(trial.seconds, _MIN_TRIAL_SECONDS)
         if key == self._default_key:
             self.default = trial
-        if self.subject.prefers(trial, self.best):
+        if self.task_key.prefers(trial, self.best):
             self.best, self.since_best, self.same_cause_failures = trial, 0, 0
-            self.leader, self.verdict, self.seconds_at_best = trial, None, self.seconds
+            self.leader, self.race_stats, self.seconds_at_best = trial, None, self.seconds
         elif self.best is None and same_space and trial.status is not Status.INVALID:
             self._causes.add(cause_of(trial))
             self.same_cause_failures = self.same_cause_failures + 1 if len(self._causes) == 1 else 0
         if (cost := self.best_cost()) is not None:
             self.recent.append((self.seconds, cost))
 
-    def crown(self, winner: Trial, verdict: RaceStats) -> None:
-        self.leader, self.verdict = winner, verdict
+    def set_winner(self, winner: Trial, race_stats: RaceStats) -> None:
+        self.leader, self.race_stats = winner, race_stats
 
     def retract(self, trial: Trial, failure: Trial) -> list[Trial]:
         """Replace a trial that seemed to work, and those with its binary, by failures."""
@@ -95,7 +97,7 @@ class TaskState:
         self.trials[:] = [failures.get(id(old), old) for old in self.trials]
         self.default = failures.get(id(self.default), self.default)
         self.best = min(self.working(), key=lambda kept: self.loss(kept) or 0.0, default=None)
-        self.leader, self.verdict = self.best, None
+        self.leader, self.race_stats = self.best, None
         return list(failures.values())
 
     @property
@@ -113,7 +115,7 @@ class TaskState:
     @property
     def is_confirmed(self) -> bool:
         """Whether a race has been held, and no config has worked or been retracted since."""
-        return self.verdict is not None and self.verdict.among == self.working_digest()
+        return self.race_stats is not None and self.race_stats.among == self.working_digest()
 
     def knows(self, key: str) -> bool:
         return key in self._known_keys

@@ -8,7 +8,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from aiotune.core.jsonvalue import Config, canonical
-from aiotune.core.trial import Trial, passed_a_limit
+from aiotune.core.trial import Trial, exceeded_a_limit
 from aiotune.engine.events import TrialFinished
 from aiotune.engine.options import Options
 from aiotune.engine.race.drift import DriftMonitor
@@ -134,14 +134,14 @@ class TuningLoop:
         state.complete(key, trial)
         if self._search.waits_for_results:
             state.exhausted = False
-        limits = state.limits if passed_a_limit(trial) else None
-        self._writer.add(Record(state.subject, trial, limits=limits))
-        fields = state.task.name, trial, state.best_cost(), state.subject.device
+        limits = state.limits if exceeded_a_limit(trial) else None
+        self._writer.add(Record(state.task_key, trial, limits=limits))
+        fields = state.task.name, trial, state.best_cost(), state.task_key.device
         self._writer.announce(TrialFinished, *fields)
         self._after_trial()
-        if state.owes_winner and state.best is not None:
-            state.owes_winner = False
-            self._writer.add(Record(state.subject, state.best, WINNER))
+        if state.needs_winner_record and state.best is not None:
+            state.needs_winner_record = False
+            self._writer.add(Record(state.task_key, state.best, WINNER))
 
     def _next_task(self) -> TaskState | None:
         """The task whose turn it is, or None if no candidate can start now."""

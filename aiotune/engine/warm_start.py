@@ -73,7 +73,7 @@ def _related(states: Sequence[TaskState], offered: Iterable[Record]) -> Iterator
     """Those of the offered records that some task can use."""
     wanted: dict[VersionId, bool] = {}
     for record in offered:
-        if (version := record.subject.version) not in wanted:
+        if (version := record.task_key.version) not in wanted:
             entry = IndexEntry.of(record)
             wanted[version] = any(_is_related(state, entry, offered=True) for state in states)
         if wanted[version]:
@@ -93,7 +93,7 @@ def _sources(records: Iterable[Record], *, offered: bool) -> Iterator[_HintSourc
 
 def _is_related(state: TaskState, theirs: IndexEntry, *, offered: bool) -> bool:
     """Offered and imported records need only have the same knobs."""
-    ours = state.subject
+    ours = state.task_key
     if not offered and ours.version == theirs.version:
         return False  # Those are resumed.
     fingerprint = _decode_fingerprint(theirs.fingerprint)
@@ -108,7 +108,7 @@ def _is_related(state: TaskState, theirs: IndexEntry, *, offered: bool) -> bool:
 
 def _distance(state: TaskState, theirs: IndexEntry) -> float:
     """Another device, name or fingerprint each count about as much as a size twice as large."""
-    ours, fingerprint = state.subject, _decode_fingerprint(theirs.fingerprint)
+    ours, fingerprint = state.task_key, _decode_fingerprint(theirs.fingerprint)
     parts = ours.fingerprint.items()
     changed = sum(fingerprint.get(part) != value for part, value in parts) / (len(parts) or 1)
     unlike = (ours.name != theirs.name) + (ours.device != theirs.device)

@@ -26,7 +26,7 @@ class Arguments:
         self._given = given
         self.values = list(given)
         self.output_indices = [i for i, arg in enumerate(given) if type(arg) in (Out, InOut)]
-        self.changing = [i for i, arg in enumerate(given) if isinstance(arg, InOut)]
+        self.inout_indices = [i for i, arg in enumerate(given) if isinstance(arg, InOut)]
         self.mutated: list[int] = []
         """The indices of containers that the current candidate changes, as by sorting in place."""
         self._buffers: dict[int, _GuardedBuffer] = {}
@@ -51,7 +51,7 @@ class Arguments:
 
     @property
     def need_refreshing(self) -> bool:
-        return bool(self.changing or self.mutated)
+        return bool(self.inout_indices or self.mutated)
 
     def outputs(self) -> list[NDArray[Any]]:
         return [self.values[i] for i in self.output_indices]
@@ -70,7 +70,7 @@ class Arguments:
 
     def refresh(self) -> None:
         """Restore only what a correct call changes: `inout` arrays and mutated containers."""
-        for i in self.changing:
+        for i in self.inout_indices:
             self._buffers[i].raw[:] = self._originals[i]
         for i in self.mutated:
             self.values[i] = pickle.loads(self._containers[i])
@@ -87,13 +87,13 @@ class Arguments:
                 if poisons is not None:
                     self._buffers[i].array[...] = poisons[nth_output]
 
-    def audit(self) -> None:
+    def check_writes(self) -> None:
         """Raise if a call wrote out of bounds or into an input array. Also update `mutated`."""
         for i, buffer in self._buffers.items():
             if where := buffer.overrun():
                 raise Corrupted(Status.WRONG_ANSWER, f"wrote {where} of args[{i}]")
         for i, original in self._originals.items():
-            if i not in self.changing and not np.array_equal(self._buffers[i].raw, original):
+            if i not in self.inout_indices and not np.array_equal(self._buffers[i].raw, original):
                 raise Failure(
                     Status.WRONG_ANSWER,
                     f"changed args[{i}], which is an input. If it should, mark it with inout() "

@@ -53,8 +53,8 @@ class Harness(ABC):
         """Make what all candidates share. Returns what the task's builder needs to know."""
         return None
 
-    def calibrate(self, config: Config, artifact: str | None) -> Reply:
-        return _reply(lambda: self.take_as_reference(config, artifact))
+    def record_baseline(self, config: Config, artifact: str | None) -> Reply:
+        return _reply(lambda: self.run_baseline(config, artifact))
 
     def measure(self, config: Config, artifact: str | None, budget: SamplingBudget) -> Reply:
         reply = _reply(lambda: self.sample(config, artifact, budget))
@@ -66,9 +66,9 @@ class Harness(ABC):
     def verify_repeatedly(
         self, config: Config, artifact: str | None, budget: SamplingBudget, suspect: bool
     ) -> Reply:
-        return _reply(lambda: self.check_often(config, artifact, budget, suspect))
+        return _reply(lambda: self.check_repeatedly(config, artifact, budget, suspect))
 
-    def take_as_reference(self, config: Config, artifact: str | None) -> Measurement:
+    def run_baseline(self, config: Config, artifact: str | None) -> Measurement:
         """Run this config, and keep its outputs as the right ones."""
         raise TypeError(f"{type(self).__name__} has no outputs to check")
 
@@ -80,7 +80,7 @@ class Harness(ABC):
     def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> Measurement:
         """Take one sample of a finalist; or none, if this call had to load and check it."""
 
-    def check_often(
+    def check_repeatedly(
         self, config: Config, artifact: str | None, budget: SamplingBudget, suspect: bool
     ) -> Measurement:
         """Look for an intermittent fault. A `suspect` has failed once, and gets more checks."""
@@ -117,7 +117,7 @@ def _reply(work: Callable[[], Measurement]) -> Reply:
     threads_before = _thread_count()
     reply = _outcome(work)
     # A thread that the candidate has left busy would slow all that is timed after it.
-    reply["restless"] = _thread_count() > threads_before and _threads_stay_busy()
+    reply["replace_worker"] = _thread_count() > threads_before and _threads_stay_busy()
     return reply
 
 

@@ -63,11 +63,11 @@ class KernelHarness(Harness):
     """Whether nothing else runs beside a timing, so that a single slow call can be trusted."""
 
     def __init__(self, spec: CheckSpec) -> None:
-        self._checking = spec
+        self._check_spec = spec
         self._scoring = spec.scoring
         self._output: Any = None
         """What the latest checked call returned or wrote, if a metric reads that."""
-        self.expectation: ReferenceOutputs | None = None
+        self.expected: ReferenceOutputs | None = None
         self._first_call_overheads: deque[float] = deque(maxlen=8)
         self._finalists: dict[str, _Finalist] = {}
 
@@ -93,12 +93,12 @@ class KernelHarness(Harness):
     def flushes(self, timing: Timing) -> bool:
         return timing.flush_cache
 
-    def audit(self) -> None:
+    def check_writes(self) -> None:
         """Raise if the calls so far wrote where they should not."""
-        self.arguments.audit()
+        self.arguments.check_writes()
 
     def open(self) -> Any:
-        given, reference = self._checking.args, self._checking.reference
+        given, reference = self._check_spec.args, self._check_spec.reference
         if callable(given):
             given = _call_user("args", given, np.random.default_rng(0))
             if not isinstance(given, tuple | list):
@@ -106,13 +106,13 @@ class KernelHarness(Harness):
         self.arguments = Arguments(given, row_major=self.compiled)
         arrays = [arg for arg in self.arguments.values if isinstance(arg, np.ndarray | np.generic)]
         width = min(filter(None, (float_width(array.dtype) for array in arrays)), default=None)
-        self.tolerance = dataclasses.replace(self._checking.tolerance, argument_width=width)
+        self.tolerance = dataclasses.replace(self._check_spec.tolerance, argument_width=width)
         if self._scoring.reads("energy"):
-            self._meter = self._checking.energy_meter or meters.RaplMeter()
+            self._meter = self._check_spec.energy_meter or meters.RaplMeter()
         if reference is not None:
             self._set_reference(lambda: self._call_reference(reference))
 
-    def take_as_reference(self, config: Config, artifact: str | None) -> Measurement:
+    def run_baseline(self, config: Config, artifact: str | None) -> Measurement:
         candidate = self.load(config, artifact)
 
         def compute() -> Any:
@@ -120,7 +120,7 @@ class KernelHarness(Harness):
             self.upload()
             returned = candidate(1)
             self.download()
-            self.audit()
+            self.check_writes()
             return self.arguments.outputs() or self.to_host(returned)
 
         if self.arguments.output_indices or compute() is not None:
@@ -133,7 +133,7 @@ class KernelHarness(Harness):
 
     @property
     def checks(self) -> bool:
-        return self.expectation is not None
+        return self.expected is not None
 
     def sample(self, config: Config, artifact: str | None, budget: SamplingBudget) -> Measurement:
         if self._scoring:  # The best cost may not be a time, and every candidate needs metrics.
@@ -159,7 +159,7 @@ class KernelHarness(Harness):
         if (budget.best is None or cost < budget.best) and sampler.has_time_for(cost):
             self._verify(candidate)  # A new leader may be fast because it works only once.
         else:
-            self.audit()
+            self.check_writes()
         return samples
 
     def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> Measurement:
@@ -186,7 +186,7 @@ class KernelHarness(Harness):
         metrics = finalist.metrics | self._noisy_metrics(finalist.candidate, seconds)
         return Measurement([self._cost(config, metrics)])
 
-    def check_often(
+    def check_repeatedly(
         self, config: Config, artifact: str | None, budget: SamplingBudget, suspect: bool
     ) -> Measurement:
         candidate, sampler = self.load(config, artifact), TimingSampler(budget)
@@ -226,17 +226,17 @@ class KernelHarness(Harness):
 
     def _verify(self, candidate: Candidate) -> float:
         """Call once on fresh arguments, check all that it did, and return the seconds it took."""
-        self.arguments.reset(self.expectation.poisons if self.expectation else None)
+        self.arguments.reset(self.expected.poisons if self.expected else None)
         self.upload()
         seconds, returned = self.clock(candidate, 1)
         self.download()
         if inspect.isawaitable(returned) or inspect.isgenerator(returned):
             kind = type(returned).__name__
             raise Failure(Status.RUN_ERROR, f"it returned a {kind}, so its work was not done")
-        self.audit()
+        self.check_writes()
         returned = self.to_host(returned)
-        if self.expectation is not None:
-            self.expectation.check(returned)
+        if self.expected is not None:
+            self.expected.check(returned)
         if self._scoring.reads(OUTPUT):
             written = [array.copy() for array in self.arguments.outputs()]
             self._output = written[0] if len(written) == 1 else tuple(written) or returned
@@ -260,7 +260,7 @@ class KernelHarness(Harness):
     def _set_reference(self, compute: Callable[[], Any]) -> None:
         if self.compiled and not self.arguments.output_indices:
             raise InputError("There is nothing to check: mark an argument with out() or inout().")
-        self.expectation = ReferenceOutputs.of(compute, self.arguments, self.tolerance)
+        self.expected = ReferenceOutputs.of(compute, self.arguments, self.tolerance)
 
 
 def _call_user(role: str, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -84,7 +84,7 @@ class RaplMeter:
         return [int((zone / file).read_text()) for zone in self._zones]
 
 
-class ProgramWatch:
+class PeakMemoryWatcher:
     """Finds the peak resident bytes of a program's largest process."""
 
     peak = 0

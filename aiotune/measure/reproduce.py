@@ -19,7 +19,7 @@ from aiotune.process.payload import Payload
 
 
 @dataclass(frozen=True)
-class Case:
+class Reproducer:
     harness: Payload
     builder: Payload | None
     baseline: Config | None
@@ -42,14 +42,14 @@ class Case:
             return str(built["artifact"])
 
         if self.baseline is not None:
-            harness.take_as_reference(self.baseline, build(self.baseline, "default"))
+            harness.run_baseline(self.baseline, build(self.baseline, "default"))
         budget = SamplingBudget(Timing(repeat=1), best=None, seconds=float("inf"))
         return list(harness.sample(self.config, build(self.config, "candidate"), budget).samples)
 
 
 def main(file: str) -> None:
     faulthandler.enable()
-    case: Case = pickle.loads(Path(file).read_bytes())
+    case: Reproducer = pickle.loads(Path(file).read_bytes())
     print(f"Running {show(case.config)}", flush=True)
     folder = Path(file).resolve().parent
     # Windows cannot delete a library that is loaded.

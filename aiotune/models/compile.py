@@ -11,7 +11,7 @@ from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config
 from aiotune.models.extract import name_tasks
 from aiotune.models.tuning.compiler_client import ModelOptions, open_compiler
-from aiotune.models.tuning.record_lookup import Archive, Shortlist
+from aiotune.models.tuning.record_lookup import KernelRecords, RankedTrials
 from aiotune.process.offload import offload
 from aiotune.records import log
 from aiotune.tasks.c import toolchain
@@ -68,13 +68,13 @@ async def compile_model(
         kernels, target = await client.extract()
         tasks = name_tasks(kernels, target, options)
         found = await offload(kernel_records.match, tasks)
-        tuned = {task: best for task, best in found.items() if isinstance(best, Shortlist)}
+        tuned = {task: best for task, best in found.items() if isinstance(best, RankedTrials)}
         untuned = {task.name: why for task, why in found.items() if isinstance(why, str)}
         if records is not None:
             for name, why in untuned.items():
                 _logger.warning("%s is not tuned: %s.", name, why)
         candidates = {task.kernel.digest: [task.default] for task in tasks if task.default}
-        candidates |= {task.kernel.digest: best.entrants() for task, best in tuned.items()}
+        candidates |= {task.kernel.digest: best.candidates() for task, best in tuned.items()}
         given = candidates, inputs and dict(inputs), check
         reference = await client.call("compiling", "prepare", *given)
         choice, latency = await client.call("comparing the configs of", "compare", alone=True)
@@ -83,7 +83,7 @@ async def compile_model(
         error = await client.call("compiling", "write", linker, str(path), names, source)
     if error is None and check:
         why = f"{reference} gives no finite value. Try other inputs" if reference else _TOO_LARGE
-        why = target.obstacle or why
+        why = target.unsupported_reason or why
         _logger.warning("The outputs were not checked: %s.", why)
     costs = {task: best.cost(choice[task.kernel.digest]) for task, best in tuned.items()}
     seconds = sum(task.weight * (cost or 0) for task, cost in costs.items())
@@ -104,7 +104,7 @@ def _source(model: Any, library: Path) -> str | None:
 
 def _prepare(
     output: PathLike, folder: PathLike | None, compiler: PathLike | None
-) -> tuple[Path, Sequence[str], Archive]:
+) -> tuple[Path, Sequence[str], KernelRecords]:
     path = Path(output).expanduser().absolute()
     records = None if folder is None else Path(folder).expanduser()
     if path.suffix not in (".so", ".dylib"):
@@ -113,6 +113,6 @@ def _prepare(
         raise InputError(f"Cannot write {path}: it is a folder, or its folder is not writable.")
     if records is not None and not records.exists():
         raise InputError(f"There are no records at {records}: it does not exist.")
-    kernel_records = Archive(() if records is None else log.read(records, _logger.warning))
+    kernel_records = KernelRecords(() if records is None else log.read(records, _logger.warning))
     linker = toolchain.find(None if compiler is None else [os.fspath(compiler)], cplusplus=False)
     return path, linker.command, kernel_records

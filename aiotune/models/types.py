@@ -112,7 +112,7 @@ class Target:
     spec: dict[str, Any]  # The argument of `tvm.target.Target`.
     label: str
     threads: int
-    obstacle: str | None  # Why its code cannot run on this machine, if so.
+    unsupported_reason: str | None  # Why its code cannot run on this machine, if so.
     gpu_name: str | None = None
     cpu: Cpu | None = None
     board: Board | None = None  # Where its candidates are timed, if not on this machine.

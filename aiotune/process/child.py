@@ -82,12 +82,12 @@ class RemoteError(Exception):
         self._types: list[str] = reply["types"]
         self._loaded: bool = reply["loaded"]
 
-    def was(self, kind: type[Exception]) -> bool:
+    def is_a(self, kind: type[Exception]) -> bool:
         """Whether the worker's exception was a `kind`, going by class names."""
         return kind.__name__ in self._types
 
     def explain(self) -> str:
-        text = str(self) if self.was(AiotuneError) else f"{self._types[0]}: {self}"
+        text = str(self) if self.is_a(AiotuneError) else f"{self._types[0]}: {self}"
         return text if self._loaded else f"a worker process cannot unpickle it: {text}"
 
 

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 
 Notify = Callable[[], None]
 
-tenant: ContextVar[Notify | None] = ContextVar("tenant", default=None)
+wait_notifier: ContextVar[Notify | None] = ContextVar("tenant", default=None)
 """The callback that notifies the current task's run of a long wait. It also identifies that run."""
 
 _QUIET_SECONDS = 2.0  # A shorter wait is not reported.
@@ -24,7 +24,7 @@ class ContentionMonitor:
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        notify, loop = tenant.get(), asyncio.get_running_loop()
+        notify, loop = wait_notifier.get(), asyncio.get_running_loop()
         if notify is None or not self._holders:
             yield
             return
@@ -46,7 +46,7 @@ class ContentionMonitor:
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
-        self._holders.append(holder := tenant.get())
+        self._holders.append(holder := wait_notifier.get())
         try:
             yield
         finally:

@@ -43,12 +43,12 @@ class FileRWLock:
         self._holders = ContentionMonitor()
 
     @contextlib.asynccontextmanager
-    async def hold(self, notify: Callable[[str], None], *, alone: bool) -> AsyncIterator[None]:
+    async def hold(self, notify: Callable[[str], None], *, exclusive: bool) -> AsyncIterator[None]:
         with self._holders.waiting():
             async with self._queue:
                 gate = await self._acquire(self._gate, notify, exclusive=True)
                 try:
-                    held = await self._acquire(self._lock, notify, exclusive=alone)
+                    held = await self._acquire(self._lock, notify, exclusive=exclusive)
                 finally:
                     filelock.release(gate)
         try:

@@ -73,9 +73,9 @@ class Best:
         replay_device = wanted if wanted.startswith(REPLAY_OF) else None
         reducer = RecordIndex(path).reduce_all(_logger.warning, replay_device)
         found = reducer.winners(wanted)
-        foreign = [record for record in found if record.subject.device != wanted]
+        foreign = [record for record in found if record.task_key.device != wanted]
         # Which GPU a program will use is not known here, so only a choice among several is news.
-        gpus = [r for r in foreign if device is None and "driver" in r.subject.fingerprint]
+        gpus = [r for r in foreign if device is None and "driver" in r.task_key.fingerprint]
         if names := _tasks_and_devices(record for record in foreign if record not in gpus):
             _logger.warning("Using winners that were not tuned on %s: %s.", wanted, names)
         if names := _tasks_and_devices(filter(reducer.on_other_devices, gpus)):
@@ -182,14 +182,14 @@ def copy_json(value: Any) -> Any:
 
 
 def _tasks_and_devices(records: Iterable[Record]) -> str:
-    keys = (record.subject for record in records)
+    keys = (record.task_key for record in records)
     names = list(dict.fromkeys(f"{key.name} on {key.device}" for key in keys))
     more = f", and {len(names) - _MAX_NAMED:,} more" if len(names) > _MAX_NAMED else ""
     return ", ".join(names[:_MAX_NAMED]) + more
 
 
 def winner_of(record: Record) -> Winner:
-    key, trial = record.subject, record.trial
+    key, trial = record.task_key, record.trial
     assert trial.cost is not None
     return Winner(
         key.name,
@@ -200,6 +200,6 @@ def winner_of(record: Record) -> Winner:
         key.timed,
         key.flops,
         trial.checked,
-        record.verdict.interval if record.verdict else None,
+        record.race_stats.interval if record.race_stats else None,
         trial.metrics,
     )

@@ -24,7 +24,7 @@ class Importer:
         if folder.is_file():
             raise InputError(f"records must be a folder, but {folder} is a file.")
         for record in log.read(folder, warn) if folder.exists() else ():
-            self._held[record.subject.version][_identity(record)] += 1
+            self._held[record.task_key.version][_identity(record)] += 1
 
     def add(self, records: Sequence[Record], origin: Path, *, nameless: bool) -> list[Record]:
         """Write the records that are new, and return them.
@@ -33,14 +33,14 @@ class Importer:
         """
         identities = [*map(_identity, records)]
         if nameless:
-            wanted, fingerprint = Counter(identities), records[0].subject.version[-1]
+            wanted, fingerprint = Counter(identities), records[0].task_key.version[-1]
             alike = (held for version, held in self._held.items() if version[-1] == fingerprint)
             if any(wanted <= held for held in alike):
                 return []
         seen: dict[VersionId, Counter[bytes]] = defaultdict(Counter)
         new = []
         for record, identity in zip(records, identities, strict=True):
-            seen[version := record.subject.version][identity] += 1
+            seen[version := record.task_key.version][identity] += 1
             if seen[version][identity] > self._held[version][identity]:
                 self._held[version][identity] += 1
                 new.append(record)
@@ -56,7 +56,7 @@ def _name_prefix(first: Record, origin: Path) -> str:
 
     So another tuner's results come before all of ours, and a run of ours keeps its place.
     """
-    if IMPORTED in first.subject.fingerprint:
+    if IMPORTED in first.task_key.fingerprint:
         return f"0-{log.timestamp()}"
     return named[1] if (named := _RUN_TIMESTAMP.match(origin.name)) else log.timestamp(first.moment)
 

@@ -52,7 +52,7 @@ class IndexEntry(NamedTuple):
     @classmethod
     def of(cls, record: Record) -> Self:
         """The strings are interned, since a service keeps an entry for each run that it has had."""
-        name, workload, device, fingerprint = map(sys.intern, record.subject.version)
+        name, workload, device, fingerprint = map(sys.intern, record.task_key.version)
         return cls(name, workload, device, fingerprint, tuple(map(sys.intern, record.trial.config)))
 
     @property
@@ -86,7 +86,7 @@ class RecordIndex:
                 counts, messages = _Counts(), list[str]()
                 for record in yielding_gil(log.read(file, messages.append)):
                     counts.add(record)
-                    if record.subject.task in tasks:
+                    if record.task_key.task in tasks:
                         yield record
                 path, entries, warnings = str(file), counts.entries(), tuple(messages)
             after[file.name] = path, stamp, entries, warnings
@@ -110,7 +110,7 @@ class RecordIndex:
         for path, _, entries, _ in yielding_gil(self._files.values()):
             if any(entry[:4] in versions for entry in entries) and os.path.exists(path):
                 records = yielding_gil(log.read(Path(path), lambda _: None))
-                yield from (record for record in records if record.subject.version in versions)
+                yield from (record for record in records if record.task_key.version in versions)
 
     def reduce_all(self, warn: Warn, replay_device: str | None = None) -> Reducer:
         """Every task's state, without its trials. Replays are left out, but for the one named."""
@@ -141,7 +141,7 @@ class _Counts:
         self._counts: dict[VersionId, tuple[IndexEntry, list[int]]] = {}
 
     def add(self, record: Record) -> None:
-        if (version := record.subject.version) not in self._counts:
+        if (version := record.task_key.version) not in self._counts:
             self._counts[version] = IndexEntry.of(record), [0, 0]
         if record.kind == TRIAL:
             counts = self._counts[version][1]

@@ -35,7 +35,7 @@ class LogWriter:
         self._folder = folder
         self._name: str | None = None
         self._unwritten = bytearray()
-        self.refuge: Path | None = None
+        self.spill_file: Path | None = None
         """The spill file with the unwritten lines, if there are any and it could be written."""
         self._unspilled = bytearray()
 
@@ -50,7 +50,7 @@ class LogWriter:
         try:
             _append(self._folder / f"{self._name}.jsonl", self._unwritten)
         except OSError:
-            if self.refuge is None and not self._unspilled:
+            if self.spill_file is None and not self._unspilled:
                 # Spill from the start of the first line that was not written whole.
                 written = len(lines) - len(self._unwritten)
                 lines = lines[lines.rfind(b"\n", 0, written) + 1 :]
@@ -58,12 +58,12 @@ class LogWriter:
             with contextlib.suppress(OSError, InputError):
                 spill_file = _spill_folder(self._folder, create=True) / f"{self._name}_late.jsonl"
                 _append(spill_file, self._unspilled)
-                self.refuge = spill_file
+                self.spill_file = spill_file
             raise
         self._unspilled.clear()
-        if self.refuge is not None:
-            self.refuge.unlink(missing_ok=True)
-            self.refuge = None
+        if self.spill_file is not None:
+            self.spill_file.unlink(missing_ok=True)
+            self.spill_file = None
 
 
 def timestamp(moment: datetime | None = None) -> str:

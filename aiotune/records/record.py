@@ -102,13 +102,13 @@ class TaskKey:
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    subject: TaskKey
+    task_key: TaskKey
     trial: Trial
     kind: str = TRIAL
     limits: tuple[float, ...] | None = None
     """The build, run and memory limits, if it exceeded one: higher ones may let it finish."""
     time: float = field(default_factory=time.time)
-    verdict: RaceStats | None = None
+    race_stats: RaceStats | None = None
     """The statistics of the race, if this is its winner."""
 
     @property
@@ -131,16 +131,16 @@ class Record:
         }
         if trial.metrics:
             fields["metrics"] = trial.metrics
-        if self.verdict is not None:
-            fields["race"] = dataclasses.asdict(self.verdict)
-        kind, task = _encode(self.kind), self.subject.encoded
+        if self.race_stats is not None:
+            fields["race"] = dataclasses.asdict(self.race_stats)
+        kind, task = _encode(self.kind), self.task_key.encoded
         start = f'{{"version":{FORMAT_VERSION},"kind":{kind},"task":{task},'
         return f"{start}{_encode(fields)[1:]}\n"
 
 
 def without_replays(records: Iterable[Record], keep: str | None = None) -> Iterator[Record]:
     """The measured records, and those of the replay whose device is `keep`."""
-    return (r for r in records if not r.subject.is_replay or r.subject.device == keep)
+    return (r for r in records if not r.task_key.is_replay or r.task_key.device == keep)
 
 
 HeadCache = dict[str, tuple[str, TaskKey]]

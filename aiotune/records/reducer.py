@@ -81,11 +81,16 @@ class TaskVersion:
 
     def _rank(self, record: Record) -> None:
         """Let a working record compete for the lead (rule 4)."""
-        trial, prefers, leader, best = record.trial, record.subject.prefers, self.leader, self._best
-        if leader is None or best is None or (record.kind == WINNER and record.verdict is None):
+        trial, prefers, leader, best = (
+            record.trial,
+            record.task_key.prefers,
+            self.leader,
+            self._best,
+        )
+        if leader is None or best is None or (record.kind == WINNER and record.race_stats is None):
             self.leader, self._best, self._runner_up = record, record, None
-        elif record.verdict is not None:
-            if record.verdict.led == best.trial.config or prefers(trial, leader.trial):
+        elif record.race_stats is not None:
+            if record.race_stats.led == best.trial.config or prefers(trial, leader.trial):
                 self.leader = record
         elif self._runner_up is None or prefers(trial, self._runner_up.trial):
             is_better = prefers(trial, best.trial)
@@ -139,7 +144,7 @@ class Reducer:
         """Returns the record's version, or None if the record is of an unknown kind."""
         if record.kind not in _KINDS:
             return None
-        key, trial = record.subject, record.trial
+        key, trial = record.task_key, record.trial
         if (version := self.versions.get(key.version)) is None:
             version = self.versions[key.version] = TaskVersion(key)
         version.key = key
@@ -161,7 +166,7 @@ class Reducer:
 
     def _rule_out(self, failure: Record, own: TaskVersion) -> None:
         """Apply a failure to its own version's ranking (rule 1) and to the others' (rule 5)."""
-        status, worked = failure.trial.status, self._worked.get(failure.subject.task, {})
+        status, worked = failure.trial.status, self._worked.get(failure.task_key.task, {})
         for version_id, version in list(worked.items()):
             if version is own:
                 if failure.kind == RETRACTED or status is _WRONG_ANSWER:
@@ -174,7 +179,7 @@ class Reducer:
     def winner(self, task: TaskId, device: str) -> Record | None:
         """The task's winner on `device` (rule 6), or else the latest on any other device."""
         latest_first = self._leaders(task)[::-1]
-        on_device = (leader for leader in latest_first if leader.subject.device == device)
+        on_device = (leader for leader in latest_first if leader.task_key.device == device)
         return next(on_device, latest_first[0] if latest_first else None)
 
     def winners(self, device: str) -> list[Record]:
@@ -183,8 +188,8 @@ class Reducer:
 
     def on_other_devices(self, winner: Record) -> list[Record]:
         """The same task's winner on each of the other devices."""
-        latest = {leader.subject.device: leader for leader in self._leaders(winner.subject.task)}
-        return [leader for device, leader in latest.items() if device != winner.subject.device]
+        latest = {leader.task_key.device: leader for leader in self._leaders(winner.task_key.task)}
+        return [leader for device, leader in latest.items() if device != winner.task_key.device]
 
     def current_versions(self) -> list[TaskVersion]:
         """For each task and device, the version whose leader is served, or else the newest."""
@@ -217,7 +222,7 @@ class Reducer:
             worked = reducer._worked[name, workload] = {}
             for leader_line, best_line, runner_up_line in rankings:
                 leader = parse(leader_line, heads)
-                key = leader.subject
+                key = leader.task_key
                 version = reducer.versions.setdefault(key.version, TaskVersion(key))
                 version.leader = leader
                 version._best = parse(best_line, heads) if best_line else leader
@@ -244,9 +249,9 @@ def _discredits(failure: Record, version: TaskVersion) -> bool:
     """Whether another version's wrong answer or invalid config counts against this one's leader."""
     if not _same_config(version.leader, failure):
         return False
-    if failure.subject.device == version.key.device:
+    if failure.task_key.device == version.key.device:
         return True
     # Another device has other limits, and may get a wrong answer from code that is right here.
-    theirs, ours = failure.subject.fingerprint, version.key.fingerprint
+    theirs, ours = failure.task_key.fingerprint, version.key.fingerprint
     checked_alike = all(theirs.get(part) == ours.get(part) for part in _CHECKED_PARTS)
     return failure.trial.status is _WRONG_ANSWER and not checked_alike

@@ -45,9 +45,9 @@ def write(winners: Iterable[Record]) -> Iterator[str]:
     """One winner a line, for a readable diff. Of a task's devices, the last is the fallback."""
     yield f'{{"version": {FORMAT_VERSION}, "{MARK}": ['
     for number, record in enumerate(winners):
-        fields = {key: getattr(record.subject, key) for key in _TASK}
+        fields = {key: getattr(record.task_key, key) for key in _TASK}
         fields |= {key: getattr(record.trial, key) for key in _TRIAL}
-        fields["interval"] = record.verdict and record.verdict.interval
+        fields["interval"] = record.race_stats and record.race_stats.interval
         defaults = _TASK | _TRIAL | {"interval": None}
         order = dict.fromkeys(("name", "workload", "config", "cost", *_KEYS))
         shown = {
@@ -90,4 +90,4 @@ def _records(fields: Any) -> Iterator[Record]:
     yield record
     if fields.get("interval"):
         race = RaceStats((low, high), [], None, None, None, "", record.trial.config)
-        yield replace(record, kind=WINNER, verdict=race)
+        yield replace(record, kind=WINNER, race_stats=race)

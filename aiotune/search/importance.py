@@ -18,7 +18,7 @@ def importance(configs: Sequence[Config], losses: Sequence[float | None]) -> dic
     known = [math.inf if loss is None or not math.isfinite(loss) else loss for loss in losses]
     if len(known) < _MIN_TRIALS or min(known) == max(known):
         return {}
-    from aiotune.search.sensitivity import total_effects  # Brings in NumPy.
+    from aiotune.search.surrogate.sensitivity import total_effects  # Brings in NumPy.
 
     chosen = _sample(known)
     names = list(dict.fromkeys(name for trial in chosen for name in configs[trial]))

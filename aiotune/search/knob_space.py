@@ -226,3 +226,17 @@ def _replaced(point: KnobPoint, axis: int, position: int) -> KnobPoint:
     changed = list(point)
     changed[axis] = position
     return tuple(changed)
+
+
+class TableSpace(KnobSpace):
+    """Only the listed configs, as in a replay. They may be very few of the knobs' product."""
+
+    def __init__(self, space: Space, configs: Sequence[Config]) -> None:
+        super().__init__(space)
+        self._points = sorted(filter(None, map(self.to_point, configs)))
+
+    def sample(self, n: int, rng: Random) -> list[KnobPoint]:
+        return rng.choices(self._points, k=n)
+
+    def walk(self) -> Iterator[KnobPoint]:
+        return iter(self._points)

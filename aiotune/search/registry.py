@@ -8,7 +8,7 @@ from aiotune.search.strategies.annealing import AnnealingSearch
 from aiotune.search.strategies.bayesian import BayesianSearch
 from aiotune.search.strategies.descent import DescentSearch
 from aiotune.search.strategies.genetic import GeneticSearch
-from aiotune.search.strategies.ordered import GridSearch, RandomSearch
+from aiotune.search.strategies.random_grid import GridSearch, RandomSearch
 
 
 class StrategyFactory(Protocol):

@@ -75,7 +75,7 @@ class CheckedTask(KnobTask):
     def _baseline(self) -> Config | None:
         return self.default if self._reference is None else None
 
-    def _checking(self) -> "CheckSpec":
+    def _check_spec(self) -> "CheckSpec":
         from aiotune.measure.check import Tolerance
         from aiotune.measure.kernel_harness import CheckSpec
 

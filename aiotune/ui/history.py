@@ -51,7 +51,7 @@ def summarize_leader(version: TaskVersion) -> WinnerSummary | None:
     leader = version.leader
     if leader is None or (cost := leader.trial.cost) is None:
         return None
-    trial, race = leader.trial, leader.verdict
+    trial, race = leader.trial, leader.race_stats
     raced_default = race.default_cost if race else None
     return WinnerSummary(
         version.key,

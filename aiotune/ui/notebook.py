@@ -21,8 +21,8 @@ _CODE = "font-family:monospace;overflow-wrap:anywhere"
 def as_html(tasks: Sequence[Tuned]) -> str:
     """Each device has a part of its own, since their costs cannot be compared."""
     devices: dict[str, list[Tuned]] = {}
-    for result, subject in tasks:
-        devices.setdefault(subject.device if subject else "", []).append((result, subject))
+    for result, task_key in tasks:
+        devices.setdefault(task_key.device if task_key else "", []).append((result, task_key))
     parts = (
         _div(_task(*own[0]) if len(own) == 1 else _tasks(own, device), "margin-bottom:1em")
         for device, own in devices.items()
@@ -32,9 +32,9 @@ def as_html(tasks: Sequence[Tuned]) -> str:
     return f"<div {look}>{''.join(parts)}</div>"
 
 
-def _task(result: TaskResult, subject: TaskKey | None) -> str:
-    outcome = _outcome(result, subject)
-    about = [show(result.workload), subject.device if subject else ""]
+def _task(result: TaskResult, task_key: TaskKey | None) -> str:
+    outcome = _outcome(result, task_key)
+    about = [show(result.workload), task_key.device if task_key else ""]
     parts = [
         _div(_escape(result.name), "font-size:1.2em;font-weight:600"),
         _div(_escape(" · ".join(filter(None, about))), _MUTED),
@@ -47,7 +47,7 @@ def _task(result: TaskResult, subject: TaskKey | None) -> str:
         parts += [_div(_escape(remark), _MUTED) for remark in outcome.remarks()]
         costs = [trial.cost for trial in result.trials]
         if costs:
-            parts.append(svg.chart(costs, timed=outcome.subject.timed, maximize=result.maximize))
+            parts.append(svg.chart(costs, timed=outcome.task_key.timed, maximize=result.maximize))
         parts += [_importance(result), _failures(result)]
     return "".join(parts)
 
@@ -67,11 +67,11 @@ def _tasks(tasks: Sequence[Tuned], device: str) -> str:
     return heading + table + _div(note, _MUTED)
 
 
-def _outcome(result: TaskResult, subject: TaskKey | None) -> WinnerSummary | None:
+def _outcome(result: TaskResult, task_key: TaskKey | None) -> WinnerSummary | None:
     if result.config is None or result.cost is None:
         return None
     return WinnerSummary(
-        subject or TaskKey(result.name, result.workload, "", {}, result.maximize, timed=False),
+        task_key or TaskKey(result.name, result.workload, "", {}, result.maximize, timed=False),
         result.config,
         result.cost,
         result.check != "unchecked",
@@ -98,7 +98,7 @@ def _row(result: TaskResult, outcome: WinnerSummary | None, share: float | None)
         row["GFLOP/s"] = text.figure(outcome.gflops) if outcome.gflops else ""
         row["Config"] = _div(_escape(show(outcome.config), _LONGEST_CELL), _CODE)
         if share is not None:
-            row["Weight"], row["Share"] = f"{outcome.subject.weight:g}", _bar(share, 60)
+            row["Weight"], row["Share"] = f"{outcome.task_key.weight:g}", _bar(share, 60)
     return row
 
 

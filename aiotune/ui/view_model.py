@@ -16,7 +16,7 @@ _LONGEST_LINE, _LONGEST_MESSAGE = 400, 8000
 
 @dataclass(frozen=True)
 class TaskView:
-    subject: TaskKey
+    task_key: TaskKey
     outcome: WinnerSummary | None
     trials: int
     failures: int
@@ -28,8 +28,8 @@ class TaskView:
 def view_model(entries: Sequence[TaskView], *, together: bool = True) -> dict[str, Any]:
     """`together` says that the tasks were tuned as one whole, so that their times add up."""
     current = {at: entry for at, entry in enumerate(entries) if not entry.superseded}
-    subjects = [entry.subject for entry in current.values()]
-    one_device = len({subject.device for subject in subjects}) == 1
+    subjects = [entry.task_key for entry in current.values()]
+    one_device = len({task_key.device for task_key in subjects}) == 1
     whole = together and one_device and len({one.name for one in subjects}) == len(subjects)
     latency = Latency.of([entry.outcome for entry in current.values()]) if whole else None
     shares = dict(zip(current, latency.shares(), strict=True)) if latency else {}
@@ -84,16 +84,16 @@ def trial_rows(trials: Iterable[Trial], message_budget: int) -> dict[str, Any]:
 
 
 def _task(entry: TaskView, share: float | None) -> dict[str, Any]:
-    subject, outcome = entry.subject, entry.outcome
+    task_key, outcome = entry.task_key, entry.outcome
     return {
-        "name": subject.name,
-        "workload": show(subject.workload),
-        "device": subject.device,
+        "name": task_key.name,
+        "workload": show(task_key.workload),
+        "device": task_key.device,
         "version": entry.version,
         "superseded": entry.superseded,
-        "timed": subject.timed,
-        "maximize": subject.maximize,
-        "weight": _finite(subject.weight),
+        "timed": task_key.timed,
+        "maximize": task_key.maximize,
+        "weight": _finite(task_key.weight),
         "share": _finite(share),
         "trials": entry.trials,
         "failures": entry.failures,

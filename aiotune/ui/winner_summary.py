@@ -22,7 +22,7 @@ def trials_fact(trials: int, failures: int) -> Fact:
 
 @dataclass(frozen=True)
 class WinnerSummary:
-    subject: TaskKey
+    task_key: TaskKey
     config: Config
     cost: float
     checked: bool
@@ -35,28 +35,28 @@ class WinnerSummary:
 
     @property
     def speedup(self) -> float | None:
-        if self.subject.timed and self.cost > 0 and self.default_cost:
+        if self.task_key.timed and self.cost > 0 and self.default_cost:
             return self.default_cost / self.cost
         return None
 
     @property
     def gflops(self) -> float | None:
-        if self.subject.timed and self.cost > 0 and self.subject.flops:
-            return self.subject.flops / self.cost / 1e9
+        if self.task_key.timed and self.cost > 0 and self.task_key.flops:
+            return self.task_key.flops / self.cost / 1e9
         return None
 
     @property
     def weighted(self) -> float:
-        return self.subject.weight * self.cost
+        return self.task_key.weight * self.cost
 
     @property
     def standing(self) -> str:
         if self.interval is None:
-            return "not raced" if self.subject.timed else ""
+            return "not raced" if self.task_key.timed else ""
         return "tie" if self.tied else "confirmed"
 
     def show(self, cost: float) -> str:
-        return text.score(cost, timed=self.subject.timed, flops=None)
+        return text.score(cost, timed=self.task_key.timed, flops=None)
 
     def facts(self) -> list[Fact]:
         facts = [Fact(self._title(), self.show(self.cost), self._confidence())]
@@ -68,21 +68,21 @@ class WinnerSummary:
 
     def remarks(self) -> list[str]:
         remarks = []
-        if self.interval is None and self.subject.timed:
+        if self.interval is None and self.task_key.timed:
             remarks.append("No race has confirmed it, so it may be a lucky one.")
-        elif self.subject.default in self.tied:
+        elif self.task_key.default in self.tied:
             remarks.append("The race could not tell it from the default.")
         elif self.tied:
             others = text.count(len(self.tied), "other config")
             remarks.append(f"The race could not tell it from {others}.")
-        if self.subject.timed and not self.checked:
+        if self.task_key.timed and not self.checked:
             remarks.append("Its outputs were not checked.")
         return remarks
 
     def _title(self) -> str:
-        if self.subject.timed:
+        if self.task_key.timed:
             return "Best time"
-        return "Highest value" if self.subject.maximize else "Lowest value"
+        return "Highest value" if self.task_key.maximize else "Lowest value"
 
     def _confidence(self) -> str:
         if self.interval is None:
@@ -90,7 +90,7 @@ class WinnerSummary:
         return "95% interval {} to {}".format(*map(self.show, self.interval))
 
     def _against(self, default_cost: float) -> Fact:
-        is_best = self.config == self.subject.default
+        is_best = self.config == self.task_key.default
         if is_best or self.speedup is None:
             return Fact("Default", self.show(default_cost), "the default is the best" * is_best)
         note = f"over the default's {self.show(default_cost)}"
@@ -109,7 +109,7 @@ class Latency:
     @classmethod
     def of(cls, outcomes: Sequence[WinnerSummary | None]) -> "Latency | None":
         """None unless there are several tasks, and their costs are times."""
-        known = [one.subject.timed and one.weighted > 0 for one in outcomes if one]
+        known = [one.task_key.timed and one.weighted > 0 for one in outcomes if one]
         return cls(outcomes) if len(outcomes) > 1 and known and all(known) else None
 
     def shares(self) -> list[float | None]:
@@ -124,9 +124,9 @@ class Latency:
             return [Fact("Estimated latency", f"over {text.duration(seconds)}", note)]
         facts = [Fact("Estimated latency", text.duration(seconds), "the weighted sum")]
         if all(one.default_cost for one in known):
-            before = sum(one.subject.weight * (one.default_cost or 0) for one in known)
+            before = sum(one.task_key.weight * (one.default_cost or 0) for one in known)
             facts.append(Fact("Speed-up", f"{before / seconds:.2f}x", "over the defaults"))
-        if all(one.subject.flops for one in known):
-            flops = sum(one.subject.weight * (one.subject.flops or 0) for one in known)
+        if all(one.task_key.flops for one in known):
+            flops = sum(one.task_key.weight * (one.task_key.flops or 0) for one in known)
             facts.append(Fact("GFLOP/s", text.figure(flops / seconds / 1e9)))
         return facts

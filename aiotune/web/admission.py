@@ -44,7 +44,7 @@ class RunAdmission:
             if (given := cast(float | None, options.get(name))) is not None:
                 options |= cast(RunOptions, {name: min(given, most)})
         choices = request.tasks or self._catalog.ready()
-        self._engine._roster.require_room(self._making)  # A factory may take time and memory.
+        self._engine._run_queue.require_room(self._making)  # A factory may take time and memory.
         self._making += 1
         try:
             tasks = await self._catalog.make(choices)

@@ -77,8 +77,8 @@ def create_app(
     state.findings = Queries(engine, state.runs.reading)
     state.limits = state.desk.limits | {
         "body_bytes": MAX_BODY_BYTES,
-        "runs": engine._roster.max_runs,
-        "queue": engine._roster.max_queued,
+        "runs": engine._run_queue.max_runs,
+        "queue": engine._run_queue.max_queued,
         "streams": MAX_STREAMS,
         "strategies": [*STRATEGIES],
     }

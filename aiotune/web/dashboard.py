@@ -96,11 +96,11 @@ def _rows(trials: list[Trial]) -> Encoded:
 
 def _entry(task: dict[str, Any]) -> TaskView:
     traits = {name: task[name] for name in ("maximize", "timed", "flops", "weight", "default")}
-    subject = TaskKey(task["name"], task["workload"], task["device"] or "", {}, **traits)
+    task_key = TaskKey(task["name"], task["workload"], task["device"] or "", {}, **traits)
     outcome = None
     if task["cost"] is not None:
         outcome = WinnerSummary(
-            subject,
+            task_key,
             task["config"],
             task["cost"],
             task["checked"],
@@ -110,7 +110,7 @@ def _entry(task: dict[str, Any]) -> TaskView:
             task["tied"],
             {name: value for name, value in task["metrics"].items() if value is not None},
         )
-    return TaskView(subject, outcome, task["trials"], task["failures"])
+    return TaskView(task_key, outcome, task["trials"], task["failures"])
 
 
 def _pair(ends: list[Any] | None) -> tuple[float, float] | None:

@@ -43,7 +43,7 @@ class Queries:
         if self._shares.get(key, (None,))[0] != count:
             sample = await self._in_thread(_sample, trials[:count], task["maximize"])
             payload = await self._in_thread(Payload.of, importance, "importance")
-            runner, searchers = self._engine._opened(), self._engine._commons.searchers
+            runner, searchers = self._engine._opened(), self._engine._shared.searchers
             async with runner.shared_cpu(_logger.info), searchers.lease() as child:
                 if (
                     self._shares.get(key, (None,))[0] != count

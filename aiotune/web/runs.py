@@ -49,7 +49,7 @@ class Runs:
         self._listener: asyncio.Task[None] | None = None
         self._loaded: dict[tuple[str, int, int], list[list[Trial]]] = {}
         self._latest = 0
-        engine._roster.watchers.append(self._follow)
+        engine._run_queue.watchers.append(self._follow)
         engine._closers.append(self._aclose)
 
     def recorder_of(self, run: Run) -> Recorder:

@@ -15,8 +15,8 @@ _CUT_SHORT = ("cancelled", "failed", "interrupted")
 
 
 def standing(task: Task, ledger: TaskState | None, trials: int, failures: int) -> dict[str, Any]:
-    verdict, default = (ledger.verdict, ledger.default) if ledger else (None, None)
-    raced_default = verdict.default_cost if verdict and task.default is not None else None
+    race_stats, default = (ledger.race_stats, ledger.default) if ledger else (None, None)
+    raced_default = race_stats.default_cost if race_stats and task.default is not None else None
     return {
         "name": task.name,
         "workload": task.workload,
@@ -25,14 +25,14 @@ def standing(task: Task, ledger: TaskState | None, trials: int, failures: int) -
         "maximize": task.maximize,
         "timed": task.timed,
         "default": task.default,
-        "device": ledger and ledger.subject.device,
+        "device": ledger and ledger.task_key.device,
         "trials": trials,
         "failures": failures,
         **_leading(ledger.leader if ledger else None),
-        "interval": to_plain_json(verdict and verdict.interval),
-        "tied": verdict.tied if verdict else [],
+        "interval": to_plain_json(race_stats and race_stats.interval),
+        "tied": race_stats.tied if race_stats else [],
         "default_cost": to_plain_json(raced_default or (default and default.cost)),
-        "speedup_interval": to_plain_json(verdict and verdict.speedup_interval),
+        "speedup_interval": to_plain_json(race_stats and race_stats.speedup_interval),
     }
 
 

@@ -8,7 +8,7 @@ from tests.helpers import python
 
 def test_the_public_names_are_those_listed():
     assert [getattr(at, name).__name__ for name in at.__all__] == at.__all__
-    assert sorted(name for names in at._HOMES.values() for name in names) == sorted(at.__all__)
+    assert sorted(" ".join(at._MODULES.values()).split()) == sorted(at.__all__)
     with pytest.raises(AttributeError):
         at.Tune  # noqa: B018
 

@@ -9,7 +9,7 @@ import pytest
 
 import aiotune as at
 from aiotune.process.child import Child
-from tests.helpers import STRAY_SECONDS, Diary, wait_until
+from tests.helpers import STRAY_SECONDS, SharedLog, wait_until
 
 
 def line(size=1000, **options):
@@ -150,17 +150,17 @@ async def test_a_seed_repeats_a_random_search():
 
 
 async def test_a_search_worker_that_dies_is_rebuilt_and_repeats_nothing(tmp_path):
-    diary, host = Diary(tmp_path / "deaths"), os.getpid()
+    shared_log, host = SharedLog(tmp_path / "deaths"), os.getpid()
 
     def dies_once(x):
-        if os.getpid() != host and x == 30 and not diary.lines():
-            diary.write("died")
+        if os.getpid() != host and x == 30 and not shared_log.lines():
+            shared_log.write("died")
             os.abort()
         return True
 
     task = at.Objective(lambda x: x, at.Space({"x": range(60)}, dies_once), name="line")
     result = await at.tune(task, strategy="grid")
-    assert diary.lines() == ["died"]
+    assert shared_log.lines() == ["died"]
     assert sorted(trial.cost for trial in result["line"].trials) == list(range(60))
 
 

@@ -11,7 +11,16 @@ import pytest
 
 import aiotune as at
 from aiotune.core.machine import parse_bytes
-from tests.helpers import SEGFAULT, STRAY_SECONDS, WINDOWS, WINE, Diary, only, statuses, trial_at
+from tests.helpers import (
+    SEGFAULT,
+    STRAY_SECONDS,
+    WINDOWS,
+    WINE,
+    SharedLog,
+    statuses,
+    trial_at,
+    tune_one,
+)
 
 pytestmark = pytest.mark.both_loops
 
@@ -43,7 +52,7 @@ async def test_c_kernels_that_crash_spin_print_or_read():
     space = {"WAY": [5, 1, 2, 3, *([] if WINE else [4]), 6, 7, 0]}
     checking = {"args": (at.out(1, "i4"),), "reference": lambda: 1}
     task = at.CKernel(UNRULY, "unruly", space, flags=["-O0"], **checking)
-    result = await only(task, run_timeout=3, confirm=False, workers=1)
+    result = await tune_one(task, run_timeout=3, confirm=False, workers=1)
     expected = {
         1: ("crashed", SEGFAULT),
         2: ("crashed", "last words"),
@@ -68,12 +77,14 @@ def hog(megabytes):
 
 async def test_memory_is_limited_and_a_higher_limit_tries_again(tree):
     task = at.Objective(hog, {"megabytes": [600, 10]})
-    result = await only(task, memory_limit="200MB", records="r")
+    result = await tune_one(task, memory_limit="200MB", records="r")
     assert statuses(result, "megabytes") == {600: "crashed", 10: "ok"}
     message = "it took more than 200 MB, the limit set by memory_limit"
     assert trial_at(result, megabytes=600).error == message
-    assert (await only(task, memory_limit="200MB", records="r")).trials == result.trials
-    assert trial_at(await only(task, memory_limit="1GB", records="r"), megabytes=600).cost == 600
+    assert (await tune_one(task, memory_limit="200MB", records="r")).trials == result.trials
+    assert (
+        trial_at(await tune_one(task, memory_limit="1GB", records="r"), megabytes=600).cost == 600
+    )
 
 
 async def test_the_memory_of_a_candidates_children_counts(tree):
@@ -81,22 +92,22 @@ async def test_the_memory_of_a_candidates_children_counts(tree):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             return pool.submit(hog, megabytes).result()
 
-    result = await only(at.Objective(delegate, {"megabytes": [3000, 10]}), memory_limit="400MB")
+    result = await tune_one(at.Objective(delegate, {"megabytes": [3000, 10]}), memory_limit="400MB")
     assert statuses(result, "megabytes") == {3000: "crashed", 10: "ok"}
     assert "memory_limit" in trial_at(result, megabytes=3000).error
 
 
 async def test_a_worker_that_leaks_is_replaced_before_any_candidate_suffers(tmp_path):
-    diary, leaked = Diary(tmp_path / "calls"), []
+    shared_log, leaked = SharedLog(tmp_path / "calls"), []
 
     def leak(x):
-        diary.write(x)
+        shared_log.write(x)
         leaked.append(b"x" * 20_000_000)
         return len(leaked)
 
-    result = await only(at.Objective(leak, {"x": range(20)}), workers=1, memory_limit="240MB")
+    result = await tune_one(at.Objective(leak, {"x": range(20)}), workers=1, memory_limit="240MB")
     assert 2 <= max(trial.cost for trial in result.trials) <= 5
-    assert len(diary.lines()) == 20
+    assert len(shared_log.lines()) == 20
 
 
 @pytest.mark.parametrize("symptom", ["crash", "raise", "wrong", "hang"])
@@ -112,20 +123,22 @@ async def test_a_failure_in_a_worker_that_another_damaged_is_not_blamed(symptom)
         }[symptom]()
 
     task = at.Function(candidate, {"k": range(2)}, reference=lambda: 1)
-    assert statuses(await only(task, run_timeout=1, confirm=False), "k") == {0: "ok", 1: "ok"}
+    assert statuses(await tune_one(task, run_timeout=1, confirm=False), "k") == {0: "ok", 1: "ok"}
 
 
 async def test_a_true_failure_is_run_twice_at_most_and_a_declared_one_once(tmp_path):
-    diary = Diary(tmp_path / "calls")
+    shared_log = SharedLog(tmp_path / "calls")
 
     def candidate(way):
-        diary.write(way)
+        shared_log.write(way)
         if way != "fine":
             raise at.InvalidConfig if way == "refuse" else KeyError
         return 1
 
-    await only(at.Objective(candidate, {"way": ["first", "fine", "refuse", "raise"]}), workers=1)
-    assert diary.lines() == ["first", "fine", "refuse", "raise", "raise"]
+    await tune_one(
+        at.Objective(candidate, {"way": ["first", "fine", "refuse", "raise"]}), workers=1
+    )
+    assert shared_log.lines() == ["first", "fine", "refuse", "raise", "raise"]
 
 
 async def test_a_task_is_not_blamed_for_a_worker_that_another_task_damaged():
@@ -146,17 +159,17 @@ async def test_a_candidate_can_use_a_process_pool_and_keep_it(method):
         pools[:] = pools or [multiprocessing.get_context(method).Pool(1)]
         return sum(pools[0].map(abs, [x, -x]))
 
-    result = await only(at.Objective(candidate, {"x": [1, 2]}), workers=1)
+    result = await tune_one(at.Objective(candidate, {"x": [1, 2]}), workers=1)
     assert [trial.cost for trial in result.trials] == [2, 4]
 
 
 async def test_a_candidate_can_tune_something_itself(tree):
     def outer(x):
         inner = at.Objective(lambda y: x + y, {"y": [1, 2]}, noisy=True, name="inner")
-        return asyncio.run(only(inner)).cost
+        return asyncio.run(tune_one(inner)).cost
 
     task = at.Objective(outer, {"x": [10]}, noisy=True)
-    assert (await only(task, timing=at.Timing(repeat=1), confirm=False)).cost == 11
+    assert (await tune_one(task, timing=at.Timing(repeat=1), confirm=False)).cost == 11
 
 
 async def test_a_candidate_that_changes_folder_moves_no_other():
@@ -165,7 +178,7 @@ async def test_a_candidate_that_changes_folder_moves_no_other():
         os.chdir("..")
         return len(here)
 
-    result = await only(at.Objective(wander, {"x": range(3)}), workers=1)
+    result = await tune_one(at.Objective(wander, {"x": range(3)}), workers=1)
     assert {trial.cost for trial in result.trials} == {len(os.getcwd())}
 
 
@@ -176,7 +189,7 @@ async def test_a_candidate_that_stops_itself_or_signals_its_group_harms_no_other
     def candidate(name):
         return os.killpg(0, getattr(signal, name)) if name else 1
 
-    result = await only(
+    result = await tune_one(
         at.Objective(candidate, {"name": ["SIGSTOP", "SIGTERM", ""]}), run_timeout=1
     )
     assert statuses(result, "name") == {"SIGSTOP": "timeout", "SIGTERM": "crashed", "": "ok"}

@@ -4,7 +4,7 @@ import pytest
 
 import aiotune as at
 from aiotune.records.workload_distance import UNLIKE, workload_distance
-from tests.helpers import Diary, only, statuses
+from tests.helpers import SharedLog, statuses, tune_one
 
 SPACE = dict.fromkeys("abcd", range(30))
 
@@ -17,33 +17,35 @@ def needle(scale=1, **options):
 
 
 async def test_records_of_another_shape_or_source_guide_but_are_measured_again():
-    first = await only(needle(workload={"n": 1}), strategy="xgb", trials=150, seed=0, records="r")
+    first = await tune_one(
+        needle(workload={"n": 1}), strategy="xgb", trials=150, seed=0, records="r"
+    )
     for n in (2.1, 2.2, 2.3, 2.4):  # Nearer, but too scant to crowd it out.
-        await only(needle(workload={"n": n}), trials=1, records="r")
+        await tune_one(needle(workload={"n": n}), trials=1, records="r")
     for scale, n in ((1, 2), (3, 1)):
         events = []
         options = {"strategy": "xgb", "trials": 3, "seed": 0, "on_event": events.append}
-        warm = await only(needle(scale, workload={"n": n}), records="r", **options)
+        warm = await tune_one(needle(scale, workload={"n": n}), records="r", **options)
         assert (len(warm.trials), events[0].resumed) == (3, {"cost": 0})
         assert events[0].guides["cost"] >= 150
         assert warm.cost <= scale * first.cost
-    cold = await only(needle(workload={"n": 3}), records="r", warm_start=False, **options)
+    cold = await tune_one(needle(workload={"n": 3}), records="r", warm_start=False, **options)
     assert cold.cost > first.cost + 5
-    assert (await only(needle(name="other"), warm_start="r", **options)).cost <= first.cost
+    assert (await tune_one(needle(name="other"), warm_start="r", **options)).cost <= first.cost
 
 
 async def test_a_folder_to_start_from_that_is_missing_or_unrelated_is_reported(caplog):
     with pytest.raises(at.InputError, match="nowhere"):
-        await only(needle(), warm_start="nowhere")
-    await only(at.Objective(lambda x: x, {"x": [1]}), records="r")
-    await only(needle(), warm_start="r", trials=1)
+        await tune_one(needle(), warm_start="nowhere")
+    await tune_one(at.Objective(lambda x: x, {"x": [1]}), records="r")
+    await tune_one(needle(), warm_start="r", trials=1)
     assert "r has no records of a like task" in caplog.text
 
 
 async def test_best_falls_back_to_the_nearest_valid_shape_only_when_asked(caplog):
     for n, dtype in ((64, "f4"), (96, "f4"), (1024, "f4"), (100, "f8")):
         workload = {"n": n, "dtype": dtype}
-        await only(
+        await tune_one(
             at.Objective(lambda tile: 1, {"tile": [n // 2]}, name="k", workload=workload),
             records="r",
         )
@@ -83,13 +85,13 @@ async def test_the_users_features_reach_the_model_and_the_result_says_what_matte
         {"a": range(1009), "idle": range(4)},
         features=lambda config: [scramble(config["a"])],
     )
-    assert (await only(task, strategy="xgb", trials=50, seed=0, workers=1)).cost <= 2
+    assert (await tune_one(task, strategy="xgb", trials=50, seed=0, workers=1)).cost <= 2
     task = at.Objective(
         lambda big, small, idle: 5 * big + small,
         dict.fromkeys(["idle", "small", "big"], range(9)),
         maximize=True,
     )
-    importance = (await only(task, strategy="random", trials=100, seed=0)).importance
+    importance = (await tune_one(task, strategy="random", trials=100, seed=0)).importance
     assert list(importance) == ["big", "small", "idle"]
     assert importance["big"] > 0.8
 
@@ -97,7 +99,7 @@ async def test_the_users_features_reach_the_model_and_the_result_says_what_matte
 async def test_conditional_knobs_are_tuned_without_duplicates():
     space = {"algo": ["direct", "tiled"], "tile": at.when("algo == 'tiled'", range(1, 21))}
     task = at.Objective(lambda algo, tile: 5 if tile is None else abs(tile - 9), space)
-    result = await only(task, strategy="xgb")
+    result = await tune_one(task, strategy="xgb")
     assert (result.config, len(result.trials)) == ({"algo": "tiled", "tile": 9}, 21)
 
 
@@ -113,12 +115,12 @@ class Script:
 
 
 async def test_a_users_strategy_never_has_a_repeat_or_an_invalid_config_measured(tmp_path):
-    diary, script = Diary(tmp_path / "calls"), Script([1, 2, 1], [99, 3], [2], [4])
+    shared_log, script = SharedLog(tmp_path / "calls"), Script([1, 2, 1], [99, 3], [2], [4])
     task = at.Objective(
-        lambda x: diary.write(x) or x, at.Space({"x": range(9)}, "x != 3"), default={"x": 5}
+        lambda x: shared_log.write(x) or x, at.Space({"x": range(9)}, "x != 3"), default={"x": 5}
     )
-    result = await only(task, strategy=script, workers=1)
-    assert diary.lines() == ["5", "1", "2", "4"]
+    result = await tune_one(task, strategy=script, workers=1)
+    assert shared_log.lines() == ["5", "1", "2", "4"]
     assert result.config == {"x": 1}
     told = [(trial.config["x"], trial.cost) for trial in script.told]
     assert told == [(5, 5), (1, 1), (2, 2), (1, 1), (99, None), (3, None), (2, 2), (4, 4)]
@@ -126,7 +128,7 @@ async def test_a_users_strategy_never_has_a_repeat_or_an_invalid_config_measured
 
 async def test_a_users_strategy_may_get_a_conditional_knob_wrong():
     space, script = {"x": range(3), "t": at.when("x > 0", [1])}, Script([1, 0])
-    result = await only(at.Objective(lambda x, t: x, space), strategy=script)
+    result = await tune_one(at.Objective(lambda x, t: x, space), strategy=script)
     assert result.config == {"x": 0, "t": None}
     assert sorted(trial.status for trial in script.told) == ["invalid", "ok"]
 
@@ -134,7 +136,7 @@ async def test_a_users_strategy_may_get_a_conditional_knob_wrong():
 async def test_a_default_outside_the_space_does_not_make_a_knob_matter():
     space, default = {"x": range(9), "idle": range(9)}, {"x": 8, "idle": -99}
     task = at.Objective(lambda x, idle: x if idle >= 0 else -50, space, default=default)
-    assert (await only(task)).importance["x"] > 0.9
+    assert (await tune_one(task)).importance["x"] > 0.9
 
 
 class Generations:
@@ -164,7 +166,7 @@ async def test_a_class_makes_a_strategy_for_each_task_and_may_wait_for_results(s
 async def test_a_users_strategy_that_only_repeats_itself_is_stopped(caplog):
     script = Script(*[[1]] * 5000)
     assert statuses(
-        await only(at.Objective(lambda x: x, {"x": [1, 2]}), strategy=script, workers=1), "x"
+        await tune_one(at.Objective(lambda x: x, {"x": [1, 2]}), strategy=script, workers=1), "x"
     ) == {1: "ok"}
     assert "repeats or outside the space" in caplog.text
 
@@ -181,4 +183,4 @@ async def test_a_broken_strategy_is_explained(ask, kind, message):
     script = Script()
     script.ask = ask
     with pytest.raises(kind, match=message):
-        await only(at.Objective(lambda x: x, {"x": [1]}), strategy=script)
+        await tune_one(at.Objective(lambda x: x, {"x": [1]}), strategy=script)

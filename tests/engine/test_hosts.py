@@ -14,10 +14,10 @@ import aiotune as at
 from tests.helpers import (
     STRAY_SECONDS,
     WINDOWS,
-    only,
     python,
     statuses,
     trial_at,
+    tune_one,
     wait_until,
     write,
 )
@@ -147,7 +147,7 @@ def test_a_loop_that_cannot_spawn_tunes_all_the_same_and_leaves_no_thread():
         return time.sleep(STRAY_SECONDS) if x == 2 else len(data) + x
 
     with asyncio.Runner(loop_factory=LoopThatCannotSpawn) as runner:
-        result = runner.run(only(at.Objective(cost, {"x": range(4)}), run_timeout=2, workers=4))
+        result = runner.run(tune_one(at.Objective(cost, {"x": range(4)}), run_timeout=2, workers=4))
     assert statuses(result, "x") == {0: "ok", 1: "crashed", 2: "timeout", 3: "ok"}
     assert trial_at(result, x=1).error.endswith("last words")
     assert result.cost == 5_000_000
@@ -159,7 +159,7 @@ def test_uvloops_in_several_threads_tune_at_once():
     import uvloop
 
     def tune(offset):
-        return uvloop.run(only(at.Objective(lambda x: x + offset, {"x": range(4)}))).cost
+        return uvloop.run(tune_one(at.Objective(lambda x: x + offset, {"x": range(4)}))).cost
 
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(tune, range(3))) == [0, 1, 2]
@@ -167,4 +167,4 @@ def test_uvloops_in_several_threads_tune_at_once():
 
 def test_workers_are_in_the_hosts_environment():
     task = at.Objective(lambda here: float(sys.prefix == here), {"here": [sys.prefix]})
-    assert asyncio.run(only(task)).cost == 1
+    assert asyncio.run(tune_one(task)).cost == 1

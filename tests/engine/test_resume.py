@@ -11,70 +11,78 @@ import pytest
 
 import aiotune as at
 from aiotune.records import log
-from tests.helpers import STRAY_SECONDS, WINDOWS, Diary, compiler_script, python, statuses, write
+from tests.helpers import (
+    STRAY_SECONDS,
+    WINDOWS,
+    SharedLog,
+    compiler_script,
+    python,
+    statuses,
+    write,
+)
 
 
-def logged_objective(diary, space, scale=1, **options):
+def logged_objective(shared_log, space, scale=1, **options):
     def cost(x):
-        diary.write(x)
+        shared_log.write(x)
         return x * scale
 
     return at.Objective(cost, space, **options)
 
 
 async def test_the_same_call_finishes_the_job_and_then_measures_nothing(tmp_path):
-    diary = Diary(tmp_path / "calls")
-    task = logged_objective(diary, {"x": range(1000)}, default={"x": 5})
+    shared_log = SharedLog(tmp_path / "calls")
+    task = logged_objective(shared_log, {"x": range(1000)}, default={"x": 5})
     first = await at.tune(task, trials=12, records="r")
     more = await at.tune(task, trials=30, records="r")
     assert more["cost"].trials[:12] == first["cost"].trials
-    assert len(diary.lines()) == len(set(diary.lines())) == 30
+    assert len(shared_log.lines()) == len(set(shared_log.lines())) == 30
     files = {path: path.read_bytes() for path in Path("r").iterdir()}
     assert (await at.tune(task, trials=30, records="r")) == more
-    assert len(diary.lines()) == 30
+    assert len(shared_log.lines()) == 30
     assert {path: path.read_bytes() for path in Path("r").iterdir()} == files
 
 
 async def test_widening_measures_only_the_new_and_narrowing_moves_the_winner(tmp_path):
-    diary = Diary(tmp_path / "calls")
-    await at.tune(logged_objective(diary, {"x": [2, 3]}), records="r")
-    wider = await at.tune(logged_objective(diary, {"x": [4, 3, 2, 1]}), records="r")
-    assert sorted(diary.lines()[2:]) == ["1", "4"]
+    shared_log = SharedLog(tmp_path / "calls")
+    await at.tune(logged_objective(shared_log, {"x": [2, 3]}), records="r")
+    wider = await at.tune(logged_objective(shared_log, {"x": [4, 3, 2, 1]}), records="r")
+    assert sorted(shared_log.lines()[2:]) == ["1", "4"]
     assert at.Best.load("r").get("cost") == wider["cost"].config == {"x": 1}
     narrower = await at.tune(
-        logged_objective(diary, at.Space({"x": range(5)}, "x > 2")), records="r"
+        logged_objective(shared_log, at.Space({"x": range(5)}, "x > 2")), records="r"
     )
-    assert (len(diary.lines()), len(narrower["cost"].trials)) == (4, 2)
+    assert (len(shared_log.lines()), len(narrower["cost"].trials)) == (4, 2)
     assert at.Best.load("r").get("cost") == narrower["cost"].config == {"x": 3}
 
 
 async def test_changed_code_is_measured_afresh_and_going_back_costs_nothing(tmp_path, caplog):
-    diary, space = Diary(tmp_path / "calls"), {"x": [1, 2]}
-    await at.tune(logged_objective(diary, space), records="r")
-    await at.tune(logged_objective(diary, space, scale=-1), records="r")
+    shared_log, space = SharedLog(tmp_path / "calls"), {"x": [1, 2]}
+    await at.tune(logged_objective(shared_log, space), records="r")
+    await at.tune(logged_objective(shared_log, space, scale=-1), records="r")
     assert "not reused, as they were measured with other code" in caplog.text
     assert at.Best.load("r").get("cost") == {"x": 2}
-    await at.tune(logged_objective(diary, space), records="r")
+    await at.tune(logged_objective(shared_log, space), records="r")
     assert at.Best.load("r").get("cost") == {"x": 1}
-    assert len(diary.lines()) == 4
+    assert len(shared_log.lines()) == 4
 
 
 async def test_a_crash_is_not_run_again_and_a_timeout_only_with_more_time(tmp_path):
-    diary = Diary(tmp_path / "calls")
+    shared_log = SharedLog(tmp_path / "calls")
 
     def cost(x):
-        diary.write(x)
+        shared_log.write(x)
         return os.abort() if x == 1 else time.sleep(x) or 1
 
     task = at.Objective(cost, {"x": [0, 1, 2]})
     first = await at.tune(task, run_timeout=1, records="r")
     assert statuses(first["cost"], "x") == {0: "ok", 1: "crashed", 2: "timeout"}
-    calls = len(diary.lines())
+    calls = len(shared_log.lines())
     assert await at.tune(task, run_timeout=1, records="r") == first
     for _ in range(2):
         patient = await at.tune(task, run_timeout=STRAY_SECONDS, records="r")
         assert statuses(patient["cost"], "x") == {0: "ok", 1: "crashed", 2: "ok"}
-    assert diary.lines()[calls:] == ["2"]
+    assert shared_log.lines()[calls:] == ["2"]
 
 
 async def test_a_task_that_never_worked_is_tried_again_once_its_file_exists(tmp_path):
@@ -131,9 +139,9 @@ def test_a_killed_host_loses_and_repeats_no_announced_trial():
 
 
 async def test_best_follows_a_space_that_has_moved_away_from_all_its_records(tmp_path):
-    diary = Diary(tmp_path / "calls")
+    shared_log = SharedLog(tmp_path / "calls")
     for values in ([1, 2, 3], [6, 5, 4]):
-        await at.tune(logged_objective(diary, {"x": values}), records="r")
+        await at.tune(logged_objective(shared_log, {"x": values}), records="r")
     assert at.Best.load("r").get("cost") == {"x": 4}
 
 
@@ -145,29 +153,29 @@ async def test_best_drops_a_winner_that_a_new_reference_proves_wrong():
 
 
 async def test_a_wider_space_or_a_new_default_is_tried_after_early_stopping(tmp_path):
-    diary = Diary(tmp_path / "calls")
+    shared_log = SharedLog(tmp_path / "calls")
     options = {"records": "r", "early_stopping": 3, "strategy": "grid", "workers": 1}
-    assert (await at.tune(logged_objective(diary, {"x": range(10, 30)}), **options))[
+    assert (await at.tune(logged_objective(shared_log, {"x": range(10, 30)}), **options))[
         "cost"
     ].cost == 10
-    assert (await at.tune(logged_objective(diary, {"x": range(5, 30)}), **options))[
+    assert (await at.tune(logged_objective(shared_log, {"x": range(5, 30)}), **options))[
         "cost"
     ].cost == 5
     again = await at.tune(
-        logged_objective(diary, {"x": range(5, 30)}, default={"x": 20}), **options
+        logged_objective(shared_log, {"x": range(5, 30)}, default={"x": 20}), **options
     )
     assert again["cost"].default_cost == 20
 
 
 async def test_a_task_that_was_given_up_stays_so_and_says_why(tmp_path):
-    diary = Diary(tmp_path / "calls")
-    task = at.Function(lambda k: diary.write(k) or 0, {"k": range(99)}, reference=lambda: 1)
+    shared_log = SharedLog(tmp_path / "calls")
+    task = at.Function(lambda k: shared_log.write(k) or 0, {"k": range(99)}, reference=lambda: 1)
     with pytest.raises(at.TuningError):
         await at.tune(task, records="r")
-    calls = diary.lines()
+    calls = shared_log.lines()
     with pytest.raises(at.TuningError, match="come from the records"):
         await at.tune(task, records="r")
-    assert diary.lines() == calls
+    assert shared_log.lines() == calls
 
 
 @pytest.mark.skipif(WINDOWS, reason="there is no limit on the size of a file")
@@ -254,5 +262,5 @@ def test_two_processes_writing_to_one_folder_lose_nothing():
     hosts = [subprocess.Popen([sys.executable, write(f"{n}.py", script), n]) for n in "ab"]
     assert [host.wait(100) for host in hosts] == [0, 0]
     records = log.read(Path("r"), pytest.fail)
-    found = sorted((record.subject.name, record.trial.cost) for record in records)
+    found = sorted((record.task_key.name, record.trial.cost) for record in records)
     assert found == [(name, x) for name in "ab" for x in range(300)]

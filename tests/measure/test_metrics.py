@@ -3,7 +3,7 @@ import pytest
 
 import aiotune as at
 from aiotune.measure.meters import RaplMeter
-from tests.helpers import WINDOWS, only, spin, statuses, trial_at
+from tests.helpers import WINDOWS, spin, statuses, trial_at, tune_one
 
 
 def train(width):
@@ -18,19 +18,19 @@ async def test_an_objective_over_returned_metrics_with_a_limit_on_another():
         objective="loss + half / 100",
         limits="size <= 20",
     )
-    result = await only(task, records="r")
+    result = await tune_one(task, records="r")
     assert (result.config, result.cost) == ({"width": 4}, 2.08)
     assert result.metrics == {"loss": 2, "size": 16, "half": 8}
     over = trial_at(result, width=8)
     assert (over.status, over.error) == ("invalid", "outside the limit size <= 20\nsize=64.0")
     assert over.metrics["loss"] == 1
-    assert await only(task, records="r") == result
+    assert await tune_one(task, records="r") == result
     assert at.Best.load("r").winner("train").metrics == result.metrics
 
 
 async def test_another_objective_does_not_reuse_the_costs(caplog):
     for objective, width in (("loss", 2), ("size", 1)):
-        result = await only(
+        result = await tune_one(
             at.Objective(train, {"width": [1, 2]}, objective=objective), records="r"
         )
         assert result.config == {"width": width}
@@ -43,7 +43,7 @@ async def test_another_objective_does_not_reuse_the_costs(caplog):
 )
 async def test_metrics_that_do_not_make_a_cost_are_explained(options, message):
     with pytest.raises(at.TuningError, match=message):
-        await only(at.Objective(train, {"width": [1]}, **options))
+        await tune_one(at.Objective(train, {"width": [1]}, **options))
 
 
 async def test_the_fastest_function_within_limits_on_memory_and_on_its_own_error():
@@ -57,7 +57,7 @@ async def test_the_fastest_function_within_limits_on_memory_and_on_its_own_error
         metrics={"error": lambda output: abs(output - 1)},
         limits=["memory < 4e6", lambda error: error < 0.01],
     )
-    result = await only(task)
+    result = await tune_one(task)
     assert statuses(result, "way") == {
         "slow": "ok",
         "greedy": "invalid",
@@ -82,7 +82,7 @@ async def test_the_memory_that_c_takes_is_seen_and_one_binary_can_have_two_costs
     """
     space = {"MB": [20, 4], "PRICE": [3, 1]}
     task = at.CKernel(source, "f", space, objective="-memory * PRICE", maximize=True)
-    result = await only(task, confirm=False)
+    result = await tune_one(task, confirm=False)
     assert result.config == {"MB": 4, "PRICE": 1}
     assert 18e6 < trial_at(result, MB=20, PRICE=3).metrics["memory"] < 24e6
 
@@ -97,7 +97,7 @@ async def test_energy_comes_from_a_meter_and_is_raced():
     task = at.Function(
         kernel, {"watts": [1, 3]}, objective="energy", energy_meter=lambda: joules[0]
     )
-    result = await only(task)
+    result = await tune_one(task)
     assert (result.config, result.interval, result.speedup) == ({"watts": 1}, (1, 1), None)
     assert trial_at(result, watts=3).metrics["energy"] == 3
 
@@ -140,9 +140,9 @@ def test_bad_metrics_are_refused_when_the_task_is_made(options, message):
 
 
 async def test_best_does_not_serve_a_config_that_a_new_limit_rules_out():
-    await only(at.Objective(train, {"width": [8]}, objective="loss"), records="r")
+    await tune_one(at.Objective(train, {"width": [8]}, objective="loss"), records="r")
     with pytest.raises(at.TuningError, match="outside the limit"):
-        await only(
+        await tune_one(
             at.Objective(train, {"width": [8]}, objective="loss", limits="size < 9"), records="r"
         )
     assert at.Best.load("r").get("train") is None
@@ -150,4 +150,4 @@ async def test_best_does_not_serve_a_config_that_a_new_limit_rules_out():
 
 async def test_a_metric_cannot_hide_a_knob():
     with pytest.raises(at.TuningError, match="a knob's name, 'x'"):
-        await only(at.Objective(lambda x: {"cost": 1, "x": 5}, {"x": [1]}))
+        await tune_one(at.Objective(lambda x: {"cost": 1, "x": 5}, {"x": [1]}))

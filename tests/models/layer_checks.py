@@ -68,7 +68,7 @@ def check_layer(assembly, digest, config):
     arguments.reset([12345.0])
     use_threads(assembly.target.threads)
     assembly.layer(digest, config)[f"layer_{digest}"](*map(tvm_ffi.from_dlpack, arguments.values))
-    arguments.audit()
+    arguments.check_writes()
     scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
     np.testing.assert_allclose(
         arguments.outputs()[0], wanted, rtol=1e-3, atol=3e-5 * scale, err_msg=f"{layer} {config}"

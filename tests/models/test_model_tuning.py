@@ -9,7 +9,7 @@ import pytest
 
 import aiotune as at
 from aiotune import models
-from aiotune.models.tuning.record_lookup import Shortlist
+from aiotune.models.tuning.record_lookup import RankedTrials
 from tests.helpers import ROOT, aiotune
 from tests.models.layer_checks import assemble, check_layer
 from tests.models.onnx_models import assert_matches_onnxruntime, save
@@ -72,7 +72,7 @@ async def test_a_winner_that_is_slow_in_the_whole_model_is_replaced():
 def test_close_configs_and_rival_algorithms_enter_end_to_end_selection():
     costs = [("a", 1.0), ("a", 1.1), ("b", 1.3), ("a", 1.2), ("b", 1.35), ("c", 1.5)]
     trials = [at.Trial({"algorithm": name, "n": cost}, "ok", cost) for name, cost in costs]
-    assert [config["n"] for config in Shortlist(trials).entrants()] == [1.0, 1.3, 1.1]
+    assert [config["n"] for config in RankedTrials(trials).candidates()] == [1.0, 1.3, 1.1]
 
 
 def test_a_template_of_ones_own_is_tried_and_kept_in_the_records():

@@ -16,7 +16,7 @@ import pytest
 
 import aiotune as at
 from aiotune import models
-from aiotune.models import extra
+from aiotune.models.runtime import extra
 from tests.helpers import aiotune, python, write
 from tests.models import onnx_models
 from tests.models.onnx_models import assert_matches_onnxruntime, save

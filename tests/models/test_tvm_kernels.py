@@ -105,7 +105,7 @@ def test_the_device_path_checks_what_comes_back_from_the_device(tmp_path):
     library = builder.build({"sketch": None}, [], str(tmp_path / "plain"))["artifact"]
     harness = GpuHarness(task.kernel, task.target, None, None)
     harness.open()
-    harness.take_as_reference({}, library)
+    harness.run_baseline({}, library)
     budget = SamplingBudget(at.Timing(repeat=2), None, 30)
     assert harness.measure({}, library, budget)["status"] == "ok"
     harness.download = lambda: None

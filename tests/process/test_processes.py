@@ -18,14 +18,14 @@ from tests.helpers import (
     ROOT,
     STRAY_SECONDS,
     WINDOWS,
-    Diary,
+    SharedLog,
     compiler_script,
     hang_holding_the_gil,
     is_alive,
     leave_strays,
-    only,
     statuses,
     trial_at,
+    tune_one,
     wait_until,
     write,
 )
@@ -51,18 +51,18 @@ def open_files():
     ("ending", "status"), [(hang_holding_the_gil, "timeout"), (os.abort, "crashed"), (int, "ok")]
 )
 async def test_a_candidates_whole_tree_is_gone_by_the_next(tmp_path, ending, status, tree):
-    diary = Diary(tmp_path / "pids")
+    shared_log = SharedLog(tmp_path / "pids")
 
     def candidate(step):
         if step == "stray":
-            leave_strays(diary, clear_environment=tree == "native")
+            leave_strays(shared_log, clear_environment=tree == "native")
             return ending()
-        wait_until(lambda: not any(map(is_alive, diary.lines())))
-        return len(diary.lines())
+        wait_until(lambda: not any(map(is_alive, shared_log.lines())))
+        return len(shared_log.lines())
 
     task = at.Objective(candidate, {"step": ["stray", "look"]})
     short = 6 if WINDOWS else 3
-    result = await only(task, workers=1, run_timeout=short if status == "timeout" else 60)
+    result = await tune_one(task, workers=1, run_timeout=short if status == "timeout" else 60)
     assert statuses(result, "step") == {"stray": status, "look": "ok"}
     assert trial_at(result, step="look").cost == 3
 
@@ -72,33 +72,33 @@ async def test_a_worker_stays_if_its_candidates_children_have_ended(tree):
         subprocess.run([sys.executable, "-S", "-c", ""], check=True)
         return os.getpid()
 
-    result = await only(at.Objective(candidate, {"x": range(3)}), workers=1)
+    result = await tune_one(at.Objective(candidate, {"x": range(3)}), workers=1)
     assert len({trial.cost for trial in result.trials}) == 1
 
 
 async def test_what_the_reference_starts_lasts_as_long_as_the_engine(tmp_path, temporary_folder):
-    diary = Diary(tmp_path / "pids")
-    alive = lambda k: all(map(is_alive, diary.lines()))  # noqa: E731
-    task = at.Function(alive, {"k": range(3)}, reference=lambda: leave_strays(diary) or True)
-    assert set(statuses(await only(task, confirm=False), "k").values()) == {"ok"}
-    assert [is_alive(pid) for pid in diary.lines()] == [False] * 3
+    shared_log = SharedLog(tmp_path / "pids")
+    alive = lambda k: all(map(is_alive, shared_log.lines()))  # noqa: E731
+    task = at.Function(alive, {"k": range(3)}, reference=lambda: leave_strays(shared_log) or True)
+    assert set(statuses(await tune_one(task, confirm=False), "k").values()) == {"ok"}
+    assert [is_alive(pid) for pid in shared_log.lines()] == [False] * 3
     assert_clean(temporary_folder)
 
 
 async def test_a_compiler_that_hangs_is_killed_with_its_children(tmp_path, tree):
-    diary = Diary(tmp_path / "pids")
+    shared_log = SharedLog(tmp_path / "pids")
     hang = f"""
         if "-DK=1" in sys.argv:
             child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(45)"])
-            print(child.pid, file=open({diary.path!r}, "a"), flush=True)
+            print(child.pid, file=open({shared_log.path!r}, "a"), flush=True)
             child.wait()
     """
     compiler = compiler_script(tmp_path / "cc.py", hang)
     task = at.CKernel("void f(void) {}", "f", {"K": [1, 2]}, compiler=compiler, flags=[])
-    result = await only(task, build_timeout=10 if WINDOWS else 2, confirm=False)
+    result = await tune_one(task, build_timeout=10 if WINDOWS else 2, confirm=False)
     assert statuses(result, "K") == {1: "timeout", 2: "ok"}
     assert "build_timeout" in trial_at(result, K=1).error
-    assert [is_alive(pid) for pid in diary.lines()] == [False]
+    assert [is_alive(pid) for pid in shared_log.lines()] == [False]
 
 
 async def test_a_timeout_does_not_count_the_wait_for_a_turn():
@@ -113,7 +113,7 @@ async def test_a_run_that_waits_for_another_process_says_so_and_does_not_time_ou
         import asyncio, sys
         from aiotune.process.rwlock import FileRWLock, lock_folder
         async def hold():
-            async with FileRWLock(lock_folder()).hold(print, alone=True):
+            async with FileRWLock(lock_folder()).hold(print, exclusive=True):
                 print(flush=True)
                 sys.stdin.readline()
         asyncio.run(hold())
@@ -123,7 +123,7 @@ async def test_a_run_that_waits_for_another_process_says_so_and_does_not_time_ou
         holder.stdout.readline()
         release = lambda event: isinstance(event, at.Notice) and holder.stdin.close()  # noqa: E731
         task = at.Objective(lambda x: x, {"x": [1]})
-        assert (await only(task, run_timeout=1, seconds=40, on_event=release)).cost == 1
+        assert (await tune_one(task, run_timeout=1, seconds=40, on_event=release)).cost == 1
     assert "Waiting for another tuning run" in caplog.text
 
 
@@ -185,16 +185,16 @@ ENDINGS = ["SIGKILL"] if WINDOWS else ["SIGKILL", "SIGTERM", "SIGINT"]
 @pytest.mark.parametrize("loop", ["asyncio"] if WINDOWS else ["asyncio", "uvloop"])
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_ending_the_host_leaves_nothing(tmp_path, temporary_folder, ending, loop, tree):
-    diary = Diary(tmp_path / "pids")
+    shared_log = SharedLog(tmp_path / "pids")
     script = f"""
         import {loop}, os, signal, sys
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         sys.path.insert(0, {str(ROOT)!r})
         import aiotune as at
         from tests import helpers
-        diary = helpers.Diary({diary.path!r})
+        shared_log = helpers.SharedLog({shared_log.path!r})
         def hang(x):
-            helpers.leave_strays(diary, clear_environment={tree == "native"})
+            helpers.leave_strays(shared_log, clear_environment={tree == "native"})
             helpers.hang_holding_the_gil()
         print(os.getpid(), flush=True)
         {loop}.run(at.tune(at.Objective(hang, {{"x": [1]}})))
@@ -202,9 +202,9 @@ def test_ending_the_host_leaves_nothing(tmp_path, temporary_folder, ending, loop
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([sys.executable, write("host.py", script)], **pipes) as launcher:
         host = psutil.Process(int(launcher.stdout.readline()))
-        wait_until(lambda: len(diary.lines()) == 3)
+        wait_until(lambda: len(shared_log.lines()) == 3)
         pids = {child.pid for child in host.children(recursive=True)}
-        pids |= set(map(int, diary.lines()))
+        pids |= set(map(int, shared_log.lines()))
         if ending == "SIGKILL":
             host.kill()
         else:
@@ -237,18 +237,18 @@ async def test_only_the_finalists_libraries_are_kept(temporary_folder):
 
 
 async def test_two_engines_never_time_at_once(tmp_path):
-    diary = Diary(tmp_path / "steps")
+    shared_log = SharedLog(tmp_path / "steps")
 
     def kernel(k):
-        diary.write("start")
+        shared_log.write("start")
         time.sleep(0.01)
-        diary.write("end")
+        shared_log.write("end")
 
     timing = at.Timing(number=1, repeat=2)
     task = at.Function(kernel, {"k": range(8)})
     await asyncio.gather(
         *(at.tune(task, strategy="grid", timing=timing, confirm=False) for _ in range(2))
     )
-    lines = diary.lines()
+    lines = shared_log.lines()
     assert len(lines) >= 96
     assert lines == ["start", "end"] * (len(lines) // 2)

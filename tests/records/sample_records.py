@@ -12,7 +12,7 @@ HOSTILE = (
 )
 
 
-def subject(name, workload=None, device="Example CPU", source="1", **traits):
+def task_key(name, workload=None, device="Example CPU", source="1", **traits):
     return TaskKey(name, workload or {}, device, {"source": source}, **traits)
 
 

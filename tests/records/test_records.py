@@ -154,6 +154,6 @@ def test_a_missing_folder_is_an_error_unless_allowed():
 @pytest.mark.parametrize(("source", "served"), [("a", 1), ("edited", 2)])
 def test_a_wrong_answer_on_another_device_unseats_a_winner_only_if_the_code_differs(source, served):
     theirs = record(2, 9.0, device="other", source=source)
-    wrong = Record(theirs.subject, at.Trial({"x": 1}, at.Status.WRONG_ANSWER))
+    wrong = Record(theirs.task_key, at.Trial({"x": 1}, at.Status.WRONG_ANSWER))
     save(record(1, 1.0), wrong, theirs)
     assert at.Best.load("r").get("k") == {"x": served}

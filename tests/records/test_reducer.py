@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 import aiotune as at
 from aiotune.core.trial import RaceStats, Status
 from aiotune.engine.warm_start import add_hints
-from aiotune.models.tuning.record_lookup import Archive
+from aiotune.models.tuning.record_lookup import KernelRecords
 from aiotune.records import log
 from aiotune.records.index import RecordIndex
 from aiotune.records.record import RETRACTED, TRIAL, WINNER, Record, TaskKey
 from aiotune.records.reducer import Reducer
 from aiotune.ui.history import History, summarize_leader
 from tests.cli.commands import command
-from tests.helpers import only
+from tests.helpers import tune_one
 
 KEY = TaskKey("f", {}, "here", {"source": "1"})
 EDITED = TaskKey("f", {}, "here", {"source": "2"})
@@ -47,7 +47,7 @@ def retracted(x, status=Status.WRONG_ANSWER, key=KEY, time=1):
 def won(x, cost, key=KEY, time=1, led=None):
     """The winner of a race among trials whose best was `led`, or else a plain winner."""
     race = None if led is None else RaceStats((0.0, 9.0), [], None, None, None, "", {"x": led})
-    return Record(key, worked(x, cost).trial, WINNER, time=time, verdict=race)
+    return Record(key, worked(x, cost).trial, WINNER, time=time, race_stats=race)
 
 
 keys, times = st.sampled_from([KEY, KEY, EDITED, ELSEWHERE, OTHER_TASK]), st.integers(1, 4)
@@ -69,7 +69,7 @@ def standing(records):
     """A naive model: the working records that rules 1 and 2 do not void, found pair by pair."""
 
     def voids(failure, record, *, read_later):
-        if failure.subject != record.subject or text_of(failure) != text_of(record):
+        if failure.task_key != record.task_key or text_of(failure) != text_of(record):
             return False
         if read_later:
             return failure.kind == RETRACTED or failure.trial.status is Status.WRONG_ANSWER
@@ -88,7 +88,7 @@ def text_of(record):
 
 
 def best_cost(key, records):
-    costs = [record.trial.cost for record in records if record.subject == key]
+    costs = [record.trial.cost for record in records if record.task_key == key]
     return (max if key.maximize else min)(costs, default=None)
 
 
@@ -101,13 +101,13 @@ def served(*records, device="here"):
 def test_a_configs_outcome_is_its_best_trial_that_stands(records):
     trials = [record for record in standing(records) if record.kind == TRIAL]
     for version in Reducer(records).versions.values():
-        tried = {text_of(r) for r in records if r.subject == version.key and r.kind != WINNER}
+        tried = {text_of(r) for r in records if r.task_key == version.key and r.kind != WINNER}
         assert {config: record.trial.cost for config, record in version.outcomes()} == {
             config: best_cost(version.key, [r for r in trials if text_of(r) == config])
             for config in tried
         }
         working = [record for record in version.trials if record.trial.cost is not None]
-        assert working == [record for record in trials if record.subject == version.key]
+        assert working == [record for record in trials if record.task_key == version.key]
 
 
 @given(histories)
@@ -120,19 +120,19 @@ def test_no_void_record_ever_leads(records):
 def test_the_best_of_the_rest_leads_wherever_a_retraction_is(records, retraction, data):
     records.insert(data.draw(st.integers(0, len(records))), retraction)
     for key in (KEY, OTHER_TASK):
-        own = [record for record in records if record.subject == key]
+        own = [record for record in records if record.task_key == key]
         winner = Reducer(own, keep_trials=False).winner(key.task, key.device)
         assert (winner and winner.trial.cost) == best_cost(key, standing(own))
 
 
 @given(st.lists(working_trials | st.builds(failed, xs, st.just(Status.CRASHED), keys), min_size=4))
 def test_a_devices_winner_is_the_best_of_the_version_that_worked_last(records):
-    working = [record for record in standing(records) if record.subject.task == KEY.task]
+    working = [record for record in standing(records) if record.task_key.task == KEY.task]
     for device in ("here", "there"):
         winner = Reducer(records).winner(KEY.task, device)
-        if candidates := [r for r in working if r.subject.device == device] or working:
-            key = candidates[-1].subject
-            assert (winner.subject, winner.trial.cost) == (key, best_cost(key, working))
+        if candidates := [r for r in working if r.task_key.device == device] or working:
+            key = candidates[-1].task_key
+            assert (winner.task_key, winner.trial.cost) == (key, best_cost(key, working))
         else:
             assert winner is None
 
@@ -180,8 +180,8 @@ def test_a_record_of_an_unknown_kind_is_ignored():
 @pytest.mark.parametrize("retraction_first", [True, False])
 async def test_every_reader_agrees_on_a_retraction_by_a_run_that_overlapped(retraction_first):
     task = at.Objective(lambda x: x, {"x": [1, 2, 3]}, name="f")
-    await only(task, records="r", strategy="grid")
-    key = next(log.read(Path("r"), pytest.fail)).subject
+    await tune_one(task, records="r", strategy="grid")
+    key = next(log.read(Path("r"), pytest.fail)).task_key
     shutil.rmtree("r")
     wary = [worked(3, 3, key), worked(1, 1, key), retracted(1, key=key, time=2)]
     unaware = [worked(2, 2, key), worked(1, 1, key, time=3), won(1, 1, key, time=4, led=1)]
@@ -209,17 +209,17 @@ async def test_every_reader_agrees_on_a_retraction_by_a_run_that_overlapped(retr
 
     kernel = Mock(identity={}, conditions={}, device_name=key.device, admits=task.admits)
     kernel.kernel.digest = key.fingerprint["source"]
-    to_compile = Archive(log.read(Path("r"), pytest.fail)).match([kernel])[kernel]
+    to_compile = KernelRecords(log.read(Path("r"), pytest.fail)).match([kernel])[kernel]
     assert [trial.config["x"] for trial in to_compile.trials] == [2, 3]
 
     index = RecordIndex(Path("r"))
     assert not list(index.read_tasks((), pytest.fail))
-    similar = SimpleNamespace(task=task, subject=dataclasses.replace(key, workload={"n": 2}))
+    similar = SimpleNamespace(task=task, task_key=dataclasses.replace(key, workload={"n": 2}))
     add_hints([similar], index, ())
     assert [{(config["x"], loss) for config, loss in hints} for hints in similar.hints] == [
         expected
     ]
 
-    resumed = await only(task, records="r")
+    resumed = await tune_one(task, records="r")
     assert (resumed.config, pairs(resumed.trials)) == ({"x": 2}, expected)
     assert len(log.files(Path("r"))) == 2, "nothing was measured, and nothing had to be corrected"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import aiotune as at
 from aiotune.search.knob_space import KnobSpace
-from aiotune.search.strategies.ordered import shuffled
+from aiotune.search.strategies.random_grid import shuffled
 from aiotune.space.space import require_satisfiable
 
 RULES = {

@@ -12,7 +12,7 @@ import pytest
 import aiotune as at
 from aiotune import models
 from tests import kinds
-from tests.helpers import SEGFAULT, only, statuses, trial_at
+from tests.helpers import SEGFAULT, statuses, trial_at, tune_one
 from tests.kinds import Way
 
 _WRONG = {Way.WRONG: ("wrong_answer", "is wrong")}
@@ -155,7 +155,7 @@ async def test_each_fault_gets_its_status_and_harms_no_other_candidate(kind, mak
     faults = KINDS[kind][2]
     ways = [*faults, Way.FINE]
     timeout = {"run_timeout": 2} if Way.HANG in faults else {}
-    result = await only(await make(ways), confirm=False, workers=1, **timeout)
+    result = await tune_one(await make(ways), confirm=False, workers=1, **timeout)
 
     def way_of(config):  # A layer's built-in templates are fine.
         return ways[config["sketch"]] if kind == "tvm" else config.get("WAY", Way.FINE)

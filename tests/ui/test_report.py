@@ -13,7 +13,7 @@ from aiotune.ui.history import History
 from aiotune.ui.report import render
 from aiotune.ui.view_model import trial_rows
 from tests.helpers import ROOT, aiotune, python
-from tests.records.sample_records import HOSTILE, searched, subject, tried, write_run
+from tests.records.sample_records import HOSTILE, searched, task_key, tried, write_run
 from tests.ui.browsing import browser_fixture, facts, overflows, rows, visit
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -42,7 +42,7 @@ def ring(page):
 
 
 def test_the_command_writes_one_file_and_warns_of_damage_without_importing_xgboost():
-    write_run(RECORDS, *searched(subject("k"), 40))
+    write_run(RECORDS, *searched(task_key("k"), 40))
     (RECORDS / "torn.jsonl").write_text("not json\n")
     done = python(
         "-X", "importtime", "-m", "aiotune", "report", RECORDS, "-o", "new/r.html", "--json"
@@ -51,7 +51,7 @@ def test_the_command_writes_one_file_and_warns_of_damage_without_importing_xgboo
     assert os.listdir("new") == ["r.html"]
     assert "line 1 was skipped" in done.stderr
     assert "line 1 was skipped" in Path("new/r.html").read_text("utf-8")
-    assert "aiotune.search.sensitivity" in done.stderr and "xgboost" not in done.stderr
+    assert "aiotune.search.surrogate.sensitivity" in done.stderr and "xgboost" not in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_bad_input_is_named_and_nothing_is_lost(words, complaint):
 
 def test_past_their_budget_messages_keep_their_first_line_but_each_cause_keeps_one_whole():
     messages = [f"bad {at}\ndetail" for at in range(3)] + ["other\ndetail"]
-    trials = [tried(subject("k"), message).trial for message in messages]
+    trials = [tried(task_key("k"), message).trial for message in messages]
     kept = [message for _, _, message in trial_rows(trials, 20)["failures"]]
     assert kept == [*messages[:2], "bad 2\n…", "other\ndetail"]
 
@@ -90,7 +90,7 @@ def test_a_raced_winner_is_shown_and_a_retracted_trial_is_a_failure(report):
 
 
 def test_names_values_and_compiler_output_stay_text_even_in_a_narrow_window(report):
-    task, other = subject(HOSTILE, {HOSTILE: HOSTILE}, HOSTILE), subject("__proto__" * 50)
+    task, other = task_key(HOSTILE, {HOSTILE: HOSTILE}, HOSTILE), task_key("__proto__" * 50)
     configs = [{HOSTILE: HOSTILE * at, "__proto__": 2**70 + at} for at in (1, 2)]
     output = f"\x1b[1m{HOSTILE}\x1b[0m\n{HOSTILE * 5}\u2028\udc80"
     trials = [tried(task, 1.0, **configs[0]), tried(task, output, **configs[1])]
@@ -111,7 +111,7 @@ def test_names_values_and_compiler_output_stay_text_even_in_a_narrow_window(repo
 
 
 def test_each_trial_is_a_point_that_the_pointer_or_the_keyboard_picks(report):
-    records = list(searched(subject("k"), 60))
+    records = list(searched(task_key("k"), 60))
     best = min(range(60), key=lambda at: records[at].trial.cost or 1)
     with report(records[:20], records[20:], color_scheme="dark") as page:
         page.press("canvas", "End")
@@ -138,7 +138,7 @@ def test_each_trial_is_a_point_that_the_pointer_or_the_keyboard_picks(report):
 
 
 def test_a_model_has_a_row_for_each_task_and_devices_are_kept_apart(report):
-    layers = [subject(f"layer{at}", weight=1 + 199 * (at == 77), flops=4e6) for at in range(201)]
+    layers = [task_key(f"layer{at}", weight=1 + 199 * (at == 77), flops=4e6) for at in range(201)]
     fast = [dataclasses.replace(task, device="GPU") for task in layers[:2]]
     with report(
         [tried(task, 0.002) for task in layers] + [tried(task, 1e-6) for task in fast]
@@ -158,7 +158,7 @@ def test_a_model_has_a_row_for_each_task_and_devices_are_kept_apart(report):
 
 
 def test_an_edited_task_is_not_ranked_with_its_earlier_self(report):
-    old, new = subject("k", default={"x": 1}), subject("k", source="2", default={"x": 1})
+    old, new = task_key("k", default={"x": 1}), task_key("k", source="2", default={"x": 1})
     lucky = tried(new, 0.1, x=3)
     retraction = dataclasses.replace(tried(new, "no", x=3), kind=RETRACTED)
     with report(
@@ -182,7 +182,7 @@ def test_an_edited_task_is_not_ranked_with_its_earlier_self(report):
     ],
 )
 def test_objectives_of_any_sign_and_size_are_drawn_the_right_way_up(report, costs, maximize, best):
-    task = subject("score", timed=False, maximize=maximize)
+    task = task_key("score", timed=False, maximize=maximize)
     with report([tried(task, cost, x=at) for at, cost in enumerate(costs)]) as page:
         assert facts(page, ".task")["Highest value" if maximize else "Lowest value"] == best
         heights = []
@@ -203,7 +203,7 @@ def test_an_empty_folder_says_so(report):
 
 
 def test_a_task_that_never_worked_shows_its_causes_a_few_at_a_time(report):
-    task = subject("broken")
+    task = task_key("broken")
     with report([tried(task, f"no header {letter}.h", x=letter) for letter in "abcdefghh"]) as page:
         expect(page.locator(".task .notice")).to_have_text("No candidate has worked.")
         expect(page.locator(".failures summary").first).to_have_text("2build errorno header h.h")

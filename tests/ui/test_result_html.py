@@ -29,7 +29,7 @@ class Parsed(HTMLParser):
 
 
 def timed(name, cost, *, device="cpu", weight=1.0, **fields):
-    subject = TaskKey(name, {}, device, {}, flops=2e6, weight=weight, default={"k": 0})
+    task_key = TaskKey(name, {}, device, {}, flops=2e6, weight=weight, default={"k": 0})
     trials = [at.Trial({"k": 1}, at.Status.OK, cost)]
     return at.TaskResult(
         name=name,
@@ -37,7 +37,7 @@ def timed(name, cost, *, device="cpu", weight=1.0, **fields):
         config={"k": 1},
         cost=cost,
         trials=trials,
-        _subject=subject,
+        _subject=task_key,
         **fields,
     )
 

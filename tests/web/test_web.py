@@ -30,7 +30,7 @@ from pydantic import Field
 
 from aiotune.web import auth, create_app, schemas
 from aiotune.web.run_store import RunStore
-from tests.records.sample_records import subject, tried
+from tests.records.sample_records import task_key, tried
 from tests.web.servers import client_of, read_events, serve_command, serving
 
 GRID = {"strategy": "grid"}
@@ -187,7 +187,7 @@ async def test_a_default_budget_keeps_to_the_limit_and_best_sees_records_that_ar
         events = await read_events(client, await start(client, "bowl"))
         assert sum(event["type"] == "trial_finished" for event in events) == 5
         assert len(await get(client, "best")) == 1
-        line = tried(subject("other"), 1.0, x=1).to_line()
+        line = tried(task_key("other"), 1.0, x=1).to_line()
         Path("r/copied.jsonl.gz").write_bytes(gzip.compress(line.encode()))
         assert {one["name"] for one in await get(client, "best")} == {"bowl", "other"}
 

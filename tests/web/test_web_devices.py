@@ -7,7 +7,7 @@ import aiotune as at
 pytest.importorskip("fastapi")
 
 from aiotune.engine.job import Job
-from aiotune.runners.local.runner import LocalRunner
+from aiotune.runners.protocol import Placement
 from aiotune.web import create_app
 from tests.web.servers import read_events, serving
 
@@ -19,11 +19,11 @@ def two_devices(monkeypatch):
 
     async def tune_twice(job):
         reason = await tune(job)
-        assert isinstance(job._runner, LocalRunner)
-        job._runner.device = "Other CPU"
+        runner = job._provider.runner
+        runner.device = "Other CPU"
         job.options = type(job.options).of({"trials": 6, "strategy": "grid"})
-        campaign = await job._prepare(job._runner, None)
-        await campaign.run(job._deadline, apart=lambda: False)
+        session = await job._prepare(Placement(runner))
+        await session.run(job._deadline)
         return reason
 
     monkeypatch.setattr(Job, "tune", tune_twice)

@@ -15,7 +15,7 @@ import anyio
 
 from aiotune.core.errors import AiotuneError, TuningError
 from aiotune.core.jsonvalue import show
-from aiotune.core.trial import MAX_FINALISTS, RaceStats, Status, Trial, passed_a_limit
+from aiotune.core.trial import MAX_FINALISTS, RaceStats, Status, Trial, exceeded_a_limit
 from aiotune.engine.events import RaceFinished, RaceStarted
 from aiotune.engine.race.race import MAX_SAMPLES, MIN_ROUNDS, Race
 from aiotune.engine.record_writer import RecordWriter
@@ -77,7 +77,7 @@ class Confirmation:
 
     def report_skipped_races(self) -> None:
         for state in self._states:
-            if state.best is not None and state.verdict is None:
+            if state.best is not None and state.race_stats is None:
                 self._writer.notify(
                     f"{state.task.name}: the winner is not confirmed, as a race needs about "
                     f"{_seconds_for_two(state, self._runner):.1f} s. A run with trials=0 "
@@ -94,7 +94,7 @@ class Confirmation:
         options = dataclasses.replace(self._options[state], apart=apart)
         while finalists := _choose_finalists(state, self._runner, seconds):
             configs = [trial.config for trial in finalists]
-            self._writer.announce(RaceStarted, state.task.name, configs, state.subject.device)
+            self._writer.announce(RaceStarted, state.task.name, configs, state.task_key.device)
             racing, comparable = RaceRunner(state, finalists, self._runner, options, retract), True
             fresh, self._has_raced = not self._has_raced or seconds > _OWN_WORKER_SECONDS, True
             try:
@@ -118,11 +118,11 @@ class Confirmation:
             f"{state.task.name}: {show(trial.config)} worked at first, but not when it was run "
             f"again, so it is out ({failure.status}): {cause}"
         )
-        limits = state.limits if passed_a_limit(failure) else None
+        limits = state.limits if exceeded_a_limit(failure) else None
         for retracted in state.retract(trial, failure):
-            self._writer.add(Record(state.subject, retracted, RETRACTED, limits))
+            self._writer.add(Record(state.task_key, retracted, RETRACTED, limits))
         if state.leader is not None:
-            self._writer.add(Record(state.subject, state.leader, WINNER))
+            self._writer.add(Record(state.task_key, state.leader, WINNER))
 
     def _record_winner(self, state: TaskState, finalists: Sequence[Trial], race: Race) -> None:
         if (result := race.result()) is None or state.best is None:
@@ -139,9 +139,9 @@ class Confirmation:
             state.best.config,
         )
         winner = dataclasses.replace(first, cost=result.cost, samples=result.samples)
-        state.crown(winner, stats)
-        self._writer.add(Record(state.subject, winner, WINNER, verdict=stats))
-        fields = state.task.name, winner, result.interval, bool(tied), state.subject.device
+        state.set_winner(winner, stats)
+        self._writer.add(Record(state.task_key, winner, WINNER, race_stats=stats))
+        fields = state.task.name, winner, result.interval, bool(tied), state.task_key.device
         self._writer.announce(RaceFinished, *fields)
 
 
@@ -249,7 +249,7 @@ def _ranked(state: TaskState) -> list[Trial]:
         rankings.append(top)
     by_rank = sorted(chain(*map(enumerate, rankings)), key=lambda pair: pair[0])
     last_winner = [
-        trial for trial in timed if state.verdict and trial.config == state.leader_config
+        trial for trial in timed if state.race_stats and trial.config == state.leader_config
     ]
     distinct = {id(trial): trial for trial in [*last_winner, *(trial for _, trial in by_rank)]}
     return list(distinct.values())[:MAX_FINALISTS]

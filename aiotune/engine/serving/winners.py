@@ -23,8 +23,7 @@ from aiotune.core.jsonvalue import Config, canonical
 from aiotune.engine.events import UNFINISHED
 from aiotune.engine.options import Options, RunOptions
 from aiotune.engine.result import Result
-from aiotune.engine.run import Run
-from aiotune.engine.run_queue import RunQueue
+from aiotune.engine.run import Run, RunQueue
 from aiotune.engine.serving.tuning_lock import TuningLock
 from aiotune.process.offload import DAEMON, HEAVY, HEAVY_URGENT, offload
 from aiotune.records.best import copy_json
@@ -305,7 +304,7 @@ def _read_winner(index: RecordIndex, task_id: TaskId) -> dict[TaskId, Record]:
 
 
 def _by_task(reducer: Reducer) -> dict[TaskId, Record]:
-    return {winner.subject.task: winner for winner in reducer.winners(machine.cpu_name())}
+    return {winner.task_key.task: winner for winner in reducer.winners(machine.cpu_name())}
 
 
 @dataclass(frozen=True)
@@ -323,7 +322,7 @@ def _judge_stored(
     if not task.admits(winner.trial.config):
         return _StoredWinner()
     last_resort = _StoredWinner(winner if task.default is None else None)
-    if winner.verdict is None and TuningLock(records, _task_id(task)).is_unfinished():
+    if winner.race_stats is None and TuningLock(records, _task_id(task)).is_unfinished():
         return last_resort
     if not can_tune:
         return _StoredWinner(winner, final=True)
@@ -331,9 +330,9 @@ def _judge_stored(
         plan = task.plan()
     except AiotuneError:  # No compiler here, perhaps, and so no way to find a better one.
         return _StoredWinner(winner, final=True)
-    recorded = winner.subject.fingerprint
+    recorded = winner.task_key.fingerprint
     if any(plan.fingerprint.get(part) != recorded.get(part) for part in ("source", "flags")):
         return last_resort  # Its answers were never checked with this code.
-    from_here = winner.subject.device == (plan.device or machine.cpu_name())
-    unraced = confirm and task.noisy and winner.verdict is None
+    from_here = winner.task_key.device == (plan.device or machine.cpu_name())
+    unraced = confirm and task.noisy and winner.race_stats is None
     return _StoredWinner(winner, final=from_here and not unraced)

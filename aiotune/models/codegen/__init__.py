@@ -5,9 +5,9 @@ import sys
 import types
 from pathlib import Path
 
-from aiotune.core.imports import hidden
+from aiotune.core.imports import hide_packages
 
-with hidden("torch", "ml_dtypes"):  # tvm_ffi would import them, which takes seconds.
+with hide_packages("torch", "ml_dtypes"):  # tvm_ffi would import them, which takes seconds.
     import tvm
 
 _INTRINSICS = "tvm.s_tir.tensor_intrin"

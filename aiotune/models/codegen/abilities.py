@@ -12,7 +12,7 @@ _INSTRUCTIONS = re.compile(
 )
 
 
-def obstacle(spec: dict[str, Any]) -> str | None:
+def unsupported_reason(spec: dict[str, Any]) -> str | None:
     """Why code for a target cannot run on this machine, if it cannot."""
     if spec["kind"] != "llvm":
         return None if tvm.device(spec["kind"]).exist else "this machine has no such GPU"

@@ -77,7 +77,7 @@ class ModelService:
         self._index_bound = min(filter(None, map(index_bound, functions)), default=None)
         self._choice: Choice = {digest: configs[0] for digest, configs in entrants.items()}
         self._witness = self._contest = None
-        if self._target.obstacle is not None:
+        if self._target.unsupported_reason is not None:
             return None
         made = inputs or make_model_inputs(self._inputs, self._index_bound)
         self._arrays = in_order({one.name: one for one in self._inputs}, made)
@@ -144,7 +144,7 @@ class ModelService:
         target, functions = self._target, self._assembly.functions().items()
         return {
             "target": {"spec": target.spec, "label": target.label, "threads": target.threads},
-            "runs_on": None if target.obstacle else machine.cpu_name(),
+            "runs_on": None if target.unsupported_reason else machine.cpu_name(),
             "inputs": [dataclasses.asdict(tensor) for tensor in self._inputs],
             "outputs": self._outputs,
             "index_bound": self._index_bound,

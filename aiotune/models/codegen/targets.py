@@ -9,7 +9,7 @@ import tvm
 
 from aiotune.core import machine
 from aiotune.core.errors import InputError, did_you_mean
-from aiotune.models.codegen.abilities import features_of, obstacle
+from aiotune.models.codegen.abilities import features_of, unsupported_reason
 from aiotune.models.types import Cpu, Target
 
 _TRIPLES = ("x86_64-linux-gnu", "aarch64-linux-gnu")
@@ -68,7 +68,7 @@ def _cpu(spec: dict[str, Any], threads: int) -> Target:
         spec |= {} if triple == here else {"mtriple": triple}
     threads = spec.setdefault("num-cores", threads)
     label = " ".join([spec.get("mcpu") or spec["mtriple"], *spec.get("mattr", ())])
-    why_not = obstacle(spec)
+    why_not = unsupported_reason(spec)
     return Target(spec, label, threads, why_not, cpu=_describe(spec, runs_here=why_not is None))
 
 
@@ -94,4 +94,4 @@ def _cuda(spec: dict[str, Any]) -> Target:
             raise InputError("No GPU was found, so say which: --target 'cuda -arch=sm_80'.")
         spec["arch"] = f"sm_{gpu.compute_version.replace('.', '')}"
     name = str(gpu.device_name) if gpu.exist else None
-    return Target(_CUDA_LIMITS | spec, f"cuda {spec['arch']}", 1, obstacle(spec), name)
+    return Target(_CUDA_LIMITS | spec, f"cuda {spec['arch']}", 1, unsupported_reason(spec), name)

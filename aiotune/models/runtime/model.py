@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aiotune.core.errors import InputError, missing_file, require_count
-from aiotune.models.extra import require_extra
+from aiotune.models.runtime.extra import require_extra
 from aiotune.models.types import Tensor
 
 if TYPE_CHECKING:

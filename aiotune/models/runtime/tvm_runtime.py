@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from aiotune.core.imports import hidden
+from aiotune.core.imports import hide_packages
 
 _ONE_CORE_EACH, _SHARE_ALL_CORES = -2, -3  # Affinity modes of TVM's thread pool.
 _local = threading.local()
@@ -22,7 +22,7 @@ def runtime() -> Any:
     """The `tvm_ffi` module, with the runtime's functions in its registry."""
     # By default its idle threads spin for 150 ms, on cores that other work needs.
     os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "20000")
-    with hidden("torch", "ml_dtypes"):
+    with hide_packages("torch", "ml_dtypes"):
         import tvm_ffi
     spec = importlib.util.find_spec("tvm")
     assert spec is not None and spec.origin is not None

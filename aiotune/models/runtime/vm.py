@@ -105,9 +105,9 @@ def _require_runnable(path: Path, manifest: dict[str, Any]) -> Any:
     spec = manifest["target"]["spec"]
     if spec["kind"] == "llvm" and manifest["runs_on"] == machine.cpu_name():
         return None
-    from aiotune.models.codegen.abilities import device_of, obstacle
+    from aiotune.models.codegen.abilities import device_of, unsupported_reason
 
-    if why_not := obstacle(spec):
+    if why_not := unsupported_reason(spec):
         target = manifest["target"]["label"]
         raise InputError(f"{path} was compiled for {target}, but {why_not}.")
     return None if spec["kind"] == "llvm" else device_of(spec)

@@ -21,18 +21,16 @@ from aiotune.core.errors import (
     require_count,
 )
 from aiotune.core.jsonvalue import to_json
-from aiotune.models.extra import require_extra
+from aiotune.models.runtime.extra import require_extra
 from aiotune.models.templates.template import Template
 from aiotune.models.tuning.worker_objects import WorkerObject, model_service
 from aiotune.models.types import REAL_INPUTS_HINT, Kernel, Target
-from aiotune.process.child import Child, ChildDied, RemoteError
-from aiotune.process.offload import offload
+from aiotune.process.child import Child, ChildDied, RemoteError, WorkerSpec
+from aiotune.process.offload import offload, uninterrupted
 from aiotune.process.payload import Payload
 from aiotune.process.pool import ONE_THREAD, Pool
 from aiotune.process.rwlock import FileRWLock, lock_folder
 from aiotune.process.scratch import ScratchFolder
-from aiotune.process.shield import uninterrupted
-from aiotune.process.worker_spec import WorkerSpec
 
 LAYOUTS = ("NCHW", "NHWC")
 
@@ -67,7 +65,7 @@ class CompilerClient:
 
     async def call(self, doing: str, method: str, *arguments: Any, alone: bool = False) -> Any:
         try:
-            async with self.cpu.hold(_logger.warning, alone=alone):
+            async with self.cpu.hold(_logger.warning, exclusive=alone):
                 with anyio.fail_after(self.timeout):
                     return await self.child.call(self.payload, method, *arguments)
         except TimeoutError:
@@ -79,8 +77,8 @@ class CompilerClient:
             hint = f"\n{REAL_INPUTS_HINT}" if method != "extract" else ""
             raise AiotuneError(f"TVM crashed while {doing} {self.name}: {death}{hint}") from None
         except RemoteError as error:
-            if error.was(AiotuneError):
-                kind = InputError if error.was(InputError) else AiotuneError
+            if error.is_a(AiotuneError):
+                kind = InputError if error.is_a(InputError) else AiotuneError
                 raise kind(f"{self.name}: {error}") from None
             raise AiotuneError(f"TVM failed while {doing} {self.name}: {error.explain()}") from None
 

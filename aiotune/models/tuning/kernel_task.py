@@ -8,7 +8,7 @@ from aiotune.core import machine
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import canonical
 from aiotune.measure.harness import Harness
-from aiotune.models.extra import TVM_VERSION
+from aiotune.models.runtime.extra import TVM_VERSION
 from aiotune.models.tuning.worker_objects import WorkerObject
 from aiotune.models.types import Kernel, Target
 from aiotune.process.payload import Payload
@@ -83,11 +83,11 @@ class KernelTask(Task):
         )
 
     def _require_runnable(self) -> None:
-        target, why_not = self.target, self.target.obstacle
+        target, why_not = self.target, self.target.unsupported_reason
         if self._made_on != machine.cpu_name():  # As on a worker of a cluster.
-            from aiotune.models.codegen.abilities import obstacle
+            from aiotune.models.codegen.abilities import unsupported_reason
 
-            why_not = obstacle(target.spec)
+            why_not = unsupported_reason(target.spec)
         if why_not is not None:
             raise InputError(
                 f"Cannot tune for {target.label} here: {why_not}. Tune on such a machine, and "

@@ -40,8 +40,9 @@ class LayerHarness(KernelHarness):
             self._weights = _values(layer, layer.weights, np.random.default_rng(1))
             # Sums stay near 1, where a sigmoid after them hides no error.
             self._weights *= layer.terms ** (-1 if _is_positive(layer) else -0.5)
-        self._checking = dataclasses.replace(
-            self._checking, reference=lambda *given: reference.compute(layer, given, self._weights)
+        self._check_spec = dataclasses.replace(
+            self._check_spec,
+            reference=lambda *given: reference.compute(layer, given, self._weights),
         )
         with _one_blas_thread():
             super().open()

@@ -22,11 +22,11 @@ _logger = logging.getLogger("aiotune")
 
 
 @dataclass(frozen=True)
-class Shortlist:
+class RankedTrials:
     trials: list[Trial]
     """A task's working trials: the winner, then the others by cost."""
 
-    def entrants(self) -> list[Config]:
+    def candidates(self) -> list[Config]:
         """The winner; then the best of other algorithms, and the runners-up, if they are close."""
         winner, *others = self.trials
         if "algorithm" not in winner.config:
@@ -41,7 +41,7 @@ class Shortlist:
         return next((trial.cost for trial in self.trials if trial.config == config), None)
 
 
-class Archive:
+class KernelRecords:
     """Records by the digest of the kernel that they measured, whichever model it was tuned in."""
 
     def __init__(self, records: Iterable[Record]) -> None:
@@ -49,17 +49,17 @@ class Archive:
         for version in Reducer(records).versions.values():
             self._versions.setdefault(version.key.fingerprint.get("source"), []).append(version)
 
-    def match(self, tasks: Sequence[KernelTask]) -> dict[KernelTask, Shortlist | str]:
+    def match(self, tasks: Sequence[KernelTask]) -> dict[KernelTask, RankedTrials | str]:
         """Each task's ranked trials, or why it has none."""
-        found: dict[KernelTask, Shortlist | str] = {}
+        found: dict[KernelTask, RankedTrials | str] = {}
         other_devices = set()
         for task in tasks:
             device = task.device_name or machine.cpu_name()
             versions = list(filter(_any_works, self._versions.get(task.kernel.digest, ())))
             if measured := _best_measured(task, device, versions):
                 key, trials = measured
-                found[task] = Shortlist(trials)
-                if key.device != device and task.target.obstacle is None:
+                found[task] = RankedTrials(trials)
+                if key.device != device and task.target.unsupported_reason is None:
                     other_devices.add(key.device)
             else:
                 found[task] = _best_imported(task, versions) or _why_not(task, versions)
@@ -101,7 +101,7 @@ def _best_measured(
     return min(fitting, key=order)
 
 
-def _best_imported(task: KernelTask, versions: Sequence[TaskVersion]) -> Shortlist | None:
+def _best_imported(task: KernelTask, versions: Sequence[TaskVersion]) -> RankedTrials | None:
     """MetaSchedule's trials for this kind of target, and for this very target if there are any."""
     if not isinstance(task, ScheduleTask):
         return None
@@ -116,7 +116,7 @@ def _best_imported(task: KernelTask, versions: Sequence[TaskVersion]) -> Shortli
             if trials:
                 other_threads = version.key.workload.get("threads", threads) != threads
                 fitting.append(((target != device, other_threads, trials[0].cost), trials))
-    return Shortlist(min(fitting, key=lambda pair: pair[0])[1]) if fitting else None
+    return RankedTrials(min(fitting, key=lambda pair: pair[0])[1]) if fitting else None
 
 
 def _ranked(version: TaskVersion, task: KernelTask) -> list[Trial]:

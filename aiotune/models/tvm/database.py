@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from aiotune.core.errors import AiotuneError, TuningError
-from aiotune.models.extra import TVM_VERSION
 from aiotune.models.extract import name_tasks
-from aiotune.models.lazy_import import Remote
+from aiotune.models.runtime.extra import TVM_VERSION
 from aiotune.models.tuning.compiler_client import CompilerClient, ModelOptions, open_compiler
-from aiotune.models.tuning.record_lookup import Archive, Shortlist
+from aiotune.models.tuning.record_lookup import KernelRecords, RankedTrials
+from aiotune.models.tuning.worker_objects import WorkerObject, database_service
 from aiotune.process.payload import Payload
 from aiotune.records.formats import metaschedule
 from aiotune.records.record import TRIAL, Record
@@ -46,8 +46,8 @@ async def export_database(
         kernels, target = await compiler.extract()
         tasks = name_tasks(kernels, target, options)
         chosen, outraced = {}, 0
-        for task, found in Archive(records).match(tasks).items():
-            if not isinstance(found, Shortlist):
+        for task, found in KernelRecords(records).match(tasks).items():
+            if not isinstance(found, RankedTrials):
                 _logger.warning("%s is left out: %s.", task.name, found)
                 continue
             # TVM takes the least time, and must not take one that lost the race.
@@ -67,7 +67,7 @@ async def export_database(
 
 def _explain_omissions(records: Sequence[Record], digests: set[str], outraced: int) -> None:
     trials = [record for record in records if record.kind == TRIAL]
-    ours = [record for record in trials if record.subject.fingerprint.get("source") in digests]
+    ours = [record for record in trials if record.task_key.fingerprint.get("source") in digests]
     counts = {
         "of other tasks, or of aiotune's templates, which TVM cannot describe": (
             len(trials) - len(ours)
@@ -83,5 +83,5 @@ def _explain_omissions(records: Sequence[Record], digests: set[str], outraced: i
 @contextlib.asynccontextmanager
 async def _open(file: Any, options: ModelOptions) -> AsyncIterator[CompilerClient]:
     async with open_compiler(file, options) as compiler:
-        service = Remote("database.extend", compiler.payload.pickled)
+        service = WorkerObject(database_service, compiler.payload.pickled)
         yield dataclasses.replace(compiler, payload=Payload.of(service, "The model"))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 from aiotune.core.errors import InputError
-from aiotune.models.extra import require_extra
+from aiotune.models.runtime.extra import require_extra
 from aiotune.models.tuning.compiler_client import thread_count
 from aiotune.models.tuning.kernel_task import KernelTask
 from aiotune.models.tuning.worker_objects import (

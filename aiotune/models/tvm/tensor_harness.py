@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from aiotune.core.imports import hidden
+from aiotune.core.imports import hide_packages
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Status
 from aiotune.measure.arg_roles import inout, out
-from aiotune.measure.check import Tolerance
+from aiotune.measure.check import ReferenceOutputs, Tolerance
 from aiotune.measure.harness import Corrupted, Measurement
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
-from aiotune.measure.reference_outputs import ReferenceOutputs
 from aiotune.models.runtime.inputs import make_input
 from aiotune.models.runtime.tvm_runtime import pinned_threads, runtime, use_threads
 from aiotune.models.types import Kernel, Target
@@ -42,17 +41,15 @@ class TensorHarness(KernelHarness):
         with pinned_threads(self.target.threads):
             return super().clock(candidate, calls)
 
-    def take_as_reference(self, config: Config, artifact: str | None) -> Measurement:
+    def run_baseline(self, config: Config, artifact: str | None) -> Measurement:
         """Run the unscheduled kernel just once: it is slow, and has no threads that could race."""
         self._call_unscheduled(artifact)
         if not all(np.isfinite(output).all() for output in self.arguments.outputs()):
             positive = functools.partial(self._make, positive=True)
-            self._checking = dataclasses.replace(self._checking, args=positive)
+            self._check_spec = dataclasses.replace(self._check_spec, args=positive)
             self.open()
             self._call_unscheduled(artifact)
-        self.expectation = ReferenceOutputs(
-            self.arguments.outputs(), self.arguments, self.tolerance
-        )
+        self.expected = ReferenceOutputs(self.arguments.outputs(), self.arguments, self.tolerance)
         return Measurement([])
 
     def _call_unscheduled(self, artifact: str | None) -> None:
@@ -70,7 +67,7 @@ class GpuHarness(TensorHarness):
     undisturbed = False  # Builds go on meanwhile.
 
     def open(self) -> list[str]:
-        with hidden("torch"):
+        with hide_packages("torch"):
             import tvm
 
         arg_types = super().open()

@@ -171,18 +171,18 @@ def _separate_tasks(records: list[Record]) -> list[Record]:
     its task is timed, so a working row decides.
     """
     used: dict[object, set[str]] = {}
-    working = {r.subject.task: r.subject for r in records if r.trial.cost is not None}
+    working = {r.task_key.task: r.task_key for r in records if r.trial.cost is not None}
     for record in records:
         knobs = (name for name, value in record.trial.config.items() if value is not None)
-        used.setdefault(record.subject.task, set()).update(knobs)
+        used.setdefault(record.task_key.task, set()).update(knobs)
     repaired = []
     for record in records:
-        key, config = record.subject, record.trial.config
+        key, config = record.task_key, record.trial.config
         for name in config.keys() - used[key.task] if len(used) > 1 else ():
             del config[name]
         if key.timed != (timed := working.get(key.task, key).timed):
             key = dataclasses.replace(key, timed=timed)
-        repaired.append(dataclasses.replace(record, subject=key))
+        repaired.append(dataclasses.replace(record, task_key=key))
     return repaired
 
 

@@ -128,7 +128,7 @@ def _read_winners(source: ImportSource) -> Iterator[Record]:
 
 def _storable(record: Record) -> Record:
     """Raise unless the record can be written: Python reads NaN as JSON, but must not write it."""
-    to_json([record.trial.config, record.subject.workload], "its config or workload")
+    to_json([record.trial.config, record.task_key.workload], "its config or workload")
     record.to_line()
     return record
 

@@ -108,7 +108,7 @@ def read(source: ImportSource) -> Iterator[Record]:
 
 def write(records: Sequence[Record]) -> Iterator[str]:
     """The trials of one task. T4 has no place for what was tuned, so the metadata say it."""
-    key = records[-1].subject
+    key = records[-1].task_key
     task = {name: getattr(key, name) for name in ("name", "workload", "device", "maximize")}
     metadata = json.dumps({"timeunit": "milliseconds", "aiotune_task": task})
     yield f'{{"schema_version": "1.0.0", "metadata": {metadata}, "results": ['
@@ -118,7 +118,7 @@ def write(records: Sequence[Record]) -> Iterator[str]:
 
 
 def _result(record: Record) -> dict[str, Any]:
-    trial, timed = record.trial, record.subject.timed
+    trial, timed = record.trial, record.task_key.timed
     name, scale, unit = ("time", 1e3, "ms") if timed else ("cost", 1, "")
     failed = _FAILURE_VALUES.get(trial.status, "RuntimeFailedConfig")
     value = failed if trial.cost is None else trial.cost * scale

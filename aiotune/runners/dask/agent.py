@@ -15,14 +15,12 @@ from aiotune.core import machine
 from aiotune.core.errors import AiotuneError, InputError
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Trial
-from aiotune.process.child import ChildDied, RemoteError
+from aiotune.process.child import ChildDied, RemoteError, WorkerSpec
 from aiotune.process.environment import WorkerEnvironment
-from aiotune.process.offload import offload
+from aiotune.process.offload import offload, uninterrupted
 from aiotune.process.pool import Pool
 from aiotune.process.rwlock import lock_folder
 from aiotune.process.scratch import ScratchFolder
-from aiotune.process.shield import uninterrupted
-from aiotune.process.worker_spec import WorkerSpec
 from aiotune.runners.dask import bundle
 from aiotune.runners.dask.wire import SessionConfig, pack_trial
 from aiotune.runners.local.runner import LocalRunner

@@ -11,9 +11,8 @@ import anyio
 
 from aiotune.core.errors import AiotuneError, InputError
 from aiotune.core.jsonvalue import canonical
-from aiotune.process.offload import HEAVY, offload
+from aiotune.process.offload import HEAVY, offload, uninterrupted
 from aiotune.process.payload import Payload
-from aiotune.process.shield import uninterrupted
 from aiotune.runners.dask import bundle
 from aiotune.runners.dask.agent import NAME_VARIABLE
 from aiotune.runners.dask.device_group import DeviceGroupRunner, TaskWorkers, WorkerSlot

@@ -11,8 +11,7 @@ from typing import Any
 
 from aiotune.core.errors import InputError, require_amount
 from aiotune.core.imports import require_extra
-from aiotune.process.offload import DAEMON, offload
-from aiotune.process.shield import uninterrupted
+from aiotune.process.offload import DAEMON, offload, uninterrupted
 
 CONNECT_SECONDS = 10.0
 

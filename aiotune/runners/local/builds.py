@@ -100,9 +100,9 @@ async def _build(
     finally:
         # A process that it left running would disturb timings, and ends only with its worker.
         child.tainted |= not child.descendants <= before
-    if reply.get("rehearse"):  # The driver compiles at the first launch, so launch it once here.
+    if reply.get("precompile"):  # The driver compiles at the first launch, so launch it once here.
         with contextlib.suppress(Failure):  # The run worker finds out what is wrong, if anything.
-            await run_step(child, builder, "rehearse", arguments[1:2], "build", options)
+            await run_step(child, builder, "precompile", arguments[1:2], "build", options)
     return reply
 
 

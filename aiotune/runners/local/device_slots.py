@@ -36,8 +36,10 @@ class DeviceSlot:
         self.load += 1
         try:
             async with (
-                self.device.hold(notify, alone=True) if self.device else contextlib.nullcontext(),
-                self.cpu.hold(notify, alone=self.alone and timing),
+                self.device.hold(notify, exclusive=True)
+                if self.device
+                else contextlib.nullcontext(),
+                self.cpu.hold(notify, exclusive=self.alone and timing),
             ):
                 yield
         finally:
@@ -64,24 +66,26 @@ class DeviceSlots:
     def slots(self, plan: Plan) -> list[DeviceSlot]:
         if plan.devices:
             return [
-                self._slot(None if device.kind == "cpu" else device.place, self._variables(device))
+                self._slot(
+                    None if device.kind == "cpu" else device.location, self._variables(device)
+                )
                 for device in plan.devices
             ]
         return [] if plan.device is None else [self._slot(plan.device, {})]
 
-    def _slot(self, place: str | None, variables: Mapping[str, str]) -> DeviceSlot:
-        """A device without a `place` is the CPU."""
-        if (key := (place, *variables.items())) not in self._slots:
+    def _slot(self, location: str | None, variables: Mapping[str, str]) -> DeviceSlot:
+        """A device without a `location` is the CPU."""
+        if (key := (location, *variables.items())) not in self._slots:
             pool = self._new_pool(variables)
             if self.environment is not None:
                 pool.set_environment(self.environment)
-            lock = None if place is None else self._lock(place)
+            lock = None if location is None else self._lock(location)
             self._slots[key] = DeviceSlot(pool, self._cpu, lock is None, lock)
         return self._slots[key]
 
-    def _lock(self, place: str) -> FileRWLock:
-        name = f"device-{hashlib.sha256(place.encode()).hexdigest()[:12]}"
-        return self._locks.setdefault(place, FileRWLock(self._folder, name, "device lock"))
+    def _lock(self, location: str) -> FileRWLock:
+        name = f"device-{hashlib.sha256(location.encode()).hexdigest()[:12]}"
+        return self._locks.setdefault(location, FileRWLock(self._folder, name, "device lock"))
 
     def _variables(self, device: Device) -> dict[str, str]:
         variables = {DEVICE_VARIABLE: str(device.index)}

@@ -150,7 +150,7 @@ class MeasureSession:
         try:
             arguments = baseline, await self._get_artifact(self._plan, baseline, options)
             start = time.perf_counter()
-            await self._step(child, "calibrate", arguments, options)
+            await self._step(child, "record_baseline", arguments, options)
             self._baseline_seconds = time.perf_counter() - start
         except Failure as failure:
             raise BaselineFailed(failure.as_trial(baseline)) from None
@@ -158,7 +158,7 @@ class MeasureSession:
     async def _step(
         self, child: Child, method: str, arguments: Sequence[Any], options: MeasureOptions
     ) -> Any:
-        if self._plan.reserves and method != "calibrate":
+        if self._plan.reserves and method != "record_baseline":
             await reserve_device(child, self._plan.harness, options)
         child.used, before = True, child.descendants
         try:

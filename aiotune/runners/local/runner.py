@@ -151,7 +151,7 @@ class LocalRunner:
         return slot.pool.spec.memory_limit
 
     def shared_cpu(self, notify: Callable[[str], None]) -> AbstractAsyncContextManager[None]:
-        return self._cpu.hold(notify, alone=False)
+        return self._cpu.hold(notify, exclusive=False)
 
     def set_environment(self, environment: WorkerEnvironment) -> None:
         self._device_slots.environment = environment
@@ -350,6 +350,6 @@ def _reproducer_folder(plan: Plan) -> Path:
 def _save_reproducer(plan: Plan, config: Config, folder: Path) -> str:
     """Save a candidate, and return the command that runs it."""
     file = folder / "case.pickle"
-    case = reproduce.Case(plan.harness, plan.builder, plan.baseline, config)
+    case = reproduce.Reproducer(plan.harness, plan.builder, plan.baseline, config)
     file.write_bytes(pickle.dumps(case))
     return machine.shell_line([sys.executable, "-m", reproduce.__name__, str(file)])

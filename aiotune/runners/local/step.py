@@ -56,7 +56,7 @@ async def run_step(
         raise WorkerCrashed(Status.CRASHED, str(death)) from None
     except RemoteError as error:  # Ours, not the candidate's: a full disk, say.
         raise AiotuneError(f"A {stage} worker failed: {error.explain()}") from None
-    child.tainted |= reply.get("restless", False)  # It left a busy thread behind.
+    child.tainted |= reply.get("replace_worker", False)  # It left a busy thread behind.
     if reply["status"] == Status.OK:
         return reply
     if reply.get("corrupted"):

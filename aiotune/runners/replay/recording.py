@@ -19,7 +19,7 @@ _logger = logging.getLogger("aiotune")
 class Recording:
     """The outcome of each config of one version of a task."""
 
-    subject: TaskKey
+    task_key: TaskKey
     trials: list[Trial]
 
 

@@ -13,8 +13,8 @@ from aiotune.core.trial import Trial
 from aiotune.process.payload import Payload
 from aiotune.records.record import REPLAY_OF
 from aiotune.runners.replay.recording import Recording, read
+from aiotune.search.knob_space import TableSpace
 from aiotune.search.protocols import SearchSpace
-from aiotune.search.table_space import TableSpace
 from aiotune.space.space import Space
 from aiotune.tasks.fingerprint import digest
 from aiotune.tasks.task import KnobTask, Plan
@@ -36,7 +36,7 @@ class Replay(KnobTask):
         if not (path := Path(file).expanduser()).exists():
             raise missing_file(path)
         self._recording: Recording = read(path, task)
-        task_key, trials = self._recording.subject, self._recording.trials
+        task_key, trials = self._recording.task_key, self._recording.trials
         knobs = list(dict.fromkeys(knob for trial in trials for knob in trial.config))
         self._trials: dict[str, Trial] = {}
         for trial in trials:
@@ -54,7 +54,7 @@ class Replay(KnobTask):
         self._digest = digest([(key, trial.cost) for key, trial in self._trials.items()])
 
     def plan(self) -> Plan:
-        device = REPLAY_OF + self._recording.subject.device
+        device = REPLAY_OF + self._recording.task_key.device
         fingerprint, no_harness = {"source": self._digest}, Payload(b"", "", [])
         return Plan(self.name, fingerprint, no_harness, device=device, recorded=self._trials)
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from aiotune.search.knob_space import KnobSpace
 from aiotune.search.protocols import Observation, Point, SearchSpace, WarmStart
-from aiotune.search.strategies.ordered import shuffled
+from aiotune.search.strategies.random_grid import shuffled
 from aiotune.search.warm_start import best_hints
 
 _INITIAL_HINTS = 5  # The best hints are measured before anything else.

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiotune.search.protocols import Features, MultiTaskSpace, Observation, Point, WarmStart
-from aiotune.search.strategies.ordered import shuffled
+from aiotune.search.strategies.random_grid import shuffled
 from aiotune.search.warm_start import best_hints
 
 if TYPE_CHECKING:

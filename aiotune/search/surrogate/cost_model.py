@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiotune.core.imports import hidden
+from aiotune.core.imports import hide_packages
 
 # XGBoost imports these if they are installed, which takes a second and gains us nothing.
-with hidden("sklearn", "pandas"):
+with hide_packages("sklearn", "pandas"):
     import xgboost
 
 # The rounds and the first five parameters come from a study of trees alone on the recorded GPU

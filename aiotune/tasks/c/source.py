@@ -76,7 +76,7 @@ def require_macros(space: Space, task: str) -> None:
             raise InputError(f"{task}: knob {knob!r} cannot be the name of a C macro.")
 
 
-def words(given: Any, what: str) -> list[str]:
+def read_words(given: Any, what: str) -> list[str]:
     """Read command-line words: from a list, a path, or one string that is split as by a shell."""
     try:
         if isinstance(given, os.PathLike) or (isinstance(given, str) and os.path.isfile(given)):
@@ -86,12 +86,12 @@ def words(given: Any, what: str) -> list[str]:
         raise InputError(f"{what} must be a list of strings, not {given!r}.") from None
 
 
-def headers_of(source: Path, flags: Sequence[str], home: Path) -> list[Path]:
+def included_headers(source: Path, flags: Sequence[str], home: Path) -> list[Path]:
     """The user's headers that a file includes, with `flags` given in the folder `home`."""
     return list(_follow([(source.parent, read_file(source))], flags, home, {}))
 
 
-def texts_of(knob: Knob) -> list[str]:
+def string_values(knob: Knob) -> list[str]:
     """The strings among a knob's listed values."""
     inner = getattr(knob, "inner", knob)
     return [text for text in inner if isinstance(text, str)] if isinstance(inner, Listed) else []
@@ -99,7 +99,7 @@ def texts_of(knob: Knob) -> list[str]:
 
 def _headers_in_knobs(space: Space) -> bytes:
     """An `#include` line for each string value of a knob, as a source may say `#include KNOB`."""
-    names = [name for knob in space.knobs.values() for name in texts_of(knob)]
+    names = [name for knob in space.knobs.values() for name in string_values(knob)]
     return "".join(f"#include {name}\n" for name in names).encode()
 
 

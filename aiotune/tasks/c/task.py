@@ -11,7 +11,7 @@ from aiotune.measure.arg_roles import InOut, Out
 from aiotune.process.payload import Payload
 from aiotune.tasks.c import toolchain
 from aiotune.tasks.c.builder import CBuilder, c_header
-from aiotune.tasks.c.source import CSource, heavy_prelude, require_macros, words
+from aiotune.tasks.c.source import CSource, heavy_prelude, read_words, require_macros
 from aiotune.tasks.checked_task import Args, CheckedTask, KernelOptions
 from aiotune.tasks.fingerprint import digest
 from aiotune.tasks.task import Plan, SpaceLike
@@ -50,8 +50,10 @@ class CKernel(CheckedTask):
             self._check_arguments(args)
         self._source = CSource(source)
         self._function = function
-        self._flags = None if flags is None else words(flags, f"{self.name}: flags")
-        self._compiler = None if compiler is None else words(compiler, f"{self.name}: compiler")
+        self._flags = None if flags is None else read_words(flags, f"{self.name}: flags")
+        self._compiler = (
+            None if compiler is None else read_words(compiler, f"{self.name}: compiler")
+        )
         self._language = language
 
     def tuned(
@@ -81,7 +83,7 @@ class CKernel(CheckedTask):
         from aiotune.tasks.c.harness import CHarness
 
         builder, fingerprint, notes = self._builder()
-        harness = CHarness(self._checking(), os.path.dirname(builder.compiler[0]))
+        harness = CHarness(self._check_spec(), os.path.dirname(builder.compiler[0]))
         return Plan(
             self.name,
             fingerprint | self._fingerprint(),

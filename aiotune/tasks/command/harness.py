@@ -47,7 +47,7 @@ class CommandHarness(Harness):
     def open(self) -> list[str]:
         return []
 
-    def take_as_reference(self, config: Config, artifact: str | None) -> Measurement:
+    def run_baseline(self, config: Config, artifact: str | None) -> Measurement:
         """Workers share the default's folder, so the first runs it and leaves the answer there."""
         assert artifact is not None
         answer = Path(artifact).with_name("answer")
@@ -86,7 +86,7 @@ class CommandHarness(Harness):
         cool_down(timing)
         return self._measure_once(config, artifact, timing)
 
-    def check_often(
+    def check_repeatedly(
         self, config: Config, artifact: str | None, budget: SamplingBudget, suspect: bool
     ) -> Measurement:
         """Only a `suspect` is run again: every run is checked, so a winner needs no more."""
@@ -182,7 +182,7 @@ class CommandHarness(Harness):
     def _peak_memory(self, config: Config, artifact: str | None) -> float:
         """Peak memory is measured in a run of its own, since watching would disturb a timing."""
         if (key := canonical(config)) not in self._peak_memories:
-            watch = meters.ProgramWatch()
+            watch = meters.PeakMemoryWatcher()
             self._execute(config, artifact, watch.wait)
             self._peak_memories[key] = float(watch.peak)
         return self._peak_memories[key]

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path, PurePath
 
 from aiotune.core.errors import InputError, missing_file
-from aiotune.tasks.c.source import headers_of
+from aiotune.tasks.c.source import included_headers
 from aiotune.tasks.command.builder import FileCopy, Word
 
 MAX_COPIED_BYTES, MAX_COPIED_FILES = 256 << 20, 10_000
@@ -57,7 +57,7 @@ class InputFiles:
                 self._copy(name.as_posix(), path)
             elif is_code(word):  # Any other may be a log, which changes as tuning goes on.
                 self.in_place.append(path)
-            for header in headers_of(path, texts, self._home) if _is_c(word) else ():
+            for header in included_headers(path, texts, self._home) if _is_c(word) else ():
                 if not name.is_absolute() and header.is_relative_to(self._home.resolve()):
                     self._copy(header.relative_to(self._home.resolve()).as_posix(), header)
                 else:

@@ -10,9 +10,7 @@ from typing import Any, Unpack
 from aiotune.core.errors import InputError, did_you_mean, require_amount
 from aiotune.measure.scoring import OUTPUT
 from aiotune.process.payload import Payload
-from aiotune.tasks import scoring
-from aiotune.tasks.c.source import read_file, texts_of
-from aiotune.tasks.callables import require_parameters
+from aiotune.tasks.c.source import read_file, string_values
 from aiotune.tasks.checked_task import CheckOptions
 from aiotune.tasks.command import program
 from aiotune.tasks.command.builder import HERE, CommandBuilder, Invocation, Placeholders, Word
@@ -21,7 +19,7 @@ from aiotune.tasks.command.input_files import InputFiles, file_version, is_code
 from aiotune.tasks.command.output_parser import COST, OutputCheck, OutputParser
 from aiotune.tasks.device import discovery
 from aiotune.tasks.fingerprint import digest
-from aiotune.tasks.task import KnobOptions, KnobTask, Plan, SpaceLike
+from aiotune.tasks.task import KnobOptions, KnobTask, Plan, SpaceLike, require_parameters
 
 PathLike = str | os.PathLike[str]
 Words = Sequence[PathLike | int | float]
@@ -52,7 +50,7 @@ class Command(KnobTask):
         output: PathLike | None = None,
         expect: str | bytes | os.PathLike[str] | Callable[[str], Any] | None = None,
         noisy: bool = True,
-        device: discovery.Wish = None,
+        device: discovery.DeviceSelector = None,
         **options: Unpack[CommandOptions],
     ) -> None:
         if space is None:
@@ -67,10 +65,10 @@ class Command(KnobTask):
         self._variables = _variables(env)
         self._files = _paths(files, "files")
         self._templates = _templates(templates)
-        self._readout = _output_parser(metric)
+        self._parser = _output_parser(metric)
         self._output = None if output is None else _relative_name(output, "output")
         self._expect = Path(expect).absolute() if isinstance(expect, os.PathLike) else expect
-        self._device = discovery.require_wish(device)
+        self._device = discovery.require_selector(device)
         objective = self._scoring.objective
         self.timed = self.measures_time = metric is None and (
             not objective or objective.label == "time"
@@ -99,7 +97,7 @@ class Command(KnobTask):
         )
         harness = CommandHarness(
             run,
-            self._readout,
+            self._parser,
             self._output or STDOUT,
             None if expected is None else OutputCheck(expected, *self._tolerances),
             self._tolerances,
@@ -110,14 +108,14 @@ class Command(KnobTask):
         # A path counts by its last name and its contents, so that a project may move.
         texts = [[getattr(word, "name", word) for word in call.words] for call in (run, *steps)]
         contents = {name: copy.content for name, copy in copies.items()}
-        pattern = self._readout and (self._readout.pattern or "json")
+        pattern = self._parser and (self._parser.pattern or "json")
         fingerprint = {
             "source": digest((contents, templates, [*map(file_version, found.in_place)])),
             "flags": digest((texts, sorted(self._variables.items()))),
             "toolchain": digest([*map(file_version, self._programs(found))]),
             "check": digest((expected, self._output, baseline, self._tolerances)),
             "options": digest((pattern, self.maximize, self.noisy)),
-            **scoring.fingerprint(self._scoring),
+            **self._scoring_fingerprint(),
         }
         plan = Plan(
             self.name,
@@ -130,7 +128,7 @@ class Command(KnobTask):
             by_binary=not self._scoring,
             notes=self._notes(templates),
         )
-        return discovery.on_cuda(plan, self._device)
+        return discovery.with_cuda_devices(plan, self._device)
 
     def _all_words(self) -> list[Word]:
         return [word for words in (*self._steps, self._run) for word in words]
@@ -153,7 +151,7 @@ class Command(KnobTask):
                 continue
             if len(names := {*placeholders.names_in(word)} & self.space.knobs.keys()) == 1:
                 (name,) = names
-                for text in texts_of(self.space.knobs[name]):
+                for text in string_values(self.space.knobs[name]):
                     yield placeholders.fill(word, {HERE: str(self._home), name: text})
 
     def _input_files(self) -> InputFiles:
@@ -212,11 +210,11 @@ class Command(KnobTask):
     def _check_scoring(self) -> None:
         if self.maximize and self.timed:
             raise InputError(f"{self.name}: maximize needs a metric= or an objective=.")
-        pattern = self._readout and self._readout.pattern
-        if self._readout is None or pattern:  # The names in JSON are not known until it runs.
+        pattern = self._parser and self._parser.pattern
+        if self._parser is None or pattern:  # The names in JSON are not known until it runs.
             printed = [COST, *pattern.groupindex] if pattern else []
             given = ["time", "memory", *printed, *self.space.knobs]
-            scoring.require_names(self._scoring, given, [OUTPUT])
+            self._scoring.require_names(given)
 
     def _check_expectation(self) -> None:
         if callable(self._expect):

@@ -41,8 +41,8 @@ class DeviceBuilder:
         except OSError as error:
             return {"status": Status.BUILD_ERROR, "error": f"cannot keep the kernel: {error}"}
         built = {"status": Status.OK, "artifact": str(path), "digest": digest}
-        return built | {"rehearse": self.device.compiles_at_launch}
+        return built | {"precompile": self.device.compiles_at_launch}
 
-    def rehearse(self, arg_types: Sequence[Argument]) -> dict[str, Any]:
+    def precompile(self, arg_types: Sequence[Argument]) -> dict[str, Any]:
         """Have the driver finish the latest build here, beside other builds."""
-        return {"status": Status.OK, "restless": not self._compiler.precompile(arg_types)}
+        return {"status": Status.OK, "replace_worker": not self._compiler.precompile(arg_types)}

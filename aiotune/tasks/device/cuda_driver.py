@@ -38,24 +38,28 @@ def list_devices() -> list[Device]:
         return []
     _require(result, "cuInit")
     major, minor = divmod(_call(cu.cuDriverGetVersion) // 10, 100)
-    driver, obstacle = f"CUDA {major}.{minor}", None
+    driver, unsupported_reason = f"CUDA {major}.{minor}", None
     try:
         nvrtc = cuda_compiler.version()
     except RuntimeError:
-        obstacle = f"NVRTC is not installed. To install it, run: {install_command('aiotune[cuda]')}"
+        unsupported_reason = (
+            f"NVRTC is not installed. To install it, run: {install_command('aiotune[cuda]')}"
+        )
     else:
         driver += f", NVRTC {nvrtc[0]}.{nvrtc[1]}"
         if major < nvrtc[0]:
-            obstacle = (
+            unsupported_reason = (
                 f"its driver, of CUDA {major}.{minor}, cannot run what NVRTC {nvrtc[0]} makes. "
                 "Update the driver"
             )
             if major == 12:
-                obstacle += f", or run: {install_command(*_FOR_CUDA_12)}"
-    return [_describe(index, driver, obstacle) for index in range(_call(cu.cuDeviceGetCount))]
+                unsupported_reason += f", or run: {install_command(*_FOR_CUDA_12)}"
+    return [
+        _describe(index, driver, unsupported_reason) for index in range(_call(cu.cuDeviceGetCount))
+    ]
 
 
-def _describe(index: int, driver: str, obstacle: str | None) -> Device:
+def _describe(index: int, driver: str, unsupported_reason: str | None) -> Device:
     handle = _call(cu.cuDeviceGet, index)
 
     def get(word: str) -> int:
@@ -63,16 +67,16 @@ def _describe(index: int, driver: str, obstacle: str | None) -> Device:
         return int(_call(cu.cuDeviceGetAttribute, attribute, handle))
 
     name = _call(cu.cuDeviceGetName, 256, handle).partition(b"\0")[0].decode().strip()
-    place = f"pci {get('PCI_DOMAIN_ID')}:{get('PCI_BUS_ID')}"
+    location = f"pci {get('PCI_DOMAIN_ID')}:{get('PCI_BUS_ID')}"
     if "MIG" in name:  # Its slices share an address, but not their cores or their memory.
-        place += f" {bytes(_call(cu.cuDeviceGetUuid, handle).bytes).hex()}"
+        location += f" {bytes(_call(cu.cuDeviceGetUuid, handle).bytes).hex()}"
     return Device(
         "cuda",
         index,
         name,
         driver,
         "gpu",
-        place,
+        location,
         get("MAX_THREADS_PER_BLOCK"),
         [get(f"MAX_BLOCK_DIM_{axis}") for axis in "XYZ"],
         [get(f"MAX_GRID_DIM_{axis}") for axis in "XYZ"],
@@ -80,7 +84,7 @@ def _describe(index: int, driver: str, obstacle: str | None) -> Device:
         get("TOTAL_CONSTANT_MEMORY"),
         max(2 * get("L2_CACHE_SIZE"), 1 << 20),
         10 * get("COMPUTE_CAPABILITY_MAJOR") + get("COMPUTE_CAPABILITY_MINOR"),
-        obstacle=obstacle,
+        unsupported_reason=unsupported_reason,
     )
 
 

@@ -17,7 +17,7 @@ class Device:
     driver: str
     kind: str
     """`gpu`, `cpu` or `accelerator`."""
-    place: str
+    location: str
     """Names its lock: the PCI address if that is known, so as to be the same in both APIs.
     It is always the same in every process."""
     max_threads: int
@@ -31,5 +31,5 @@ class Device:
     """CUDA's compute capability, as in 86."""
     compiles_at_launch: bool = False
     """Whether, as in PoCL, machine code is made for each work-group size at its first launch."""
-    obstacle: str | None = None
+    unsupported_reason: str | None = None
     """Why we cannot compile for it. Code that brings its own compiler can still use it."""

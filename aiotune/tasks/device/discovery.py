@@ -19,10 +19,10 @@ from aiotune.tasks.device import list_devices
 from aiotune.tasks.device.device import Device
 from aiotune.tasks.task import Plan
 
-Wish = str | int | Sequence[int] | None
+DeviceSelector = str | int | Sequence[int] | None
 """A task's `device=`: a part of a device's name, a kind such as `gpu`, or one or more indices."""
 
-TITLES = {"opencl": "OpenCL", "cuda": "CUDA"}
+API_NAMES = {"opencl": "OpenCL", "cuda": "CUDA"}
 REMEDIES = {
     "opencl": "install the device's OpenCL driver; for the CPU, PoCL (apt install pocl-opencl-icd)",
     "cuda": "check that nvidia-smi shows a GPU, and CUDA_VISIBLE_DEVICES",
@@ -35,7 +35,7 @@ _LIST_SCRIPT = (
 )
 
 
-def require_wish(given: Any) -> Wish:
+def require_selector(given: Any) -> DeviceSelector:
     indices = list(given) if isinstance(given, list | tuple | range) else [given]
     if given is None or (isinstance(given, str) and given.strip()):
         return given
@@ -51,16 +51,16 @@ def is_installed(api: str) -> bool:
     return any(importlib.metadata.distributions(name=_PACKAGES[api]))
 
 
-def survey(api: str) -> tuple[Device, ...]:
+def all_devices(api: str) -> tuple[Device, ...]:
     """Every device of an API. It blocks, and raises `InputError` if there is none."""
     if not is_installed(api):
-        raise missing_extra(TITLES[api], api, f"{_PACKAGES[api]} is not installed")
+        raise missing_extra(API_NAMES[api], api, f"{_PACKAGES[api]} is not installed")
     return _list_in_subprocess(api, frozenset(os.environ.items()))
 
 
-def find(api: str, selector: Wish) -> tuple[Device, ...]:
+def find(api: str, selector: DeviceSelector) -> tuple[Device, ...]:
     """The selected devices, all of one model. By default, those that are like the first GPU."""
-    devices = survey(api)
+    devices = all_devices(api)
     listing = "; ".join(f"{device.index}: {device.name}" for device in devices)
     if selector is None or isinstance(selector, str):
         word = (selector or "").casefold()
@@ -74,7 +74,9 @@ def find(api: str, selector: Wish) -> tuple[Device, ...]:
         indices = [selector] if isinstance(selector, int) else selector
         fitting = [devices[index] for index in indices] if max(indices) < len(devices) else []
     if not fitting:
-        raise InputError(f"No {TITLES[api]} device fits device={selector!r}. There are {listing}.")
+        raise InputError(
+            f"No {API_NAMES[api]} device fits device={selector!r}. There are {listing}."
+        )
     first = fitting[0]
     alike = [other for other in fitting if (other.name, other.driver) == (first.name, first.driver)]
     if len(alike) < len(fitting) and not isinstance(selector, str | None):
@@ -97,7 +99,7 @@ def with_devices(plan: Plan, devices: Sequence[Device]) -> Plan:
     )
 
 
-def on_cuda(plan: Plan, selector: Wish) -> Plan:
+def with_cuda_devices(plan: Plan, selector: DeviceSelector) -> Plan:
     """For a function or program that finds its GPU itself. With no `device=`, `plan` is kept."""
     return plan if selector is None else with_devices(plan, find("cuda", selector))
 
@@ -105,7 +107,7 @@ def on_cuda(plan: Plan, selector: Wish) -> Plan:
 def cuda_devices_named(name: str | None) -> tuple[Device, ...]:
     """The CUDA devices of one model. There are none if they cannot be listed."""
     try:
-        return tuple(device for device in survey("cuda") if device.name == name)
+        return tuple(device for device in all_devices("cuda") if device.name == name)
     except InputError:
         return ()
 
@@ -124,12 +126,14 @@ def _list_in_subprocess(api: str, environment: frozenset[tuple[str, str]]) -> tu
             **DETACHED,
         )
     except subprocess.TimeoutExpired:
-        raise InputError(f"{TITLES[api]}'s driver gave no answer in {_LIST_SECONDS} s.") from None
+        raise InputError(
+            f"{API_NAMES[api]}'s driver gave no answer in {_LIST_SECONDS} s."
+        ) from None
     lists = [line for line in done.stdout.splitlines() if line.startswith('[{"api"')]
     if lists:
         return tuple(Device(**fields) for fields in json.loads(lists[-1]))
     message = done.stderr.strip().rpartition("\n")[2] if done.returncode == 1 else ""
     why = f": {message or describe_exit(done.returncode)}" if done.returncode else ""
     raise InputError(
-        f"There is no {TITLES[api]} device{why.rstrip('.')}. To fix it, {REMEDIES[api]}."
+        f"There is no {API_NAMES[api]} device{why.rstrip('.')}. To fix it, {REMEDIES[api]}."
     )

@@ -92,7 +92,7 @@ class DeviceHarness(KernelHarness):
         self._device = next(named, self._devices[0])
         self.undisturbed = self._device.kind == "cpu"
         super().open()
-        values, changing = self.arguments.values, self.arguments.changing
+        values, changing = self.arguments.values, self.arguments.inout_indices
         arguments = [describe(value, f"args[{index}]") for index, value in enumerate(values)]
         try:
             self._driver = _open_driver(self._device)
@@ -120,11 +120,11 @@ class DeviceHarness(KernelHarness):
         for buffer in self._buffers.values():
             buffer.download()
 
-    def audit(self) -> None:
+    def check_writes(self) -> None:
         for index, buffer in self._buffers.items():
             if where := buffer.overwritten_guard():
                 raise Corrupted(Status.WRONG_ANSWER, f"wrote {where} of args[{index}]")
-        super().audit()
+        super().check_writes()
 
     def flushes(self, timing: Timing) -> bool:
         return self._flush or timing.flush_cache
@@ -141,7 +141,9 @@ class DeviceHarness(KernelHarness):
                 self._driver.clear(self._flush_buffer, self._device.flush_bytes)
 
         assert isinstance(candidate, _LoadedKernel)
-        return candidate.time(calls, prepare if flush_cache or self.arguments.changing else None)
+        return candidate.time(
+            calls, prepare if flush_cache or self.arguments.inout_indices else None
+        )
 
     @functools.cached_property
     def _flush_buffer(self) -> Memory:

@@ -11,9 +11,9 @@ from aiotune.core.errors import InputError, did_you_mean
 from aiotune.measure.arg_roles import InOut, Out
 from aiotune.process.payload import Payload
 from aiotune.space.expression import Formula, FormulaLike
-from aiotune.tasks.c.source import CSource, require_macros, words
+from aiotune.tasks.c.builder import c_header
+from aiotune.tasks.c.source import CSource, read_words, require_macros
 from aiotune.tasks.checked_task import Args, CheckedTask, KernelOptions
-from aiotune.tasks.config_export import c_header, require_valid_config
 from aiotune.tasks.device import discovery
 from aiotune.tasks.device.launch import LaunchGeometry, Sizes
 from aiotune.tasks.fingerprint import digest
@@ -31,7 +31,7 @@ class DeviceOptions(KernelOptions, total=False):
     flags: str | Sequence[str | os.PathLike[str]] | None
     problem_size: SizesLike | None
     grid_divisors: SizesLike | None
-    device: discovery.Wish
+    device: discovery.DeviceSelector
     flush_l2: bool
 
 
@@ -61,8 +61,8 @@ class DeviceKernel(CheckedTask):
             self._check_arguments(args)
         self._source = CSource(source)
         self._function = function
-        self._flags = words(flags or (), f"{self.name}: flags")
-        self._wish = discovery.require_wish(selector)
+        self._flags = read_words(flags or (), f"{self.name}: flags")
+        self._selector = discovery.require_selector(selector)
         self._constants = constants
         (outer, extent), (inner, block), (memory, shared) = sizes.items()
         if (extent is None) == (problem is None):
@@ -79,7 +79,7 @@ class DeviceKernel(CheckedTask):
 
     def header(self, config: Mapping[str, Any]) -> str:
         """`config` as a header, with the macros that it was built with."""
-        return c_header(self.name, require_valid_config(self, config))
+        return c_header(self.name, self._require_valid(config))
 
     def files(self) -> list[Path]:
         return self._source.files(self.space, self._flags)
@@ -89,9 +89,9 @@ class DeviceKernel(CheckedTask):
         from aiotune.tasks.device.builder import DeviceBuilder
         from aiotune.tasks.device.harness import DeviceHarness
 
-        found = discovery.find(self.api, self._wish)
-        if found[0].obstacle is not None:
-            raise InputError(f"Cannot compile for {found[0].name}: {found[0].obstacle}")
+        found = discovery.find(self.api, self._selector)
+        if found[0].unsupported_reason is not None:
+            raise InputError(f"Cannot compile for {found[0].name}: {found[0].unsupported_reason}")
         on_cpu = found[0].kind == "cpu"
         if not on_cpu:
             self._refuse_host_metrics()
@@ -110,7 +110,9 @@ class DeviceKernel(CheckedTask):
         plan = Plan(
             self.name,
             fingerprint | self._fingerprint(),
-            Payload.of(DeviceHarness(self._checking(), found, self._constants, flush), "The task"),
+            Payload.of(
+                DeviceHarness(self._check_spec(), found, self._constants, flush), "The task"
+            ),
             Payload.of(DeviceBuilder(unit, self._geometry, found[0]), "The task"),
             default=self.default,
             baseline=self._baseline,

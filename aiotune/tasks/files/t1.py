@@ -72,7 +72,7 @@ def read_t1(entry: LocatedValue) -> TaskFile:
         keywords["workload"] = {"problem_size": constants["ProblemSize"]}
     if "Device" in kernel:
         keywords["device"] = _device(kernel["Device"], language.lower(), notes)
-    source, obstacle = _source(kernel["KernelFile"])
+    source, unsupported_reason = _source(kernel["KernelFile"])
     words = [word for item in kernel.items_of("CompilerOptions") for word in item.text().split()]
     function = kernel["KernelName"].text()
     with kernel["KernelFile"].locate_errors():
@@ -83,7 +83,7 @@ def read_t1(entry: LocatedValue) -> TaskFile:
     with kernel.entry.locate_errors({"function": kernel["KernelName"]}):
         make = CudaKernel if language == "CUDA" else OpenCLKernel
         task = make(source, function, space, default=default, flags=flags, **keywords)
-    return TaskFile([task], _read_search(top, space, notes), notes, obstacle)
+    return TaskFile([task], _read_search(top, space, notes), notes, unsupported_reason)
 
 
 def _constants(top: LocatedTable, kernel: LocatedTable) -> dict[str, Any]:
@@ -207,10 +207,10 @@ def _macros(source: Path | str, language: str, space: Space, block: list[str]) -
     ]
 
 
-def _device(entry: LocatedValue, api: str, notes: list[str]) -> discovery.Wish:
+def _device(entry: LocatedValue, api: str, notes: list[str]) -> discovery.DeviceSelector:
     """The file's device, if this machine has it: a file names the one that its author used."""
     keys = entry.table(["Name", "DeviceId", "PlatformId"], lenient=True)
-    selector: discovery.Wish = keys["Name"].text().strip() if "Name" in keys else None
+    selector: discovery.DeviceSelector = keys["Name"].text().strip() if "Name" in keys else None
     if not selector and "DeviceId" in keys:
         selector = keys["DeviceId"].count({})
     if selector in (None, ""):

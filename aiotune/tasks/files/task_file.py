@@ -28,7 +28,7 @@ class TaskFile:
     """Keywords of `tune`, and fields of `Timing`."""
     notes: list[str] = field(default_factory=list)
     """What the file asks for and does not get."""
-    obstacle: InputError | None = None
+    unsupported_reason: InputError | None = None
     """Why its tasks can be listed, but not tuned."""
 
 

@@ -30,7 +30,7 @@ class Function(CheckedTask):
         *,
         args: Args = (),
         reference: Callable[..., Any] | None = None,
-        device: discovery.Wish = None,
+        device: discovery.DeviceSelector = None,
         **options: Unpack[KernelOptions],
     ) -> None:
         super().__init__(space, _name_of(fn), args, reference, **options)
@@ -42,7 +42,7 @@ class Function(CheckedTask):
             )
         require_parameters(fn, self.name, None if callable(args) else len(args), self.space.knobs)
         self._function = fn
-        self._device = discovery.require_wish(device)
+        self._device = discovery.require_selector(device)
         triton_kernels.make_picklable()
 
     def tuned(self, config: Mapping[str, Any]) -> Callable[..., Any]:
@@ -52,10 +52,10 @@ class Function(CheckedTask):
     def plan(self) -> Plan:
         from aiotune.tasks.python.function_harness import FunctionHarness
 
-        harness = Payload.of(FunctionHarness(self._function, self._checking()), "The task")
+        harness = Payload.of(FunctionHarness(self._function, self._check_spec()), "The task")
         fingerprint = {"source": digest(self._function), "toolchain": python_version()}
         plan = Plan(self.name, fingerprint | self._fingerprint(), harness, baseline=self._baseline)
-        return discovery.on_cuda(plan, self._device)
+        return discovery.with_cuda_devices(plan, self._device)
 
 
 class Objective(KnobTask):

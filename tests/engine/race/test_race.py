@@ -15,7 +15,7 @@ import aiotune as at
 from aiotune.engine.race.drift import Drift
 from aiotune.engine.race.estimates import student_t
 from aiotune.engine.race.race import MAX_SAMPLES, Race
-from tests.helpers import Diary, only, spin, statuses
+from tests.helpers import SharedLog, spin, statuses, tune_one
 
 ONE_SAMPLE_AT_A_TIME = {"workers": 1, "timing": at.Timing(repeat=1), "run_timeout": 1000}
 
@@ -93,10 +93,10 @@ def test_drift_carries_over_from_one_leader_to_the_next():
     assert (drift.level, drift.ratio) == pytest.approx((3, 3))
 
 
-def lucky_in_its_first_worker(diary, **options):
+def lucky_in_its_first_worker(shared_log, **options):
     def cost(k):
-        diary.write(os.getpid(), k)
-        first = diary.lines()[0].split()[0] == str(os.getpid())
+        shared_log.write(os.getpid(), k)
+        first = shared_log.lines()[0].split()[0] == str(os.getpid())
         return {"lucky": 5 if first else 12, "good": 10, "default": 20}[k] + random.gauss(0, 0.1)
 
     space = {"k": ["lucky", "good"]}
@@ -105,14 +105,14 @@ def lucky_in_its_first_worker(diary, **options):
 
 @pytest.mark.both_loops
 async def test_finalists_take_turns_in_a_fresh_worker_and_luck_is_found_out(tmp_path):
-    diary, events = Diary(tmp_path / "calls"), []
-    task = lucky_in_its_first_worker(diary)
-    result = await only(task, records="r", on_event=events.append)
+    shared_log, events = SharedLog(tmp_path / "calls"), []
+    task = lucky_in_its_first_worker(shared_log)
+    result = await tune_one(task, records="r", on_event=events.append)
     assert (result.config, result.tie, result.tied) == ({"k": "good"}, False, [])
     assert 9.5 < result.interval[0] <= result.cost <= result.interval[1] < 10.5
     assert result.default_cost == pytest.approx(20, abs=0.5)
     assert len(result.trials) == 3
-    calls = [line.split() for line in diary.lines()]
+    calls = [line.split() for line in shared_log.lines()]
     raced = [k for pid, k in calls if pid != calls[0][0]]
     assert {*raced[:3]} == {*raced[3:6]} == {"lucky", "good", "default"}
     assert [type(event) for event in events[-3:]] == [
@@ -124,21 +124,23 @@ async def test_finalists_take_turns_in_a_fresh_worker_and_luck_is_found_out(tmp_
     assert (winner.config, winner.cost) == (result.config, result.cost)
 
     files = os.listdir("r")
-    assert await only(task, records="r") == result
-    assert (len(diary.lines()), os.listdir("r")) == (len(calls), files)
+    assert await tune_one(task, records="r") == result
+    assert (len(shared_log.lines()), os.listdir("r")) == (len(calls), files)
 
 
 async def test_without_the_race_luck_wins_and_a_later_run_confirms(tmp_path):
-    task = lucky_in_its_first_worker(Diary(tmp_path / "calls"))
-    hasty = await only(task, records="r", confirm=False)
+    task = lucky_in_its_first_worker(SharedLog(tmp_path / "calls"))
+    hasty = await tune_one(task, records="r", confirm=False)
     assert (hasty.config, hasty.interval, hasty.tie) == ({"k": "lucky"}, None, None)
-    assert (await only(task, records="r")).config == at.Best.load("r").get("cost") == {"k": "good"}
+    assert (
+        (await tune_one(task, records="r")).config == at.Best.load("r").get("cost") == {"k": "good"}
+    )
 
 
 async def test_more_trials_are_raced_again_and_a_narrower_space_loses_its_winner():
     async def winner(values, **options):
         task = at.Objective(lambda x: x + random.gauss(0, 0.01), {"x": values}, noisy=True)
-        result = await only(task, records="r", **options)
+        result = await tune_one(task, records="r", **options)
         assert at.Best.load("r").get("<lambda>") == result.config
         return result.config["x"], result.tie
 
@@ -152,32 +154,32 @@ async def test_more_trials_are_raced_again_and_a_narrower_space_loses_its_winner
 
 
 async def test_a_kernel_that_needs_what_another_left_behind_is_retracted(tmp_path, caplog):
-    diary = Diary(tmp_path / "workers")
+    shared_log = SharedLog(tmp_path / "workers")
 
     def kernel(k):
-        if not diary.lines():
-            diary.write(os.getpid())
+        if not shared_log.lines():
+            shared_log.write(os.getpid())
         spin(0.002 if k == "honest" else 0.0015)
-        return int(k == "honest" or diary.lines() == [str(os.getpid())])
+        return int(k == "honest" or shared_log.lines() == [str(os.getpid())])
 
     task = at.Function(kernel, {"k": ["honest", "dependent"]}, reference=lambda: 1)
     for _ in range(2):
-        result = await only(task, records="r")
+        result = await tune_one(task, records="r")
         assert statuses(result, "k") == {"honest": "ok", "dependent": "wrong_answer"}
         assert result.config == at.Best.load("r").get("kernel") == {"k": "honest"}
     assert caplog.text.count("k='dependent' worked at first") == 1
 
 
 async def test_if_the_only_finalist_fails_nothing_wins(tmp_path):
-    diary = Diary(tmp_path / "workers")
+    shared_log = SharedLog(tmp_path / "workers")
 
     def kernel(k):
-        if not diary.lines():
-            diary.write(os.getpid())
-        return diary.lines() == [str(os.getpid())]
+        if not shared_log.lines():
+            shared_log.write(os.getpid())
+        return shared_log.lines() == [str(os.getpid())]
 
     with pytest.raises(at.TuningError, match="wrong answer"):
-        await only(at.Function(kernel, {"k": [1]}, reference=lambda: True), records="r")
+        await tune_one(at.Function(kernel, {"k": [1]}, reference=lambda: True), records="r")
     assert len(at.Best.load("r")) == 0
 
 
@@ -194,8 +196,8 @@ async def test_configs_with_one_binary_are_a_tie_and_a_resumed_race_builds_them_
     task = at.CKernel(
         source, "f", {"K": [20_000], "UNUSED": [1, 2]}, default={"K": 70_000, "UNUSED": 1}
     )
-    await only(task, records="r", confirm=False)
-    result = await only(task, records="r")
+    await tune_one(task, records="r", confirm=False)
+    result = await tune_one(task, records="r")
     assert result.tied == [{"K": 20_000, "UNUSED": 3 - result.config["UNUSED"]}]
     assert 1 < result.speedup_interval[0] <= result.speedup <= result.speedup_interval[1]
 
@@ -210,7 +212,7 @@ async def test_drift_is_noticed_and_the_best_is_found_though_it_came_in_a_slow_s
 
     events = []
     task = at.Objective(cost, {"x": range(100)}, noisy=True)
-    result = await only(task, on_event=events.append, workers=1)
+    result = await tune_one(task, on_event=events.append, workers=1)
     assert (result.config, result.drift) == ({"x": 99}, pytest.approx(2))
     assert ["2.00-fold" in message for message in notices(events)] == [True]
 
@@ -244,7 +246,7 @@ async def test_a_kernel_that_is_wrong_only_at_times_does_not_win(wrong):
         calls.extend([k] * (k == "flaky"))
         return int(k == "honest" or not wrong(len(calls)))
 
-    result = await only(at.Function(kernel, {"k": ["honest", "flaky"]}, reference=lambda: 1))
+    result = await tune_one(at.Function(kernel, {"k": ["honest", "flaky"]}, reference=lambda: 1))
     assert statuses(result, "k") == {"honest": "ok", "flaky": "wrong_answer"}
 
 
@@ -255,9 +257,9 @@ async def test_an_outage_during_the_race_retracts_nothing(caplog):
         return x
 
     task = at.Objective(cost, {"x": range(3)}, noisy=True)
-    await only(task, records="r", confirm=False)
+    await tune_one(task, records="r", confirm=False)
     Path("down").touch()
-    result = await only(task, records="r")
+    result = await tune_one(task, records="r")
     assert (set(statuses(result, "x").values()), result.interval) == ({"ok"}, None)
     assert "not confirmed: the finalists no longer run: ConnectionError" in caplog.text
 
@@ -265,16 +267,16 @@ async def test_an_outage_during_the_race_retracts_nothing(caplog):
 async def test_a_finalist_that_timed_out_comes_back_with_more_time():
     task = at.Objective(lambda x: time.sleep(0.5 - x / 2) or x, {"x": [0, 1]}, noisy=True)
     once = {"records": "r", "timing": at.Timing(repeat=1)}
-    await only(task, confirm=False, **once)
-    assert statuses(await only(task, run_timeout=0.3, **once), "x") == {0: "timeout", 1: "ok"}
-    assert (await only(task, confirm=False, **once)).config == {"x": 0}
+    await tune_one(task, confirm=False, **once)
+    assert statuses(await tune_one(task, run_timeout=0.3, **once), "x") == {0: "timeout", 1: "ok"}
+    assert (await tune_one(task, confirm=False, **once)).config == {"x": 0}
 
 
 @pytest.mark.parametrize("order", [1, -1])
 async def test_of_two_runs_in_one_folder_the_one_that_saw_more_has_the_last_word(order):
     task = at.Objective(lambda x: 100 - x, {"x": range(9)}, noisy=True)
     for trials in (9, 3)[::order]:
-        await only(task, records=f"r{trials}", trials=trials)
+        await tune_one(task, records=f"r{trials}", trials=trials)
     for file in Path("r3").iterdir():
         file.rename(Path("r9", file.name))
     assert at.Best.load("r9").get("<lambda>") == {"x": 8}
@@ -286,7 +288,7 @@ async def test_a_thread_left_spinning_goes_with_its_worker():
             threading.Thread(target=spin, args=(20,), daemon=True).start()
         return threading.active_count()
 
-    result = await only(at.Objective(cost, {"k": ["spinner", "next"]}), workers=1)
+    result = await tune_one(at.Objective(cost, {"k": ["spinner", "next"]}), workers=1)
     assert [trial.cost for trial in result.trials] == [2, 1]
 
 
@@ -295,6 +297,6 @@ async def test_a_race_that_does_not_fit_is_reported_and_a_later_run_holds_it(clo
     events = []
     task = at.Objective(lambda x: x, {"x": range(99)}, noisy=True)
     options = {"records": "r", **ONE_SAMPLE_AT_A_TIME}
-    assert (await only(task, seconds=100, on_event=events.append, **options)).interval is None
+    assert (await tune_one(task, seconds=100, on_event=events.append, **options)).interval is None
     assert any("not confirmed" in message for message in notices(events))
-    assert (await only(task, trials=0, **options)).interval == (0, 0)
+    assert (await tune_one(task, trials=0, **options)).interval == (0, 0)

@@ -24,7 +24,7 @@ from aiotune.process import contention
 from aiotune.process.offload import HEAVY, offload
 from aiotune.process.payload import Payload
 from aiotune.tasks.c import toolchain
-from tests.helpers import STRAY_SECONDS, Diary, write
+from tests.helpers import STRAY_SECONDS, SharedLog, write
 
 
 def valley(bottom=3, **options):
@@ -42,7 +42,7 @@ def stuck(name="stuck"):
 
 def started_runs(engine):
     runs = []
-    engine._roster.watchers.append(runs.append)
+    engine._run_queue.watchers.append(runs.append)
     return runs
 
 
@@ -83,13 +83,13 @@ async def test_a_run_is_told_when_it_waits_for_anothers_workers(monkeypatch):
 
 
 async def test_runs_take_turns_never_time_at_once_and_a_race_spares_the_warm_worker(tmp_path):
-    diary = Diary(tmp_path / "calls")
+    shared_log = SharedLog(tmp_path / "calls")
 
     def timed(name):
         def call(x):
             start = time.time()
             time.sleep(0.001)
-            diary.write(start, time.time(), name, os.getpid())
+            shared_log.write(start, time.time(), name, os.getpid())
             return x
 
         return at.Objective(call, {"x": range(6)}, name=name, noisy=True)
@@ -99,7 +99,7 @@ async def test_runs_take_turns_never_time_at_once_and_a_race_spares_the_warm_wor
         for run in runs:
             assert next(iter((await run.result()).values())).interval is not None
         await engine.start(timed("c"), trials=1, confirm=False, strategy="grid").result()
-    calls = [line.split() for line in diary.lines()]
+    calls = [line.split() for line in shared_log.lines()]
     assert all(float(a[1]) <= float(b[0]) for a, b in itertools.pairwise(calls))
     assert "abab" in "".join(name for name, _ in itertools.groupby(call[2] for call in calls))
     assert calls[0][3] == calls[-1][3] and len({call[3] for call in calls}) > 1

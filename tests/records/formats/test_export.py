@@ -81,7 +81,7 @@ def test_a_table_holds_no_formula_and_is_read_back_as_it_was(folder):
         [trial.config for trials in TRIALS.values() for trial in trials]
     )
     assert [record.trial for record in records] == [*TRIALS["=gemm"], *TRIALS["énergie"]]
-    keys = [replace(record.subject, fingerprint={}) for record in records]
+    keys = [replace(record.task_key, fingerprint={}) for record in records]
     assert keys == [replace(key, fingerprint={}) for key in (TIMED, TIMED, SCORED, SCORED)]
 
 
@@ -99,7 +99,7 @@ def test_t4_holds_one_task_and_is_read_back(folder, key):
     assert refused.returncode == 2 and "=gemm (n=4)" in refused.stderr
     assert command("export", folder, "-o", "out.t4.json", "--task", key.name).returncode == 0
     _, records = detect.read(Path("out.t4.json"))
-    assert replace(records[0].subject, fingerprint=key.fingerprint) == key
+    assert replace(records[0].task_key, fingerprint=key.fingerprint) == key
     for record, trial in zip(records, TRIALS[key.name], strict=True):
         assert (record.trial.config, record.trial.cost) == (trial.config, pytest.approx(trial.cost))
 

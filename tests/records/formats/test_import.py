@@ -16,8 +16,8 @@ from aiotune.records import log
 from aiotune.records.formats import detect
 from aiotune.records.record import parse
 from tests.cli.commands import command
-from tests.helpers import FIXTURES, only
-from tests.records.sample_records import subject, tried, write_run
+from tests.helpers import FIXTURES, tune_one
+from tests.records.sample_records import task_key, tried, write_run
 
 SAMPLES = FIXTURES / "formats"
 OURS = FIXTURES / "records-v1" / "run.jsonl"
@@ -56,12 +56,14 @@ def test_a_file_is_known_by_its_content_however_it_was_saved(name):
     for how, save in SAVED.items():
         records, warnings = read(save(text_of(name)))
         assert not warnings, how
-        assert [(r.subject, r.trial) for r in records] == [(r.subject, r.trial) for r in clean], how
+        assert [(r.task_key, r.trial) for r in records] == [(r.task_key, r.trial) for r in clean], (
+            how
+        )
 
 
 def test_what_each_format_says_is_kept():
     first, second, failed, _ = read(text_of("cache.json"))[0]
-    assert (first.subject.label, first.subject.device) == (
+    assert (first.task_key.label, first.task_key.device) == (
         "blur_é (problem_size=[64, 48])",
         "Example GPU",
     )
@@ -73,13 +75,13 @@ def test_what_each_format_says_is_kept():
     assert read(text_of("t4.json"))[0][0].trial.seconds == pytest.approx(0.908)
 
     first = read(text_of("autotvm.log"))[0][0]
-    assert first.subject.workload == {"args": ["float32[64,48]", [1, 1]]}
+    assert first.task_key.workload == {"args": ["float32[64,48]", [1, 1]]}
     assert first.trial.config == {"block": [-1, 8], "mode": "a"}
     early = {"i": ["llvm", "blur", [], {}, [], {"e": [["n", "ot", 4]]}], "r": [[1e9], 7, 1, 1]}
     (old,), _ = read(json.dumps(early))
     assert (old.trial.config, old.trial.status) == ({"n": 4}, "timeout")
-    assert read(text_of("auto_scheduler.json"))[0][0].subject.label == "blur (args=[64, 48])"
-    key = read(text_of(DATABASE))[0][0].subject
+    assert read(text_of("auto_scheduler.json"))[0][0].task_key.label == "blur (args=[64, 48])"
+    key = read(text_of(DATABASE))[0][0].task_key
     assert (key.name, key.device) == ("blur", "llvm skylake")
 
 
@@ -209,7 +211,7 @@ async def test_imported_trials_are_replayed_and_guide_a_search_but_yield_to_meas
     assert at.Replay("r").optimum == at.Replay(SAMPLES / "autotvm.log").optimum == 0.002
     space = {"block": range(1, 2000), "mode": ["a", "b"]}
     task = at.Objective(lambda block, mode: block, space=space, name="other")
-    assert (await only(task, trials=1, records="r", strategy="xgb")).config == {
+    assert (await tune_one(task, trials=1, records="r", strategy="xgb")).config == {
         "block": 16,
         "mode": "a",
     }
@@ -242,7 +244,7 @@ def test_any_edit_is_read_or_refused(name, place, cut, put):
 
 
 def test_several_devices_are_not_merged_under_one_name():
-    write_run(Path("two"), *(tried(subject("k", device=name), 1.0, x=1) for name in "AB"))
+    write_run(Path("two"), *(tried(task_key("k", device=name), 1.0, x=1) for name in "AB"))
     done = command("import", *Path("two").iterdir(), "--device", "C", "--records", "r")
     assert done.returncode == 2 and "one device, but" in done.stderr
     assert len(at.Best.load("r", missing_ok=True)) == 0

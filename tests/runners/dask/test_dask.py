@@ -20,13 +20,13 @@ import aiotune as at
 from aiotune.records import log
 from tests.helpers import (
     ROOT,
-    Diary,
+    SharedLog,
     aiotune,
     is_alive,
     leave_strays,
-    only,
     spin,
     statuses,
+    tune_one,
     wait_until,
     write,
 )
@@ -58,8 +58,8 @@ def no_leftovers(request):
 
 
 @pytest.fixture
-def diary(tmp_path):
-    return Diary(tmp_path / "diary")
+def shared_log(tmp_path):
+    return SharedLog(tmp_path / "shared_log")
 
 
 async def until(condition):
@@ -75,11 +75,11 @@ def notices(events):
 
 
 @pytest.mark.both_loops
-async def test_every_worker_measures_and_the_data_crosses_once_for_each(cluster, diary):
+async def test_every_worker_measures_and_the_data_crosses_once_for_each(cluster, shared_log):
     data = np.random.default_rng(0).integers(0, 256, 6 << 20, np.uint8)
 
     def pick(x):
-        diary.write(os.environ["WHO"], os.environ.get("OMP_NUM_THREADS"), x)
+        shared_log.write(os.environ["WHO"], os.environ.get("OMP_NUM_THREADS"), x)
         return float(data[x])
 
     task, sent = at.Objective(pick, {"x": range(30)}), []
@@ -94,7 +94,7 @@ async def test_every_worker_measures_and_the_data_crosses_once_for_each(cluster,
         result = (await at.tune(task, runner=client, strategy="grid"))["pick"]
         assert client.status == "running"
     assert result.cost == data[:30].min() and list(result.by_device) == [result.device]
-    who, threads, configs = zip(*(line.split() for line in diary.lines()), strict=True)
+    who, threads, configs = zip(*(line.split() for line in shared_log.lines()), strict=True)
     assert set(who) == {"a", "b"} and sorted(map(int, configs)) == list(range(30))
     assert set(threads) == {str(os.environ.get("OMP_NUM_THREADS"))}
     assert 2 * data.nbytes < sum(sent) < 2.5 * data.nbytes
@@ -131,11 +131,11 @@ def test_faults_are_contained_remotely_and_the_records_resume_here(cluster):
     assert "Measured 0 configs" in aiotune(*words).stdout
 
 
-async def test_workers_of_one_machine_time_in_turn_and_one_holds_the_race(cluster, diary):
+async def test_workers_of_one_machine_time_in_turn_and_one_holds_the_race(cluster, shared_log):
     def work(x):
         start = time.monotonic()
         spin(0.004 + x * 1e-5)
-        diary.write(start, time.monotonic(), os.environ["WHO"])
+        shared_log.write(start, time.monotonic(), os.environ["WHO"])
 
     async def mark(event):
         if isinstance(event, at.RaceStarted):
@@ -143,18 +143,20 @@ async def test_workers_of_one_machine_time_in_turn_and_one_holds_the_race(cluste
 
     marks, task = [], at.Function(work, {"x": range(8)})
     result = await at.tune(task, runner=cluster.address, strategy="grid", on_event=mark)
-    calls = sorted((float(a), float(b), who) for a, b, who in map(str.split, diary.lines()))
+    calls = sorted((float(a), float(b), who) for a, b, who in map(str.split, shared_log.lines()))
     assert result["work"].interval and {who for *_, who in calls} == {"a", "b"}
     assert all(earlier[1] <= later[0] for earlier, later in pairwise(calls))
     assert len({who for start, _, who in calls if start > marks[0]}) == 1
 
 
-async def test_a_lost_workers_candidate_is_measured_again_and_its_processes_end(cluster, diary):
+async def test_a_lost_workers_candidate_is_measured_again_and_its_processes_end(
+    cluster, shared_log
+):
     def work(x):
         if os.environ["WHO"] == "doomed":
-            leave_strays(diary)
+            leave_strays(shared_log)
             time.sleep(45)
-        wait_for_file(diary.path)
+        wait_for_file(shared_log.path)
         return x
 
     events = []
@@ -163,27 +165,27 @@ async def test_a_lost_workers_candidate_is_measured_again_and_its_processes_end(
     tuning = asyncio.create_task(at.tune(task, runner=cluster.address, run_timeout=90, **options))
     await until(lambda: any(isinstance(event, at.RunStarted) for event in events))
     doomed = cluster.add_worker(WHO="doomed")
-    await until(lambda: len(diary.lines()) == 3)
+    await until(lambda: len(shared_log.lines()) == 3)
     cluster.kill(doomed)
     assert statuses((await tuning)["work"], "x") == dict.fromkeys(range(10), "ok")
     assert "has joined" in notices(events) and "was lost" in notices(events)
-    await until(lambda: not any(map(is_alive, diary.lines())))
+    await until(lambda: not any(map(is_alive, shared_log.lines())))
 
 
-async def test_a_race_starts_again_when_its_worker_is_lost(cluster, diary):
+async def test_a_race_starts_again_when_its_worker_is_lost(cluster, shared_log):
     offsets = {"a": 0, "b": 1000}
 
     def cost(x):
-        diary.write(os.environ["WHO"])
-        if len(diary.lines()) == 7:  # Two trials, then the first rounds of the race.
+        shared_log.write(os.environ["WHO"])
+        if len(shared_log.lines()) == 7:  # Two trials, then the first rounds of the race.
             time.sleep(45)
         return offsets[os.environ["WHO"]] + np.random.default_rng().random()
 
     task, events = at.Objective(cost, {"x": range(2)}, noisy=True), []
     options = {"strategy": "grid", "timing": at.Timing(repeat=1), "on_event": events.append}
     tuning = asyncio.create_task(at.tune(task, runner=cluster.address, run_timeout=90, **options))
-    await until(lambda: len(diary.lines()) >= 7)
-    if (victim := diary.lines()[6]) == "a":
+    await until(lambda: len(shared_log.lines()) >= 7)
+    if (victim := shared_log.lines()[6]) == "a":
         cluster.kill_under_nanny(cluster.workers[0])
     else:
         cluster.kill(cluster.workers[1])
@@ -194,12 +196,12 @@ async def test_a_race_starts_again_when_its_worker_is_lost(cluster, diary):
     assert 0 < result.cost - offsets["b" if victim == "a" else "a"] < 1
 
 
-async def test_a_model_of_device_that_joins_late_gets_its_own_winner(cluster, diary):
+async def test_a_model_of_device_that_joins_late_gets_its_own_winner(cluster, shared_log):
     def gap(x):
         if os.environ["WHO"] == "other":
-            diary.write(x)
+            shared_log.write(x)
             return 100 + abs(x - 5)
-        wait_for_file(diary.path)
+        wait_for_file(shared_log.path)
         return abs(x - 2)
 
     task, events = at.Objective(gap, {"x": range(8)}), []
@@ -235,49 +237,49 @@ async def test_a_model_of_device_that_joins_late_gets_its_own_winner(cluster, di
     assert f"f on {result.device}: 1\n" in done.stdout and "f on Other CPU: 8\n" in done.stdout
 
 
-async def test_cancelling_ends_remote_process_trees(cluster, diary):
+async def test_cancelling_ends_remote_process_trees(cluster, shared_log):
     def stuck(x):
-        leave_strays(diary)
+        leave_strays(shared_log)
         time.sleep(45)
 
     async with at.Engine(runner=cluster.address) as engine:
         run = engine.start(at.Objective(stuck, {"x": range(4)}), strategy="grid", run_timeout=90)
-        await until(lambda: len(diary.lines()) == 6)
+        await until(lambda: len(shared_log.lines()) == 6)
         run.cancel()
         assert (await run.result()).reason == "cancelled"
-        assert not any(map(is_alive, diary.lines()))
+        assert not any(map(is_alive, shared_log.lines()))
 
 
-def test_a_host_that_dies_leaves_nothing_on_the_workers(cluster, diary):
+def test_a_host_that_dies_leaves_nothing_on_the_workers(cluster, shared_log):
     script = f"""
         import asyncio, sys, time
         sys.path.append({str(ROOT / "tests")!r})
         import aiotune as at, aiotune.runners.dask.rpc as rpc, helpers
         rpc.LEASE_SECONDS = 3
         def stuck(x):
-            helpers.leave_strays(helpers.Diary({diary.path!r}))
+            helpers.leave_strays(helpers.SharedLog({shared_log.path!r}))
             time.sleep(45)
         task = at.Objective(stuck, {{"x": range(4)}})
         asyncio.run(at.tune(task, strategy="grid", runner={cluster.address!r}))
     """
     with subprocess.Popen([sys.executable, write("host.py", script)]) as host:
         try:
-            wait_until(lambda: len(diary.lines()) >= 6, 60)
+            wait_until(lambda: len(shared_log.lines()) >= 6, 60)
         finally:
             host.kill()
-    wait_until(lambda: not any(map(is_alive, diary.lines())) and not cluster.descendants(), 20)
+    wait_until(lambda: not any(map(is_alive, shared_log.lines())) and not cluster.descendants(), 20)
 
 
-async def test_a_worker_that_is_unlike_the_rest_is_left_out_with_a_notice(cluster, diary):
+async def test_a_worker_that_is_unlike_the_rest_is_left_out_with_a_notice(cluster, shared_log):
     cluster.add_worker(WHO="odd", OPENBLAS_NUM_THREADS="3")
     await asyncio.to_thread(cluster.wait_for_workers)
-    task = at.Function(lambda x: diary.write(os.environ["WHO"]), {"x": range(4)}, name="f")
+    task = at.Function(lambda x: shared_log.write(os.environ["WHO"]), {"x": range(4)}, name="f")
     events, options = (
         [],
         {"strategy": "grid", "confirm": False, "timing": at.Timing(number=1, repeat=1)},
     )
     await at.tune(task, runner=cluster.address, on_event=events.append, **options)
-    assert "odd" not in diary.lines() and "in: threads" in notices(events)
+    assert "odd" not in shared_log.lines() and "in: threads" in notices(events)
 
 
 async def test_what_no_worker_can_run_is_a_clear_error(cluster, monkeypatch):
@@ -286,9 +288,9 @@ async def test_what_no_worker_can_run_is_a_clear_error(cluster, monkeypatch):
         await at.tune(task, runner=cluster.address)
     broken = at.Function(lambda x: x, {"x": range(4)}, reference=lambda: 1 / 0, name="f")
     with pytest.raises(at.InputError, match="ZeroDivisionError"):
-        await only(broken, runner=cluster.address)
+        await tune_one(broken, runner=cluster.address)
     with pytest.raises(at.TuningError, match=r"(?s)ZeroDivisionError.*To see it again: .* # on "):
-        await only(at.Objective(lambda x: 1 / 0, {"x": [1]}), runner=cluster.address)
+        await tune_one(at.Objective(lambda x: 1 / 0, {"x": [1]}), runner=cluster.address)
     monkeypatch.setattr(wire, "python_version", lambda: "CPython 3.99")
     with pytest.raises(at.InputError, match=r"it has Python 3\.\d+, but this program has 3\.99"):
         await at.tune(task, runner=cluster.address)
@@ -355,7 +357,7 @@ async def test_over_tls_to_a_worker_that_comes_late_and_lacks_the_files(tmp_path
                         (project / name).unlink()
                     own.add_worker()
 
-            result = await only(task, runner=client, on_event=on_event, confirm=False)
+            result = await tune_one(task, runner=client, on_event=on_event, confirm=False)
             assert statuses(result, "WRONG") == {0: "ok", 1: "wrong_answer"}
 
             def kill_the_worker(event):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import aiotune as at
 from aiotune.runners.replay import recording
 from aiotune.search.registry import STRATEGIES
-from tests.helpers import aiotune, only
+from tests.helpers import aiotune, tune_one
 
 SMALL = "tile,scale,kind,status,time_ms\n8,0.5,café,ok,1.5\n16,2,b,compile_error,\n4,2,b,ok,0.25\n"
 
@@ -49,7 +49,7 @@ async def test_records_replay_though_they_are_few_of_a_huge_space():
     live = await at.tune(tasks, trials=80, strategy="random", records="r")
     with pytest.raises(at.InputError, match=r"several tasks\. Choose one .* 'x', 'y'"):
         at.Replay("r")
-    replayed = await only(at.Replay("r", task="x"), strategy="xgb", records="r")
+    replayed = await tune_one(at.Replay("r", task="x"), strategy="xgb", records="r")
     assert (replayed.config, len(replayed.trials)) == (live["x"].config, len(live["x"].trials))
     assert "replay" not in at.Best.load("r", device="another").winner("x").device
 

@@ -10,12 +10,12 @@ from aiotune.core.machine import shell_line
 from aiotune.tasks.c import toolchain
 from tests.helpers import (
     SEGFAULT,
-    Diary,
+    SharedLog,
     compiler_script,
-    only,
     run_shown_command,
     statuses,
     trial_at,
+    tune_one,
     write,
 )
 
@@ -52,7 +52,7 @@ async def test_each_way_to_fail_gets_its_status_and_only_a_right_answer_wins():
         #endif
         }
     """
-    result = await only(twice(source, {"K": [0, 1, 2, 3, 4, 5, 6, 7, 8]}), run_timeout=2)
+    result = await tune_one(twice(source, {"K": [0, 1, 2, 3, 4, 5, 6, 7, 8]}), run_timeout=2)
     expected = {
         1: ("wrong_answer", "write every element"),
         2: ("wrong_answer", "64 of 64 values differ"),
@@ -72,7 +72,7 @@ async def test_each_way_to_fail_gets_its_status_and_only_a_right_answer_wins():
 async def test_a_kernel_that_works_only_on_its_first_call_cannot_win():
     source = DOUBLE.replace("{ for", "{ static int calls; if (calls++) return; for")
     with pytest.raises(at.TuningError, match="wrong answer"):
-        await only(twice(source))
+        await tune_one(twice(source))
 
 
 @pytest.mark.parametrize("compiler", ["cc", "clang"])
@@ -103,7 +103,7 @@ async def test_scalars_convert_to_the_declared_types_and_arrays_are_aligned(comp
         rtol=0,
         atol=0,
     )
-    assert (await only(task)).config == {"K": 0}
+    assert (await tune_one(task)).config == {"K": 0}
 
 
 async def test_cplusplus_is_recognised_and_candidates_share_no_statics():
@@ -116,7 +116,7 @@ async def test_cplusplus_is_recognised_and_candidates_share_no_statics():
         }
         }
     """
-    result = await only(
+    result = await tune_one(
         twice(source, {"K": [2, 3]}, function="lib::twice<float>", default={"K": 3})
     )
     assert statuses(result, "K") == {2: "ok", 3: "wrong_answer"}
@@ -132,7 +132,7 @@ async def test_every_kind_of_value_becomes_a_macro():
         }
     """
     space = {"TILE": [(1, 4)], "TYPE": ["long int"], "HALF": [0.5], "ON": [True], "NOTHING": [None]}
-    assert (await only(twice(source, space))).config["TILE"] == [1, 4]
+    assert (await tune_one(twice(source, space))).config["TILE"] == [1, 4]
 
 
 @needs_openmp
@@ -147,12 +147,12 @@ async def test_openmp_is_on_by_default_and_survives_many_candidates():
     task = at.CKernel(
         source, "threads", {"T": [1, 2, 3]}, args=(at.out(1, "i4"),), reference=lambda: 1
     )
-    result = await only(task, timing=at.Timing(repeat=2))
+    result = await tune_one(task, timing=at.Timing(repeat=2))
     assert set(statuses(result, "T").values()) == {"ok"}
 
 
 async def test_openmp_left_out_of_the_flags_is_pointed_out(caplog):
-    await only(twice(DOUBLE.replace("{ for", "{\n#pragma omp parallel for\nfor")))
+    await tune_one(twice(DOUBLE.replace("{ for", "{\n#pragma omp parallel for\nfor")))
     assert "flags= has no -fopenmp" in caplog.text
 
 
@@ -161,7 +161,7 @@ async def test_an_in_place_kernel_gets_fresh_input_on_every_call():
         #include <stdlib.h>
         void twice(float *x) { if (x[0] != 1) abort(); for (int i = 0; i < 64; i++) x[i] *= K; }
     """
-    result = await only(twice(source, {"K": [2, 3]}, args=(at.inout(X),)))
+    result = await tune_one(twice(source, {"K": [2, 3]}, args=(at.inout(X),)))
     assert statuses(result, "K") == {2: "ok", 3: "wrong_answer"}
     assert X[0] == 1
 
@@ -170,7 +170,7 @@ async def test_without_a_reference_the_default_is_the_reference_even_after_a_cra
     source = DOUBLE.replace("{ for", "{ if (K == 0) __builtin_trap(); for").replace(
         "* K", "* K * K"
     )
-    result = await only(twice(source, {"K": [0, 1, -2, 2]}, reference=None, default={"K": 2}))
+    result = await tune_one(twice(source, {"K": [0, 1, -2, 2]}, reference=None, default={"K": 2}))
     assert result.trials[0].config == {"K": 2}
     assert statuses(result, "K") == {2: "ok", 0: "crashed", 1: "wrong_answer", -2: "ok"}
     assert result.check == "default"
@@ -179,11 +179,11 @@ async def test_without_a_reference_the_default_is_the_reference_even_after_a_cra
 async def test_a_default_that_leaves_output_unwritten_is_no_reference():
     task = twice(DOUBLE.replace("64", "60"), {"K": [2, 3]}, reference=None, default={"K": 2})
     with pytest.raises(at.TuningError, match=r"(?s)the default, which .* two calls disagree"):
-        await only(task)
+        await tune_one(task)
 
 
 async def test_with_nothing_to_check_against_the_result_says_unchecked():
-    assert (await only(twice(reference=None))).check == "unchecked"
+    assert (await tune_one(twice(reference=None))).check == "unchecked"
 
 
 def source_that_logs_calls(log, body):
@@ -201,9 +201,9 @@ def source_that_logs_calls(log, body):
 
 @pytest.mark.parametrize("flags", ["-O1", "-O1 -g"])
 async def test_identical_binaries_are_timed_once(tmp_path, flags):
-    log = Diary(tmp_path / "calls")
+    log = SharedLog(tmp_path / "calls")
     task = twice(source_that_logs_calls(log, ""), {"K": [1, 2], "UNUSED": range(4)}, flags=flags)
-    result = await only(task, timing=at.Timing(number=1, repeat=3), confirm=False)
+    result = await tune_one(task, timing=at.Timing(number=1, repeat=3), confirm=False)
     assert len(result.trials) == 8
     assert len({trial.cost for trial in result.trials}) <= 2  # Two times may be equal.
     assert sorted(trial.samples for trial in result.trials) == [0] * 6 + [3] * 2
@@ -211,8 +211,8 @@ async def test_identical_binaries_are_timed_once(tmp_path, flags):
 
 
 async def test_a_clearly_slow_candidate_is_called_once(tmp_path):
-    log = Diary(tmp_path / "calls")
-    result = await only(
+    log = SharedLog(tmp_path / "calls")
+    result = await tune_one(
         twice(source_that_logs_calls(log, "usleep(K);"), {"K": [300_000]}, default={"K": 10})
     )
     assert log.lines().count("300000") == 1
@@ -221,7 +221,7 @@ async def test_a_clearly_slow_candidate_is_called_once(tmp_path):
 
 
 async def test_builds_overlap_each_other_and_never_a_timing(tmp_path, monkeypatch):
-    log = Diary(tmp_path / "steps")
+    log = SharedLog(tmp_path / "steps")
     before = f"""
         log = open({log.path!r}, "a", 1); log.write("start\\n"); time.sleep(0.2)
         for _ in range(400):  # On a busy machine, the three workers start far apart.
@@ -230,7 +230,7 @@ async def test_builds_overlap_each_other_and_never_a_timing(tmp_path, monkeypatc
     """
     wrapper = compiler_script(tmp_path / "my cc.py", before, after="log.write('end\\n')")
     monkeypatch.setenv("CC", shell_line(wrapper))
-    await only(
+    await tune_one(
         twice(source_that_logs_calls(log, ""), {"K": range(9)}),
         workers=3,
         timing=at.Timing(number=1),
@@ -249,7 +249,7 @@ async def test_a_source_that_never_builds_stops_early_with_a_command_that_shows_
     path = write(tmp_path / "my kernel é.c", "\n" + DOUBLE.replace("* K", "* TILE"))
     events = []
     with pytest.raises(at.TuningError, match="for the same reason") as caught:
-        await only(twice(path, {"K": range(500)}), workers=2, on_event=events.append)
+        await tune_one(twice(path, {"K": range(500)}), workers=2, on_event=events.append)
     assert f"{path}:2:" in str(caught.value)
     assert sum(isinstance(event, at.TrialFinished) for event in events) < 20
     again = run_shown_command(caught.value)
@@ -261,7 +261,7 @@ async def test_a_source_that_never_builds_stops_early_with_a_command_that_shows_
 
 async def test_a_wrong_answer_comes_with_a_command_too():
     with pytest.raises(at.TuningError) as caught:
-        await only(twice(space={"K": [3]}))
+        await tune_one(twice(space={"K": [3]}))
     again = run_shown_command(caught.value)
     assert again.returncode == 1
     assert "wrong_answer: args[0] is wrong" in again.stderr
@@ -278,7 +278,7 @@ async def test_a_wrong_answer_comes_with_a_command_too():
 )
 async def test_a_call_that_does_not_fit_is_explained(options, message):
     with pytest.raises(at.TuningError, match=message):
-        await only(twice(**options))
+        await tune_one(twice(**options))
 
 
 @pytest.mark.parametrize(
@@ -294,7 +294,7 @@ async def test_files_as_editors_save_them(tmp_path, save):
     write(tmp_path / "two.h", "#define TWO 2\n")
     text = f'/* café */\n#include "two.h"\n{DOUBLE.replace("* K", "* TWO")} // no newline'
     (tmp_path / "k.c").write_bytes(save(text))
-    assert (await only(twice(str(tmp_path / "k.c")))).config == {"K": 2}
+    assert (await tune_one(twice(str(tmp_path / "k.c")))).config == {"K": 2}
 
 
 async def test_records_are_reused_only_while_all_that_matters_is_the_same(tmp_path):
@@ -304,7 +304,7 @@ async def test_records_are_reused_only_while_all_that_matters_is_the_same(tmp_pa
 
     async def measured(timing=at.Timing(), **options):  # noqa: B008
         events = []
-        await only(twice(path, **options), records="r", on_event=events.append, timing=timing)
+        await tune_one(twice(path, **options), records="r", on_event=events.append, timing=timing)
         return any(isinstance(event, at.TrialFinished) for event in events)
 
     assert await measured()
@@ -349,7 +349,7 @@ def test_bad_tasks_are_refused_when_made(options, message):
 )
 async def test_a_broken_reference_is_blamed_and_not_the_candidates(reference, message):
     with pytest.raises(at.InputError, match=message):
-        await only(twice(reference=reference))
+        await tune_one(twice(reference=reference))
 
 
 @pytest.mark.parametrize("knob", ["K", "NDEBUG"])
@@ -376,7 +376,7 @@ async def test_heavy_headers_are_precompiled_and_still_see_a_knob_that_touches_t
 
 
 async def test_knobs_that_the_source_ignores_are_pointed_out(caplog):
-    await only(twice(space={"K": [2], "TLIE": range(9)}))
+    await tune_one(twice(space={"K": [2], "TLIE": range(9)}))
     assert "every config so far builds to the same binary" in caplog.text
 
 
@@ -391,7 +391,7 @@ def test_a_library_in_the_flags_and_a_header_in_a_knob_are_part_of_the_source():
 
 async def test_a_value_equal_to_the_defaults_is_not_taken_for_the_default():
     source = DOUBLE.replace("{ for", "{ int size[K]; for")
-    result = await only(twice(source, {"K": [2.0, 3, 4, 5]}, reference=None, default={"K": 2}))
+    result = await tune_one(twice(source, {"K": [2.0, 3, 4, 5]}, reference=None, default={"K": 2}))
     assert len(result.trials) == 5
 
 
@@ -410,6 +410,8 @@ async def test_a_long_sum_passes_in_any_order_but_not_without_its_last_terms(dra
     x[0] -= x.sum() * (draw != "random")  # The terms cancel, to almost nothing.
     space, default = {"LANES": [1, 4, 64], "DROP": [0, 15]}, {"LANES": 16, "DROP": 0}
     options = {"args": (at.out(1, "f4"), x), "reference": reference, "default": default}
-    result = await only(at.CKernel(source, "total", space, flags="-O1", **options), confirm=False)
+    result = await tune_one(
+        at.CKernel(source, "total", space, flags="-O1", **options), confirm=False
+    )
     outcomes = {(trial.config["DROP"], trial.status) for trial in result.trials}
     assert outcomes == {(0, "ok"), (15, "wrong_answer")}

@@ -21,12 +21,12 @@ from tests import kinds
 from tests.helpers import (
     ROOT,
     WINDOWS,
-    Diary,
+    SharedLog,
     is_alive,
-    only,
     run_shown_command,
     statuses,
     trial_at,
+    tune_one,
     wait_until,
     write,
 )
@@ -53,11 +53,11 @@ async def test_a_value_is_one_argument_and_reaches_variables_and_templates(tmp_p
         env={"TEXT": "<{text}>"},
         templates={"sub/made.json": '{"a": {"b": {on}}, "c": {x}}'},
     )
-    await only(task, **ONCE)
+    await tune_one(task, **ONCE)
     rest = ["--tile=2,8", "8", "true", '{"k": {on}}', "${HOME}", "3"]
     made = '{"a": {"b": true}, "c": {x}}'
     expected = [[[text, *rest], f"<{text}>", made] for text in values[:-1]] + [[rest, None, made]]
-    seen = [json.loads(line) for line in Diary(tmp_path / "seen").lines()]
+    seen = [json.loads(line) for line in SharedLog(tmp_path / "seen").lines()]
     assert sorted(seen, key=str) == sorted(expected, key=str)
     assert [path.name for path in Path().iterdir()] == ["main.py"]
 
@@ -75,7 +75,7 @@ async def test_each_candidate_builds_in_its_own_copy_of_the_files():
     code = "import sys; print('sum', sum(map(int, open(sys.argv[1]).read().split())))"
     options = {"files": "data", "templates": ["size.txt.in"], "noisy": False, "maximize": True}
     task = at.Command(script(code, "product"), build, {"size": [1, 2, 3]}, r"sum (\d+)", **options)
-    result = await only(task, records="r")
+    result = await tune_one(task, records="r")
     assert sorted((trial.cost, trial.samples) for trial in result.trials) == [
         (101, 1),
         (102, 1),
@@ -88,7 +88,7 @@ async def test_each_candidate_builds_in_its_own_copy_of_the_files():
     )
     assert Path("data/base.txt").absolute() in task.files()
     write("data/base.txt", "200")
-    assert (await only(task, records="r")).cost == 203
+    assert (await tune_one(task, records="r")).cost == 203
 
 
 async def test_an_options_file_is_copied_and_an_unlisted_module_is_explained():
@@ -97,7 +97,7 @@ async def test_an_options_file_is_copied_and_an_unlisted_module_is_explained():
     code = "import sys; __import__(sys.argv[2]); print(open(sys.argv[1][5:]).read())"
     space = {"module": ["os", "sibling"]}
     task = at.Command(script(code, "--in=input.txt", "{module}"), None, space, "(7)", noisy=False)
-    result = await only(task)
+    result = await tune_one(task)
     assert result.cost == 7
     assert "list what it needs in files=" in trial_at(result, module="sibling").error
 
@@ -147,14 +147,14 @@ def test_output_is_kept_from_a_pipe_that_was_left_full_and_not_blocking(monkeypa
 async def test_equal_builds_run_once_unless_their_commands_differ():
     write("limit.h", "#define LIMIT 0\n")
     task = kinds.command({"WAY": [0, "0+0"]}, '#include "limit.h"')
-    assert sorted(trial.samples for trial in (await only(task, **ONCE)).trials) == [0, 1]
+    assert sorted(trial.samples for trial in (await tune_one(task, **ONCE)).trials) == [0, 1]
     before = task.plan().fingerprint
     write("limit.h", "#define LIMIT 1\n")
     assert task.plan().fingerprint != before
 
     build = [*PYTHON, "-c", "open('built', 'w')"]
     task = at.Command([*PYTHON, "-c", "print({x})"], build, {"x": [1, 2]}, r"(\d)")
-    assert sorted(trial.cost for trial in (await only(task, **ONCE)).trials) == [1, 2]
+    assert sorted(trial.cost for trial in (await tune_one(task, **ONCE)).trials) == [1, 2]
 
 
 def test_a_log_or_the_records_change_no_fingerprint(tmp_path):
@@ -185,7 +185,7 @@ async def test_json_gives_metrics_and_a_file_is_checked_against_the_defaults():
         rtol=1e-4,
         noisy=False,
     )
-    result = await only(task)
+    result = await tune_one(task)
     assert statuses(result, "x") == {
         0: "ok",
         1: "ok",
@@ -212,7 +212,7 @@ async def test_programs_that_fail_flood_read_or_take_memory():
     """
     space = {"way": ["fail", "flood", "hog", "mute", "nan", "some", "fine"]}
     task = at.Command(script(code, "{way}"), None, space, r"cost (\S+)", metrics=["memory"])
-    result = await only(task, memory_limit="400MB", **ONCE)
+    result = await tune_one(task, memory_limit="400MB", **ONCE)
     errors = {trial.config["way"]: f"{trial.status}: {trial.error}" for trial in result.trials}
     assert re.match(r"run_error: python\S* exited with status 1\nmy reason", errors["fail"])
     assert re.match("crashed: .*the limit set by memory_limit", errors["hog"])
@@ -224,20 +224,20 @@ async def test_programs_that_fail_flood_read_or_take_memory():
 
 
 async def test_strays_of_a_build_or_a_run_do_not_outlive_their_candidate(tmp_path, tree):
-    diary = Diary(tmp_path / "pids")
+    shared_log = SharedLog(tmp_path / "pids")
     code = f"import sys; sys.path[:0] = [{str(ROOT)!r}]; import tests.helpers as h"
-    leave = [sys.executable, "-c", f"{code}; h.leave_strays(h.Diary({diary.path!r}))"]
+    leave = [sys.executable, "-c", f"{code}; h.leave_strays(h.SharedLog({shared_log.path!r}))"]
     async with at.Engine() as engine:
         task = at.Command([*leave, "{x}"], leave, {"x": [1]}, name="t")
         assert (await engine.start(task, strategy="grid", **ONCE).result())["t"].config == {"x": 1}
-        assert len(diary.lines()) == 6
-        wait_until(lambda: not any(map(is_alive, diary.lines())))
+        assert len(shared_log.lines()) == 6
+        wait_until(lambda: not any(map(is_alive, shared_log.lines())))
 
 
 @pytest.mark.skipif(WINDOWS, reason="it needs false")
 async def test_a_failing_build_is_explained_and_can_be_repeated():
     with pytest.raises(at.TuningError, match="false exited with status 1") as caught:
-        await only(at.Command(["./a.out"], ["false", "-O{x}"], {"x": [1]}))
+        await tune_one(at.Command(["./a.out"], ["false", "-O{x}"], {"x": [1]}))
     assert "The command was: false -O1" in run_shown_command(caught.value).stderr
 
 

@@ -21,7 +21,7 @@ from aiotune.space.expression import Formula
 from aiotune.tasks.device import discovery
 from aiotune.tasks.device.launch import LaunchGeometry, Sizes
 from tests import kinds
-from tests.helpers import ROOT, Diary, aiotune, only, python, statuses, trial_at, write
+from tests.helpers import ROOT, SharedLog, aiotune, python, statuses, trial_at, tune_one, write
 from tests.kinds import N, Way, X
 
 QUICK = {"confirm": False, "strategy": "grid"}
@@ -64,8 +64,8 @@ async def test_opencl_with_local_and_constant_memory_and_a_devices_limits(as_gpu
     if as_gpus:  # So PoCL goes a GPU's way: binaries, flushes, and a worker and a lock for each.
         monkeypatch.setenv("POCL_DEVICES", "pthread pthread")
         pretence = {"kind": "gpu", "compiles_at_launch": False, "flush_bytes": 1 << 20}
-        gpus = [dataclasses.replace(cpu, **pretence) for cpu in discovery.survey("opencl")]
-        monkeypatch.setattr(discovery, "survey", lambda api: gpus)
+        gpus = [dataclasses.replace(cpu, **pretence) for cpu in discovery.all_devices("opencl")]
+        monkeypatch.setattr(discovery, "all_devices", lambda api: gpus)
     Path("my kernels").mkdir()
     write("my kernels/weight.h", "#define WEIGHT weights[1]\n")
     x, shape = X.reshape(10, 100), np.array((10, 100), "i4,i4")[()]
@@ -82,16 +82,16 @@ async def test_opencl_with_local_and_constant_memory_and_a_devices_limits(as_gpu
         device="Portable",
     )
     assert len(task.plan().devices) == 1 + as_gpus
-    result = await only(task, confirm=False, records="r")
+    result = await tune_one(task, confirm=False, records="r")
     found = causes(result, "W")
     assert [trial_at(result, W=width).samples > 0 for width in (1, 8, 32)] == [True] * 3, found
     assert found[20] == "invalid: local_size [20, 1] does not divide global_size [30, 10]"
     assert found[64].startswith("invalid: 1073741824 bytes of local memory are more than")
     assert found[1 << 20].startswith("invalid: 1048576 work-items in a group are more than")
     records = log.read(Path("r"), pytest.fail)
-    assert {record.subject.device for record in records} == {task.plan().device}
+    assert {record.task_key.device for record in records} == {task.plan().device}
     if as_gpus:  # That run used the second only if a candidate came while the first was busy.
-        await only(kinds.opencl({"WAY": [Way.FINE]}, device=1), confirm=False)
+        await tune_one(kinds.opencl({"WAY": [Way.FINE]}, device=1), confirm=False)
     assert device_locks() == (2 if as_gpus else 0)
 
 
@@ -121,7 +121,7 @@ async def test_opencl_buffers_count_towards_the_memory_limit():
     kinds.require_pocl()
     task = kinds.opencl({"WAY": [0]}, args=(at.out(1 << 27, "f4"), X, N, 2), reference=None)
     with pytest.raises(at.InputError, match="the limit set by memory_limit"):
-        await only(task, memory_limit="300MB")
+        await tune_one(task, memory_limit="300MB")
 
 
 @pytest.fixture(params=["fake driver", "GPU"])
@@ -175,7 +175,7 @@ async def test_cuda_compiler_errors_are_told_apart(monkeypatch):
     assert 'cannot find the kernel or a constant: identifier "g" is undefined' in str(caught.value)
     large = kinds.cuda({"WAY": [0]}, args=(at.out(1 << 23, "f4"), X, N, 2), reference=None)
     with pytest.raises(at.InputError, match=r"Cannot put args on Fake A1: .*OUT_OF_MEMORY"):
-        await only(large)
+        await tune_one(large)
 
 
 async def test_like_gpus_work_at_once_and_two_engines_take_turns_on_each(monkeypatch):
@@ -214,7 +214,7 @@ async def test_builds_overlap_a_gpus_timing_and_a_program_sees_its_own_gpu(monke
     run, build = [*meet, running, built, "{x[0]}"], [*meet, built, running, "{x[1]}"]
     space = {"x": [(1, 0), (0, 1)]}
     task = at.Command(run, build, space, r"gpu (.*)", device="A1")
-    result = await only(task, workers=2, confirm=False, timing=at.Timing(repeat=1))
+    result = await tune_one(task, workers=2, confirm=False, timing=at.Timing(repeat=1))
     assert [trial.cost for trial in result.trials] == [2, 2]
 
 
@@ -303,11 +303,11 @@ backends = types.SimpleNamespace(mps=types.SimpleNamespace(is_available=lambda: 
 async def test_a_function_waits_for_its_device(name, monkeypatch, tmp_path):
     write(tmp_path / f"{name}.py", FAKE_LIBRARY)
     monkeypatch.syspath_prepend(tmp_path)
-    diary, events = Diary(tmp_path / "processes"), []
+    shared_log, events = SharedLog(tmp_path / "processes"), []
 
     def launch(way):
         library = __import__(name)
-        diary.write(way, os.getpid())
+        shared_log.write(way, os.getpid())
         if way == "large":
             raise type("OutOfResources", (Exception,), {"__module__": "triton.runtime"})("no room")
         library.queue.append(lambda: 1 / 0 if way == "fault" else time.sleep(0.02))
@@ -315,11 +315,11 @@ async def test_a_function_waits_for_its_device(name, monkeypatch, tmp_path):
 
     space = {"way": ["fault", "large", "wrong", "fine"]}
     task = at.Function(launch, space, reference=lambda: {"y": [X]})
-    result = await only(task, confirm=False, on_event=events.append)
+    result = await tune_one(task, confirm=False, on_event=events.append)
     expected = {"fault": "crashed", "large": "invalid", "wrong": "wrong_answer", "fine": "ok"}
     assert statuses(result, "way") == expected
     assert result.cost >= 0.02
-    assert len({line.split()[1] for line in diary.lines()[:2]}) == 2
+    assert len({line.split()[1] for line in shared_log.lines()[:2]}) == 2
     assert sum('device="cuda"' in getattr(event, "message", "") for event in events) == 1
 
 

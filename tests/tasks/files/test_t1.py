@@ -12,7 +12,7 @@ from aiotune.cli import main
 from aiotune.tasks.files.located_value import TaskDocument
 from aiotune.tasks.files.reader import read_document, read_task_file
 from tests import kinds
-from tests.helpers import ROOT, only, statuses, write
+from tests.helpers import ROOT, statuses, tune_one, write
 
 FIXTURES = ROOT / "tests" / "fixtures" / "task-files"
 SHIFT = (FIXTURES / "shift.json").read_text()
@@ -36,7 +36,7 @@ def test_the_space_the_default_and_the_budget(size):
 async def test_an_opencl_kernel_is_run_and_checked():
     kinds.require_pocl()
     (task,) = read(SHIFT.replace("[1] + list(range(2, 5, 2))", "[1, 4]")).tasks
-    assert statuses(await only(task, confirm=False), "items") == {1: "ok", 4: "wrong_answer"}
+    assert statuses(await tune_one(task, confirm=False), "items") == {1: "ok", 4: "wrong_answer"}
 
 
 async def test_a_cuda_kernel_is_compiled_and_launched(monkeypatch):
@@ -44,7 +44,7 @@ async def test_a_cuda_kernel_is_compiled_and_launched(monkeypatch):
     task_file = read_task_file(FIXTURES / "smooth.json")
     default, strategy = task_file.notes
     assert "not among its values" in default and "MCMC" in strategy
-    result = await only(task_file.tasks[0], confirm=False)
+    result = await tune_one(task_file.tasks[0], confirm=False)
     assert statuses(result, "loop_unroll_factor_k") == {0: "ok", 3: "ok"}
 
 

@@ -16,7 +16,7 @@ from aiotune.cli import main
 from aiotune.tasks.files import syntax
 from aiotune.tasks.files.located_value import TaskDocument
 from aiotune.tasks.files.reader import read_document, read_task_file
-from tests.helpers import ROOT, aiotune, only, statuses, write
+from tests.helpers import ROOT, aiotune, statuses, tune_one, write
 
 FIXTURES = ROOT / "tests" / "fixtures" / "task-files"
 AXPY = (FIXTURES / "axpy.toml").read_text()
@@ -88,7 +88,7 @@ async def test_data_files_and_windows_paths_from_another_folder(flags):
         space.WAY = [0, 1]
     """
     (task,) = read_task_file(write(home / "task.toml", text.replace("FLAGS", flags))).tasks
-    assert statuses(await only(task, confirm=False), "WAY") == {0: "ok", 1: "wrong_answer"}
+    assert statuses(await tune_one(task, confirm=False), "WAY") == {0: "ok", 1: "wrong_answer"}
 
 
 def test_commands_and_devices_get_their_keywords():

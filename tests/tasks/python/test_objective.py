@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import aiotune as at
-from tests.helpers import Diary, only, run_shown_command, trial_at, wait_until
+from tests.helpers import SharedLog, run_shown_command, trial_at, tune_one, wait_until
 
 
 @pytest.mark.both_loops
@@ -29,7 +29,7 @@ async def test_maximize_keeps_the_sign_and_steers_the_search():
 
 
 async def test_each_config_is_called_once_and_several_at_a_time(tmp_path):
-    log = Diary(tmp_path / "calls")
+    log = SharedLog(tmp_path / "calls")
 
     def meet(x):
         log.write(x)
@@ -54,7 +54,7 @@ async def test_a_noisy_objective_is_sampled_the_more_the_closer_it_is():
 
 async def test_an_objectives_worker_starts_without_asyncio_or_numpy():
     task = at.Objective(lambda name: name in sys.modules, {"name": ["asyncio", "numpy"]})
-    assert [trial.cost for trial in (await only(task)).trials] == [0, 0]
+    assert [trial.cost for trial in (await tune_one(task)).trials] == [0, 0]
 
 
 async def test_an_async_objective_is_awaited():

@@ -1,1 +1,0 @@
-from aiotune.measure.check import ReferenceOutputs as ReferenceOutputs

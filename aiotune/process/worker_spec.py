@@ -1,3 +1,0 @@
-"""Names that moved to `child`."""
-
-from aiotune.process.child import WorkerSpec as WorkerSpec

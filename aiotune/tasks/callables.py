@@ -1,1 +1,0 @@
-from aiotune.tasks.task import require_parameters as require_parameters
