@@ -151,6 +151,14 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
 
 
+def test_the_architecture_page_names_files_that_exist():
+    named = re.findall(r"`([\w/]+/\w+\.py)`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    assert len(named) > 20
+    assert [
+        name for name in named if not any((top / name).exists() for top in (ROOT, ROOT / "aiotune"))
+    ] == []
+
+
 def test_the_api_page_lists_exactly_the_public_names():
     rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
     public = at.__all__ + models.__all__ + web.__all__
