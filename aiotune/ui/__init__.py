@@ -1,1 +1,1 @@
-"""Results to look at: in a notebook, as a report, or on the dashboard."""
+"""Shows progress and results: in a terminal, a notebook, the HTML report and the dashboard."""

@@ -1,73 +1,129 @@
-"""A result as a notebook shows it. Notebooks strip scripts and style sheets, so it has neither."""
+"""Results and progress as HTML for a notebook, which would strip any script or style sheet."""
 
+import asyncio
 import html
+import time
 from collections.abc import Iterable, Sequence
+from typing import Self
 
 from aiotune.core.jsonvalue import show
+from aiotune.engine.events import Event, RunFinished
 from aiotune.engine.failures import group_by_cause
 from aiotune.engine.result import TaskResult
 from aiotune.records.record import TaskKey
 from aiotune.ui import svg, text
-from aiotune.ui.winner_summary import Fact, Latency, WinnerSummary, trials_fact
+from aiotune.ui.progress import ProgressDisplay, TaskProgress
+from aiotune.ui.view_model import Fact, Latency, WinnerSummary, trials_fact
 
-Tuned = tuple[TaskResult, TaskKey | None]
+KeyedResult = tuple[TaskResult, TaskKey | None]
 
+_REDRAW_SECONDS = 0.5
 _ROWS_SHOWN, _CAUSES_SHOWN, _KNOBS_SHOWN = 100, 5, 8
 _LONGEST_CELL, _LONGEST_MESSAGE = 120, 3000
-_MUTED = "opacity:.7"
+_MUTED, _LEFT = "opacity:.7", "text-align: left"
+_HEADING = "font-weight:600;margin:.8em 0 .2em"
 _CODE = "font-family:monospace;overflow-wrap:anywhere"
+# Without these classes, a front end would typeset what stands between two dollar signs.
+_NO_MATHS = 'class="tex2jax_ignore mathjax_ignore"'
 
 
-def as_html(tasks: Sequence[Tuned]) -> str:
-    """Each device has a part of its own, since their costs cannot be compared."""
-    devices: dict[str, list[Tuned]] = {}
+class NotebookProgress(ProgressDisplay):
+    """Draws a table that is updated in place, and stays when the run ends."""
+
+    _ending = "interrupted"  # Until the run says that it has finished.
+
+    def __enter__(self) -> Self:
+        from IPython.display import display
+
+        self._handle = display(self._mime_bundle(), raw=True, display_id=True)
+        self._schedule()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._timer.cancel()
+        self._handle.update(self._mime_bundle(self._ending), raw=True)
+
+    def take(self, event: Event) -> None:
+        super().take(event)
+        if isinstance(event, RunFinished):
+            self._ending = "failed" if event.reason == "failed" else "done"
+
+    def _schedule(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_REDRAW_SECONDS, self._redraw)
+
+    def _redraw(self) -> None:
+        self._handle.update(self._mime_bundle(), raw=True)
+        self._schedule()
+
+    def _mime_bundle(self, ending: str | None = None) -> dict[str, str]:
+        state, elapsed = self._state, time.monotonic() - self._start
+        status = ", ".join(filter(None, [state.status(elapsed, ending), state.latency()]))
+        left = state.seconds_left(elapsed)
+        amount = "" if left is None else f' max="{elapsed + left:.2f}" value="{elapsed:.2f}"'
+        bar = "" if ending else f"<progress{amount}></progress> "
+        rows = [_progress_cells(row) for row in state.rows.values()]
+        table = _table_row("th", ("task", "trials", "failed", "best", "config", ""), _LEFT)
+        table += "".join(_table_row("td", map(html.escape, cells), _LEFT) for cells in rows)
+        return {
+            "text/html": f"<div {_NO_MATHS}><table>{table}</table>{bar}{html.escape(status)}</div>",
+            "text/plain": "\n".join([*("  ".join(cells).rstrip() for cells in rows), status]),
+        }
+
+
+def _progress_cells(row: TaskProgress) -> tuple[str, ...]:
+    config = show(row.config) if row.config else ""
+    counts = f"{row.trials:,}", f"{row.failures:,}"
+    return row.label, *counts, row.format_cost(row.best), config, row.race_status
+
+
+def as_html(tasks: Sequence[KeyedResult]) -> str:
+    """Render results with a section for each device, since devices' costs cannot be compared."""
+    devices: dict[str, list[KeyedResult]] = {}
     for result, task_key in tasks:
         devices.setdefault(task_key.device if task_key else "", []).append((result, task_key))
-    parts = (
-        _div(_task(*own[0]) if len(own) == 1 else _tasks(own, device), "margin-bottom:1em")
-        for device, own in devices.items()
-    )
-    # Without these classes, a front end would typeset what stands between two dollar signs.
-    look = 'class="tex2jax_ignore mathjax_ignore" style="line-height:1.4;overflow-wrap:break-word"'
-    return f"<div {look}>{''.join(parts)}</div>"
+    parts = []
+    for device, group in devices.items():
+        section = _task_details(*group[0]) if len(group) == 1 else _task_table(group, device)
+        parts.append(_div(section, "margin-bottom:1em"))
+    style = "line-height:1.4;overflow-wrap:break-word"
+    return f'<div {_NO_MATHS} style="{style}">{"".join(parts)}</div>'
 
 
-def _task(result: TaskResult, task_key: TaskKey | None) -> str:
-    outcome = _outcome(result, task_key)
+def _task_details(result: TaskResult, task_key: TaskKey | None) -> str:
+    winner = _summarize(result, task_key)
     about = [show(result.workload), task_key.device if task_key else ""]
     parts = [
         _div(_escape(result.name), "font-size:1.2em;font-weight:600"),
         _div(_escape(" · ".join(filter(None, about))), _MUTED),
-        _facts([*(outcome.facts() if outcome else ()), _trials([result])]),
+        _facts([*(winner.facts() if winner else ()), _trials_fact([result])]),
     ]
-    if outcome is None:
+    if winner is None:
         parts.append(_message(result.error or "No candidate worked."))
     else:
-        parts.append(_div(_escape(show(outcome.config)), f"{_CODE};margin-bottom:.4em"))
-        parts += [_div(_escape(remark), _MUTED) for remark in outcome.remarks()]
-        costs = [trial.cost for trial in result.trials]
-        if costs:
-            parts.append(svg.chart(costs, timed=outcome.task_key.timed, maximize=result.maximize))
+        parts.append(_div(_escape(show(winner.config)), f"{_CODE};margin-bottom:.4em"))
+        parts += [_div(_escape(remark), _MUTED) for remark in winner.remarks()]
+        if costs := [trial.cost for trial in result.trials]:
+            parts.append(svg.chart(costs, timed=winner.task_key.timed, maximize=result.maximize))
         parts += [_importance(result), _failures(result)]
     return "".join(parts)
 
 
-def _tasks(tasks: Sequence[Tuned], device: str) -> str:
-    outcomes = [_outcome(*task) for task in tasks]
-    latency = Latency.of(outcomes)
+def _task_table(tasks: Sequence[KeyedResult], device: str) -> str:
+    winners = [_summarize(*task) for task in tasks]
+    latency = Latency.of(winners)
     shares: Sequence[float | None] = latency.shares() if latency else [None] * len(tasks)
     results = [result for result, _ in tasks]
-    rows = sorted(zip(results, outcomes, shares, strict=True), key=lambda row: -(row[2] or 0))
+    rows = sorted(zip(results, winners, shares, strict=True), key=lambda row: -(row[2] or 0))
     note = "Show one of them, as result[name], for its trials, knobs and failures."
     if len(rows) > _ROWS_SHOWN:
         note = f"{len(rows) - _ROWS_SHOWN:,} more tasks are left out. {note}"
     facts = [*(latency.facts() if latency else ()), Fact("Tasks", f"{len(rows):,}")]
-    table = _table([_row(*row) for row in rows[:_ROWS_SHOWN]])
-    heading = _div(_escape(device), _MUTED) + _facts([*facts, _trials(results)])
+    table = _table([_task_cells(*row) for row in rows[:_ROWS_SHOWN]])
+    heading = _div(_escape(device), _MUTED) + _facts([*facts, _trials_fact(results)])
     return heading + table + _div(note, _MUTED)
 
 
-def _outcome(result: TaskResult, task_key: TaskKey | None) -> WinnerSummary | None:
+def _summarize(result: TaskResult, task_key: TaskKey | None) -> WinnerSummary | None:
     if result.config is None or result.cost is None:
         return None
     return WinnerSummary(
@@ -83,67 +139,65 @@ def _outcome(result: TaskResult, task_key: TaskKey | None) -> WinnerSummary | No
     )
 
 
-def _trials(results: Iterable[TaskResult]) -> Fact:
+def _trials_fact(results: Iterable[TaskResult]) -> Fact:
     costs = [trial.cost for result in results for trial in result.trials]
     return trials_fact(len(costs), costs.count(None))
 
 
-def _row(result: TaskResult, outcome: WinnerSummary | None, share: float | None) -> dict[str, str]:
+def _task_cells(
+    result: TaskResult, winner: WinnerSummary | None, share: float | None
+) -> dict[str, str]:
     row = {"Task": _escape(result.name, _LONGEST_CELL), "Best": "none worked"}
     row |= dict.fromkeys(("Speed-up", "GFLOP/s", "Weight", "Share", "Trials", "Race", "Config"), "")
     row["Trials"] = f"{len(result.trials):,}"
-    if outcome is not None:
-        row["Best"], row["Race"] = outcome.show(outcome.cost), outcome.standing
-        row["Speed-up"] = f"{outcome.speedup:.2f}x" if outcome.speedup else ""
-        row["GFLOP/s"] = text.figure(outcome.gflops) if outcome.gflops else ""
-        row["Config"] = _div(_escape(show(outcome.config), _LONGEST_CELL), _CODE)
+    if winner is not None:
+        row["Best"], row["Race"] = winner.format_cost(winner.cost), winner.race_status
+        row["Speed-up"] = f"{winner.speedup:.2f}x" if winner.speedup else ""
+        row["GFLOP/s"] = text.figure(winner.gflops) if winner.gflops else ""
+        row["Config"] = _div(_escape(show(winner.config), _LONGEST_CELL), _CODE)
         if share is not None:
-            row["Weight"], row["Share"] = f"{outcome.task_key.weight:g}", _bar(share, 60)
+            row["Weight"], row["Share"] = f"{winner.task_key.weight:g}", _bar(share, 60)
     return row
 
 
 def _table(rows: Sequence[dict[str, str]]) -> str:
-    """A column that is empty in every row is left out."""
-    filled = [name for name in rows[0] if any(row[name] for row in rows)]
-
-    def line(tag: str, cells: Iterable[str]) -> str:
-        look = "text-align:left;padding:.25em .6em;white-space:nowrap"
-        marked = (f'<{tag} style="{look}">{cell}</{tag}>' for cell in cells)
-        return f"<tr>{''.join(marked)}</tr>"
-
-    body = "".join(line("td", (row[name] for name in filled)) for row in rows)
-    table = f'<table style="table-layout:auto;color:inherit"><thead>{line("th", filled)}</thead>'
+    """Render a table, leaving out any column that is empty in every row."""
+    columns = [name for name in rows[0] if any(row[name] for row in rows)]
+    style = "text-align:left;padding:.25em .6em;white-space:nowrap"
+    head = _table_row("th", columns, style)
+    body = "".join(_table_row("td", (row[name] for name in columns), style) for row in rows)
+    table = f'<table style="table-layout:auto;color:inherit"><thead>{head}</thead>'
     return _div(f"{table}<tbody>{body}</tbody></table>", "overflow-x:auto;margin-bottom:.5em")
 
 
+def _table_row(tag: str, cells: Iterable[str], style: str) -> str:
+    return "<tr>" + "".join(f'<{tag} style="{style}">{cell}</{tag}>' for cell in cells) + "</tr>"
+
+
 def _facts(facts: Iterable[Fact]) -> str:
-    tiles = (
-        _div(
-            _div(_escape(label), _MUTED)
-            + _div(_escape(value), "font-size:1.5em;font-weight:600")
-            + _div(_escape(note), f"{_MUTED};font-size:.9em"),
-            "display:inline-block;vertical-align:top;margin:.6em 2.2em .6em 0",
+    tiles = []
+    for label, value, note in facts:
+        tile = _div(_escape(label), _MUTED) + _div(
+            _escape(value), "font-size:1.5em;font-weight:600"
         )
-        for label, value, note in facts
-    )
+        tile += _div(_escape(note), f"{_MUTED};font-size:.9em")
+        tiles.append(_div(tile, "display:inline-block;vertical-align:top;margin:.6em 2.2em .6em 0"))
     return _div("".join(tiles))
 
 
 def _importance(result: TaskResult) -> str:
     if len(result.importance) < 2:
         return ""
-    shares = list(result.importance.items())[:_KNOBS_SHOWN]
-    name_look = f"{_CODE};display:inline-block;width:12em"
-    lines = (
-        _div(f'<span style="{name_look}">{_escape(name, _LONGEST_CELL)}</span> {_bar(share, 240)}')
-        for name, share in shares
-    )
-    return _heading("Knobs that mattered") + "".join(lines)
+    parts = [_div("Knobs that mattered", _HEADING)]
+    for name, share in list(result.importance.items())[:_KNOBS_SHOWN]:
+        style, label = f"{_CODE};display:inline-block;width:12em", _escape(name, _LONGEST_CELL)
+        parts.append(_div(f'<span style="{style}">{label}</span> {_bar(share, 240)}'))
+    return "".join(parts)
 
 
 def _failures(result: TaskResult) -> str:
     groups = group_by_cause(result.trials)
-    parts = [_heading("Failures")] if groups else []
+    parts = [_div("Failures", _HEADING)] if groups else []
     for group in groups[:_CAUSES_SHOWN]:
         first, error = group[0], group[0].error or ""
         count = f'<b style="color:{svg.FAILURE}">{len(group):,} {first.status}</b>'
@@ -157,24 +211,20 @@ def _failures(result: TaskResult) -> str:
 
 
 def _bar(share: float, width: int) -> str:
-    look = f"display:inline-block;height:.7em;border-radius:2px;background:{svg.ACCENT}"
-    return f'<span style="{look};width:{share * width:.0f}px"></span> {share:.0%}'
-
-
-def _heading(words: str) -> str:
-    return _div(words, "font-weight:600;margin:.8em 0 .2em")
+    style = f"display:inline-block;height:.7em;border-radius:2px;background:{svg.ACCENT}"
+    return f'<span style="{style};width:{share * width:.0f}px"></span> {share:.0%}'
 
 
 def _message(message: str) -> str:
-    look = "white-space:pre-wrap;margin:.3em 0;padding:.5em;background:rgba(128,128,128,.12)"
-    return f'<pre style="{look}">{_escape(message, _LONGEST_MESSAGE)}</pre>'
+    style = "white-space:pre-wrap;margin:.3em 0;padding:.5em;background:rgba(128,128,128,.12)"
+    return f'<pre style="{style}">{_escape(message, _LONGEST_MESSAGE)}</pre>'
 
 
 def _div(markup: str, style: str = "") -> str:
     return f'<div style="{style}">{markup}</div>'
 
 
-def _escape(words: str, longest: int = _LONGEST_MESSAGE) -> str:
+def _escape(content: str, longest: int = _LONGEST_MESSAGE) -> str:
     # A lone surrogate, as in an undecodable file name, could not be sent to the front end.
-    shown = text.printable(words[:longest]).encode(errors="backslashreplace").decode()
-    return html.escape(shown) + "…" * (len(words) > longest)
+    shown = text.printable(content[:longest]).encode(errors="backslashreplace").decode()
+    return html.escape(shown) + ("…" if len(content) > longest else "")

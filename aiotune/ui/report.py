@@ -1,72 +1,110 @@
-"""A records folder as one page that needs nothing else."""
+"""Renders a records folder as one self-contained HTML page, which assets/report.js draws."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from aiotune.records.reducer import TaskVersion
+from aiotune.records import log
+from aiotune.records.record import TRIAL
+from aiotune.records.reducer import Reducer, TaskVersion
 from aiotune.search.importance import importance
-from aiotune.ui.history import History, PastRun, summarize_leader
 from aiotune.ui.page import Page
-from aiotune.ui.view_model import TaskView, title_of, trial_rows, view_model
+from aiotune.ui.view_model import TaskView, WinnerSummary, title_of, trial_rows, view_model
 
-_MESSAGE_BUDGET = 4_000_000
+_MESSAGE_BUDGET = 4_000_000  # Characters of failure messages, shared equally among the tasks.
 
-Versions = list[TaskVersion]
-"""Of one task on one device, oldest first."""
+Versions = list[TaskVersion]  # The versions of one task on one device, oldest first.
+
+
+@dataclass
+class PastRun:
+    """One run, as its file of records shows it."""
+
+    started: float
+    ended: float
+    positions: dict[TaskVersion, list[int]] = field(default_factory=dict)
+    """The indices of this run's trials in each version's `trials`."""
+
+
+class History:
+    """The runs in a records folder, and the versions of each task. Reading them blocks."""
+
+    def __init__(self, path: Path, warn: log.Warn) -> None:
+        self.runs: list[PastRun] = []
+        self.resumed_at: dict[TaskVersion, list[int]] = defaultdict(list)
+        """The indices in each version's `trials` at which a later run resumed it."""
+        reducer = Reducer()
+        for file in log.files(path):
+            self._add_run(reducer, file, warn)
+        self.versions = list(reducer.versions.values())
+        self.current_versions = set(reducer.current_versions())
+
+    def _add_run(self, reducer: Reducer, file: Path, warn: log.Warn) -> None:
+        run = None
+        for record in log.read(file, warn):
+            if (version := reducer.add(record)) is None:
+                continue
+            if run is None:
+                self.runs.append(run := PastRun(record.time, record.time))
+            run.ended = max(run.ended, record.time)
+            positions = run.positions.setdefault(version, [])
+            if record.kind == TRIAL:
+                position = len(version.trials) - 1
+                if position and not positions:
+                    self.resumed_at[version].append(position)
+                positions.append(position)
 
 
 def render(history: History, title: str, warnings: Sequence[str]) -> str:
     budget = _MESSAGE_BUDGET // max(len(history.versions), 1)
     blocks: dict[str, Any] = {}
-    sheets: list[dict[str, Any]] = []
-    for group, together in _groups(history):
-        members = [version for versions in group for version in versions]
-        entries = [entry for versions in group for entry in _entries(history, versions)]
-        for at, version in enumerate(members):
-            blocks[f"task-{len(sheets)}-{at}"] = _details(history, version, budget)
-        runs = (_run(run, set(members)) for run in reversed(history.runs))
-        sheets.append(
-            view_model(entries, together=together)
-            | {
-                "title": title_of(version.key.name for version in members),
-                "device": members[0].key.device,
-            }
-            | {"runs": [run for run in runs if run is not None]}
-        )
-    blocks["report"] = {"title": title, "warnings": warnings, "sheets": sheets}
+    groups: list[dict[str, Any]] = []
+    for tasks, together in _group_tasks(history):
+        members = [version for versions in tasks for version in versions]
+        for index, version in enumerate(members):
+            blocks[f"task-{len(groups)}-{index}"] = _details_json(history, version, budget)
+        views = [view for versions in tasks for view in _task_views(history, versions)]
+        group = view_model(views, together=together)
+        group["title"] = title_of(version.key.name for version in members)
+        group["device"] = members[0].key.device
+        runs = (_run_json(run, set(members)) for run in reversed(history.runs))
+        groups.append(group | {"runs": [run for run in runs if run is not None]})
+    blocks["report"] = {"title": title, "warnings": warnings, "groups": groups}
     return Page.of("report.js").html(f"{title} · aiotune", blocks)
 
 
-def _groups(history: History) -> Iterator[tuple[list[Versions], bool]]:
-    """Tasks that were tuned together, as a model's are; then for each device, its other tasks."""
-    tasks: dict[object, Versions] = {}
+def _group_tasks(history: History) -> Iterator[tuple[list[Versions], bool]]:
+    """Yield each group of tasks, and whether they were tuned together, as a model's are.
+
+    Tasks that shared a run and a device are joined by union-find. The rest are grouped by device.
+    """
+    tasks: dict[object, Versions] = defaultdict(list)
     for version in history.versions:
-        tasks.setdefault(_place(version), []).append(version)
-    company = {place: {place} for place in tasks}
+        tasks[version.key.task, version.key.device].append(version)
+    components = {key: {key} for key in tasks}
     for run in history.runs:
-        first: dict[str, object] = {}
+        first_on_device: dict[str, object] = {}
         for version in run.positions:
-            ours = company[first.setdefault(version.key.device, _place(version))]
-            if (theirs := company[_place(version)]) is not ours:
-                ours |= theirs
-                company.update(dict.fromkeys(theirs, ours))
-    groups: dict[int, list[Versions]] = {}
-    loners: dict[str, list[Versions]] = {}
-    for place, versions in tasks.items():
-        if len(company[place]) > 1:
-            groups.setdefault(id(company[place]), []).append(versions)
+            key = version.key.task, version.key.device
+            joined = components[first_on_device.setdefault(version.key.device, key)]
+            if (other := components[key]) is not joined:
+                joined |= other
+                components.update(dict.fromkeys(other, joined))
+    together: dict[int, list[Versions]] = defaultdict(list)
+    alone: dict[str, list[Versions]] = defaultdict(list)
+    for task, versions in tasks.items():
+        if len(components[task]) > 1:
+            together[id(components[task])].append(versions)
         else:
-            loners.setdefault(versions[0].key.device, []).append(versions)
-    yield from ((group, True) for group in groups.values())
-    yield from ((group, False) for group in loners.values())
+            alone[versions[0].key.device].append(versions)
+    yield from ((group, True) for group in together.values())
+    yield from ((group, False) for group in alone.values())
 
 
-def _place(version: TaskVersion) -> object:
-    return version.key.task, version.key.device
-
-
-def _entries(history: History, versions: Versions) -> Iterator[TaskView]:
+def _task_views(history: History, versions: Versions) -> Iterator[TaskView]:
     for number, version in enumerate(versions, 1):
         yield TaskView(
             version.key,
@@ -78,7 +116,29 @@ def _entries(history: History, versions: Versions) -> Iterator[TaskView]:
         )
 
 
-def _details(history: History, version: TaskVersion, message_budget: int) -> dict[str, Any]:
+def summarize_leader(version: TaskVersion) -> WinnerSummary | None:
+    leader = version.leader
+    if leader is None or (cost := leader.trial.cost) is None:
+        return None
+    trial, race = leader.trial, leader.race_stats
+    default, default_cost = version.key.default, race.default_cost if race else None
+    if default_cost is None and default is not None:
+        trials = (record.trial for _, record in version.outcomes())
+        default_cost = next((other.cost for other in trials if other.config == default), None)
+    return WinnerSummary(
+        version.key,
+        trial.config,
+        cost,
+        trial.checked,
+        default_cost,
+        race.interval if race else None,
+        race.speedup_interval if race else None,
+        race.tied if race else (),
+        trial.metrics,
+    )
+
+
+def _details_json(history: History, version: TaskVersion, message_budget: int) -> dict[str, Any]:
     trials = [record.trial for record in version.trials]
     sign = -1 if version.key.maximize else 1
     losses = [None if trial.cost is None else sign * trial.cost for trial in trials]
@@ -89,11 +149,11 @@ def _details(history: History, version: TaskVersion, message_budget: int) -> dic
     }
 
 
-def _run(run: PastRun, members: set[TaskVersion]) -> dict[str, Any] | None:
-    own = {version: places for version, places in run.positions.items() if version in members}
+def _run_json(run: PastRun, members: set[TaskVersion]) -> dict[str, Any] | None:
+    own = {version: indices for version, indices in run.positions.items() if version in members}
     if not own or not math.isfinite(run.ended - run.started):
         return None
-    costs = [version.trials[at].trial.cost for version, places in own.items() for at in places]
+    costs = [version.trials[index].trial.cost for version in own for index in own[version]]
     return {
         "started": run.started,
         "seconds": run.ended - run.started,

@@ -1,4 +1,4 @@
-"""Numbers and users' text, as a terminal shows them."""
+"""Formats numbers, times and users' text for display."""
 
 import re
 
@@ -6,12 +6,12 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """A name or a compiler's output must not steer the terminal."""
+    """Escape control characters, so that a name or a compiler's output cannot drive a terminal."""
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def figure(value: float) -> str:
-    """Three significant digits, with no exponent for ordinary sizes."""
+    """Format at least three significant digits, with no exponent for ordinary sizes."""
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
@@ -29,7 +29,7 @@ def clock(seconds: float) -> str:
 
 
 def score(cost: float, *, timed: bool, flops: float | None) -> str:
-    """A cost, with its GFLOP/s where that is known."""
+    """Format a cost: as a duration if it is a time, with its GFLOP/s where that is known."""
     if not timed:
         return f"{cost:.6g}"
     if not flops or cost <= 0:

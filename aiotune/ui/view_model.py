@@ -1,46 +1,167 @@
-"""A group of tasks and their trials, as the JSON that the report and the dashboard both draw."""
+"""What the views show of tuned tasks, and the JSON of it that the report and dashboard draw."""
 
 import json
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from aiotune.core.jsonvalue import show
-from aiotune.core.trial import Trial, cause_of
+from aiotune.core.jsonvalue import Config, show
+from aiotune.core.trial import Metrics, Trial, cause_of
 from aiotune.records.record import TaskKey
-from aiotune.ui.winner_summary import Fact, Latency, WinnerSummary, trials_fact
+from aiotune.ui import text
 
 _LONGEST_LINE, _LONGEST_MESSAGE = 400, 8000
 
 
+class Fact(NamedTuple):
+    """A headline figure, such as the best time, already formatted."""
+
+    label: str
+    value: str
+    note: str = ""
+
+
+def trials_fact(trials: int, failures: int) -> Fact:
+    return Fact("Trials", f"{trials:,}", f"{failures:,} failed" if failures else "none failed")
+
+
+@dataclass(frozen=True)
+class WinnerSummary:
+    """A task's best config, with the figures and remarks that every view shows for it."""
+
+    task_key: TaskKey
+    config: Config
+    cost: float
+    checked: bool
+    default_cost: float | None = None
+    interval: tuple[float, float] | None = None
+    """The 95% confidence interval of the cost, which only a race gives."""
+    speedup_interval: tuple[float, float] | None = None
+    tied: Sequence[Config] = ()
+    metrics: Metrics = field(default_factory=dict)
+
+    @property
+    def speedup(self) -> float | None:
+        if self.task_key.timed and self.cost > 0 and self.default_cost:
+            return self.default_cost / self.cost
+        return None
+
+    @property
+    def gflops(self) -> float | None:
+        if self.task_key.timed and self.cost > 0 and self.task_key.flops:
+            return self.task_key.flops / self.cost / 1e9
+        return None
+
+    @property
+    def weighted(self) -> float:
+        return self.task_key.weight * self.cost
+
+    @property
+    def race_status(self) -> str:
+        if self.interval is None:
+            return "not raced" if self.task_key.timed else ""
+        return "tie" if self.tied else "confirmed"
+
+    def format_cost(self, cost: float) -> str:
+        return text.score(cost, timed=self.task_key.timed, flops=None)
+
+    def facts(self) -> list[Fact]:
+        label = "Highest value" if self.task_key.maximize else "Lowest value"
+        ends = [self.format_cost(end) for end in self.interval or ()]
+        note = f"95% interval {ends[0]} to {ends[1]}" if ends else ""
+        facts = [
+            Fact("Best time" if self.task_key.timed else label, self.format_cost(self.cost), note)
+        ]
+        if self.default_cost is not None:
+            facts.append(self._default_fact(self.default_cost))
+        if self.gflops is not None:
+            facts.append(Fact("GFLOP/s", text.figure(self.gflops)))
+        return facts + [Fact(name, f"{value:.4g}") for name, value in self.metrics.items()]
+
+    def remarks(self) -> list[str]:
+        remarks = []
+        if self.interval is None and self.task_key.timed:
+            remarks.append("No race has confirmed it, so it may be a lucky one.")
+        elif self.task_key.default in self.tied:
+            remarks.append("The race could not tell it from the default.")
+        elif self.tied:
+            others = text.count(len(self.tied), "other config")
+            remarks.append(f"The race could not tell it from {others}.")
+        if self.task_key.timed and not self.checked:
+            remarks.append("Its outputs were not checked.")
+        return remarks
+
+    def _default_fact(self, default_cost: float) -> Fact:
+        is_best = self.config == self.task_key.default
+        if is_best or self.speedup is None:
+            note = "the default is the best" if is_best else ""
+            return Fact("Default", self.format_cost(default_cost), note)
+        note = f"over the default's {self.format_cost(default_cost)}"
+        if self.speedup_interval is not None:
+            note = "{:.2f}x to {:.2f}x, ".format(*self.speedup_interval) + note
+        return Fact("Speed-up", f"{self.speedup:.2f}x", note)
+
+
+@dataclass(frozen=True)
+class Latency:
+    """The weighted sum of several tasks' times, which for a model estimates its latency."""
+
+    winners: Sequence[WinnerSummary | None]
+    """A task that has no time yet has None."""
+
+    @classmethod
+    def of(cls, winners: Sequence[WinnerSummary | None]) -> "Latency | None":
+        """Return None unless there are several tasks, and their costs are times."""
+        timed = [best.task_key.timed and best.weighted > 0 for best in winners if best]
+        return cls(winners) if len(winners) > 1 and timed and all(timed) else None
+
+    def shares(self) -> list[float | None]:
+        total = sum(best.weighted for best in self.winners if best)
+        return [best.weighted / total if best else None for best in self.winners]
+
+    def facts(self) -> list[Fact]:
+        known = [best for best in self.winners if best]
+        seconds = sum(best.weighted for best in known)
+        if missing := len(self.winners) - len(known):
+            note = f"leaving out {text.count(missing, 'task')} with no time yet"
+            return [Fact("Estimated latency", f"over {text.duration(seconds)}", note)]
+        facts = [Fact("Estimated latency", text.duration(seconds), "the weighted sum")]
+        if all(best.default_cost for best in known):
+            before = sum(best.task_key.weight * (best.default_cost or 0) for best in known)
+            facts.append(Fact("Speed-up", f"{before / seconds:.2f}x", "over the defaults"))
+        if all(best.task_key.flops for best in known):
+            flops = sum(best.task_key.weight * (best.task_key.flops or 0) for best in known)
+            facts.append(Fact("GFLOP/s", text.figure(flops / seconds / 1e9)))
+        return facts
+
+
 @dataclass(frozen=True)
 class TaskView:
+    """One version of one task, as a row of the table of tasks."""
+
     task_key: TaskKey
-    outcome: WinnerSummary | None
+    winner: WinnerSummary | None
     trials: int
     failures: int
     version: str = ""
-    """Says which it is, where the records hold several versions of a task."""
+    """A label such as "version 1 of 2", where the records hold several versions of the task."""
     superseded: bool = False
 
 
-def view_model(entries: Sequence[TaskView], *, together: bool = True) -> dict[str, Any]:
-    """`together` says that the tasks were tuned as one whole, so that their times add up."""
-    current = {at: entry for at, entry in enumerate(entries) if not entry.superseded}
-    subjects = [entry.task_key for entry in current.values()]
-    one_device = len({task_key.device for task_key in subjects}) == 1
-    whole = together and one_device and len({one.name for one in subjects}) == len(subjects)
-    latency = Latency.of([entry.outcome for entry in current.values()]) if whole else None
+def view_model(views: Sequence[TaskView], *, together: bool = True) -> dict[str, Any]:
+    """Make the JSON of a group of tasks. If they were tuned `together`, their times add up."""
+    current = {index: view for index, view in enumerate(views) if not view.superseded}
+    keys = [view.task_key for view in current.values()]
+    one_device = len({key.device for key in keys}) == 1
+    additive = together and one_device and len({key.name for key in keys}) == len(keys)
+    latency = Latency.of([view.winner for view in current.values()]) if additive else None
     shares = dict(zip(current, latency.shares(), strict=True)) if latency else {}
-    trials = trials_fact(sum(one.trials for one in entries), sum(one.failures for one in entries))
+    tasks = Fact("Tasks", f"{len({key.task for key in keys}):,}")
+    trials = trials_fact(sum(view.trials for view in views), sum(view.failures for view in views))
     return {
-        "facts": [
-            *(latency.facts() if latency else ()),
-            Fact("Tasks", f"{len({one.task for one in subjects}):,}"),
-            trials,
-        ],
-        "tasks": [_task(entry, shares.get(at)) for at, entry in enumerate(entries)],
+        "facts": [*(latency.facts() if latency else ()), tasks, trials],
+        "tasks": [_task_json(view, shares.get(index)) for index, view in enumerate(views)],
     }
 
 
@@ -50,11 +171,11 @@ def title_of(names: Iterable[str]) -> str:
 
 
 def trial_rows(trials: Iterable[Trial], message_budget: int) -> dict[str, Any]:
-    """Each trial as `[cost, failure, settings]`, and its metrics if it has any.
+    """Encode each trial as `[cost, failure, config]`, followed by its metrics if it has any.
 
-    The second and third are places in tables, so that what repeats is sent once. Knob values go as
-    text, since JavaScript would round a large integer. Once `message_budget` characters are spent,
-    only the first failure of each cause keeps more than its first line.
+    `failure` and `config` hold indices into "failures" and "settings", so what repeats is sent
+    once. Knob values go as text, since JavaScript would round a large integer. After
+    `message_budget` characters, only the first failure of each cause keeps more than one line.
     """
     settings: dict[tuple[str, str], int] = {}
     failures: dict[tuple[str, str, str], int] = {}
@@ -64,18 +185,16 @@ def trial_rows(trials: Iterable[Trial], message_budget: int) -> dict[str, Any]:
         failure = None
         if trial.cost is None:
             status, cause = cause_of(trial)
-            key = status, cause[:_LONGEST_LINE], _cut(trial.error or "", _LONGEST_MESSAGE)
+            key = status, cause[:_LONGEST_LINE], _truncate(trial.error or "", _LONGEST_MESSAGE)
             if key not in failures:
                 if message_budget <= 0 and key[:2] in causes:
                     line, more, _ = key[2].partition("\n")
-                    key = *key[:2], _cut(line, _LONGEST_LINE) + "\n…" * bool(more)
+                    key = *key[:2], _truncate(line, _LONGEST_LINE) + ("\n…" if more else "")
                 message_budget -= len(key[2])
                 causes.add(key[:2])
             failure = failures.setdefault(key, len(failures))
-        config = [
-            settings.setdefault((knob, repr(value)), len(settings))
-            for knob, value in trial.config.items()
-        ]
+        pairs = ((knob, repr(value)) for knob, value in trial.config.items())
+        config = [settings.setdefault(pair, len(settings)) for pair in pairs]
         row: list[Any] = [trial.cost, failure, config]
         if trial.metrics:
             row.append([(name, f"{value:.4g}") for name, value in trial.metrics.items()])
@@ -83,38 +202,38 @@ def trial_rows(trials: Iterable[Trial], message_budget: int) -> dict[str, Any]:
     return {"settings": list(settings), "failures": list(failures), "rows": rows}
 
 
-def _task(entry: TaskView, share: float | None) -> dict[str, Any]:
-    task_key, outcome = entry.task_key, entry.outcome
+def _task_json(view: TaskView, share: float | None) -> dict[str, Any]:
+    task_key, winner = view.task_key, view.winner
     return {
         "name": task_key.name,
         "workload": show(task_key.workload),
         "device": task_key.device,
-        "version": entry.version,
-        "superseded": entry.superseded,
+        "version": view.version,
+        "superseded": view.superseded,
         "timed": task_key.timed,
         "maximize": task_key.maximize,
         "weight": _finite(task_key.weight),
         "share": _finite(share),
-        "trials": entry.trials,
-        "failures": entry.failures,
-        "facts": [*(outcome.facts() if outcome else ()), trials_fact(entry.trials, entry.failures)],
-        "winner": outcome and _winner(outcome),
+        "trials": view.trials,
+        "failures": view.failures,
+        "facts": [*(winner.facts() if winner else ()), trials_fact(view.trials, view.failures)],
+        "winner": winner and _winner_json(winner),
     }
 
 
-def _winner(outcome: WinnerSummary) -> dict[str, Any]:
-    interval = outcome.interval
+def _winner_json(winner: WinnerSummary) -> dict[str, Any]:
+    interval = winner.interval
     return {
-        "config": [(knob, repr(value)) for knob, value in outcome.config.items()],
-        "json": json.dumps(outcome.config),
-        "cost": outcome.cost,
-        "shown": outcome.show(outcome.cost),
+        "config": [(knob, repr(value)) for knob, value in winner.config.items()],
+        "json": json.dumps(winner.config),
+        "cost": winner.cost,
+        "shown": winner.format_cost(winner.cost),
         "interval": interval if interval and all(map(math.isfinite, interval)) else None,
-        "defaultCost": _finite(outcome.default_cost),
-        "speedup": _finite(outcome.speedup),
-        "gflops": _finite(outcome.gflops),
-        "standing": outcome.standing,
-        "remarks": outcome.remarks(),
+        "defaultCost": _finite(winner.default_cost),
+        "speedup": _finite(winner.speedup),
+        "gflops": _finite(winner.gflops),
+        "standing": winner.race_status,
+        "remarks": winner.remarks(),
     }
 
 
@@ -122,5 +241,5 @@ def _finite(number: float | None) -> float | None:
     return number if number is not None and math.isfinite(number) else None
 
 
-def _cut(words: str, longest: int) -> str:
-    return words if len(words) <= longest else f"{words[:longest]}…"
+def _truncate(message: str, longest: int) -> str:
+    return message if len(message) <= longest else f"{message[:longest]}…"

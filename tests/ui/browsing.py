@@ -1,4 +1,4 @@
-"""A real browser. Each page that it opens must stay free of errors and of outside requests."""
+"""Drives Chromium. Each page that it opens must stay free of errors and of outside requests."""
 
 import contextlib
 import shutil
@@ -11,7 +11,7 @@ FLAGS = [
     "--disable-quic",
 ]
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
-PATIENCE_MS = 30_000
+TIMEOUT_MS = 30_000
 
 
 @contextlib.contextmanager
@@ -19,7 +19,7 @@ def chromium():
     """While this is open its thread has an event loop, so no async test may run."""
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(timeout=PATIENCE_MS)
+    expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
 
@@ -39,26 +39,26 @@ def browser_fixture():
 
 @contextlib.contextmanager
 def visit(browser, url, *, within=None, **options):
-    """`within` starts the only addresses that the page may ask for."""
+    """Open `url`. The page may request only addresses that start with `within`, or else `url`."""
     faults = []
 
-    def guard(route):
+    def filter_request(route):
         if route.request.url.startswith(within or url):
             route.continue_()
         else:
             faults.append(f"it asked for {route.request.url}")
             route.abort()
 
-    def listen(message):
+    def on_console(message):
         # A refusal by the service is logged too, and is no fault of the page.
         if message.type == "error" and not message.text.startswith("Failed to load resource"):
             faults.append(message.text)
 
     with browser.new_context(**{"viewport": {"width": 1280, "height": 900}} | options) as context:
-        context.set_default_timeout(PATIENCE_MS)
-        context.route("**", guard)
+        context.set_default_timeout(TIMEOUT_MS)
+        context.route("**", filter_request)
         page = context.new_page()
-        page.on("console", listen)
+        page.on("console", on_console)
         page.on("pageerror", lambda error: faults.append(error.stack))
         page.goto(url)
         yield page
@@ -68,7 +68,7 @@ def visit(browser, url, *, within=None, **options):
 
 
 def facts(page, region):
-    """The large figures of a region, by their labels."""
+    """Return the headline figures of a region, by their labels."""
     labels = page.locator(f"{region} .facts dt").all_text_contents()
     return dict(
         zip(labels, page.locator(f"{region} .facts .value").all_text_contents(), strict=True)

@@ -1,80 +1,107 @@
-"""In a real Jupyter kernel."""
+"""How a result shows itself in a notebook."""
 
-import textwrap
+import dataclasses
+from html.parser import HTMLParser
 
-import nbformat
-import psutil
 import pytest
-from nbclient import NotebookClient
+from hypothesis import given
+from hypothesis import strategies as st
 
-from tests.helpers import WINDOWS, is_alive
+import aiotune as at
+from aiotune.records.record import TaskKey
+from aiotune.ui.svg import chart
 
-pytestmark = pytest.mark.filterwarnings("ignore:Proactor event loop:RuntimeWarning")
-
-DEFINITIONS = """
-    import os, time
-    import aiotune as at
-    offset = 3
-    def cost(x):
-        time.sleep(0.05)
-        return abs(x - offset)
-"""
+HOSTILE = "</div><script>alert(1)</script><img src=x onerror=alert(1)>\"'&amp;"
 
 
-class Notebook(NotebookClient):
-    """Keeps every state of every display, which a saved notebook does not."""
+class ParsedHtml(HTMLParser):
+    def __init__(self, markup):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(markup)
+        self.text = " ".join(self.texts)
 
-    def __init__(self, *cells, on_frame=lambda notebook: None):
-        cells = [nbformat.v4.new_code_cell(textwrap.dedent(cell)) for cell in cells]
-        super().__init__(nbformat.v4.new_notebook(cells=cells), timeout=100, allow_errors=True)
-        self.frames, self._on_frame = [], on_frame
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
 
-    def process_message(self, message, *rest):
-        if message["msg_type"].endswith("display_data"):
-            self.frames.append(message["content"]["data"]["text/html"])
-            self._on_frame(self)
-        return super().process_message(message, *rest)
-
-
-@pytest.fixture(autouse=True)
-def private_folders(tmp_path, monkeypatch):
-    for variable in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR"):
-        monkeypatch.setenv(variable, str(tmp_path))
+    def handle_data(self, data):
+        self.texts.append(data)
 
 
-def test_await_at_the_top_level_with_live_progress_and_a_resume_in_a_new_kernel():
-    tuning = """
-        task = at.Objective(cost, {"x": range(30)}, name="<b>cost</b>")
-        result = await at.tune(task, records="r", workers=1, progress=PROGRESS)
-        print(result[task.name].config)
-    """
-    notebook = Notebook(DEFINITIONS, tuning.replace("PROGRESS", "None"))
-    table, printed = notebook.execute().cells[1].outputs
-    assert printed.text == "{'x': 3}\n"
-    assert "30/30 trials, 0 failed, done after" in table.data["text/plain"]
-    assert len({frame for frame in notebook.frames if "<progress" in frame}) >= 3
-    assert "&lt;b&gt;cost" in notebook.frames[-1] and ">x=3" in notebook.frames[-1]
-
-    count = "print(len(os.listdir('r')))"
-    again = Notebook("1", DEFINITIONS, tuning.replace("PROGRESS", "False"), count)
-    cells = again.execute().cells
-    assert [one.text for cell in cells[2:] for one in cell.outputs] == ["{'x': 3}\n", "1\n"]
+def timed_result(name, cost, *, device="cpu", weight=1.0, **fields):
+    task_key = TaskKey(name, {}, device, {}, flops=2e6, weight=weight, default={"k": 0})
+    trials = [at.Trial({"k": 1}, at.Status.OK, cost)]
+    return at.TaskResult(
+        name=name,
+        workload={},
+        config={"k": 1},
+        cost=cost,
+        trials=trials,
+        _subject=task_key,
+        **fields,
+    )
 
 
-@pytest.mark.skipif(WINDOWS, reason="ipykernel cannot interrupt an await there")
-def test_an_interrupt_ends_the_workers_and_keeps_the_kernel_and_the_trials():
-    family = []
+async def test_a_tuned_task_shows_its_winner_knobs_and_failures_with_users_text_as_text():
+    def score(x, label):
+        if x == 0:
+            raise ValueError(f"{HOSTILE}\n\x1b[31m\udc80")
+        return -abs(x - 7)
 
-    def interrupt(notebook):
-        if ">x=" in notebook.frames[-1] and not family:
-            kernel = psutil.Process(notebook.km.provisioner.pid)
-            family.extend(one.pid for one in kernel.children(recursive=True))
-            kernel.send_signal(2)
+    space = {"x": range(12), "label": [HOSTILE, "b"]}
+    task = at.Objective(score, space, name=HOSTILE, workload={HOSTILE: 1}, maximize=True)
+    result = await at.tune(task, strategy="grid", workers=1)
+    markup = result._repr_html_()
+    assert markup == result[HOSTILE]._repr_html_()
+    markup.encode()
+    page = ParsedHtml(markup)
+    assert HOSTILE in page.texts and "svg" in page.tags
+    assert not {"script", "img", "style"} & set(page.tags)
+    for words in ("Highest value 0", "x=7", "Trials 24 2 failed", "2 run_error", "that mattered x"):
+        assert words in page.text
 
-    tuning = "await at.tune(at.Objective(cost, {'x': range(10**6)}), records='r', seconds=45)"
-    after = "import psutil; print(len(at.Best.load('r')), psutil.Process().children())"
-    notebook = Notebook(DEFINITIONS, tuning, after, on_frame=interrupt)
-    cells = notebook.execute().cells
-    assert "interrupted after" in notebook.frames[-1]
-    assert cells[2].outputs[0].text == "1 []\n"
-    assert family and not any(map(is_alive, family))
+
+def test_a_raced_winner_shows_its_interval_and_its_speed_up():
+    race = {"interval": (0.0019, 0.0021), "speedup_interval": (1.9, 2.1), "tied": [{"k": 5}]}
+    text = ParsedHtml(timed_result("blur", 0.002, default_cost=0.004, **race)._repr_html_()).text
+    assert "2.00 ms 95% interval 1.90 ms to 2.10 ms" in text
+    assert "Speed-up 2.00x 1.90x to 2.10x, over the default's 4.00 ms" in text
+    assert "GFLOP/s 1.00" in text and "could not tell it from 1 other config" in text
+
+
+def test_tasks_are_ranked_by_their_share_of_the_latency_and_never_across_devices():
+    tasks = [timed_result("light", 0.003), timed_result("heavy", 0.001, weight=9)]
+    tasks += [
+        timed_result("elsewhere", 5.0, device="gpu"),
+        timed_result("beside", 5.0, device="gpu"),
+    ]
+    text = ParsedHtml(at.Result(tasks, "trials", 1.0)._repr_html_()).text
+    assert text.index("heavy") < text.index("75%") < text.index("light") < text.index("25%")
+    assert "cpu Estimated latency 12.0 ms" in text and "gpu Estimated latency 10.0 s" in text
+
+
+def test_a_task_with_no_winner_shows_why_and_is_left_out_of_the_latency():
+    lost = dataclasses.replace(
+        timed_result("lost", 1.0), config=None, cost=None, error="lost: <no> luck"
+    )
+    assert "lost: <no> luck" in ParsedHtml(lost._repr_html_()).text
+    text = ParsedHtml(
+        at.Result([lost, timed_result("fine", 1.0)], "trials", 1.0)._repr_html_()
+    ).text
+    assert "lost none worked" in text and "latency over 1.00 s leaving out 1 task" in text
+
+
+@given(st.lists(st.none() | st.floats(allow_nan=False, allow_infinity=False), min_size=1))
+def test_any_costs_can_be_charted(costs):
+    for timing in (False, True):
+        assert "nan" not in chart(costs, timed=timing, maximize=timing)
+
+
+@pytest.mark.parametrize(("maximize", "line"), [(False, "89H537V166H"), (True, "89H356V12H")])
+def test_the_line_follows_the_best_so_far(maximize, line):
+    assert line in chart([2.0, 3.0, 1.0], timed=False, maximize=maximize)
+
+
+def test_a_chart_of_many_trials_stays_small():
+    costs = [1 + index * 7919 % 1000 / 200 for index in range(100_000)]
+    assert len(chart(costs, timed=True, maximize=False)) < 80_000

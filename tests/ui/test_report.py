@@ -25,7 +25,7 @@ RECORDS = Path("records")
 
 @pytest.fixture
 def report(browser):
-    def opened(*runs, **options):
+    def open_report(*runs, **options):
         RECORDS.mkdir(exist_ok=True)
         for records in runs:
             write_run(RECORDS, *records)
@@ -33,10 +33,11 @@ def report(browser):
         page.write_bytes(render(History(RECORDS, pytest.fail), HOSTILE, [HOSTILE]).encode())
         return visit(browser, page.as_uri(), **options)
 
-    return opened
+    return open_report
 
 
 def ring(page):
+    """Return the centre of the ring that marks the picked trial."""
     box = page.locator(".ring").first.bounding_box()
     return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
 
@@ -55,7 +56,7 @@ def test_the_command_writes_one_file_and_warns_of_damage_without_importing_xgboo
 
 
 @pytest.mark.parametrize(
-    ("words", "complaint"),
+    ("args", "message"),
     [
         (["recrods"], "Did you mean 'records'?"),
         (["records", "-o", "records/run.jsonl"], "records may be lost"),
@@ -63,16 +64,16 @@ def test_the_command_writes_one_file_and_warns_of_damage_without_importing_xgboo
         (["records", "-o", "records/run.jsonl/r.html"], "Cannot write"),
     ],
 )
-def test_bad_input_is_named_and_nothing_is_lost(words, complaint):
+def test_bad_input_is_named_and_nothing_is_lost(args, message):
     shutil.copytree(ROOT / "tests/fixtures/records-v1", RECORDS)
     before = (RECORDS / "run.jsonl").read_bytes()
-    done = aiotune("report", *words)
-    assert done.returncode == 2 and complaint in done.stderr
+    done = aiotune("report", *args)
+    assert done.returncode == 2 and message in done.stderr
     assert (RECORDS / "run.jsonl").read_bytes() == before
 
 
 def test_past_their_budget_messages_keep_their_first_line_but_each_cause_keeps_one_whole():
-    messages = [f"bad {at}\ndetail" for at in range(3)] + ["other\ndetail"]
+    messages = [f"bad {index}\ndetail" for index in range(3)] + ["other\ndetail"]
     trials = [tried(task_key("k"), message).trial for message in messages]
     kept = [message for _, _, message in trial_rows(trials, 20)["failures"]]
     assert kept == [*messages[:2], "bad 2\n…", "other\ndetail"]
@@ -91,7 +92,7 @@ def test_a_raced_winner_is_shown_and_a_retracted_trial_is_a_failure(report):
 
 def test_names_values_and_compiler_output_stay_text_even_in_a_narrow_window(report):
     task, other = task_key(HOSTILE, {HOSTILE: HOSTILE}, HOSTILE), task_key("__proto__" * 50)
-    configs = [{HOSTILE: HOSTILE * at, "__proto__": 2**70 + at} for at in (1, 2)]
+    configs = [{HOSTILE: HOSTILE * index, "__proto__": 2**70 + index} for index in (1, 2)]
     output = f"\x1b[1m{HOSTILE}\x1b[0m\n{HOSTILE * 5}\u2028\udc80"
     trials = [tried(task, 1.0, **configs[0]), tried(task, output, **configs[1])]
     with report([*trials, tried(other, 1.0)], viewport={"width": 360, "height": 700}) as page:
@@ -112,7 +113,7 @@ def test_names_values_and_compiler_output_stay_text_even_in_a_narrow_window(repo
 
 def test_each_trial_is_a_point_that_the_pointer_or_the_keyboard_picks(report):
     records = list(searched(task_key("k"), 60))
-    best = min(range(60), key=lambda at: records[at].trial.cost or 1)
+    best = min(range(60), key=lambda index: records[index].trial.cost or 1)
     with report(records[:20], records[20:], color_scheme="dark") as page:
         page.press("canvas", "End")
         expect(page.locator(".picked")).to_contain_text("Trial 60")
@@ -126,8 +127,8 @@ def test_each_trial_is_a_point_that_the_pointer_or_the_keyboard_picks(report):
         expect(page.locator(".picked")).to_contain_text(f"ID={best}")
 
         box = page.locator("canvas").bounding_box()
-        ink = "(c, [x, y]) => c.getContext('2d').getImageData(x, y, 1, 1).data[3]"
-        assert page.locator("canvas").evaluate(ink, [x - box["x"], y - box["y"]]) > 150
+        alpha_at = "(c, [x, y]) => c.getContext('2d').getImageData(x, y, 1, 1).data[3]"
+        assert page.locator("canvas").evaluate(alpha_at, [x - box["x"], y - box["y"]]) > 150
 
         page.click(".importance button >> nth=0")
         expect(page.locator(".controls select")).to_have_value("by TILE")
@@ -138,7 +139,9 @@ def test_each_trial_is_a_point_that_the_pointer_or_the_keyboard_picks(report):
 
 
 def test_a_model_has_a_row_for_each_task_and_devices_are_kept_apart(report):
-    layers = [task_key(f"layer{at}", weight=1 + 199 * (at == 77), flops=4e6) for at in range(201)]
+    layers = [
+        task_key(f"layer{index}", weight=1 + 199 * (index == 77), flops=4e6) for index in range(201)
+    ]
     fast = [dataclasses.replace(task, device="GPU") for task in layers[:2]]
     with report(
         [tried(task, 0.002) for task in layers] + [tried(task, 1e-6) for task in fast]
@@ -183,7 +186,7 @@ def test_an_edited_task_is_not_ranked_with_its_earlier_self(report):
 )
 def test_objectives_of_any_sign_and_size_are_drawn_the_right_way_up(report, costs, maximize, best):
     task = task_key("score", timed=False, maximize=maximize)
-    with report([tried(task, cost, x=at) for at, cost in enumerate(costs)]) as page:
+    with report([tried(task, cost, x=index) for index, cost in enumerate(costs)]) as page:
         assert facts(page, ".task")["Highest value" if maximize else "Lowest value"] == best
         heights = []
         for _ in costs:

@@ -1,12 +1,12 @@
-// Calls to the service that the page came from, under whatever prefix it is mounted.
+// The HTTP client for the service that the page came from, under whatever prefix it is mounted.
 
 const base = new URL(location.pathname.replace(/\/?$/, "/"), location.origin);
-const TOKEN = `aiotune token ${base.pathname}`;
-const PATIENCE_MS = 20_000;
+const TOKEN_KEY = `aiotune token ${base.pathname}`;
+const TIMEOUT_MS = 20_000;
 
 let token = null;
 
-export class Refusal extends Error {
+export class HttpError extends Error {
   constructor(status, detail) {
     super(detail);
     this.status = status;
@@ -15,17 +15,17 @@ export class Refusal extends Error {
 
 export const hasToken = () => token !== null;
 
-/** It is kept until the tab closes, or where storage is barred, until the page is left. */
-export function useToken(text) {
+/** Keeps the token until the tab closes, or, where storage is blocked, until the page is left. */
+export function setToken(text) {
   token = text;
   try {
-    sessionStorage.setItem(TOKEN, text);
+    sessionStorage.setItem(TOKEN_KEY, text);
   } catch {}
 }
 
-export function recallToken() {
+export function restoreToken() {
   try {
-    token ??= sessionStorage.getItem(TOKEN);
+    token ??= sessionStorage.getItem(TOKEN_KEY);
   } catch {}
 }
 
@@ -36,17 +36,18 @@ export const post = (path, body) => call("POST", path, body);
 
 async function call(method, path, body) {
   // No header can carry other characters, and no token has them.
-  if (token !== null && /[^\x20-\x7e]/.test(token)) throw new Refusal(401, "That is not a token.");
+  if (token !== null && /[^\x20-\x7e]/.test(token))
+    throw new HttpError(401, "That is not a token.");
   const headers = {};
   if (token !== null) headers.Authorization = `Bearer ${token}`;
   if (body !== undefined) headers["Content-Type"] = "application/json";
-  const signal = AbortSignal.timeout(PATIENCE_MS);
+  const signal = AbortSignal.timeout(TIMEOUT_MS);
   const response = await fetch(new URL(path, base), { method, headers, body, signal });
   if (response.ok) return response.json();
   const { detail } = await response.json().catch(() => ({}));
   const text = typeof detail === "string" ? detail : `The service answered ${response.status}.`;
-  throw new Refusal(response.status, text);
+  throw new HttpError(response.status, text);
 }
 
-export const explain = (error) =>
-  error instanceof Refusal ? error.message : "The service cannot be reached.";
+export const errorMessage = (error) =>
+  error instanceof HttpError ? error.message : "The service cannot be reached.";

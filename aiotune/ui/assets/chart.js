@@ -1,16 +1,17 @@
 // The chart of one task, with its controls. A trial is picked with the pointer or the keyboard.
 
+import { configList, message, toggle, trialHeading } from "./components.js";
 import { h, render } from "./dom.js";
-import { count, firstLine, plain } from "./format.js";
-import { message, settings, toggle, trialHeading } from "./parts.js";
+import { count, firstLine, stripAnsi } from "./format.js";
 import { costRange, plot } from "./plot.js";
 
-const REACH = 24;
-const KEYS = "Left and right arrows step through the trials, up and down through the improvements.";
+const PICK_RADIUS = 24; // How near, in pixels, the pointer must be to pick a trial.
+const KEYBOARD_HELP =
+  "Left and right arrows step through the trials, up and down through the improvements.";
 
 export class Chart {
   node = document.createElement("div");
-  /** The knob along the bottom, or null for the order of the trials. */
+  /** The knob on the x axis, or null to show the trials in order. */
   knob = null;
   #canvas = document.createElement("canvas");
   #near = false;
@@ -20,36 +21,45 @@ export class Chart {
   #task;
   #trials;
   #range;
-  #places;
-  #painted;
+  #points;
+  #paintedInputs;
   #width = 0;
 
-  constructor(changed) {
-    this.changed = changed;
+  constructor(onChange) {
+    this.onChange = onChange;
     const canvas = this.#canvas;
     canvas.tabIndex = 0;
     canvas.setAttribute("role", "application");
     canvas.onpointermove = (event) => this.#hover(this.#nearest(event));
     canvas.onpointerleave = () => this.#hover(null);
     canvas.onclick = (event) => this.#pick(this.#nearest(event));
-    canvas.onkeydown = (event) => this.#press(event);
+    canvas.onkeydown = (event) => this.#onKeyDown(event);
     new ResizeObserver(() => canvas.clientWidth !== this.#width && this.#paint()).observe(canvas);
     matchMedia("(prefers-color-scheme: dark)").onchange = () => this.#paint();
   }
 
   reset() {
-    this.knob = this.#log = this.#hovered = this.#picked = this.#painted = this.#places = null;
+    this.knob =
+      this.#log =
+      this.#hovered =
+      this.#picked =
+      this.#paintedInputs =
+      this.#points =
+        null;
     this.#near = false;
   }
 
   show(task, trials) {
-    const look = [trials.all.length, task.winner, this.knob, this.#near, this.#log];
-    const same = trials === this.#trials && JSON.stringify(look) === this.#painted;
-    [this.#task, this.#trials, this.#painted] = [task, trials, JSON.stringify(look)];
+    const inputs = [trials.all.length, task.winner, this.knob, this.#near, this.#log];
+    const same = trials === this.#trials && JSON.stringify(inputs) === this.#paintedInputs;
+    [this.#task, this.#trials, this.#paintedInputs] = [task, trials, JSON.stringify(inputs)];
     if (!same) {
       this.#range = costRange(task, trials, this.#near);
-      this.#canvas.setAttribute("aria-label", `${count(trials.all.length, "trial")}. ${KEYS}`);
-      queueMicrotask(() => this.#paint()); // By then it is in the page, and has a size.
+      this.#canvas.setAttribute(
+        "aria-label",
+        `${count(trials.all.length, "trial")}. ${KEYBOARD_HELP}`,
+      );
+      queueMicrotask(() => this.#paint()); // By then the canvas is in the page, and has a size.
     }
     return this.node;
   }
@@ -64,7 +74,7 @@ export class Chart {
     this.#width = this.#canvas.clientWidth;
     if (!this.#width) return;
     const [task, trials, range] = [this.#task, this.#trials, this.#range];
-    this.#places = plot(this.#canvas, { task, trials, range, log: this.#isLog, knob: this.knob });
+    this.#points = plot(this.#canvas, { task, trials, range, log: this.#isLog, knob: this.knob });
     this.#draw();
   }
 
@@ -77,10 +87,10 @@ export class Chart {
       h(
         "div.plot",
         this.#canvas,
-        this.#places && [picked, hovered].map((trial) => trial && this.#ring(trial)),
-        this.#places && hovered && this.#tip(hovered),
+        this.#points && [picked, hovered].map((trial) => trial && this.#ring(trial)),
+        this.#points && hovered && this.#tip(hovered),
       ),
-      h("div.picked", { "aria-live": "polite" }, picked && this.#inFull(picked)),
+      h("div.picked", { "aria-live": "polite" }, picked && this.#details(picked)),
     );
   }
 
@@ -105,7 +115,7 @@ export class Chart {
     const knobs = [...this.#trials.knobs.keys()];
     const change = (action) => (event) => {
       action(event);
-      this.changed();
+      this.onChange();
     };
     const onchange = change(({ target }) => (this.knob = knobs[target.selectedIndex - 1] ?? null));
     const options = ["in order", ...knobs.map((knob) => `by ${knob}`)];
@@ -116,8 +126,8 @@ export class Chart {
         "select.small",
         { "aria-label": "Arrange the trials", onchange },
         // A new key makes a new option, since one that was chosen by hand ignores `selected`.
-        options.map((text, at) =>
-          h("option", { key: at === chosen, selected: at === chosen }, text),
+        options.map((text, index) =>
+          h("option", { key: index === chosen, selected: index === chosen }, text),
         ),
       ),
       toggle(
@@ -136,12 +146,12 @@ export class Chart {
   }
 
   #ring({ index }) {
-    const { xs, ys } = this.#places;
+    const { xs, ys } = this.#points;
     return h("span.ring", { style: `left: ${xs[index]}px; top: ${ys[index]}px` });
   }
 
   #tip(trial) {
-    const [x, y] = [this.#places.xs[trial.index], this.#places.ys[trial.index]];
+    const [x, y] = [this.#points.xs[trial.index], this.#points.ys[trial.index]];
     const { clientWidth: width, clientHeight: height } = this.#canvas;
     const side = x < width / 2 ? `left: ${x + 12}px` : `right: ${width - x + 12}px`;
     const level = y < height / 2 ? `top: ${y + 8}px` : `bottom: ${height - y + 8}px`;
@@ -149,26 +159,26 @@ export class Chart {
       "div.tip",
       { role: "tooltip", style: `${side}; ${level}` },
       trialHeading(trial, this.#task.timed),
-      trial.failure && h("p.cause", plain(firstLine(trial.failure.message))),
-      settings(trial.config),
+      trial.failure && h("p.cause", stripAnsi(firstLine(trial.failure.message))),
+      configList(trial.config),
     );
   }
 
-  #inFull(trial) {
+  #details(trial) {
     return [
       trialHeading(trial, this.#task.timed),
-      settings(trial.config),
+      configList(trial.config),
       trial.metrics && h("p.muted", trial.metrics.map((pair) => pair.join(" ")).join(", ")),
       trial.failure && message(trial.failure.message),
     ];
   }
 
   #nearest({ offsetX, offsetY }) {
-    const { xs = [], ys } = this.#places ?? {};
-    let [nearest, least] = [null, REACH ** 2];
-    for (let at = 0; at < xs.length; at++) {
-      const distance = (xs[at] - offsetX) ** 2 + (ys[at] - offsetY) ** 2;
-      if (distance < least) [nearest, least] = [at, distance];
+    const { xs = [], ys } = this.#points ?? {};
+    let [nearest, least] = [null, PICK_RADIUS ** 2];
+    for (let index = 0; index < xs.length; index++) {
+      const distance = (xs[index] - offsetX) ** 2 + (ys[index] - offsetY) ** 2;
+      if (distance < least) [nearest, least] = [index, distance];
     }
     return nearest;
   }
@@ -184,14 +194,14 @@ export class Chart {
     this.#draw();
   }
 
-  #press(event) {
+  #onKeyDown(event) {
     const { all, improvements } = this.#trials;
-    const [at, last] = [this.#picked, all.length - 1];
-    const later = () => improvements.find((index) => index > (at ?? -1)) ?? at;
-    const earlier = () => improvements.findLast((index) => index < (at ?? Infinity)) ?? at;
+    const [picked, last] = [this.#picked, all.length - 1];
+    const later = () => improvements.find((index) => index > (picked ?? -1)) ?? picked;
+    const earlier = () => improvements.findLast((index) => index < (picked ?? Infinity)) ?? picked;
     const move = {
-      ArrowRight: () => Math.min((at ?? -1) + 1, last),
-      ArrowLeft: () => Math.max((at ?? all.length) - 1, 0),
+      ArrowRight: () => Math.min((picked ?? -1) + 1, last),
+      ArrowLeft: () => Math.max((picked ?? all.length) - 1, 0),
       ArrowDown: this.#task.maximize ? earlier : later,
       ArrowUp: this.#task.maximize ? later : earlier,
       Home: () => 0,

@@ -1,41 +1,41 @@
 // The live dashboard. It polls: a stream for each run would use up a browser's few connections.
 
-import { Refusal, explain, get, hasToken, post, recallToken, useToken } from "./api.js";
+import { HttpError, errorMessage, get, hasToken, post, restoreToken, setToken } from "./api.js";
+import { badge, empty, notice, pageHeader } from "./components.js";
 import { h, render } from "./dom.js";
-import { Feed } from "./feed.js";
-import { badge, empty, masthead, notice } from "./parts.js";
 import { isActive, runHeading, runList } from "./runs.js";
-import { SheetView } from "./sheet.js";
-import { StartDialog } from "./start.js";
+import { StartDialog } from "./start_dialog.js";
+import { TaskGroupView } from "./task_group.js";
+import { TaskLoader } from "./task_loader.js";
 
-const BUSY_MS = 700;
-const IDLE_MS = 2000;
-const RUNS_AT_FIRST = 30;
+const ACTIVE_POLL_MS = 700;
+const IDLE_POLL_MS = 2000;
+const INITIAL_RUN_LIMIT = 30;
 
-const sheetView = new SheetView(() => {
+const groupView = new TaskGroupView(() => {
   draw();
   pollSoon();
 });
 const dialog = new StartDialog((run) => choose(run.id));
 const state = {
   /** "connecting", "live", "lost" or "locked". */
-  link: "connecting",
-  /** Why the latest poll, and the latest button, failed. */
-  trouble: null,
-  refusal: null,
+  connection: "connecting",
+  /** Why the latest poll failed, and why the latest action did. */
+  pollError: null,
+  actionError: null,
   runs: null,
-  runLimit: RUNS_AT_FIRST,
+  runLimit: INITIAL_RUN_LIMIT,
   more: false,
   chosenId: null,
-  /** The run on show, with its sheet. */
+  /** The run on show. Its `sheet` is its group of tasks, from `view_model` in view_model.py. */
   run: null,
-  feeds: new Map(),
+  loaders: new Map(),
 };
 let wake = () => {};
-let hurried = false;
+let pollAgain = false;
 
 function pollSoon() {
-  hurried = true;
+  pollAgain = true;
   wake();
 }
 
@@ -43,92 +43,94 @@ function choose(id) {
   location.hash = `run=${encodeURIComponent(id)}`;
 }
 
-function readAddress() {
+function readLocationHash() {
   const [, name, value] = location.hash.match(/^#(token|run)=(.+)/) ?? [];
   const text = new URLSearchParams(`text=${value?.replaceAll("+", "%2B")}`).get("text");
   if (name === "token") {
-    useToken(text);
+    setToken(text);
     history.replaceState(null, "", location.href.split("#")[0]);
   } else {
-    [state.chosenId, state.refusal] = [name ? text : null, null];
+    [state.chosenId, state.actionError] = [name ? text : null, null];
   }
   draw();
   pollSoon();
 }
 
-function feedAt(place) {
-  if (!state.feeds.has(place)) state.feeds.set(place, new Feed(state.run.id, place, draw));
-  return state.feeds.get(place);
+function loaderFor(index) {
+  if (!state.loaders.has(index))
+    state.loaders.set(index, new TaskLoader(state.run.id, index, draw));
+  return state.loaders.get(index);
 }
 
 async function poll() {
   const { runs, more } = await get("dashboard/runs", { limit: state.runLimit });
-  Object.assign(state, { runs, more, link: "live", trouble: null });
+  Object.assign(state, { runs, more, connection: "live", pollError: null });
   const id = (state.chosenId ??= runs[0]?.id);
   if (!id) return;
-  if (state.run?.id !== id || isActive(state.run) || differs(state.run, runs)) await load(id);
+  if (state.run?.id !== id || isActive(state.run) || resumableChanged(state.run, runs))
+    await load(id);
   if (!state.run?.sheet.tasks.length) return;
   draw();
   const { run } = state;
-  const chosen = () => sheetView.chosen(run.id, run.sheet);
-  const place = chosen();
-  const feed = feedAt(place);
-  const wanted = () => state.chosenId === id && chosen() === place;
-  await feed.update(run.sheet.tasks[place], isActive(run), wanted);
-  feed.judge(isActive(run));
+  const chosen = () => groupView.chosen(run.id, run.sheet);
+  const index = chosen();
+  const loader = loaderFor(index);
+  const isShown = () => state.chosenId === id && chosen() === index;
+  await loader.updateTrials(run.sheet.tasks[index], isActive(run), isShown);
+  loader.updateImportance(isActive(run));
 }
 
-const differs = (run, runs) =>
-  runs.some((one) => one.id === run.id && one.resumable !== run.resumable);
+const resumableChanged = (run, runs) =>
+  runs.some((listed) => listed.id === run.id && listed.resumable !== run.resumable);
 
 async function load(id) {
   try {
     const run = await get(`dashboard/runs/${encodeURIComponent(id)}`);
-    const shape = (one) => `${one?.id} ${one?.sheet.tasks.length}`;
-    if (shape(run) !== shape(state.run)) state.feeds = new Map();
+    const shape = (shown) => `${shown?.id} ${shown?.sheet.tasks.length}`;
+    if (shape(run) !== shape(state.run)) state.loaders = new Map();
     state.run = run;
   } catch (error) {
     if (error.status !== 404) throw error;
-    Object.assign(state, { run: null, chosenId: null, refusal: error.message });
+    Object.assign(state, { run: null, chosenId: null, actionError: error.message });
     history.replaceState(null, "", location.href.split("#")[0]);
-    hurried = true;
+    pollAgain = true;
   }
 }
 
 async function keepPolling() {
   for (;;) {
-    hurried = false;
+    pollAgain = false;
     try {
       await poll();
     } catch (error) {
-      state.link = error.status === 401 ? "locked" : "lost";
-      state.trouble =
-        error instanceof Refusal && (hasToken() || error.status !== 401) && error.message;
+      state.connection = error.status === 401 ? "locked" : "lost";
+      state.pollError =
+        error instanceof HttpError && (hasToken() || error.status !== 401) && error.message;
     }
     draw();
-    if (hurried) continue;
+    if (pollAgain) continue;
     await new Promise((resolve) => {
       wake = resolve;
-      const pause = state.runs?.some(isActive) ? BUSY_MS : IDLE_MS;
-      if (!document.hidden && state.link !== "locked") setTimeout(resolve, pause);
+      const pause = state.runs?.some(isActive) ? ACTIVE_POLL_MS : IDLE_POLL_MS;
+      if (!document.hidden && state.connection !== "locked") setTimeout(resolve, pause);
     });
   }
 }
 
 async function attempt(action) {
-  state.refusal = null;
+  state.actionError = null;
   try {
     await action();
   } catch (error) {
-    state.refusal = explain(error);
+    state.actionError = errorMessage(error);
   }
   pollSoon();
 }
 
 const act = (action, run) =>
   attempt(async () => {
-    const answer = await post(`runs/${encodeURIComponent(run.id)}/${action}`);
-    if (answer.id !== run.id) choose(answer.id);
+    const response = await post(`runs/${encodeURIComponent(run.id)}/${action}`);
+    if (response.id !== run.id) choose(response.id);
   });
 
 function showOlder() {
@@ -139,37 +141,41 @@ function showOlder() {
 function signIn() {
   const onsubmit = (event) => {
     event.preventDefault();
-    useToken(event.target.querySelector("input").value.trim());
+    setToken(event.target.querySelector("input").value.trim());
     pollSoon();
   };
   const input = { type: "password", "aria-label": "Token", required: true, autofocus: true };
   return empty(
     "This service needs its token",
     h("form", { onsubmit }, h("input", input), h("button.primary", "Open the dashboard")),
-    h("p.muted", { role: "alert" }, state.trouble && "That is not the token."),
+    h("p.muted", { role: "alert" }, state.pollError && "That is not the token."),
   );
 }
 
 function content(start) {
-  const { run, runs, refusal, trouble } = state;
+  const { run, runs, actionError, pollError } = state;
   return [
-    h("div", { role: "alert", hidden: !(refusal || trouble) }, notice(refusal || trouble, "bad")),
+    h(
+      "div",
+      { role: "alert", hidden: !(actionError || pollError) },
+      notice(actionError || pollError, "bad"),
+    ),
     runs?.length === 0 &&
       empty("No runs yet", h("button.plain", { onclick: start }, "Start the first")),
-    run && [runHeading(run, act), sheetView.view(run.id, run.sheet, feedAt)],
+    run && [runHeading(run, act), groupView.view(run.id, run.sheet, loaderFor)],
   ];
 }
 
 function draw() {
-  const { link, runs, chosenId, more } = state;
-  const locked = link === "locked";
+  const { connection, runs, chosenId, more } = state;
+  const locked = connection === "locked";
   const start = () => attempt(() => dialog.open());
-  const status = { live: badge("live", "good"), lost: badge("reconnecting…", "warn") }[link];
+  const badges = { live: badge("live", "good"), lost: badge("reconnecting…", "warn") };
   render(
     document.getElementById("page"),
-    masthead(
+    pageHeader(
       location.host,
-      h("span", { role: "status" }, status),
+      h("span", { role: "status" }, badges[connection]),
       !locked && h("button.primary", { onclick: start }, "New run"),
     ),
     h(
@@ -181,8 +187,8 @@ function draw() {
   );
 }
 
-window.onhashchange = readAddress;
+window.onhashchange = readLocationHash;
 document.onvisibilitychange = pollSoon;
-recallToken();
-readAddress();
+restoreToken();
+readLocationHash();
 keepPolling();

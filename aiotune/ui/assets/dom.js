@@ -1,9 +1,9 @@
-// Views describe what they want with `h`, and `render` changes only what differs. So focus, scroll,
-// typed text and open details survive each update. Strings always become text, never markup.
+// A minimal virtual DOM. Views describe elements with `h`, and `render` patches what differs, so
+// focus, scroll, typed text and open details survive. Strings always become text, never markup.
 
-const drawn = new WeakMap();
+const rendered = new WeakMap();
 
-/** An element: `h("td.number", { title }, ...children)`. A `key` lets it move among its siblings. */
+/** Describes an element: `h("td.number", { title }, ...children)`. A `key` lets it be reordered. */
 export function h(selector, ...rest) {
   const [tag, ...classes] = selector.split(".");
   const hasProps = rest[0]?.constructor === Object && !rest[0].selector;
@@ -22,12 +22,12 @@ export function render(parent, ...children) {
 }
 
 function patchChildren(parent, children) {
-  const spare = byIdentity(parent.childNodes);
+  const reusable = byIdentity(parent.childNodes);
   const wanted = children.flat(Infinity).filter((child) => child || child === 0);
   const nodes = wanted.map((child) => {
     if (child instanceof Node) return child;
-    if (!child.selector) return patchText(spare.get("#text")?.shift(), String(child));
-    return patchElement(spare.get(`${child.selector} ${child.key}`)?.shift(), child);
+    if (!child.selector) return patchText(reusable.get("#text")?.shift(), String(child));
+    return patchElement(reusable.get(`${child.selector} ${child.key}`)?.shift(), child);
   });
   const kept = new Set(nodes);
   for (const node of [...parent.childNodes]) if (!kept.has(node)) node.remove();
@@ -41,8 +41,8 @@ function patchChildren(parent, children) {
 function byIdentity(nodes) {
   const groups = new Map();
   for (const node of nodes) {
-    const was = drawn.get(node);
-    const identity = was ? `${was.selector} ${was.key}` : node.nodeName;
+    const previous = rendered.get(node);
+    const identity = previous ? `${previous.selector} ${previous.key}` : node.nodeName;
     if (!groups.has(identity)) groups.set(identity, []);
     groups.get(identity).push(node);
   }
@@ -56,17 +56,17 @@ function patchText(node, text) {
 
 function patchElement(node, { selector, tag, key, props, children }) {
   node ??= document.createElement(tag);
-  const before = drawn.get(node)?.props ?? {};
+  const before = rendered.get(node)?.props ?? {};
   for (const name of Object.keys({ ...before, ...props })) {
     const value = props[name];
     if (value === before[name]) continue;
     if (name.startsWith("on")) node[name] = value ?? null;
     else if (name === "style")
-      node.style.cssText = value ?? ""; // The policy bars the attribute.
+      node.style.cssText = value ?? ""; // The Content-Security-Policy blocks the attribute.
     else if (value == null || value === false) node.removeAttribute(name);
     else node.setAttribute(name, value === true ? "" : value);
   }
-  drawn.set(node, { selector, key, props });
+  rendered.set(node, { selector, key, props });
   patchChildren(node, children);
   return node;
 }

@@ -1,4 +1,4 @@
-// Numbers and times as people read them. The units are those of the command line.
+// Formats numbers, times and text for display. The units are those of the command line.
 
 const UNITS = [
   ["s", 1],
@@ -7,15 +7,15 @@ const UNITS = [
   ["ns", 1e9],
 ];
 
-export const whole = (number) => Math.round(number).toLocaleString("en-US");
+export const integer = (number) => Math.round(number).toLocaleString("en-US");
 
-export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const count = (number, noun) => `${integer(number)} ${noun}${number === 1 ? "" : "s"}`;
 
-export const figure = (value) => (value >= 99.95 ? whole(value) : value.toPrecision(3));
+export const figure = (value) => (value >= 99.95 ? integer(value) : value.toPrecision(3));
 
-export const percent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${whole(share * 100)}%`);
+export const percent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${integer(share * 100)}%`);
 
-/** A cost. `digits` asks for up to that many, with no trailing zeros, as on an axis. */
+/** Formats a cost. With `digits`, it has up to that many and no trailing zeros, as on an axis. */
 export function score(cost, timed, digits) {
   if (!timed || cost <= 0) return trimmed(cost, digits ?? 6);
   const [unit, scale] = UNITS.find(([, scale]) => cost * scale >= 0.9995) ?? UNITS.at(-1);
@@ -31,12 +31,12 @@ function trimmed(value, digits) {
 export function clock(seconds) {
   const total = Math.round(Math.max(seconds, 0));
   const [hours, minutes] = [Math.floor(total / 3600), Math.floor(total / 60) % 60];
-  const two = (number) => String(number).padStart(2, "0");
-  return `${hours ? `${hours}:${two(minutes)}` : minutes}:${two(total % 60)}`;
+  const twoDigits = (number) => String(number).padStart(2, "0");
+  return `${hours ? `${hours}:${twoDigits(minutes)}` : minutes}:${twoDigits(total % 60)}`;
 }
 
 /** If `brief`, today's date is left out. */
-export function moment(unixSeconds, brief = false) {
+export function dateTime(unixSeconds, brief = false) {
   const date = new Date(unixSeconds * 1000);
   const today = brief && date.toDateString() === new Date().toDateString();
   return date.toLocaleString(undefined, {
@@ -45,11 +45,11 @@ export function moment(unixSeconds, brief = false) {
   });
 }
 
-export const words = (name) => name.replaceAll("_", " ");
+export const spaced = (name) => name.replaceAll("_", " ");
 
-export const dotted = (...parts) => parts.filter(Boolean).join(" · ");
+export const joinWithDots = (...parts) => parts.filter(Boolean).join(" · ");
 
 export const firstLine = (text) => text.split("\n", 1)[0];
 
-/** Compilers colour their output with escape codes. */
-export const plain = (text) => text.replace(/\x1b\[[\d;]*[mK]/g, "");
+/** Removes the escape codes with which compilers colour their output. */
+export const stripAnsi = (text) => text.replace(/\x1b\[[\d;]*[mK]/g, "");

@@ -1,50 +1,50 @@
-// The report. Its data is in the page, where report.py put it.
+// Draws the HTML report from the JSON blocks that report.py embeds in the page.
 
+import { empty, navItem, notice, pageHeader } from "./components.js";
 import { h, render } from "./dom.js";
-import { clock, moment, whole } from "./format.js";
-import { empty, masthead, navItem, notice } from "./parts.js";
-import { SheetView } from "./sheet.js";
+import { clock, dateTime, integer } from "./format.js";
+import { TaskGroupView } from "./task_group.js";
 import { Trials } from "./trials.js";
 
-const block = (id) => JSON.parse(document.getElementById(id).textContent);
+const readJson = (id) => JSON.parse(document.getElementById(id).textContent);
 
-const { title, warnings, sheets } = block("report");
-const sheetView = new SheetView(draw);
+const { title, warnings, groups } = readJson("report");
+const groupView = new TaskGroupView(draw);
 const parsed = new Map();
 let shown = 0;
 
-function details(at) {
-  const id = `task-${shown}-${at}`;
+function details(index) {
+  const id = `task-${shown}-${index}`;
   if (!parsed.has(id)) {
-    const { trials, resumedAt, importance } = block(id);
-    const { maximize } = sheets[shown].tasks[at];
+    const { trials, resumedAt, importance } = readJson(id);
+    const { maximize } = groups[shown].tasks[index];
     parsed.set(id, { trials: new Trials(maximize, resumedAt).append(trials), importance });
   }
   return parsed.get(id);
 }
 
-function groups() {
-  const item = (sheet, at) => {
+function groupList() {
+  const item = (group, index) => {
     const onclick = () => {
-      shown = at;
+      shown = index;
       draw();
     };
     return navItem(
-      { key: at, current: at === shown, onclick },
-      h("b.clip", { title: sheet.title }, sheet.title),
-      h("span.muted.clip", { title: sheet.device }, sheet.device),
+      { key: index, current: index === shown, onclick },
+      h("b.clip", { title: group.title }, group.title),
+      h("span.muted.clip", { title: group.device }, group.device),
     );
   };
-  return h("nav", { "aria-label": "Groups of tasks" }, h("h2", "Tasks"), h("ul", sheets.map(item)));
+  return h("nav", { "aria-label": "Groups of tasks" }, h("h2", "Tasks"), h("ul", groups.map(item)));
 }
 
-function runs(list) {
+function runTable(list) {
   const headings = ["Tasks", "First record", "Lasted", "Trials", "Failed"];
   const row = (run) =>
     h(
       "tr",
       h("th", { scope: "row", title: run.title }, h("span.clip", run.title)),
-      [moment(run.started), clock(run.seconds), whole(run.trials), whole(run.failures)].map(
+      [dateTime(run.started), clock(run.seconds), integer(run.trials), integer(run.failures)].map(
         (text) => h("td", text),
       ),
     );
@@ -63,16 +63,16 @@ function runs(list) {
 }
 
 function draw() {
-  const sheet = sheets[shown];
-  const content = sheet
-    ? [sheetView.view(shown, sheet, details), runs(sheet.runs)]
+  const group = groups[shown];
+  const content = group
+    ? [groupView.view(shown, group, details), runTable(group.runs)]
     : empty("No trials", h("p.muted", "These records are empty."));
   render(
     document.getElementById("page"),
-    masthead(title),
+    pageHeader(title),
     h(
       "div.columns",
-      sheets.length > 1 && groups(),
+      groups.length > 1 && groupList(),
       h(
         "main",
         warnings.map((warning) => notice(warning)),

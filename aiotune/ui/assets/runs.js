@@ -1,8 +1,8 @@
-// The service's runs: the list at the side, and the heading of the one on show.
+// The service's runs: the list in the sidebar, and the heading of the one on show.
 
+import { badge, bar, navItem, notice } from "./components.js";
 import { h } from "./dom.js";
-import { clock, count, dotted, moment, whole } from "./format.js";
-import { badge, bar, navItem, notice } from "./parts.js";
+import { clock, count, dateTime, integer, joinWithDots } from "./format.js";
 
 const REASONS = new Map(
   Object.entries({
@@ -27,7 +27,7 @@ export function runList(runs, chosenId, choose, showOlder) {
         h("b.clip", { title: run.title }, run.title),
         h("span.end", badge(run.state)),
       ),
-      h("span.muted.clip", dotted(count(run.trials, "trial"), moment(run.created, true))),
+      h("span.muted.clip", joinWithDots(count(run.trials, "trial"), dateTime(run.created, true))),
       progress(run),
     );
   return h(
@@ -57,10 +57,10 @@ export function runHeading(run, act) {
     ),
     h(
       "p.muted",
-      dotted(
+      joinWithDots(
         trials == null
           ? count(run.trials, "trial")
-          : `${whole(run.trials)} of ${count(trials, "trial")}`,
+          : `${integer(run.trials)} of ${count(trials, "trial")}`,
         clock(run.elapsed) + (seconds == null ? "" : ` of ${clock(seconds)}`),
         strategy && `${strategy} search`,
         REASONS.get(run.state) ?? REASONS.get(run.reason),
@@ -79,6 +79,6 @@ export function runHeading(run, act) {
 }
 
 function progress({ state, options, trials, elapsed }) {
-  const shares = [trials / options.trials, elapsed / options.seconds].filter(Number.isFinite);
-  return state === "running" && shares.length > 0 && bar(Math.min(Math.max(...shares), 1));
+  const fractions = [trials / options.trials, elapsed / options.seconds].filter(Number.isFinite);
+  return state === "running" && fractions.length > 0 && bar(Math.min(Math.max(...fractions), 1));
 }

@@ -1,22 +1,22 @@
-// One task: its winner, its chart, the knobs that mattered, and its failures.
+// The panel of one task: its winner, its chart, the knobs that mattered, and its failures.
 
 import { Chart } from "./chart.js";
+import { badge, configList, facts, message, shareBar } from "./components.js";
 import { h } from "./dom.js";
-import { count, dotted, firstLine, plain, whole } from "./format.js";
-import { badge, facts, message, settings, shareBar } from "./parts.js";
+import { count, firstLine, integer, joinWithDots, stripAnsi } from "./format.js";
 
 const KNOBS_SHOWN = 12;
 const CAUSES_SHOWN = 6;
 const EXAMPLES_SHOWN = 3;
 
-export class TaskView {
+export class TaskPanel {
   #key;
   #causesShown;
   #copied;
 
-  constructor(changed) {
-    this.changed = changed;
-    this.chart = new Chart(changed);
+  constructor(onChange) {
+    this.onChange = onChange;
+    this.chart = new Chart(onChange);
   }
 
   /** `trials` and `importance` are undefined until they arrive. */
@@ -31,7 +31,7 @@ export class TaskView {
         "section.card.task",
         { key, "aria-label": "Task" },
         h("div.heading", h("h2", task.name), badge(task.winner?.standing)),
-        h("p.muted.about", dotted(task.workload, task.device, task.version)),
+        h("p.muted.about", joinWithDots(task.workload, task.device, task.version)),
         facts(task.facts),
         this.#winner(task),
         trials?.all.length ? this.chart.show(task, trials) : waiting,
@@ -44,13 +44,13 @@ export class TaskView {
   #winner({ winner, trials, failures, superseded }) {
     if (!winner) {
       const ruledOut = "Its best config was ruled out by a later check.";
-      const why = failures < trials ? ruledOut : "No candidate has worked.";
-      return trials > 0 && h("p.notice.bad", why);
+      const reason = failures < trials ? ruledOut : "No candidate has worked.";
+      return trials > 0 && h("p.notice.bad", reason);
     }
     const copy = async () => {
       await navigator.clipboard.writeText(winner.json);
       this.#copied = winner.json;
-      this.changed();
+      this.onChange();
     };
     const remarks = [
       superseded && "Another version's winner is the one in use.",
@@ -60,7 +60,7 @@ export class TaskView {
     return [
       h(
         "div.winner",
-        settings(winner.config),
+        configList(winner.config),
         navigator.clipboard && h("button.small", { onclick: copy }, label),
       ),
       h("p.muted.remarks", remarks.filter(Boolean).join(" ")),
@@ -73,7 +73,7 @@ export class TaskView {
       const pressed = this.chart.knob === knob;
       const onclick = () => {
         this.chart.knob = pressed ? null : knob;
-        this.changed();
+        this.onChange();
         this.chart.node.scrollIntoView({ block: "nearest" });
       };
       const props = {
@@ -83,12 +83,12 @@ export class TaskView {
       };
       return h("li", { key: knob }, h("button", props, h("code.clip", knob), shareBar(share)));
     };
-    const why = importance ? "The trials show no pattern yet." : "Working it out…";
+    const reason = importance ? "The trials show no pattern yet." : "Working it out…";
     const rest = shares.length - KNOBS_SHOWN;
     return h(
       "section.card.importance",
       h("h3", "Knobs that mattered"),
-      shares.length ? h("ul", shares.slice(0, KNOBS_SHOWN).map(row)) : h("p.muted", why),
+      shares.length ? h("ul", shares.slice(0, KNOBS_SHOWN).map(row)) : h("p.muted", reason),
       rest > 0 && h("p.muted", `${count(rest, "other knob")} mattered less.`),
     );
   }
@@ -97,22 +97,24 @@ export class TaskView {
     const rest = causes.length - this.#causesShown;
     const onclick = () => {
       this.#causesShown *= 4;
-      this.changed();
+      this.onChange();
     };
     return h(
       "section.card.failures",
       h("h3", "Failures by cause"),
-      causes.length ? causes.slice(0, this.#causesShown).map(cause) : h("p.muted", "None failed."),
+      causes.length
+        ? causes.slice(0, this.#causesShown).map(failureGroup)
+        : h("p.muted", "None failed."),
       rest > 0 && h("button.small", { onclick }, `Show more (${count(rest, "other cause")})`),
     );
   }
 }
 
-function cause({ key, status, trials }) {
+function failureGroup({ key, status, trials }) {
   const rest = trials.length - EXAMPLES_SHOWN;
-  const example = ({ config, failure }, at) => [
-    settings(config),
-    failure !== trials[at + 1]?.failure || at + 1 === EXAMPLES_SHOWN
+  const example = ({ config, failure }, index) => [
+    configList(config),
+    failure !== trials[index + 1]?.failure || index + 1 === EXAMPLES_SHOWN
       ? message(failure.message)
       : null,
   ];
@@ -121,11 +123,11 @@ function cause({ key, status, trials }) {
     { key },
     h(
       "summary",
-      h("b", whole(trials.length)),
+      h("b", integer(trials.length)),
       badge(status, "bad"),
-      h("code.clip", plain(firstLine(trials[0].failure.message))),
+      h("code.clip", stripAnsi(firstLine(trials[0].failure.message))),
     ),
     trials.slice(0, EXAMPLES_SHOWN).map(example),
-    rest > 0 && h("p.muted", `And ${whole(rest)} more. Each is a point on the chart.`),
+    rest > 0 && h("p.muted", `And ${integer(rest)} more. Each is a point on the chart.`),
   );
 }

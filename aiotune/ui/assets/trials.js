@@ -1,4 +1,4 @@
-// One task's trials. They arrive in pieces, in the format of `trial_rows` in sheet.py.
+// One task's trials. They arrive in batches, in the format of `trial_rows` in view_model.py.
 
 export class Trials {
   /** Each has `index`, `cost` (null for a failure), `config`, `metrics`, and `failure` or null. */
@@ -27,7 +27,7 @@ export class Trials {
         index: this.all.length,
         cost,
         failure: known[failure] ?? null,
-        config: config.map((place) => settings[place]),
+        config: config.map((index) => settings[index]),
         metrics,
       };
       this.all.push(trial);

@@ -1,7 +1,7 @@
-// Small pieces that several views share.
+// Small components that several views share.
 
 import { h } from "./dom.js";
-import { percent, plain, score, whole, words } from "./format.js";
+import { integer, percent, score, spaced, stripAnsi } from "./format.js";
 
 const TONES = new Map(
   Object.entries({
@@ -15,7 +15,7 @@ const TONES = new Map(
 );
 
 export const badge = (text, tone = TONES.get(text)) =>
-  text && h("span.badge", { class: tone }, words(text));
+  text && h("span.badge", { class: tone }, spaced(text));
 
 export const bar = (share) =>
   h("span.bar", { "aria-hidden": "true" }, h("span", { style: `width: ${share * 100}%` }));
@@ -30,13 +30,13 @@ export const facts = (list) =>
     ),
   );
 
-export const settings = (pairs) =>
+export const configList = (pairs) =>
   h(
     "ul.settings",
     pairs.map(([name, value]) => h("li", h("span.muted", `${name}=`), h("b", value))),
   );
 
-export const message = (text) => h("pre.message", { tabindex: 0 }, plain(text));
+export const message = (text) => h("pre.message", { tabindex: 0 }, stripAnsi(text));
 
 export const notice = (text, tone = "warn") => h("p.notice", { class: tone }, text);
 
@@ -45,16 +45,21 @@ export const empty = (title, ...rest) => h("section.card.empty", h("h2", title),
 export const toggle = (label, pressed, onclick, disabled = false) =>
   h("button.small", { "aria-pressed": String(pressed), onclick, disabled }, label);
 
-export const masthead = (title, ...rest) =>
-  h("header.masthead", h("span.logo", "aiotune"), h("span.muted.clip", title), h("span.end", rest));
+export const pageHeader = (title, ...rest) =>
+  h(
+    "header.page-header",
+    h("span.logo", "aiotune"),
+    h("span.muted.clip", title),
+    h("span.end", rest),
+  );
 
 export const trialHeading = (trial, timed) =>
   h(
     "p.trial-heading",
-    h("span.muted", `Trial ${whole(trial.index + 1)}`),
+    h("span.muted", `Trial ${integer(trial.index + 1)}`),
     trial.failure ? badge(trial.failure.cause.status, "bad") : h("b", score(trial.cost, timed)),
   );
 
-/** An entry of the list at the side. */
+/** Describes an entry of the sidebar. */
 export const navItem = ({ key, current, onclick }, ...children) =>
   h("li", { key }, h("button", { "aria-current": String(current), onclick }, children));
