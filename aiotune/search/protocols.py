@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 Point = Hashable
-"""A space's own compact form of a config. Strategies only compare and store points."""
+"""A space's own compact form of a config. Strategies only compare and store it. It may be 0."""
 
 
 @dataclass(frozen=True)

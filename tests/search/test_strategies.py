@@ -4,12 +4,14 @@ import math
 import statistics
 from random import Random
 
+import numpy as np
 import pytest
 
 import aiotune as at
 from aiotune.search.knob_space import KnobSpace
 from aiotune.search.protocols import Features
 from aiotune.search.registry import STRATEGIES
+from aiotune.search.strategies.evolutionary import EvolutionarySearch, SharedModel
 from aiotune.space.knobs import when
 
 every_strategy = pytest.mark.parametrize("name", STRATEGIES)
@@ -193,3 +195,66 @@ def test_the_model_ignores_the_scale_and_sign_of_losses():
         return [point for point, _ in search("xgb", space, loss, 30)]
 
     assert tried(1, 0) == tried(2**-30, 0) == tried(4, -1000)
+
+
+class Numbered:
+    """A space whose points are integers, as a layer's are. Every mutation gives the point 0."""
+
+    work, initial_points = 1.0, ()
+
+    def __init__(self, size):
+        self._size, self.parents = size, set()
+
+    def sample(self, n, rng):
+        return [rng.randrange(1, self._size) for _ in range(n)]
+
+    sample_unchecked = sample
+
+    def mutate(self, parents, rng):
+        return [0]
+
+    def mutate_unchecked(self, parents, n, rng):
+        self.parents.update(parents)
+        return [0]
+
+    def validate(self, unchecked):
+        return unchecked
+
+    def walk(self):
+        return iter(range(self._size))
+
+    def features(self, points):
+        return Features(np.array(points, np.float32)[:, None])
+
+    def to_config(self, point):
+        return {"number": point}
+
+
+@every_learner
+def test_a_move_to_the_point_0_is_taken(name):
+    observations = search(name, Numbered(10**6), lambda c: c["number"], trials=20, batch=1)
+    assert (0, 0) in observations
+
+
+def test_descent_restarts_through_the_point_0():
+    space = Numbered(10**6)
+    space.mutate = lambda parents, rng: [0 if parents[0] else -1]
+    strategy = STRATEGIES["descent"](space, Random(0))
+    strategy.tell([(0, None), *((point, float(point)) for point in range(1, 9))])
+    assert strategy.ask(1) == [-1]
+
+
+def test_evolution_proposes_the_point_0():
+    strategy = EvolutionarySearch(Numbered(5), Random(0), SharedModel(0))
+    assert sorted(strategy.ask(10)) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("least", [0.0, -1.0])
+def test_evolution_takes_a_loss_of_0_or_less_as_the_best(least):
+    space, model = Numbered(100), SharedModel(0)
+    strategy = EvolutionarySearch(space, Random(0), model)
+    strategy.tell([(point, 1.0 if point < 20 else least) for point in range(10, 30)])
+    strategy.ask(1)
+    assert 20 in space.parents
+    slow, fast = model.predict(space.features([15, 25]))
+    assert slow < fast

@@ -65,6 +65,10 @@ class BaseStrategy(ABC):
             return point
         return next((point for point in self._fallback if point not in self._known), None)
 
+    def _step_or_stay(self, point: Point) -> Point:
+        step = self._moves.step(point, self._rng)
+        return point if step is None else step
+
     def _space_filling_point(self) -> Point | None:
         """While few points are known, a random one far from them (best-candidate sampling)."""
         if not 0 < len(self._known) <= _SPACE_FILLING_LIMIT:

@@ -44,7 +44,7 @@ class DescentSearch(BaseStrategy):
     def _perturb(self) -> Point | None:
         point = self._rng.choice(self._elite)
         for steps in range(1, 4 * _PERTURBATION_STEPS):
-            point = self._moves.step(point, self._rng) or point
+            point = self._step_or_stay(point)
             if steps >= _PERTURBATION_STEPS and point not in self._known:
                 return point
         return None

@@ -40,7 +40,9 @@ class _TrainingSample:
     task: int
     row: NDArray[np.float32]
     prior: float
-    speed: float  # In log2, like the prior. A failure's is NaN.
+    speed: (
+        float  # In log2, like the prior. A failure's is NaN, and that of a loss of 0 is infinite.
+    )
 
 
 class SharedModel:
@@ -78,10 +80,12 @@ class SharedModel:
             np.array([getattr(sample, name) for sample in self._samples])
             for name in ("task", "prior", "speed")
         )
+        finite = np.where(np.isinf(speeds), np.nan, speeds)
         best, worst = np.full((2, self._tasks), np.nan)
-        np.fmax.at(best, tasks, speeds)
-        np.fmin.at(worst, tasks, speeds)
+        np.fmax.at(best, tasks, finite)
+        np.fmin.at(worst, tasks, finite)
         speeds = np.where(np.isnan(speeds), worst[tasks] - 1, speeds)  # Half the worst speed.
+        speeds = np.where(np.isinf(speeds), best[tasks] + 1, speeds)  # Twice the best.
         known = ~np.isnan(speeds)
         if not known.any():
             return
@@ -117,21 +121,25 @@ class EvolutionarySearch:
 
     def ask(self, n: int) -> list[Point]:
         points = chain(self._initial, self._best_predicted(n), self._fallback)
-        return list(islice(filter(None, map(self._claim, points)), n))
+        return list(islice((point for point in map(self._claim, points) if point is not None), n))
 
     def tell(self, observations: Sequence[Observation]) -> None:
         if not observations:
             return
         points = [point for point, _ in observations]
         self._known.update(points)
-        work = self._space.work
-        speeds = [math.log2(work / loss) if loss else math.nan for _, loss in observations]
+        speeds = [self._log_speed(loss) for _, loss in observations]
         self._model.learn(self._task, self._space.features(points), speeds)
-        worked = [(loss, point) for point, loss in observations if loss]
+        worked = [(loss, point) for point, loss in observations if loss is not None]
         self._best = heapq.nsmallest(_PARENTS, self._best + worked, key=lambda pair: pair[0])
 
     def exclude(self, points: Sequence[Point]) -> None:
         self._known.update(points)
+
+    def _log_speed(self, loss: float | None) -> float:
+        if loss is None:
+            return math.nan
+        return math.inf if loss <= 0 else math.log2(self._space.work / loss)
 
     def _best_predicted(self, n: int) -> Iterator[Point | None]:
         """The best points of the latest evolution, validated. An invalid one gives None."""

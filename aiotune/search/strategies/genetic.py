@@ -42,18 +42,20 @@ class GeneticSearch(BaseStrategy):
             self._population, self._evaluated, self._stalled = [], 0, 0
         if self._evaluated < _INITIAL_POINTS or not self._population:
             return self._space_filling_point()
-        return next(filter(None, (self._child() for _ in range(_TRIES))), None)
+        children = (self._child() for _ in range(_TRIES))
+        return next((child for child in children if child is not None), None)
 
     def _child(self) -> Point | None:
         rng, child = self._rng, self._parent()
         if rng.random() < _CROSSOVER:
-            child = self._moves.crossover(child, self._parent(), rng) or child
+            crossed = self._moves.crossover(child, self._parent(), rng)
+            child = child if crossed is None else crossed
         if rng.random() < _MUTATION:
-            child = self._moves.step(child, rng) or child
+            child = self._step_or_stay(child)
         for _ in range(_MAX_STEPS):
             if child not in self._known:
                 return child
-            child = self._moves.step(child, rng) or child
+            child = self._step_or_stay(child)
         return None
 
     def _parent(self) -> Point:
