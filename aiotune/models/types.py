@@ -25,8 +25,7 @@ class Tensor:
     name: str
     shape: tuple[int, ...]
     dtype: str
-    role: str = "in"
-    """`in`, `weights`, `out` or `inout`."""
+    role: str = "in"  # Or `weights`, `out` or `inout`.
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Self:
@@ -62,13 +61,10 @@ class Kernel:
 class Cpu:
     """What templates need to know of a CPU."""
 
-    lanes: int
-    """How many floats a vector holds."""
-    registers: int
-    """How many vector registers there are."""
+    lanes: int  # How many floats a vector holds.
+    registers: int  # How many vector registers there are.
     threads: int
-    l1: int
-    """Bytes in one core's L1 data cache. `l2` is the same for L2."""
+    l1: int  # Bytes in one core's L1 data cache. `l2` is the same for L2.
     l2: int
 
 

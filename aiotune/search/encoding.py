@@ -31,7 +31,7 @@ _USUAL_KNOBS = 7  # With more knobs, the weights shrink, so that points stay cor
 _SURVEY_SIZE = 256  # Evenly spaced values from which a knob's type and range are inferred.
 _MAX_ONE_HOT, _HASH_BITS = 48, 24  # A larger knob's values are told apart by a hash.
 _MAX_TREE_CATEGORIES = 16  # The trees see only this many of those columns.
-_DENSE_FACTOR = 0.2  # Discounts divisibility in such a knob, which is likely a plain quantity.
+_DENSE_FACTOR = 0.2  # Discounts divisibility in a hashed knob, which is likely a plain quantity.
 # The prior weights of an axis: a number's size; one of a few choices; divisibility or identity.
 _SIZE_WEIGHT, _CHOICE_WEIGHT, _DETAIL_WEIGHT = 1.0, 0.3, 0.15
 # Clipping keeps a product of two values within float64, and a feature within float32.
@@ -55,7 +55,7 @@ class FeatureEncoder:
     """Encodes whole points, by looking up a row in each knob's table."""
 
     def __init__(self, knobs: Sequence[Knob], user_features: "UserFeatures | None" = None) -> None:
-        self._user_features = user_features
+        self._user = user_features
         self.varied = [index for index, knob in enumerate(knobs) if knob.size > 1] or [0]
         """The indices of the knobs that have columns."""
         detailed = len(self.varied) <= MAX_DETAILED
@@ -100,9 +100,7 @@ class FeatureEncoder:
         products = numbers[:, first] * numbers[:, second]
         numbers = np.hstack([numbers, products]).clip(-_MAX_FEATURE, _MAX_FEATURE)
         pow2 = _pow2_factor(numbers)
-        user = np.empty((len(points), 0), np.float32)
-        if self._user_features:
-            user = self._user_features.rows(points)
+        user = self._user.rows(points) if self._user else np.empty((len(points), 0), np.float32)
         columns = [user, numbers, pow2, numbers / pow2, *gather("categories")]
         coordinates = np.concatenate(gather("coordinates"), axis=1)
         pow2_count = np.sum(gather("pow2_count"), axis=0)
@@ -117,8 +115,7 @@ class KnobEncoder:
         self._knob = knob
         self._detailed = detailed
         self._pow2_weight = 1.0 if knob.size <= _MAX_ONE_HOT else _DENSE_FACTOR
-        count = min(knob.size, _SURVEY_SIZE)
-        survey = [(knob.size - 1) * step // max(count - 1, 1) for step in range(count)]
+        survey = knob.evenly_spaced(_SURVEY_SIZE)
         inner = knob.inner if isinstance(knob, Conditional) else knob
         self._items = inner.items if isinstance(inner, Permutation) else None
         self._numbers = functools.lru_cache(maxsize=4096)(self._read_numbers)
@@ -251,14 +248,11 @@ class UserFeatures:
                 f"it returned the features {list(named)}, but {self._keys} for another config"
             )
         for key, value in named.items():
-            if not _is_number(value) or not abs(value) < math.inf:
+            is_number = isinstance(value, Real | np.bool_)
+            if not is_number or not abs(value) < math.inf:
                 raise ValueError(f"feature {key!r} is {value!r:.80}, not a finite number")
         limit = _MAX_USER_FEATURE
         return [float(max(-limit, min(named[key], limit))) for key in self._keys]
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Real | np.bool_)
 
 
 def _pow2_factor(numbers: NDArray[Any]) -> NDArray[np.int64]:

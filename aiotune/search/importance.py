@@ -7,7 +7,7 @@ from random import Random
 from aiotune.core.jsonvalue import Config
 
 _MIN_TRIALS = 8
-_SAMPLE, _BEST = 300, 30  # The most trials that are fitted, trial cubic cost; the best are kept.
+_SAMPLE, _BEST = 300, 30  # The most trials that are fitted, at cubic cost; the best are kept.
 
 
 def importance(configs: Sequence[Config], losses: Sequence[float | None]) -> dict[str, float]:
@@ -20,7 +20,9 @@ def importance(configs: Sequence[Config], losses: Sequence[float | None]) -> dic
         return {}
     from aiotune.search.surrogate.sensitivity import total_effects  # Brings in NumPy.
 
-    chosen = _sample(known)
+    chosen = sorted(range(len(known)), key=known.__getitem__)
+    if len(chosen) > _SAMPLE:
+        chosen[_BEST:] = Random(0).sample(chosen[_BEST:], _SAMPLE - _BEST)
     names = list(dict.fromkeys(name for trial in chosen for name in configs[trial]))
     columns = [[configs[trial].get(name) for trial in chosen] for name in names]
     effects = total_effects(columns, [known[trial] for trial in chosen])
@@ -28,11 +30,3 @@ def importance(configs: Sequence[Config], losses: Sequence[float | None]) -> dic
         return {}
     shares = zip(names, (effect / total for effect in effects), strict=True)
     return dict(sorted(shares, key=lambda share: -share[1]))
-
-
-def _sample(losses: Sequence[float]) -> list[int]:
-    """The indices of the best trials, and of others at random."""
-    order = sorted(range(len(losses)), key=losses.__getitem__)
-    if len(order) <= _SAMPLE:
-        return order
-    return order[:_BEST] + Random(0).sample(order[_BEST:], _SAMPLE - _BEST)

@@ -1,7 +1,7 @@
 """The strategies, by the names that users give."""
 
+from collections.abc import Callable
 from random import Random
-from typing import Protocol
 
 from aiotune.search.protocols import SearchSpace, SearchStrategy, WarmStart
 from aiotune.search.strategies.annealing import AnnealingSearch
@@ -10,14 +10,7 @@ from aiotune.search.strategies.descent import DescentSearch
 from aiotune.search.strategies.genetic import GeneticSearch
 from aiotune.search.strategies.random_grid import GridSearch, RandomSearch
 
-
-class StrategyFactory(Protocol):
-    def __call__(
-        self, space: SearchSpace, rng: Random, hints: WarmStart = ()
-    ) -> SearchStrategy: ...
-
-
-STRATEGIES: dict[str, StrategyFactory] = {
+STRATEGIES: dict[str, Callable[[SearchSpace, Random, WarmStart], SearchStrategy]] = {
     "xgb": BayesianSearch,
     "random": RandomSearch,
     "grid": GridSearch,

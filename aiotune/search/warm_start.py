@@ -4,18 +4,17 @@ Each such result is a hint, and each task that gives hints is a source.
 """
 
 import contextlib
-import functools
 import heapq
-import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from random import Random
 from typing import Any
 
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config, canonical
 from aiotune.search.knob_space import KnobSpace
-from aiotune.search.protocols import MultiTaskSpace, Observation, Point, SearchSpace, WarmStart
+from aiotune.search.protocols import MultiTaskSpace, Point, SearchSpace, WarmStart
 from aiotune.space.knobs import Knob
 
 HintedConfigs = Sequence[Sequence[tuple[Config, float | None]]]
@@ -36,10 +35,11 @@ def adapt_hints(space: SearchSpace, sources: HintedConfigs, rng: Random) -> Warm
         usable.sort(key=lambda hint: math.inf if hint[1] is None else hint[1])
         if isinstance(space, MultiTaskSpace):
             usable = usable[:_MAX_VALIDATED]
-        convert = _NearestPoint(space, rng) if isinstance(space, KnobSpace) else _exact_point(space)
+        nearest = _NearestPoint(space, rng) if isinstance(space, KnobSpace) else None
         losses: dict[Point, float | None] = {}
         for config, loss in usable:
-            if (point := convert(config)) is not None:
+            point = nearest(config) if nearest else _exact_point(space, config)
+            if point is not None:
                 losses.setdefault(point, loss)
         if any(loss is not None for loss in losses.values()):
             adapted.append(list(losses.items()))
@@ -48,31 +48,24 @@ def adapt_hints(space: SearchSpace, sources: HintedConfigs, rng: Random) -> Warm
 
 def best_hints(hints: WarmStart, n: int) -> list[Point]:
     """The `n` best hints, taken from each source in turn."""
-    ranks = itertools.zip_longest(*(_best(source, n) for source in hints))
+    worked = ({point: loss for point, loss in source if loss is not None} for source in hints)
+    ranks = zip_longest(*(heapq.nsmallest(n, losses, key=losses.__getitem__) for losses in worked))
     points = (point for rank in ranks for point in rank if point is not None)
     return list(dict.fromkeys(points))[:n]
-
-
-def _best(source: Sequence[Observation], n: int) -> list[Point]:
-    worked = [(point, loss) for point, loss in source if loss is not None]
-    return [point for point, _ in heapq.nsmallest(n, worked, key=lambda pair: pair[1])]
 
 
 def _finite_loss(loss: Any) -> float | None:
     return loss if isinstance(loss, int | float) and abs(loss) < 1e308 else None
 
 
-def _exact_point(space: SearchSpace) -> Callable[[Config], Point | None]:
-    def convert(config: Config) -> Point | None:
-        # Another task's config may be malformed in ways that this space's own never are.
-        with contextlib.suppress(LookupError, TypeError, ValueError):
-            point = space.to_point(config)
-            if point is not None and isinstance(space, MultiTaskSpace):
-                return space.validate(point)
-            return point
-        return None
-
-    return convert
+def _exact_point(space: SearchSpace, config: Config) -> Point | None:
+    # Another task's config may be malformed in ways that this space's own never are.
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        point = space.to_point(config)
+        if point is not None and isinstance(space, MultiTaskSpace):
+            return space.validate(point)
+        return point
+    return None
 
 
 class _NearestPoint:
@@ -115,20 +108,15 @@ class _NearestPoint:
 
 def _nearest(knob: Knob, value: Any) -> int | None:
     """The position of the nearest number, or list of numbers, on a signed log scale."""
-    if _signed_logs(value) is None:
+    if (wanted := _signed_logs(value)) is None:
         return None
-    gap = functools.partial(_gap, knob, value)
-    count = min(knob.size, _SEARCHED_VALUES)
-    positions: Iterable[int] = ((knob.size - 1) * i // max(count - 1, 1) for i in range(count))
-    best = min(positions, key=gap)
-    return best if gap(best) < math.inf else None
-
-
-def _gap(knob: Knob, value: Any, position: int) -> float:
-    wanted, offered = _signed_logs(value), _signed_logs(knob.value(position))
-    if wanted is None or offered is None or len(wanted) != len(offered):
-        return math.inf
-    return math.dist(wanted, offered)
+    gaps = {}
+    for position in knob.evenly_spaced(_SEARCHED_VALUES):
+        offered = _signed_logs(knob.value(position))
+        if offered is not None and len(offered) == len(wanted):
+            gaps[position] = math.dist(wanted, offered)
+    best = min(gaps, key=gaps.__getitem__, default=None)
+    return best if best is not None and gaps[best] < math.inf else None
 
 
 def _signed_logs(value: Any) -> list[float] | None:

@@ -36,6 +36,10 @@ class Knob(ABC):
         steps = [sign << power for power in range(0, self.size.bit_length(), 2) for sign in (1, -1)]
         return [position + step for step in steps if 0 <= position + step < self.size]
 
+    def evenly_spaced(self, max_count: int) -> list[int]:
+        count = min(self.size, max_count)
+        return [(self.size - 1) * step // max(count - 1, 1) for step in range(count)]
+
     def __len__(self) -> int:
         return self.size
 

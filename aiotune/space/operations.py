@@ -1,6 +1,7 @@
 """The operators and functions of expressions. Each bounds the size of its result."""
 
 import ast
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -38,13 +39,6 @@ def _modulo(left: Any, right: Any) -> Any:
     if isinstance(left, str):
         raise TypeError("strings cannot be formatted")
     return left % right
-
-
-def _product(values: Any) -> Any:
-    product = 1
-    for value in values:
-        product = multiply(product, value)
-    return product
 
 
 def short_range(max_length: int, *bounds: int) -> range:
@@ -111,12 +105,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "max": max,
     "min": min,
     "pow": _power,
-    "prod": _product,
+    "prod": lambda values: functools.reduce(multiply, values, 1),
     "range": lambda *bounds: list(short_range(MAX_RANGE, *bounds)),
     "round": lambda value: round(value),
     "set": _distinct,
     "sqrt": math.sqrt,
     "sum": _sum,
 }
-
-OPERATIONS = FUNCTIONS | {sign.__name__: function for sign, function in OPERATORS.items()}

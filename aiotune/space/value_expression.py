@@ -37,9 +37,8 @@ class StepBudget:
         elif isinstance(value, int):
             self.spend(1 + value.bit_length() // 64)
         elif isinstance(value, range):
-            self.spend(
-                (1 + len(value)) * (1 + max(abs(value.start), abs(value.stop)).bit_length() // 64)
-            )
+            words = 1 + max(abs(value.start), abs(value.stop)).bit_length() // 64
+            self.spend((1 + len(value)) * words)
         elif isinstance(value, str):
             self.spend(1 + len(value))
         elif isinstance(value, dict):

@@ -34,9 +34,8 @@ def make_model_inputs(
     inputs = {}
     for tensor in tensors:
         array = make_input(tensor, rng, 2 if use_1_or_2 else index_bound, positive=positive)
-        inputs[tensor.name] = (
-            np.asarray(array + 1) if use_1_or_2 and array.dtype.kind in "iu" else array
-        )
+        is_shifted = use_1_or_2 and array.dtype.kind in "iu"
+        inputs[tensor.name] = np.asarray(array + 1) if is_shifted else array
     return inputs
 
 

@@ -58,9 +58,8 @@ def pinned_threads(count: int) -> Iterator[None]:
 
 
 def _cores() -> list[int]:
-    return sorted(
-        os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
-    )
+    cores = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+    return sorted(cores)
 
 
 def _configure(mode: int, count: int) -> None:

@@ -1,6 +1,5 @@
 """A compiled model inside TVM's virtual machine."""
 
-import functools
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -29,8 +28,15 @@ class VirtualMachine:
         self._weights = [runtime().from_dlpack(array) for array in weights.arrays]
         self._inputs: list[NDArray[Any]] = []
         self._profiling_vm = self._start()
-        self._timestamps: list[tuple[str, float]] = []
-        self._profiling_vm["set_instrument"](functools.partial(_timestamp, self._timestamps, gpu))
+        timestamps: list[tuple[str, float]] = []
+
+        def before_and_after_each(function: Any, name: str, *_: Any) -> None:
+            if gpu is not None:
+                gpu.sync()
+            timestamps.append((name, time.perf_counter()))
+
+        self._timestamps = timestamps  # The callback must not hold `self`, or TVM would keep it.
+        self._profiling_vm["set_instrument"](before_and_after_each)
 
     def run(self, arrays: Sequence[NDArray[Any]], threads: int) -> list[NDArray[Any]]:
         use_threads(threads)
@@ -68,15 +74,6 @@ class VirtualMachine:
         else:
             for part in value:
                 yield from self._flatten(part)
-
-
-def _timestamp(
-    timestamps: list[tuple[str, float]], gpu: Any, function: Any, name: str, *_: Any
-) -> None:
-    """Record the time. The virtual machine calls this before and after each function."""
-    if gpu is not None:
-        gpu.sync()
-    timestamps.append((name, time.perf_counter()))
 
 
 class LoadedModule(VirtualMachine):

@@ -125,17 +125,13 @@ def user_templates(options: ModelOptions) -> list[Template]:
     return list(given)
 
 
-def _require_bool(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise InputError(f"{name} is True or False, not {value!r}.")
-    return value
-
-
 def _pack(model: Any, options: ModelOptions, scratch: Path) -> tuple[Payload, Path]:
     require_extra()
     layout = options.get("layout")
     if layout not in (None, *LAYOUTS):
         raise InputError(f"layout is one of {', '.join(LAYOUTS)}, not {layout!r}.")
+    if not isinstance(winograd := options.get("winograd", True), bool):
+        raise InputError(f"winograd is True or False, not {winograd!r}.")
     service = WorkerObject(
         model_service,
         str(_as_file(model, scratch)),
@@ -144,7 +140,7 @@ def _pack(model: Any, options: ModelOptions, scratch: Path) -> tuple[Payload, Pa
         thread_count(options.get("threads")),
         layout,
         None if options.get("templates") is False else user_templates(options),
-        _require_bool("winograd", options.get("winograd", True)),
+        winograd,
     )
     return Payload.of(service, "The model"), lock_folder()
 

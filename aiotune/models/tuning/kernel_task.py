@@ -27,10 +27,8 @@ class KernelTask(Task):
         rules: object,
         **options: Unpack[TaskOptions],
     ) -> None:
-        workload: dict[str, Any] = {
-            "tensors": list(map(str, kernel.tensors)),
-            "target": target.label,
-        }
+        tensors = list(map(str, kernel.tensors))
+        workload: dict[str, Any] = {"tensors": tensors, "target": target.label}
         if not target.is_gpu:
             workload["threads"] = target.threads
         options["workload"] = workload | dict(options.get("workload") or {})
@@ -68,9 +66,8 @@ class KernelTask(Task):
         board = self.target.board
         if board is None:
             self._require_runnable()
-        linker = toolchain.find(
-            [board.compiler] if board and board.compiler else None, cplusplus=False
-        ).command
+        compiler = [board.compiler] if board and board.compiler else None
+        linker = toolchain.find(compiler, cplusplus=False).command
         return Plan(
             self.name,
             self.identity | self.conditions,

@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import time
-from contextlib import AbstractContextManager
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -126,9 +125,9 @@ _cold_weights = functools.lru_cache(maxsize=1)(ColdWeightBuffer)
 _thread_pools = functools.cache(ThreadpoolController)
 
 
-def _one_blas_thread() -> AbstractContextManager[Any]:
+def _one_blas_thread() -> Any:
     """BLAS's other threads would go on spinning through the timing that follows."""
-    return cast(AbstractContextManager[Any], _thread_pools().limit(limits=1))
+    return _thread_pools().limit(limits=1)
 
 
 def _is_positive(layer: Layer) -> bool:

@@ -23,8 +23,7 @@ _logger = logging.getLogger("aiotune")
 
 @dataclass(frozen=True)
 class RankedTrials:
-    trials: list[Trial]
-    """A task's working trials: the winner, then the others by cost."""
+    trials: list[Trial]  # A task's working trials: the winner, then the others by cost.
 
     def candidates(self) -> list[Config]:
         """The winner; then the best of other algorithms, and the runners-up, if they are close."""
@@ -90,15 +89,13 @@ def _best_measured(
         for version in versions
         if identity <= version.key.fingerprint.items() and (trials := _ranked(version, task))
     ]
-    if not fitting:
-        return None
     conditions = task.conditions.items()
 
     def order(pair: tuple[TaskKey, list[Trial]]) -> tuple[bool, bool, float]:
         key, trials = pair
         return key.device != device, not conditions <= key.fingerprint.items(), trials[0].cost or 0
 
-    return min(fitting, key=order)
+    return min(fitting, key=order, default=None)
 
 
 def _best_imported(task: KernelTask, versions: Sequence[TaskVersion]) -> RankedTrials | None:
@@ -111,8 +108,8 @@ def _best_imported(task: KernelTask, versions: Sequence[TaskVersion]) -> RankedT
         target = str(version.key.workload.get("target"))
         if target.split()[:1] == device.split()[:1]:
             trials = _ranked(version, task)
-            if target != device:  # Another model of CPU or GPU may lack the instructions.
-                trials = [trial for trial in trials if not _has_intrinsics(trial)]
+            if target != device:  # Another model of CPU or GPU may lack the intrinsics.
+                trials = [trial for trial in trials if '"Tensorize"' not in canonical(trial.config)]
             if trials:
                 other_threads = version.key.workload.get("threads", threads) != threads
                 fitting.append(((target != device, other_threads, trials[0].cost), trials))
@@ -135,10 +132,6 @@ def _any_works(version: TaskVersion) -> bool:
 
 def _is_imported(version: TaskVersion) -> bool:
     return version.key.fingerprint.get(IMPORTED) == metaschedule.NAME
-
-
-def _has_intrinsics(trial: Trial) -> bool:
-    return '"Tensorize"' in canonical(trial.config)
 
 
 def _within(trials: Sequence[Trial], winner: Trial, factor: float) -> list[Trial]:

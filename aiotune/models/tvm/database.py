@@ -45,7 +45,7 @@ async def export_database(
     async with _open(model, options | {"templates": False}) as compiler:
         kernels, target = await compiler.extract()
         tasks = name_tasks(kernels, target, options)
-        chosen, outraced = {}, 0
+        chosen, lost_race = {}, 0
         for task, found in KernelRecords(records).match(tasks).items():
             if not isinstance(found, RankedTrials):
                 _logger.warning("%s is left out: %s.", task.name, found)
@@ -54,8 +54,8 @@ async def export_database(
             winning_cost = found.trials[0].cost or 0
             kept = [trial for trial in found.trials if (trial.cost or 0) >= winning_cost]
             chosen[task.kernel.digest] = [(trial.config, trial.cost) for trial in kept]
-            outraced += len(found.trials) - len(kept)
-        _explain_omissions(records, {task.kernel.digest for task in tasks}, outraced)
+            lost_race += len(found.trials) - len(kept)
+        _explain_omissions(records, {task.kernel.digest for task in tasks}, lost_race)
         if not chosen:
             raise TuningError(
                 f"No record is of a kernel of {compiler.name} as TVM generates it. Tune it with "
@@ -65,15 +65,14 @@ async def export_database(
     return len(chosen), written
 
 
-def _explain_omissions(records: Sequence[Record], digests: set[str], outraced: int) -> None:
+def _explain_omissions(records: Sequence[Record], digests: set[str], lost_race: int) -> None:
     trials = [record for record in records if record.kind == TRIAL]
     ours = [record for record in trials if record.task_key.fingerprint.get("source") in digests]
+    others = len(trials) - len(ours)
     counts = {
-        "of other tasks, or of aiotune's templates, which TVM cannot describe": (
-            len(trials) - len(ours)
-        ),
+        "of other tasks, or of aiotune's templates, which TVM cannot describe": others,
         "that failed": sum(record.trial.cost is None for record in ours),
-        "that timed better in the search than the winner did in the race": outraced,
+        "that timed better in the search than the winner did in the race": lost_race,
     }
     for which, count in counts.items():
         if count:

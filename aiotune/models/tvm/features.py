@@ -1,6 +1,6 @@
 """Features of schedules that mean the same in every kernel, worked out from the decisions alone.
 
-TVM's own features need each candidate lowered, index 20 ms apiece. These take microseconds, so a
+TVM's own features need each candidate lowered, at 20 ms apiece. These take microseconds, so a
 search can weigh hundreds of candidates for each one that it builds. The analytic estimate of
 speed has constants chosen by hand. It is only a prior, which the shared cost model corrects.
 """
@@ -165,34 +165,20 @@ class _LoopNest:
         body = self._unrolled_body(unroll, vector_axis)
         prior = np.log2(speed) - _INLINED_PENALTY * inlined
         prior -= _LONG_BODY_PENALTY * (body * vectors > _LONG_BODY)
-        before = (
-            inner[:, spatial[spatial < vector_axis][-1]]
-            if (spatial < vector_axis).any()
-            else np.nan
-        )
-        columns: list[Column] = [
-            width,
-            width / (vectors * lanes),
-            before,
-            rows,
-            accumulators,
-            loads / accumulators,
-        ]
+        outer_axes = spatial[spatial < vector_axis]
+        before = inner[:, outer_axes[-1]] if len(outer_axes) else np.nan
+        lane_use = width / (vectors * lanes)
+        columns: list[Column] = [width, lane_use, before, rows, accumulators, loads / accumulators]
         columns += [in_registers, jobs, balance, recomputed, body, *streamed, *_padded(strides, 2)]
-        columns += [
-            float(anchor.extents[vector_axis]),
-            self._levels[2][:, vector_axis],
-            self._levels[1][:, -1],
-        ]
-        return [*columns, prior], prior
+        columns += [float(anchor.extents[vector_axis]), self._levels[2][:, vector_axis]]
+        return [*columns, self._levels[1][:, -1], prior], prior
 
     def _bytes_per_term(self, capacity: int) -> NDArray[Any]:
         """The traffic into a cache, if the largest level that fits is loaded whole each time."""
         traffic = None
         for sizes in self._sizes:
-            touched = (
-                sum(access.footprint(sizes) for access in self._accesses) * self._anchor.itemsize
-            )
+            elements = sum(access.footprint(sizes) for access in self._accesses)
+            touched = elements * self._anchor.itemsize
             here = touched / sizes.prod(axis=1)
             traffic = here if traffic is None else np.where(touched <= capacity, here, traffic)
         return np.asarray(traffic)

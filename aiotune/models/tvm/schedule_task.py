@@ -6,14 +6,9 @@ from typing import Any, Unpack
 
 from aiotune.core.errors import InputError
 from aiotune.models.runtime.extra import require_extra
+from aiotune.models.tuning import worker_objects
 from aiotune.models.tuning.compiler_client import thread_count
 from aiotune.models.tuning.kernel_task import KernelTask
-from aiotune.models.tuning.worker_objects import (
-    WorkerObject,
-    construct,
-    schedule_builder,
-    schedule_space,
-)
 from aiotune.models.types import GENERATOR, UNSCHEDULED, Kernel, Target
 from aiotune.search.protocols import SearchSpace
 from aiotune.tasks.checked_task import CheckOptions
@@ -45,7 +40,8 @@ class ScheduleTask(KernelTask):
 
     def search_space(self) -> Callable[[], SearchSpace]:
         ir, spec, (schedule, rules) = self.kernel.ir, self.target.spec, self._custom
-        return functools.partial(construct, schedule_space, ir, spec, schedule, rules)
+        loader = worker_objects.schedule_space
+        return functools.partial(worker_objects.construct, loader, ir, spec, schedule, rules)
 
     def plan(self) -> Plan:
         from aiotune.models.tuning.board_harness import BoardTensorHarness
@@ -59,8 +55,8 @@ class ScheduleTask(KernelTask):
         ir, spec, (schedule, rules) = self.kernel.ir, self.target.spec, self._custom
         return self.plan_with(
             harness,
-            lambda linker: WorkerObject(
-                schedule_builder, linker, remote, ir, spec, schedule, rules
+            lambda linker: worker_objects.WorkerObject(
+                worker_objects.schedule_builder, linker, remote, ir, spec, schedule, rules
             ),
             baseline=UNSCHEDULED,
         )

@@ -4,6 +4,7 @@ A point is a sketch's number, followed by the values of all its decisions.
 """
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -102,11 +103,8 @@ class Sketch:
     @functools.cached_property
     def spans(self) -> list[slice]:
         """Where each decision's values lie in a point."""
-        spans, start = [], 1
-        for decision in self.decisions:
-            spans.append(slice(start, start + decision.width))
-            start += decision.width
-        return spans
+        starts = itertools.accumulate((decision.width for decision in self.decisions), initial=1)
+        return [slice(start, stop) for start, stop in itertools.pairwise(starts)]
 
     @functools.cached_property
     def open_decisions(self) -> list[tuple[Decision, slice]]:

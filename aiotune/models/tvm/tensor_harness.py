@@ -58,7 +58,9 @@ class TensorHarness(KernelHarness):
 
     def _load_on_cpu(self, artifact: str | None) -> Candidate:
         use_threads(self.target.threads)
-        return as_candidate(runtime().load_module(artifact, keep_module_alive=False), self._tensors)
+        return _as_candidate(
+            runtime().load_module(artifact, keep_module_alive=False), self._tensors
+        )
 
 
 class GpuHarness(TensorHarness):
@@ -85,7 +87,7 @@ class GpuHarness(TensorHarness):
             array[...] = copy.numpy()
 
     def load(self, config: Config, artifact: str | None) -> Candidate:
-        launch = as_candidate(self._load_module(artifact), self._copies)
+        launch = _as_candidate(self._load_module(artifact), self._copies)
 
         def call(times: int) -> None:
             try:
@@ -97,7 +99,7 @@ class GpuHarness(TensorHarness):
         return call
 
 
-def as_candidate(module: Any, tensors: list[Any]) -> Candidate:
+def _as_candidate(module: Any, tensors: list[Any]) -> Candidate:
     """A candidate that calls the module's `main`. Dropping it unloads the library."""
     function = module["main"]
 

@@ -1,23 +1,22 @@
 """`xgb` for a `MultiTaskSpace`: evolutionary search under a learnt cost model, as in Ansor.
 
 One model serves all of a run's tasks. It learns the residual of the space's analytic estimate of
-log2 speed. The recorded GPU spaces do not exercise it, and its constants were chosen by hand.
+log2 speed. The recorded GPU spaces do not exercise it.
 """
 
 import heapq
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain, islice
 from random import Random
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aiotune.search.protocols import Features, MultiTaskSpace, Observation, Point, WarmStart
-from aiotune.search.strategies.random_grid import shuffled
+from aiotune.search.strategies.random_grid import RandomSearch
 from aiotune.search.warm_start import best_hints
 
 if TYPE_CHECKING:
@@ -35,8 +34,7 @@ _TRIALS_PER_EVOLUTION = 3  # Sharing an evolution keeps the search cheap.
 _INITIAL_HINTS = 2  # The best hints are measured before anything else.
 
 
-@dataclass(frozen=True)
-class _TrainingSample:
+class _TrainingSample(NamedTuple):
     task: int
     row: NDArray[np.float32]
     prior: float
@@ -76,10 +74,7 @@ class SharedModel:
     def _fit(self) -> None:
         from aiotune.search.surrogate.cost_model import CostModel  # XGBoost is slow to import.
 
-        tasks, priors, speeds = (
-            np.array([getattr(sample, name) for sample in self._samples])
-            for name in ("task", "prior", "speed")
-        )
+        tasks, rows, priors, speeds = map(np.array, zip(*self._samples, strict=True))
         finite = np.where(np.isinf(speeds), np.nan, speeds)
         best, worst = np.full((2, self._tasks), np.nan)
         np.fmax.at(best, tasks, finite)
@@ -95,33 +90,30 @@ class SharedModel:
         # Only the order within a task matters, so take off the offset that each has shown.
         target -= (np.bincount(tasks, target) / (np.bincount(tasks) + _OFFSET_SHRINKAGE))[tasks]
         weights = np.maximum(2 ** (speeds - best[tasks]), _MIN_WEIGHT)
-        rows = np.array([sample.row for sample in self._samples])[known]
         options = {"rounds": 40, "eta": 0.2, "min_child_weight": 1}
-        self._model = CostModel(rows, target, self._seed, weights, **options)
+        self._model = CostModel(rows[known], target, self._seed, weights, **options)
 
 
-class EvolutionarySearch:
+class EvolutionarySearch(RandomSearch):
     """Evolves unchecked points under the shared model, starting from the best measured so far."""
 
     def __init__(
         self, space: MultiTaskSpace, rng: Random, model: SharedModel, hints: WarmStart = ()
     ) -> None:
-        self._space = space
-        self._rng = rng
+        super().__init__(space, rng)
+        self._space, self._rng = space, rng
         self._noise = np.random.default_rng(rng.getrandbits(64))
         self._model = model
         self._task = model.add_task()
-        self._known: set[Point] = set()
         self._validated: set[Point] = set()  # Unchecked points that were given to `validate`.
         self._best: list[tuple[float, Point]] = []
         self._ranked: deque[Point] = deque()
         self._asked_since_evolution = 0
-        self._fallback = shuffled(space, rng)
         self._initial = iter([*best_hints(hints, _INITIAL_HINTS), *space.initial_points])
 
     def ask(self, n: int) -> list[Point]:
-        points = chain(self._initial, self._best_predicted(n), self._fallback)
-        return list(islice((point for point in map(self._claim, points) if point is not None), n))
+        points = chain(self._initial, self._best_predicted(n), self._shuffled)
+        return list(islice(self._unknown(points), n))
 
     def tell(self, observations: Sequence[Observation]) -> None:
         if not observations:
@@ -132,9 +124,6 @@ class EvolutionarySearch:
         self._model.learn(self._task, self._space.features(points), speeds)
         worked = [(loss, point) for point, loss in observations if loss is not None]
         self._best = heapq.nsmallest(_PARENTS, self._best + worked, key=lambda pair: pair[0])
-
-    def exclude(self, points: Sequence[Point]) -> None:
-        self._known.update(points)
 
     def _log_speed(self, loss: float | None) -> float:
         if loss is None:
@@ -150,12 +139,6 @@ class EvolutionarySearch:
             unchecked = self._ranked.popleft()
             self._validated.add(unchecked)
             yield self._space.validate(unchecked)
-
-    def _claim(self, point: Point | None) -> Point | None:
-        if point is None or point in self._known:
-            return None
-        self._known.add(point)
-        return point
 
     def _evolve(self) -> list[Point]:
         """New unchecked points, the best predicted first."""

@@ -1,6 +1,6 @@
 """The strategies that need no model: `random` and `grid`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from random import Random
 
@@ -32,12 +32,14 @@ def shuffled(space: SearchSpace, rng: Random) -> Iterator[Point]:
 
 
 class RandomSearch:
+    """Never repeats a point. A subclass tries an order of its own before the random one."""
+
     def __init__(self, space: SearchSpace, rng: Random, hints: WarmStart = ()) -> None:
         self._known: set[Point] = set()
-        self._order = shuffled(space, rng)
+        self._shuffled = shuffled(space, rng)
 
     def ask(self, n: int) -> list[Point]:
-        return self._take(n, self._order)
+        return list(islice(self._unknown(self._shuffled), n))
 
     def tell(self, observations: Sequence[Observation]) -> None:
         self._known.update(point for point, _ in observations)
@@ -45,10 +47,12 @@ class RandomSearch:
     def exclude(self, points: Sequence[Point]) -> None:
         self._known.update(points)
 
-    def _take(self, n: int, order: Iterator[Point]) -> list[Point]:
-        points = list(islice((point for point in order if point not in self._known), n))
-        self._known.update(points)
-        return points
+    def _unknown(self, points: Iterable[Point | None]) -> Iterator[Point]:
+        """The points that are not known. Each becomes known as it is taken."""
+        for point in points:
+            if point is not None and point not in self._known:
+                self._known.add(point)
+                yield point
 
 
 class GridSearch(RandomSearch):
@@ -65,7 +69,7 @@ class GridSearch(RandomSearch):
 
     def ask(self, n: int) -> list[Point]:
         stuck = self._failures >= _FAILURES_IN_A_CORNER and not self._something_works
-        return self._take(n, self._order if stuck else self._grid)
+        return list(islice(self._unknown(self._shuffled if stuck else self._grid), n))
 
     def tell(self, observations: Sequence[Observation]) -> None:
         super().tell(observations)

@@ -44,7 +44,7 @@ class CandidatePool:
         self._training = model.encode_points(training)
         count = len(training)
         self._factor = np.zeros((count + _MAX_PICKS,) * 2)  # L^-1, with room to grow.
-        self._factor[:count, :count] = self._training.inputs.inverse_cholesky(model.noise)
+        self._factor[:count, :count] = self._training.inputs.inverse_cholesky(model.ard.noise)
         self._points: list[Point] = []
         self._candidates = self._training[np.arange(0)]
         self._v = np.empty((len(self._factor), 0), np.float32)  # A column for each candidate.
@@ -117,7 +117,7 @@ class CandidatePool:
         count, chosen = len(self._training_points), self._candidates[np.array([index])]
         v = self._v[:count]
         chosen_v = v[:, index]
-        std = (max(self._variance[index], 0) + self._model.noise) ** 0.5
+        std = (max(self._variance[index], 0) + self._model.ard.noise) ** 0.5
         covariance = chosen.inputs.covariance(self._candidates.inputs)[0]
         self._v[count] = (covariance - chosen_v @ v) / std
         self._variance -= self._v[count] ** 2

@@ -11,7 +11,14 @@ from random import Random
 
 import numpy as np
 
-from aiotune.search.protocols import Features, GPFeatures, Point, SearchSpace, WarmStart
+from aiotune.search.protocols import (
+    Features,
+    GPFeatures,
+    Observation,
+    Point,
+    SearchSpace,
+    WarmStart,
+)
 from aiotune.search.surrogate.cost_model import CostModel
 from aiotune.search.surrogate.gp import ARDHyperparameters, Array, GPInputs
 from aiotune.search.surrogate.target_transform import to_targets
@@ -58,10 +65,6 @@ class Surrogate:
         self.transfer = TransferModel(space, hints, rng)
         self._next_ard_fit = 0.0
 
-    @property
-    def noise(self) -> float:
-        return self._ard.noise
-
     def fit(self, losses: Mapping[Point, float], told: int) -> None:
         """`losses` are a sample of the `told` results so far."""
         features = self._space.features(list(losses))
@@ -80,7 +83,7 @@ class Surrogate:
         gp, transferred = _gp_features(features), self.transfer.predict(features.rows)
         prior_mean = self._prior_mean(gp, transferred) + self._offset
         tree_mean = prior_mean + self._trees.predict(np.hstack([features.rows, transferred]))
-        return EncodedPoints(self._ard.scale(self._inputs(gp, transferred)), prior_mean, tree_mean)
+        return EncodedPoints(self.ard.scale(self._inputs(gp, transferred)), prior_mean, tree_mean)
 
     def encode_points(self, points: Sequence[Point]) -> EncodedPoints:
         return self.encode(self._space.features(points))
@@ -98,10 +101,10 @@ class Surrogate:
             axes = np.append(gp.axes, len(gp.weights) + np.arange(count))
             weight = _UNSCALED_WEIGHT / max(1, count / 8)
             weights = _ARD_SCALE * np.append(gp.weights, [weight] * count)
-            self._ard = ARDHyperparameters(axes, weights, _ARD_PRIOR_STD)
+            self.ard = ARDHyperparameters(axes, weights, _ARD_PRIOR_STD)
         sample = np.array(self._rng.sample(range(len(residual)), min(len(residual), _ARD_SAMPLE)))
         centred = residual[sample] - residual[sample].mean()
-        self._ard.fit(self._inputs(gp, transferred)[sample], centred, _ARD_STEPS)
+        self.ard.fit(self._inputs(gp, transferred)[sample], centred, _ARD_STEPS)
 
     def _prior_mean(self, gp: GPFeatures, transferred: Array) -> Array:
         return np.asarray(_POW2_BONUS * gp.pow2_count + transferred @ self.transfer.weights)
@@ -119,8 +122,7 @@ class TransferModel:
 
     def __init__(self, space: SearchSpace, hints: WarmStart, rng: Random) -> None:
         self._models: list[CostModel] = []
-        self.sources: WarmStart = []
-        """The sources that were kept."""
+        self.sources: list[Sequence[Observation]] = []  # Those that were kept.
         skills = []
         for source in hints:
             results = sorted(source, key=lambda pair: math.inf if pair[1] is None else pair[1])
@@ -134,7 +136,7 @@ class TransferModel:
             if target.any() and (skill := _cross_validated_skill(rows, target)):
                 seed = rng.getrandbits(31)
                 self._models.append(CostModel(rows, target, seed, rounds=_SOURCE_ROUNDS))
-                self.sources = [*self.sources, source]
+                self.sources.append(source)
                 skills.append(skill)
         shares = np.array(skills) * _SOURCE_DECAY ** np.arange(len(skills))
         self.weights: Array = shares / (shares.sum() or 1) * max(skills, default=0)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from aiotune.core.jsonvalue import canonical
 from aiotune.search.encoding import MAX_DETAILED, KnobEncoder
 from aiotune.search.surrogate.gp import ARDHyperparameters, Array, GPInputs
 from aiotune.search.surrogate.target_transform import log_gaps, standardised
@@ -34,12 +33,11 @@ def total_effects(columns: Sequence[Sequence[Any]], losses: Sequence[float]) -> 
     target = standardised(log_gaps(np.array(losses, float), _LINEAR_RANGE))
     if not knobs or not target.any():
         return effects
-    encoders = [KnobEncoder(knob, detailed=len(knobs) <= MAX_DETAILED) for knob in knobs.values()]
-    tables = [
-        encoder.table(range(knob.size)).coordinates
-        for encoder, knob in zip(encoders, knobs.values(), strict=True)
-    ]
-    blocks = [table[_positions(columns[index])] for index, table in zip(knobs, tables, strict=True)]
+    encoders, tables, blocks = [], [], []
+    for index, knob in knobs.items():
+        encoders.append(encoder := KnobEncoder(knob, detailed=len(knobs) <= MAX_DETAILED))
+        tables.append(table := encoder.table(range(knob.size)).coordinates)
+        blocks.append(table[np.array([knob.position(value) for value in columns[index]])])
     inputs = GPInputs(np.hstack(blocks, dtype=float), np.ones((len(target), 1)))
     widths = [width for encoder in encoders for width in encoder.widths]
     prior_weights = np.concatenate([encoder.weights for encoder in encoders])
@@ -66,9 +64,3 @@ def total_effects(columns: Sequence[Sequence[Any]], losses: Sequence[float]) -> 
         after: Array = ard.scale(probes).covariance(scaled) @ alpha
         effects[index] = float(np.mean((after - before) ** 2))
     return effects
-
-
-def _positions(column: Sequence[Any]) -> list[int]:
-    """Each value's position among the distinct ones, in the order of their first appearance."""
-    seen: dict[str, int] = {}
-    return [seen.setdefault(canonical(value), len(seen)) for value in column]

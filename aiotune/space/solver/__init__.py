@@ -5,13 +5,12 @@ only `components`, which splits a space into independent parts. An ordinary spac
 
     backtracking        rejection sampling and plain backtracking
     repair              local search from an invalid point to a valid one
-    unsat_core          which constraints to name when there is no valid point
 
 Where those keep failing, a component imports `propagation`, the entry to all the rest:
 
     encoding            a knob becomes integer variables, each with a `domain` of codes
     lowering            a constraint becomes rules: trees (`term`) that must be true
-    symbolic_execution  finds the term of a Python function, by calling it with `symbolic_values`
+    symbolic_execution  finds the term of a Python function, by calling it with symbols
     network             holds the variables and rules, and propagates to a fixpoint
     filtering           narrows the domains of one rule, by `interval` arithmetic
     linear              refutes linear rules that filtering cannot

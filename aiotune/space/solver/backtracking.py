@@ -91,40 +91,36 @@ def order_knobs(knobs: Mapping[str, Knob], constraints: Sequence[Constraint]) ->
     return [*free, *levels.values()]
 
 
-class ConditionalSampler:
+def sample_by_conditions(
+    knobs: Mapping[str, Knob], constraints: Sequence[Constraint], rng: Random
+) -> Positions | None:
     """Samples conditional knobs, where rejection sampling seldom gets every None right.
 
     It picks a branch (values for the knobs that conditions read), then retries only the others.
     Were it to leave the branch, one whose valid points are rare would never be drawn.
     """
-
-    def __init__(self, knobs: Mapping[str, Knob], constraints: Sequence[Constraint]) -> None:
-        self._knobs = knobs
-        self._activations = [test for test in constraints if isinstance(test, Activation)]
-        self._parents = {name for activation in self._activations for name in activation.parents}
-        self._others = [test for test in constraints if not isinstance(test, Activation)]
-
-    def sample(self, rng: Random) -> Positions | None:
-        if not self._activations:
-            return None
-        positions = {name: self._active_position(name, rng) for name in self._knobs}
-        values = {name: knob.value(positions[name]) for name, knob in self._knobs.items()}
-        free = [name for name in self._knobs if name not in self._parents]
-        for activation in self._activations:
-            if not activation.holds(values):
-                positions[activation.knob], values[activation.knob] = 0, None
-                free = [name for name in free if name != activation.knob]
-        for _ in range(_TRIES_PER_BRANCH):
-            if all(constraint.holds(values) for constraint in self._others):
-                return positions
-            for name in free:
-                positions[name] = self._active_position(name, rng)
-                values[name] = self._knobs[name].value(positions[name])
+    if not (activations := [test for test in constraints if isinstance(test, Activation)]):
         return None
+    others = [test for test in constraints if not isinstance(test, Activation)]
+    parents = {name for activation in activations for name in activation.parents}
+    positions = {name: _active_position(knob, rng) for name, knob in knobs.items()}
+    values = {name: knob.value(positions[name]) for name, knob in knobs.items()}
+    free = [name for name in knobs if name not in parents]
+    for activation in activations:
+        if not activation.holds(values):
+            positions[activation.knob], values[activation.knob] = 0, None
+            free = [name for name in free if name != activation.knob]
+    for _ in range(_TRIES_PER_BRANCH):
+        if all(constraint.holds(values) for constraint in others):
+            return positions
+        for name in free:
+            positions[name] = _active_position(knobs[name], rng)
+            values[name] = knobs[name].value(positions[name])
+    return None
 
-    def _active_position(self, name: str, rng: Random) -> int:
-        knob = self._knobs[name]
-        return rng.randrange(1 if isinstance(knob, Conditional) else 0, knob.size)
+
+def _active_position(knob: Knob, rng: Random) -> int:
+    return rng.randrange(1 if isinstance(knob, Conditional) else 0, knob.size)
 
 
 def _choices(size: int, rng: Random | None) -> Iterator[int]:

@@ -10,15 +10,14 @@ then sampling by conditions. Only when those fail does it import and set up prop
 import functools
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from random import Random
 from typing import TYPE_CHECKING
 
 from aiotune.core.errors import InputError
 from aiotune.space.constraint import Constraint
 from aiotune.space.knobs import Knob
-from aiotune.space.solver import backtracking, unsat_core
-from aiotune.space.solver.backtracking import ConditionalSampler
+from aiotune.space.solver import backtracking
 from aiotune.space.solver.backtracking import Positions as Positions
 from aiotune.space.solver.repair import Repairer
 
@@ -33,6 +32,8 @@ _SMALL = 4096  # Up to this size, neither a repair nor a walk needs propagation.
 _MAX_SIZE_TO_LIST = 10**9  # Up to this size, one brief attempt is made to list every valid point.
 _LISTING_STEPS = 40_000
 _MAX_SIZE_TO_EXHAUST = 2_000_000  # Up to this size, every point is tried if search finds none.
+_CORE_SECONDS, _SECONDS_PER_CHECK = 0.5, 0.12  # For finding which constraints to name.
+_MAX_NAMED = 12
 
 
 class TooSparse(InputError):
@@ -88,7 +89,7 @@ class Component:
             self._may_list = False
             self._all_points = backtracking.list_points(self._levels, _LISTING_STEPS, patience / 2)
         if self._all_points is None:
-            sampled = self._conditional_sampler.sample(rng)
+            sampled = backtracking.sample_by_conditions(self._knobs, self._constraints, rng)
             for found in [sampled] if sampled else self._propagation.attempts(rng):
                 if found is not None:
                     self._has_points = True
@@ -101,7 +102,9 @@ class Component:
                         return None
                     break
         if not self._all_points:
-            raise InputError(unsat_core.proven_empty(self._constraints, self._satisfiable))
+            core = self._unsat_core(lambda satisfiable: satisfiable is False)
+            what = "satisfies" if len(core) == 1 else "satisfies, all at once,"
+            raise InputError(f"The space is unsatisfiable: no config {what} {_labels(core)}.")
         self._has_points = True
         return dict(rng.choice(self._all_points))
 
@@ -119,18 +122,22 @@ class Component:
 
     def too_sparse(self, seconds: float) -> TooSparse:
         if self._has_points:
-            return TooSparse(unsat_core.no_more_found(self._constraints, seconds))
-        return TooSparse(unsat_core.seemingly_empty(self._constraints, self._satisfiable, seconds))
+            state, config, named = "exhausted", "new config", self._constraints
+        else:
+            named = self._unsat_core(lambda satisfiable: not satisfiable)
+            state, config = "unsatisfiable", "config"
+        return TooSparse(
+            f"The space looks {state}: a search of {seconds:.2g} s found no {config} that "
+            f"satisfies {_labels(named)}. If there is one, narrow the knobs, write the constraint "
+            "as an expression, or use split() or divisors(), whose values are valid by "
+            "construction."
+        )
 
     @property
     def _search_has_failed(self) -> bool:
         return (
             not self._has_points and self._tries_left <= 0 and self._propagation.has_searched_hard
         )
-
-    @functools.cached_property
-    def _conditional_sampler(self) -> ConditionalSampler:
-        return ConditionalSampler(self._knobs, self._constraints)
 
     @functools.cached_property
     def _repairer(self) -> Repairer:
@@ -157,9 +164,24 @@ class Component:
             is_old = found and [found[level.name] for level in self._levels] <= last
             yield {} if is_old else found
 
-    def _satisfiable(self, constraints: Sequence[Constraint], seconds: float) -> bool | None:
+    def _unsat_core(self, still_empty: Callable[[bool | None], bool]) -> list[Constraint]:
+        """The constraints that clash, by deletion-based minimisation: drop chunks, halves first."""
+        deadline = time.monotonic() + _CORE_SECONDS
+        core = list(self._constraints)
+        chunks = [core[: len(core) // 2], core[len(core) // 2 :]]
+        while chunks and time.monotonic() < deadline:
+            chunk = chunks.pop()
+            rest = [constraint for constraint in core if constraint not in chunk]
+            if chunk and rest and still_empty(self._satisfiable(rest)):
+                core = rest
+            elif len(chunk) > 1:
+                chunks += [chunk[: len(chunk) // 2], chunk[len(chunk) // 2 :]]
+        return core
+
+    def _satisfiable(self, constraints: Sequence[Constraint]) -> bool | None:
+        """Whether some of the constraints can all hold. None if a brief search does not tell."""
         parts = [(knobs, own) for knobs, own in _partition(self._knobs, constraints) if own]
-        return self._propagation.satisfiable(parts, seconds)
+        return self._propagation.satisfiable(parts, _SECONDS_PER_CHECK)
 
 
 def components(knobs: Mapping[str, Knob], constraints: Iterable[Constraint]) -> list[Component]:
@@ -197,3 +219,10 @@ def _partition(
     for names in {id(names): names for names in tied.values()}.values():
         own = [constraint for constraint in constraints if names.intersection(constraint.names)]
         yield {name: knob for name, knob in knobs.items() if name in names}, own
+
+
+def _labels(constraints: Sequence[Constraint]) -> str:
+    labels = [constraint.label for constraint in constraints[:_MAX_NAMED]]
+    if len(constraints) > _MAX_NAMED:
+        labels.append(f"{len(constraints) - _MAX_NAMED} more")
+    return " and ".join(labels)

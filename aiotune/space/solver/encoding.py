@@ -47,10 +47,7 @@ class KnobEncoding:
             # An inactive knob's variables are pinned, or a config would be found many times.
             for var, code in zip(self.parts, self._part_codes(0), strict=True):
                 self.rules.append(any_of([self.active, apply("Eq", code_of(var), constant(code))]))
-
-    @property
-    def variables(self) -> list[Variable]:
-        return [self.active_flag, *self.parts] if self.active_flag else self.parts
+        self.variables = [self.active_flag, *self.parts] if self.active_flag else self.parts
 
     def position(self, codes: Mapping[str, int]) -> int | None:
         if self.active_flag and not codes[self.active_flag.key]:

@@ -160,14 +160,21 @@ class DomainFilter:
         elif term.op in BACKWARD:
             self._restrict_operands(term, target)
         elif term.op == "index_of":
-            keys = [item.payload.key for item in term.args[1:]]
-            items = [*map(self._domain, keys)]
-            self._set_all(keys, _filter_index_of(term.args[0].payload, target, items))
+            self._restrict_index(term, target[0], target[1])
         elif term.op == "clear_lowest_bit" and target == FALSE:
             key = term.args[0].payload.key
             self._set(key, self._domain(key).with_one_bit_at_most())
         else:
             self._enumerate(term, lambda value: target[0] <= value <= target[1])
+
+    def _restrict_index(self, term: Term, lo: int, hi: int) -> None:
+        """Filter a permutation's items, so that the index of one code can lie from `lo` to `hi`."""
+        code, keys = term.args[0].payload, [item.payload.key for item in term.args[1:]]
+        items = map(self._domain, keys)
+        narrowed = [item if lo <= at <= hi else item.without(code) for at, item in enumerate(items)]
+        if lo == hi:
+            narrowed[lo] = narrowed[lo].among([code])
+        self._set_all(keys, narrowed)
 
     def _restrict_operands(self, term: Term, target: Interval) -> None:
         intervals = [arg.interval for arg in term.args if arg.interval]
@@ -286,15 +293,6 @@ def _filter_all_different(domains: Sequence[Domain]) -> list[Domain]:
         reachable.update(domain.codes)
         if len(reachable) < needed:
             raise Conflict
-    return narrowed
-
-
-def _filter_index_of(code: int, target: Interval, items: Sequence[Domain]) -> list[Domain]:
-    """The domains of a permutation's items, given that the index of `code` lies in `target`."""
-    lo, hi, _ = target
-    narrowed = [item if lo <= at <= hi else item.without(code) for at, item in enumerate(items)]
-    if lo == hi:
-        narrowed[lo] = narrowed[lo].among([code])
     return narrowed
 
 

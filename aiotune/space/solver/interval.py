@@ -16,15 +16,13 @@ Interval = tuple[Any, Any, int]
 """(lo, hi, step). The step is 0 for a single integer, and `REAL` if it may be a float."""
 
 REAL = -1
-_ROUNDING = 1e-11
-"""A relative error that covers any expression's floating-point rounding."""
+_ROUNDING = 1e-11  # A relative error that covers any expression's floating-point rounding.
 _TINY = 1e-300  # An absolute error that covers underflow.
+_LARGEST_REAL = 1e150
 
 FALSE: Interval = (0, 0, 0)
 TRUE: Interval = (1, 1, 0)
 EITHER: Interval = (0, 1, 1)
-
-_LARGEST_REAL = 1e150
 
 
 class Conflict(Exception):
@@ -205,17 +203,10 @@ def _absolute(x: Interval) -> Interval:
     return 0, magnitude(x), min(step, 1)
 
 
-def _extreme(choose: Callable[..., Any]) -> Callable[..., Interval]:
-    def forward(*parts: Interval) -> Interval:
-        lows, highs, steps = zip(*parts, strict=True)
-        lo, hi = choose(lows), choose(highs)
-        return (lo, hi, REAL) if REAL in steps else integers(lo, hi)
-
-    return forward
-
-
-def _rounded(function: Callable[[Any], int]) -> Callable[[Interval], Interval]:
-    return lambda x: integers(function(x[0]), function(x[1]))
+def _extreme(choose: Callable[..., Any], parts: Sequence[Interval]) -> Interval:
+    lows, highs, steps = zip(*parts, strict=True)
+    lo, hi = choose(lows), choose(highs)
+    return (lo, hi, REAL) if REAL in steps else integers(lo, hi)
 
 
 def _gcd(*parts: Interval) -> Interval | None:
@@ -249,12 +240,12 @@ FORWARD: dict[str, Callable[..., Interval | None]] = {
     "Mod": _modulo,
     "Pow": _power,
     "abs": _absolute,
-    "min": _extreme(min),
-    "max": _extreme(max),
-    "ceil": _rounded(math.ceil),
-    "floor": _rounded(math.floor),
-    "int": _rounded(int),
-    "round": _rounded(round),
+    "min": lambda *parts: _extreme(min, parts),
+    "max": lambda *parts: _extreme(max, parts),
+    "ceil": lambda x: integers(math.ceil(x[0]), math.ceil(x[1])),
+    "floor": lambda x: integers(math.floor(x[0]), math.floor(x[1])),
+    "int": lambda x: integers(int(x[0]), int(x[1])),
+    "round": lambda x: integers(round(x[0]), round(x[1])),
     "float": lambda x: reals(x[0], x[1]),
     "sqrt": lambda x: reals(math.sqrt(x[0]), math.sqrt(x[1])) if x[0] >= 0 else None,
     "log2": lambda x: reals(math.log2(x[0]), math.log2(x[1])) if x[0] > 0 else None,
@@ -392,24 +383,15 @@ def _absolute_backward(target: Interval, x: Interval) -> Sequence[Interval]:
     return (clip(x, -target[1], target[1]),)
 
 
-def _max_backward(target: Interval, *parts: Interval) -> Sequence[Interval]:
-    alone = sum(part[1] >= target[0] for part in parts) == 1
-    return [
-        intersect(part, target)
-        if alone and part[1] >= target[0]
-        else clip(part, -math.inf, target[1])
-        for part in parts
-    ]
-
-
-def _min_backward(target: Interval, *parts: Interval) -> Sequence[Interval]:
-    alone = sum(part[0] <= target[1] for part in parts) == 1
-    return [
-        intersect(part, target)
-        if alone and part[0] <= target[1]
-        else clip(part, target[0], math.inf)
-        for part in parts
-    ]
+def _extreme_backward(
+    target: Interval, parts: Sequence[Interval], lo: Any, hi: Any
+) -> Sequence[Interval]:
+    """All parts lie from `lo` to `hi`. If only one can reach the target, it is the result."""
+    narrowed = [clip(part, lo, hi) for part in parts]
+    reaching = [i for i, part in enumerate(parts) if part[0] <= target[1] and target[0] <= part[1]]
+    if len(reaching) == 1:
+        narrowed[reaching[0]] = intersect(parts[reaching[0]], target)
+    return narrowed
 
 
 def _rounded_backward(target: Interval, x: Interval) -> Sequence[Interval]:
@@ -430,8 +412,8 @@ BACKWARD: dict[str, Callable[..., Sequence[Interval]]] = {
     "Mod": _modulo_backward,
     "Pow": _power_backward,
     "abs": _absolute_backward,
-    "min": _min_backward,
-    "max": _max_backward,
+    "min": lambda target, *parts: _extreme_backward(target, parts, target[0], math.inf),
+    "max": lambda target, *parts: _extreme_backward(target, parts, -math.inf, target[1]),
     "gcd": _gcd_backward,
     **dict.fromkeys(("ceil", "floor", "int", "round"), _rounded_backward),
     "float": lambda target, x: (clip(x, *_widened(target[0], target[1])),),

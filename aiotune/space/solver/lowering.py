@@ -11,7 +11,7 @@ from aiotune.space.constraint import Activation, Call, Constraint
 from aiotune.space.expression import Expression
 from aiotune.space.knobs import Knob
 from aiotune.space.solver.encoding import KnobEncoding
-from aiotune.space.solver.symbolic_execution import SymbolicExecution
+from aiotune.space.solver.symbolic_execution import PathExecutor, SymbolicExecution
 from aiotune.space.solver.term import (
     Term,
     TermTooLarge,
@@ -74,7 +74,7 @@ class Lowering:
         """A term for whether the constraint holds, given that it applies."""
         test, opaque = constraint.test, _opaque(constraint, self.encodings)
         if isinstance(test, Call):
-            execution = SymbolicExecution(constraint, test, self.encodings, opaque)
+            execution = SymbolicExecution(PathExecutor(constraint, test, self.encodings), opaque)
             if execution.is_partial:
                 self._partly_explored[constraint] = execution
             return execution.term

@@ -28,7 +28,7 @@ class ConstraintNetwork:
         self, names: Iterable[str], constraints: Sequence[Constraint], lowering: Lowering
     ) -> None:
         self.encodings = {name: lowering.encodings[name] for name in names}
-        self._constraints = constraints
+        self.constraints, self.lowering = constraints, lowering
         rules = [rule for encoding in self.encodings.values() for rule in encoding.rules]
         rules += [rule for constraint in constraints for rule in lowering.rules(constraint)]
         self._rules = _merge_disequalities(list(dict.fromkeys(rules)))
@@ -41,8 +41,7 @@ class ConstraintNetwork:
         self.size = sum(rule.size for rule in self._rules)
         self.has_calls = any(map(_has_call, self._rules))
         """Whether some function can only be called, and not reasoned about."""
-        self.work = 0
-        """The effort so far, in steps of about a microsecond. It is the same in every run."""
+        self.work = 0  # The effort so far, in steps of about a microsecond. Every run has the same.
         self.root = domains if self._presolve(domains) else None
         """The domains before any choice is made. None if there is no valid point."""
 
@@ -82,7 +81,7 @@ class ConstraintNetwork:
             if (position := encoding.position(codes)) is None:
                 return None
             positions[name], values[name] = position, encoding.knob.value(position)
-        return positions if all(test.holds(values) for test in self._constraints) else None
+        return positions if all(test.holds(values) for test in self.constraints) else None
 
     def _presolve(self, domains: Domains) -> bool:
         """Propagate at the root, and try to refute it case by case. False if it has no point."""

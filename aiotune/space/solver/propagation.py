@@ -23,8 +23,7 @@ _STUCK_DEAD_ENDS = 200  # After this many in a row, a walk takes random draws to
 _DEAD_ENDS_PER_PATH = 4  # After every so many, a draw is tried on one path through a function.
 _DEAD_ENDS_IN_A_PATH = 24  # That draw gives up after this many.
 _KEPT_PATHS = 64
-_ENOUGH_PATHS = 12  # Towards this many known paths, the chance of a new one falls to the next.
-_NEW_PATH_SHARE = 0.2
+_ENOUGH_PATHS, _NEW_PATH_SHARE = 12, 0.2  # With that many known, this share of paths are new.
 _BACKTRACK_TRIES = 256
 _MAX_LEAD = 3
 
@@ -33,13 +32,9 @@ class PropagationSolver:
     """Samples, enumerates, repairs and refutes the points of one component."""
 
     def __init__(self, knobs: Mapping[str, Knob], constraints: Sequence[Constraint]) -> None:
-        self._lowering = Lowering(knobs)
-        self._network = ConstraintNetwork(knobs, constraints, self._lowering)
+        self._network = ConstraintNetwork(knobs, constraints, Lowering(knobs))
         self._setup_work = self._network.work
-        self._new_policy = functools.partial(
-            SamplingPolicy, knobs, constraints, self._lowering, self._network
-        )
-        self._policy = self._new_policy()
+        self._policy = SamplingPolicy(self._network)
 
     @property
     def has_searched_hard(self) -> bool:
@@ -52,7 +47,7 @@ class PropagationSolver:
 
     def walk(self) -> Iterator[Positions | None]:
         """Every valid point once. While the search is stuck in a subtree, draws fill in."""
-        policy, rng = self._new_policy(), Random(0)
+        policy, rng = SamplingPolicy(self._network), Random(0)
         draws = chain.from_iterable(chain(policy.attempts(rng), [None]) for _ in count())
         given: set[tuple[int, ...]] = set()
         dead_ends = 0
@@ -73,7 +68,7 @@ class PropagationSolver:
         self, parts: Iterable[tuple[Iterable[str], Sequence[Constraint]]], seconds: float
     ) -> bool | None:
         """Whether each independent part, with only some of the constraints, has a valid point."""
-        networks = [ConstraintNetwork(*part, self._lowering) for part in parts]
+        networks = [ConstraintNetwork(*part, self._network.lowering) for part in parts]
         if any(network.root is None for network in networks):
             return False
         deadline = time.monotonic() + seconds
@@ -100,15 +95,8 @@ class SamplingPolicy:
     that can only be called is tested sooner by plain backtracking.
     """
 
-    def __init__(
-        self,
-        knobs: Mapping[str, Knob],
-        constraints: Sequence[Constraint],
-        lowering: Lowering,
-        network: ConstraintNetwork,
-    ) -> None:
-        self._knobs, self._constraints = knobs, constraints
-        self._lowering, self._network = lowering, network
+    def __init__(self, network: ConstraintNetwork) -> None:
+        self._network = network
         self._sampler = MetropolisSampler(network)
         self._path_samplers: list[MetropolisSampler] = []
         self._seen_on_paths: set[tuple[int, ...]] = set()
@@ -127,8 +115,10 @@ class SamplingPolicy:
             if found is None and dead_ends % _DEAD_ENDS_PER_PATH == 0:
                 found = self._on_new_path(rng) or self._on_known_path(rng)
                 # A path may hold few points, and its repeats would pass for an exhausted space.
-                if found is not None and not self._is_new(found):
+                if found is not None and tuple(found.values()) in self._seen_on_paths:
                     found = None
+                elif found is not None:
+                    self._seen_on_paths.add(tuple(found.values()))
             if found is not None:
                 self._backtrack_lead = max(self._backtrack_lead - 1, -_MAX_LEAD)
                 yield found
@@ -147,11 +137,6 @@ class SamplingPolicy:
             self._backtrack_lead = min(self._backtrack_lead + 1, _MAX_LEAD)
         return found
 
-    def _is_new(self, positions: Positions) -> bool:
-        known = len(self._seen_on_paths)
-        self._seen_on_paths.add(tuple(positions.values()))
-        return len(self._seen_on_paths) > known
-
     @property
     def _work_per_backtrack(self) -> int:
         """The work of propagation between two rounds of plain backtracking."""
@@ -159,26 +144,25 @@ class SamplingPolicy:
 
     @functools.cached_property
     def _levels(self) -> list[SearchLevel]:
-        return order_knobs(self._knobs, self._constraints)
+        knobs = {name: encoding.knob for name, encoding in self._network.encodings.items()}
+        return order_knobs(knobs, self._network.constraints)
 
     def _on_new_path(self, rng: Random) -> Positions | None:
         if rng.random() > max(_NEW_PATH_SHARE, 1 - len(self._path_samplers) / _ENOUGH_PATHS):
             return None
-        if not (rules := self._lowering.random_path_rules(self._constraints, rng)):
+        if not (rules := self._network.lowering.random_path_rules(self._network.constraints, rng)):
             return None
         narrower = self._network.assuming(rules)
         sampler = MetropolisSampler(narrower)
-        if found := _brief_draw(sampler, rng):
+        if found := _first(sampler.attempts(rng), _DEAD_ENDS_IN_A_PATH):
             self._path_samplers = [*self._path_samplers[1 - _KEPT_PATHS :], sampler]
         self._network.work = narrower.work
         return found
 
     def _on_known_path(self, rng: Random) -> Positions | None:
-        return _brief_draw(rng.choice(self._path_samplers), rng) if self._path_samplers else None
-
-
-def _brief_draw(sampler: MetropolisSampler, rng: Random) -> Positions | None:
-    return _first(sampler.attempts(rng), _DEAD_ENDS_IN_A_PATH)
+        if not self._path_samplers:
+            return None
+        return _first(rng.choice(self._path_samplers).attempts(rng), _DEAD_ENDS_IN_A_PATH)
 
 
 def _first(attempts: Iterator[Positions | None], max_attempts: int) -> Positions | None:

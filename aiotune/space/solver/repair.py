@@ -1,6 +1,6 @@
 """Repairs a point that one move has made invalid, by changing few other knobs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from random import Random
 
 from aiotune.space.constraint import Constraint
@@ -22,8 +22,9 @@ class Repairer:
         self._readers = {key: [test for test in constraints if key in test.names] for key in knobs}
 
     def repair(self, given: Mapping[str, int], keep: str, rng: Random) -> dict[str, int] | None:
-        positions = {name: given[name] for name in self._knobs}
-        values = {name: knob.value(positions[name]) for name, knob in self._knobs.items()}
+        knobs = self._knobs
+        positions = {name: given[name] for name in knobs}
+        values = {name: knob.value(positions[name]) for name, knob in knobs.items()}
         violated = [test for test in self._constraints if not test.holds(values)]
         fixed = {keep}
         budget = _BASE_TESTS + _TESTS_PER_CONSTRAINT * len(self._constraints)
@@ -32,10 +33,11 @@ class Repairer:
             movable = [name for name in target.names if name not in fixed]
             rng.shuffle(movable)
             best: tuple[str, int, list[Constraint]] | None = None
-            for name, position in self._moves(movable, positions, rng):
+            moves = ((n, to) for n in movable for to in _candidates(knobs[n], positions[n], rng))
+            for name, position in moves:
                 if (budget := budget - 1) < 0:
                     break
-                moved = values | {name: self._knobs[name].value(position)}
+                moved = values | {name: knobs[name].value(position)}
                 if not target.holds(moved):
                     continue
                 readers = self._readers[name]
@@ -49,16 +51,9 @@ class Repairer:
             if best is None:
                 return None
             name, position, violated = best
-            positions[name], values[name] = position, self._knobs[name].value(position)
+            positions[name], values[name] = position, knobs[name].value(position)
             fixed.add(name)
         return positions
-
-    def _moves(
-        self, names: Sequence[str], positions: Mapping[str, int], rng: Random
-    ) -> Iterator[tuple[str, int]]:
-        for name in names:
-            for position in _candidates(self._knobs[name], positions[name], rng):
-                yield name, position
 
 
 def _candidates(knob: Knob, current: int, rng: Random) -> list[int]:

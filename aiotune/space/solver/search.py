@@ -19,7 +19,7 @@ _Brancher = Callable[[Domains, list[str]], tuple[str, int]]
 _HALVED_ABOVE = 8  # The rest of a larger domain is bisected.
 _SHORT_DIVE = 3  # Dead ends before a restart.
 _FIRST_LONG_DIVE = 32
-_REPAIR_WORK = 400
+_REPAIR_WORK = 400  # With a share for the network's size, what `nearby` may spend.
 
 _DIVE_WORK = 4000  # When dives have failed for this long, a known point is mixed instead.
 _DIVE_WORK_PER_NODE = 40
@@ -44,7 +44,7 @@ class Solution(NamedTuple):
 def walk(network: ConstraintNetwork) -> Iterator[Positions | None]:
     """Every valid point once."""
     if network.root is not None:
-        for found in _depth_first(network, network.root, _lowest_of_smallest, THOROUGH):
+        for found in _depth_first(network, network.root, _smallest_domain, THOROUGH):
             yield found and found.positions
 
 
@@ -109,7 +109,7 @@ def nearby(
 
     def closest(domains: Domains, keys: list[str]) -> tuple[str, int]:
         saved = [key for key in keys if old[key] in domains[key]]
-        key = rng.choice(saved) if saved else _smallest(domains, keys)
+        key = rng.choice(saved) if saved else _smallest_domain(domains, keys)[0]
         return key, min(domains[key].rank(old[key]), domains[key].count - 1)
 
     limit = network.work + _REPAIR_WORK + 4 * network.size
@@ -121,12 +121,9 @@ def nearby(
     return None
 
 
-def _smallest(domains: Domains, keys: list[str]) -> str:
-    return min(keys, key=lambda key: domains[key].count)
-
-
-def _lowest_of_smallest(domains: Domains, keys: list[str]) -> tuple[str, int]:
-    return _smallest(domains, keys), 0
+def _smallest_domain(domains: Domains, keys: list[str]) -> tuple[str, int]:
+    """Branches on the smallest domain, its lowest code first."""
+    return min(keys, key=lambda key: domains[key].count), 0
 
 
 def _depth_first(

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from aiotune.space.expression import Evaluator
-from aiotune.space.operations import OPERATIONS
+from aiotune.space.operations import FUNCTIONS, OPERATORS
 from aiotune.space.solver.domain import Variable
 from aiotune.space.solver.interval import Interval, interval_of, magnitude
 
@@ -23,8 +23,10 @@ BOOLEAN = COMPARISONS | {"Not", "and", "or", "distinct", "call", "In", "Is", "Is
 
 _MAX_SIZE = 6000
 _MAX_DEPTH = 120
+_EXACT_IN_A_FLOAT = 2**50
 
-_OPERATIONS: dict[str, Callable[..., Any]] = OPERATIONS | {
+_OPERATIONS: dict[str, Callable[..., Any]] = FUNCTIONS | {
+    **{sign.__name__: function for sign, function in OPERATORS.items()},
     "Add": lambda *parts: functools.reduce(operator.add, parts),
     "sum": lambda *parts: sum(parts),
     "total": sum,  # Of one list, where "sum" is of its operands.
@@ -37,9 +39,6 @@ _OPERATIONS: dict[str, Callable[..., Any]] = OPERATIONS | {
     "item": operator.getitem,
     "distinct": lambda *items: len(set(items)) == len(items),
 }
-
-
-_EXACT_IN_A_FLOAT = 2**50
 
 
 class TermTooLarge(Exception):
@@ -178,12 +177,6 @@ def apply(op: str, *args: Term) -> Term:
     return term
 
 
-def _all_different(items: Sequence[Term]) -> Term:
-    if all(item.is_integer_variable for item in items):
-        return Term("distinct", items)
-    return all_of(apply("NotEq", *pair) for pair in itertools.combinations(items, 2))
-
-
 def _rewrite_on_lists(op: str, args: Sequence[Term]) -> Term | None:
     match op, args:
         case "In", [item, Term(op="set", args=[Term(op="list") as listed])]:
@@ -223,7 +216,9 @@ def _rewrite_comparison(op: str, args: Sequence[Term]) -> Term | None:
             "Eq",
             [count, Term(op="len", args=[Term(op="set", args=[listed])])],
         ) if listed.op == "list" and count == constant(len(listed.args)):
-            return _all_different(listed.args)
+            if all(item.is_integer_variable for item in listed.args):
+                return Term("distinct", listed.args)
+            return all_of(apply("NotEq", *pair) for pair in itertools.combinations(listed.args, 2))
         case "Eq", [left, right] if _is_rounding(left, right) or _is_rounding(right, left):
             quotient = left if left.op == "Div" else right
             return Term(op, [Term("Mod", quotient.args), constant(0)])
