@@ -5,7 +5,7 @@ and fingerprint. Costs are compared only within a version. The rule:
 
 1. A retraction or a wrong answer voids the working records of its config that were read before it.
 2. A retraction also voids those read after it, as a run that overlapped may not have known of it.
-   Only a retraction for a limit on time or memory is tried again, so it spares later-dated records.
+   One for a limit, or for a build or run error, may be tried again, so it spares later-dated ones.
 3. A config's outcome is its best working trial that is not void, or else its last failure.
 4. A version's leader is its best such trial, counted from its last plain `winner` record. A race's
    winner takes the lead if the race knew of that trial, or if it beats the leader; it keeps the
@@ -15,8 +15,9 @@ and fingerprint. Costs are compared only within a version. The rule:
 6. A task's winner on a device is the leader of the version in which something worked last.
 
 Without `keep_trials`, memory grows with the versions and the retractions, but not with the trials.
-To allow that, rule 4 always remembers just the best two configs. If both are voided, the version
-has no leader until its next working record, such as the `winner` that a resumed run writes.
+To allow that, rule 4 remembers just the best two configs. A void leader's place goes to one of
+those, unless it was measured in another space, which may since have been narrowed to exclude it.
+Failing that there is no leader until the next working record, such as a resumed run's `winner`.
 """
 
 from collections.abc import Iterable, Iterator
@@ -38,18 +39,16 @@ from aiotune.records.record import (
 )
 
 _KINDS = TRIAL, WINNER, RETRACTED
-_WRONG_ANSWER = Status.WRONG_ANSWER
+_ERRORS = Status.BUILD_ERROR, Status.RUN_ERROR
 _RULED_OUT = Status.WRONG_ANSWER, Status.INVALID
-_CHECKED_PARTS = "source", "arguments", "check"
-"""The parts of a fingerprint that decide what the right answer is."""
+_CHECKED_PARTS = "source", "arguments", "check"  # These decide what the right answer is.
 
 
 @dataclass(eq=False, slots=True)
 class TaskVersion:
     """The state of one version of a task."""
 
-    key: TaskKey
-    """That of its latest record, since the weight or the default may have changed."""
+    key: TaskKey  # That of its latest record, since the weight or the default may have changed.
     leader: Record | None = None
     trials: list[Record] = field(default_factory=list)
     """In order, if they are kept. A void trial is replaced by the failure that voids it."""
@@ -57,8 +56,7 @@ class TaskVersion:
     """The search's best trial. Its cost is luckier than a race's, so it is the one to beat."""
     _runner_up: Record | None = None
     _retractions: dict[str, Record] = field(default_factory=dict)
-    _positions: dict[str, list[int]] = field(default_factory=dict)
-    """Where each config is in `trials`."""
+    _positions: dict[str, list[int]] = field(default_factory=dict)  # Of each config, in `trials`.
 
     def outcomes(self) -> Iterator[tuple[str, Record]]:
         """Each config's canonical text and its outcome (rule 3), in the order of `trials`."""
@@ -75,18 +73,14 @@ class TaskVersion:
     def _retraction_of(self, record: Record) -> Record | None:
         """The retraction, already read, that voids this record (rule 2)."""
         retraction = self._retractions.get(canonical(record.trial.config))
-        if retraction and retraction.limits is not None and record.time > retraction.time:
+        if retraction and _may_be_retried(retraction) and record.time > retraction.time:
             return None
         return retraction
 
     def _rank(self, record: Record) -> None:
         """Let a working record compete for the lead (rule 4)."""
-        trial, prefers, leader, best = (
-            record.trial,
-            record.task_key.prefers,
-            self.leader,
-            self._best,
-        )
+        trial, prefers = record.trial, record.task_key.prefers
+        leader, best = self.leader, self._best
         if leader is None or best is None or (record.kind == WINNER and record.race_stats is None):
             self.leader, self._best, self._runner_up = record, record, None
         elif record.race_stats is not None:
@@ -101,10 +95,15 @@ class TaskVersion:
 
     def _unrank(self, failure: Record) -> None:
         """Take a failure's config out of the ranking (rule 1)."""
-        leader, best, runner_up = (
-            None if _same_config(ranked, failure) else ranked
-            for ranked in (self.leader, self._best, self._runner_up)
-        )
+        unseated = _same_config(self.leader, failure)
+
+        def kept(ranked: Record | None) -> Record | None:
+            in_other_space = ranked and ranked.task_key.space != failure.task_key.space
+            return (
+                None if _same_config(ranked, failure) or (unseated and in_other_space) else ranked
+            )
+
+        leader, best, runner_up = map(kept, (self.leader, self._best, self._runner_up))
         self._best = best or runner_up or leader
         self._runner_up = runner_up if best else None
         self.leader = leader or self._best
@@ -112,7 +111,7 @@ class TaskVersion:
     def _store(self, record: Record) -> None:
         """Add a trial to `trials`, as the retraction that voids it if there is one."""
         positions = self._positions.setdefault(canonical(record.trial.config), [])
-        if record.trial.status is _WRONG_ANSWER:
+        if record.trial.status is Status.WRONG_ANSWER:
             for position in positions:
                 if self.trials[position].trial.cost is not None:
                     self.trials[position] = record
@@ -133,8 +132,7 @@ class Reducer:
 
     def __init__(self, records: Iterable[Record] = (), *, keep_trials: bool = True) -> None:
         self._keep_trials = keep_trials
-        self.versions: dict[VersionId, TaskVersion] = {}
-        """In order of their first records."""
+        self.versions: dict[VersionId, TaskVersion] = {}  # In order of their first records.
         self._worked: dict[TaskId, dict[VersionId, TaskVersion]] = {}
         """Each task's versions that have a leader, in order of their last working records."""
         for record in records:
@@ -150,7 +148,7 @@ class Reducer:
         version.key = key
         retraction = version._retraction_of(record) if version._retractions else None
         if record.kind == RETRACTED:
-            if retraction is None or record.limits is None:  # Keep the one that voids more.
+            if retraction is None or not _may_be_retried(record):  # Keep the one that voids more.
                 retraction = version._retractions[canonical(trial.config)] = record
             if self._keep_trials:
                 version._store_retraction(retraction)
@@ -169,7 +167,7 @@ class Reducer:
         status, worked = failure.trial.status, self._worked.get(failure.task_key.task, {})
         for version_id, version in list(worked.items()):
             if version is own:
-                if failure.kind == RETRACTED or status is _WRONG_ANSWER:
+                if failure.kind == RETRACTED or status is Status.WRONG_ANSWER:
                     version._unrank(failure)
             elif status in _RULED_OUT and _discredits(failure, version):
                 version.leader = version._best = version._runner_up = None
@@ -238,6 +236,10 @@ def _ranking_lines(version: TaskVersion) -> list[str]:
     return [record.to_line().strip() if record else "" for record in ranked]
 
 
+def _may_be_retried(retraction: Record) -> bool:
+    return retraction.limits is not None or retraction.trial.status in _ERRORS
+
+
 def _same_config(record: Record | None, other: Record) -> bool:
     """`==` is quick, but cannot tell 1 from 1.0 or True."""
     if record is None or record.trial.config != other.trial.config:
@@ -254,4 +256,4 @@ def _discredits(failure: Record, version: TaskVersion) -> bool:
     # Another device has other limits, and may get a wrong answer from code that is right here.
     theirs, ours = failure.task_key.fingerprint, version.key.fingerprint
     checked_alike = all(theirs.get(part) == ours.get(part) for part in _CHECKED_PARTS)
-    return failure.trial.status is _WRONG_ANSWER and not checked_alike
+    return failure.trial.status is Status.WRONG_ANSWER and not checked_alike

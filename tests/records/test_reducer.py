@@ -52,7 +52,7 @@ def won(x, cost, key=KEY, time=1, led=None):
 
 keys, times = st.sampled_from([KEY, KEY, EDITED, ELSEWHERE, OTHER_TASK]), st.integers(1, 4)
 xs, costs = st.sampled_from([1, 1.0, 2, 3]), st.integers(1, 9)
-failures = st.sampled_from([Status.WRONG_ANSWER, Status.INVALID, Status.TIMEOUT, Status.CRASHED])
+failures = st.sampled_from([status for status in Status if status is not Status.OK])
 working_trials = st.builds(worked, xs, costs, keys, times)
 retractions = st.builds(retracted, xs, failures, keys, times)
 histories = st.lists(
@@ -73,7 +73,8 @@ def standing(records):
             return False
         if read_later:
             return failure.kind == RETRACTED or failure.trial.status is Status.WRONG_ANSWER
-        return failure.kind == RETRACTED and (not failure.limits or record.time <= failure.time)
+        retried = failure.trial.status in ("timeout", "build_error", "run_error")
+        return failure.kind == RETRACTED and (not retried or record.time <= failure.time)
 
     return [
         record
@@ -160,9 +161,15 @@ def test_a_plain_winner_starts_the_ranking_again():
     assert (served(*narrowed), served(*narrowed, worked(3, 4))) == (2, 3)
 
 
-def test_only_a_retraction_for_a_limit_yields_to_a_later_trial():
-    for status, time, x in [(Status.TIMEOUT, 3, 1), (Status.TIMEOUT, 2, 2), (Status.CRASHED, 3, 2)]:
+@pytest.mark.parametrize("retried", [Status.TIMEOUT, Status.RUN_ERROR])
+def test_only_a_retraction_that_may_be_retried_yields_to_a_later_trial(retried):
+    for status, time, x in [(retried, 3, 1), (retried, 2, 2), (Status.CRASHED, 3, 2)]:
         assert served(worked(2, 2), retracted(1, status, time=2), worked(1, 1, time=time)) == x
+
+
+def test_a_retraction_does_not_promote_a_config_from_before_the_space_was_narrowed():
+    narrowed = dataclasses.replace(KEY, space="only 1")
+    assert served(worked(1, 1), worked(2, 2), retracted(1, key=narrowed)) is None
 
 
 @pytest.mark.parametrize("failure", [failed, retracted])

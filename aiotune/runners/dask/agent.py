@@ -5,7 +5,7 @@ import contextlib
 import os
 import pickle
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from aiotune.process.pool import Pool
 from aiotune.process.rwlock import lock_folder
 from aiotune.process.scratch import ScratchFolder
 from aiotune.runners.dask import bundle
-from aiotune.runners.dask.wire import SessionConfig, pack_trial
+from aiotune.runners.dask.wire import SessionConfig
 from aiotune.runners.local.runner import LocalRunner
 from aiotune.runners.protocol import MeasureOptions
 from aiotune.tasks.task import Plan
@@ -127,20 +127,20 @@ class WorkerAgent:
 
     async def measure(self, name: str, best: float | None, config: Config) -> Reply:
         trial = await self.runner.measure(self._plans[name], config, self._options(name, best))
-        return self._reply(name, pack_trial(trial))
+        return self._reply(name, asdict(trial))
 
     async def resample(
         self, name: str, best: float | None, configs: Sequence[Config], fresh: bool
     ) -> Reply:
         options = self._options(name, best)
         samples = await self.runner.resample(self._plans[name], configs, options, fresh=fresh)
-        packed = [pack_trial(sample) if isinstance(sample, Trial) else sample for sample in samples]
+        packed = [asdict(sample) if isinstance(sample, Trial) else sample for sample in samples]
         return self._reply(name, packed)
 
     async def verify_repeatedly(self, name: str, best: float | None, config: Config) -> Reply:
         options = self._options(name, best)
         failure = await self.runner.verify_repeatedly(self._plans[name], config, options)
-        return self._reply(name, failure and pack_trial(failure))
+        return self._reply(name, failure and asdict(failure))
 
     async def command_to_repeat(self, name: str, best: float | None, trial: Trial) -> Reply:
         if self._uses_copies:  # The command would name files that are about to go.

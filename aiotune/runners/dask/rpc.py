@@ -55,7 +55,7 @@ class WorkerConnection:
 
     async def open(self, config: SessionConfig) -> None:
         """Start a session on the worker. Raises `InputError` if it can never serve this host."""
-        theirs, ours = json.loads(await self._run(aiotune_greet)), wire.identity()
+        theirs, ours = await self._run(wire.introduction), wire.introduction()
         self.host = theirs["host"]
         for part in ("Python", "aiotune"):
             if theirs[part] != ours[part]:
@@ -64,6 +64,11 @@ class WorkerConnection:
                     f"it has {part} {there}, but this program has {here}. Tasks are sent "
                     "as pickles, so the two must be the same."
                 )
+        if (protocol := theirs.get("protocol", 1)) != wire.PROTOCOL:
+            raise InputError(
+                f"it has another aiotune than this program, though both are {ours['aiotune']} (its "
+                f"protocol is {protocol}, not {wire.PROTOCOL}). Install there the same aiotune as here."
+            )
         self._has_session = True
         await self._run(aiotune_begin, self._key, config, LEASE_SECONDS)
         steps = self._post, self._collect
@@ -147,7 +152,7 @@ class WorkerConnection:
                 answers = await self._client.run(function, *arguments, workers=[self.address])
             return answers[self.address]
         except Exception as error:
-            if function is aiotune_greet and not isinstance(error, OSError):
+            if function in (wire.introduction, aiotune_begin) and not isinstance(error, OSError):
                 # A worker that fails to unpickle a call says so in several ways.
                 raise InputError(
                     f"it cannot load aiotune ({error}). Install there the same aiotune as here."
@@ -156,10 +161,6 @@ class WorkerConnection:
 
 
 # The host calls these on the worker. Their prefix lets `_is_worth_logging` tell them from others.
-async def aiotune_greet() -> str:
-    return json.dumps(wire.identity())
-
-
 async def aiotune_begin(key: str, config: SessionConfig, lease: float, dask_worker: Any) -> None:
     extension = dask_worker.extensions.get("aiotune") or WorkerExtension()
     dask_worker.extensions["aiotune"] = extension

@@ -1,8 +1,7 @@
 """What passes between a host and a Dask worker. Pickles go out, and only JSON comes back."""
 
-import dataclasses
 import platform
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import aiotune
@@ -11,6 +10,8 @@ from aiotune.core.timing import Timing
 from aiotune.core.trial import Status, Trial
 from aiotune.runners.protocol import BaselineFailed, StopSearch
 from aiotune.tasks.fingerprint import python_version
+
+PROTOCOL = 2  # Raise it when a message changes. Protocol 1 did not state its number.
 
 Request = tuple[int, str, tuple[Any, ...]]  # A number, a method of `WorkerAgent`, its arguments.
 CANCEL = "cancel"  # In place of a method: stop the call that has this number.
@@ -27,13 +28,10 @@ class SessionConfig:
     run_timeout: float
 
 
-def identity() -> dict[str, str]:
-    """The versions and machine of this process. It is plain JSON, so any version can read it."""
-    return {"Python": python_version(), "aiotune": aiotune.__version__, "host": platform.node()}
-
-
-def pack_trial(trial: Trial) -> dict[str, Any]:
-    return dataclasses.asdict(trial)
+def introduction() -> dict[str, Any]:
+    """This process's versions and machine. Hosts ask it of any aiotune, so never move or rename it."""
+    versions = {"Python": python_version(), "aiotune": aiotune.__version__, "protocol": PROTOCOL}
+    return versions | {"host": platform.node()}
 
 
 def unpack_trial(fields: dict[str, Any]) -> Trial:
@@ -44,7 +42,7 @@ def unpack_trial(fields: dict[str, Any]) -> Trial:
 def pack_error(error: BaseException) -> dict[str, Any]:
     error = first_leaf(error)
     if isinstance(error, BaselineFailed):
-        return {"baseline": pack_trial(error.trial)}
+        return {"baseline": asdict(error.trial)}
     if isinstance(error, StopSearch):
         return {"text": str(error), "stop": error.reason}
     text = str(error) if isinstance(error, AiotuneError) else f"{type(error).__name__}: {error}"
