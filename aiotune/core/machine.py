@@ -41,7 +41,9 @@ def thread_limits(cores: int) -> str:
 def cpu_name() -> str:
     """The CPU's model. Timings from two different models are never compared."""
     if sys.platform == "darwin":
-        return _sysctl("machdep.cpu.brand_string") or platform.machine()
+        query = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        name = subprocess.run(query, capture_output=True, text=True).stdout.strip()
+        return name or platform.machine()
     if sys.platform == "win32":
         return _windows_cpu_name()
     fields: dict[str, str] = {}
@@ -135,11 +137,6 @@ if sys.platform == "win32":
         except OSError:
             return platform.processor() or platform.machine()
         return f"{' '.join(name.split())} ({'/'.join(model_ids[:2])}), on Windows"
-
-
-def _sysctl(name: str) -> str:
-    done = subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True)
-    return done.stdout.strip()
 
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}

@@ -150,7 +150,7 @@ def _open_bytes(path: Path, max_bytes: int) -> Iterator[io.BufferedReader]:
                 yield raw
                 return
             with gzip.GzipFile(fileobj=raw) as unpacked:
-                _check_unpacked_size(path, unpacked, raw, max_bytes)
+                _check_size(path, unpacked, raw, max_bytes)
                 yield cast(io.BufferedReader, unpacked)
     except FileNotFoundError:
         raise missing_file(path) from None
@@ -159,9 +159,7 @@ def _open_bytes(path: Path, max_bytes: int) -> Iterator[io.BufferedReader]:
         raise InputError(f"Cannot read {path}: {cause}.") from None
 
 
-def _check_unpacked_size(
-    path: Path, unpacked: gzip.GzipFile, raw: IO[bytes], max_bytes: int
-) -> None:
+def _check_size(path: Path, unpacked: gzip.GzipFile, raw: IO[bytes], max_bytes: int) -> None:
     """Unpack the whole file once and discard it, since the size that it states can be false."""
     while unpacked.read(_CHUNK_BYTES):
         if unpacked.tell() > max_bytes:

@@ -8,8 +8,7 @@ from aiotune.core.jsonvalue import Config
 
 Metrics = dict[str, float]
 
-MAX_FINALISTS = 20
-"""The most trials that are raced, and so the most whose builds a runner keeps."""
+MAX_FINALISTS = 20  # The most trials that are raced, and so whose builds a runner keeps.
 
 
 class Status(StrEnum):

@@ -44,12 +44,9 @@ _SUPERVISOR = (
 class WorkerSpec:
     """How to start a supervisor, and a worker under it."""
 
-    scratch: Path
-    """The folder that the supervisor removes if the host dies."""
-    environment: Mapping[str, str]
-    """Variables to add to the host's."""
-    memory_limit: int
-    """The most bytes that the worker and its descendants may hold together."""
+    scratch: Path  # The folder that the supervisor removes if the host dies.
+    environment: Mapping[str, str]  # Variables to add to the host's.
+    memory_limit: int  # The most bytes that the worker and its descendants may hold together.
     quota: CpuQuota = UNLIMITED
 
     @property
@@ -103,17 +100,13 @@ class Child:
         self._next_key = 0
         self._killed = False
         self._memory_when_loaded = 0
-        self.memory_growth = 0
-        """The bytes by which its peak memory has grown, not counting the loading of payloads."""
+        self.memory_growth = 0  # Of its peak, in bytes, not counting the loading of payloads.
         self.calls = 0
-        self.spawned_at = self.ready_at = spawned_at
-        """Unix times. `ready_at` is known only once the worker has answered."""
+        self.spawned_at = self.ready_at = spawned_at  # Unix times. A reply brings `ready_at`.
         self.descendants: set[int] = set()
         """The ids of the processes that the worker had running at the end of its latest call."""
-        self.used = False
-        """Set this once it has run code that may have damaged it."""
-        self.tainted = False
-        """Set this to have the worker replaced once its lease ends."""
+        self.used = False  # Set this once it has run code that may have damaged it.
+        self.tainted = False  # Set this to have the worker replaced once its lease ends.
 
     @classmethod
     async def spawn(cls, spec: WorkerSpec, base: Mapping[str, str] | None = None) -> "Child":

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 
 Notify = Callable[[], None]
 
-wait_notifier: ContextVar[Notify | None] = ContextVar("tenant", default=None)
+wait_notifier: ContextVar[Notify | None] = ContextVar("wait_notifier", default=None)
 """The callback that notifies the current task's run of a long wait. It also identifies that run."""
 
 _QUIET_SECONDS = 2.0  # A shorter wait is not reported.
@@ -28,7 +28,6 @@ class ContentionMonitor:
         if notify is None or not self._holders:
             yield
             return
-
         timer: asyncio.TimerHandle
 
         def check() -> None:

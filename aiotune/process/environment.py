@@ -6,6 +6,7 @@ import os
 import site
 import sys
 import sysconfig
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 
@@ -14,24 +15,30 @@ class WorkerEnvironment:
     """The host's environment variables, and the versions of the user's own modules."""
 
     variables: dict[str, str]
-    modified_at: dict[str, int]
-    """The modification time of each such module's file, in nanoseconds."""
+    modified_at: dict[str, int]  # For each such module's file, in nanoseconds.
 
     @classmethod
     def now(cls) -> "WorkerEnvironment":
         modified_at = {}
-        for module in list(sys.modules.values()):
-            # Through `__dict__`, since asking a lazy module for an attribute would load it.
-            with contextlib.suppress(OSError, AttributeError):
-                file = object.__getattribute__(module, "__dict__").get("__file__")
-                if isinstance(file, str) and not is_installed(file):
-                    modified_at[file] = os.stat(file).st_mtime_ns
+        for _, file in user_modules():
+            with contextlib.suppress(OSError):
+                modified_at[file] = os.stat(file).st_mtime_ns
         return cls(dict(os.environ), modified_at)
 
     def outdates(self, earlier: "WorkerEnvironment") -> bool:
         return self.variables != earlier.variables or any(
             earlier.modified_at.get(file, time) != time for file, time in self.modified_at.items()
         )
+
+
+def user_modules() -> Iterator[tuple[str, str]]:
+    """The name and file of each imported module that is not an installed one."""
+    for name, module in list(sys.modules.items()):
+        with contextlib.suppress(OSError, AttributeError):
+            # Through `__dict__`, since asking a lazy module for an attribute would load it.
+            file = object.__getattribute__(module, "__dict__").get("__file__")
+            if isinstance(file, str) and not is_installed(file):
+                yield name, file
 
 
 @functools.cache

@@ -18,9 +18,8 @@ if sys.platform == "win32":
     from aiotune.process import win32
 
     def try_lock(file: int, *, exclusive: bool) -> bool:
-        flags = win32.LOCKFILE_FAIL_IMMEDIATELY | (
-            win32.LOCKFILE_EXCLUSIVE_LOCK if exclusive else 0
-        )
+        flags = win32.LOCKFILE_FAIL_IMMEDIATELY
+        flags |= win32.LOCKFILE_EXCLUSIVE_LOCK if exclusive else 0
         from_the_start = (ctypes.c_uint64 * 4)()
         if win32.kernel32.LockFileEx(msvcrt.get_osfhandle(file), flags, 0, 1, 0, from_the_start):
             return True

@@ -16,8 +16,7 @@ import anyio
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
-_STALL_SECONDS = 1.0
-"""A `HEAVY` job that runs for longer than this stops holding up those behind it."""
+_STALL_SECONDS = 1.0  # A `HEAVY` job that runs for longer stops holding up those behind it.
 _IDLE_SECONDS = 1.0  # The queue's thread ends after this long without a job.
 _POLL_SECONDS = 0.1
 
@@ -41,7 +40,7 @@ async def offload(
     return outcome.result()
 
 
-async def uninterrupted(cleanup: Coroutine[Any, Any, None]) -> None:
+async def uninterrupted(cleanup: Coroutine[Any, Any, T]) -> T:
     """Run `cleanup` to its end, then re-raise any cancellation that came meanwhile.
 
     An anyio shield alone gives way to a second `Task.cancel()`, and `asyncio.shield` alone spins
@@ -55,9 +54,10 @@ async def uninterrupted(cleanup: Coroutine[Any, Any, None]) -> None:
                 await asyncio.wait([task])
             except asyncio.CancelledError as error:
                 cancelled = error
-    task.result()
+    result = task.result()
     if cancelled is not None:
         raise cancelled
+    return result
 
 
 async def _run_in(executor: Executor, call: Callable[[], T]) -> T:
@@ -65,16 +65,13 @@ async def _run_in(executor: Executor, call: Callable[[], T]) -> T:
     outcome = asyncio.wrap_future(future)
     try:
         # Nothing else watches the queue, so those who wait start its thread, or replace it.
-        while isinstance(executor, _DaemonExecutor) and executor.queue and _is_queued(future):
-            executor.queue.ensure_thread()
+        queue = executor.queue if isinstance(executor, _DaemonExecutor) else None
+        while queue and not (future.running() or future.done()):
+            queue.ensure_thread()
             await asyncio.wait([outcome], timeout=_POLL_SECONDS)
         return await outcome
     finally:
         outcome.cancel()
-
-
-def _is_queued(future: Future[Any]) -> bool:
-    return not (future.running() or future.done())
 
 
 class _SerialQueue:

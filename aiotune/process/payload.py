@@ -20,11 +20,9 @@ from aiotune.process.closure_vars import closure_of, globals_of
 
 _LARGE_BYTES = 1 << 20
 _MAX_DIAGNOSIS_DEPTH = 12
-_PUBLIC_ATTRIBUTES = ("args", "reference", "constraints")
-"""The attributes of our own objects that users know, and so that an error may name."""
+_PUBLIC_ATTRIBUTES = ("args", "reference", "constraints")  # Those of ours that an error may name.
 _LRU_CACHE = type(functools.cache(len))
-# cloudpickle's list of modules to pickle by value is global.
-_registry_lock = threading.Lock()
+_registry_lock = threading.Lock()  # cloudpickle's list of modules to pickle by value is global.
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,7 @@ from aiotune.process.environment import WorkerEnvironment
 
 T = TypeVar("T")
 
-_MAX_MEMORY_GROWTH = 1 << 30
-"""A worker that grows by this much, or by a quarter of its limit, is taken to leak."""
+_MAX_MEMORY_GROWTH = 1 << 30  # This much, or a quarter of a worker's limit, is taken for a leak.
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 """For workers that time nothing: idle BLAS and OpenMP threads spin, and disturb timings."""
 
@@ -36,8 +35,7 @@ class Pool:
         self._outdated: set[Child] = set()
         # Spawning and reaping are tasks of their own, which a caller's cancellation cannot reach.
         self._background_tasks: set[asyncio.Task[Any]] = set()
-        self._spawns: dict[asyncio.Task[Child], bool] = {}
-        """The spawns under way, and whether each is of a secondary worker."""
+        self._spawns: dict[asyncio.Task[Child], bool] = {}  # Under way; true if secondary.
 
     @contextlib.asynccontextmanager
     async def lease(self, *, fresh: bool = False, secondary: bool = False) -> AsyncIterator[Child]:
@@ -77,17 +75,13 @@ class Pool:
             self._outdated = set(self._children)
         self._environment = environment
 
-    def _retire_all(self) -> None:
-        for child in list(self._children):
-            self._retire(child)
-        self._idle.clear()
-
     async def aclose(self) -> None:
         """End every worker, and wait for them."""
-        self._retire_all()
-        while self._background_tasks:
+        while self._children or self._background_tasks:  # A spawn may finish meanwhile.
+            for child in list(self._children):
+                self._retire(child)
+            self._idle.clear()
             await asyncio.wait(self._background_tasks)
-            self._retire_all()  # A spawn may have finished meanwhile.
 
     async def _acquire(self, fresh: bool, secondary: bool) -> Child:
         while True:

@@ -34,10 +34,9 @@ class FileRWLock:
     """
 
     def __init__(self, folder: Path, name: str = "cpu", title: str = "CPU lock") -> None:
-        """`name` names the lock's files, and `title` is what messages call it."""
         self._gate = str(folder / f"{name}.gate")
         self._lock = str(folder / f"{name}.lock")
-        self._title = title
+        self._title = title  # What messages call it.
         self._queue = anyio.Lock(fast_acquire=True)
         self._released: anyio.Event | None = None
         self._holders = ContentionMonitor()

@@ -14,15 +14,14 @@ import time
 
 from aiotune.process import trees
 
-OUT_OF_MEMORY = b"\0out of memory\0"
-"""The last bytes on standard error, if the tree was killed for that."""
+OUT_OF_MEMORY = b"\0out of memory\0"  # Ends standard error, if the tree was killed for that.
 LOWEST_PRIORITY = 19
 
 _MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.02, 0.2
 """How often memory and the host are checked. A dead host is noticed within the longer time."""
 _FASTEST_GROWTH = 8e9
-"""Bytes a second, chosen by hand. Checks disturb timings, so are frequent only near the limit."""
-_THREADED_LIBRARIES = ("OMP", "OPENBLAS", "MKL", "NUMBA")
+"""Bytes a second. Checks disturb timings, so are frequent only near the limit."""
+_THREADED_LIBRARIES = ("OMP", "OPENBLAS", "MKL", "NUMBA")  # `core.machine` is too slow to import.
 _BELOW_NORMAL_PRIORITY_CLASS, _IDLE_PRIORITY_CLASS = 0x4000, 0x40
 
 

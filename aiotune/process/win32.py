@@ -1,6 +1,7 @@
 """ctypes bindings of the Windows API: Job Objects, process memory, priorities and file locks."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Iterator
 from ctypes import c_size_t, wintypes
@@ -90,10 +91,10 @@ def pids_in(job: int) -> list[int]:
     return list(found.pids[: found.listed])
 
 
-def open_members(job: int, exclude: int) -> Iterator[int]:
-    """Yield a handle on each process of a job. Ids are reused, so each is checked once open."""
-    for pid in pids_in(job):
-        if pid != exclude and (handle := kernel32.OpenProcess(_TERMINATE_AND_QUERY, False, pid)):
+def open_others(job: int) -> Iterator[int]:
+    """Yield a handle on a job's other processes. Ids are reused, so each is checked once open."""
+    for pid in set(pids_in(job)) - {os.getpid()}:
+        if handle := kernel32.OpenProcess(_TERMINATE_AND_QUERY, False, pid):
             inside = BOOL()
             try:
                 if kernel32.IsProcessInJob(handle, job, ctypes.byref(inside)) and inside:

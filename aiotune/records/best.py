@@ -47,8 +47,7 @@ class Best:
     def __init__(self, winners: Iterable[Winner] = ()) -> None:
         self._winners: dict[str, dict[str, Winner]] = {}
         self._warned: set[tuple[str, str]] = set()
-        self._keys: dict[str, str] = {}
-        """The canonical text of workloads, by their `repr`."""
+        self._keys: dict[str, str] = {}  # The canonical text of workloads, by their `repr`.
         for winner in winners:
             self._winners.setdefault(winner.name, {})[canonical(winner.workload)] = winner
 
@@ -74,7 +73,7 @@ class Best:
         reducer = RecordIndex(path).reduce_all(_logger.warning, replay_device)
         found = reducer.winners(wanted)
         foreign = [record for record in found if record.task_key.device != wanted]
-        # Which GPU a program will use is not known here, so only a choice among several is news.
+        # Which GPU a program will use is not known here, so only a choice among several warns.
         gpus = [r for r in foreign if device is None and "driver" in r.task_key.fingerprint]
         if names := _tasks_and_devices(record for record in foreign if record not in gpus):
             _logger.warning("Using winners that were not tuned on %s: %s.", wanted, names)

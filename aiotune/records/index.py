@@ -15,7 +15,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Container, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -33,7 +34,6 @@ UNCACHED_BYTES = 2 << 20
 
 _FINE_TICK, _COARSE_TICK = 0.05, 2.5
 """Seconds that cover a tick of a file system's clock, with and without fractions of a second."""
-_NANOSECONDS = 1_000_000_000
 
 
 class IndexEntry(NamedTuple):
@@ -43,11 +43,9 @@ class IndexEntry(NamedTuple):
     workload: str
     device: str
     fingerprint: str
-    knobs: tuple[str, ...]
-    """The knobs of its first record."""
+    knobs: tuple[str, ...]  # Those of its first record.
     trials: int = 0
-    working: int = 0
-    """How many of the trials worked when they were written."""
+    working: int = 0  # How many of the trials worked when they were written.
 
     @classmethod
     def of(cls, record: Record) -> Self:
@@ -83,12 +81,9 @@ class RecordIndex:
         for file, stamp in self._stamped_files():
             path, old_stamp, entries, warnings = before.get(file.name, ("", None, (), ()))
             if stamp != old_stamp or any(entry[:2] in tasks for entry in entries):
-                counts, messages = _Counts(), list[str]()
-                for record in yielding_gil(log.read(file, messages.append)):
-                    counts.add(record)
-                    if record.task_key.task in tasks:
-                        yield record
-                path, entries, warnings = str(file), counts.entries(), tuple(messages)
+                messages: list[str] = []
+                entries = yield from _scan(file, tasks, messages.append)
+                path, warnings = str(file), tuple(messages)
             after[file.name] = path, stamp, entries, warnings
             for warning in warnings:
                 warn(warning)
@@ -134,22 +129,18 @@ class RecordIndex:
             yield file, stamp
 
 
-class _Counts:
-    """Makes the entries of one file."""
-
-    def __init__(self) -> None:
-        self._counts: dict[VersionId, tuple[IndexEntry, list[int]]] = {}
-
-    def add(self, record: Record) -> None:
-        if (version := record.task_key.version) not in self._counts:
-            self._counts[version] = IndexEntry.of(record), [0, 0]
+def _scan(file: Path, tasks: Container[TaskId], warn: Warn) -> Generator[Record, None, _Entries]:
+    """Yield these tasks' records, and return the file's entries."""
+    firsts: dict[VersionId, Record] = {}
+    trials, working = Counter[VersionId](), Counter[VersionId]()
+    for record in yielding_gil(log.read(file, warn)):
+        firsts.setdefault(version := record.task_key.version, record)
         if record.kind == TRIAL:
-            counts = self._counts[version][1]
-            counts[0] += 1
-            counts[1] += record.trial.cost is not None
-
-    def entries(self) -> _Entries:
-        return tuple((*entry[:5], *counts) for entry, counts in self._counts.values())
+            trials[version] += 1
+            working[version] += record.trial.cost is not None
+        if record.task_key.task in tasks:
+            yield record
+    return tuple((*IndexEntry.of(first)[:5], trials[v], working[v]) for v, first in firsts.items())
 
 
 def _stamp(status: os.stat_result) -> int:
@@ -224,7 +215,7 @@ def _lasting_stamps(files: Sequence[Path]) -> list[Any] | None:
 
 
 def _tick(status: os.stat_result) -> float:
-    return _FINE_TICK if status.st_ctime_ns % _NANOSECONDS else _COARSE_TICK
+    return _FINE_TICK if status.st_ctime_ns % 10**9 else _COARSE_TICK
 
 
 def _digest_on_windows(file: Path) -> str:

@@ -122,7 +122,7 @@ def refuse_as_output(output: Path, records: Path) -> None:
 
 def files(path: Path) -> list[Path]:
     """A folder's files of records, oldest first; or just the file that is given."""
-    with _reading():
+    try:
         if not path.is_dir():
             return [path]
         # Hidden files are left by editors, and by macOS beside whatever it copies.
@@ -130,6 +130,8 @@ def files(path: Path) -> list[Path]:
         names -= {f"{name}.gz" for name in names}
         logs = [path / name for name in names] + _spilled_files(path)
         return sorted(filter(Path.is_file, logs), key=lambda file: file.name)
+    except OSError as error:
+        raise InputError(f"Cannot read records from {error.filename}: {error.strerror}.") from None
 
 
 def read(path: Path, warn: Warn) -> Iterator[Record]:
@@ -151,14 +153,6 @@ def _start_of(path: Path) -> str:
         return ""
     with textfile.open_text(path, _ANY_SIZE) as text:
         return text.read(_SNIFFED_CHARACTERS)
-
-
-@contextlib.contextmanager
-def _reading() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"Cannot read records from {error.filename}: {error.strerror}.") from None
 
 
 def _read_file(path: Path, warn: Warn, heads: HeadCache) -> Iterator[Record]:

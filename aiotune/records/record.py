@@ -21,13 +21,10 @@ UNKNOWN_DEVICE = "an unknown device"
 REPLAY_OF = "replay of "
 """Starts the device of a replay's records, so that they never pass for measurements."""
 
-IMPORTED = "imported"
-"""The part of a fingerprint that names the format which another tuner's results came in."""
+IMPORTED = "imported"  # The part of a fingerprint that names another tuner's format.
 
-TaskId = tuple[str, str]
-"""A task's name and its workload as canonical JSON."""
-VersionId = tuple[str, str, str, str]
-"""A `TaskId`, then a device and a fingerprint as canonical JSON."""
+TaskId = tuple[str, str]  # A task's name, and its workload as canonical JSON.
+VersionId = tuple[str, str, str, str]  # A `TaskId`, a device, and a fingerprint as canonical JSON.
 
 _EPOCH, _YEAR_3000 = datetime(1970, 1, 1, tzinfo=UTC), 32_503_680_000
 _HEAD_END = '},"config":'
@@ -108,8 +105,7 @@ class Record:
     limits: tuple[float, ...] | None = None
     """The build, run and memory limits, if it exceeded one: higher ones may let it finish."""
     time: float = field(default_factory=time.time)
-    race_stats: RaceStats | None = None
-    """The statistics of the race, if this is its winner."""
+    race_stats: RaceStats | None = None  # Only for the winner of a race.
 
     @property
     def moment(self) -> datetime:

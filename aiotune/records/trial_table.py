@@ -8,8 +8,7 @@ from aiotune.records.record import TaskKey
 
 TASK = ("task", "workload", "device")
 RESULT = ("status", "cost", "time_ms", "maximize", "samples", "checked", "seconds", "error")
-KNOB, METRIC = "knob:", "metric:"
-"""Prefixes for a knob or a metric whose name another column has."""
+KNOB, METRIC = "knob:", "metric:"  # Prefixes for a name that another column has.
 
 
 class TrialTable:

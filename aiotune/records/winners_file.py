@@ -34,7 +34,7 @@ _TASK: dict[str, Any] = {
     "fingerprint": {},
 }
 _TRIAL: dict[str, Any] = {"config": None, "cost": None, "checked": False, "metrics": {}}
-_KEYS = (*_TASK, *_TRIAL, "interval")
+_ENTRY = _TASK | _TRIAL | {"interval": None}
 
 
 def matches(text: str) -> bool:
@@ -48,11 +48,8 @@ def write(winners: Iterable[Record]) -> Iterator[str]:
         fields = {key: getattr(record.task_key, key) for key in _TASK}
         fields |= {key: getattr(record.trial, key) for key in _TRIAL}
         fields["interval"] = record.race_stats and record.race_stats.interval
-        defaults = _TASK | _TRIAL | {"interval": None}
-        order = dict.fromkeys(("name", "workload", "config", "cost", *_KEYS))
-        shown = {
-            key: fields[key] for key in order if key == "workload" or fields[key] != defaults[key]
-        }
+        shown = {key: fields[key] for key in ("name", "workload", "config", "cost")}
+        shown |= {key: fields[key] for key, default in _ENTRY.items() if fields[key] != default}
         yield f"{',' if number else ''}\n  {json.dumps(shown)}"
     yield "\n]}\n"
 
@@ -77,8 +74,8 @@ def _records(fields: Any) -> Iterator[Record]:
     if not isinstance(fields, dict):
         raise ValueError("it is not an object.")
     for key in fields:
-        if key not in _KEYS:
-            raise ValueError(f"there is no key {key!r}.{did_you_mean(key, _KEYS)}")
+        if key not in _ENTRY:
+            raise ValueError(f"there is no key {key!r}.{did_you_mean(key, _ENTRY)}")
     task = {key: fields.get(key, default) for key, default in _TASK.items()} | {"space": ""}
     line = {key: fields.get(key, default) for key, default in _TRIAL.items()}
     line |= {"version": FORMAT_VERSION, "kind": TRIAL, "task": task, "status": "ok"}

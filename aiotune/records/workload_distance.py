@@ -4,8 +4,7 @@ import math
 import re
 from typing import Any
 
-UNLIKE = 1e6
-"""The distance between values that differ in kind, such as two dtypes."""
+UNLIKE = 1e6  # The distance between values that differ in kind, such as two dtypes.
 
 # Digits after a small letter belong to a name, as in `float32`, but not in `64x56`.
 # So do those of a type in capitals, such as `F32`, `FP16`, `BF16`, `INT8` or `FLOAT32`.
@@ -17,9 +16,8 @@ def workload_distance(first: Any, second: Any) -> float:
     if isinstance(first, dict) and isinstance(second, dict):
         shared = first.keys() & second.keys()
         unshared = len(first.keys() ^ second.keys())
-        return UNLIKE * unshared + sum(
-            workload_distance(first[key], second[key]) for key in sorted(shared)
-        )
+        distances = (workload_distance(first[key], second[key]) for key in sorted(shared))
+        return UNLIKE * unshared + sum(distances)
     if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
         return sum(map(workload_distance, first, second))
     if type(first) in (int, float) and type(second) in (int, float):

@@ -15,8 +15,7 @@ from aiotune.core.trial import Trial
 from aiotune.process.environment import WorkerEnvironment
 from aiotune.tasks.task import Plan, Task
 
-Sample = float | Trial
-"""A cost, or the failure that came instead."""
+Sample = float | Trial  # A cost, or the failure that came instead.
 
 
 @dataclass(frozen=True)

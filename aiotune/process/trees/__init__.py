@@ -30,8 +30,7 @@ class ProcessTree(ABC):
         """The bytes that the tree holds. Below `limit`, a quick overestimate will do."""
 
     @abstractmethod
-    def kill_all(self) -> None:
-        """Kill every process of the tree."""
+    def kill_all(self) -> None: ...
 
     @abstractmethod
     def exit_like(self, code: int) -> None:

@@ -9,7 +9,6 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 
 from aiotune.process import win32
 from aiotune.process.trees import ProcessTree
@@ -47,14 +46,14 @@ class WindowsTree(ProcessTree):
         return bool(self._host) and kernel32.WaitForSingleObject(self._host, 0) != 0
 
     def memory(self, limit: int) -> int:
-        return sum(win32.memory_of(handle).WorkingSetSize for handle in self._members())
+        return sum(win32.memory_of(other).WorkingSetSize for other in win32.open_others(self._job))
 
     def kill_all(self) -> None:
         """Kill each and wait for it to free its files. Ending the job would end us too."""
         deadline, found = time.monotonic() + _KILL_SECONDS, True
         while found and time.monotonic() < deadline:
             found = False
-            for handle in self._members():
+            for handle in win32.open_others(self._job):
                 if kernel32.WaitForSingleObject(handle, 0) != 0:
                     found = True
                     kernel32.TerminateProcess(handle, 1)
@@ -83,6 +82,3 @@ class WindowsTree(ProcessTree):
     @staticmethod
     def peak_memory() -> int:
         return int(win32.memory_of(kernel32.GetCurrentProcess()).PeakWorkingSetSize)
-
-    def _members(self) -> Iterator[int]:
-        return win32.open_members(self._job, exclude=os.getpid())

@@ -37,8 +37,7 @@ _FORMULA = tuple("=+-@'\t\r\n\uff1d\uff0b\uff0d\uff20")
 """A spreadsheet may run a cell that starts with one of these, so `_GUARD` is put before it."""
 _GUARD = "'"
 
-_Row = tuple[int, list[str]]
-"""A row's line number and its cells."""
+_Row = tuple[int, list[str]]  # A row's line number and its cells.
 
 
 def matches(first_lines: Iterable[str]) -> bool:
@@ -90,9 +89,8 @@ class _RowParser:
         self._source, self._decimal_comma = source, decimal_comma
         while heading and not heading[-1]:
             heading.pop()
-        self.exported = (
-            tuple(heading[: len(trial_table.TASK)]) == trial_table.TASK and "cost" in heading
-        )
+        has_task = tuple(heading[: len(trial_table.TASK)]) == trial_table.TASK
+        self.exported = has_task and "cost" in heading
         ours = (*trial_table.TASK, *trial_table.RESULT) if self.exported else _OURS
         names = [name.lower() if name.lower() in ours else _unguarded(name) for name in heading]
         self._names, self._ours = names, ours
@@ -118,14 +116,9 @@ class _RowParser:
         config = {knob.removeprefix(trial_table.KNOB): values.pop(knob) for knob in self._knobs}
         metrics = {name.removeprefix(trial_table.METRIC): item for name, item in values.items()}
         timed = ours[_TIME] is not None or ours.get("cost") is None
-        key = self._source.task_key(
-            NAME,
-            ours.get("task"),
-            ours.get("workload") or {},
-            ours.get("device"),
-            maximize=ours.get("maximize") is True,
-            timed=timed,
-        )
+        identity = ours.get("task"), ours.get("workload") or {}, ours.get("device")
+        maximize = ours.get("maximize") is True
+        key = self._source.task_key(NAME, *identity, maximize=maximize, timed=timed)
         return self._source.record(key, _trial(config, ours, numbers_in(metrics), timed))
 
 

@@ -91,10 +91,10 @@ def _reader(source: ImportSource) -> Reader:
             )
     if winners_file.matches(text):
         return _read_winners
-    for module in (kernel_tuner, t4):
-        if module.matches(text):
-            reader: Reader = module.read
-            return reader
+    if kernel_tuner.matches(text):
+        return kernel_tuner.read
+    if t4.matches(text):
+        return t4.read
     if '"ConfigurationSpace"' in text:
         raise InputError(f"{path} is a T1 problem, and holds no results. See `aiotune tune`.")
     raise InputError(f"{path} is not {_KNOWN}.{csv_file.why_not(lines[0])}")

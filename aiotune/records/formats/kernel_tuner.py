@@ -36,14 +36,9 @@ def read(source: ImportSource) -> Iterator[Record]:
         raise InputError(f"{source.path} does not name its knobs, in 'tune_params_keys'.")
     objective = ImportedObjective.named(document.field("objective", str) or "time", source)
     size = document.field("problem_size", list | int | str)
-    key = source.task_key(
-        NAME,
-        document.field("kernel_name", str),
-        {} if size is None else {"problem_size": size},
-        document.field("device_name", str),
-        maximize=objective.maximize,
-        timed=objective.timed,
-    )
+    workload = {} if size is None else {"problem_size": size}
+    identity = document.field("kernel_name", str), workload, document.field("device_name", str)
+    key = source.task_key(NAME, *identity, maximize=objective.maximize, timed=objective.timed)
     not_metrics = {*knobs, *_OVERHEADS, objective.name}
 
     def record(entry: dict[str, Any]) -> Record:

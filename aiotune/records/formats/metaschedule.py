@@ -15,8 +15,7 @@ from aiotune.records.record import Record
 
 NAME = "MetaSchedule database"
 WORKLOADS, RECORDS = "database_workload.json", "database_tuning_record.json"
-TRACE = "trace"
-"""The one key of a config that is a MetaSchedule trace, as its JSON."""
+TRACE = "trace"  # The one key of a config that is a MetaSchedule trace, as its JSON.
 
 WORKLOAD_LINE = re.compile(r'^\ufeff?[ \t]*+\[ *+"(-?\d{1,20})" *+, *+"([^"\n]*+)', re.MULTILINE)
 RECORD_LINE = re.compile(r"^\ufeff?[ \t]*+\[ *+\d++ *+, *+\[ *+\[ *+\[", re.MULTILINE)
@@ -27,10 +26,9 @@ _SNIFFED_CHARACTERS = 1 << 16
 
 def find(folder: Path, line: re.Pattern[str], partner: str = "") -> Path | None:
     """The file that has such lines: the one named after its `partner`, or else the only one."""
-    if line is WORKLOAD_LINE:
-        wanted, other = "workload", "tuning_record"
-    else:
-        wanted, other = "tuning_record", "workload"
+    wanted, other = "workload", "tuning_record"
+    if line is RECORD_LINE:
+        wanted, other = other, wanted
     name = (partner if other in partner else f"database_{other}.json").replace(other, wanted)
     for usual in (name, f"{name}.gz", name.removesuffix(".gz")):
         if (folder / usual).is_file():

@@ -22,24 +22,20 @@ MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, 
 """What a reader raises when an entry is not laid out as it expects."""
 
 _FAULTS_SHOWN = 5
-_BUILD_SECONDS = 1.0
-"""The build time that is assumed for a trial whose file gives none."""
-_FAILED_SECONDS = 1e9
-"""Tools that have no other way to say so give a failure this time, or more."""
+_BUILD_SECONDS = 1.0  # Assumed for a trial whose file gives no build time.
+_FAILED_SECONDS = 1e9  # Tools that have no other way to say so give a failure this time, or more.
+_FAILED_VALUE = 1e20  # Early Kernel Tuner caches give a failure this result.
 
-FAILURES = {
+FAILURES = {  # The words that Kernel Tuner writes in place of a failed trial's result.
     "InvalidConfig": Status.INVALID,
     "CompilationFailedConfig": Status.BUILD_ERROR,
     "RuntimeFailedConfig": Status.RUN_ERROR,
     "ErrorConfig": Status.RUN_ERROR,
 }
-"""The words that Kernel Tuner writes in place of a failed trial's result."""
 
 _TIME = re.compile(r"(run|kernel_?|total_?)?(time|duration)", re.IGNORECASE)
 _HIGHER = re.compile(r"flop|/[swj]\b|throughput|bandwidth|fitness|accuracy", re.IGNORECASE)
 _LOWER = re.compile(r"time|latency|energy|power|cost|loss|error", re.IGNORECASE)
-_FAILED_VALUE = 1e20
-"""Early Kernel Tuner caches give a failure this result."""
 
 
 @dataclass
@@ -48,16 +44,12 @@ class ImportSource:
 
     path: Path
     text: str
-    maximize: bool | None = None
-    """Which way is better, if the user has said so."""
-    modified: float = 0.0
-    """Stands in for the time of a trial that has none."""
+    maximize: bool | None = None  # Which way is better, if the user has said so.
+    modified: float = 0.0  # Stands in for the time of a trial that has none.
     warnings: list[str] = field(default_factory=list)
     skipped: int = 0
-    format: str = ""
-    """The name of its format, unless the file is aiotune's own."""
-    nameless: bool = False
-    """Whether its task had to be named after the file."""
+    format: str = ""  # The name of its format, unless the file is aiotune's own.
+    nameless: bool = False  # Whether its task had to be named after the file.
     _keys: dict[str, TaskKey] = field(default_factory=dict)
 
     def skip(self, line: int, why: str) -> None:

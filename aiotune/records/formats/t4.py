@@ -36,16 +36,9 @@ _STATUSES = {
 }
 _WORDS = {status: word for word, status in _STATUSES.items()} | {Status.CRASHED: "runtime"}
 _FAILURE_VALUES = {Status.INVALID: "InvalidConfig", Status.BUILD_ERROR: "CompilationFailedConfig"}
-_UNITS = {
-    spelling: seconds
-    for seconds, spellings in {
-        1.0: ("s", "seconds"),
-        1e-3: ("ms", "milliseconds", "miliseconds"),
-        1e-6: ("us", "microseconds"),
-        1e-9: ("ns", "nanoseconds"),
-    }.items()
-    for spelling in spellings
-}
+_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+_UNITS |= {"seconds": 1.0, "milliseconds": 1e-3, "microseconds": 1e-6, "nanoseconds": 1e-9}
+_UNITS["miliseconds"] = 1e-3  # So some files spell it.
 _SPENT = ("compilation", "compilation_time", "validation", "benchmark")
 
 
@@ -65,14 +58,8 @@ def read(source: ImportSource) -> Iterator[Record]:
     named = (entry.get("objectives") for _, entry in document.entries)
     name = next((str(names[0]) for names in named if isinstance(names, list) and names), "time")
     objective = ImportedObjective.named(name, source, task.get("maximize"))
-    key = source.task_key(
-        NAME,
-        task.get("name"),
-        task.get("workload", {}),
-        task.get("device"),
-        maximize=objective.maximize,
-        timed=objective.timed,
-    )
+    identity = task.get("name"), task.get("workload", {}), task.get("device")
+    key = source.task_key(NAME, *identity, maximize=objective.maximize, timed=objective.timed)
 
     def record(entry: dict[str, Any]) -> Record:
         config, word = require(entry, "configuration"), require(entry, "invalidity")
@@ -80,7 +67,7 @@ def read(source: ImportSource) -> Iterator[Record]:
             raise ValueError(f"its invalidity, {word!r}, is none of {', '.join(_STATUSES)}")
         times = entry.get("times") or {}
         spent, runtimes = numbers_in(times), [*filter(is_number, times.get("runtimes") or ())]
-        seconds = unit * (sum(spent.get(part, 0) for part in _SPENT))
+        seconds = unit * sum(spent.get(part, 0) for part in _SPENT)
         seconds += 0 if "benchmark" in spent else unit * sum(runtimes)
         measured = {item["name"]: item for item in entry.get("measurements") or ()}
         values = {name: item.get("value") for name, item in measured.items()}
@@ -122,7 +109,8 @@ def _result(record: Record) -> dict[str, Any]:
     name, scale, unit = ("time", 1e3, "ms") if timed else ("cost", 1, "")
     failed = _FAILURE_VALUES.get(trial.status, "RuntimeFailedConfig")
     value = failed if trial.cost is None else trial.cost * scale
-    metrics = ((metric, number, "") for metric, number in trial.metrics.items() if metric != name)
+    metrics = [{"name": key, "value": number, "unit": ""} for key, number in trial.metrics.items()]
+    metrics = [metric for metric in metrics if metric["name"] != name]
     return {
         "timestamp": str(record.moment),
         "configuration": trial.config,
@@ -132,9 +120,6 @@ def _result(record: Record) -> dict[str, Any]:
         },
         "invalidity": _WORDS[trial.status],
         "correctness": int(trial.status is Status.OK),
-        "measurements": [
-            dict(zip(("name", "value", "unit"), measurement, strict=True))
-            for measurement in [(name, value, unit), *metrics]
-        ],
+        "measurements": [{"name": name, "value": value, "unit": unit}, *metrics],
         "objectives": [name],
     }

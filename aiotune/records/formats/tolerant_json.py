@@ -9,8 +9,7 @@ from typing import Any
 from aiotune.core import textfile
 from aiotune.records.formats.source import ImportSource
 
-_MAX_FAULTS = 200
-"""How many damaged places are skipped. Each may cost a pass over the whole text."""
+_MAX_FAULTS = 200  # The damaged places that are skipped. Each may cost a pass over the whole text.
 
 _decode = json.JSONDecoder().raw_decode
 _LINE = re.compile(r"[^\n]+")
@@ -79,9 +78,8 @@ class TolerantDocument:
                 source.skip(where, "its last entry is damaged or cut short")
                 break
             # A quote or a brace that is missing is noticed late, perhaps entries later.
-            source.skip(
-                min(where, line + text.count("\n", at, following.start())), "it is not JSON"
-            )
+            last_line = line + text.count("\n", at, following.start())
+            source.skip(min(where, last_line), "it is not JSON")
             if (faults := faults + 1) == _MAX_FAULTS:
                 source.warnings.append(f"{source.path} is too damaged to read past line {line}.")
                 return max(text.rfind("]"), at)

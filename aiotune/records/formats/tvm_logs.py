@@ -18,7 +18,7 @@ from aiotune.records.record import Record, TaskKey
 
 AUTOTVM, AUTO_SCHEDULER = "AutoTVM log", "auto_scheduler log"
 
-_ERRORS = {
+_ERRORS = {  # By TVM's `MeasureErrorNo`.
     1: (Status.INVALID, "an instantiation error"),
     2: (Status.BUILD_ERROR, "an error in compiling for the host"),
     3: (Status.BUILD_ERROR, "an error in compiling for the device"),
@@ -27,7 +27,6 @@ _ERRORS = {
     6: (Status.TIMEOUT, "a build timeout"),
     7: (Status.TIMEOUT, "a run timeout"),
 }
-"""By TVM's `MeasureErrorNo`."""
 _UNKNOWN = Status.RUN_ERROR, "an unknown error"
 _PICKLE = re.compile(r"\tgA[A-Za-z0-9+/=]{10,}+\t")
 

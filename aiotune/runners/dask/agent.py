@@ -39,28 +39,24 @@ async def open_agent(
 ) -> AsyncIterator["WorkerAgent"]:
     """However the block ends, no process or file of the agent's outlasts it."""
     stack = contextlib.AsyncExitStack()
-    opened: list[WorkerAgent] = []
 
-    async def open_() -> None:
+    async def open_() -> WorkerAgent:
         scratch = await offload(ScratchFolder)
         stack.push_async_callback(offload, scratch.remove)
         workers = config.workers or dask_worker.state.nthreads
         device = machine.cpu_name()
         runner = LocalRunner(device, workers, scratch.path, lock_folder(), config.memory_limit)
         planners = Pool(1, WorkerSpec(scratch.path, {}, machine.usable_memory()))
-
-        async def end_workers() -> None:
-            await asyncio.gather(*(pool.aclose() for pool in (planners, *runner.pools)))
-
-        stack.push_async_callback(end_workers)
+        stack.push_async_callback(
+            lambda: asyncio.gather(*(pool.aclose() for pool in (planners, *runner.pools)))
+        )
         environment = WorkerEnvironment(_environment(dask_worker), {})
         runner.set_environment(environment)
         planners.set_environment(environment)
-        opened.append(WorkerAgent(runner, planners, scratch.path, config, notify))
+        return WorkerAgent(runner, planners, scratch.path, config, notify)
 
     try:
-        await uninterrupted(open_())
-        yield opened[0]
+        yield await uninterrupted(open_())
     finally:
         await uninterrupted(stack.aclose())
 
@@ -95,8 +91,7 @@ class WorkerAgent:
     async def unpack(self) -> dict[str, dict[str, Any]]:
         """Plan each task. Returns its `_offer`, or an error that says why it cannot run here."""
         packed, self._bundle = self._bundle, bytearray()
-        root = self.scratch / "host"
-        planner, copies = await offload(bundle.unpack, packed, root)
+        planner, copies = await offload(bundle.unpack, packed, self.scratch / "host")
         self._uses_copies = copies is not None
         file, offers = self.scratch / "plan.pickle", {}
 

@@ -10,7 +10,6 @@ import operator
 import os
 import pickle
 import stat
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -20,12 +19,11 @@ from typing import Any
 
 from aiotune.core import machine
 from aiotune.core.errors import InputError
-from aiotune.process.environment import is_installed
+from aiotune.process.environment import is_installed, user_modules
 from aiotune.process.payload import Payload
 from aiotune.tasks.task import Task
 
-_MAX_FILE_BYTES = 256 << 20
-"""A task's file that is larger is not sent. It has to be on the workers, at the same path."""
+_MAX_FILE_BYTES = 256 << 20  # A larger file is not sent: the workers need it at the same path.
 _MAX_PACKAGE_BYTES, _MAX_PACKAGE_FILES = 16 << 20, 20_000
 _PATH_HOLDERS = ("aiotune.tasks.", "aiotune.measure.")  # Their objects may hold a task's paths.
 
@@ -55,10 +53,8 @@ def pack(tasks: Sequence[Task]) -> bytes:
     for name in map(str, {*_own_modules(), *(real[path] for path in paths)}):
         try:
             if (found := os.stat(name)).st_size <= _MAX_FILE_BYTES:
-                times = found.st_atime_ns, found.st_mtime_ns
-                files[name] = _BundledFile(
-                    Path(name).read_bytes(), stat.S_IMODE(found.st_mode), times
-                )
+                mode, times = stat.S_IMODE(found.st_mode), (found.st_atime_ns, found.st_mtime_ns)
+                files[name] = _BundledFile(Path(name).read_bytes(), mode, times)
         except OSError as error:
             raise InputError(f"Cannot read {name}: {error.strerror}.") from None
     return pickle.dumps((Payload(payload.pickled, payload.folder, own_path), files))
@@ -85,23 +81,17 @@ def unpack(packed: bytes | bytearray, root: Path) -> tuple[Payload, str | None]:
 
 def _is_here(name: str, file: _BundledFile) -> bool:
     try:
-        return (
-            os.path.getsize(name) == len(file.content) and Path(name).read_bytes() == file.content
-        )
+        same_size = os.path.getsize(name) == len(file.content)
+        return same_size and Path(name).read_bytes() == file.content
     except OSError:
         return False
 
 
 def _own_modules() -> Iterator[Path]:
-    """The user's imported modules, as opposed to installed ones. A package goes whole."""
-    for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] in ("aiotune", "__main__", "__mp_main__"):
-            continue
-        try:  # Through `__dict__`, since asking a lazy module for an attribute would load it.
-            file = object.__getattribute__(module, "__dict__").get("__file__")
-        except AttributeError:
-            continue
-        if not isinstance(file, str) or not file.endswith(".py") or is_installed(file):
+    """The source files of the user's imported modules. A package goes whole."""
+    for name, file in user_modules():
+        top = name.partition(".")[0]
+        if top in ("aiotune", "__main__", "__mp_main__") or not file.endswith(".py"):
             continue
         path = Path(file).absolute()
         home = path.parent.parent if path.name == "__init__.py" else path.parent

@@ -25,8 +25,7 @@ from aiotune.runners.protocol import WorkerLost
 LEASE_SECONDS = 10.0  # A worker ends a run's processes if the host is silent for this long.
 _SILENT_LEASES = 2  # After so many with no answer, the host gives a worker up.
 _END_SECONDS = 3.0
-_TICKS_PER_LEASE = 10
-"""The lease is counted in ticks, so that a stall of the worker is not taken for the host's."""
+_TICKS_PER_LEASE = 10  # Ticks are counted, so that a worker's stall is not taken for the host's.
 
 
 class WorkerConnection:
@@ -66,8 +65,8 @@ class WorkerConnection:
                 )
         if (protocol := theirs.get("protocol", 1)) != wire.PROTOCOL:
             raise InputError(
-                f"it has another aiotune than this program, though both are {ours['aiotune']} (its "
-                f"protocol is {protocol}, not {wire.PROTOCOL}). Install there the same aiotune as here."
+                f"it has another aiotune, though both are {ours['aiotune']}: its protocol is "
+                f"{protocol}, not {wire.PROTOCOL}. Install there the same aiotune as here."
             )
         self._has_session = True
         await self._run(aiotune_begin, self._key, config, LEASE_SECONDS)
@@ -170,7 +169,8 @@ async def aiotune_begin(key: str, config: SessionConfig, lease: float, dask_work
 
 async def aiotune_post(key: str, requests: Sequence[Request], dask_worker: Any) -> None:
     if (session := _find(key, dask_worker)) is not None:
-        session.receive(requests)
+        for request in requests:
+            session.requests.put_nowait(request)
 
 
 async def aiotune_collect(key: str, dask_worker: Any) -> str:
@@ -211,16 +211,12 @@ class _WorkerSession:
     def __init__(self, config: SessionConfig, lease: float, dask_worker: Any) -> None:
         self._tick = lease / _TICKS_PER_LEASE
         self._silent_ticks = 0
-        self._requests: asyncio.Queue[Request] = asyncio.Queue()
+        self.requests: asyncio.Queue[Request] = asyncio.Queue()
         self._calls: dict[int, anyio.CancelScope] = {}
         self._replies: list[dict[str, Any]] = []
         self._has_replies = asyncio.Event()
         self._scope = anyio.CancelScope()
         self.task = asyncio.create_task(self._serve(config, dask_worker))
-
-    def receive(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            self._requests.put_nowait(request)
 
     async def collect(self) -> list[dict[str, Any]]:
         self._silent_ticks = 0
@@ -261,7 +257,7 @@ class _WorkerSession:
     async def _dispatch(self, agent: WorkerAgent) -> None:
         async with anyio.create_task_group() as calls:
             while True:
-                number, method, arguments = await self._requests.get()
+                number, method, arguments = await self.requests.get()
                 if method != wire.CANCEL:
                     self._calls[number] = anyio.CancelScope()
                     calls.start_soon(self._answer, number, getattr(agent, method), arguments)

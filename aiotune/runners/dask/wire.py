@@ -29,7 +29,7 @@ class SessionConfig:
 
 
 def introduction() -> dict[str, Any]:
-    """This process's versions and machine. Hosts ask it of any aiotune, so never move or rename it."""
+    """This process's versions and machine. Hosts ask any aiotune for it, so it must not move."""
     versions = {"Python": python_version(), "aiotune": aiotune.__version__, "protocol": PROTOCOL}
     return versions | {"host": platform.node()}
 

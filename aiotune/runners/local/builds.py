@@ -3,9 +3,9 @@
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +20,9 @@ from aiotune.runners.protocol import MeasureOptions, StopSearch
 from aiotune.tasks.task import Plan
 
 _RETRY_SECONDS = 10.0
-_DISK_FULL_MESSAGES = (
-    "no space left on device",
-    "disk quota exceeded",
-    "not enough space on the disk",
+_DISK_FULL = re.compile(
+    "no space left on device|disk quota exceeded|not enough space on the disk", re.IGNORECASE
 )
-
-
-@dataclass(frozen=True)
-class BuildResult:
-    artifact: str
-    digest: str
 
 
 class BuildPool:
@@ -48,47 +40,38 @@ class BuildPool:
         parent: str,
         options: MeasureOptions,
         worker_time: WorkerTime,
-    ) -> BuildResult:
-        """Build in a new folder under `parent`, which the caller discards if this returns."""
+    ) -> tuple[str, str]:
+        """Returns an artifact and its digest. The caller discards its new folder, in `parent`."""
         await self._workspace.remove_discarded()
         folder = self._workspace.new_folder(parent)
         try:
-            reply = await self._attempt(
-                plan, (config, arg_types, folder), options, worker_time, fresh=False
-            )
+            reply = await self._attempt(plan, (config, arg_types, folder), options, worker_time)
         except BaseException as error:
             self._workspace.discard(folder)
-            if any(
-                words in str(error).lower() for words in _DISK_FULL_MESSAGES
-            ):  # No fault of the config.
+            if _DISK_FULL.search(str(error)):  # No fault of the config.
                 raise StopSearch(
                     "disk_full",
                     f"The disk of {os.path.dirname(parent)} is full, so nothing more can be built. "
                     "Free some space, or set TMPDIR.",
                 ) from None
             raise
-        return BuildResult(reply["artifact"], reply["digest"])
+        return reply["artifact"], reply["digest"]
 
     async def _attempt(
-        self,
-        plan: Plan,
-        arguments: tuple[Any, ...],
-        options: MeasureOptions,
-        worker_time: WorkerTime,
-        *,
-        fresh: bool,
+        self, plan: Plan, arguments: tuple[Any, ...], options: MeasureOptions, spent: WorkerTime
     ) -> Any:
         assert plan.builder is not None
-        async with self.pool.lease(fresh=fresh) as child:
-            if not child.holds(plan.builder):
-                await open_payload(child, plan.name, plan.builder, "loading its builder", options)
-            try:
-                with worker_time.charge(self.pool):
-                    return await _build(child, plan.builder, arguments, options)
-            except WorkerCrashed as crash:
-                if fresh:
-                    raise Failure(Status.BUILD_ERROR, str(crash)) from None
-        return await self._attempt(plan, arguments, options, worker_time, fresh=True)
+        for fresh in (False, True):
+            async with self.pool.lease(fresh=fresh) as child:
+                if not child.holds(plan.builder):
+                    doing = "loading its builder"
+                    await open_payload(child, plan.name, plan.builder, doing, options)
+                try:
+                    with spent.charge(self.pool):
+                        return await _build(child, plan.builder, arguments, options)
+                except WorkerCrashed as crash:
+                    cause = str(crash)
+        raise Failure(Status.BUILD_ERROR, cause)
 
 
 async def _build(
@@ -129,7 +112,7 @@ class Workspace:
             folders, self._undeleted = folders + self._undeleted, []
             self._retry_at = time.monotonic() + _RETRY_SECONDS
         if folders:
-            left = await offload(_remove, folders)
+            left = await offload(_remove, folders)  # First, as `_undeleted` may change meanwhile.
             self._undeleted += left
 
 

@@ -1,9 +1,9 @@
 """The places where candidates run: the CPU or one device, each with its workers and locks."""
 
-import contextlib
 import hashlib
 import os
 from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,25 +22,19 @@ class DeviceSlot:
 
     pool: Pool
     cpu: FileRWLock
-    alone: bool
-    """Whether its timings need the CPU to themselves."""
+    alone: bool  # Whether its timings need the CPU to themselves.
     device: FileRWLock | None = None
-    load: int = 0
-    """How many candidates hold the slot or wait for it."""
+    load: int = 0  # How many candidates hold the slot or wait for it.
 
-    @contextlib.asynccontextmanager
+    @asynccontextmanager
     async def hold(
         self, notify: Callable[[str], None], *, timing: bool = True
     ) -> AsyncIterator[None]:
         """Lock the device, then the CPU. Calling this with the CPU lock held could deadlock."""
+        device = self.device.hold(notify, exclusive=True) if self.device else nullcontext()
         self.load += 1
         try:
-            async with (
-                self.device.hold(notify, exclusive=True)
-                if self.device
-                else contextlib.nullcontext(),
-                self.cpu.hold(notify, exclusive=self.alone and timing),
-            ):
+            async with device, self.cpu.hold(notify, exclusive=self.alone and timing):
                 yield
         finally:
             self.load -= 1
@@ -64,14 +58,12 @@ class DeviceSlots:
         return [slot.pool for slot in self._slots.values()]
 
     def slots(self, plan: Plan) -> list[DeviceSlot]:
-        if plan.devices:
-            return [
-                self._slot(
-                    None if device.kind == "cpu" else device.location, self._variables(device)
-                )
-                for device in plan.devices
-            ]
-        return [] if plan.device is None else [self._slot(plan.device, {})]
+        if not plan.devices:
+            return [] if plan.device is None else [self._slot(plan.device, {})]
+        return [
+            self._slot(None if device.kind == "cpu" else device.location, self._variables(device))
+            for device in plan.devices
+        ]
 
     def _slot(self, location: str | None, variables: Mapping[str, str]) -> DeviceSlot:
         """A device without a `location` is the CPU."""

@@ -19,13 +19,12 @@ from aiotune.tasks.task import Plan
 T = TypeVar("T")
 GetArtifact = Callable[[Plan, Config, MeasureOptions], Awaitable[str | None]]
 
-GUESSED_SECONDS = 0.3
-"""The time assumed for a build, or for starting a worker, until one has been measured."""
+GUESSED_SECONDS = 0.3  # For a build, or for starting a worker, until one has been measured.
 _INTERMITTENT = (Status.WRONG_ANSWER, Status.CRASHED)
 
 
 class MeasureSession:
-    """The caller must hold the pool's `DeviceSlot`. A candidate's failure raises `Failure`."""
+    """The caller must hold the pool's `DeviceSlot`. `measure` returns a failure; others raise."""
 
     def __init__(self, plan: Plan, pool: Pool, get_artifact: GetArtifact) -> None:
         self._plan_ref = weakref.ref(plan)  # The runner drops a session when its plan goes.
@@ -33,8 +32,7 @@ class MeasureSession:
         self._get_artifact = get_artifact
         self._ready: weakref.WeakSet[Child] = weakref.WeakSet()
         self._notes_shown: set[str] = set()
-        self.arg_types: Any = None
-        """What the harness has to tell the builder about the arguments."""
+        self.arg_types: Any = None  # What the harness tells the builder about the arguments.
         self._open_seconds, self._baseline_seconds = GUESSED_SECONDS, 0.0
 
     @property
@@ -55,7 +53,10 @@ class MeasureSession:
                 arguments = config, artifact, _budget(options)
                 return await self._step(child, "measure", arguments, options)
 
-        reply = await self._with_retry(measure, options)
+        try:
+            reply = await self._with_retry(measure, options)
+        except Failure as failure:
+            return failure.as_trial(config)
         if (note := reply["note"]) and note not in self._notes_shown:
             self._notes_shown.add(note)
             options.notify(f"{self._plan.name}: {note}")
@@ -128,8 +129,7 @@ class MeasureSession:
         if child not in self._ready:
             if not child.holds(self._plan.harness):
                 await self._open(child, options)
-            if self._plan.baseline is not None:
-                await self._record_baseline(child, self._plan.baseline, options)
+            await self._record_baseline(child, options)
             self._ready.add(child)
         if suspect:
             arguments = config, artifact, _budget(options), True
@@ -144,9 +144,9 @@ class MeasureSession:
         opening = time.time() - max(start, child.ready_at)
         self._open_seconds = max(booting, 0) + max(opening, 0)
 
-    async def _record_baseline(
-        self, child: Child, baseline: Config, options: MeasureOptions
-    ) -> None:
+    async def _record_baseline(self, child: Child, options: MeasureOptions) -> None:
+        if (baseline := self._plan.baseline) is None:
+            return
         try:
             arguments = baseline, await self._get_artifact(self._plan, baseline, options)
             start = time.perf_counter()

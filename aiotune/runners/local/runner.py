@@ -32,22 +32,19 @@ from aiotune.process.offload import offload
 from aiotune.process.pool import ONE_THREAD, Pool
 from aiotune.process.rwlock import LOCK_FOLDER_VARIABLE, FileRWLock
 from aiotune.process.supervisor import UNLIMITED, CpuQuota
-from aiotune.runners.local.builds import ArtifactCache, BuildPool, BuildResult, Workspace
+from aiotune.runners.local.builds import ArtifactCache, BuildPool, Workspace
 from aiotune.runners.local.device_slots import DeviceSlot, DeviceSlots
 from aiotune.runners.local.measure_session import GUESSED_SECONDS, MeasureSession
 from aiotune.runners.local.step import WorkerTime
 from aiotune.runners.protocol import BaselineFailed, MeasureOptions, Sample
 from aiotune.tasks.task import Plan
 
-# These limits were chosen by hand.
-_MAX_TIMINGS_PER_WORKER = 2000
-"""A run worker is replaced after this many calls, which bounds what candidates can leak in it."""
+_MAX_TIMINGS_PER_WORKER = 2000  # Then it is replaced, which bounds what candidates can leak in it.
 _MAX_BUILD_ROUNDS, _BATCH_SECONDS = 4, 1.0
 """A batch has at most this many builds for each worker, and about this much build time."""
 _BUILD_SMOOTHING = 0.3  # The latest build's weight in the moving average of build times.
 _DUPLICATES_TO_WARN = 8
-_MAX_OPENCL_BUILDS = 8
-"""The most parallel builds for a GPU. Each worker that builds holds a context, and its memory."""
+_MAX_OPENCL_BUILDS = 8  # At once, for a GPU: each building worker holds a context, and its memory.
 _REPRODUCERS_KEPT = 20
 
 
@@ -168,7 +165,7 @@ class LocalRunner:
         try:
             if plan.builder is None:
                 async with self._resources(plan).least_loaded_session(options) as session:
-                    trial = await _run(session, config, None, options, worker_time)
+                    trial = await session.measure(config, None, options, worker_time)
             else:
                 trial = await self._build_and_run(plan, config, options, worker_time)
         except Failure as failure:
@@ -239,9 +236,8 @@ class LocalRunner:
             max_builds = _MAX_OPENCL_BUILDS if on_gpu else sys.maxsize
             free_slots = anyio.Semaphore(len(sessions), fast_acquire=True)
             build_limit = anyio.Semaphore(max_builds, fast_acquire=True)
-            self._tasks[plan] = _TaskResources(
-                folder, ArtifactCache(self._workspace), sessions, free_slots, build_limit
-            )
+            artifacts = ArtifactCache(self._workspace)
+            self._tasks[plan] = _TaskResources(folder, artifacts, sessions, free_slots, build_limit)
             weakref.finalize(plan, self._workspace.discard, folder)
         return self._tasks[plan]
 
@@ -251,14 +247,14 @@ class LocalRunner:
         task = self._resources(plan)
         await task.load_arg_types(options)
         async with self.shared_cpu(options.notify):
-            built = await self._build(plan, config, options, worker_time)
+            artifact, digest = await self._build(plan, config, options, worker_time)
         trial, key = None, canonical(config)
         if key == canonical(plan.default) and task.artifacts.get(key) is None:
             # Other candidates may be checked against its outputs, which would cost a second build.
-            task.artifacts.pin(key, built.artifact)
+            task.artifacts.pin(key, artifact)
         try:
             async with task.least_loaded_session(options) as session:
-                if plan.by_binary and (original := task.by_binary.get(built.digest)):
+                if plan.by_binary and (original := task.by_binary.get(digest)):
                     task.duplicate_binaries += 1
                     if task.duplicate_binaries == _DUPLICATES_TO_WARN and len(task.by_binary) == 1:
                         options.notify(
@@ -266,20 +262,20 @@ class LocalRunner:
                             f"that the source uses the knobs {', '.join(config)}."
                         )
                     return dataclasses.replace(original, config=config, samples=0)
-                trial = await _run(session, config, built.artifact, options, worker_time)
+                trial = await session.measure(config, artifact, options, worker_time)
         finally:
             kept = task.artifacts.get(key)
             if kept is None and trial is not None and trial.cost is not None:
-                task.artifacts.offer(key, built.artifact, trial.cost)
-            elif kept != built.artifact:
-                self._workspace.discard(os.path.dirname(built.artifact))
-        task.by_binary[built.digest] = trial
+                task.artifacts.offer(key, artifact, trial.cost)
+            elif kept != artifact:
+                self._workspace.discard(os.path.dirname(artifact))
+        task.by_binary[digest] = trial
         task.successes += trial.status is Status.OK
         return trial
 
     async def _build(
         self, plan: Plan, config: Config, options: MeasureOptions, worker_time: WorkerTime
-    ) -> BuildResult:
+    ) -> tuple[str, str]:
         task = self._resources(plan)
         async with task.build_limit:
             built = await self._builds.build(
@@ -295,13 +291,14 @@ class LocalRunner:
             return None
         artifacts, key = self._resources(plan).artifacts, canonical(config)
         if not (artifact := artifacts.get(key)):
-            artifact = (await self._build(plan, config, options, WorkerTime())).artifact
+            artifact, _ = await self._build(plan, config, options, WorkerTime())
         artifacts.pin(key, artifact)
         return artifact
 
     async def _artifacts(
         self, plan: Plan, configs: Sequence[Config], options: MeasureOptions
     ) -> dict[str, str | Failure | None]:
+        """Each config's `_artifact`, or why it failed to build. They are built side by side."""
         wanted = {canonical(config): config for config in configs}
         found: dict[str, str | Failure | None] = {}
 
@@ -320,19 +317,6 @@ class LocalRunner:
             for key in wanted:
                 builds.start_soon(fetch, key)
         return found
-
-
-async def _run(
-    session: MeasureSession,
-    config: Config,
-    artifact: str | None,
-    options: MeasureOptions,
-    worker_time: WorkerTime,
-) -> Trial:
-    try:
-        return await session.measure(config, artifact, options, worker_time)
-    except Failure as failure:
-        return failure.as_trial(config)
 
 
 def _reproducer_folder(plan: Plan) -> Path:

@@ -14,8 +14,7 @@ from aiotune.process.payload import Payload
 from aiotune.process.pool import Pool
 from aiotune.runners.protocol import MeasureOptions, StopSearch
 
-_IMPORT_SECONDS = 30.0
-"""The time allowed for a worker's imports, on top of the user's timeouts. Chosen by hand."""
+_IMPORT_SECONDS = 30.0  # Allowed for a worker's imports, on top of the user's timeouts.
 
 
 class WorkerCrashed(Failure):

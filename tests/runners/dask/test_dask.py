@@ -298,7 +298,7 @@ async def test_what_no_worker_can_run_is_a_clear_error(cluster, monkeypatch):
 
 async def test_a_worker_with_another_protocol_is_refused_plainly(cluster, monkeypatch):
     monkeypatch.setattr(wire, "PROTOCOL", 99)
-    with pytest.raises(at.InputError, match=r"it has another aiotune .* is \d+, not 99"):
+    with pytest.raises(at.InputError, match=r"it has another aiotune, .* is \d+, not 99"):
         await at.tune(at.Objective(lambda x: x, {"x": [1]}), runner=cluster.address)
 
 

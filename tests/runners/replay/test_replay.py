@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import aiotune as at
-from aiotune.runners.replay import recording
+from aiotune.runners.replay.task import read_recording
 from aiotune.search.registry import STRATEGIES
 from tests.helpers import aiotune, tune_one
 
@@ -91,9 +91,9 @@ def test_the_command_compares_strategies_and_warm_starts():
 def test_files_as_people_save_them_read_like_a_clean_one(save):
     Path("clean.csv").write_bytes(SMALL.encode())
     Path("saved.csv").write_bytes(save(SMALL))
-    clean = recording.read(Path("clean.csv"), None).trials
+    clean = read_recording(Path("clean.csv"), None).trials
     assert (clean[0].config, clean[0].cost) == ({"tile": 8, "scale": 0.5, "kind": "café"}, 0.0015)
-    assert recording.read(Path("saved.csv"), None).trials == clean
+    assert read_recording(Path("saved.csv"), None).trials == clean
 
 
 @pytest.mark.parametrize(
@@ -130,14 +130,14 @@ def test_any_text_is_read_or_refused(tmp_path_factory, text):
 
 def test_a_quoted_cell_keeps_its_line_break():
     Path("t.csv").write_text('k,time_ms\n"a\nb",1\n')
-    assert recording.read(Path("t.csv"), None).trials[0].config == {"k": "a\nb"}
+    assert read_recording(Path("t.csv"), None).trials[0].config == {"k": "a\nb"}
 
 
 def test_later_columns_are_metrics_and_repeated_rows_give_their_median():
     Path("t.csv").write_text("k,time_ms,watts\n1,9,30\n1,1,10\n2,4\n1,2,20\n")
     assert [
         (trial.config, trial.cost, trial.metrics)
-        for trial in recording.read(Path("t.csv"), None).trials
+        for trial in read_recording(Path("t.csv"), None).trials
     ] == [
         ({"k": 1}, 0.002, {"watts": 20}),
         ({"k": 2}, 0.004, {}),
