@@ -94,7 +94,8 @@ class Engine:
         runner, self._runner = self._runner, None
         if runner is not None:
             self._serving.stop()
-            self._run_queue.interrupt()
+            for control in self._run_queue.runs.values():
+                control.interrupt()
             await uninterrupted(self._close(runner))
 
     def start(self, tasks: Task | Iterable[Task], **options: Unpack[RunOptions]) -> Run:
@@ -143,20 +144,20 @@ class Engine:
 
     async def _open(self) -> None:
         device, cores, locks, self._scratch = await offload(_inspect_machine)
-        quota = CpuQuota(
-            self._cpu_quota.nice, self._cpu_quota.cores if self._cpu_quota.cores < cores else 0
-        )
+        nice, allowed = self._cpu_quota.nice, self._cpu_quota.cores
+        quota = CpuQuota(nice, allowed if allowed < cores else 0)
         cores = quota.cores or cores
         scratch, workers = self._scratch.path, int(self._workers or cores)
         searchers = Pool(1, WorkerSpec(scratch, ONE_THREAD, machine.usable_memory() // 2, quota))
-        self._shared = SharedResources(
-            self._record_index, searchers, cores, self._run_queue.is_shared
-        )
+        is_shared = self._run_queue.is_shared
+        self._shared = SharedResources(self._record_index, searchers, cores, is_shared)
         self._runner = LocalRunner(device, workers, scratch, locks, self._memory_limit, quota)
 
     async def _close(self, runner: LocalRunner) -> None:
         try:
-            await self._run_queue.wait()
+            # A run's error is for whoever asks for its result.
+            results = [run.result() for run in self._run_queue.runs]
+            await asyncio.gather(*results, return_exceptions=True)
             for close in (self._serving.aclose, *self._closers):
                 await close()
         finally:

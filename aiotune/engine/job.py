@@ -69,8 +69,9 @@ class Job:
             self._deadline = anyio.current_time() + seconds - wind_down
         with anyio.CancelScope(deadline=self._deadline):
             await self._run_sessions()
-        for session in self._sessions:
-            session.report_skipped_races()
+        if self.options.confirm and seconds is not None:
+            for session in self._sessions:
+                session.confirmation.report_skipped_races()
         return self._sessions[0].reason if self._sessions else "seconds"
 
     async def conclude(self, reason: str) -> Result:
@@ -79,7 +80,8 @@ class Job:
         for session in self._sessions:
             if not cancelled:
                 await session.find_commands(self._deadline)  # If the deadline cut it short.
-            results += session.results(cancelled=cancelled)
+            ending = reason if cancelled else session.reason
+            results += [session.result(state, ending) for state in session.states]
         begun = {result.name for result in results}
         results += [
             without_trials(task, f"{task.name}: the run ended while {self._provider.starting}.")
@@ -124,7 +126,7 @@ class Job:
         (runner, plans), shared = placement, self._shared
         tasks = [task for task in self.tasks if plans is None or task.name in plans]
         arguments = tasks, self.options, runner, shared.records, shared.cores, plans
-        prepared = await offload(lambda: prepare(*arguments), executor=HEAVY)
+        prepared = await offload(prepare, *arguments, executor=HEAVY)
         self._sessions.append(DeviceSession(prepared, self.options, runner, shared, self.writer))
         return self._sessions[-1]
 
@@ -155,56 +157,48 @@ class Job:
             session.loop.wake()
 
 
+@dataclass
 class DeviceSession:
     """The tuning of a run's tasks on one model of device: the search, then the races."""
 
-    def __init__(
-        self,
-        prepared: Prepared,
-        options: Options,
-        runner: Runner,
-        shared: SharedResources,
-        writer: RecordWriter,
-    ) -> None:
-        self.states = prepared.states
-        self.reason = "seconds"  # Why the search ended. It stays so if the deadline cancels it.
-        self._prepared = prepared
-        self._options = options
-        self._runner = runner
-        self._shared = shared
-        self._writer = writer
+    prepared: Prepared
+    options: Options
+    runner: Runner
+    shared: SharedResources
+    writer: RecordWriter
+    reason = "seconds"  # Why the search ended. It stays so if the deadline cancels it.
+
+    def __post_init__(self) -> None:
+        prepared, runner, writer = self.prepared, self.runner, self.writer
+        self.states, searchers = prepared.states, self.shared.searchers
         runner.set_environment(prepared.environment)
-        shared.searchers.set_environment(prepared.environment)
+        searchers.set_environment(prepared.environment)
         search: SearchClient | UserStrategyClient
-        if isinstance(strategy := options.strategy, str):
-            search = SearchClient(shared.searchers, prepared.searcher, strategy, writer.notify)
+        if isinstance(strategy := self.options.strategy, str):
+            search = SearchClient(searchers, prepared.searcher, strategy, writer.notify)
         else:
             search = UserStrategyClient(strategy, writer.notify)
-        self.loop = TuningLoop(self.states, options, runner, search, writer)
-        self._confirmation = Confirmation(runner, self.loop.measure_options, writer)
+        self.loop = TuningLoop(self.states, self.options, runner, search, writer)
+        self.confirmation = Confirmation(runner, self.loop.measure_options, writer)
         self._commands: dict[TaskState, str | None] = {}
 
     async def run(self, deadline: float) -> None:
-        for notice in self._prepared.notices:
-            self._writer.notify(notice)
-        for record in self._prepared.corrections:
-            self._writer.add(record)
-        budget = self._options.seconds if self._options.confirm else None
+        for notice in self.prepared.notices:
+            self.writer.notify(notice)
+        for record in self.prepared.corrections:
+            self.writer.add(record)
+        budget = self.options.seconds if self.options.confirm else None
         with anyio.CancelScope() as search:
 
             def leave_time_to_race() -> None:
                 if budget is not None:
-                    search.deadline = deadline - self._confirmation.seconds_to_reserve(budget)
+                    search.deadline = deadline - self.confirmation.seconds_to_reserve(budget)
 
             leave_time_to_race()
             self.reason = await self.loop.run(after_trial=leave_time_to_race)
-        if self._options.confirm:
-            await self._confirmation.run(deadline, apart=self._shared.is_shared())
+        if self.options.confirm:
+            await self.confirmation.run(deadline, apart=self.shared.is_shared())
         await self.find_commands(deadline)
-
-    def report_skipped_races(self) -> None:
-        if self._options.confirm and self._options.seconds is not None:
-            self._confirmation.report_skipped_races()
 
     async def find_commands(self, deadline: float) -> None:
         """For each task where nothing works, get a shell command that shows a failure again."""
@@ -217,14 +211,10 @@ class DeviceSession:
                 ignored = OSError, AiotuneError, ChildDied, RemoteError
                 with anyio.CancelScope(deadline=limit), contextlib.suppress(*ignored):
                     case = state.plan, groups[0][0], self.loop.measure_options[state]
-                    self._commands[state] = await self._runner.command_to_repeat(*case)
+                    self._commands[state] = await self.runner.command_to_repeat(*case)
 
-    def results(self, *, cancelled: bool) -> list[TaskResult]:
-        reason = "cancelled" if cancelled else self.reason
-        return [from_state(state, self._error(state, reason)) for state in self.states]
-
-    def _error(self, state: TaskState, reason: str) -> str | None:
+    def result(self, state: TaskState, reason: str) -> TaskResult:
         if state.best is not None:
-            return None
+            return from_state(state, None)
         gave_up, command = self.loop.has_given_up(state), self._commands.get(state)
-        return failures.explain(state, reason, gave_up=gave_up, command=command)
+        return from_state(state, failures.explain(state, reason, gave_up=gave_up, command=command))

@@ -15,6 +15,7 @@ from aiotune.search.registry import STRATEGIES
 from aiotune.tasks.task import Task
 
 DEFAULT_PATIENCE = 1000
+_SERVICE_TRIALS = 200
 
 
 class RunOptions(TypedDict, total=False):
@@ -82,6 +83,13 @@ class Options:
         if (self.trials, self.seconds, self.early_stopping) == (None, None, None):
             return None if self.strategy == "grid" else DEFAULT_PATIENCE
         return self.early_stopping
+
+
+def with_default_budget(options: RunOptions) -> RunOptions:
+    """In a service, a run that was given no budget ends sooner than it would elsewhere."""
+    if all(options.get(name) is None for name in ("trials", "seconds", "early_stopping")):
+        return options | {"trials": _SERVICE_TRIALS}
+    return options
 
 
 def _require_choice(name: str, choice: object, choices: Collection[str], more: str = "") -> None:

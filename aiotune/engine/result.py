@@ -122,16 +122,14 @@ def without_trials(task: Task, error: str) -> TaskResult:
 def from_state(state: TaskState, error: str | None) -> TaskResult:
     task, winner, race = state.task, state.leader, state.race_stats
     cost = None if winner is None else winner.cost
-    default_cost = None if state.default is None else state.default.cost
-    if race is not None and race.default_cost is not None and task.default is not None:
-        default_cost = race.default_cost
+    default_cost = state.default_cost()
     by_default = state.plan.baseline is not None and state.plan.baseline == task.default
     check = "default" if by_default else "reference"
     default_in_space = isinstance(task, KnobTask) and task.default in task.space
     return TaskResult(
         name=task.name,
         workload=task.workload,
-        config=copy.deepcopy(state.leader_config),
+        config=None if winner is None else copy.deepcopy(winner.config),
         cost=cost,
         interval=race.interval if race else None,
         speedup=default_cost / cost if task.timed and cost and default_cost else None,

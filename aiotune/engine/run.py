@@ -1,14 +1,13 @@
 """`Run`, the caller's handle on one job, and `RunQueue`, which admits an engine's runs."""
 
 import asyncio
-import contextlib
 import functools
-import math
 from collections.abc import AsyncIterator, Callable
 
 import anyio
 
 from aiotune.core.errors import AiotuneError, EngineBusy, first_leaf, require_count
+from aiotune.engine.control import RunControl
 from aiotune.engine.events import Event, EventCursor, RunFinished
 from aiotune.engine.job import Job
 from aiotune.engine.result import Result
@@ -21,19 +20,12 @@ _WAITING = "Waiting for workers that another run of this Engine is using."
 class Run:
     """A job that `Engine.start` began. It goes on whether or not anyone waits for it."""
 
-    def __init__(self, job: Job, slots: anyio.Semaphore) -> None:
-        self._job: Job | None = job  # Dropped at the end, since it holds the tasks' pickles.
-        self._events = job.events
-        self._scope = anyio.CancelScope()
+    def __init__(self, job: Job, control: RunControl, queue: "RunQueue") -> None:
+        self._events, self._scope = control.events, control.scope
         self._outcome: Result | BaseException | None = None
-        self._queued = True
-        self._interrupted = False  # Whether it was cancelled by its engine's closing.
-        self._most_seconds = math.inf
-        """A web service's hard limit. Unlike a budget of seconds, it leaves no time for a race."""
-        self._callbacks: list[Callable[[Run], None]] = []
         # Not in a task group of the caller's, which would tie the engine to one task and wrap the
         # caller's own exceptions in a group. The engine owns it, and waits for it when it closes.
-        self._task = asyncio.create_task(self._drive(job, slots))
+        self._task = asyncio.create_task(self._drive(job, control, queue))
 
     @property
     def done(self) -> bool:
@@ -55,23 +47,15 @@ class Run:
             return self._outcome
         raise self._outcome or AiotuneError("The run was stopped with its event loop.")
 
-    def _when_done(self, callback: Callable[["Run"], None]) -> None:
-        """Call back after the last event, before any reader sees it, with `_job` still set."""
-        self._callbacks.append(callback)
-
-    def _interrupt(self) -> None:
-        self._interrupted |= not self._scope.cancel_called
-        self.cancel()
-
-    async def _drive(self, job: Job, slots: anyio.Semaphore) -> None:
+    async def _drive(self, job: Job, control: RunControl, queue: "RunQueue") -> None:
         reason, error = "cancelled", None
         wait_notifier.set(functools.partial(job.writer.notify, _WAITING, warn=False))
         try:
             try:
                 with self._scope:
-                    async with slots:
-                        self._queued = False
-                        with anyio.move_on_after(self._most_seconds) as limit:
+                    async with queue.slots:
+                        control.queued = False
+                        with anyio.move_on_after(control.max_seconds) as limit:
                             reason = await job.tune()
                         reason = "seconds" if limit.cancelled_caught else reason
             finally:
@@ -85,9 +69,9 @@ class Run:
                 self._outcome.__traceback__ = self._outcome.__context__ = None
         finally:
             self._events.emit(RunFinished, reason, error)
-            while self._callbacks:
-                self._callbacks.pop(0)(self)
-            self._job = None
+            del queue.runs[self]
+            if isinstance(self._outcome, Result):
+                queue.on_result(control, self._outcome)
 
 
 class RunQueue:
@@ -97,10 +81,12 @@ class RunQueue:
         require_count("max_runs", max_runs, 1)
         require_count("max_queued", max_queued, 0)
         self.max_runs, self.max_queued = int(max_runs), int(max_queued)
-        self.watchers: list[Callable[[Run], None]] = []  # Each is called with every new run.
-        self.runs: list[Run] = []  # Those that have not ended.
+        self.on_start: list[Callable[[RunControl], None]] = []
+        self.on_result: Callable[[RunControl, Result], None] = lambda control, result: None
+        """Called after a run's last event, before any reader sees that event."""
+        self.runs: dict[Run, RunControl] = {}  # Those that have not ended.
         self._started = 0
-        self._slots = anyio.Semaphore(self.max_runs, fast_acquire=True)
+        self.slots = anyio.Semaphore(self.max_runs, fast_acquire=True)
 
     def is_shared(self) -> bool:
         return self._started > 1
@@ -118,19 +104,9 @@ class RunQueue:
         if len(self.runs) >= self.max_runs:
             message = f"Queued, as {self.max_runs} runs are under way (max_runs)."
             job.writer.notify(message, warn=False)
-        run = Run(job, self._slots)
-        run._when_done(self.runs.remove)
-        self.runs.append(run)
+        run = Run(job, control := RunControl(job), self)
+        self.runs[run] = control
         self._started += 1
-        for watcher in self.watchers:
-            watcher(run)
+        for callback in self.on_start:
+            callback(control)
         return run
-
-    def interrupt(self) -> None:
-        for run in self.runs:
-            run._interrupt()
-
-    async def wait(self) -> None:
-        for run in list(self.runs):
-            with contextlib.suppress(Exception):  # Its error is for whoever asks for its result.
-                await run.result()

@@ -33,8 +33,7 @@ class _TaskSearch:
 class SearchClient:
     """Runs a built-in strategy. Its worker is only a cache: a new one is told everything again."""
 
-    waits_for_results = False
-    """Whether a search that has no more configs may have some after its next result."""
+    waits_for_results = False  # Whether a search with no more configs may get some from a result.
 
     def __init__(
         self, pool: Pool, searcher: Payload, strategy: str, notify: Callable[[str], None]

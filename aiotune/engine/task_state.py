@@ -28,6 +28,7 @@ class TaskState:
         self.limits = limits  # On a candidate's build time, run time and memory.
         self.trials: list[Trial] = []
         self.pending: dict[str, Config] = {}  # The configs being measured, by key.
+        self.known_keys: set[str] = set()  # Those of the trials and of the pending configs.
         self.default: Trial | None = None
         self.best: Trial | None = None  # By the search's own measurements.
         self.leader: Trial | None = None  # `best`, or a race's winner until there is a new best.
@@ -46,7 +47,6 @@ class TaskState:
         self.baseline_failure: Trial | None = None
         self.needs_winner_record = False
         """Whether the records' winner has left the space, and nothing has yet taken its place."""
-        self._known_keys: set[str] = set()
         self._drift_levels: dict[int, float] = {}  # `drift.level` for each trial, by its id.
         self._default_key = canonical(task.default)
         self._causes: set[tuple[Status, str]] = set()
@@ -54,9 +54,9 @@ class TaskState:
     def add_pending(self, config: Config) -> str | None:
         """Mark a config as being measured, and return its key. None if it is not new."""
         key = canonical(config)
-        if key in self._known_keys:
+        if key in self.known_keys:
             return None
-        self._known_keys.add(key)
+        self.known_keys.add(key)
         self.pending[key] = config
         return key
 
@@ -70,7 +70,7 @@ class TaskState:
 
     def restore(self, key: str, trial: Trial, *, same_space: bool = True) -> None:
         """Add a trial. One recorded for another space does not count towards stopping."""
-        self._known_keys.add(key)
+        self.known_keys.add(key)
         self.trials.append(trial)
         self.since_best += same_space
         self.seconds += max(trial.seconds, _MIN_TRIAL_SECONDS)
@@ -109,16 +109,9 @@ class TaskState:
         return self.task.default is not None and self.default is None
 
     @property
-    def leader_config(self) -> Config | None:
-        return None if self.leader is None else self.leader.config
-
-    @property
     def is_confirmed(self) -> bool:
         """Whether a race has been held, and no config has worked or been retracted since."""
         return self.race_stats is not None and self.race_stats.among == self.working_digest()
-
-    def knows(self, key: str) -> bool:
-        return key in self._known_keys
 
     def working(self) -> list[Trial]:
         return [trial for trial in self.trials if trial.cost is not None]
@@ -142,6 +135,13 @@ class TaskState:
 
     def best_cost(self) -> float | None:
         return None if self.best is None else self.best.cost
+
+    def default_cost(self) -> float | None:
+        """The default's cost in the race if it took part, or else in the search."""
+        raced = self.race_stats.default_cost if self.race_stats else None
+        if raced is not None and self.task.default is not None:
+            return raced
+        return None if self.default is None else self.default.cost
 
     def cost_to_beat(self) -> float | None:
         """The best's cost as last re-timed. Against its lucky first, any rival would seem slow."""

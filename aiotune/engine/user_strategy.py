@@ -132,7 +132,7 @@ class UserStrategyClient:
             if not needed <= given.keys() <= knobs.keys():
                 raise InputError(f"{state.task.name}: from the strategy, {error}") from None
             config = given
-        if not state.knows(key := canonical(config)):
+        if (key := canonical(config)) not in state.known_keys:
             if state.task.admits(config):
                 return config
             search.results[key] = Trial(config, Status.INVALID, error="it is not in the space")

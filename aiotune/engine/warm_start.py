@@ -20,17 +20,11 @@ from aiotune.records.reducer import Reducer
 from aiotune.records.workload_distance import workload_distance
 from aiotune.tasks.task import KnobTask
 
-_MAX_SOURCES = 4
-_MAX_HINTS = 2000
-"""For each source."""
-_ENOUGH_TRIALS = 32
-"""A source with fewer counts as farther away. Chosen by hand."""
+_MAX_SOURCES, _MAX_HINTS = 4, 2000  # Sources for each task, and hints from each source.
+_ENOUGH_TRIALS = 32  # A source with fewer counts as farther away. Chosen by hand.
 
-_Hint = tuple[Config, float | None]
-"""A config and its loss, which is None for a failure."""
-
-_decode_fingerprint = functools.lru_cache(64)(json.loads)
-"""Cached, since many workloads share a fingerprint."""
+_Hint = tuple[Config, float | None]  # A config and its loss, which is None for a failure.
+_decode_fingerprint = functools.lru_cache(64)(json.loads)  # Many workloads share a fingerprint.
 
 
 class _HintSource(NamedTuple):

@@ -1,66 +1,65 @@
-"""Turns a client's request into a run, within the service's limits."""
+"""Turns a client's request into a run: of tasks in the catalog, within the service's limits."""
 
-from typing import cast
+import inspect
+import typing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import pydantic
 from starlette.exceptions import HTTPException
 
-from aiotune.core.errors import InputError
-from aiotune.engine.engine import Engine
-from aiotune.engine.options import Options, RunOptions
-from aiotune.engine.serving.winners import with_default_budget
-from aiotune.web.catalog import Catalog
-from aiotune.web.responses import explain
+from aiotune.core.errors import InputError, did_you_mean
+from aiotune.engine.control import EngineControl
+from aiotune.engine.options import Options, RunOptions, as_tasks, with_default_budget
+from aiotune.process.offload import DAEMON, offload
+from aiotune.tasks.task import KnobTask, Task
+from aiotune.web.responses import encode, explain
+from aiotune.web.run_store import Summary
 from aiotune.web.runs import Runs
-from aiotune.web.schemas import RunRequest
-from aiotune.web.summary import Summary
+from aiotune.web.schemas import RunRequest, TaskChoice
+
+TaskOrFactory = Task | Callable[..., Any]
+
+_TEXT_FREE_TYPES = ("integer", "number", "boolean", "null")
 
 
+@dataclass
 class RunAdmission:
-    def __init__(
-        self,
-        engine: Engine,
-        catalog: Catalog,
-        runs: Runs,
-        defaults: RunOptions,
-        max_trials: int,
-        max_seconds: float,
-    ) -> None:
-        self._engine = engine
-        self._catalog = catalog
-        self._runs = runs
-        self._defaults = defaults
-        self.limits = {"trials": int(max_trials), "seconds": float(max_seconds)}
-        self._making = 0
+    """Starts and resumes the runs that clients ask for."""
+
+    control: EngineControl
+    catalog: "Catalog"
+    runs: Runs
+    defaults: RunOptions
+    limits: dict[str, float]  # The most `trials` and `seconds` that a run may have.
+    _reserved: int = 0  # Places in the queue, for requests whose tasks are being made.
 
     async def start(self, request: RunRequest, resumes: str | None = None) -> Summary:
         asked = request.model_dump(exclude={"tasks"}, exclude_none=True)
-        for name, most in self.limits.items():
-            if asked.get(name, 0) > most:
-                raise InputError(f"{name}: this service allows {most:g} at most.")
-        options = with_default_budget(self._defaults | cast(RunOptions, asked))
-        Options.of(options)
-        for name, most in self.limits.items():  # The service's own defaults are held to them too.
-            if (given := cast(float | None, options.get(name))) is not None:
-                options |= cast(RunOptions, {name: min(given, most)})
-        choices = request.tasks or self._catalog.ready()
-        self._engine._run_queue.require_room(self._making)  # A factory may take time and memory.
-        self._making += 1
+        options = self._options(asked)
+        choices = request.tasks or self.catalog.ready()
+        self.control.require_room(self._reserved)  # A factory may take time and memory.
+        self._reserved += 1
         try:
-            tasks = await self._catalog.make(choices)
+            tasks = await self.catalog.make(choices)
         finally:
-            self._making -= 1
-        for other in self._runs.live.values():
-            if resumes is not None and other.resumes == resumes and not other.run.done:
+            self._reserved -= 1
+        for other in self.runs.live.values():
+            if (
+                resumes is not None
+                and other.resumes == resumes
+                and not other.control.events.finished
+            ):
                 raise HTTPException(409, f"It is being resumed already, as run {other.id}.")
-        if self._engine._runner is None:
+        if not self.control.is_open():
             raise HTTPException(503, "The service is stopping.")
-        limit: RunOptions = {"trials": int(self.limits["trials"])}
-        unbounded = options.get("trials") is None
-        run = self._engine.start(tasks, **options | limit if unbounded else options)
+        if unbounded := options.get("trials") is None:
+            options["trials"] = self.limits["trials"]
+        self.control.engine.start(tasks, **options)
+        recorder = next(reversed(self.runs.live.values()))  # `Runs` has just been told of it.
         if options.get("seconds") is None:
-            run._most_seconds = self.limits["seconds"]
-        recorder = self._runs.recorder_of(run)
+            recorder.control.max_seconds = self.limits["seconds"]
         recorder.over_http, recorder.resumes = True, resumes
         recorder.request = {"tasks": [choice.model_dump() for choice in choices], **asked}
         if unbounded:  # A limit is no budget to show progress against.
@@ -69,7 +68,7 @@ class RunAdmission:
         return recorder.summary()
 
     async def resume(self, run_id: str) -> Summary:
-        earlier = await self._runs.describe(run_id)
+        earlier = await self.runs.describe(run_id)
         if earlier["request"] is None:
             raise HTTPException(409, "The service began it, with tasks that clients cannot name.")
         if not earlier["resumable"]:
@@ -80,7 +79,124 @@ class RunAdmission:
             raise InputError(explain(error.errors())) from None
         return await self.start(request, run_id)
 
-    def interrupt(self) -> None:
-        for recorder in self._runs.live.values():
-            if recorder.over_http:
-                recorder.run._interrupt()
+    def _options(self, asked: Any) -> dict[str, Any]:
+        """A request over a limit is refused. The service's own defaults are lowered to it."""
+        for name, limit in self.limits.items():
+            if asked.get(name, 0) > limit:
+                raise InputError(f"{name}: this service allows {limit:g} at most.")
+        options: Any = with_default_budget(self.defaults | asked)
+        Options.of(options)
+        given = [name for name in self.limits if options.get(name) is not None]
+        return {**options, **{name: min(options[name], self.limits[name]) for name in given}}
+
+
+class Catalog:
+    """The tasks that clients may name: ready ones, and factories that make them from parameters."""
+
+    def __init__(self, tasks: TaskOrFactory | Iterable[TaskOrFactory]) -> None:
+        self._entries: dict[str, Task | Factory] = {}
+        for given in tasks if isinstance(tasks, Iterable) else [tasks]:
+            entry = Factory(given) if callable(given) else as_tasks([given])[0]
+            if self._entries.setdefault(entry.name, entry) is not entry:
+                raise InputError(f"Two tasks are called {entry.name!r}. Give each its own name.")
+
+    def describe(self) -> Iterator[dict[str, Any]]:
+        for name, entry in self._entries.items():
+            ready = entry if isinstance(entry, Task) else None
+            yield {
+                "name": name,
+                "kind": type(ready).__name__ if ready else "factory",
+                "workload": ready and ready.workload,
+                "knobs": [*ready.space.knobs] if isinstance(ready, KnobTask) else None,
+                "default": ready and ready.default,
+                "parameters": entry.schema if isinstance(entry, Factory) else None,
+            }
+
+    def holds(self, task: Task) -> bool:
+        entry = self._entries.get(task.name)
+        return isinstance(entry, Task) and entry.workload == task.workload
+
+    def ready(self) -> list[TaskChoice]:
+        entries = self._entries.items()
+        return [TaskChoice(name=name) for name, entry in entries if isinstance(entry, Task)]
+
+    async def make(self, choices: Sequence[TaskChoice]) -> list[Task]:
+        if not choices:
+            raise InputError("Name the tasks to tune: each of this service's needs parameters.")
+        seen = set()
+        for choice in choices:
+            if choice.name not in self._entries:
+                hint = did_you_mean(choice.name, self._entries)
+                raise InputError(f"There is no task {choice.name[:100]!r}.{hint}")
+            if choice.name in seen:
+                raise InputError(f"{choice.name!r} is named twice. Start a run for each.")
+            seen.add(choice.name)
+        tasks = []
+        for choice in choices:
+            if isinstance(entry := self._entries[choice.name], Factory):
+                tasks += await entry.make(choice.parameters)
+            elif choice.parameters:
+                raise InputError(f"{choice.name} takes no parameters.")
+            else:
+                tasks.append(entry)
+        return tasks
+
+
+class Factory:
+    """A function that makes tasks. Its annotations say what clients may give it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self.name: str = getattr(function, "__name__", "")
+        if not self.name.isidentifier():
+            raise InputError(f"A factory is a function with a name, not {function!r}.")
+        self._names = [*(parameters := inspect.signature(function).parameters)]
+        config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
+        try:
+            hints = typing.get_type_hints(function, include_extras=True)
+            # The fields have aliases, since a model reserves names such as `schema` and `copy`.
+            fields: dict[str, Any] = {
+                f"field_{name}": (hints.get(name, Any), _field(parameter))
+                for name, parameter in parameters.items()
+            }
+            self._model = pydantic.create_model(self.name, __config__=config, **fields)
+            self.schema: dict[str, Any] = self._model.model_json_schema()
+        except (NameError, TypeError, pydantic.PydanticUserError) as error:
+            reason = str(error).partition("\n")[0]
+            raise InputError(f"{self.name}: its parameters are not JSON: {reason}") from None
+        for name, schema in self.schema["properties"].items():
+            if not _is_text_free(schema, self.schema.get("$defs", {})):
+                raise InputError(
+                    f"{self.name}: a client could put a path or code in {name!r}. Annotate it as "
+                    "an int, a float, a bool, a Literal or an Enum, or a list or tuple of those."
+                )
+
+    async def make(self, given: dict[str, Any]) -> list[Task]:
+        try:
+            model = self._model.model_validate_json(encode(given), strict=True)
+        except pydantic.ValidationError as error:
+            raise InputError(f"{self.name}: {explain(error.errors())}") from None
+        keywords = {name: getattr(model, f"field_{name}") for name in self._names}
+        try:
+            made = await offload(lambda: self._function(**keywords), executor=DAEMON)
+            return as_tasks(await made if inspect.isawaitable(made) else made)
+        except ValueError as error:
+            raise InputError(f"{self.name}: {error}") from None
+
+
+def _field(parameter: inspect.Parameter) -> Any:
+    if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+        raise TypeError(f"{parameter.name} cannot be given by name")
+    required = parameter.default is parameter.empty
+    return pydantic.Field(... if required else parameter.default, alias=parameter.name)
+
+
+def _is_text_free(schema: dict[str, Any], definitions: dict[str, Any]) -> bool:
+    """Whether a JSON Schema allows no value that holds text of the client's own."""
+    if "$ref" in schema:
+        return "enum" in definitions[schema["$ref"].rpartition("/")[2]]
+    if "enum" in schema or "const" in schema or schema.get("type") in _TEXT_FREE_TYPES:
+        return True
+    parts = [*schema.get("anyOf", ()), *schema.get("prefixItems", ())]
+    parts += [schema["items"]] if "items" in schema else []
+    return bool(parts) and all(_is_text_free(part, definitions) for part in parts)

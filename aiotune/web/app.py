@@ -1,4 +1,8 @@
-"""Puts the app together."""
+"""`create_app`, which puts the app together.
+
+A request passes `auth.py`, then `routes.py`. `admission.py` makes it a run, and `runs.py` writes
+the run's events to `run_store.py` before `sse.py` sends them to any reader.
+"""
 
 import contextlib
 import os
@@ -12,23 +16,23 @@ from starlette.exceptions import HTTPException
 
 from aiotune import __version__
 from aiotune.core.errors import EngineBusy, InputError, require_amount, require_count
+from aiotune.engine.control import EngineControl
 from aiotune.engine.engine import Engine
 from aiotune.engine.options import Options, RunOptions
 from aiotune.search.registry import STRATEGIES
-from aiotune.web import dashboard, routes
-from aiotune.web.admission import RunAdmission
+from aiotune.web import routes
+from aiotune.web.admission import Catalog, RunAdmission, TaskOrFactory
 from aiotune.web.auth import MAX_BODY_BYTES, TOKEN_VARIABLE, Access, AuthMiddleware
-from aiotune.web.catalog import Catalog, Offered
 from aiotune.web.metrics import Metrics
 from aiotune.web.queries import Queries
-from aiotune.web.responses import explain, refusal
+from aiotune.web.responses import error_response, explain
 from aiotune.web.runs import Runs
 from aiotune.web.sse import MAX_STREAMS, Streams
 
 
 def create_app(
     engine: Engine,
-    tasks: Offered | Iterable[Offered] = (),
+    tasks: TaskOrFactory | Iterable[TaskOrFactory] = (),
     *,
     token: str | None = None,
     hosts: Iterable[str] = (),
@@ -49,7 +53,8 @@ def create_app(
     """
     if not isinstance(engine, Engine):
         raise InputError(f"create_app takes an Engine and then the tasks, not {engine!r}.")
-    if engine._records is None:
+    control = EngineControl(engine)
+    if control.records is None:
         raise InputError('The app keeps its runs in the records: use Engine(records="tuning").')
     require_count("max_trials", max_trials, 1)
     require_amount("max_seconds", max_seconds)
@@ -57,12 +62,9 @@ def create_app(
     Options.of(options)
     access = Access((os.environ.get(TOKEN_VARIABLE) or None) if token is None else token, hosts)
 
-    def is_open() -> bool:
-        return engine._runner is not None
-
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with contextlib.nullcontext() if is_open() else engine:
+        async with contextlib.nullcontext() if control.is_open() else engine:
             yield
 
     # FastAPI's own pages of documentation would load their scripts from a CDN.
@@ -71,30 +73,32 @@ def create_app(
     )
     state = app.state
     state.catalog, state.metrics = Catalog(tasks), Metrics()
-    state.runs = Runs(engine, state.catalog, state.metrics, int(history))
-    state.desk = RunAdmission(engine, state.catalog, state.runs, options, max_trials, max_seconds)
-    state.streams = Streams(on_exit=state.desk.interrupt)
-    state.findings = Queries(engine, state.runs.reading)
-    state.limits = state.desk.limits | {
+    state.runs = runs = Runs(control, state.catalog.holds, state.metrics, int(history))
+    limits = {"trials": int(max_trials), "seconds": float(max_seconds)}
+    state.admission = RunAdmission(control, state.catalog, runs, options, limits)
+    state.streams = Streams(on_exit=runs.interrupt_clients_runs)
+    state.queries = Queries(control, runs.in_reader)
+    state.limits = limits | {
         "body_bytes": MAX_BODY_BYTES,
-        "runs": engine._run_queue.max_runs,
-        "queue": engine._run_queue.max_queued,
+        "runs": control.max_runs,
+        "queue": control.max_queued,
         "streams": MAX_STREAMS,
         "strategies": [*STRATEGIES],
     }
-    app.add_middleware(AuthMiddleware, access=access, is_open=is_open)
+    app.add_middleware(AuthMiddleware, access=access, is_open=control.is_open)
     app.include_router(routes.open_router)
-    app.include_router(dashboard.router)
-    # The guard checks the token. This only puts it in the description.
+    app.include_router(routes.dashboard_router)
+    # The middleware checks the token. This only puts it in the description.
     app.include_router(routes.router, dependencies=[Depends(HTTPBearer(auto_error=False))])
     for kind in (HTTPException, RequestValidationError, InputError, EngineBusy):
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, _handle_error)
     return app
 
 
-async def _refuse(_: Request, error: Any) -> Response:
+async def _handle_error(_: Request, error: Any) -> Response:
     if isinstance(error, HTTPException):
-        return refusal(error.status_code, error.detail, error.headers)
+        return error_response(error.status_code, error.detail, error.headers)
     if isinstance(error, EngineBusy):
-        return refusal(429, str(error), {"Retry-After": "5"})
-    return refusal(422, str(error) if isinstance(error, InputError) else explain(error.errors()))
+        return error_response(429, str(error), {"Retry-After": "5"})
+    detail = str(error) if isinstance(error, InputError) else explain(error.errors())
+    return error_response(422, detail)

@@ -1,4 +1,4 @@
-"""What a request must pass before any route sees it."""
+"""The checks that a request must pass before any route sees it: host, origin, token and body."""
 
 import hmac
 import ipaddress
@@ -13,14 +13,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import to_json
-from aiotune.web.responses import refusal
+from aiotune.web.responses import error_response
 
 TOKEN_VARIABLE = "AIOTUNE_TOKEN"
 MAX_BODY_BYTES = 64 << 10
 
-_OPEN_PATHS = ("", "/", "/health")
-"""They hold no data."""
-_READING = ("GET", "HEAD")
+_OPEN_PATHS = ("", "/", "/health")  # These hold no data, so they need no token.
+_READ_METHODS = ("GET", "HEAD")
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::[0-9]{1,5})?")
 _NOT_OPEN = (
@@ -44,13 +43,13 @@ def host_name(header: str) -> str | None:
 
 
 class Access:
-    """Who may ask."""
+    """Decides who is served: holders of the token, or with no token, this machine alone."""
 
     def __init__(self, token: str | None, hosts: Iterable[str]) -> None:
         if token is not None and not (isinstance(token, str) and re.fullmatch("[!-~]+", token)):
             raise InputError("The token must be printable ASCII, with no spaces, and not empty.")
         self._token = token
-        self._hosts = [one.lower() for one in ([hosts] if isinstance(hosts, str) else hosts)]
+        self._hosts = [host.lower() for host in ([hosts] if isinstance(hosts, str) else hosts)]
         for host in self._hosts:
             if host_name(host) is None:
                 raise InputError(f"A host is a name such as 'tune.example.com', not {host!r}.")
@@ -58,7 +57,7 @@ class Access:
     def check(self, scope: Scope, headers: Headers) -> None:
         self._check_host(headers.get("host", ""))
         self._check_origin(scope, headers)
-        if _route_path(scope) in _OPEN_PATHS and scope["method"] in _READING:
+        if _route_path(scope) in _OPEN_PATHS and scope["method"] in _READ_METHODS:
             return
         if self._token is not None:
             scheme, _, given = headers.get("authorization", "").partition(" ")
@@ -71,7 +70,7 @@ class Access:
             raise HTTPException(403, detail)
 
     def _check_host(self, host: str) -> None:
-        """A page can point its own name at this machine. It cannot know a token, though."""
+        """Stop DNS rebinding: a page can point its name at this machine, but knows no token."""
         name = host_name(host)
         if name is not None and (is_loopback(name) or name in map(host_name, self._hosts)):
             return
@@ -83,13 +82,15 @@ class Access:
         ours = [headers.get("host", "").lower(), *self._hosts]
         origin = headers.get("origin")
         foreign = origin is not None and origin.lower().partition("://")[2] not in ours
-        if scope["method"] not in _READING:  # A link from elsewhere may still open the dashboard.
+        if scope["method"] not in _READ_METHODS:  # Another site's link may open the dashboard.
             foreign |= headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
         if foreign:
             raise HTTPException(403, "Requests from another site's page are refused.")
 
 
 class AuthMiddleware:
+    """Applies `Access`, limits the body, and answers 503 while the engine is not open."""
+
     def __init__(self, app: ASGIApp, access: Access, is_open: Callable[[], bool]) -> None:
         self._app = app
         self._access = access
@@ -100,7 +101,7 @@ class AuthMiddleware:
             await self._app(scope, receive, send)
             return
 
-        async def send_safely(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 headers.setdefault("Cache-Control", "no-store")
@@ -114,15 +115,15 @@ class AuthMiddleware:
             if not self._is_open():
                 raise HTTPException(503, _NOT_OPEN)
         except HTTPException as error:
-            answer = refusal(error.status_code, error.detail, error.headers)
-            await answer(scope, receive, send_safely)
+            response = error_response(error.status_code, error.detail, error.headers)
+            await response(scope, receive, send_with_headers)
             return
         unread: list[Message] = [{"type": "http.request", "body": body, "more_body": False}]
 
         async def receive_again() -> Message:
             return unread.pop() if unread else await receive()
 
-        await self._app(scope, receive_again, send_safely)
+        await self._app(scope, receive_again, send_with_headers)
 
 
 def _route_path(scope: Scope) -> str:

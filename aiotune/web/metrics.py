@@ -1,38 +1,33 @@
-"""What Prometheus reads. Each app has a registry of its own, so none clashes with its host's."""
+"""Prometheus metrics. Each app has a registry of its own, so none clashes with its host's."""
 
 from collections.abc import Sequence
-from typing import get_args
+from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
 
 from aiotune.core.jsonvalue import canonical
 from aiotune.core.trial import Status
 from aiotune.engine.events import Event, TrialFinished
+from aiotune.web.run_store import UNDER_WAY, Summary
 from aiotune.web.schemas import State
-from aiotune.web.summary import UNDER_WAY, Summary
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-_MAX_COSTS = 200
+_COST_LABELS = ("task", "workload", "device")
+_MAX_COST_SERIES = 200
 
 
 class Metrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
-
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(name, meaning, labels, "aiotune", registry=self._registry)
-
-        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
-            return Gauge(name, meaning, labels, "aiotune", registry=self._registry)
-
-        self._under_way = gauge("runs_under_way", "Runs that have not ended.", "state")
-        self._streams = gauge("event_streams", "Open event streams.")
-        self._costs = gauge("best_cost", "A leader's cost.", "task", "workload", "device")
-        self._ended = counter("runs_ended", "Runs that have ended.", "state")
-        self._trials = counter("trials", "Configs that were measured.", "status")
-        self._seconds = counter("trial_seconds", "Time that trials took in workers.")
-        self._shown: dict[tuple[str, ...], None] = {}
+        options: dict[str, Any] = {"namespace": "aiotune", "registry": self._registry}
+        self._under_way = Gauge("runs_under_way", "Runs that have not ended.", ["state"], **options)
+        self._streams = Gauge("event_streams", "Open event streams.", **options)
+        self._costs = Gauge("best_cost", "A leader's cost.", _COST_LABELS, **options)
+        self._ended = Counter("runs_ended", "Runs that have ended.", ["state"], **options)
+        self._trials = Counter("trials", "Configs that were measured.", ["status"], **options)
+        self._seconds = Counter("trial_seconds", "Time that trials took in workers.", **options)
+        self._cost_series: dict[tuple[str, ...], None] = {}
         for status in Status:  # A rate needs its series from zero.
             self._trials.labels(status.value)
         for state in set(get_args(State)) - set(UNDER_WAY):
@@ -47,24 +42,24 @@ class Metrics:
 
     def count_run(self, summary: Summary) -> None:
         self._ended.labels(summary["state"]).inc()
-        self._show_costs(summary)
+        self._set_costs(summary)
 
     def render(self, live: Sequence[Summary], streams: int) -> bytes:
         for state in UNDER_WAY:
             self._under_way.labels(state).set(sum(run["state"] == state for run in live))
         for summary in live:
-            self._show_costs(summary)
+            self._set_costs(summary)
         self._streams.set(streams)
         return generate_latest(self._registry)
 
-    def _show_costs(self, summary: Summary) -> None:
-        """Clients choose workloads, so only the latest are kept."""
+    def _set_costs(self, summary: Summary) -> None:
+        """Clients choose the workloads, so only the latest series of `best_cost` are kept."""
         for task in summary["tasks"]:
             if task["cost"] is not None:
                 texts = task["name"], canonical(task["workload"]), task["device"]
                 labels = tuple(text.encode(errors="replace").decode() for text in texts)
                 self._costs.labels(*labels).set(task["cost"])
-                self._shown[labels] = self._shown.pop(labels, None)
-        for labels in [*self._shown][:-_MAX_COSTS]:
-            del self._shown[labels]
+                self._cost_series[labels] = self._cost_series.pop(labels, None)
+        for labels in [*self._cost_series][:-_MAX_COST_SERIES]:
+            del self._cost_series[labels]
             self._costs.remove(*labels)

@@ -8,7 +8,7 @@ from typing import Any
 from aiotune.core import machine
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Trial
-from aiotune.engine.engine import Engine
+from aiotune.engine.control import EngineControl
 from aiotune.engine.events import to_plain_json
 from aiotune.process.child import ChildDied, RemoteError
 from aiotune.process.gil import yielding_gil
@@ -23,31 +23,23 @@ _logger = logging.getLogger("aiotune")
 
 
 class Queries:
-    def __init__(self, engine: Engine, in_thread: Callable[..., Awaitable[Any]]) -> None:
-        self._engine = engine
+    def __init__(self, control: EngineControl, in_thread: Callable[..., Awaitable[Any]]) -> None:
+        self._control = control
         self._in_thread = in_thread
-        self._winners: tuple[object, list[dict[str, Any]]] = (None, [])
-        """The folder's stamp, and its winners at that time."""
+        self._winners: tuple[object, list[dict[str, Any]]] = (None, [])  # As of a folder's stamp.
         self._shares: dict[tuple[str, str, str], tuple[int, dict[str, float]]] = {}
         """By run, task and device: a number of trials, and each knob's importance in them."""
-
-    async def winners(self) -> list[dict[str, Any]]:
-        winners: list[dict[str, Any]] = await self._in_thread(self._read_winners)
-        return winners
 
     async def importance(
         self, run: str, task: dict[str, Any], trials: Sequence[Trial]
     ) -> dict[str, float]:
-        """Computed in the search worker, where it neither stalls the loop nor disturbs a timing."""
+        """Each knob's importance in a task's trials, computed in the search worker."""
         key, count = (run, task["name"], task["device"]), len(trials)
         if self._shares.get(key, (None,))[0] != count:
             sample = await self._in_thread(_sample, trials[:count], task["maximize"])
             payload = await self._in_thread(Payload.of, importance, "importance")
-            runner, searchers = self._engine._opened(), self._engine._shared.searchers
-            async with runner.shared_cpu(_logger.info), searchers.lease() as child:
-                if (
-                    self._shares.get(key, (None,))[0] != count
-                ):  # Or another request got there first.
+            async with self._control.search_worker() as child:
+                if self._shares.get(key, (None,))[0] != count:  # Or another request was first.
                     try:
                         self._shares[key] = count, await child.call(payload, "__call__", *sample)
                     except (ChildDied, RemoteError) as error:
@@ -58,10 +50,9 @@ class Queries:
             del self._shares[next(iter(self._shares))]
         return shares
 
-    def _read_winners(self) -> list[dict[str, Any]]:
-        folder = self._engine._records
-        assert folder is not None
-        if not folder.exists():
+    def winners(self) -> list[dict[str, Any]]:
+        """The winner of each task and workload in the records. This blocks."""
+        if not (folder := self._control.records) or not folder.exists():
             return []
         index = RecordIndex(folder)
         if (stamp := index.stamp()) != self._winners[0]:

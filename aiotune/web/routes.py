@@ -1,26 +1,34 @@
-"""The HTTP routes. Their docstrings are the OpenAPI description."""
+"""The HTTP routes. The docstrings of the public ones are the OpenAPI description."""
 
+import collections
 import json
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import APIRouter, Header, Path, Query, Request, Response
+from fastapi.responses import HTMLResponse
 from starlette.exceptions import HTTPException
 
 from aiotune.core.errors import InputError, did_you_mean
 from aiotune.core.jsonvalue import canonical
-from aiotune.core.trial import Trial
 from aiotune.engine.events import to_plain_json
+from aiotune.process.gil import yielding_gil
 from aiotune.records.best import Winner
+from aiotune.records.record import TaskKey
+from aiotune.ui.page import Page
+from aiotune.ui.view_model import TaskView, title_of, trial_rows, view_model
+from aiotune.ui.winner_summary import WinnerSummary
 from aiotune.web import metrics, schemas
-from aiotune.web.responses import Encoded, Json, encode_all
-from aiotune.web.run_store import is_under_way
-from aiotune.web.summary import Summary
+from aiotune.web.responses import Json, encode, encode_all
+from aiotune.web.run_store import Summary, is_under_way
+from aiotune.web.runs import TRAITS, TaskTrials
 
 Device = Annotated[str | None, Query(description="On a cluster. By default, a task's first.")]
-Row = tuple[dict[str, Any], list[Trial]]
+Index = Annotated[int, Path(ge=0)]
 
 _MAX_NUMBER = 2**53
 _MAX_RUNS, _MAX_TRIALS = 1000, 5000
+_TRIALS_PER_PAGE, _MESSAGE_BUDGET = 2000, 200_000
+_LISTED_FIELDS = ("id", "state", "reason", "created", "elapsed", "resumable")
 _PROBLEMS = {
     401: "The token is missing or wrong.",
     403: "The Host or the Origin is foreign, or a remote client met a service with no token.",
@@ -34,11 +42,12 @@ _PROBLEMS = {
 
 
 def _problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    return {one: {"model": schemas.Problem, "description": _PROBLEMS[one]} for one in statuses}
+    return {code: {"model": schemas.Problem, "description": _PROBLEMS[code]} for code in statuses}
 
 
 open_router = APIRouter()
 router = APIRouter(responses=_problems(401, 403, 422))
+dashboard_router = APIRouter(include_in_schema=False)
 
 
 @open_router.head("/health", include_in_schema=False)  # As many monitors ask.
@@ -48,7 +57,7 @@ async def health() -> Response:
     return Json({"status": "ok"})
 
 
-@router.get("/tasks", response_model=list[schemas.Offer])
+@router.get("/tasks", response_model=list[schemas.TaskInfo])
 async def list_tasks(request: Request) -> Response:
     """The tasks that a run may name."""
     return Json([*request.app.state.catalog.describe()])
@@ -65,7 +74,8 @@ async def limits(request: Request) -> Response:
 )
 async def start_run(request: Request, body: schemas.RunRequest | None = None) -> Response:
     """Start a run, or queue it."""
-    return _created(request, await request.app.state.desk.start(body or schemas.RunRequest()))
+    admission = request.app.state.admission
+    return _created(request, await admission.start(body or schemas.RunRequest()))
 
 
 @router.get("/runs", response_model=list[schemas.RunState])
@@ -76,7 +86,7 @@ async def list_runs(
 ) -> Response:
     """Runs, the newest first, those from before a restart included."""
     runs = request.app.state.runs
-    return Json(await runs.reading(encode_all, await runs.latest(limit, before)))
+    return Json(await runs.in_reader(encode_all, await runs.latest(limit, before)))
 
 
 @router.get("/runs/{run_id}", response_model=schemas.RunState, responses=_problems(404))
@@ -99,7 +109,7 @@ async def cancel_run(request: Request, run_id: str) -> Response:
 )
 async def resume_run(request: Request, run_id: str) -> Response:
     """Start a new run with the request of one that was cut short. Nothing is measured twice."""
-    return _created(request, await request.app.state.desk.resume(run_id))
+    return _created(request, await request.app.state.admission.resume(run_id))
 
 
 @router.get(
@@ -137,13 +147,13 @@ async def list_trials(
 ) -> Response:
     """A task's trials in the order measured, those that the records supplied first."""
     runs = request.app.state.runs
-    chosen = _only(await runs.trials(run_id), task, device)
+    chosen = _select(await runs.trials(run_id), task, device)
     if len(chosen) > 1:
         raise InputError("The run has several tasks, so give one as task=.")
     ((_, trials),) = chosen.values()
     total, page = len(trials), trials[after : after + limit]
-    encoded = await runs.reading(encode_all, map(to_plain_json, page))
-    return Json(Encoded(f'{{"total":{total},"trials":{encoded}}}'))
+    encoded = await runs.in_reader(encode_all, map(to_plain_json, page))
+    return Json(b'{"total":%d,"trials":%b}' % (total, encoded))
 
 
 @router.get(
@@ -156,9 +166,9 @@ async def knob_importance(
 ) -> Response:
     """For each task, each knob's share in the differences between its trials."""
     state = request.app.state
-    chosen = _only(await state.runs.trials(run_id), task, device)
-    judge = state.findings.importance
-    return Json({name: await judge(run_id, *row) for name, row in chosen.items()})
+    chosen = _select(await state.runs.trials(run_id), task, device)
+    importance = state.queries.importance
+    return Json({name: await importance(run_id, *entry) for name, entry in chosen.items()})
 
 
 @router.get("/best", response_model=list[Winner])
@@ -172,9 +182,9 @@ async def best(
         wanted = None if workload is None else canonical(json.loads(workload))
     except (ValueError, RecursionError):
         raise InputError('workload must be JSON, such as {"n":512}.') from None
-    winners = await request.app.state.findings.winners()
-    named = [one for one in winners if task in (None, one["name"])]
-    return Json([one for one in named if wanted in (None, canonical(one["workload"]))])
+    winners = await request.app.state.runs.in_reader(request.app.state.queries.winners)
+    named = [winner for winner in winners if task in (None, winner["name"])]
+    return Json([winner for winner in named if wanted in (None, canonical(winner["workload"]))])
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
@@ -187,19 +197,111 @@ async def prometheus_metrics(request: Request) -> Response:
 
 
 def _created(request: Request, summary: Summary) -> Response:
-    relative = f"runs/{summary['id']}" if request.url.path.endswith("/runs") else ""
-    return Json(summary, 201, {"Location": relative or f"../{summary['id']}"})
+    parent = "runs" if request.url.path.endswith("/runs") else ".."
+    return Json(summary, 201, {"Location": f"{parent}/{summary['id']}"})
 
 
-def _only(rows: list[Row], task: str | None, device: str | None) -> dict[str, Row]:
-    by_task: dict[str, Row] = {}
-    for row in rows:
-        if device in (None, row[0]["device"]):
-            by_task.setdefault(row[0]["name"], row)
+def _select(tasks: list[TaskTrials], task: str | None, device: str | None) -> dict[str, TaskTrials]:
+    """The tasks that a query names, by name. With no `device`, each is on its first."""
+    by_task: dict[str, TaskTrials] = {}
+    for summary, trials in tasks:
+        if device in (None, summary["device"]):
+            by_task.setdefault(summary["name"], (summary, trials))
     if device is not None and not by_task:
-        used = [*dict.fromkeys(one["device"] for one, _ in rows if one["device"])]
+        used = [*dict.fromkeys(summary["device"] for summary, _ in tasks if summary["device"])]
         raise HTTPException(404, f"The run has no device {device[:100]!r}. It has {used}.")
     if task is not None and task not in by_task:
         hint = did_you_mean(task[:100], by_task)
         raise HTTPException(404, f"The run has no task {task[:100]!r}.{hint}")
     return by_task if task is None else {task: by_task[task]}
+
+
+# The dashboard's page, and the runs in the shape that it draws. These routes are not public.
+
+
+@dashboard_router.get("/")
+async def dashboard_page(request: Request) -> Response:
+    page = await request.app.state.runs.in_reader(Page.of, "dashboard.js")
+    # A frame on another site could trick a user into pressing a button.
+    headers = {"Content-Security-Policy": f"{page.policy(live=True)}; frame-ancestors 'self'"}
+    return HTMLResponse(page.html("aiotune", live=True), headers=headers)
+
+
+@dashboard_router.get("/dashboard/runs")
+async def dashboard_runs(request: Request, limit: Annotated[int, Query(ge=1)]) -> Response:
+    limit = min(limit, _MAX_RUNS)
+    latest = await request.app.state.runs.latest(limit + 1, None)
+    more = limit < min(len(latest), _MAX_RUNS)
+    return Json({"runs": [_list_entry(summary) for summary in latest[:limit]], "more": more})
+
+
+@dashboard_router.get("/dashboard/runs/{run_id}")
+async def dashboard_run(request: Request, run_id: str) -> Response:
+    runs = request.app.state.runs
+    return Json(await runs.in_reader(_encode_details, await runs.describe(run_id)))
+
+
+@dashboard_router.get("/dashboard/runs/{run_id}/tasks/{index}/trials")
+async def dashboard_trials(
+    request: Request, run_id: str, index: Index, after: Annotated[int, Query(ge=0)]
+) -> Response:
+    _, trials = await _task(request, run_id, index)
+    rows = yielding_gil(trials[after : after + _TRIALS_PER_PAGE])
+    runs = request.app.state.runs
+    return Json(await runs.in_reader(lambda: encode(trial_rows(rows, _MESSAGE_BUDGET))))
+
+
+@dashboard_router.get("/dashboard/runs/{run_id}/tasks/{index}/importance")
+async def dashboard_importance(request: Request, run_id: str, index: Index) -> Response:
+    task, trials = await _task(request, run_id, index)
+    return Json(await request.app.state.queries.importance(run_id, task, trials))
+
+
+async def _task(request: Request, run_id: str, index: int) -> TaskTrials:
+    tasks: list[TaskTrials] = await request.app.state.runs.trials(run_id)
+    if index >= len(tasks):
+        raise HTTPException(404, f"The run has only {len(tasks)} tasks.")
+    return tasks[index]
+
+
+def _list_entry(summary: Summary) -> dict[str, Any]:
+    asked = summary["request"] or summary  # A factory's name says more than those of its tasks.
+    options = dict(summary["options"])
+    if "trials" in options:  # On a cluster, each model of device has the whole budget.
+        names = collections.Counter(task["name"] for task in summary["tasks"])
+        options["trials"] *= max(names.values())
+    return {name: summary[name] for name in _LISTED_FIELDS} | {
+        "options": options,
+        "title": title_of(task["name"] for task in asked["tasks"]),
+        "trials": sum(task["trials"] for task in summary["tasks"]),
+    }
+
+
+def _encode_details(summary: Summary) -> bytes:
+    tasks = view_model([_task_view(task) for task in yielding_gil(summary["tasks"])])
+    rest = {"error": summary["error"], "notices": summary["notices"], "sheet": tasks}
+    return encode(_list_entry(summary) | rest)
+
+
+def _task_view(task: dict[str, Any]) -> TaskView:
+    traits = {name: task[name] for name in TRAITS}
+    task_key = TaskKey(task["name"], task["workload"], task["device"] or "", {}, **traits)
+    winner = None
+    if task["cost"] is not None:
+        winner = WinnerSummary(
+            task_key,
+            task["config"],
+            task["cost"],
+            task["checked"],
+            task["default_cost"],
+            _interval(task["interval"]),
+            _interval(task["speedup_interval"]),
+            task["tied"],
+            {name: value for name, value in task["metrics"].items() if value is not None},
+        )
+    return TaskView(task_key, winner, task["trials"], task["failures"])
+
+
+def _interval(ends: list[Any] | None) -> tuple[float, float] | None:
+    """In a summary, an end of an interval that was not finite has become None."""
+    return None if ends is None or None in ends else (ends[0], ends[1])

@@ -1,4 +1,7 @@
-"""The shapes of requests and answers, as the OpenAPI description gives them."""
+"""The shapes of requests and answers, as the OpenAPI description gives them.
+
+Generated clients use these names. A class's docstring would enter the description too.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -16,6 +19,15 @@ class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
+class _NamedByTitle(BaseModel):
+    """In the description, a subclass goes by its `title`, not by its class's name."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        name = cls.model_config.get("title") or cls.__name__
+        return handler.resolve_ref_schema(handler(source)) | {"ref": name}
+
+
 class TaskChoice(_Strict):
     name: str = Field(max_length=1000)
     parameters: dict[str, Any] = Field(
@@ -23,12 +35,12 @@ class TaskChoice(_Strict):
     )
 
 
-def _spelt_out(choice: Any) -> Any:
+def _expand_name(choice: Any) -> Any:
     return {"name": choice} if isinstance(choice, str) else choice
 
 
 _Choice = Annotated[
-    TaskChoice, BeforeValidator(_spelt_out, json_schema_input_type=str | TaskChoice)
+    TaskChoice, BeforeValidator(_expand_name, json_schema_input_type=str | TaskChoice)
 ]
 
 
@@ -51,7 +63,7 @@ class Problem(BaseModel):
     detail: str
 
 
-class Offer(BaseModel):
+class TaskInfo(_NamedByTitle, title="Offer"):
     name: str
     kind: str = Field(description="The task's class, or `factory`.")
     workload: dict[str, Any] | None
@@ -70,7 +82,7 @@ class Limits(BaseModel):
     strategies: list[str]
 
 
-class TaskStanding(BaseModel):
+class TaskSummary(_NamedByTitle, title="TaskStanding"):
     name: str
     workload: dict[str, Any]
     weight: float
@@ -106,10 +118,10 @@ class RunState(BaseModel):
     request: dict[str, Any] | None = Field(description="What would start it again.")
     options: dict[str, Any]
     notices: list[str] = Field(description="The latest.")
-    tasks: list[TaskStanding] = Field(description="One for each task and model of device.")
+    tasks: list[TaskSummary] = Field(description="One for each task and model of device.")
 
 
-class Trial(BaseModel):
+class TrialInfo(_NamedByTitle, title="Trial"):
     config: Config
     status: str
     cost: float | None
@@ -122,4 +134,4 @@ class Trial(BaseModel):
 
 class Trials(BaseModel):
     total: int
-    trials: list[Trial]
+    trials: list[TrialInfo]

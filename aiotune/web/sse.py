@@ -1,21 +1,26 @@
-"""A run's events as server-sent events."""
+"""Server-sent events (SSE): a run's frames, and the responses that stream them to clients."""
 
 import asyncio
 import contextlib
+import functools
 import signal
 from collections.abc import AsyncGenerator, Callable
+from typing import Any
 
 import anyio
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 Frames = AsyncGenerator[bytes, None]
 
 PING = b": ping\n\n"
+MAX_STREAMS = 1000
 
-_PING_SECONDS = 15.0
-_AT_ONCE = 256
+_PING_SECONDS, _POLL_SECONDS = 15.0, 0.1
+_GRACE_SECONDS = 1.0  # What the streams get to send their last events, when the server stops.
+_FRAMES_PER_CHUNK = 256
+_HEADERS = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
 
 
 def frame(number: int, line: bytes) -> bytes:
@@ -23,7 +28,7 @@ def frame(number: int, line: bytes) -> bytes:
 
 
 class Feed:
-    """Each event is encoded once, however many read it. A reader has a position, and no queue."""
+    """A live run's frames, each encoded once. A reader has a position in them, and no queue."""
 
     def __init__(self) -> None:
         self.frames: list[bytes] = []
@@ -44,23 +49,14 @@ class Feed:
                 if quiet.cancelled_caught:
                     yield PING
             else:
-                frames = self.frames[after : after + _AT_ONCE]
+                frames = self.frames[after : after + _FRAMES_PER_CHUNK]
                 after += len(frames)
                 yield b"".join(frames)
                 await asyncio.sleep(0)  # A reader far behind must not hog the loop.
 
 
-# MERGED: The open event streams, and how they end when the server is told to stop.
-
-MAX_STREAMS = 1000
-
-_POLL_SECONDS = 0.1
-_LAST_WORDS_SECONDS = 1.0
-_HEADERS = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
-
-
 class Streams:
-    """uvicorn ends its lifespan only once every response has ended, so these must not outstay."""
+    """The open streams. They are ended when the server is told to stop, or uvicorn would wait."""
 
     def __init__(self, on_exit: Callable[[], None]) -> None:
         self._on_exit = on_exit
@@ -70,9 +66,9 @@ class Streams:
     def respond(self, frames: Frames) -> Response:
         if len(self.open) >= MAX_STREAMS:
             raise HTTPException(429, f"{MAX_STREAMS} streams are open.", {"Retry-After": "5"})
-        return _EventStream(self, frames)
+        return _AsgiResponse(functools.partial(self._send, frames))
 
-    async def pour(self, frames: Frames, receive: Receive, send: Send) -> None:
+    async def _send(self, frames: Frames, _: Scope, receive: Receive, send: Send) -> None:
         async def until_disconnected() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
@@ -80,7 +76,8 @@ class Streams:
 
         await send({"type": "http.response.start", "status": 200, "headers": [*_HEADERS]})
         async with contextlib.aclosing(frames), anyio.create_task_group() as group:
-            self._enter(group.cancel_scope)
+            self.open.add(group.cancel_scope)
+            self._watcher = self._watcher or asyncio.create_task(self._watch_server())
             try:
                 group.start_soon(until_disconnected)
                 with contextlib.suppress(OSError):  # How some servers tell of a disconnection.
@@ -88,38 +85,31 @@ class Streams:
                         await send({"type": "http.response.body", "body": chunk, "more_body": True})
                 group.cancel_scope.cancel()
             finally:
-                self._leave(group.cancel_scope)
+                self.open.discard(group.cancel_scope)
+                if not self.open and self._watcher is not None:
+                    self._watcher.cancel()
+                    self._watcher = None
         with contextlib.suppress(OSError):
             await send({"type": "http.response.body", "body": b""})
 
-    def _enter(self, scope: anyio.CancelScope) -> None:
-        self.open.add(scope)
-        # ASGI has no word for "about to stop". The server is found as the owner of the handler.
-        server = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
-        if self._watcher is None and hasattr(server, "should_exit"):
-            self._watcher = asyncio.create_task(self._watch(server))
-
-    def _leave(self, scope: anyio.CancelScope) -> None:
-        self.open.discard(scope)
-        if not self.open and self._watcher is not None:
-            self._watcher.cancel()
-            self._watcher = None
-
-    async def _watch(self, server: object) -> None:
-        while True:
+    async def _watch_server(self) -> None:
+        """ASGI does not say that a stop is coming, so poll the server that handles SIGTERM."""
+        server: Any = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+        while hasattr(server, "should_exit"):
             await asyncio.sleep(_POLL_SECONDS)
-            if getattr(server, "should_exit", False):
+            if server.should_exit:
                 self._on_exit()
-                await asyncio.sleep(_LAST_WORDS_SECONDS)
+                await asyncio.sleep(_GRACE_SECONDS)
                 for scope in self.open:
                     scope.cancel()
 
 
-class _EventStream(Response):
-    def __init__(self, streams: Streams, frames: Frames) -> None:
+class _AsgiResponse(Response):
+    """A bare ASGI app, as the `Response` that FastAPI requires of a route."""
+
+    def __init__(self, app: ASGIApp) -> None:
         super().__init__()
-        self._streams = streams
-        self._frames = frames
+        self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._streams.pour(self._frames, receive, send)
+        await self._app(scope, receive, send)

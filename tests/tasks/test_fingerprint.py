@@ -101,8 +101,7 @@ def test_each_released_name_belongs_to_exactly_one_definition():
     files.append(package / "models" / "templates" / "template.py")
     definition = re.compile(r"^(?:class|def|async def) (\w+)", re.MULTILINE)
     counts = Counter(name for path in files for name in definition.findall(path.read_text("utf-8")))
-    namesakes = {"Objective", "Trial"}  # In records/formats and web/schemas.
-    assert {name for name in RELEASED_NAMES if counts[name] != 1} <= namesakes
+    assert not {name for name in RELEASED_NAMES if counts[name] != 1}
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""The web app over HTTP: runs, refusals, limits, restarts, and `aiotune serve`."""
+
 import asyncio
 import contextlib
 import enum
@@ -93,7 +95,7 @@ async def test_a_run_from_start_to_best_under_a_prefix_and_again_after_a_restart
         return events, state, trials["trials"], await get(client, f"runs/{run}/importance")
 
     async with serving(mounted(at.Engine("r"), bowl(), shifted), "/a/b") as client:
-        assert [schemas.Offer(**one).kind for one in await get(client, "tasks")] == [
+        assert [schemas.TaskInfo(**task).kind for task in await get(client, "tasks")] == [
             "Objective",
             "factory",
         ]
@@ -109,8 +111,8 @@ async def test_a_run_from_start_to_best_under_a_prefix_and_again_after_a_restart
     (task,) = state["tasks"]
     assert (task["config"], task["trials"], task["failures"]) == ({"x": 3, "y": 0}, 40, 4)
     assert importance["bowl"]["x"] > 0.9
-    samples = [one for family in text_string_to_metric_families(text) for one in family.samples]
-    values = {(one.name, *one.labels.values()): one.value for one in samples}
+    samples = [sample for kind in text_string_to_metric_families(text) for sample in kind.samples]
+    values = {(sample.name, *sample.labels.values()): sample.value for sample in samples}
     assert values["aiotune_trials_total", "run_error"] == 4
     assert values["aiotune_runs_ended_total", "finished"] == 1
     assert values["aiotune_best_cost", task["device"], "bowl", "{}"] == 0
@@ -125,10 +127,11 @@ async def test_a_run_from_start_to_best_under_a_prefix_and_again_after_a_restart
         (winner,) = await get(client, "best", task="shifted", workload='{"by": 5}')
         assert winner["config"] == {"x": 5}
         newest, middle = await get(client, "runs", limit=2)
-        assert [one["id"] for one in await get(client, "runs", before=middle["id"])] == [run]
+        assert [state["id"] for state in await get(client, "runs", before=middle["id"])] == [run]
         assert newest["tasks"][0]["workload"] == {"by": 5}
         described = await get(client, "openapi.json")
     assert {"/runs", "/runs/{run_id}/events", "/best", "/health"} <= described["paths"].keys()
+    assert {"Offer", "TaskStanding", "Trial"} <= described["components"]["schemas"].keys()
     assert described["servers"] == [{"url": "/a/b"}]
 
 
@@ -189,7 +192,7 @@ async def test_a_default_budget_keeps_to_the_limit_and_best_sees_records_that_ar
         assert len(await get(client, "best")) == 1
         line = tried(task_key("other"), 1.0, x=1).to_line()
         Path("r/copied.jsonl.gz").write_bytes(gzip.compress(line.encode()))
-        assert {one["name"] for one in await get(client, "best")} == {"bowl", "other"}
+        assert {winner["name"] for winner in await get(client, "best")} == {"bowl", "other"}
 
 
 async def test_foreign_pages_and_hosts_are_refused():
@@ -269,7 +272,7 @@ async def test_the_queue_the_streams_and_the_history_are_bounded(monkeypatch):
         running, queued = [await start(client, "stuck") for _ in range(2)]
         full = await client.post("runs")
         assert (full.status_code, "retry-after" in full.headers) == (429, True)
-        assert [one["state"] for one in await get(client, "runs")] == ["queued", "running"]
+        assert [state["state"] for state in await get(client, "runs")] == ["queued", "running"]
         async with client.stream("GET", f"runs/{running}/events"):
             assert (await client.get(f"runs/{queued}/events")).status_code == 429
         while app.state.streams.open:  # A client that leaves frees its place.
@@ -282,14 +285,18 @@ async def test_the_queue_the_streams_and_the_history_are_bounded(monkeypatch):
         await client.post(f"runs/{again['id']}/cancel")
         await read_events(client, again["id"])
         latest = await start(client, "stuck")
-        assert [one["id"] for one in await get(client, "runs")] == [latest, again["id"], running]
+        assert [state["id"] for state in await get(client, "runs")] == [
+            latest,
+            again["id"],
+            running,
+        ]
 
 
 async def test_readers_that_leave_and_come_back_miss_nothing_and_a_sibling_can_follow_and_cancel():
     def endless():
         return at.Objective(lambda x: time.sleep(0.002) or x, {"x": range(10**6)}, name="endless")
 
-    async def fickle(client, run):
+    async def reconnecting(client, run):
         events = []
         while not events or events[-1]["type"] != "run_finished":
             after = {"Last-Event-ID": str(len(events))}
@@ -303,7 +310,7 @@ async def test_readers_that_leave_and_come_back_miss_nothing_and_a_sibling_can_f
     progress, apps = asyncio.Event(), [create_app(at.Engine("r"), endless()) for _ in range(2)]
     async with serving(apps[0]) as owner, serving(apps[1]) as sibling:
         run = await start(owner, "endless", trials=10**5)
-        readers = asyncio.gather(*(fickle(one, run) for one in (owner, owner, sibling)))
+        readers = asyncio.gather(*(reconnecting(client, run) for client in (owner, owner, sibling)))
         await progress.wait()
         assert (await get(sibling, f"runs/{run}"))["state"] == "running"
         await sibling.post(f"runs/{run}/cancel")

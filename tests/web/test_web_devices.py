@@ -35,7 +35,7 @@ async def test_each_model_of_device_has_its_own_row_trials_and_metric(two_device
         run = (await client.post("runs", json={"trials": 3, "strategy": "grid"})).json()["id"]
         await read_events(client, run)
         first, other = (await client.get(f"runs/{run}")).json()["tasks"]
-        assert [(one["trials"], one["cost"]) for one in (first, other)] == [(3, 3), (6, 0)]
+        assert [(entry["trials"], entry["cost"]) for entry in (first, other)] == [(3, 3), (6, 0)]
         assert first["device"] != other["device"] == "Other CPU"
         for query, total in (("", 3), ("?device=Other CPU", 6)):
             assert (await client.get(f"runs/{run}/trials{query}")).json()["total"] == total
@@ -44,7 +44,7 @@ async def test_each_model_of_device_has_its_own_row_trials_and_metric(two_device
         shown = (await client.get(f"dashboard/runs/{run}")).json()
         sheet = shown["sheet"]
         assert shown["options"]["trials"] == 6 and sheet["facts"][0][:2] == ["Tasks", "1"]
-        assert [one["device"] for one in sheet["tasks"]] == [first["device"], "Other CPU"]
+        assert [entry["device"] for entry in sheet["tasks"]] == [first["device"], "Other CPU"]
         rows = (await client.get(f"dashboard/runs/{run}/tasks/1/trials?after=0")).json()["rows"]
         assert sorted(row[0] for row in rows) == [0, 1, 2, 3, 4, 5]
         assert (await client.get("metrics")).text.count("aiotune_best_cost{") == 2

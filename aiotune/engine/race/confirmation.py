@@ -248,9 +248,8 @@ def _ranked(state: TaskState) -> list[Trial]:
             top = [trial for trial in top if (loss(trial) or 0.0) <= slowest]
         rankings.append(top)
     by_rank = sorted(chain(*map(enumerate, rankings)), key=lambda pair: pair[0])
-    last_winner = [
-        trial for trial in timed if state.race_stats and trial.config == state.leader_config
-    ]
+    won = state.leader.config if state.leader and state.race_stats else None
+    last_winner = [trial for trial in timed if trial.config == won]
     distinct = {id(trial): trial for trial in [*last_winner, *(trial for _, trial in by_rank)]}
     return list(distinct.values())[:MAX_FINALISTS]
 

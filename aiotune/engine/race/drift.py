@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import fmean, median
 from typing import TYPE_CHECKING
 
@@ -59,34 +60,32 @@ class Drift:
         self.latest_cost = cost
 
 
+@dataclass
 class DriftMonitor:
     """Decides when one task's best config is re-timed, and feeds the costs to its `Drift`."""
 
-    def __init__(
-        self, state: "TaskState", runner: Runner, options: MeasureOptions, writer: RecordWriter
-    ) -> None:
-        self._state = state
-        self._runner = runner
-        self._options = options
-        self._writer = writer
-        self._retiming = self._announced = False
-        self._last_trial = 0  # `state.measured` at the last re-timing.
-        self._due = 0.0  # `state.seconds` at which the next is due.
+    state: "TaskState"
+    runner: Runner
+    options: MeasureOptions
+    writer: RecordWriter
+    _retiming = _announced = False
+    _last_trial = 0  # `state.measured` at the last re-timing.
+    _due = 0.0  # `state.seconds` at which the next is due.
 
     async def retime_if_due(self) -> None:
-        state = self._state
+        state = self.state
         if state.measured < self._last_trial + _MIN_TRIALS_BETWEEN or state.best is None:
             return
         if state.seconds >= (self._due or 2 * _SAMPLES * state.sample_seconds(state.best)):
             await self._retime()
 
     async def retime_at_end(self) -> None:
-        state = self._state
+        state = self.state
         if state.drift.reference_config is not None and state.measured > self._last_trial:
             await self._retime()
 
     async def _retime(self) -> None:
-        state, drift = self._state, self._state.drift
+        state, drift = self.state, self.state.drift
         if self._retiming or state.best is None or not state.task.noisy:
             return
         self._retiming = True
@@ -94,7 +93,7 @@ class DriftMonitor:
         configs = list({canonical(config): config for config in old_and_new}.values())
         start = time.perf_counter()
         try:
-            samples = await self._runner.resample(state.plan, configs * _SAMPLES, self._options)
+            samples = await self.runner.resample(state.plan, configs * _SAMPLES, self.options)
             for index, config in enumerate(configs):
                 own = samples[index :: len(configs)]
                 if costs := [sample for sample in own if isinstance(sample, float)]:
@@ -107,7 +106,7 @@ class DriftMonitor:
         self._last_trial, self._retiming = state.measured, False
         if drift.is_notable and not self._announced:
             self._announced = True
-            self._writer.notify(
+            self.writer.notify(
                 f"{state.task.name}: costs drift. One config's has changed {drift.ratio:.2f}-fold "
                 "during the search, so only the final race can tell close rivals apart.",
                 warn=False,

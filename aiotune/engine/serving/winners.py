@@ -12,16 +12,17 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from aiotune.core import machine
 from aiotune.core.errors import AiotuneError, EngineBusy, InputError
 from aiotune.core.jsonvalue import Config, canonical
+from aiotune.engine.control import RunControl
 from aiotune.engine.events import UNFINISHED
-from aiotune.engine.options import Options, RunOptions
+from aiotune.engine.options import Options, RunOptions, with_default_budget
 from aiotune.engine.result import Result
 from aiotune.engine.run import Run, RunQueue
 from aiotune.engine.serving.tuning_lock import TuningLock
@@ -33,9 +34,10 @@ from aiotune.records.reducer import Reducer
 from aiotune.tasks.task import Task
 
 T = TypeVar("T")
+_Trust = Literal["ignore", "serve", "final"]
+"""What to do with a stored winner: tune without it, serve it while tuning, or only serve it."""
 
 _BACKGROUND_VARIABLE = "AIOTUNE_BACKGROUND"
-_DEFAULT_TRIALS = 200
 _MAX_UNASKED = 100
 _RETRY_AFTER_BUSY_SECONDS, _RETRY_AFTER_FAILURE_SECONDS = 1.0, 300.0
 _logger = logging.getLogger("aiotune")
@@ -88,7 +90,7 @@ class Serving:
         self._stored: asyncio.Task[dict[TaskId, Record]] | None = None
         """The one reading of all the winners in the records."""
         self._background_tasks: set[asyncio.Task[Any]] = set()
-        run_queue.watchers.append(lambda run: run._when_done(self._take_winners))
+        run_queue.on_result = self._take_winners
 
     async def best(self, task: Task, options: RunOptions) -> Config | None:
         config = (await self._look_up(task, options)).config
@@ -103,7 +105,7 @@ class Serving:
         is_stale = loaded.built_config is not loaded.config
         if is_stale and (not loaded.building or loaded.building.done()):
             loaded.building = self._spawn(self._build(task, loaded, loaded.config))
-        if loaded.function is None:
+        if loaded.function is None and loaded.building:
             await _wait_for(loaded.building)
         assert loaded.function is not None
         return loaded.function
@@ -142,22 +144,19 @@ class Serving:
         self._unasked.pop(_task_id(task), None)
         if self._index is not None and (entry.config is None or entry.loading):
             if self._stored is None:
-                self._stored = self._read(_read_all_winners, self._index, urgent=True)
+                reading = offload(_read_all_winners, self._index, executor=HEAVY_URGENT)
+                self._stored = self._spawn(reading)
             if entry.loading is None:
                 entry.loading = self._spawn(self._use_stored(task, entry, options, self._stored))
             await _wait_for(entry.loading)
         return self._loaded.setdefault(task, _LoadedTask(entry, task.default))
-
-    def _read(self, read: Callable[..., T], *arguments: Any, urgent: bool) -> asyncio.Task[T]:
-        work = functools.partial(read, *arguments)
-        return self._spawn(offload(work, executor=HEAVY_URGENT if urgent else HEAVY))
 
     async def _use_stored(
         self,
         task: Task,
         entry: _WinnerEntry,
         options: RunOptions,
-        winners: asyncio.Task[dict[TaskId, Record]],
+        winners: Awaitable[dict[TaskId, Record]],
     ) -> bool:
         """Serve the records' winner if it may be. Returns whether there is no need to tune."""
         assert self._index is not None
@@ -166,20 +165,20 @@ class Serving:
             return False
         flags = {"can_tune": self._background, "confirm": options.get("confirm", True)}
         work = functools.partial(_judge_stored, task, winner, self._index.folder, **flags)
-        stored = await offload(work, executor=HEAVY_URGENT)  # A request may be waiting.
-        if stored.record is not None and entry.config is before:  # Or a run was quicker.
-            entry.config, entry.cost = stored.record.trial.config, stored.record.trial.cost
-            if stored.final:
+        trust = await offload(work, executor=HEAVY_URGENT)  # A request may be waiting.
+        if trust != "ignore" and entry.config is before:  # Or a run was quicker.
+            entry.config, entry.cost = winner.trial.config, winner.trial.cost
+            if trust == "final":
                 entry.next_run_at = math.inf
-        return stored.final
+        return trust == "final"
 
     async def _tune_in_background(
         self, task: Task, entry: _WinnerEntry, options: RunOptions
     ) -> None:
         """Tune the task, unless a run under way, here or in another process, finds its winner."""
         try:
-            before = entry.config
-            for run in self._runs_of(_task_id(task)):
+            before, task_id, runs = entry.config, _task_id(task), self._run_queue.runs
+            for run in [run for run in runs if task_id in map(_task_id, runs[run].tasks)]:
                 with contextlib.suppress(AiotuneError):
                     await run.result()
             if entry.config is not before:
@@ -187,10 +186,10 @@ class Serving:
             if self._index is None:
                 await self._tune(task, options)
                 return
-            lock = TuningLock(self._index.folder, _task_id(task))
+            lock = TuningLock(self._index.folder, task_id)
             async with lock.held():
                 # Another process may have tuned it since we read the records.
-                winners = self._read(_read_winner, self._index, _task_id(task), urgent=False)
+                winners = offload(_read_winner, self._index, task_id, executor=HEAVY)
                 if not await self._use_stored(task, entry, options, winners):
                     self._run_queue.require_room()
                     await lock.mark(unfinished=True)
@@ -211,17 +210,11 @@ class Serving:
             result = await self._start(task, **options | race_only).result()
         return result.reason not in UNFINISHED
 
-    def _runs_of(self, task_id: TaskId) -> list[Run]:
-        runs = self._run_queue.runs
-        return [run for run in runs if run._job and task_id in map(_task_id, run._job.tasks)]
-
-    def _take_winners(self, run: Run) -> None:
+    def _take_winners(self, control: RunControl, result: Result) -> None:
         """Take in any run's winners. A leader that was to be raced, but was not, is not one yet."""
-        if run._job is None or not isinstance(result := run._outcome, Result):
-            return
-        for task in run._job.tasks:
+        for task in control.tasks:
             found = result[task.name]
-            to_race = task.noisy and run._job.options.confirm and self._index is not None
+            to_race = task.noisy and control.options.confirm and self._index is not None
             unconfirmed = found.interval is None and (to_race or result.reason in UNFINISHED)
             if found.cost is None or unconfirmed:
                 continue
@@ -261,25 +254,17 @@ class Serving:
         return background_task
 
 
-def with_default_budget(options: RunOptions) -> RunOptions:
-    """In a service, a run that was given no budget ends sooner than it would elsewhere."""
-    if all(options.get(name) is None for name in ("trials", "seconds", "early_stopping")):
-        return options | {"trials": _DEFAULT_TRIALS}
-    return options
-
-
 def _task_id(task: Task) -> TaskId:
     return task.name, canonical(task.workload)
 
 
-async def _wait_for(background_task: asyncio.Task[Any] | None) -> None:
+async def _wait_for(background_task: asyncio.Task[Any]) -> None:
     """Wait and raise what it raised. Cancelling the caller does not cancel it."""
-    if background_task is not None:
-        if not background_task.done():
-            await asyncio.wait([background_task])
-        if background_task.cancelled():
-            raise AiotuneError("The Engine was closed.")
-        background_task.result()
+    if not background_task.done():
+        await asyncio.wait([background_task])
+    if background_task.cancelled():
+        raise AiotuneError("The Engine was closed.")
+    background_task.result()
 
 
 # What follows reads the records. It blocks, so it runs in a thread.
@@ -307,32 +292,24 @@ def _by_task(reducer: Reducer) -> dict[TaskId, Record]:
     return {winner.task_key.task: winner for winner in reducer.winners(machine.cpu_name())}
 
 
-@dataclass(frozen=True)
-class _StoredWinner:
-    record: Record | None = None
-    """The record whose config may be served."""
-    final: bool = False
-    """Whether there is no need to tune."""
-
-
 def _judge_stored(
     task: Task, winner: Record, records: Path, *, can_tune: bool, confirm: bool
-) -> _StoredWinner:
+) -> _Trust:
     """Decide how far to trust the records' winner, by the table in docs/services.md."""
     if not task.admits(winner.trial.config):
-        return _StoredWinner()
-    last_resort = _StoredWinner(winner if task.default is None else None)
+        return "ignore"
+    last_resort: _Trust = "serve" if task.default is None else "ignore"
     if winner.race_stats is None and TuningLock(records, _task_id(task)).is_unfinished():
         return last_resort
     if not can_tune:
-        return _StoredWinner(winner, final=True)
+        return "final"
     try:
         plan = task.plan()
     except AiotuneError:  # No compiler here, perhaps, and so no way to find a better one.
-        return _StoredWinner(winner, final=True)
+        return "final"
     recorded = winner.task_key.fingerprint
     if any(plan.fingerprint.get(part) != recorded.get(part) for part in ("source", "flags")):
         return last_resort  # Its answers were never checked with this code.
     from_here = winner.task_key.device == (plan.device or machine.cpu_name())
     unraced = confirm and task.noisy and winner.race_stats is None
-    return _StoredWinner(winner, final=from_here and not unraced)
+    return "final" if from_here and not unraced else "serve"

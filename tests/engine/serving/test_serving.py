@@ -42,7 +42,7 @@ def stuck(name="stuck"):
 
 def started_runs(engine):
     runs = []
-    engine._run_queue.watchers.append(runs.append)
+    engine._run_queue.on_start.append(lambda _: runs.append([*engine._run_queue.runs][-1]))
     return runs
 
 
@@ -65,7 +65,7 @@ async def test_runs_past_max_runs_wait_in_a_queue_that_has_an_end():
         dropped.cancel()
         assert (await dropped.result()).reason == "cancelled"
         await first(ahead, at.RunStarted)
-        assert waiting._queued
+        assert engine._run_queue.runs[waiting].queued
         ahead.cancel()
         assert (await waiting.result())["valley"].config == {"x": 3}
 
