@@ -1,26 +1,26 @@
-"""The `aiotune` command. Each subcommand is a module, imported only when it is run."""
+"""The `aiotune` command line. Each command is a module with `add_flags` and `run`.
 
-import importlib
+`--help` imports every command, and must be quick. So a command imports what is slow to load inside
+its functions, or uses it through the package's lazy public names (`at.Engine`).
+"""
+
 import io
-import keyword
 import os
 import sys
 from collections.abc import Sequence
 
+from aiotune.cli.console import BAD_INPUT, FAILED, INTERRUPTED
 from aiotune.cli.parser import make_parser
 from aiotune.core.errors import AiotuneError, InputError
 from aiotune.ui.text import printable
-
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    options = make_parser().parse_args(arguments)
-    module = options.command + "_" * keyword.iskeyword(options.command)
+    flags = make_parser().parse_args(arguments)
     try:
-        status: int = importlib.import_module(f"aiotune.cli.{module}").run(options)
+        status: int = flags.run(flags)
         sys.stdout.flush()
     except AiotuneError as error:
         print(f"aiotune: {printable(str(error))}", file=sys.stderr)

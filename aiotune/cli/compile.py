@@ -1,20 +1,36 @@
-"""`aiotune compile`."""
+"""`aiotune compile`: compiles a model into a shared library, with its best recorded configs."""
 
-import dataclasses
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from aiotune.cli.arrays import read_arrays
-from aiotune.cli.flags import DEFAULT_RECORDS
-from aiotune.cli.loop import run_async
-from aiotune.cli.model_flags import model_options
-from aiotune.cli.output import Line, print_json, print_lines, show_warnings
-from aiotune.models import CompileReport, compile_model
+from aiotune.cli.console import Line, print_result, run_async, show_warnings
+from aiotune.cli.flags import DEFAULT_RECORDS, add_model_flags
+from aiotune.cli.run import read_arrays
 from aiotune.ui import text
+
+if TYPE_CHECKING:
+    from aiotune.models import CompileReport
+
+
+def add_flags(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("file", metavar="MODEL", help="an ONNX or .pt2 file")
+    add("--records", "--tuning-records", metavar="DIR", help="the records folder (default: tuning)")
+    add("-o", "--output", metavar="FILE", help="the library to write (default: MODEL's name + .so)")
+    add("--inputs", metavar="NPZ", help="check its outputs on these inputs (default: random ones)")
+    add("--no-check", dest="check", action="store_false", help="do not check its outputs")
+    add("--cross-compiler", metavar="CC", help="the C compiler that links for another architecture")
+    add_model_flags(command)
 
 
 def run(flags: Namespace) -> int:
+    from dataclasses import asdict
+
+    from aiotune.cli.inputs import model_options
+    from aiotune.models import compile_model
+
     show_warnings()
     records = flags.records or (DEFAULT_RECORDS if Path(DEFAULT_RECORDS).is_dir() else None)
     output = flags.output or f"{Path(flags.file).stem}.so"
@@ -29,22 +45,17 @@ def run(flags: Namespace) -> int:
         **model_options(flags),
     )
     report = run_async(compiling)
-    if flags.json:
-        print_json(dataclasses.asdict(report) | {"path": str(report.path)})
-    else:
-        print_lines(_lines(report, output))
+    print_result(flags, asdict(report) | {"path": str(report.path)}, _lines(report, output))
     return 0
 
 
-def _lines(report: CompileReport, output: str) -> Iterator[Line]:
-    total = len(report.tuned) + len(report.untuned)
-    used = f"{len(report.tuned)} of {text.count(total, 'task')} used a record"
+def _lines(report: "CompileReport", output: str) -> Iterator[Line]:
+    tasks = text.count(len(report.tuned) + len(report.untuned), "task")
+    used = f"{len(report.tuned)} of {tasks} used a record"
     if report.estimated_latency:
         used += f"; estimated latency {text.duration(report.estimated_latency)}"
     if not report.tuned:
-        used = (
-            f"No record was used, so {text.count(total, 'task')} got defaults. See `aiotune tune`"
-        )
+        used = f"No record was used, so {tasks} got defaults. See `aiotune tune`"
     yield [(f"{used}.", "yellow" if report.untuned else "")]
     if report.latency is not None:
         took = text.duration(report.latency)

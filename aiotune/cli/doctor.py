@@ -1,32 +1,22 @@
-"""`aiotune doctor`: try what tuning needs, and say how to get what is missing."""
+"""`aiotune doctor`: checks what tuning needs, and says how to get what is missing."""
 
-import asyncio
-import dataclasses
 import os
-import platform
 import re
-import subprocess
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from importlib import metadata
+from typing import NamedTuple
 
-from aiotune import __version__
-from aiotune.cli import FAILED
-from aiotune.cli.output import Line, print_json, print_lines
-from aiotune.core import machine
+import aiotune as at
+from aiotune.cli.console import FAILED, Line, print_result
 from aiotune.core.errors import AiotuneError
-from aiotune.core.imports import install_command
-from aiotune.tasks.c import toolchain
-from aiotune.tasks.device import discovery
 from aiotune.ui import text
 
 _PROBE_SECONDS = 60
-_EXTRA = re.compile(r"""([\w.-]+)[^;]*;.*extra == ["']([\w-]+)["']""")
+_EXTRA_REQUIREMENT = re.compile(r"""([\w.-]+)[^;]*;.*extra == ["']([\w-]+)["']""")
 
 
-@dataclasses.dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     name: str
     ok: bool
     detail: str
@@ -35,24 +25,19 @@ class Finding:
 
 
 def run(flags: Namespace) -> int:
+    python = sys.version.split()[0]
     findings = [
-        Finding("aiotune", True, f"{__version__}, on Python {platform.python_version()}"),
+        Finding("aiotune", True, f"{at.__version__}, on Python {python}"),
         _workers(),
         *_compilers(),
         _package("xgboost", "the cost model", required=True),
-        *(
-            []
-            if sys.platform == "win32"
-            else [_package("uvloop", "a faster loop for this command")]
-        ),
-        *_extras(),
-        *_devices(),
     ]
-    if flags.json:
-        print_json([dataclasses.asdict(finding) for finding in findings])
-    else:
-        print_lines(line for finding in findings for line in _lines(finding))
-    return FAILED if any(one.required and not one.ok for one in findings) else 0
+    if sys.platform != "win32":
+        findings.append(_package("uvloop", "a faster loop for this command"))
+    findings += [*_extras(), *_devices()]
+    lines = (line for finding in findings for line in _lines(finding))
+    print_result(flags, [finding._asdict() for finding in findings], lines)
+    return FAILED if any(finding.required and not finding.ok for finding in findings) else 0
 
 
 def _lines(finding: Finding) -> Iterator[Line]:
@@ -64,11 +49,11 @@ def _lines(finding: Finding) -> Iterator[Line]:
 
 
 def _workers() -> Finding:
-    try:
-        from aiotune import Objective, tune
+    import asyncio
 
-        task = Objective(lambda x: x, {"x": [1]})
-        asyncio.run(tune(task, strategy="grid", seconds=_PROBE_SECONDS))
+    try:
+        task = at.Objective(lambda x: x, {"x": [1]})
+        asyncio.run(at.tune(task, strategy="grid", seconds=_PROBE_SECONDS))
     except AiotuneError as error:
         fix = "check that TMPDIR is writable, and that no other run holds the CPU"
         return Finding("workers", False, str(error), fix, required=True)
@@ -76,6 +61,8 @@ def _workers() -> Finding:
 
 
 def _compilers() -> Iterator[Finding]:
+    from aiotune.tasks.c import toolchain
+
     for name, cplusplus in (("C compiler", False), ("C++ compiler", True)):
         try:
             compiler = toolchain.find(None, cplusplus=cplusplus)
@@ -85,16 +72,15 @@ def _compilers() -> Iterator[Finding]:
         except AiotuneError as error:
             works, detail = False, str(error).partition(" Set ")[0]
         variable = "CXX" if cplusplus else "CC"
-        fix = (
-            f"unset or correct {variable}" if os.environ.get(variable) else toolchain.install_hint()
-        )
+        chosen = os.environ.get(variable)
+        fix = f"unset or correct {variable}" if chosen else toolchain.install_hint()
         yield Finding(name, works, detail, None if works else fix, required=not cplusplus)
         if works and not cplusplus:
-            yield _openmp(compiler)
+            yield _openmp(compiler.has_openmp)
 
 
-def _openmp(compiler: toolchain.CCompiler) -> Finding:
-    if compiler.has_openmp:
+def _openmp(works: bool) -> Finding:
+    if works:
         return Finding("OpenMP", True, "-fopenmp works")
     on_mac = "brew install llvm libomp, and set CC=$(brew --prefix llvm)/bin/clang"
     fix = on_mac if sys.platform == "darwin" else "install libomp-dev for clang, or set CC=gcc"
@@ -102,8 +88,16 @@ def _openmp(compiler: toolchain.CCompiler) -> Finding:
 
 
 def _package(name: str, purpose: str, *, required: bool = False) -> Finding:
-    """Imported in another process, since a broken library may crash the one that tries."""
-    done = _try([sys.executable, "-P", "-c", f"import {name}; print({name}.__version__)"])
+    """Import a package in another process, since a broken library may crash the importer."""
+    import subprocess
+
+    from aiotune.core.imports import install_command
+
+    command = [sys.executable, "-P", "-c", f"import {name}; print({name}.__version__)"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        done = subprocess.CompletedProcess(command, 1, "", str(error))
     if done.returncode == 0:
         return Finding(name, True, f"{done.stdout.strip()}, {purpose}", required=required)
     reason = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
@@ -114,18 +108,26 @@ def _package(name: str, purpose: str, *, required: bool = False) -> Finding:
 
 
 def _extras() -> Iterator[Finding]:
+    from importlib import metadata
+
+    from aiotune.core.imports import install_command
+
     extras: dict[str, list[str]] = {}
     for requirement in (_version("aiotune") and metadata.requires("aiotune")) or ():
-        if match := _EXTRA.match(requirement):
+        if match := _EXTRA_REQUIREMENT.match(requirement):
             extras.setdefault(match[2], []).append(match[1])
     for extra, packages in extras.items():
         missing = not all(map(_version, packages))
-        detail = ", ".join(f"{one} {_version(one) or 'is not installed'}" for one in packages)
+        detail = ", ".join(f"{name} {_version(name) or 'is not installed'}" for name in packages)
         fix = install_command(f"aiotune[{extra}]") if missing else None
         yield Finding(f"extra {extra}", not missing, detail, fix)
 
 
 def _devices() -> Iterator[Finding]:
+    from aiotune.core import machine
+    from aiotune.core.imports import install_command
+    from aiotune.tasks.device import discovery
+
     cores = text.count(machine.usable_cores(), "core")
     yield Finding("CPU", True, f"{machine.cpu_name()}, {cores}")
     for api, title in discovery.API_NAMES.items():
@@ -137,24 +139,15 @@ def _devices() -> Iterator[Finding]:
             fix = discovery.REMEDIES[api] if installed else install_command(f"aiotune[{api}]")
             yield Finding(title, False, detail, fix)
             continue
-        for one in found:
-            detail = f"device {one.index}: {one.name} ({one.kind}, {one.driver})"
-            yield Finding(
-                title,
-                True,
-                detail,
-                one.unsupported_reason and f"for kernels, {one.unsupported_reason}",
-            )
-
-
-def _try(command: list[str]) -> subprocess.CompletedProcess[str]:
-    try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return subprocess.CompletedProcess(command, 1, "", str(error))
+        for device in found:
+            detail = f"device {device.index}: {device.name} ({device.kind}, {device.driver})"
+            reason = device.unsupported_reason
+            yield Finding(title, True, detail, reason and f"for kernels, {reason}")
 
 
 def _version(package: str) -> str | None:
+    from importlib import metadata
+
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

@@ -1,47 +1,52 @@
 """`aiotune export`: writes the winners or the trials of a records folder in another format."""
 
-import logging
 import re
-from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from aiotune.cli.flags.exchange import EXPORTS
-from aiotune.cli.model_flags import model_options, refuse_model_flags
-from aiotune.cli.output import print_json, print_lines, show_warnings
-from aiotune.core import machine
+from aiotune.cli.console import print_result, print_warning, run_async, show_warnings
+from aiotune.cli.flags import add_model_flags, add_records, refuse_model_flags
 from aiotune.core.errors import InputError, TuningError, did_you_mean, missing_file
-from aiotune.core.textfile import write_text
-from aiotune.records import log, winners_file
-from aiotune.records.formats import csv_file, metaschedule, t4
-from aiotune.records.record import Record, TaskKey
-from aiotune.records.reducer import Reducer, TaskVersion
-from aiotune.records.trial_table import TrialTable
 from aiotune.ui import text
+
+if TYPE_CHECKING:
+    from aiotune.records.record import Record, TaskKey
+    from aiotune.records.reducer import TaskVersion
 
 _MAX_LISTED = 12
 
-_logger = logging.getLogger("aiotune")
+
+def add_flags(command: ArgumentParser) -> None:
+    add_records(command)
+    add = command.add_argument
+    add("-o", "--output", metavar="FILE", required=True, help="a file; for metaschedule, a folder")
+    add("--format", choices=[*_WRITERS], help="by default from FILE: .json (best), .csv, .t4.json")
+    add("--task", metavar="NAME", help="export only this task (a T4 file holds just one)")
+    add("--device", metavar="NAME", help="export only what was measured on this device")
+    add("--model", dest="file", metavar="MODEL", help="for metaschedule: the model that was tuned")
+    add_model_flags(command)
 
 
 def run(flags: Namespace) -> int:
+    from aiotune.records import log
+
     show_warnings()
     folder, output = Path(flags.records).expanduser(), Path(flags.output).expanduser()
     if not folder.exists():
         raise missing_file(folder)
     kind = flags.format or _format_of(output, flags)
     log.refuse_as_output(output, folder)
-    if flags.file and kind != "metaschedule":
-        raise InputError("--model is for --format metaschedule alone.")
     if kind != "metaschedule":
+        if flags.file:
+            raise InputError("--model is for --format metaschedule alone.")
         refuse_model_flags(flags, f"--format {kind}")
-    tasks, count = _WRITERS[kind](_chosen(folder, flags), output, flags)
+    tasks, count = _WRITERS[kind](_select_records(folder, flags), output, flags)
     noun = "winner" if kind == "best" else "trial"
-    if flags.json:
-        print_json({"path": str(output), "format": kind, "tasks": tasks, f"{noun}s": count})
-    else:
-        contents = f"{text.count(count, noun)} of {text.count(tasks, 'task')}"
-        print_lines([[(f"Wrote {output}", "bold green"), (f", with {contents}.", "")]])
+    document = {"path": str(output), "format": kind, "tasks": tasks, f"{noun}s": count}
+    contents = f", with {text.count(count, noun)} of {text.count(tasks, 'task')}."
+    print_result(flags, document, [[(f"Wrote {output}", "bold green"), (contents, "")]])
     return 0
 
 
@@ -55,15 +60,17 @@ def _format_of(output: Path, flags: Namespace) -> str:
         return "best" if name.suffix == ".json" else "csv"
     raise InputError(
         f"The name {output.name} does not tell the format. End it in .json (the best configs), "
-        f".csv or .t4.json, or give --format, one of {', '.join(EXPORTS)}."
+        f".csv or .t4.json, or give --format, one of {', '.join(_WRITERS)}."
     )
 
 
-def _chosen(folder: Path, flags: Namespace) -> Iterator[Record]:
-    """The records that `--task` and `--device` choose. If there are none, the error says why."""
+def _select_records(folder: Path, flags: Namespace) -> Iterator["Record"]:
+    """Yield the records that `--task` and `--device` choose, or explain why there are none."""
+    from aiotune.records import log
+
     keys: dict[object, TaskKey] = {}
     wanted: dict[object, bool] = {}
-    for record in log.read(folder, _logger.warning):
+    for record in log.read(folder, print_warning):
         key = record.task_key
         if (group := (key.task, key.device)) not in wanted:
             keys[group] = key
@@ -89,7 +96,11 @@ def _listed(names: Iterable[str]) -> str:
     return ":" + "".join(f"\n  {name}" for name in [*ordered[:_MAX_LISTED], *more])
 
 
-def _write_best(records: Iterable[Record], output: Path, flags: Namespace) -> tuple[int, int]:
+def _write_best(records: Iterable["Record"], output: Path, flags: Namespace) -> tuple[int, int]:
+    from aiotune.core.textfile import write_text
+    from aiotune.records import winners_file
+    from aiotune.records.reducer import Reducer
+
     reducer = Reducer(records, keep_trials=False)
     # No device is named "", so these are the winners that any other machine falls back on.
     latest = reducer.winners("")
@@ -100,28 +111,36 @@ def _write_best(records: Iterable[Record], output: Path, flags: Namespace) -> tu
     return len(latest), len(winners)
 
 
-def _current_versions(records: Iterable[Record]) -> list[TaskVersion]:
-    """Other versions are left out with a warning, as their costs cannot be compared with these."""
+def _current_versions(records: Iterable["Record"]) -> list["TaskVersion"]:
+    """Each task's current version. The rest, whose costs are not comparable, get a warning."""
+    from aiotune.records.reducer import Reducer
+
     reducer = Reducer(records)
     current = [version for version in reducer.current_versions() if version.trials]
-    if outdated := sum(
-        len(version.trials) for version in {*reducer.versions.values()} - {*current}
-    ):
+    left_out = set(reducer.versions.values()) - set(current)
+    if outdated := sum(len(version.trials) for version in left_out):
         trials = text.count(outdated, "trial")
-        _logger.warning("Left out %s of earlier sources, flags or arguments.", trials)
+        print_warning(f"Left out {trials} of earlier sources, flags or arguments.")
     return current
 
 
-def _write_csv(records: Iterable[Record], output: Path, flags: Namespace) -> tuple[int, int]:
+def _write_csv(records: Iterable["Record"], output: Path, flags: Namespace) -> tuple[int, int]:
+    from aiotune.core.textfile import write_text
+    from aiotune.records.formats import csv_file
+    from aiotune.records.trial_table import TrialTable
+
     versions = _current_versions(records)
     groups = [(version.key, [record.trial for record in version.trials]) for version in versions]
     lines = list(csv_file.write(TrialTable(groups)))
-    mark = "" if all(map(str.isascii, lines)) else "\ufeff"  # Without it, Excel garbles accents.
-    write_text(output, [mark, *lines])
+    bom = "" if all(map(str.isascii, lines)) else "\ufeff"  # Without it, Excel garbles accents.
+    write_text(output, [bom, *lines])
     return len({version.key.task for version in versions}), len(lines) - 1
 
 
-def _write_t4(records: Iterable[Record], output: Path, flags: Namespace) -> tuple[int, int]:
+def _write_t4(records: Iterable["Record"], output: Path, flags: Namespace) -> tuple[int, int]:
+    from aiotune.core.textfile import write_text
+    from aiotune.records.formats import t4
+
     versions = _current_versions(records)
     if len(tasks := {version.key.label for version in versions}) > 1:
         raise InputError(f"A T4 file holds one task. Choose it with --task{_listed(tasks)}")
@@ -132,9 +151,11 @@ def _write_t4(records: Iterable[Record], output: Path, flags: Namespace) -> tupl
     return 1, len(versions[0].trials)
 
 
-def _write_database(records: Iterable[Record], output: Path, flags: Namespace) -> tuple[int, int]:
-    from aiotune.cli.loop import run_async
+def _write_tvm(records: Iterable["Record"], output: Path, flags: Namespace) -> tuple[int, int]:
+    from aiotune.cli.inputs import model_options
+    from aiotune.core import machine
     from aiotune.models.tvm.database import export_database
+    from aiotune.records.formats import metaschedule
 
     if not flags.file:
         example = machine.shell_line(["aiotune", "export", flags.records, "-o", flags.output])
@@ -149,7 +170,5 @@ def _write_database(records: Iterable[Record], output: Path, flags: Namespace) -
     return run_async(export_database(flags.file, list(records), output.absolute(), options))
 
 
-_WRITERS: dict[str, Callable[[Iterable[Record], Path, Namespace], tuple[int, int]]] = dict(
-    zip(EXPORTS, (_write_best, _write_csv, _write_t4, _write_database), strict=True)
-)
-"""By format. Each returns how many tasks, and how many winners or trials, it wrote."""
+# Each writer returns how many tasks, and how many winners or trials, it wrote.
+_WRITERS = {"best": _write_best, "csv": _write_csv, "t4": _write_t4, "metaschedule": _write_tvm}

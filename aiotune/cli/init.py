@@ -1,23 +1,29 @@
-"""`aiotune init`."""
+"""`aiotune init`: writes a starter, which is an example task file and its source."""
 
 import json
 import os
 import shutil
 import sys
-from argparse import Namespace
-from importlib import resources
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from aiotune.cli.output import print_json, print_lines
+from aiotune.cli.console import print_result
 from aiotune.core.errors import InputError
-from aiotune.core.machine import shell_line
-from aiotune.tasks.c import toolchain
+
+
+def add_flags(command: ArgumentParser) -> None:
+    add = command.add_argument
+    add("folder", metavar="DIR", nargs="?", default=".", help="where to write (default: here)")
+    kind = "the kind of task (default: c, or command if there is no C compiler)"
+    add("--kind", choices=("c", "opencl", "cuda", "command"), type=str.lower, help=kind)
 
 
 def run(flags: Namespace) -> int:
+    from aiotune.core.machine import shell_line
+
     folder = Path(flags.folder).expanduser()
-    kind, remark = (flags.kind, "") if flags.kind else _usual_kind()
-    files = {folder / name: text for name, text in _starter(kind).items()}
+    kind, remark = (flags.kind, "") if flags.kind else _default_kind()
+    files = {folder / name: text for name, text in _starter_files(kind).items()}
     if taken := [str(path) for path in files if os.path.lexists(path)]:
         raise InputError(
             f"Nothing was written, as that would overwrite {' and '.join(taken)}. Name a new "
@@ -30,16 +36,16 @@ def run(flags: Namespace) -> int:
                 file.write(text)
     except OSError as error:
         raise InputError(f"Cannot write into {folder}: {error.strerror}.") from None
-    if flags.json:
-        print_json({"kind": kind, "files": [*map(str, files)]})
-        return 0
     move = "" if folder.samefile(".") else f"{shell_line(['cd', str(folder)])} && "
     wrote = f"Wrote {' and '.join(map(str, files))}.{remark}"
-    print_lines([[(wrote, "")], [("Next: ", ""), (f"{move}aiotune tune", "bold")]])
+    lines = [[(wrote, "")], [("Next: ", ""), (f"{move}aiotune tune", "bold")]]
+    print_result(flags, {"kind": kind, "files": [*map(str, files)]}, lines)
     return 0
 
 
-def _usual_kind() -> tuple[str, str]:
+def _default_kind() -> tuple[str, str]:
+    from aiotune.tasks.c import toolchain
+
     try:
         toolchain.find(None, cplusplus=False)
     except InputError:
@@ -47,13 +53,16 @@ def _usual_kind() -> tuple[str, str]:
     return "c", ""
 
 
-def _starter(kind: str) -> dict[str, str]:
+def _starter_files(kind: str) -> dict[str, str]:
+    from importlib import resources
+
     folder = resources.files("aiotune.tasks.files") / "starters" / kind
-    files = sorted((one for one in folder.iterdir() if one.is_file()), key=lambda one: one.name)
-    return {one.name: one.read_text("utf-8").replace('"python3"', _python()) for one in files}
+    files = sorted((file for file in folder.iterdir() if file.is_file()), key=str)
+    python = _python_command()
+    return {file.name: file.read_text("utf-8").replace('"python3"', python) for file in files}
 
 
-def _python() -> str:
-    """A name that runs Python here, as TOML spells it."""
+def _python_command() -> str:
+    """The command that runs Python on this machine, as a TOML string."""
     names = ("python", "python3") if os.name == "nt" else ("python3", "python")
     return json.dumps(next(filter(shutil.which, names), sys.executable), ensure_ascii=False)

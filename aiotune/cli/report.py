@@ -1,23 +1,31 @@
-"""`aiotune report`."""
+"""`aiotune report`: writes a records folder as one offline HTML page."""
 
 import os
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from aiotune.cli.output import print_json, print_lines, print_warning
+from aiotune.cli.console import print_result, print_warning
+from aiotune.cli.flags import add_records
 from aiotune.core.errors import missing_file
-from aiotune.core.textfile import write_text
-from aiotune.process.pool import ONE_THREAD
-from aiotune.records import log
 from aiotune.ui import text
-from aiotune.ui.history import History
-from aiotune.ui.report import render
 
-_TASKS_THAT_TAKE_A_WHILE = 30
+_MANY_TASKS = 30  # With so many, rendering takes long enough to deserve a message.
+
+
+def add_flags(command: ArgumentParser) -> None:
+    add_records(command)
+    purpose = "the page to write (default: %(default)s)"
+    command.add_argument("-o", "--output", metavar="FILE", default="report.html", help=purpose)
 
 
 def run(flags: Namespace) -> int:
+    from aiotune.core.textfile import write_text
+    from aiotune.process.pool import ONE_THREAD
+    from aiotune.records import log
+    from aiotune.ui.history import History
+    from aiotune.ui.report import render
+
     records, output = Path(flags.records).expanduser(), Path(flags.output).expanduser()
     if not records.exists():
         raise missing_file(records)
@@ -26,16 +34,13 @@ def run(flags: Namespace) -> int:
     history = History(records, warnings.append)
     for warning in warnings:
         print_warning(warning)
-    if len(history.versions) >= _TASKS_THAT_TAKE_A_WHILE:
+    if len(history.versions) >= _MANY_TASKS:
         print(f"Weighing the knobs of {len(history.versions):,} tasks...", file=sys.stderr)
-    os.environ.update(ONE_THREAD)  # On small matrices and a busy machine, more are far slower.
-    page = render(history, records.resolve().name, warnings)
-    write_text(output, [page])
+    os.environ.update(ONE_THREAD)  # More BLAS threads slow small matrices on a busy machine.
+    write_text(output, [render(history, records.resolve().name, warnings)])
     tasks = len({version.key.task for version in history.versions})
     trials = sum(len(version.trials) for version in history.versions)
-    if flags.json:
-        print_json({"path": str(output), "tasks": tasks, "trials": trials})
-    else:
-        contents = f"{text.count(trials, 'trial')} of {text.count(tasks, 'task')}"
-        print_lines([[(f"Wrote {output}", "bold green"), (f", with {contents}.", "")]])
+    document = {"path": str(output), "tasks": tasks, "trials": trials}
+    contents = f", with {text.count(trials, 'trial')} of {text.count(tasks, 'task')}."
+    print_result(flags, document, [[(f"Wrote {output}", "bold green"), (contents, "")]])
     return 0

@@ -1,38 +1,59 @@
-"""`aiotune serve`."""
+"""`aiotune serve`: runs the HTTP service and its dashboard under uvicorn."""
 
 import gc
 import json
 import os
 import socket
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from aiotune.web import create_app  # isort: skip (first, as it names a missing extra)
-
-import uvicorn
-
-from aiotune.cli.loop import run_async
-from aiotune.cli.model_flags import refuse_model_flags
-from aiotune.cli.output import show_warnings, stdout_to_stderr
-from aiotune.cli.python_file import load_variable
-from aiotune.cli.task_source import read_tasks
+import aiotune as at
+from aiotune.cli.console import FAILED, run_async, show_warnings, stdout_to_stderr
+from aiotune.cli.flags import add_model_flags, add_records, add_task_file, refuse_model_flags
 from aiotune.core.errors import InputError
-from aiotune.engine.engine import Engine
-from aiotune.engine.options import as_tasks
-from aiotune.records.log import create_folder
 from aiotune.ui import text
-from aiotune.web.auth import TOKEN_VARIABLE, is_loopback
 
 _ENGINE_FLAGS = ("workers", "cores", "nice", "memory_limit", "max_runs", "max_queued")
 _APP_FLAGS = ("token", "max_trials", "max_seconds", "build_timeout", "run_timeout")
-_STALLED_SECONDS = 2
-"""How long a client that has stopped reading may hold up the exit."""
+_STALLED_SECONDS = 2  # How long a client that has stopped reading may hold up the exit.
+
+
+def add_flags(command: ArgumentParser) -> None:
+    add_task_file(command)
+    add_records(command, "--records")
+    add = command.add_argument
+    add("--port", type=int, default=8000, metavar="N", help="default: 8000; 0 picks a free one")
+    add("--host", default="127.0.0.1", help="default: %(default)s; beyond loopback, set a token")
+    add("--token", help="the secret that clients send (AIOTUNE_TOKEN keeps it out of `ps`)")
+    add("--allow-host", action="append", default=[], metavar="NAME", help="accept this Host header")
+
+    add = command.add_argument_group("limits on clients").add_argument
+    add("--max-trials", type=int, metavar="N", help="most trials in one run (default: 100000)")
+    add("--max-seconds", type=float, metavar="S", help="longest time for one run (default: 3600)")
+    add("--max-runs", type=int, metavar="N", help="most runs under way at once (default: 16)")
+    add("--max-queued", type=int, metavar="N", help="most runs waiting to start (default: 256)")
+
+    add = command.add_argument_group("workers").add_argument
+    add("--workers", type=int, metavar="N", help="parallel builds (default: one per core)")
+    add("--cores", type=int, metavar="N", help="CPU cores that workers may use (default: all)")
+    add("--nice", type=int, metavar="N", help="workers' niceness, 0 to 19 (default: 10)")
+    add("--build-timeout", type=float, metavar="S", help="limit for one build (default: 60)")
+    add("--run-timeout", type=float, metavar="S", help="limit for a config's calls (default: 30)")
+    add("--memory-limit", metavar="SIZE", help="per worker, as in 4GB (default: a share of RAM)")
+    add_model_flags(command)
 
 
 def run(flags: Namespace) -> int:
+    from aiotune.web import create_app  # isort: skip (first, as it names a missing extra)
+
+    import uvicorn
+
+    from aiotune.records.log import create_folder
+    from aiotune.web.auth import TOKEN_VARIABLE, is_loopback
+
     def given(names: tuple[str, ...]) -> dict[str, Any]:
         return {name: getattr(flags, name) for name in names if getattr(flags, name) is not None}
 
@@ -44,8 +65,8 @@ def run(flags: Namespace) -> int:
             f"On {flags.host!r} others could reach the service, so it needs a token. Set "
             f"{TOKEN_VARIABLE} to a long random one."
         )
-    engine = Engine(flags.records, **given(_ENGINE_FLAGS))
-    tasks = _offers(flags)
+    engine = at.Engine(flags.records, **given(_ENGINE_FLAGS))
+    tasks = _load_tasks(flags)
     app = create_app(engine, tasks, hosts=flags.allow_host, **given(_APP_FLAGS))
     create_folder(Path(flags.records).expanduser())
     config = uvicorn.Config(
@@ -60,13 +81,16 @@ def run(flags: Namespace) -> int:
         gc.freeze()  # A full collection would walk all that was imported, and stall the loop.
         server = uvicorn.Server(config)
         run_async(server.serve([listener]))
-    return 0 if server.started else 1
+    return 0 if server.started else FAILED
 
 
-def _offers(flags: Namespace) -> list[Any]:
-    """Here a Python file's `tasks` may hold factories too."""
+def _load_tasks(flags: Namespace) -> list[Any]:
+    """Load FILE. For a service, a Python file's `tasks` may also hold task factories."""
+    from aiotune.cli.inputs import load_tasks, load_variable
+    from aiotune.engine.options import as_tasks
+
     if Path(flags.file).suffix.lower() != ".py":
-        return read_tasks(flags)
+        return load_tasks(flags).tasks
     refuse_model_flags(flags, flags.file)
     with stdout_to_stderr():
         found = load_variable(flags.file)
@@ -81,7 +105,7 @@ def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot find the address of --host {host!r}: {error}.") from None
-    family, *_, address = min(found, key=lambda one: one[0] != socket.AF_INET)
+    family, *_, address = min(found, key=lambda info: info[0] != socket.AF_INET)  # IPv4 first.
     return family, address
 
 

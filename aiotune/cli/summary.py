@@ -1,8 +1,8 @@
-"""What a person reads when a run ends."""
+"""The summary that `aiotune tune` prints when a run ends."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from aiotune.cli.output import Line
+from aiotune.cli.console import Line
 from aiotune.core.jsonvalue import show
 from aiotune.engine.events import UNFINISHED
 from aiotune.engine.failures import group_by_cause
@@ -26,15 +26,16 @@ _REASONS = {
 def summarise(
     tasks: Sequence[Task], result: Result, measured: int, records: str | None
 ) -> Iterator[Line]:
-    every = [(task, one) for task in tasks for one in result[task.name].by_device.values()]
-    several = len(every) > len(tasks)
-    for task, one in every:
-        yield from _task_lines(task, one, text.on_device(task.name, one.device if several else ""))
-    for device in dict.fromkeys(one.device for _, one in every) if several else [""]:
-        some = {task: one for task, one in every if device in ("", one.device)}
-        if len(some) == len(tasks) > 1 and all(task.timed and some[task].cost for task in some):
-            yield _total_line(some, device)
-    resumed = sum(len(one.trials) for _, one in every) - measured
+    pairs = [(task, found) for task in tasks for found in result[task.name].by_device.values()]
+    several_devices = len(pairs) > len(tasks)
+    for task, found in pairs:
+        label = text.on_device(task.name, found.device if several_devices else "")
+        yield from _task_lines(task, found, label)
+    for device in dict.fromkeys(found.device for _, found in pairs) if several_devices else [""]:
+        here = {task: found for task, found in pairs if device in ("", found.device)}
+        if len(here) == len(tasks) > 1 and all(task.timed and here[task].cost for task in here):
+            yield _total_line(here, device)
+    resumed = sum(len(found.trials) for _, found in pairs) - measured
     done = f"Measured {text.count(measured, 'config')} in {result.seconds:.1f} s"
     reused = f", and reused {resumed:,}" if resumed else ""
     yield [(f"{done}{reused}. {_REASONS[result.reason]}", "dim")]
@@ -62,9 +63,10 @@ def _task_lines(task: Task, result: TaskResult, label: str) -> Iterator[Line]:
     elif task.noisy:
         yield [("  not confirmed by a race, so it may be a lucky one", "dim")]
     if result.metrics:
-        yield [("  " + ", ".join(f"{name} {one:.4g}" for name, one in result.metrics.items()), "")]
+        metrics = (f"{name} {value:.4g}" for name, value in result.metrics.items())
+        yield [(f"  {', '.join(metrics)}", "")]
     if isinstance(task, KnobTask) and len(result.trials) >= _TRIALS_FOR_IMPORTANCE:
-        shares = [f"{name} {one:.0%}" for name, one in result.importance.items() if one >= 0.05]
+        shares = [f"{name} {part:.0%}" for name, part in result.importance.items() if part >= 0.05]
         if shares and len(task.space.knobs) > 1:
             yield [(f"  knobs that mattered: {', '.join(shares[:6])}", "dim")]
     if task.measures_time and result.check == "unchecked":
@@ -97,12 +99,12 @@ def _total_line(results: Mapping[Task, TaskResult], device: str) -> Line:
         terms = [task.weight * value for task, value in zip(tasks, values, strict=True) if value]
         return sum(terms) if len(terms) == len(tasks) else None
 
-    cost = weighted([one.cost for one in results.values()]) or 0.0
+    cost = weighted([result.cost for result in results.values()]) or 0.0
     flops = weighted([task.flops for task in tasks])
     line = [
         (f"{text.on_device('estimated latency', device)} (the weighted sum): ", "bold"),
         (text.score(cost, timed=True, flops=flops), "bold green"),
     ]
-    if default := weighted([one.default_cost for one in results.values()]):
+    if default := weighted([result.default_cost for result in results.values()]):
         line.append((f", {default / cost:.2f}x speed-up over the defaults", ""))
     return line

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from aiotune.ui import text
-from tests.helpers import WINDOWS, aiotune, write
+from tests.helpers import WINDOWS, aiotune, python, write
 
 TASKS = """
     import dataclasses, os, time
@@ -95,6 +95,13 @@ def test_an_interrupt_keeps_the_results_and_prints_the_best(number, status):
     (best,) = json.loads(aiotune("best", "--json").stdout)
     assert f"  x={best['config']['x']}\n" in summary
     assert "Interrupted" in summary
+
+
+def test_help_imports_nothing_that_is_slow_to_load():
+    report = python("-X", "importtime", "-m", "aiotune", "--help").stderr
+    imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    assert "aiotune.cli.tune" in imported
+    assert not imported & {"asyncio", "dataclasses", "logging", "numpy", "rich", "subprocess"}
 
 
 def test_no_working_candidate_is_status_1():

@@ -35,7 +35,7 @@ def test_commands_flags_choices_and_paths_are_completed(shell, monkeypatch):
     for line, wanted in OFFERS:
         monkeypatch.setenv("LINE", line)
         offered = subprocess.run([shell, "-c", ASK[shell]], capture_output=True, text=True).stdout
-        assert {one.split("\t")[0].rstrip("/") for one in offered.splitlines()} == wanted, line
+        assert {offer.split("\t")[0].rstrip("/") for offer in offered.splitlines()} == wanted, line
 
 
 def test_zsh_takes_its_script():

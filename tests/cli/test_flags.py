@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from aiotune import InputError
 from aiotune.cli import main
-from aiotune.cli.model_flags import parse_shapes
+from aiotune.cli.flags import parse_shapes
 from aiotune.cli.parser import make_parser
-from aiotune.cli.task_source import select
+from aiotune.cli.tune import select_tasks
 
 names = st.from_regex(r"[a-zA-Z_][\w./:-]{0,8}", fullmatch=True)
 
@@ -21,7 +21,7 @@ def test_shapes_read_back(shapes):
 @given(st.text("a1:[](), x-'", max_size=20))
 def test_any_text_is_read_or_refused_clearly(text):
     with contextlib.suppress(InputError):
-        assert all(side >= 0 for shape in parse_shapes(text).values() for side in shape)
+        assert all(dim >= 0 for shape in parse_shapes(text).values() for dim in shape)
 
 
 @pytest.mark.parametrize("text", ["a:[1,2] b:[3]", " a: [1, 2], b=(3,) ", "'a:[1x2];b:[3]'"])
@@ -36,11 +36,11 @@ def test_bad_shapes(text):
 
 
 def test_task_selection():
-    picks = [select("abcdef", text) for text in ("all", "0,2", "3-5", "4-", "1, 0-1")]
+    picks = [select_tasks("abcdef", text) for text in ("all", "0,2", "3-5", "4-", "1, 0-1")]
     assert ["".join(pick) for pick in picks] == ["abcdef", "ac", "def", "ef", "ab"]
     for text in ("6", "3-1", "x", "", "-"):
         with pytest.raises(InputError, match="--tasks"):
-            select("abcdef", text)
+            select_tasks("abcdef", text)
 
 
 def test_tvmcs_flags_map_onto_ours():
