@@ -34,9 +34,10 @@ class Arguments:
         self._containers: dict[int, bytes] = {}
         for i, arg in enumerate(given):
             array = arg.array if isinstance(arg, InOut) else arg
+            is_array = isinstance(array, np.ndarray) if row_major else type(array) is np.ndarray
             if isinstance(arg, Out):
                 self._buffers[i] = _GuardedBuffer(arg.shape, arg.dtype, "C")
-            elif _is_plain_array(array, subclasses_too=row_major):
+            elif is_array and not array.dtype.hasobject:
                 fortran = array.flags.f_contiguous and not row_major
                 self._buffers[i] = _GuardedBuffer(array.shape, array.dtype, "F" if fortran else "C")
                 self._buffers[i].array[...] = array
@@ -48,10 +49,6 @@ class Arguments:
                 self.values[i] = pickle.loads(pickled)
         for i, buffer in self._buffers.items():
             self.values[i] = buffer.array
-
-    @property
-    def need_refreshing(self) -> bool:
-        return bool(self.inout_indices or self.mutated)
 
     def outputs(self) -> list[NDArray[Any]]:
         return [self.values[i] for i in self.output_indices]
@@ -120,11 +117,6 @@ class _GuardedBuffer:
         if self._before.tobytes() != _INTACT_GUARD:
             return "before the start"
         return None if self._after.tobytes() == _INTACT_GUARD else "past the end"
-
-
-def _is_plain_array(value: Any, *, subclasses_too: bool) -> bool:
-    is_array = isinstance(value, np.ndarray) if subclasses_too else type(value) is np.ndarray
-    return is_array and not value.dtype.hasobject
 
 
 def _snapshot(container: object) -> bytes | None:

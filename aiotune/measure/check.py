@@ -214,13 +214,11 @@ class ExpectedArray:
             f"{where} is {got[first]!s}, not {self.values[first]!s}"
         )
         if got[first] != got[first]:
-            return (
-                f"{text}. An out() array starts as NaN: write every element, or use inout() for a "
-                "kernel that adds to it."
-            )
-        if bound is None:
-            return text
-        return f"{text} within {float(bound[first]):.3g} (set by rtol= and atol=)"
+            remedy = "write every element, or use inout() for a kernel that adds to it"
+            text += f". An out() array starts as NaN: {remedy}."
+        elif bound is not None:
+            text += f" within {float(bound[first]):.3g} (set by rtol= and atol=)"
+        return text
 
 
 def float_width(dtype: np.dtype[Any]) -> int | None:

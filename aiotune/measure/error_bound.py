@@ -4,7 +4,7 @@ A bound that follows only the size of the result is too tight where terms cancel
 where thousands add up. Scaling each input by a random 1 +- d moves a sum of n terms t by about
 d * norm, where norm = sqrt(sum(t^2)). If the terms add up, n is about (|sum| / norm)^2. Adding them
 in turn loses about epsilon * sqrt(n) * (|sum| + norm), as the rounding errors are a random walk.
-So float32 shows one dropped term in about 40,000. The thresholds here were chosen by hand.
+So float32 shows one dropped term in about 40,000.
 """
 
 import math

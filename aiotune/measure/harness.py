@@ -11,16 +11,19 @@ import threading
 import time
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aiotune.core.errors import InvalidConfig
 from aiotune.core.jsonvalue import Config
 from aiotune.core.timing import Timing
 from aiotune.core.trial import Failure, Metrics, Status
-from aiotune.measure.sampling import SamplingBudget
+from aiotune.measure.sampling import SamplingBudget, TimingSampler, cool_down
+
+if TYPE_CHECKING:
+    from aiotune.measure.scoring import Scoring
 
 Reply = dict[str, Any]
 
@@ -87,6 +90,40 @@ class Harness(ABC):
         return Measurement([])
 
 
+@dataclass
+class ValueHarness(Harness):
+    """The harness of tasks whose every call reports its own cost: `Objective` and `Command`."""
+
+    scoring: "Scoring"
+    maximize: bool
+    noisy: bool
+
+    @abstractmethod
+    def call(self, config: Config, artifact: str | None, flush_cache: bool) -> Measurement:
+        """Run the candidate once, and return its cost as the only sample."""
+
+    def sample(self, config: Config, artifact: str | None, budget: SamplingBudget) -> Measurement:
+        calls: list[Metrics] = []
+
+        def cost() -> float:
+            measured = self.call(config, artifact, budget.timing.flush_cache)
+            calls.append(measured.metrics)
+            return measured.samples[0]
+
+        sign = -1 if self.maximize else 1
+        samples = TimingSampler(budget).values(cost, sign) if self.noisy else [cost()]
+        medians = {
+            name: statistics.median(metrics[name] for metrics in calls if name in metrics)
+            for name in calls[0]
+        }
+        self.scoring.enforce(config, medians)
+        return Measurement(samples, medians)
+
+    def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> Measurement:
+        cool_down(timing)
+        return self.call(config, artifact, timing.flush_cache)
+
+
 class Corrupted(Failure):
     """The candidate wrote where it should not, so its worker can no longer be trusted."""
 
@@ -96,13 +133,6 @@ class DeviceFault(Corrupted):
 
     def __init__(self, message: str) -> None:
         super().__init__(Status.CRASHED, f"the device reported {message}")
-
-
-def median_metrics(calls: Sequence[Measurement]) -> Metrics:
-    return {
-        name: statistics.median(call.metrics[name] for call in calls if name in call.metrics)
-        for name in calls[0].metrics
-    }
 
 
 def describe(error: BaseException) -> str:

@@ -33,7 +33,7 @@ Candidate = Callable[[int], Any]
 
 _MAX_LOADED = 32  # Finalists that stay loaded between the rounds of a race.
 # A winner is checked this often or this long, since a data race may usually give the right answer.
-# A suspect gets twice the checks and ten times the time. All four figures were chosen by hand.
+# A suspect gets twice the checks and ten times the time.
 _CHECKS, _CHECK_SECONDS = 20, 0.15
 
 
@@ -94,7 +94,6 @@ class KernelHarness(Harness):
         return timing.flush_cache
 
     def check_writes(self) -> None:
-        """Raise if the calls so far wrote where they should not."""
         self.arguments.check_writes()
 
     def open(self) -> Any:
@@ -244,7 +243,7 @@ class KernelHarness(Harness):
 
     def time_calls(self, candidate: Candidate, flush_cache: bool, calls: int) -> float:
         """The seconds that the calls take, less any refreshing and flushing between them."""
-        one_by_one = flush_cache or self.arguments.need_refreshing
+        one_by_one = flush_cache or self.arguments.inout_indices or self.arguments.mutated
         seconds = 0.0
         for _ in range(calls if one_by_one else 1):
             self.arguments.refresh()

@@ -49,13 +49,13 @@ class Reproducer:
 
 def main(file: str) -> None:
     faulthandler.enable()
-    case: Reproducer = pickle.loads(Path(file).read_bytes())
-    print(f"Running {show(case.config)}", flush=True)
+    reproducer: Reproducer = pickle.loads(Path(file).read_bytes())
+    print(f"Running {show(reproducer.config)}", flush=True)
     folder = Path(file).resolve().parent
     # Windows cannot delete a library that is loaded.
     with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
         try:
-            print(f"ok: {case.run(scratch)[0]:g}")
+            print(f"ok: {reproducer.run(scratch)[0]:g}")
         except Failure as failure:
             sys.exit(f"{failure.status}: {failure}")
 

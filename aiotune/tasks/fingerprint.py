@@ -29,7 +29,8 @@ def digest(value: object) -> str:
     while stack:
         for item in stack[-1]:
             if type(item) in _ATOMS:
-                sha.update(_encode_atom(item))
+                text = hex(item) if type(item) is int else repr(item)
+                sha.update(f"{text};".encode(errors="backslashreplace"))
             elif isinstance(item, bytes | bytearray | memoryview):
                 sha.update(b"bytes %d;" % len(item))
                 sha.update(item)
@@ -50,10 +51,6 @@ def digest(value: object) -> str:
 
 def python_version() -> str:
     return f"{platform.python_implementation()} {sys.version_info[0]}.{sys.version_info[1]}"
-
-
-def _encode_atom(atom: object) -> bytes:
-    return f"{hex(atom) if type(atom) is int else repr(atom)};".encode(errors="backslashreplace")
 
 
 def _parts(value: Any) -> Iterable[object]:

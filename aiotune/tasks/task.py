@@ -10,11 +10,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from aiotune.core.errors import InputError, did_you_mean, require_amount
 from aiotune.core.jsonvalue import Config, canonical, show, to_json
 from aiotune.core.trial import Trial
+from aiotune.measure.arg_roles import Out
 from aiotune.measure.scoring import Scoring
 from aiotune.process.payload import Payload
 from aiotune.search.knob_space import KnobSpace
@@ -24,6 +25,12 @@ from aiotune.space.space import Space, as_space, require_config, require_satisfi
 from aiotune.tasks.device.device import Device
 from aiotune.tasks.fingerprint import digest
 
+if TYPE_CHECKING:
+    from numpy.random import Generator
+
+    from aiotune.measure.kernel_harness import CheckSpec
+
+Args = Sequence[Any] | Callable[["Generator"], Sequence[Any]]
 SpaceLike = Space | Mapping[str, Iterable[Any]]
 
 _SATISFIABILITY_SECONDS = 1.0  # How long the solver may try to show that no config is valid.
@@ -43,6 +50,15 @@ class KnobOptions(TaskOptions, total=False):
     metrics: Mapping[str, FormulaLike] | Sequence[str] | None
     maximize: bool
     features: Callable[[Config], Any] | None
+
+
+class CheckOptions(TaskOptions, total=False):
+    rtol: float | None
+    atol: float | None
+
+
+class KernelOptions(CheckOptions, KnobOptions, total=False):
+    energy_meter: Callable[[], float] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +98,7 @@ class Task(ABC):
     timed = True
     """Whether a cost is seconds per call."""
     measures_time = True
-    """Whether its calls are timed, be that its cost or only one of its metrics."""
+    """Whether its calls are timed, either as its cost or as one of its metrics."""
     noisy = True
     """Whether a config's cost varies, so that its finalists are raced."""
     default: Config | None = None
@@ -174,11 +190,82 @@ class KnobTask(Task):
             raise InputError(f"{self.name}: {show(config)} is not in its space.")
         return config
 
+    def _plan_with_builder(
+        self, fingerprint: Mapping[str, str], harness: object, builder: object, **fields: Any
+    ) -> Plan:
+        payloads = Payload.of(harness, "The task"), Payload.of(builder, "The task")
+        fields |= {"default": self.default, "by_binary": not self._scoring}
+        return Plan(self.name, fingerprint, *payloads, **fields)
+
     def _scoring_fingerprint(self, *more: Any) -> dict[str, str]:
         scoring = self._scoring
         sources = [formula.source for formula in scoring.formulas]
         parts = list(scoring.derived), len(scoring.limits), sources, more
         return {"metrics": digest(parts)} if scoring else {}
+
+
+class CheckedTask(KnobTask):
+    """A kernel or a `Function`: a task with `args`, a `reference` and tolerances."""
+
+    def __init__(
+        self,
+        space: SpaceLike,
+        default_name: str,
+        args: Args,
+        reference: Callable[..., Any] | None,
+        **options: Unpack[KernelOptions],
+    ) -> None:
+        self._rtol, self._atol = options.pop("rtol", None), options.pop("atol", None)
+        self._meter = options.pop("energy_meter", None)
+        super().__init__(space, default_name, **options)  # type: ignore[misc]
+        self._scoring.require_names(["time", "memory", "energy", *self.space.knobs])
+        objective = self._scoring.objective
+        self.timed = objective is None or objective.label == "time"
+        if self.maximize and self.timed:
+            raise InputError(f"{self.name}: maximize needs an objective= that is not the time.")
+        if self._meter is not None:
+            require_parameters(self._meter, f"{self.name}: energy_meter", 0)
+        for word, tolerance in (("rtol", self._rtol), ("atol", self._atol)):
+            if tolerance is not None:
+                require_amount(f"{self.name}: {word}", tolerance, zero=True)
+        inputs = None
+        if callable(args):
+            require_parameters(args, f"{self.name}: args, a function of a NumPy generator,", 1)
+        elif isinstance(args, tuple | list):
+            args = tuple(args)
+            inputs = sum(not isinstance(arg, Out) for arg in args)
+        else:
+            raise InputError(
+                f"{self.name}: args must be a tuple, or a function that makes one, not "
+                f"{type(args).__name__}. For one argument, write args=(x,)."
+            )
+        if reference is not None:
+            if not callable(reference):
+                raise InputError(
+                    f"{self.name}: reference must be a function that returns the expected result, "
+                    f"not {type(reference).__name__}."
+                )
+            require_parameters(reference, f"{self.name}: reference, given all but out(),", inputs)
+        self._args = args
+        self._reference = reference
+
+    @property
+    def _baseline(self) -> Config | None:
+        return self.default if self._reference is None else None
+
+    def _check_spec(self) -> "CheckSpec":
+        from aiotune.measure.check import Tolerance
+        from aiotune.measure.kernel_harness import CheckSpec
+
+        tolerance = Tolerance(self._rtol, self._atol)
+        return CheckSpec(self._args, self._reference, tolerance, self._scoring, self._meter)
+
+    def _fingerprint(self) -> dict[str, str]:
+        return {
+            "arguments": digest(self._args),
+            "check": digest((self._reference, self._baseline, self._rtol, self._atol)),
+            **self._scoring_fingerprint(self.maximize, self._meter),
+        }
 
 
 def require_parameters(

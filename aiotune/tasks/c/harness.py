@@ -5,7 +5,7 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Failure, Status
+from aiotune.measure.arg_roles import InOut, Out
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
 
 EntryPoint = Callable[[Any, int], None]
@@ -30,7 +31,7 @@ class CHarness(KernelHarness):
         add_dll_directories(self._compiler_folder)
         super().open()
         values = self.arguments.values
-        arg_types = [arg_type_of(value, index) for index, value in enumerate(values)]
+        arg_types = arg_types_of(values)
         # Every argument is passed by its address, so a scalar is kept in an array of its own.
         self._arrays = [
             value if arg_type == "pointer" else np.array(value, arg_type)
@@ -69,15 +70,20 @@ def add_dll_directories(compiler_folder: str) -> None:
                 os.add_dll_directory(folder)
 
 
-def arg_type_of(value: Any, index: int) -> str:
-    """How an argument is passed to C. The compiler converts a scalar to the parameter's type."""
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject and value.dtype.isnative:
-        return "pointer"
-    if isinstance(value, float | np.floating):
-        return "float64"
-    if isinstance(value, int | np.integer | np.bool_) and -(2**63) <= int(value) < 2**64:
-        return "int64" if int(value) < 2**63 else "uint64"
-    raise InputError(
-        f"args[{index}] ({type(value).__name__}) cannot be passed to C. Give an int of up to 64 "
-        "bits, a float, or a NumPy array of numbers in this machine's byte order."
-    )
+def arg_types_of(args: Sequence[Any]) -> list[str]:
+    """How each argument is passed to C. The compiler converts a scalar to its parameter's type."""
+    arg_types = []
+    for index, arg in enumerate(args):
+        is_array = isinstance(arg, np.ndarray) and not arg.dtype.hasobject and arg.dtype.isnative
+        if is_array or isinstance(arg, Out | InOut):
+            arg_types.append("pointer")
+        elif isinstance(arg, float | np.floating):
+            arg_types.append("float64")
+        elif isinstance(arg, int | np.integer | np.bool_) and -(2**63) <= int(arg) < 2**64:
+            arg_types.append("int64" if int(arg) < 2**63 else "uint64")
+        else:
+            raise InputError(
+                f"args[{index}] ({type(arg).__name__}) cannot be passed to C. Give an int of up to "
+                "64 bits, a float, or a NumPy array of numbers in this machine's byte order."
+            )
+    return arg_types

@@ -65,7 +65,10 @@ class CSource:
         """The user's headers, and the files that `flags` name, with their contents."""
         named = [name for name in (*flags, *_static_libraries(flags)) if os.path.isfile(name)]
         found = {Path(name).resolve(): _content_or_stamp(Path(name)) for name in named}
-        pending = [(self.path.parent if self.path else Path(), _headers_in_knobs(space) + text)]
+        # A source may say `#include KNOB`, so each string value of a knob may name a header.
+        values = [value for knob in space.knobs.values() for value in string_values(knob)]
+        text = "".join(f"#include {value}\n" for value in values).encode() + text
+        pending = [(self.path.parent if self.path else Path(), text)]
         pending += [(path.parent, content) for path, content in found.items()]
         return _follow(pending, flags, Path(), found)
 
@@ -92,15 +95,8 @@ def included_headers(source: Path, flags: Sequence[str], home: Path) -> list[Pat
 
 
 def string_values(knob: Knob) -> list[str]:
-    """The strings among a knob's listed values."""
     inner = getattr(knob, "inner", knob)
     return [text for text in inner if isinstance(text, str)] if isinstance(inner, Listed) else []
-
-
-def _headers_in_knobs(space: Space) -> bytes:
-    """An `#include` line for each string value of a knob, as a source may say `#include KNOB`."""
-    names = [name for knob in space.knobs.values() for name in string_values(knob)]
-    return "".join(f"#include {name}\n" for name in names).encode()
 
 
 def _follow(

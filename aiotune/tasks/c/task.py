@@ -7,14 +7,11 @@ from pathlib import Path
 from typing import Any, Literal, Unpack
 
 from aiotune.core.errors import InputError
-from aiotune.measure.arg_roles import InOut, Out
-from aiotune.process.payload import Payload
 from aiotune.tasks.c import toolchain
 from aiotune.tasks.c.builder import CBuilder, c_header
 from aiotune.tasks.c.source import CSource, heavy_prelude, read_words, require_macros
-from aiotune.tasks.checked_task import Args, CheckedTask, KernelOptions
 from aiotune.tasks.fingerprint import digest
-from aiotune.tasks.task import Plan, SpaceLike
+from aiotune.tasks.task import Args, CheckedTask, KernelOptions, Plan, SpaceLike
 
 _FUNCTION = re.compile(r"[^\W\d][\w:]*(<[\w:<>,*\s]*>)?")
 
@@ -47,7 +44,9 @@ class CKernel(CheckedTask):
             raise InputError(f"{self.name}: language is 'c' or 'c++', not {language!r}.")
         require_macros(self.space, self.name)
         if not callable(args):
-            self._check_arguments(args)
+            from aiotune.tasks.c.harness import arg_types_of
+
+            arg_types_of(args)  # It refuses what C cannot take.
         self._source = CSource(source)
         self._function = function
         self._flags = None if flags is None else read_words(flags, f"{self.name}: flags")
@@ -84,19 +83,12 @@ class CKernel(CheckedTask):
 
         builder, fingerprint, notes = self._builder()
         harness = CHarness(self._check_spec(), os.path.dirname(builder.compiler[0]))
-        return Plan(
-            self.name,
-            fingerprint | self._fingerprint(),
-            harness=Payload.of(harness, "The task"),
-            builder=Payload.of(builder, "The task"),
-            shell_build=True,
-            default=self.default,
-            by_binary=not self._scoring,
-            baseline=self._baseline,
-            notes=tuple(notes),
+        fingerprint |= self._fingerprint()
+        return self._plan_with_builder(
+            fingerprint, harness, builder, shell_build=True, baseline=self._baseline, notes=notes
         )
 
-    def _builder(self) -> tuple[CBuilder, dict[str, str], list[str]]:
+    def _builder(self) -> tuple[CBuilder, dict[str, str], tuple[str, ...]]:
         """Return the builder, the digests of what it builds from, and notes for the user."""
         text = self._source.read()
         cplusplus = self._language == "c++"
@@ -108,10 +100,10 @@ class CKernel(CheckedTask):
         included = [*self._source.dependencies(text, self.space, self._flags or ()).values()]
         openmp = any(map(toolchain.USES_OPENMP.search, [text, *included]))
         flags = compiler.default_flags(openmp=openmp) if self._flags is None else self._flags
-        notes = []
+        notes: tuple[str, ...] = ()
         if openmp and not any("openmp" in flag for flag in flags):
             why = "this compiler lacks it" if self._flags is None else "flags= has no -fopenmp"
-            notes.append(f"the source uses OpenMP, but {why}, so it runs on one thread.")
+            notes = (f"the source uses OpenMP, but {why}, so it runs on one thread.",)
         # Only GCC notices a macro that makes a precompiled header wrong.
         prelude = heavy_prelude(text) if compiler.is_gcc else b""
         path = self._source.path
@@ -124,10 +116,3 @@ class CKernel(CheckedTask):
             "toolchain": digest(compiler.identity),
         }
         return builder, fingerprint, notes
-
-    def _check_arguments(self, args: Sequence[Any]) -> None:
-        from aiotune.tasks.c.harness import arg_type_of
-
-        for index, value in enumerate(args):
-            if not isinstance(value, Out | InOut):
-                arg_type_of(value, index)

@@ -46,7 +46,7 @@ class CCompiler:
         return "Free Software Foundation" in (_probe(self, ("--version",), "") or "")
 
     def default_flags(self, *, openmp: bool) -> list[str]:
-        natives = (flag for flag in ("-march=native", "-mcpu=native") if self._accepts(flag))
+        natives = filter(self._accepts, ("-march=native", "-mcpu=native"))
         flags = ["-O3", *islice(natives, 1)]
         if sys.platform == "win32" and self.is_gcc:
             # MinGW's GCC spills AVX registers to a stack that it has not aligned, and crashes.
@@ -73,8 +73,7 @@ def find(given: Sequence[str] | None, *, cplusplus: bool) -> CCompiler:
     named = os.environ.get(variable, "").strip()
     words = list(given or ([named] if os.path.isfile(named) else machine.shell_words(named)))
     choices = words[:1] or _USUAL_NAMES[cplusplus]
-    path = next(filter(None, map(shutil.which, choices)), None)
-    if path is not None:
+    if path := next(filter(None, map(shutil.which, choices)), None):
         return CCompiler((os.path.abspath(path), *words[1:]), os.stat(path).st_mtime)
     if words:
         raise InputError(f"The compiler {words[0]!r}, named by {origin}, was not found.")

@@ -15,8 +15,8 @@ from aiotune.core.jsonvalue import Config, canonical, show
 from aiotune.core.trial import Status
 from aiotune.measure.arg_roles import InOut, Out
 from aiotune.tasks.c.builder import CBuilder
-from aiotune.tasks.c.harness import EntryPoint, add_dll_directories, arg_type_of, load_entry_point
-from aiotune.tasks.checked_task import Args
+from aiotune.tasks.c.harness import EntryPoint, add_dll_directories, arg_types_of, load_entry_point
+from aiotune.tasks.task import Args
 
 _loaded: dict[str, EntryPoint] = {}
 """A library can never be unloaded safely, so none is loaded twice."""
@@ -39,10 +39,7 @@ class TunedKernel:
         self._name, self.config = name, config
         self._align, self._any_shape = int(align), any_shape
         examples = args(np.random.default_rng(0)) if callable(args) else args
-        arg_types = [
-            "pointer" if isinstance(example, Out | InOut) else arg_type_of(example, index)
-            for index, example in enumerate(examples)
-        ]
+        arg_types = arg_types_of(examples)
         self._params = [
             _ArrayParam(example) if arg_type == "pointer" else _ScalarParam(example, arg_type)
             for example, arg_type in zip(examples, arg_types, strict=True)

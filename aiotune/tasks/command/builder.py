@@ -47,7 +47,6 @@ class Placeholders:
         return self._pattern.sub(replace, text)
 
     def refers_to_none(self, text: str, values: Mapping[str, Any]) -> bool:
-        """Whether `text` refers to a value that is None, and so is to be left out."""
         found = [match for match in self._pattern.finditer(text) if match[3] is not None]
         return any(_look_up(match, values) is None for match in found)
 
@@ -69,25 +68,22 @@ class Invocation:
     home: Path
 
     def words_for(self, config: Config) -> list[str]:
-        values, placeholders = self._values(config)
-        return [
-            str(word) if isinstance(word, Path) else placeholders.fill(word, values)
-            for word in self.words
-            if isinstance(word, Path) or not placeholders.refers_to_none(word, values)
-        ]
+        return [word for word in self._fill(self.words, config) if word is not None]
 
     def variables_for(self, config: Config) -> dict[str, str | None]:
-        values, placeholders = self._values(config)
-        return {
-            name: None
-            if placeholders.refers_to_none(text, values)
-            else placeholders.fill(text, values)
-            for name, text in self.variables.items()
-        }
+        return dict(zip(self.variables, self._fill(self.variables.values(), config), strict=True))
 
-    def _values(self, config: Config) -> tuple[Config, Placeholders]:
+    def _fill(self, words: Iterable[Word], config: Config) -> Iterator[str | None]:
+        """A word that refers to a value that is None becomes None, and so is left out."""
         values = {HERE: str(self.home)} | config
-        return values, Placeholders(values, any_word=True)
+        placeholders = Placeholders(values, any_word=True)
+        for word in words:
+            if isinstance(word, Path):
+                yield str(word)
+            elif placeholders.refers_to_none(word, values):
+                yield None
+            else:
+                yield placeholders.fill(word, values)
 
 
 @dataclass(frozen=True)
@@ -111,10 +107,7 @@ class CommandBuilder:
                 _run_step(step, config, work)
             run = [self.run.words_for(config), self.run.variables_for(config)]
         except Failure as failure:
-            return {
-                "status": failure.status,
-                "error": str(failure).replace(f"{work}{os.sep}", ""),
-            }
+            return {"status": failure.status, "error": str(failure).replace(f"{work}{os.sep}", "")}
         except OSError as error:
             return {"status": Status.BUILD_ERROR, "error": f"cannot fill its folder: {error}"}
         # A build that left nothing here has its products elsewhere, where they cannot be compared.
@@ -125,8 +118,8 @@ class CommandBuilder:
     def _fill_folder(self, work: Path, config: Config) -> None:
         work.mkdir(parents=True)
         for name, copy in self.copies.items():
-            path = _write(work / name, copy.content, executable=copy.executable)
-            os.utime(path, ns=(copy.modified, copy.modified))
+            _write(work / name, copy.content, executable=copy.executable)
+            os.utime(work / name, ns=(copy.modified, copy.modified))
         values = {HERE: str(self.run.home)} | config
         for name, text in self.templates.items():
             filled = Placeholders(values).fill(text, values).encode(errors="surrogateescape")
@@ -139,16 +132,15 @@ def _run_step(step: Invocation, config: Config, work: Path) -> None:
     if result.code != 0:
         message = from_first_error((result.stdout + result.stderr).decode(errors="replace"))
         if message is None or result.crashed:
-            raise result.failure(Status.BUILD_ERROR, result.exit_description)
+            raise result.exit_failure(Status.BUILD_ERROR)
         raise result.failure(Status.BUILD_ERROR, "\n".join(message.splitlines()[:6]), "")
 
 
-def _write(path: Path, content: bytes, *, executable: bool) -> Path:
+def _write(path: Path, content: bytes, *, executable: bool) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
     if executable:
         path.chmod(path.stat().st_mode | stat.S_IXUSR)
-    return path
 
 
 def _entries(work: Path) -> Iterator[list[str]]:

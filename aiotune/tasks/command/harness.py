@@ -3,49 +3,44 @@
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from aiotune.core.atomic import atomic_write
 from aiotune.core.jsonvalue import Config, canonical
 from aiotune.core.machine import show_bytes
-from aiotune.core.timing import Timing
 from aiotune.core.trial import Failure, Metrics, Status
 from aiotune.measure import meters
-from aiotune.measure.harness import Harness, Measurement, median_metrics
-from aiotune.measure.sampling import SamplingBudget, TimingSampler, cool_down
-from aiotune.measure.scoring import OUTPUT, Scoring, as_number
+from aiotune.measure.harness import Measurement, ValueHarness
+from aiotune.measure.sampling import SamplingBudget, TimingSampler
+from aiotune.measure.scoring import OUTPUT, as_number
 from aiotune.process import filelock
 from aiotune.tasks.command import program
 from aiotune.tasks.command.builder import Invocation
 from aiotune.tasks.command.output_parser import COST, OutputCheck, OutputParser
+from aiotune.tasks.command.program import ProcessResult
 
 STDOUT = "stdout"
-_CHECKS, _CHECK_SECONDS = 5, 0.3
-"""The most runs, and time, spent on checking again a candidate that failed. Chosen by hand."""
+_CHECKS, _CHECK_SECONDS = 5, 0.3  # The most runs, and time, to check again a candidate that failed.
 _LOCK_SECONDS = 0.01
 
 
 @dataclass
-class CommandHarness(Harness):
+class CommandHarness(ValueHarness):
     run: Invocation
     parser: OutputParser | None
     output: str
     """What is checked: `STDOUT`, or a file's name."""
-    expectation: OutputCheck | None
+    expected: OutputCheck | None
     tolerances: tuple[float, float]
-    scoring: Scoring
-    maximize: bool
-    noisy: bool
     _peak_memories: dict[str, float] = field(default_factory=dict)
 
     @property
     def checks(self) -> bool:
-        return self.expectation is not None
+        return self.expected is not None
 
     def open(self) -> list[str]:
-        return []
+        return []  # To the runner, None would mean that the types are not yet known.
 
     def run_baseline(self, config: Config, artifact: str | None) -> Measurement:
         """Workers share the default's folder, so the first runs it and leaves the answer there."""
@@ -60,31 +55,18 @@ class CommandHarness(Harness):
                     temporary.write_bytes(self._reproducible_output(config, artifact))
         finally:
             filelock.release(lock)
-        self.expectation = OutputCheck(answer.read_bytes(), *self.tolerances)
+        self.expected = OutputCheck(answer.read_bytes(), *self.tolerances)
         return Measurement([])
 
     def sample(self, config: Config, artifact: str | None, budget: SamplingBudget) -> Measurement:
-        calls: list[Measurement] = []
+        if self.parser is not None or self.scoring or not self.noisy:
+            return super().sample(config, artifact, budget)
 
-        def call() -> float:
-            calls.append(self._measure_once(config, artifact, budget.timing))
-            return calls[-1].samples[0]
+        def run(calls: int) -> float:
+            flush = budget.timing.flush_cache
+            return sum(self.call(config, artifact, flush).samples[0] for _ in range(calls))
 
-        if not self.noisy:
-            samples = [call()]
-        elif self.parser is None and not self.scoring:
-            return Measurement(
-                TimingSampler(budget).timings(lambda n: sum(call() for _ in range(n)), [])
-            )
-        else:
-            samples = TimingSampler(budget).values(call, -1 if self.maximize else 1)
-        metrics = median_metrics(calls)
-        self.scoring.enforce(config, metrics)
-        return Measurement(samples, metrics)
-
-    def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> Measurement:
-        cool_down(timing)
-        return self._measure_once(config, artifact, timing)
+        return Measurement(TimingSampler(budget).timings(run, []))
 
     def check_repeatedly(
         self, config: Config, artifact: str | None, budget: SamplingBudget, suspect: bool
@@ -92,7 +74,7 @@ class CommandHarness(Harness):
         """Only a `suspect` is run again: every run is checked, so a winner needs no more."""
         end = time.perf_counter() + min(_CHECK_SECONDS, budget.seconds / 4)
         for _ in range(_CHECKS if suspect else 0):
-            self._measure_once(config, artifact)
+            self.call(config, artifact, flush_cache=False)
             if time.perf_counter() > end:
                 break
         return Measurement([])
@@ -106,11 +88,8 @@ class CommandHarness(Harness):
             raise Failure(failure.status, f"two runs disagree: {failure}") from None
         return first
 
-    def _measure_once(
-        self, config: Config, artifact: str | None, timing: Timing | None = None
-    ) -> Measurement:
-        """Run the program once, check its output, and work out its metrics and its cost."""
-        if timing is not None and timing.flush_cache:
+    def call(self, config: Config, artifact: str | None, flush_cache: bool) -> Measurement:
+        if flush_cache:
             meters.evict_caches()
         result = self._execute(config, artifact)
         metrics, main = {"time": result.seconds}, "time"
@@ -125,10 +104,10 @@ class CommandHarness(Harness):
                 is_cost = name == main and self.scoring.objective is None
                 if is_cost or self.scoring.reads(name) or abs(value) <= sys.float_info.max:
                     metrics[name] = as_number(value, f"metric {name}")
-        wanted = self.expectation is not None or self.scoring.reads(OUTPUT)
+        wanted = self.expected is not None or self.scoring.reads(OUTPUT)
         produced = self._output_of(result, artifact) if wanted else b""
-        if self.expectation is not None:
-            self.expectation.check(produced)
+        if self.expected is not None:
+            self.expected.check(produced)
         if self.scoring.reads("memory") and "memory" not in metrics:
             metrics["memory"] = self._peak_memory(config, artifact)
         metrics = self.scoring.derive(config, metrics, produced.decode(errors="replace"))
@@ -136,25 +115,19 @@ class CommandHarness(Harness):
         return Measurement([self.scoring.cost(config, metrics, main)], {} if plain else metrics)
 
     def _execute(
-        self,
-        config: Config,
-        artifact: str | None,
-        wait: Callable[[subprocess.Popen[bytes]], int] = subprocess.Popen.wait,
-    ) -> program.ProcessResult:
+        self, config: Config, artifact: str | None, watcher: meters.PeakMemoryWatcher | None = None
+    ) -> ProcessResult:
         assert artifact is not None
         if self.output != STDOUT:  # Or an earlier run's file could pass for this one's.
             Path(artifact, self.output).unlink(missing_ok=True)
         words, variables = self.run.words_for(config), self.run.variables_for(config)
+        wait = subprocess.Popen.wait if watcher is None else watcher.wait
         result = program.run(words, variables, artifact, Status.RUN_ERROR, wait)
         if result.code != 0:
-            raise result.failure(
-                Status.CRASHED if result.crashed else Status.RUN_ERROR, result.exit_description
-            )
+            raise result.exit_failure(Status.CRASHED if result.crashed else Status.RUN_ERROR)
         return result
 
-    def _read_metrics(
-        self, parser: OutputParser, result: program.ProcessResult, config: Config
-    ) -> Metrics:
+    def _read_metrics(self, parser: OutputParser, result: ProcessResult, config: Config) -> Metrics:
         printed = parser.read(_text(result.stdout), _text(result.stderr)) or {}
         # A program may well print its knobs' values beside its results.
         knobs = config.keys() - ({COST} if parser.pattern else set())
@@ -165,7 +138,7 @@ class CommandHarness(Harness):
         cause = f"it printed nothing that matches the metric {parser.pattern.pattern}"
         raise result.failure(Status.RUN_ERROR, cause)
 
-    def _output_of(self, result: program.ProcessResult, artifact: str | None) -> bytes:
+    def _output_of(self, result: ProcessResult, artifact: str | None) -> bytes:
         """The output to check: the named file, or else stdout without the lines of metrics."""
         if self.output != STDOUT:
             try:
@@ -182,9 +155,8 @@ class CommandHarness(Harness):
     def _peak_memory(self, config: Config, artifact: str | None) -> float:
         """Peak memory is measured in a run of its own, since watching would disturb a timing."""
         if (key := canonical(config)) not in self._peak_memories:
-            watch = meters.PeakMemoryWatcher()
-            self._execute(config, artifact, watch.wait)
-            self._peak_memories[key] = float(watch.peak)
+            self._execute(config, artifact, watcher := meters.PeakMemoryWatcher())
+            self._peak_memories[key] = float(watcher.peak)
         return self._peak_memories[key]
 
 

@@ -16,10 +16,8 @@ from aiotune.measure.scoring import as_number
 COST = "cost"
 _OPENING = re.compile(r"^\{", re.MULTILINE)
 _ANY_OPENING = re.compile(r'\{\s*"')
-_MAX_OPENINGS = 1000
-"""Only the last so many opening braces are tried as the start of a JSON object."""
-_MAX_LISTED = 16
-"""Only the first so many objects of a JSON list give metrics."""
+_MAX_OPENINGS = 1000  # Only the last so many opening braces are tried as the start of an object.
+_MAX_LISTED = 16  # Only the first so many objects of a JSON list give metrics.
 
 
 @dataclass(frozen=True)
@@ -79,19 +77,18 @@ class OutputCheck:
             except UnicodeDecodeError:
                 texts = "\0", "\0"
             if any("\0" in text for text in texts):
-                same = _common_prefix_length(got, self.expected)
+                pairs = enumerate(zip_longest(got, self.expected))
+                same = next(index for index, (byte, wanted) in pairs if byte != wanted)
                 raise _wrong(f"Its {len(got)} bytes differ from byte {same} on")
             self._compare(*texts)
 
     def _compare(self, got: str, expected: str) -> None:
-        for (line, word), (_, wanted) in zip_longest(
-            _words(got), _words(expected), fillvalue=(0, "")
-        ):
+        pairs = zip_longest(_words(got), _words(expected), fillvalue=(0, ""))
+        for (line, word), (_, wanted) in pairs:
             if word != wanted and not self._is_close(_float(word), _float(wanted)):
                 found = f"Line {line} has {word[:80]!r}" if word else "It ends"
-                raise _wrong(
-                    f"{found} where {repr(wanted[:80]) if wanted else 'its end'} should be"
-                )
+                missing = repr(wanted[:80]) if wanted else "its end"
+                raise _wrong(f"{found} where {missing} should be")
 
     def _is_close(self, got: float | str, wanted: float | str) -> bool:
         if isinstance(got, str) or isinstance(wanted, str) or not (self.rtol or self.atol):
@@ -104,13 +101,6 @@ def _words(text: str) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(text.splitlines(), 1):
         for word in re.findall(r"[\w.+-]+|\S", line):
             yield number, word
-
-
-def _common_prefix_length(got: bytes, expected: bytes) -> int:
-    pairs = enumerate(zip(got, expected, strict=False))
-    return next(
-        (index for index, (left, right) in pairs if left != right), min(len(got), len(expected))
-    )
 
 
 def _float(text: str) -> float | str:

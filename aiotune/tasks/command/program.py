@@ -21,8 +21,7 @@ _CHUNK_BYTES = 1 << 16
 _MAX_SHOWN = 1500
 _MAX_ECHOED = 4096
 _LACKS_A_FILE = re.compile(r"No such file|No module named|no makefile found")
-_WINDOWS_FAULTS = 0x80000000
-"""From here up, an exit code is a Windows exception, such as an access violation."""
+_WINDOWS_FAULTS = 0x80000000  # From here up, exit codes are faults, such as an access violation.
 _OWN_GROUP = 0 if sys.platform == "linux" else None
 """On Linux a program has its own process group, so that a script's `kill 0` spares the worker.
 Elsewhere it cannot, as the processes that it leaves are found by the worker's group."""
@@ -42,19 +41,15 @@ class ProcessResult:
     def crashed(self) -> bool:
         return not 0 <= self.code < _WINDOWS_FAULTS
 
-    @property
-    def exit_description(self) -> str:
-        if self.crashed:
-            return describe_exit(self.code)
-        return f"{os.path.basename(self.words[0])} exited with status {self.code}"
-
-    @property
-    def output_tail(self) -> str:
-        tail = (self.stderr.strip() or self.stdout.strip())[-_MAX_SHOWN:].decode(errors="replace")
-        return "\n".join(tail.splitlines()[-6:])
+    def exit_failure(self, status: Status) -> Failure:
+        exited = f"{os.path.basename(self.words[0])} exited with status {self.code}"
+        return self.failure(status, describe_exit(self.code) if self.crashed else exited)
 
     def failure(self, status: Status, cause: str, detail: str | None = None) -> Failure:
-        detail = self.output_tail if detail is None else detail
+        """Without a `detail`, the last lines that the program printed are shown."""
+        if detail is None:
+            tail = (self.stderr.strip() or self.stdout.strip())[-_MAX_SHOWN:]
+            detail = "\n".join(tail.decode(errors="replace").splitlines()[-6:])
         lines = [cause, detail, f"The command was: {machine.shell_line(self.words)[:_MAX_SHOWN]}"]
         if _LACKS_A_FILE.search(cause + detail):
             lines.append("It runs in a folder of its own, so list what it needs in files=.")

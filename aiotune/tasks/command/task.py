@@ -9,9 +9,7 @@ from typing import Any, Unpack
 
 from aiotune.core.errors import InputError, did_you_mean, require_amount
 from aiotune.measure.scoring import OUTPUT
-from aiotune.process.payload import Payload
 from aiotune.tasks.c.source import read_file, string_values
-from aiotune.tasks.checked_task import CheckOptions
 from aiotune.tasks.command import program
 from aiotune.tasks.command.builder import HERE, CommandBuilder, Invocation, Placeholders, Word
 from aiotune.tasks.command.harness import STDOUT, CommandHarness
@@ -19,7 +17,14 @@ from aiotune.tasks.command.input_files import InputFiles, file_version, is_code
 from aiotune.tasks.command.output_parser import COST, OutputCheck, OutputParser
 from aiotune.tasks.device import discovery
 from aiotune.tasks.fingerprint import digest
-from aiotune.tasks.task import KnobOptions, KnobTask, Plan, SpaceLike, require_parameters
+from aiotune.tasks.task import (
+    CheckOptions,
+    KnobOptions,
+    KnobTask,
+    Plan,
+    SpaceLike,
+    require_parameters,
+)
 
 PathLike = str | os.PathLike[str]
 Words = Sequence[PathLike | int | float]
@@ -70,9 +75,8 @@ class Command(KnobTask):
         self._expect = Path(expect).absolute() if isinstance(expect, os.PathLike) else expect
         self._device = discovery.require_selector(device)
         objective = self._scoring.objective
-        self.timed = self.measures_time = metric is None and (
-            not objective or objective.label == "time"
-        )
+        self.timed = metric is None and (not objective or objective.label == "time")
+        self.measures_time = self.timed
         self.noisy = bool(noisy)
         self._check_scoring()
         self._check_expectation()
@@ -96,14 +100,14 @@ class Command(KnobTask):
             Invocation(words, self._variables, self._home) for words in (self._run, *self._steps)
         )
         harness = CommandHarness(
+            self._scoring,
+            self.maximize,
+            self.noisy,
             run,
             self._parser,
             self._output or STDOUT,
             None if expected is None else OutputCheck(expected, *self._tolerances),
             self._tolerances,
-            self._scoring,
-            self.maximize,
-            self.noisy,
         )
         # A path counts by its last name and its contents, so that a project may move.
         texts = [[getattr(word, "name", word) for word in call.words] for call in (run, *steps)]
@@ -117,16 +121,10 @@ class Command(KnobTask):
             "options": digest((pattern, self.maximize, self.noisy)),
             **self._scoring_fingerprint(),
         }
-        plan = Plan(
-            self.name,
-            fingerprint,
-            harness=Payload.of(harness, "The task"),
-            builder=Payload.of(CommandBuilder(steps, run, copies, templates), "The task"),
-            default=self.default,
-            baseline=baseline,
-            alone=self.noisy or self.timed,
-            by_binary=not self._scoring,
-            notes=self._notes(templates),
+        builder = CommandBuilder(steps, run, copies, templates)
+        alone, notes = self.noisy or self.timed, self._notes(templates)
+        plan = self._plan_with_builder(
+            fingerprint, harness, builder, baseline=baseline, alone=alone, notes=notes
         )
         return discovery.with_cuda_devices(plan, self._device)
 
@@ -172,7 +170,7 @@ class Command(KnobTask):
         return found
 
     def _programs(self, found: InputFiles) -> list[str]:
-        """The paths of the programs that exist before any build. The first to run has to."""
+        """The paths of the programs that exist before any build. The first to run must exist."""
         programs = []
         for index, words in enumerate((*self._steps, self._run)):
             name = self._constant_words(words[:1])[0]
@@ -213,8 +211,7 @@ class Command(KnobTask):
         pattern = self._parser and self._parser.pattern
         if self._parser is None or pattern:  # The names in JSON are not known until it runs.
             printed = [COST, *pattern.groupindex] if pattern else []
-            given = ["time", "memory", *printed, *self.space.knobs]
-            self._scoring.require_names(given)
+            self._scoring.require_names(["time", "memory", *printed, *self.space.knobs])
 
     def _check_expectation(self) -> None:
         if callable(self._expect):
@@ -265,7 +262,7 @@ def _word(given: Any, what: str) -> Word:
 
 
 def _default_name(run: Sequence[Word]) -> str:
-    """The task's default name: that of the script, if there is one, or else of the program."""
+    """The name of the script, if there is one, or else of the program."""
     scripts = [word for word in map(str, run[:3]) if is_code(word) and "\n" not in word]
     return PurePath([*scripts, run[0]][0]).stem.strip("{} ") or "command"
 
@@ -293,15 +290,12 @@ def _templates(given: Any) -> dict[str, Word]:
         for path in paths:
             name = path.relative_to(Path.cwd()) if Path.cwd() in path.parents else path.name
             given[str(name).removesuffix(".in")] = path
-    return {
-        _relative_name(name, "A template's name"): _as_file(_word(source, "A template"))
-        for name, source in given.items()
-    }
-
-
-def _as_file(source: Word) -> Word:
-    """Text that is just a file's name stands for that file, as a kernel's source does."""
-    return Path(source).absolute() if os.path.isfile(source) else source
+    templates = {}
+    for name, source in given.items():
+        name, source = _relative_name(name, "A template's name"), _word(source, "A template")
+        # Text that is just a file's name stands for that file, as a kernel's source does.
+        templates[name] = Path(source).absolute() if os.path.isfile(source) else source
+    return templates
 
 
 def _relative_name(given: Any, what: str) -> str:
@@ -312,9 +306,7 @@ def _relative_name(given: Any, what: str) -> str:
 
 
 def _text(source: Word) -> str:
-    return (
-        read_file(source).decode(errors="surrogateescape") if isinstance(source, Path) else source
-    )
+    return source if isinstance(source, str) else read_file(source).decode(errors="surrogateescape")
 
 
 def _output_parser(metric: Any) -> OutputParser | None:

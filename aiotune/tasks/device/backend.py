@@ -72,7 +72,7 @@ class Artifact:
 
     def save(self, path: Path) -> str:
         """Writes a line of JSON, then the code. The digest returned covers the launch too."""
-        fields = dataclasses.asdict(dataclasses.replace(self, code=b""))
+        fields = dataclasses.asdict(self)
         del fields["code"]
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content := json.dumps(fields).encode() + b"\n" + self.code)

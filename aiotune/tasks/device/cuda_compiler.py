@@ -48,12 +48,11 @@ template <class aiotune_type> __global__ void aiotune_signature() {}
     for number, (_, _, names) in enumerate(_TYPES)
     for name in names
 )
-_FIRST_WITH_CACHE, _FIRST_WITH_HEADERS = (12, 9), (13, 3)
-"""The versions of NVRTC that brought `--no-cache`, and `--use-bundled-headers`."""
+_FIRST_WITH_CACHE = 12, 9  # The version of NVRTC that brought `--no-cache`.
+_FIRST_WITH_HEADERS = 13, 3  # The version that brought `--use-bundled-headers`.
 _ALL_ON_DEVICE = "--device-as-default-execution-space"
 """Without this, a helper function with no `__device__` is an error, as are those of `cuda.h`."""
-_NAME_MAP = "__nv_name_map"
-"""The file that NVRTC's log blames if it cannot find a name that it was asked to look up."""
+_NAME_MAP = "__nv_name_map"  # The file that NVRTC's log names if a name to look up is not found.
 _ARCHITECTURE = re.compile(r"-arch\b|--gpu-architecture\b")
 _MISSING_HEADER = re.compile(r'open source file "([^"]+)"')
 _BEYOND_LIMITS = re.compile(r"uses too much .*")
@@ -77,7 +76,9 @@ class CudaCompiler:
         signature = f"aiotune_signature<decltype(aiotune_spell({unit.function}))>"
         names = [unit.function, signature, *(f"&{name}" for name in unit.constants)]
         text = unit.text_for(config) + _SIGNATURE.encode()
-        program = _call(nvrtc.nvrtcCreateProgram, text, b"source.cu", *self._headers())
+        headers = [name.encode() for name in sorted(self._stand_ins)]
+        bodies = [_STAND_INS[name].encode() for name in sorted(self._stand_ins)]
+        program = _call(nvrtc.nvrtcCreateProgram, text, b"source.cu", len(headers), bodies, headers)
         try:
             for name in names:
                 _call(nvrtc.nvrtcAddNameExpression, program, name.encode())
@@ -98,9 +99,8 @@ class CudaCompiler:
         parameters = [_parameter(int(number)) for number in re.findall(r"Li(\d+)E", mangled)]
         optional = [index for index in unit.constants.values() if index is not None]
         bindings = bind(unit.function, parameters, arguments, (), optional)
-        return Artifact(
-            code, entry, launch, bindings, None, dict(zip(unit.constants, symbols, strict=True))
-        )
+        by_name = dict(zip(unit.constants, symbols, strict=True))
+        return Artifact(code, entry, launch, bindings, symbols=by_name)
 
     def precompile(self, arguments: Sequence[Argument]) -> bool:
         return True  # No CUDA device `compiles_at_launch`.
@@ -116,10 +116,6 @@ class CudaCompiler:
         folder = machine.user_folder() / "nvrtc-{}.{}".format(*version())
         self._options.append(os.fsencode(f"--use-bundled-headers={folder}"))
         return True
-
-    def _headers(self) -> tuple[int, list[bytes], list[bytes]]:
-        names = sorted(self._stand_ins)
-        return len(names), [_STAND_INS[name].encode() for name in names], [*map(str.encode, names)]
 
     def _explain(self, log: str) -> Failure:
         message = from_first_error(log) or log.strip()[:2000]
@@ -186,10 +182,8 @@ _MATH_FUNCTIONS = (
     "abs acos asin atan atan2 cbrt ceil copysign cos cosh erf exp exp2 expm1 fabs floor fma fmax "
     "fmin fmod hypot isfinite isinf isnan log log10 log1p log2 pow round sin sinh sqrt tan tanh"
 )
-_STDINT_TYPES = {
-    **{f"int{bits}_t": f"signed {word}" for bits, word in _WIDTHS.items()},
-    **{f"uint{bits}_t": f"unsigned {word}" for bits, word in _WIDTHS.items()},
-}
+_STDINT_TYPES = {f"int{bits}_t": f"signed {word}" for bits, word in _WIDTHS.items()}
+_STDINT_TYPES |= {f"uint{bits}_t": f"unsigned {word}" for bits, word in _WIDTHS.items()}
 
 
 def _define(**macros: object) -> str:

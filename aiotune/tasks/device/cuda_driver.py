@@ -24,8 +24,7 @@ from aiotune.tasks.device.launch import invalid
 
 _FOR_CUDA_12 = "cuda-bindings==12.*", "nvidia-cuda-nvrtc-cu12"
 _STREAM = cu.CUstream(0)
-_DEFAULT_MAX_SHARED = 48 << 10
-"""A kernel has to opt in to use more shared memory than this."""
+_DEFAULT_MAX_SHARED = 48 << 10  # A kernel has to opt in to use more shared memory than this.
 _REFUSALS = (cu.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, cu.CUresult.CUDA_ERROR_INVALID_VALUE)
 
 
@@ -38,25 +37,19 @@ def list_devices() -> list[Device]:
         return []
     _require(result, "cuInit")
     major, minor = divmod(_call(cu.cuDriverGetVersion) // 10, 100)
-    driver, unsupported_reason = f"CUDA {major}.{minor}", None
+    driver, reason = f"CUDA {major}.{minor}", None
     try:
         nvrtc = cuda_compiler.version()
     except RuntimeError:
-        unsupported_reason = (
-            f"NVRTC is not installed. To install it, run: {install_command('aiotune[cuda]')}"
-        )
+        reason = f"NVRTC is not installed. To install it, run: {install_command('aiotune[cuda]')}"
     else:
-        driver += f", NVRTC {nvrtc[0]}.{nvrtc[1]}"
         if major < nvrtc[0]:
-            unsupported_reason = (
-                f"its driver, of CUDA {major}.{minor}, cannot run what NVRTC {nvrtc[0]} makes. "
-                "Update the driver"
-            )
+            cause = f"its driver, of {driver}, cannot run what NVRTC {nvrtc[0]} makes"
+            reason = f"{cause}. Update the driver"
             if major == 12:
-                unsupported_reason += f", or run: {install_command(*_FOR_CUDA_12)}"
-    return [
-        _describe(index, driver, unsupported_reason) for index in range(_call(cu.cuDeviceGetCount))
-    ]
+                reason += f", or run: {install_command(*_FOR_CUDA_12)}"
+        driver += f", NVRTC {nvrtc[0]}.{nvrtc[1]}"
+    return [_describe(index, driver, reason) for index in range(_call(cu.cuDeviceGetCount))]
 
 
 def _describe(index: int, driver: str, unsupported_reason: str | None) -> Device:
@@ -157,14 +150,10 @@ class _Kernel:
         weakref.finalize(self, cu.cuModuleUnload, self._module).atexit = False
         function = _call(cu.cuModuleGetFunction, self._module, artifact.entry.encode())
         launch, attributes = artifact.launch, cu.CUfunction_attribute
-        most, declared = (
-            _call(cu.cuFuncGetAttribute, attribute, function)
-            for attribute in (
-                attributes.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
-                attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
-            )
-        )
-        launch.require_fit(device, most, declared)
+        get = functools.partial(_call, cu.cuFuncGetAttribute)
+        max_threads = get(attributes.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function)
+        declared = get(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+        launch.require_fit(device, max_threads, declared)
         if declared + (shared := sum(launch.shared)) > _DEFAULT_MAX_SHARED:
             limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _call(cu.cuFuncSetAttribute, function, limit, shared)
@@ -174,9 +163,8 @@ class _Kernel:
             )
             for kind, given in artifact.bindings
         ]
-        self._addresses = (ctypes.c_void_p * len(self._values))(
-            *map(ctypes.addressof, self._values)
-        )
+        addresses = [*map(ctypes.addressof, self._values)]
+        self._addresses = (ctypes.c_void_p * len(addresses))(*addresses)
         sizes = [size for part in (launch.grid, launch.block or []) for size in [*part, 1, 1][:3]]
         parameters = ctypes.addressof(self._addresses) if self._values else 0
         self._arguments = function, *sizes, shared, _STREAM, parameters, 0

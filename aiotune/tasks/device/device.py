@@ -1,7 +1,9 @@
-"""The identity and the limits of an OpenCL or CUDA device."""
+"""The identity and the limits of an OpenCL or CUDA device, and the listing of all devices."""
 
+import json
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 DEVICE_VARIABLE = "AIOTUNE_DEVICE"
 """Tells a run worker the `index` of its device."""
@@ -18,8 +20,7 @@ class Device:
     kind: str
     """`gpu`, `cpu` or `accelerator`."""
     location: str
-    """Names its lock: the PCI address if that is known, so as to be the same in both APIs.
-    It is always the same in every process."""
+    """Names its lock in every process. If possible it is the PCI address, which both APIs share."""
     max_threads: int
     max_block: Sequence[int]
     max_grid: Sequence[int]
@@ -33,3 +34,16 @@ class Device:
     """Whether, as in PoCL, machine code is made for each work-group size at its first launch."""
     unsupported_reason: str | None = None
     """Why we cannot compile for it. Code that brings its own compiler can still use it."""
+
+
+def print_devices(api: str) -> None:
+    """Prints JSON. A driver may crash or hang, so this runs in a process of its own."""
+    try:
+        if api == "cuda":
+            from aiotune.tasks.device.cuda_driver import list_devices
+        else:
+            from aiotune.tasks.device.opencl import list_devices
+        found = list_devices()
+    except Exception as error:
+        sys.exit(" ".join(str(error).split()) or type(error).__name__)
+    print(f"\n{json.dumps([asdict(device) for device in found])}")

@@ -15,7 +15,6 @@ from aiotune.core.errors import InputError
 from aiotune.core.imports import missing_extra
 from aiotune.process.exit_status import describe_exit
 from aiotune.process.transport import DETACHED
-from aiotune.tasks.device import list_devices
 from aiotune.tasks.device.device import Device
 from aiotune.tasks.task import Plan
 
@@ -31,7 +30,8 @@ _PACKAGES = {"opencl": "pyopencl", "cuda": "cuda-bindings"}
 _LIST_SECONDS = 60
 _LIST_SCRIPT = (
     f"import sys; sys.path.insert(0, {str(Path(__file__).resolve().parents[3])!r}); "
-    f"import aiotune; del sys.path[0]; from {list_devices.__name__} import main; main(sys.argv[1])"
+    "import aiotune; del sys.path[0]; "
+    f"from {Device.__module__} import print_devices; print_devices(sys.argv[1])"
 )
 
 
@@ -60,23 +60,18 @@ def all_devices(api: str) -> tuple[Device, ...]:
 
 def find(api: str, selector: DeviceSelector) -> tuple[Device, ...]:
     """The selected devices, all of one model. By default, those that are like the first GPU."""
-    devices = all_devices(api)
+    devices, api_name = all_devices(api), API_NAMES[api]
     listing = "; ".join(f"{device.index}: {device.name}" for device in devices)
     if selector is None or isinstance(selector, str):
         word = (selector or "").casefold()
-        fitting = [device for device in devices if word == device.kind] or [
-            device
-            for device in devices
-            if word in f"{device.name} {device.driver} {api}".casefold()
-        ]
+        named = [dev for dev in devices if word in f"{dev.name} {dev.driver} {api}".casefold()]
+        fitting = [device for device in devices if word == device.kind] or named
         fitting.sort(key=lambda device: device.kind == "cpu")
     else:
         indices = [selector] if isinstance(selector, int) else selector
         fitting = [devices[index] for index in indices] if max(indices) < len(devices) else []
     if not fitting:
-        raise InputError(
-            f"No {API_NAMES[api]} device fits device={selector!r}. There are {listing}."
-        )
+        raise InputError(f"No {api_name} device fits device={selector!r}. There are {listing}.")
     first = fitting[0]
     alike = [other for other in fitting if (other.name, other.driver) == (first.name, first.driver)]
     if len(alike) < len(fitting) and not isinstance(selector, str | None):
@@ -115,6 +110,7 @@ def cuda_devices_named(name: str | None) -> tuple[Device, ...]:
 @functools.lru_cache(maxsize=8)
 def _list_in_subprocess(api: str, environment: frozenset[tuple[str, str]]) -> tuple[Device, ...]:
     """Environment variables decide which devices are seen, so they are part of the cache's key."""
+    name = API_NAMES[api]
     try:
         done = subprocess.run(
             [sys.executable, "-P", "-c", _LIST_SCRIPT, api],
@@ -126,14 +122,10 @@ def _list_in_subprocess(api: str, environment: frozenset[tuple[str, str]]) -> tu
             **DETACHED,
         )
     except subprocess.TimeoutExpired:
-        raise InputError(
-            f"{API_NAMES[api]}'s driver gave no answer in {_LIST_SECONDS} s."
-        ) from None
+        raise InputError(f"{name}'s driver gave no answer in {_LIST_SECONDS} s.") from None
     lists = [line for line in done.stdout.splitlines() if line.startswith('[{"api"')]
     if lists:
         return tuple(Device(**fields) for fields in json.loads(lists[-1]))
     message = done.stderr.strip().rpartition("\n")[2] if done.returncode == 1 else ""
     why = f": {message or describe_exit(done.returncode)}" if done.returncode else ""
-    raise InputError(
-        f"There is no {API_NAMES[api]} device{why.rstrip('.')}. To fix it, {REMEDIES[api]}."
-    )
+    raise InputError(f"There is no {name} device{why.rstrip('.')}. To fix it, {REMEDIES[api]}.")

@@ -18,15 +18,14 @@ from aiotune.tasks.device.backend import Artifact, Bytes, Driver, Launcher, Memo
 from aiotune.tasks.device.device import DEVICE_VARIABLE, Device
 from aiotune.tasks.device.parameters import Argument, describe
 
-_GUARD = 16 << 10
-"""Bytes in a guard zone: enough for a block of 1,024 threads, and aligned for every device."""
+_GUARD = 16 << 10  # Bytes: enough for a block of 1,024 threads, and aligned for every device.
 _INTACT = np.full(_GUARD, GUARD_BYTE, np.uint8)
 
 
 class DeviceBuffer:
     """An array's copy on the device, between two guard zones."""
 
-    def __init__(self, driver: Driver, array: Any, *, changing: bool) -> None:
+    def __init__(self, driver: Driver, array: Any, *, inout: bool) -> None:
         self._driver = driver
         self._host = _bytes_of(array)
         self._memory = driver.allocate(self._host.size + 2 * _GUARD)
@@ -34,9 +33,7 @@ class DeviceBuffer:
         self._guards = {"before the start": 0, "past the end": _GUARD + self._host.size}
         for offset in self._guards.values():
             driver.write(self._memory, offset, _INTACT)
-        self._original = None
-        if changing and self._host.size:
-            self._original = driver.allocate(self._host.size)
+        self._original = driver.allocate(self._host.size) if inout and self._host.size else None
 
     def upload(self) -> None:
         if self._host.size:
@@ -54,7 +51,6 @@ class DeviceBuffer:
             self._driver.copy(self._memory, _GUARD, self._original, self._host.size)
 
     def overwritten_guard(self) -> str | None:
-        """Where a guard zone was written to, if one was."""
         found = np.empty_like(_INTACT)
         for where, offset in self._guards.items():
             self._driver.read(self._memory, offset, found)
@@ -75,13 +71,9 @@ class DeviceHarness(KernelHarness):
     compiled = True
 
     def __init__(
-        self,
-        checking: CheckSpec,
-        devices: Sequence[Device],
-        constants: Mapping[str, Any],
-        flush: bool,
+        self, spec: CheckSpec, devices: Sequence[Device], constants: Mapping[str, Any], flush: bool
     ) -> None:
-        super().__init__(checking)
+        super().__init__(spec)
         self._devices = devices
         self._constants = constants
         self._flush = flush
@@ -92,12 +84,12 @@ class DeviceHarness(KernelHarness):
         self._device = next(named, self._devices[0])
         self.undisturbed = self._device.kind == "cpu"
         super().open()
-        values, changing = self.arguments.values, self.arguments.inout_indices
+        values, inouts = self.arguments.values, self.arguments.inout_indices
         arguments = [describe(value, f"args[{index}]") for index, value in enumerate(values)]
         try:
             self._driver = _open_driver(self._device)
             self._buffers = {
-                index: DeviceBuffer(self._driver, value, changing=index in changing)
+                index: DeviceBuffer(self._driver, value, inout=index in inouts)
                 for index, value in enumerate(values)
                 if isinstance(value, np.ndarray)
             }
@@ -141,9 +133,8 @@ class DeviceHarness(KernelHarness):
                 self._driver.clear(self._flush_buffer, self._device.flush_bytes)
 
         assert isinstance(candidate, _LoadedKernel)
-        return candidate.time(
-            calls, prepare if flush_cache or self.arguments.inout_indices else None
-        )
+        needed = flush_cache or self.arguments.inout_indices
+        return candidate.time(calls, prepare if needed else None)
 
     @functools.cached_property
     def _flush_buffer(self) -> Memory:

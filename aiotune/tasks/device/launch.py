@@ -50,10 +50,6 @@ class Launch:
     """Bytes: CUDA's dynamic shared memory, or each `__local` parameter's."""
 
     @property
-    def threads(self) -> int:
-        return math.prod(self.block or ())
-
-    @property
     def extent(self) -> list[int]:
         """Threads in each dimension."""
         return [math.prod(pair) for pair in zip_longest(self.grid, self.block or (), fillvalue=1)]
@@ -61,15 +57,12 @@ class Launch:
     def require_fit(self, device: Device, max_threads: int | None = None, shared: int = 0) -> None:
         """A compiled kernel adds its own `max_threads`, and the `shared` bytes that it declares."""
         threads, memory = _TERMS[device.api]
-        if self.threads > device.max_threads:
-            raise invalid(
-                f"{self.threads} {threads} are more than the device's {device.max_threads}"
-            )
-        if max_threads is not None and self.threads > max_threads:
-            raise invalid(
-                f"{self.threads} {threads} are more than the {max_threads} that the device allows "
-                "this kernel"
-            )
+        count = math.prod(self.block or ())
+        too_many = f"{count} {threads} are more than"
+        if count > device.max_threads:
+            raise invalid(f"{too_many} the device's {device.max_threads}")
+        if max_threads is not None and count > max_threads:
+            raise invalid(f"{too_many} the {max_threads} that the device allows this kernel")
         for what, sizes, limits in (
             (threads, self.block or (), device.max_block),
             ("blocks", self.grid, device.max_grid),

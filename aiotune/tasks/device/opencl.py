@@ -25,8 +25,7 @@ from aiotune.tasks.device.device import Device
 from aiotune.tasks.device.launch import Launch, invalid
 from aiotune.tasks.device.parameters import Argument, Parameter, bind
 
-_LEAST_FLUSH = 128 << 20
-"""The fewest bytes that flush a GPU. Many drivers report its L1 cache, not its last level."""
+_MIN_GPU_FLUSH = 128 << 20  # Bytes. Many drivers report a GPU's L1 cache, not its last level.
 _REFUSALS = (
     cl.status_code.INVALID_WORK_GROUP_SIZE,
     cl.status_code.INVALID_WORK_ITEM_SIZE,
@@ -45,10 +44,8 @@ _ADDRESS_SPACES = {
     cl.kernel_arg_address_qualifier.CONSTANT: "constant",
     cl.kernel_arg_address_qualifier.LOCAL: "local",
 }
-_LARGE_GRID = 65535
-"""PoCL compiles a separate variant of a kernel for grids of this extent or more."""
-_MARGIN = 1 << 20
-"""Spare bytes on each side of an array in `precompile`, for a kernel that goes out of bounds."""
+_LARGE_GRID = 65535  # PoCL compiles a separate variant of a kernel for grids this wide or more.
+_MARGIN = 1 << 20  # Spare bytes around an array in `precompile`, for a kernel that overruns it.
 _PRECOMPILE_SECONDS, _POLL_SECONDS = 0.5, 0.002
 
 
@@ -58,7 +55,7 @@ def list_devices() -> list[Device]:
         name, platform = handle.name.strip(), handle.platform.name.strip()
         kinds = {"gpu": cl.device_type.GPU, "cpu": cl.device_type.CPU}
         kind = next((word for word, bit in kinds.items() if handle.type & bit), "accelerator")
-        flush = max(2 * handle.global_mem_cache_size, 1 << 20 if kind == "cpu" else _LEAST_FLUSH)
+        flush = max(2 * handle.global_mem_cache_size, 1 << 20 if kind == "cpu" else _MIN_GPU_FLUSH)
         seen[model := f"{platform} {name}"] += 1
         device = Device(
             "opencl",
@@ -99,9 +96,8 @@ class OpenCLCompiler:
         limit = self._device.max_constant
         for parameter, (_, index) in zip(parameters, bindings, strict=True):
             if parameter.kind == "constant" and arguments[index]["bytes"] > limit:
-                raise invalid(
-                    f"args[{index}] is larger than the device's {limit} bytes of constant memory"
-                )
+                room = f"the device's {limit} bytes of constant memory"
+                raise invalid(f"args[{index}] is larger than {room}")
         if self._device.compiles_at_launch:
             # Its binary would cost another compilation, of code that no launch uses.
             self._latest = kernel, Artifact(text, function, launch, bindings, self._options)
@@ -110,19 +106,14 @@ class OpenCLCompiler:
         return Artifact(bytes(binary), function, launch, bindings)
 
     def precompile(self, arguments: Sequence[Argument]) -> bool:
-        """Launch the least grid that puts the machine code in PoCL's cache.
-
-        It works on zeros, so its failures say nothing of the candidate. Returns whether it ended.
-        """
+        """Launch the smallest grid that puts the machine code in PoCL's cache."""
         kernel, artifact = self._latest
+        # It works on zeros, so its failures say nothing of the candidate.
         with contextlib.suppress(Failure, cl.Error):
-            arrays = {
-                index: self._zeros(arg["bytes"])
-                for index, arg in enumerate(arguments)
-                if "bytes" in arg
-            }
+            sizes = {index: arg["bytes"] for index, arg in enumerate(arguments) if "bytes" in arg}
+            arrays = {index: self._zeros(size) for index, size in sizes.items()}
             queue = cl.CommandQueue(self._context)
-            event = _launcher(queue, kernel, artifact, arrays, _least_extent(artifact.launch))()
+            event = _launcher(queue, kernel, artifact, arrays, _min_extent(artifact.launch))()
             queue.flush()
             while event.command_execution_status > cl.command_execution_status.RUNNING:
                 time.sleep(_POLL_SECONDS)
@@ -141,18 +132,15 @@ class OpenCLCompiler:
 
     def _require_fit(self, kernel: Any, launch: Launch) -> None:
         info = cl.kernel_work_group_info
-        most, declared, required = (
+        max_threads, declared, required = (
             kernel.get_work_group_info(what, self._context.devices[0])
             for what in (info.WORK_GROUP_SIZE, info.LOCAL_MEM_SIZE, info.COMPILE_WORK_GROUP_SIZE)
         )
-        # NVIDIA's driver reports 256 for kernels that can have more, so there the launch decides.
-        launch.require_fit(
-            self._device, None if "NVIDIA" in self._device.driver else most, declared
-        )
-        if any(required) and launch.block and [*launch.block, 1, 1][:3] != list(required):
-            raise invalid(
-                f"the kernel requires work-groups of {list(required)}, not {launch.block}"
-            )
+        if "NVIDIA" in self._device.driver:
+            max_threads = None  # It says 256 for kernels that can have more, so the launch decides.
+        launch.require_fit(self._device, max_threads, declared)
+        if any(required) and launch.block and [*launch.block, 1, 1][:3] != [*required]:
+            raise invalid(f"the kernel requires work-groups of {[*required]}, not {launch.block}")
 
 
 class OpenCLDriver:
@@ -305,12 +293,12 @@ def _parameter(kernel: Any, index: int) -> Parameter:
     return Parameter(_ADDRESS_SPACES.get(space, "value"), _DTYPES.get(name.strip("* \0")))
 
 
-def _least_extent(launch: Launch) -> list[int]:
+def _min_extent(launch: Launch) -> list[int]:
     """The smallest global size for which PoCL makes the same code as for `launch`."""
     if launch.block is None:
         return launch.extent
-    least, widest = list(launch.block), max(launch.extent)
+    extent, widest = list(launch.block), max(launch.extent)
     if widest >= _LARGE_GRID:
         axis = launch.extent.index(widest)
-        least[axis] *= -(-_LARGE_GRID // least[axis])
-    return least
+        extent[axis] *= -(-_LARGE_GRID // extent[axis])
+    return extent

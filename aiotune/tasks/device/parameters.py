@@ -64,11 +64,11 @@ def bind(
             raise ValueError(
                 f"it has {wanted} __local parameter(s), but local_memory has {len(local)} size(s)"
             )
-        sizes = list(local)
+        sizes, unbound = iter(local), ((arguments[index], index) for index in indices)
         return [
-            ("local", max(sizes.pop(0), 1))
+            ("local", max(next(sizes), 1))
             if parameter.kind == "local"
-            else _bind_one(parameter, arguments[indices[0]], indices.pop(0))
+            else _bind_one(parameter, *next(unbound))
             for parameter in parameters
         ]
     except ValueError as error:

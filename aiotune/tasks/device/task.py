@@ -9,15 +9,13 @@ from typing import Any, ClassVar, Unpack
 
 from aiotune.core.errors import InputError, did_you_mean
 from aiotune.measure.arg_roles import InOut, Out
-from aiotune.process.payload import Payload
 from aiotune.space.expression import Formula, FormulaLike
 from aiotune.tasks.c.builder import c_header
 from aiotune.tasks.c.source import CSource, read_words, require_macros
-from aiotune.tasks.checked_task import Args, CheckedTask, KernelOptions
 from aiotune.tasks.device import discovery
 from aiotune.tasks.device.launch import LaunchGeometry, Sizes
 from aiotune.tasks.fingerprint import digest
-from aiotune.tasks.task import Plan, SpaceLike
+from aiotune.tasks.task import Args, CheckedTask, KernelOptions, Plan, SpaceLike
 
 SizesLike = int | FormulaLike | Sequence[int | FormulaLike]
 
@@ -58,7 +56,11 @@ class DeviceKernel(CheckedTask):
         super().__init__(space, function, args, reference, **options)  # type: ignore[misc]
         require_macros(self.space, self.name)
         if not callable(args):
-            self._check_arguments(args)
+            from aiotune.tasks.device.parameters import describe
+
+            for index, value in enumerate(args):
+                if not isinstance(value, Out | InOut):
+                    describe(value, f"{self.name}: args[{index}]")  # It refuses other types.
         self._source = CSource(source)
         self._function = function
         self._flags = read_words(flags or (), f"{self.name}: flags")
@@ -93,8 +95,12 @@ class DeviceKernel(CheckedTask):
         if found[0].unsupported_reason is not None:
             raise InputError(f"Cannot compile for {found[0].name}: {found[0].unsupported_reason}")
         on_cpu = found[0].kind == "cpu"
-        if not on_cpu:
-            self._refuse_host_metrics()
+        if not on_cpu and self._scoring.reads("memory"):
+            raise InputError("memory is the host's, so it says nothing of a kernel on a device.")
+        if not on_cpu and self._scoring.reads("energy") and self._meter is None:
+            raise InputError(
+                "A device's energy needs energy_meter=, a function that returns the joules so far."
+            )
         text = self._source.read()
         included = self._source.dependencies(text, self.space, self._flags)
         indices = {
@@ -106,18 +112,11 @@ class DeviceKernel(CheckedTask):
             "source": digest((text, [*included.values()], self._function)),
             "flags": digest(self._flags),
             "options": digest((self._geometry, dict(self._constants), flush)),
+            **self._fingerprint(),
         }
-        plan = Plan(
-            self.name,
-            fingerprint | self._fingerprint(),
-            Payload.of(
-                DeviceHarness(self._check_spec(), found, self._constants, flush), "The task"
-            ),
-            Payload.of(DeviceBuilder(unit, self._geometry, found[0]), "The task"),
-            default=self.default,
-            baseline=self._baseline,
-            by_binary=not self._scoring,
-        )
+        harness = DeviceHarness(self._check_spec(), found, self._constants, flush)
+        builder = DeviceBuilder(unit, self._geometry, found[0])
+        plan = self._plan_with_builder(fingerprint, harness, builder, baseline=self._baseline)
         return discovery.with_devices(plan, found)
 
     def _sizes(self, keyword: str, given: Any, *, dimensions: bool = True) -> Sizes:
@@ -139,21 +138,6 @@ class DeviceKernel(CheckedTask):
                     f"{did_you_mean(unknown[0], known)}"
                 )
         return Sizes(keyword, parts)
-
-    def _check_arguments(self, args: Sequence[Any]) -> None:
-        from aiotune.tasks.device.parameters import describe
-
-        for index, value in enumerate(args):
-            if not isinstance(value, Out | InOut):
-                describe(value, f"{self.name}: args[{index}]")
-
-    def _refuse_host_metrics(self) -> None:
-        if self._scoring.reads("memory"):
-            raise InputError("memory is the host's, so it says nothing of a kernel on a device.")
-        if self._scoring.reads("energy") and self._meter is None:
-            raise InputError(
-                "A device's energy needs energy_meter=, a function that returns the joules so far."
-            )
 
 
 class OpenCLKernel(DeviceKernel):
@@ -189,7 +173,7 @@ class CudaKernel(DeviceKernel):
     Sizes are numbers, or expressions over the knobs. In place of `grid`, `problem_size` is covered
     by blocks that each take `grid_divisors` of it (by default `block`). `shared_memory` is the
     bytes of dynamic shared memory. `constant_memory` maps the names of `__constant__` variables to
-    arrays, or to places in `args`.
+    arrays, or to indices in `args`.
     """
 
     api = "cuda"

@@ -4,8 +4,9 @@ import contextlib
 import difflib
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from aiotune.space.expression import Expression
 from aiotune.space.value_expression import StepBudget, ValueExpression
 from aiotune.tasks.files.syntax import KeyPath, line_of
 
+_FOLDER_FLAGS = ("-I", "-L", "-isystem", "-iquote", "--include-path=")
+_FOLDER_FLAG = re.compile(f"({'|'.join(_FOLDER_FLAGS)})(.*)")
 _UNWRITABLE = re.compile("[\0\ud800-\udfff]")
 # In "src\table.c", the parser took `\t` for a tab.
 _SEPARATORS = str.maketrans({"\\": "/", "\b": "/b", "\f": "/f", "\n": "/n", "\r": "/r", "\t": "/t"})
@@ -38,6 +41,19 @@ class TaskDocument:
         """Resolves a path from the file's folder. It may be in Windows's spelling."""
         path = self.folder / os.path.expanduser(text)
         return path if os.path.exists(path) else self.folder / portable_path(text)
+
+    def resolve_flag_paths(self, flags: Sequence[str]) -> list[str]:
+        """Makes paths absolute: they count from the file's folder, where compilers do not run."""
+        resolved = []
+        for before, flag in pairwise(["", *flags]):
+            found = _FOLDER_FLAG.fullmatch(flag)
+            option, text = found.groups() if found else ("", flag)
+            path = self.locate(text)
+            exists = os.path.exists if option or before in _FOLDER_FLAGS else os.path.isfile
+            if text and exists(path) and path != Path(text).absolute():
+                flag = f"{option}{path}"
+            resolved.append(flag)
+        return resolved
 
 
 def portable_path(path: str) -> str:
@@ -70,7 +86,7 @@ class LocatedValue:
 
     @contextlib.contextmanager
     def locate_errors(self, parts: Mapping[str, "LocatedValue"] | None = None) -> Iterator[None]:
-        """An error inside gets this entry's line, or that of the first of `parts` that it names."""
+        """An error inside gets this value's line, or that of the first of `parts` that it names."""
         try:
             yield
         except LocatedError:
@@ -148,7 +164,6 @@ class LocatedValue:
         return int(value)
 
     def require_names(self, expression: Expression, known: Collection[str]) -> None:
-        """Raise if `expression`, which was read from this value, uses an unknown name."""
         for name in (name for name in expression.names if name not in known):
             hint = did_you_mean(name, known) or f" It may use {', '.join(known) or 'no names'}."
             raise self.error(f"{self.label} uses {name!r}, which stands for nothing here.{hint}")

@@ -28,9 +28,8 @@ def is_task_file(path: Path) -> bool:
             text = file.read(MAX_BYTES)
     except InputError:
         return False
-    return bool(_TASK_FILE_KEYS.search(text)) and not re.search(
-        r"^(import|from) aiotune", text, re.M
-    )
+    is_python = re.search(r"^(import|from) aiotune", text, re.MULTILINE)
+    return bool(_TASK_FILE_KEYS.search(text)) and not is_python
 
 
 def read_task_file(path: Path) -> TaskFile:

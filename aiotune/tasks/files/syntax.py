@@ -60,11 +60,8 @@ def line_of(text: str, key_path: KeyPath) -> int | None:
     """The line of a value in a valid document, or else that of the nearest value that holds it."""
     depth, line = 0, None
     for found, offset in _key_paths(text):
-        shared = len(
-            [*takewhile(lambda pair: pair[0] == pair[1], zip(found, key_path, strict=False))]
-        )
-        if shared > depth:
-            depth, line = shared, text.count("\n", 0, offset) + 1
+        while depth < len(key_path) and found[: depth + 1] == key_path[: depth + 1]:
+            depth, line = depth + 1, text.count("\n", 0, offset) + 1
     return line
 
 

@@ -18,13 +18,7 @@ from aiotune.tasks.c.source import CSource
 from aiotune.tasks.device import discovery
 from aiotune.tasks.device.task import CudaKernel, OpenCLKernel
 from aiotune.tasks.files.located_value import LocatedTable, LocatedValue, portable_path
-from aiotune.tasks.files.task_file import (
-    TaskFile,
-    make_space,
-    read_knob,
-    resolve_flag_paths,
-    with_constants,
-)
+from aiotune.tasks.files.task_file import TaskFile, make_space, read_knob, with_constants
 
 _TOP = ("ConfigurationSpace", "KernelSpecification", "Search", "Budget", "BenchmarkConfig")
 _KERNEL = (
@@ -47,13 +41,13 @@ _BUDGETS = {
     "TuningDuration": "seconds",
 }
 _ATTRIBUTES = {"max_fevals": "trials", "time_limit": "seconds"}
-_MAX_COUNTED, _SAMPLE_SIZE = 20_000, 2000
-"""The largest space whose valid configs are counted, and the size of a larger one's sample."""
+_MAX_COUNTED = 20_000  # The largest space whose valid configs are counted. A larger one is sampled.
+_SAMPLE_SIZE = 2000
 
 
 def read_t1(entry: LocatedValue) -> TaskFile:
     top = entry.table(_TOP, lenient=True)
-    if not top.keys() & _TOP[:2]:
+    if not top.keys() & {"ConfigurationSpace", "KernelSpecification"}:
         raise entry.error(
             "it has no ConfigurationSpace, so it is no T1 file. Results, such as a cache or a T4 "
             "file, are read by `aiotune import`."
@@ -63,7 +57,7 @@ def read_t1(entry: LocatedValue) -> TaskFile:
     constants, notes = _constants(top, kernel), list[str]()
     space, default = _space(top["ConfigurationSpace"], constants, notes)
     constants = {name: value for name, value in constants.items() if name not in space.knobs}
-    keywords = _launch(kernel, language, space, constants)
+    keywords = _launch_keywords(kernel, language, space, constants)
     block = keywords["block" if language == "CUDA" else "local_size"]
     from aiotune.tasks.files.t1_arguments import read_arguments  # NumPy would delay a refusal.
 
@@ -76,10 +70,7 @@ def read_t1(entry: LocatedValue) -> TaskFile:
     words = [word for item in kernel.items_of("CompilerOptions") for word in item.text().split()]
     function = kernel["KernelName"].text()
     with kernel["KernelFile"].locate_errors():
-        flags = [
-            *resolve_flag_paths(words, entry.document),
-            *_macros(source, language, space, block),
-        ]
+        flags = entry.document.resolve_flag_paths(words) + _macros(source, language, space, block)
     with kernel.entry.locate_errors({"function": kernel["KernelName"]}):
         make = CudaKernel if language == "CUDA" else OpenCLKernel
         task = make(source, function, space, default=default, flags=flags, **keywords)
@@ -147,11 +138,9 @@ def _default(space: Space, given: Config) -> Config:
     return require_config(space, config, "The default")
 
 
-def _launch(
+def _launch_keywords(
     kernel: LocatedTable, language: str, space: Space, constants: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The task's keywords for its grid and its block."""
-
     def size(entry: LocatedValue) -> str:
         text = str(_size(entry, constants))
         with entry.locate_errors():
@@ -248,15 +237,15 @@ def _read_search(top: LocatedTable, space: Space, notes: list[str]) -> dict[str,
             if kind == "fraction":
                 if not 0 < amount <= 1:
                     raise entry.must_be("above 0 and at most 1")
-                valid = valid or _valid_configs(space)
+                valid = valid or _count_valid_configs(space)
                 kind, amount = "trials", max(1, math.ceil(round(amount * valid, 6)))
             options[kind] = min(amount, options.get(kind, amount))
             Options(**options)
     return options
 
 
-def _valid_configs(space: Space) -> int:
-    """How many configs meet the constraints. In a large space, a Monte Carlo estimate."""
+def _count_valid_configs(space: Space) -> int:
+    """In a large space, this is a Monte Carlo estimate."""
     if not space.constraints:
         return space.size
     if space.size <= _MAX_COUNTED:

@@ -39,7 +39,8 @@ def read_arguments(
     names = {**constants, **space.knobs}  # In a size, a knob stands for the list of its values.
     listed = [item.table(_KEYS, lenient=True) for item in kernel.items_of("Arguments")]
     answers = _answers(kernel, listed)
-    checked = {*answers} or {index for index, keys in enumerate(listed) if _is_output(keys)}
+    outputs = (i for i, keys in enumerate(listed) if "Output" in keys and keys["Output"].number({}))
+    checked = {*answers} or {*outputs}
     given: list[Any] = []
     expected, local, symbols = [], [], {}
     for index, keys in enumerate(listed):
@@ -79,10 +80,6 @@ def _type(keys: LocatedTable) -> tuple[str, int]:
     """An element's NumPy type, and how many of those it holds, as 4 for `float4`."""
     name = keys["Type"].choice(_TYPES)
     return ("uint8", keys["TypeSize"].count({})) if name == "custom" else _TYPES[name]
-
-
-def _is_output(keys: LocatedTable) -> bool:
-    return "Output" in keys and bool(keys["Output"].number({}))
 
 
 def _is_written(keys: LocatedTable) -> bool:

@@ -1,12 +1,9 @@
-"""What the readers of TOML and T1 share: their result, and how they read spaces and flags."""
+"""What the readers of TOML and T1 share: their result, and how they read a space."""
 
 import ast
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from aiotune.core.errors import InputError
@@ -14,11 +11,8 @@ from aiotune.space.constraint import Constraint
 from aiotune.space.expression import Expression
 from aiotune.space.knobs import Knob, as_knob
 from aiotune.space.space import MAX_CONSTRAINTS, MAX_KNOBS, Space
-from aiotune.tasks.files.located_value import LocatedValue, TaskDocument
+from aiotune.tasks.files.located_value import LocatedValue
 from aiotune.tasks.task import Task
-
-_FOLDER_FLAGS = ("-I", "-L", "-isystem", "-iquote", "--include-path=")
-_FOLDER_FLAG = re.compile(f"({'|'.join(_FOLDER_FLAGS)})(.*)")
 
 
 @dataclass(frozen=True)
@@ -87,17 +81,3 @@ def with_constants(entry: LocatedValue, constants: Mapping[str, Any]) -> str:
         return ast.unparse(Substitution().visit(expression.tree))
     except ValueError as error:
         raise entry.error(f"{error}.") from None
-
-
-def resolve_flag_paths(flags: Sequence[str], document: TaskDocument) -> list[str]:
-    """Makes paths absolute: they count from the file's folder, where compilers do not run."""
-    resolved = []
-    for before, flag in pairwise(["", *flags]):
-        found = _FOLDER_FLAG.fullmatch(flag)
-        option, text = found.groups() if found else ("", flag)
-        path = document.locate(text)
-        exists = os.path.exists if option or before in _FOLDER_FLAGS else os.path.isfile
-        if text and exists(path) and path != Path(text).absolute():
-            flag = f"{option}{path}"
-        resolved.append(flag)
-    return resolved

@@ -17,13 +17,7 @@ from aiotune.tasks.c.task import CKernel
 from aiotune.tasks.command.task import Command
 from aiotune.tasks.device.task import CudaKernel, OpenCLKernel
 from aiotune.tasks.files.located_value import LocatedTable, LocatedValue, portable_path
-from aiotune.tasks.files.task_file import (
-    TaskFile,
-    make_space,
-    read_knob,
-    resolve_flag_paths,
-    with_constants,
-)
+from aiotune.tasks.files.task_file import TaskFile, make_space, read_knob, with_constants
 from aiotune.tasks.task import Task
 
 MAX_TASKS = 256
@@ -89,8 +83,8 @@ def _task(keys: LocatedTable) -> Task:
         with keys["workload"].locate_errors():
             workload = to_json(keys["workload"].table().entry.value, "workload")
     space = _space(keys, workload)
-    read = ("kind", "space", "where", "args", "reference", "constant_memory")
-    keywords = {key: _keyword(key, keys[key], workload) for key in keys if key not in read}
+    special = ("kind", "space", "where", "args", "reference", "constant_memory")
+    keywords = {key: _keyword(key, keys[key], workload) for key in keys if key not in special}
     if "default" in keys:  # TOML has no way to write None.
         unset = {name: None for name, knob in space.knobs.items() if None in knob}
         keywords["default"] = unset | keys["default"].table(space.knobs).entry.value
@@ -156,7 +150,7 @@ def _keyword(key: str, entry: LocatedValue, workload: Mapping[str, Any]) -> Any:
         case "limits":
             return entry.texts()
         case "flags" | "compiler":
-            return resolve_flag_paths(_words(entry), entry.document)
+            return entry.document.resolve_flag_paths(_words(entry))
         case "run" | "build":
             return _command(entry)
         case "output":

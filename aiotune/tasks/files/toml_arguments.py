@@ -4,13 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from aiotune.tasks.files import arguments
-from aiotune.tasks.files.arguments import (
-    ArgumentSpec,
-    ArrayExpression,
-    ArraySpec,
-    ReferenceSpec,
-    Uniform,
-)
+from aiotune.tasks.files.arguments import ArgumentSpec, ArraySpec, ReferenceSpec, Uniform
 from aiotune.tasks.files.located_value import LocatedTable, LocatedValue
 
 _KEYS = ("name", "type", "shape", "role", "fill", "range", "file", "value")
@@ -24,11 +18,8 @@ def read_arguments(task: LocatedTable, constants: Mapping[str, Any]) -> dict[str
     """The keywords `args` and `reference`, and `constant_memory` if the task has it."""
     given, names = [], []
     for entry in task.items_of("args"):
-        keys = (
-            entry.table(_KEYS)
-            if isinstance(entry.value, dict)
-            else LocatedTable(entry, {"value": entry})
-        )
+        is_table = isinstance(entry.value, dict)
+        keys = entry.table(_KEYS) if is_table else LocatedTable(entry, {"value": entry})
         name = keys["name"].text() if "name" in keys else None
         if name and name in names:
             raise entry.error(f"two arguments are named {name!r}.")
@@ -68,9 +59,8 @@ def _array(keys: LocatedTable, constants: Mapping[str, Any]) -> ArraySpec:
         path = keys["file"].file()
         untyped = "type" not in keys and path.suffix.lower() == ".npy"
         data = arguments.read_data(path, "uint8" if untyped else _type(keys))
-        return ArraySpec(
-            shape or data.shape, data.dtype.name if untyped else _type(keys), data, role
-        )
+        dtype = data.dtype.name if untyped else _type(keys)
+        return ArraySpec(shape or data.shape, dtype, data, role)
     if not shape:
         raise keys.entry.error(f"{keys.entry.label} needs a shape, or for a number, a value.")
     dtype = _type(keys)
@@ -100,7 +90,7 @@ def _reference(
             f"reference has {len(entry.items())} answer(s), but {len(outputs)} of args have the "
             'role "out" or "inout".'
         )
-    answers: list[ArrayExpression | ArraySpec] = []
+    answers: list[arguments.ArrayExpression | ArraySpec] = []
     for answer, output in zip(entry.items(), outputs, strict=True):
         if isinstance(answer.value, dict):
             with answer.locate_errors():

@@ -7,12 +7,20 @@ from typing import Any, Unpack
 
 from aiotune.core.errors import InputError
 from aiotune.process.payload import Payload
-from aiotune.tasks.checked_task import Args, CheckedTask, KernelOptions
 from aiotune.tasks.device import discovery
 from aiotune.tasks.fingerprint import digest, python_version
 from aiotune.tasks.python import triton_kernels
 from aiotune.tasks.python.objective_harness import ObjectiveHarness
-from aiotune.tasks.task import KnobOptions, KnobTask, Plan, SpaceLike, require_parameters
+from aiotune.tasks.task import (
+    Args,
+    CheckedTask,
+    KernelOptions,
+    KnobOptions,
+    KnobTask,
+    Plan,
+    SpaceLike,
+    require_parameters,
+)
 
 
 class Function(CheckedTask):
@@ -89,7 +97,7 @@ class Objective(KnobTask):
             return asyncio.run(coroutine)
 
         harness = ObjectiveHarness(
-            self._function, self.maximize, self.noisy, self._scoring, run_coroutine
+            self._scoring, self.maximize, self.noisy, self._function, run_coroutine
         )
         fingerprint = {
             "source": digest(self._function),
