@@ -13,8 +13,7 @@ from aiotune.engine.options import Options, RunOptions, as_tasks
 from aiotune.engine.result import Result
 from aiotune.runners.dask.runner import DaskRunner
 from aiotune.tasks.task import Task
-from aiotune.ui.progress import for_here, in_notebook
-from aiotune.ui.progress_state import ProgressState
+from aiotune.ui.progress import ProgressState, create_display, in_notebook
 
 
 async def tune(
@@ -53,7 +52,7 @@ async def tune(
         raise InputError(f"on_event must be a function, not {on_event!r}.")
     tasks = as_tasks(tasks)
     show_progress = in_notebook() if progress is None else progress
-    display = for_here(ProgressState(tasks, Options.of(options))) if show_progress else None
+    display = create_display(ProgressState(tasks, Options.of(options))) if show_progress else None
     engine = Engine(records, runner=runner, workers=workers, memory_limit=memory_limit, nice=0)
     async with engine:
         run = engine.start(tasks, **options)
@@ -61,7 +60,7 @@ async def tune(
             with display or contextlib.nullcontext():
                 async for event in run.events():
                     if display is not None and not isinstance(event, Notice):  # Those are logged.
-                        display.take(event)
+                        display.handle_event(event)
                     if on_event is not None and inspect.isawaitable(answer := on_event(event)):
                         await answer
         return await run.result()

@@ -23,8 +23,7 @@ def run(flags: Namespace) -> int:
     from aiotune.core.textfile import write_text
     from aiotune.process.pool import ONE_THREAD
     from aiotune.records import log
-    from aiotune.ui.history import History
-    from aiotune.ui.report import render
+    from aiotune.ui.report import History, render
 
     records, output = Path(flags.records).expanduser(), Path(flags.output).expanduser()
     if not records.exists():

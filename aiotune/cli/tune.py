@@ -16,7 +16,7 @@ from aiotune.core.errors import InputError, TuningError
 
 if TYPE_CHECKING:
     from aiotune.engine.options import RunOptions
-    from aiotune.ui.progress_state import ProgressState
+    from aiotune.ui.progress import ProgressState
 
 _BUDGET = {"trials", "seconds", "early_stopping"}
 _REFUSED_TVMC_FLAGS = {
@@ -100,7 +100,7 @@ def run(flags: Namespace) -> int:
     from aiotune.cli.summary import summarise
     from aiotune.engine.options import Options
     from aiotune.engine.result import without_trials
-    from aiotune.ui.progress_state import ProgressState
+    from aiotune.ui.progress import ProgressState
 
     logging.getLogger("aiotune").addHandler(logging.NullHandler())  # Progress shows the notices.
     Options.of(_keywords(flags, {}))  # A bad flag is refused before a model is read.
@@ -140,7 +140,7 @@ async def _tune(
     engine: at.Engine, tasks: list[at.Task], keywords: RunOptions, state: ProgressState
 ) -> tuple[at.Result | TuningError, list[int]]:
     """Tune, showing progress. Return the outcome, and the signals that interrupted the run."""
-    from aiotune.ui.progress import for_here
+    from aiotune.ui.progress import create_display
 
     signals: list[int] = []
     async with engine:
@@ -151,9 +151,9 @@ async def _tune(
             job.cancel()
 
         on_interrupt(stop)
-        with for_here(state) as progress:
+        with create_display(state) as progress:
             async for event in job.events():
-                progress.take(event)
+                progress.handle_event(event)
         try:
             return await job.result(), signals
         except TuningError as error:

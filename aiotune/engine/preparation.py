@@ -20,7 +20,7 @@ from aiotune.process.payload import Payload
 from aiotune.records import log
 from aiotune.records.formats.detect import read_any
 from aiotune.records.index import RecordIndex
-from aiotune.records.record import TRIAL, WINNER, Record, TaskId, TaskKey
+from aiotune.records.record import WINNER, Record, TaskId, TaskKey
 from aiotune.records.reducer import Reducer, TaskVersion
 from aiotune.runners.protocol import Runner
 from aiotune.search.worker import SearchWorker
@@ -135,7 +135,7 @@ def _restore_trials(state: TaskState, version: TaskVersion) -> None:
     for config_key, record in yielding_gil(admitted):
         # Where nothing ever worked, the cause may have been a missing file, since supplied.
         is_error = record.trial.status in (Status.BUILD_ERROR, Status.RUN_ERROR)
-        maybe_mended = is_error and not any_worked and record.kind == TRIAL
+        maybe_mended = is_error and not any_worked
         limits = zip(state.limits, record.limits or (), strict=False)
         limit_raised = any(now > then for now, then in limits)
         if not maybe_mended and not limit_raised:

@@ -43,8 +43,8 @@ class NotebookProgress(ProgressDisplay):
         self._timer.cancel()
         self._handle.update(self._mime_bundle(self._ending), raw=True)
 
-    def take(self, event: Event) -> None:
-        super().take(event)
+    def handle_event(self, event: Event) -> None:
+        super().handle_event(event)
         if isinstance(event, RunFinished):
             self._ending = "failed" if event.reason == "failed" else "done"
 

@@ -54,7 +54,7 @@ class ProgressState:
         limit = min(size if size <= _MAX_COUNTED_CONFIGS else math.inf, options.trials or math.inf)
         self._limit = None if limit == math.inf else int(limit)
 
-    def take(self, event: Event) -> None:
+    def handle_event(self, event: Event) -> None:
         if isinstance(event, RunStarted):
             self._first_devices = event.devices
             self.resumed = sum(event.resumed.values())
@@ -132,8 +132,8 @@ class ProgressDisplay:
     def __exit__(self, *_: object) -> None:
         pass
 
-    def take(self, event: Event) -> None:
-        self._state.take(event)
+    def handle_event(self, event: Event) -> None:
+        self._state.handle_event(event)
 
 
 def in_notebook() -> bool:
@@ -141,7 +141,7 @@ def in_notebook() -> bool:
     return ipython is not None and getattr(ipython.get_ipython(), "kernel", None) is not None
 
 
-def for_here(state: ProgressState) -> ProgressDisplay:
+def create_display(state: ProgressState) -> ProgressDisplay:
     """Choose the display for a notebook, a terminal or a log, and import only that one."""
     if in_notebook():
         from aiotune.ui.notebook import NotebookProgress

@@ -43,8 +43,8 @@ class LiveProgress(ProgressDisplay):
     def __exit__(self, *_: object) -> None:
         self._live.stop()
 
-    def take(self, event: Event) -> None:
-        super().take(event)
+    def handle_event(self, event: Event) -> None:
+        super().handle_event(event)
         if isinstance(event, Notice):
             self._console.print(Text(text.printable(event.message), "yellow"))
 
@@ -96,9 +96,9 @@ class PlainProgress(ProgressDisplay):
         self._causes: set[object] = set()
         self._last_status = 0.0
 
-    def take(self, event: Event) -> None:
+    def handle_event(self, event: Event) -> None:
         improved = isinstance(event, TrialFinished) and self._state.is_new_best(event)
-        super().take(event)
+        super().handle_event(event)
         if isinstance(event, Notice):
             self._print(event, event.message)
         elif isinstance(event, RunStarted):

@@ -15,8 +15,7 @@ from aiotune.process.gil import yielding_gil
 from aiotune.records.best import Winner
 from aiotune.records.record import TaskKey
 from aiotune.ui.page import Page
-from aiotune.ui.view_model import TaskView, title_of, trial_rows, view_model
-from aiotune.ui.winner_summary import WinnerSummary
+from aiotune.ui.view_model import TaskView, WinnerSummary, title_of, trial_rows, view_model
 from aiotune.web import metrics, schemas
 from aiotune.web.responses import Json, encode, encode_all
 from aiotune.web.run_store import Summary, is_under_way

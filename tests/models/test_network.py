@@ -1,5 +1,7 @@
 """Rewriting a model into layers: what is fused, what is never copied, and that it stays right."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -188,3 +190,10 @@ def test_a_sum_of_a_million_equal_terms_keeps_its_accuracy(axis):
     text = f"(float{shape} x) => (float y) {{ y = ReduceMean<axes=[{axis}]>(x) }}"
     (mean,) = run_with_defaults(save("m.onnx", text), np.full(shape, 0.7, np.float32))
     np.testing.assert_allclose(mean, 0.7, rtol=3e-5)
+
+
+def test_a_large_stack_leaves_the_recursion_limit_as_it_was():
+    from aiotune.models.codegen.stack import on_large_stack
+
+    before = sys.getrecursionlimit()
+    assert on_large_stack(sys.getrecursionlimit)() > before == sys.getrecursionlimit()

@@ -20,7 +20,7 @@ from aiotune.records import log
 from aiotune.records.index import RecordIndex
 from aiotune.records.record import RETRACTED, TRIAL, WINNER, Record, TaskKey
 from aiotune.records.reducer import Reducer
-from aiotune.ui.history import History, summarize_leader
+from aiotune.ui.report import History, summarize_leader
 from tests.cli.commands import command
 from tests.helpers import tune_one
 

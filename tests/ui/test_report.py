@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 from aiotune.records.record import RETRACTED
-from aiotune.ui.history import History
-from aiotune.ui.report import render
+from aiotune.ui.report import History, render
 from aiotune.ui.view_model import trial_rows
 from tests.helpers import ROOT, aiotune, python
 from tests.records.sample_records import HOSTILE, searched, task_key, tried, write_run

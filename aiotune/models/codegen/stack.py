@@ -28,12 +28,14 @@ def on_large_stack(function: Callable[P, T]) -> Callable[P, T]:
                 traceback.clear_frames(error.__traceback__)  # Freeing a graph recurses too.
                 outcome["error"] = error
 
+        usual_limit = sys.getrecursionlimit()
         sys.setrecursionlimit(_RECURSION_LIMIT)
         usual = threading.stack_size(_STACK_BYTES)
         thread = threading.Thread(target=run)
         thread.start()
         threading.stack_size(usual)
         thread.join()
+        sys.setrecursionlimit(usual_limit)  # On an ordinary stack, ours would end in a segfault.
         if "error" in outcome:
             raise outcome["error"]
         value: T = outcome["value"]

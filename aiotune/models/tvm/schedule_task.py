@@ -11,9 +11,8 @@ from aiotune.models.tuning.compiler_client import thread_count
 from aiotune.models.tuning.kernel_task import KernelTask
 from aiotune.models.types import GENERATOR, UNSCHEDULED, Kernel, Target
 from aiotune.search.protocols import SearchSpace
-from aiotune.tasks.checked_task import CheckOptions
 from aiotune.tasks.fingerprint import digest
-from aiotune.tasks.task import Plan
+from aiotune.tasks.task import CheckOptions, Plan
 
 
 class ScheduleTask(KernelTask):

@@ -1,1 +1,0 @@
-from aiotune.ui.progress import ProgressState as ProgressState

@@ -1,1 +1,0 @@
-from aiotune.ui.view_model import WinnerSummary as WinnerSummary
