@@ -59,7 +59,8 @@ def compare(rounds: Sequence[Round]) -> dict[int, Estimate]:
 def confidence_interval(samples: Sequence[float]) -> tuple[float, float, float]:
     """The mean without outliers (under six samples, the median) and its 95% t-interval's ends.
 
-    Successive samples are correlated, so the interval is widened to that of the batch means.
+    Successive samples are correlated, so the interval is widened to that of the batch means. If
+    the samples have one sign, so has the interval.
     """
     values = _inliers(samples, math.inf if _is_discrete({0: samples}) else _noise({0: samples}))
     values = values if len(values) >= 6 else list(samples)
@@ -70,7 +71,17 @@ def confidence_interval(samples: Sequence[float]) -> tuple[float, float, float]:
         bounds = [count * batch // _BATCHES for batch in range(_BATCHES + 1)]
         means = [fmean(values[start:end]) for start, end in pairwise(bounds)]
         margin = max(margin, student_t(z, _BATCHES - 1) * stdev(means) / math.sqrt(_BATCHES))
-    return mean if count >= 6 else median(values), mean - margin, mean + margin
+    low = mean - _short_of_zero(margin, mean) if min(values) >= 0 else mean - margin
+    high = mean + _short_of_zero(margin, -mean) if max(values) <= 0 else mean + margin
+    centre = mean if count >= 6 else median(values)
+    return min(max(centre, min(values)), max(values)), low, high  # A mean's rounding may stray.
+
+
+def _short_of_zero(margin: float, distance: float) -> float:
+    """A margin towards zero. Past half the `distance` there, the rest counts on a log scale."""
+    if margin <= distance / 2 or not distance:
+        return margin
+    return distance * (1 - math.exp(1 - 2 * margin / distance) / 2)
 
 
 def student_t(z: float, freedom: int) -> float:

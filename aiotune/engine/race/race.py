@@ -6,7 +6,7 @@ Times are compared by their logarithms, so a mean time is a geometric mean.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
 
@@ -84,6 +84,7 @@ class Race:
         for losses in self._rounds:
             losses.pop(candidate, None)
         self._rounds = [losses for losses in self._rounds if losses]
+        self._samples_taken = sum(map(len, self._rounds))
         self._estimates = compare(self._rounds) if self._rounds else {}
         self._active = sorted({*self._active, *self._estimates} - {candidate})
         self._default = None if candidate == self._default else self._default
@@ -104,12 +105,19 @@ class Race:
         default_cost = speedups = None
         if self._default in estimates:
             gap, error = self._gap(self._default, winner)
-            default_cost = self._cost(loss + gap)
+            default_loss, seen = loss + gap, self._losses(self._default)
+            if not self._timed:  # A noisy winner's error could push a small cost past zero.
+                default_loss = min(max(default_loss, min(seen)), max(seen))
+            default_cost = self._cost(default_loss)
             margin = 0 if winner == self._default else _TIE_GAP * error
             speedups = (math.exp(gap - margin), math.exp(gap + margin)) if self._timed else None
         cost = self._cost(loss)
         interval = min(low, cost), max(high, cost)
         return RaceResult(winner, cost, interval, len(losses), tied, default_cost, speedups)
+
+    def mean_cost(self, costs: Sequence[float]) -> float:
+        """The cost that `result` gives a winner with these samples."""
+        return self._cost(confidence_interval([*map(self._loss, costs)])[0])
 
     def _eliminate(self) -> None:
         """Choose anew among all, so that a candidate that sat out behind a lucky leader returns."""
