@@ -9,6 +9,7 @@ from pathlib import Path
 from aiotune.core.atomic import atomic_write
 from aiotune.core.jsonvalue import Config, canonical
 from aiotune.core.machine import show_bytes
+from aiotune.core.timing import Timing
 from aiotune.core.trial import Failure, Metrics, Status
 from aiotune.measure import meters
 from aiotune.measure.harness import Measurement, ValueHarness
@@ -68,6 +69,10 @@ class CommandHarness(ValueHarness):
 
         return Measurement(TimingSampler(budget).timings(run, []))
 
+    def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> Measurement:
+        self._peak_memories.clear()  # A race judges the median of several readings.
+        return super().sample_again(config, artifact, timing)
+
     def check_repeatedly(
         self, config: Config, artifact: str | None, budget: SamplingBudget, suspect: bool
     ) -> Measurement:
@@ -97,6 +102,8 @@ class CommandHarness(ValueHarness):
             printed = self._read_metrics(self.parser, result, config)
             numbers = [name for name, value in printed.items() if not isinstance(value, bool)]
             main = numbers[0] if len(numbers) == 1 else COST
+            if self.parser.first_group in printed and COST not in self.scoring.derived:
+                main = str(self.parser.first_group)
             if main not in printed and self.scoring.objective is None:
                 cause = f"it printed the metrics {list(printed)}"
                 raise Failure(Status.RUN_ERROR, f"{cause}. Say which is the cost, with objective=")
@@ -111,8 +118,17 @@ class CommandHarness(ValueHarness):
         if self.scoring.reads("memory") and "memory" not in metrics:
             metrics["memory"] = self._peak_memory(config, artifact)
         metrics = self.scoring.derive(config, metrics, produced.decode(errors="replace"))
-        plain = self.parser is None and not self.scoring
-        return Measurement([self.scoring.cost(config, metrics, main)], {} if plain else metrics)
+        cost = self.scoring.cost(config, metrics, main)
+        if self._cost_is_unused_alias(main):
+            metrics.pop(COST, None)
+        return Measurement([cost], metrics if self.parser or self.scoring else {})
+
+    def _cost_is_unused_alias(self, main: str) -> bool:
+        """A pattern's first group is also called `cost`, which is reported only if it is used."""
+        pattern, scoring = self.parser and self.parser.pattern, self.scoring
+        if not pattern or COST in (*pattern.groupindex, *scoring.derived) or scoring.reads(COST):
+            return False
+        return main != COST or scoring.objective is not None
 
     def _execute(
         self, config: Config, artifact: str | None, watcher: meters.PeakMemoryWatcher | None = None

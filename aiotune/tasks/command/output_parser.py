@@ -25,6 +25,12 @@ class OutputParser:
     pattern: re.Pattern[str] | None
     """The pattern whose first group is the cost, or None if the program prints JSON."""
 
+    @property
+    def first_group(self) -> str | None:
+        """The name of the pattern's first group, if it has one."""
+        groups = self.pattern.groupindex if self.pattern else {}
+        return next((name for name, number in groups.items() if number == 1), None)
+
     def read(self, stdout: str, stderr: str) -> Metrics | None:
         """The metrics, if any were printed. Those from JSON may be booleans, or not finite."""
         if self.pattern is None:
@@ -36,7 +42,7 @@ class OutputParser:
                 groups = {
                     name: value
                     for match in matches
-                    for name, value in (match.groupdict() | {COST: match[1]}).items()
+                    for name, value in ({COST: match[1]} | match.groupdict()).items()
                     if value is not None
                 }
                 return {name: as_number(_float(value), "metric") for name, value in groups.items()}
