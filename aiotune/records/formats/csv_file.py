@@ -4,6 +4,8 @@ A measured space has a column for each knob, then `status` and `time_ms`. Cells 
 written in such a way that a spreadsheet runs none of them as a formula.
 """
 
+import ast
+import contextlib
 import csv
 import dataclasses
 import json
@@ -17,6 +19,8 @@ from aiotune.core.errors import InputError, did_you_mean
 from aiotune.core.jsonvalue import canonical, to_json
 from aiotune.core.trial import Status, Trial
 from aiotune.records import trial_table
+from aiotune.records.formats import csv_columns
+from aiotune.records.formats.csv_columns import Row
 from aiotune.records.formats.source import ImportSource, is_number, numbers_in
 from aiotune.records.record import Record
 
@@ -24,20 +28,18 @@ NAME = "CSV file"
 MAX_ROWS = 2_000_000
 
 _OURS = _TIME, _STATUS, _SECONDS = "time_ms", "status", "seconds"
+_AMOUNTS = {_TIME, _SECONDS, "cost"}
 _STATUSES = {status.value: status for status in Status} | {
     "compile_error": Status.BUILD_ERROR,
     "runtime_error": Status.RUN_ERROR,
 }
 _HEADING = re.compile(rf'(^|[,;\t]) *+"?{_TIME}"? *+($|[,;\t])', re.IGNORECASE)
 _LINE = re.compile(r"[^\n]*+\n?")
-_DECIMAL_COMMA = re.compile(r"[-+]?\d++,\d++([eE][-+]?\d++)?")
 _DECIMAL = re.compile(r"[-+]?\d{0,300}+\.\d++")
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "": None}
 _FORMULA = tuple("=+-@'\t\r\n\uff1d\uff0b\uff0d\uff20")
 """A spreadsheet may run a cell that starts with one of these, so `_GUARD` is put before it."""
 _GUARD = "'"
-
-_Row = tuple[int, list[str]]  # A row's line number and its cells.
 
 
 def matches(first_lines: Iterable[str]) -> bool:
@@ -62,17 +64,20 @@ def read(source: ImportSource) -> list[Record]:
     if len(numbered := numbered[start:]) < 2:
         raise InputError(f"{source.path} has no rows. It needs a line for each config.")
     delimiter = max(",;\t", key=numbered[0][1].count)
-    rows = _rows(source, numbered, delimiter)
-    parser = _RowParser(source, next(rows, (0, []))[1], decimal_comma=delimiter != ",")
-    records = list(source.convert(rows, parser.record))
-    return _separate_tasks(records) if parser.exported else _median_rows(records)
+    (_, heading), *rows = [*_rows(source, numbered, delimiter)] or [(0, [])]
+    csv_columns.drop_index(heading, rows, _OURS)
+    parser = _RowParser(source, heading, rows, delimiter)
+    parsed = list(source.convert(((row[0], row) for row in rows), parser.with_record))
+    if parser.exported:
+        return _separate_tasks([record for _, record in parsed])
+    return parser.median_rows(parsed)
 
 
 def _has_data(line: str) -> bool:
     return bool(line.strip(" \t\n,;")) and not line.lstrip().lower().startswith(("#", "sep="))
 
 
-def _rows(source: ImportSource, numbered: list[tuple[int, str]], delimiter: str) -> Iterator[_Row]:
+def _rows(source: ImportSource, numbered: list[tuple[int, str]], delimiter: str) -> Iterator[Row]:
     reader = csv.reader((line for _, line in numbered), delimiter=delimiter, skipinitialspace=True)
     while (start := reader.line_num) < len(numbered):
         try:
@@ -85,8 +90,10 @@ def _rows(source: ImportSource, numbered: list[tuple[int, str]], delimiter: str)
 class _RowParser:
     """Turns rows into records, by the file's heading."""
 
-    def __init__(self, source: ImportSource, heading: list[str], *, decimal_comma: bool) -> None:
-        self._source, self._decimal_comma = source, decimal_comma
+    def __init__(
+        self, source: ImportSource, heading: list[str], rows: list[Row], delimiter: str
+    ) -> None:
+        self._source = source
         while heading and not heading[-1]:
             heading.pop()
         has_task = tuple(heading[: len(trial_table.TASK)]) == trial_table.TASK
@@ -94,10 +101,16 @@ class _RowParser:
         ours = (*trial_table.TASK, *trial_table.RESULT) if self.exported else _OURS
         names = [name.lower() if name.lower() in ours else _unguarded(name) for name in heading]
         self._names, self._ours = names, ours
-        # What follows the time is a result too, unless the time comes first.
+        amounts = [position for position, name in enumerate(names) if name in _AMOUNTS & {*ours}]
+        csv_columns.normalise_numbers(source, rows, len(names), amounts, delimiter)
+        # What follows the time is usually a result too, unless the time comes first.
         results_first = not self.exported and names[:1] and names[0] in ours
         end = names.index(_TIME) if _TIME in names and not results_first else len(names)
-        self._knobs = [name for name in names[:end] if name not in ours]
+        self._others = [position for position, name in enumerate(names) if name not in ours]
+        knobs = [position for position in self._others if position < end]
+        if knobs and not self.exported:
+            knobs += csv_columns.later_knobs(source, names, rows, knobs, self._others[len(knobs) :])
+        self._knobs = [names[position] for position in knobs]
         if len(set(names)) < len(names) or not all(names) or not (self._knobs or self.exported):
             raise InputError(
                 f"{source.path} needs a column for each knob, each with a name of its own."
@@ -105,18 +118,32 @@ class _RowParser:
         self._min_cells = names.index("cost" if self.exported else self._knobs[-1]) + 1
         self._parsed_cells: dict[str, Any] = {}
 
-    def record(self, row: list[str]) -> Record:
+    def with_record(self, row: Row) -> tuple[Row, Record]:
+        return row, self._record(row[1])
+
+    def median_rows(self, parsed: list[tuple[Row, Record]]) -> list[Record]:
+        """Keep the median row of a config that has several. A failure counts as the slowest."""
+        by_config: dict[str, list[tuple[Row, Record]]] = {}
+        for row, record in parsed:
+            by_config.setdefault(canonical(record.trial.config), []).append((row, record))
+        groups = ([row for row, _ in repeats] for repeats in by_config.values())
+        csv_columns.warn_of_unlike_rows(self._source, self._names, groups, self._others)
+        for repeats in by_config.values():
+            repeats.sort(key=lambda pair: pair[1].trial.cost or math.inf)
+        return [repeats[(len(repeats) - 1) // 2][1] for repeats in by_config.values()]
+
+    def _record(self, row: list[str]) -> Record:
         if len(row) < self._min_cells or any(row[len(self._names) :]):
             raise ValueError(f"it has {len(row)} cells, but the heading has {len(self._names)}")
         for cell in row:
             if cell not in self._parsed_cells:
-                self._parsed_cells[cell] = parse_cell(cell, decimal_comma=self._decimal_comma)
+                self._parsed_cells[cell] = parse_cell(cell)
         values = dict(zip(self._names, map(self._parsed_cells.get, row), strict=False))
         ours = {name: values.pop(name, None) for name in self._ours}
         config = {knob.removeprefix(trial_table.KNOB): values.pop(knob) for knob in self._knobs}
         metrics = {name.removeprefix(trial_table.METRIC): item for name, item in values.items()}
         timed = ours[_TIME] is not None or ours.get("cost") is None
-        identity = ours.get("task"), ours.get("workload") or {}, ours.get("device")
+        identity = ours.get("task"), _workload(ours.get("workload")), ours.get("device")
         maximize = ours.get("maximize") is True
         key = self._source.task_key(NAME, *identity, maximize=maximize, timed=timed)
         return self._source.record(key, _trial(config, ours, numbers_in(metrics), timed))
@@ -147,14 +174,11 @@ def _amount(column: str, value: Any) -> float:
     return float(value)
 
 
-def _median_rows(records: list[Record]) -> list[Record]:
-    """Keep the median row of a config that has several. A failure counts as the slowest."""
-    rows: dict[str, list[Record]] = {}
-    for record in records:
-        rows.setdefault(canonical(record.trial.config), []).append(record)
-    for repeats in rows.values():
-        repeats.sort(key=lambda record: record.trial.cost or math.inf)
-    return [repeats[(len(repeats) - 1) // 2] for repeats in rows.values()]
+def _workload(cell: Any) -> Any:
+    """pandas writes a dict as Python does."""
+    with contextlib.suppress(SyntaxError, ValueError, MemoryError):
+        return ast.literal_eval(cell) if isinstance(cell, str) else cell or {}
+    return cell
 
 
 def _separate_tasks(records: list[Record]) -> list[Record]:
@@ -196,7 +220,11 @@ def _cell(given: Any) -> str:
         return json.dumps(given)
     plain = isinstance(given, str) and given.isprintable() and given == given.strip()
     # Text that would be read back as a number, or with other spaces, goes as JSON.
-    if plain and parse_cell(text := _guarded(given), decimal_comma=True) == given:
+    if (
+        plain
+        and not csv_columns.looks_numeric(given)
+        and parse_cell(text := _guarded(given)) == given
+    ):
         return _quoted(text)
     return _quoted(json.dumps(given))
 
@@ -210,14 +238,13 @@ def _quoted(text: str) -> str:
     return '"' + text.replace('"', '""') + '"'
 
 
-def parse_cell(cell: str, *, decimal_comma: bool = False) -> Any:
+def parse_cell(cell: str) -> Any:
     if cell.lower() in _WORDS:
         return _WORDS[cell.lower()]
-    text = cell.replace(",", ".") if decimal_comma and _DECIMAL_COMMA.fullmatch(cell) else cell
     try:
-        return to_json(json.loads(text), "a cell")
+        return to_json(json.loads(cell), "a cell")
     except (ValueError, RecursionError):
-        return float(text) if _DECIMAL.fullmatch(text) else _unguarded(cell)
+        return float(cell) if _DECIMAL.fullmatch(cell) else _unguarded(cell)
 
 
 def _unguarded(cell: str) -> str:
