@@ -1,8 +1,11 @@
 """Which knobs mattered."""
 
+from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
+import numpy as np
 import pytest
+from threadpoolctl import ThreadpoolController
 
 import aiotune as at
 from aiotune.search.importance import importance
@@ -70,3 +73,18 @@ def test_is_empty_when_there_is_too_little_to_tell():
     assert importance(*trials(lambda c: 2.0)) == {}
     assert importance(*trials(lambda c: rng.random())) == {}
     assert importance([{"a": 1}] * 20, list(range(20))) == {}
+
+
+def test_blas_has_one_thread_meanwhile_and_then_the_users_number_again(monkeypatch):
+    if not (blas := ThreadpoolController().select(user_api="blas")).info():
+        pytest.skip("This NumPy's BLAS has no setting for its threads.")
+    sample, seen, cholesky = trials(lambda c: c["a"], count=30), set(), np.linalg.cholesky
+
+    def threads():
+        return {library["num_threads"] for library in blas.info()}
+
+    monkeypatch.setattr(np.linalg, "cholesky", lambda k: seen.update(threads()) or cholesky(k))
+    before = threads()
+    with ThreadPoolExecutor(3) as pool:
+        assert all(pool.map(lambda _: importance(*sample), range(6)))
+    assert (seen, threads()) == ({1}, before)

@@ -6,12 +6,7 @@ from importlib import metadata
 from aiotune.core.imports import missing_extra
 
 TVM_VERSION = "0.27.0.post1"
-_WANTED = {
-    "apache-tvm": TVM_VERSION,
-    "apache-tvm-ffi": "0.1.14.post1",
-    "onnx": None,
-    "threadpoolctl": None,
-}
+_WANTED = {"apache-tvm": TVM_VERSION, "apache-tvm-ffi": "0.1.14.post1", "onnx": None}
 
 
 @functools.cache

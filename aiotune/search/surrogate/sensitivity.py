@@ -4,10 +4,12 @@ Asking the model, and not the trials, undoes a guided search's uneven sampling: 
 correlated with good configs explains nothing that the others do not, and so gets no weight.
 """
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from aiotune.search.encoding import MAX_DETAILED, KnobEncoder
 from aiotune.search.surrogate.gp import ARDHyperparameters, Array, GPInputs
@@ -19,6 +21,7 @@ _USUAL_KNOBS = 4  # With more knobs, the prior weights shrink, so that trials st
 _LINEAR_RANGE = 2.0  # In median gaps. Most losses keep their proportions.
 _MIN_R2, _CHANCE = 0.1, 3.0  # The leave-one-out R^2 must reach both this and `_CHANCE` / trials.
 _PROBES = 16_000  # Monte Carlo predictions, shared out among the knobs.
+_blas_lock = threading.Lock()  # Limits that overlapped would restore each other's single thread.
 
 
 def total_effects(columns: Sequence[Sequence[Any]], losses: Sequence[float]) -> list[float]:
@@ -27,6 +30,12 @@ def total_effects(columns: Sequence[Sequence[Any]], losses: Sequence[float]) -> 
     This is Jansen's estimator of Sobol's total effect, up to a factor. `columns` holds each knob's
     value in every trial. Every effect is 0 if the model cannot predict a trial from the others.
     """
+    # The matrices are small, and on busy cores BLAS's threads spin as they wait for each other.
+    with _blas_lock, ThreadpoolController().select(user_api="blas").limit(limits=1):
+        return _total_effects(columns, losses)
+
+
+def _total_effects(columns: Sequence[Sequence[Any]], losses: Sequence[float]) -> list[float]:
     effects = [0.0] * len(columns)
     knobs = {index: Listed(column) for index, column in enumerate(columns)}
     knobs = {index: knob for index, knob in knobs.items() if knob.size > 1}
