@@ -52,10 +52,18 @@ class TuningLoop:
         self._changed = anyio.Event()
         self._stop_reason: str | None = None
         self._after_trial: Callable[[], None] = lambda: None
+        # `_update` keeps these current, so that no trial has to visit every task.
+        self._scheduler = SHARINGS[options.sharing](states)
+        self._started = sum(state.started for state in states)
+        self._busy: dict[TaskState, None] = {}  # The tasks with candidates under way.
+        self._failing: set[TaskState] = set()  # Whether these are given up depends on `_workers`.
+        self._workers = 0
 
     async def run(self, after_trial: Callable[[], None]) -> str:
         """Tune until nothing is left to do, and return the reason, as in `RunFinished`."""
         self._after_trial = after_trial
+        for state in self._states:
+            self._update(state)
         try:
             await self._keep_runner_full()
         finally:  # A reference cycle would keep the tasks' arguments, in workers too, until a GC.
@@ -77,7 +85,7 @@ class TuningLoop:
         shared_cpu = functools.partial(self._runner.shared_cpu, self._writer.notify)
         if self._next_task() is not None:
             async with shared_cpu():
-                await self._runner.warm([state.plan for state in self._active_tasks()])
+                await self._runner.warm([state.plan for state in self._scheduler.active])
                 await self._search.warm()
         async with anyio.create_task_group() as candidates:
             while True:
@@ -90,7 +98,7 @@ class TuningLoop:
                     async with shared_cpu():
                         while state := self._next_task():
                             await self._start_candidate(state, candidates)
-                elif under_way := sum(len(state.pending) for state in self._states):
+                elif under_way := sum(len(state.pending) for state in self._busy):
                     self._changed = anyio.Event()
                     await self._runner.idle(under_way)
                     await self._changed.wait()
@@ -101,12 +109,14 @@ class TuningLoop:
         config, measured_before = state.task.default, state.measured
         if not state.needs_default:
             room = self._runner.capacity(state.plan) - len(state.pending)
-            config = await self._search.ask(state, max(1, room // len(self._active_tasks())))
+            config = await self._search.ask(state, max(1, room // len(self._scheduler.active)))
         if config is None:
             has_new_results = state.measured != measured_before
             state.exhausted = not (has_new_results and self._search.waits_for_results)
         elif key := state.add_pending(config):
+            self._started += 1
             candidates.start_soon(self._measure, state, key, config)
+        self._update(state)
 
     async def _measure(self, state: TaskState, key: str, config: Config) -> None:
         try:
@@ -114,21 +124,26 @@ class TuningLoop:
         except BaselineFailed as failure:
             trial = state.baseline_failure = failure.trial
             if key != canonical(trial.config):
-                del state.pending[key]
+                self._withdraw(state, key)
                 self._writer.notify(
                     f"{state.task.name}: stopped, as the config that outputs are checked "
                     f"against fails: {trial.error}"
                 )
         except StopSearch as stop:
-            del state.pending[key]
+            self._withdraw(state, key)
             self._stop_reason = stop.reason
             if str(stop):
                 self._writer.notify(str(stop))
         if key in state.pending:
             self._record(state, key, trial)
+        self._update(state)
         self._changed.set()
         if state in self._drift_monitors:
             await self._drift_monitors[state].retime_if_due()
+
+    def _withdraw(self, state: TaskState, key: str) -> None:
+        del state.pending[key]
+        self._started -= 1
 
     def _record(self, state: TaskState, key: str, trial: Trial) -> None:
         state.complete(key, trial)
@@ -143,29 +158,38 @@ class TuningLoop:
             state.needs_winner_record = False
             self._writer.add(Record(state.task_key, state.best, WINNER))
 
+    def _update(self, state: TaskState) -> None:
+        """Call this after each change to a task's state."""
+        self._scheduler.update(state, active=self._wants_trials(state))
+        self._busy.pop(state, None)
+        if state.pending:
+            self._busy[state] = None
+        if state.same_cause_failures > _GIVE_UP_FAILURES:
+            self._failing.add(state)
+
     def _next_task(self) -> TaskState | None:
         """The task whose turn it is, or None if no candidate can start now."""
-        busy = [state for state in self._states if state.pending]
-        load = sum(len(state.pending) / self._runner.capacity(state.plan) for state in busy)
-        if load > 0.999 or self._trials_left() <= 0 or not (active := self._active_tasks()):
+        load = sum(len(state.pending) / self._runner.capacity(state.plan) for state in self._busy)
+        if load > 0.999 or self._trials_left() <= 0 or self._stop_reason:
             return None
-        choose = SHARINGS[self._options.sharing]
-        state = active[0] if len(active) == 1 else choose(active, self._states)
+        if self._failing and self._workers != self._runner.workers:
+            self._workers = self._runner.workers
+            for failing in self._failing:
+                self._update(failing)
+        state = self._scheduler.choose()
         # The default goes first and alone: the others are dropped early, or checked, against it.
-        return None if state.needs_default and state.pending else state
-
-    def _active_tasks(self) -> list[TaskState]:
-        return [state for state in self._states if self._wants_trials(state)]
+        return None if state and state.needs_default and state.pending else state
 
     def _wants_trials(self, state: TaskState) -> bool:
-        if state.baseline_failure is not None or self._stop_reason:
+        if state.baseline_failure is not None:
             return False
         done = state.exhausted or self.has_given_up(state) or self._has_stalled(state)
         return state.needs_default or not done
 
     def has_given_up(self, state: TaskState) -> bool:
         live = state.plan.recorded is None  # A recording's failures have lost their reasons.
-        return live and state.same_cause_failures >= _GIVE_UP_FAILURES + self._runner.workers
+        extra = state.same_cause_failures - _GIVE_UP_FAILURES
+        return live and extra > 0 and extra >= self._runner.workers
 
     def _has_stalled(self, state: TaskState) -> bool:
         """Early stopping. Pending candidates count too, so a resumed run stops at the same one."""
@@ -175,4 +199,4 @@ class TuningLoop:
     def _trials_left(self) -> float:
         if self._options.trials is None:
             return math.inf
-        return self._options.trials - sum(state.started for state in self._states)
+        return self._options.trials - self._started

@@ -1,7 +1,13 @@
 """The task scheduler, on made-up histories."""
 
+from random import Random
+from types import SimpleNamespace
+
+import pytest
+
 import aiotune as at
-from aiotune.engine.task_scheduler import by_gain
+from aiotune.engine import task_scheduler
+from aiotune.engine.task_scheduler import SHARINGS, ByGain
 from aiotune.engine.task_state import TaskState
 from aiotune.records.record import TaskKey
 
@@ -12,12 +18,16 @@ def share(trials, **tasks):
     for name, (weight, *rest) in tasks.items():
         task = at.Function(lambda x: x, {"x": [0]}, name=name, weight=weight)
         states[TaskState(task, None, TaskKey(name, {}, "", {}), ())] = rest
+    scheduler = ByGain(list(states))
+    for state in states:
+        scheduler.update(state, active=True)
     for _ in range(trials):
-        state = by_gain(list(states), list(states))
+        state = scheduler.choose()
         seconds, cost_at = states[state]
         cost = cost_at(state.started)
         status = at.Status.CRASHED if cost is None else at.Status.OK
         state.restore(str(state.started), at.Trial({}, status, cost, seconds=seconds))
+        scheduler.update(state, active=True)
     return [state.started for state in states]
 
 
@@ -54,3 +64,52 @@ def test_no_task_starves_and_a_hopeless_one_does_not_take_over():
     )
     assert zero >= 15
     assert hopeless <= 101
+
+
+def by_definition(sharing, active, states):
+    """The choice, from a look at every task."""
+    if sharing == "round-robin":
+        return min(active, key=lambda state: state.started)
+    even = sum(state.started for state in active) / len(active)
+    idle = [state for state in active if state.best is None and not state.pending]
+    starved = [state for state in idle if state.started < max(3, even)]
+    starved = starved or [state for state in active if state.started < 0.2 * even]
+    working = [state for state in active if state.best]
+    if starved or not working:
+        return min(starved or active, key=lambda s: (s.started, -s.task.weight * s.task.flops))
+
+    def gain(state):
+        family = [other for other in states if other.task.family == state.task.family]
+        fastest = max(other.task.flops / other.best.cost for other in family if other.best)
+        lags = 2 * state.task.flops / state.best.cost < fastest
+        return state.task.weight * task_scheduler._gain(state, lags)
+
+    return max(working, key=gain)
+
+
+@pytest.mark.parametrize("sharing", SHARINGS)
+@pytest.mark.parametrize("seed", range(10))
+def test_the_queues_choose_as_a_look_at_every_task_would(sharing, seed):
+    random, states = Random(seed), []
+    for _ in range(12):
+        traits = {"weight": random.choice([1, 9]), "flops": random.choice([1, 2, 5])}
+        task = SimpleNamespace(default=None, timed=True, family=random.choice("ab"), **traits)
+        states.append(TaskState(task, None, TaskKey("f", {}, "", {}), ()))
+    scheduler, resting, pending = SHARINGS[sharing](states), states[0], []
+    for state in states:
+        scheduler.update(state, active=state is not resting)
+    for step in range(400):
+        state = scheduler.choose()
+        assert state is by_definition(sharing, [s for s in states if s is not resting], states)
+        pending.append((state, state.add_pending({"x": step})))
+        changed = [state]
+        while len(pending) > random.randrange(5):
+            state, key = pending.pop(random.randrange(len(pending)))
+            cost = None if state is states[1] or random.random() < 0.3 else random.uniform(0.1, 9)
+            status = at.Status.OK if cost else at.Status.CRASHED
+            state.complete(key, at.Trial({}, status, cost, seconds=random.choice([1, 3])))
+            changed.append(state)
+        if step % 30 == 0:
+            changed += [resting, resting := random.choice(states)]
+        for state in changed:
+            scheduler.update(state, active=state is not resting)
