@@ -42,6 +42,7 @@ TINY_RUNS = {
     "sparse_space": ("--seeds 1", r"an opaque function \| \d"),
     "true_winner": ("--runs 1", r"Drift 20%, 1 runs"),
     "worker_memory": ("--trials 10", r"run: .*[1-9]\d* \("),
+    "wrong_kernels": ("--faults 6", r"Wrong winners of 1: Kernel Tuner \d, aiotune 0"),
 }
 """Each benchmark's flags, and a pattern from the end of its output."""
 

@@ -10,6 +10,9 @@ Metrics = dict[str, float]
 
 MAX_FINALISTS = 20  # The most trials that are raced, and so whose builds a runner keeps.
 
+ONE_INPUT_ONLY = "it was checked on one input only"
+"""Starts the warning of a trial that had no second input."""
+
 
 class Status(StrEnum):
     """How a candidate ended. Each member equals its string."""
@@ -44,6 +47,8 @@ class Trial:
     """The time that it took in workers. Time in a pool is divided by the pool's size."""
     metrics: Metrics = field(default_factory=dict)
     """Every number that was measured, if the task has more than one."""
+    warning: str | None = None
+    """Reasons to doubt a trial that worked, one on each line."""
 
 
 class Failure(Exception):

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 import anyio
 
 from aiotune.core.errors import AiotuneError, TuningError, first_leaf
+from aiotune.core.trial import ONE_INPUT_ONLY
 from aiotune.engine import failures
 from aiotune.engine.events import EventLog, RunStarted
 from aiotune.engine.options import Options
 from aiotune.engine.preparation import Prepared, prepare
 from aiotune.engine.race.confirmation import Confirmation
 from aiotune.engine.record_writer import RecordWriter
-from aiotune.engine.result import Result, TaskResult, from_state, without_trials
+from aiotune.engine.result import Result, TaskResult, from_state, warnings_of, without_trials
 from aiotune.engine.search_client import SearchClient
 from aiotune.engine.task_state import TaskState
 from aiotune.engine.tuning_loop import TuningLoop
@@ -72,6 +73,10 @@ class Job:
         if self.options.confirm and seconds is not None:
             for session in self._sessions:
                 session.confirmation.report_skipped_races()
+        for state in self.states:
+            for warning in warnings_of(state):
+                message = f"{state.task.name}: about the winner: {warning}"
+                self.writer.notify(message, warn=not warning.startswith(ONE_INPUT_ONLY))
         return self._sessions[0].reason if self._sessions else "seconds"
 
     async def conclude(self, reason: str) -> Result:

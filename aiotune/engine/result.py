@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from aiotune.core import machine
 from aiotune.core.errors import did_you_mean
 from aiotune.core.imports import MissingExtra, install_command
 from aiotune.core.jsonvalue import Config
+from aiotune.core.peak_speed import beyond_peak, cores_if_alone
 from aiotune.core.trial import Metrics, Trial
 from aiotune.engine.task_state import TaskState
 from aiotune.records.record import TaskKey
@@ -40,6 +42,8 @@ class TaskResult:
     """A leader's slowest re-timing over its fastest, if it was re-timed during the search."""
     check: str = "unchecked"
     """What outputs were checked against: `reference`, `default`, or else `unchecked`."""
+    warnings: list[str] = field(default_factory=list)
+    """Reasons to doubt the winner: it had no second input, or its speed cannot be true."""
     default_cost: float | None = field(default=None, repr=False)
     error: str | None = field(default=None, repr=False)
     """With no winner, the failures grouped by cause."""
@@ -138,6 +142,7 @@ def from_state(state: TaskState, error: str | None) -> TaskResult:
         tied=copy.deepcopy(race.tied) if race else [],
         drift=race.drift if race else state.drift.ratio,
         check=check if winner is not None and winner.checked else "unchecked",
+        warnings=warnings_of(state),
         default_cost=default_cost,
         error=error,
         trials=state.trials,
@@ -147,6 +152,21 @@ def from_state(state: TaskState, error: str | None) -> TaskResult:
         _outsider=None if default_in_space else state.default,
         _subject=state.task_key,
     )
+
+
+def warnings_of(state: TaskState) -> list[str]:
+    """`flops` is judged anew each time, since it can change without outdating records."""
+    if (winner := state.leader) is None:
+        return []
+    task, plan, cores = state.task, state.plan, None
+    if plan.shell_build or any(device.kind == "cpu" for device in plan.devices):
+        threads = state.task_key.fingerprint.get("threads", "").partition(" ")[0]
+        cores = int(threads) if threads.isdigit() else None
+    elif state.task_key.device == machine.cpu_name():
+        cores = cores_if_alone()
+    seconds = winner.cost if task.timed else winner.metrics.get("time")
+    too_fast = beyond_peak(seconds or 0, cores, flops=task.flops) if not plan.recorded else None
+    return [*filter(None, [too_fast]), *(winner.warning or "").splitlines()]
 
 
 def _as_dataframe(results: Iterable[TaskResult]) -> "pandas.DataFrame":

@@ -13,8 +13,9 @@ import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from aiotune.core.errors import InvalidConfig
 from aiotune.core.jsonvalue import Config
@@ -39,6 +40,43 @@ _SPIN_SECONDS = 0.35  # The idle threads of OpenMP and BLAS spin for up to 0.2 s
 class Measurement:
     samples: list[float]
     metrics: Metrics = field(default_factory=dict)
+    probing: Literal["now", "if_it_wins", "too_slow"] | None = None
+    """When it should be probed. None if its kind of candidate cannot keep state."""
+    warning: str | None = None
+
+
+class Probe(StrEnum):
+    """The probes of `probes.py`. Most are named for how their second input is made."""
+
+    STALE_OUTPUT = auto()
+    SEED = auto()
+    SCALED = auto()
+    SHUFFLED = auto()
+    RESAMPLED = auto()
+    PART_OF_LARGEST = auto()
+    PART_OF_SECOND = auto()
+    PART_OF_THIRD = auto()
+    REPEATED_CALL = auto()
+    REPEATED_OUTPUT = auto()
+    """As `REPEATED_CALL`, but the input stays as it is."""
+
+    @classmethod
+    def parts(cls) -> "list[Probe]":
+        return [cls.PART_OF_LARGEST, cls.PART_OF_SECOND, cls.PART_OF_THIRD]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a probe showed. `ignored` is a mismatch in which the first input's answer came again."""
+
+    verdict: Literal["passed", "skipped", "mismatch", "ignored", "profits"]
+    detail: str = ""
+    covered: list[int] = field(default_factory=list)
+    """The parts of the arguments that were changed, if that changed the answer."""
+    seconds: float = 0.0
+    """What one call took."""
+    ratio: float = 1.0
+    """The time of a first call over that of a repeated one."""
 
 
 class Harness(ABC):
@@ -69,7 +107,22 @@ class Harness(ABC):
     def verify_repeatedly(
         self, config: Config, artifact: str | None, budget: SamplingBudget, suspect: bool
     ) -> Reply:
-        return _reply(lambda: self.check_repeatedly(config, artifact, budget, suspect))
+        reply = _reply(lambda: self.check_repeatedly(config, artifact, budget, suspect))
+        return reply | {"checked": self.checks}
+
+    def probe(self, *arguments: Any) -> Reply:
+        return _reply(lambda: self.run_probe(*arguments))
+
+    def run_probe(
+        self,
+        config: Config,
+        artifact: str | None,
+        budget: SamplingBudget,
+        probe: Probe,
+        covered: list[int],
+        as_first_call: bool,
+    ) -> Finding:
+        return Finding("skipped")
 
     def run_baseline(self, config: Config, artifact: str | None) -> Measurement:
         """Run this config, and keep its outputs as the right ones."""
@@ -143,7 +196,7 @@ def describe(error: BaseException) -> str:
     return f"{headline}\n{''.join(traceback.format_list(users[-4:]))}".rstrip()[:_MAX_ERROR]
 
 
-def _reply(work: Callable[[], Measurement]) -> Reply:
+def _reply(work: Callable[[], Measurement | Finding]) -> Reply:
     threads_before = _thread_count()
     reply = _outcome(work)
     # A thread that the candidate has left busy would slow all that is timed after it.
@@ -151,7 +204,7 @@ def _reply(work: Callable[[], Measurement]) -> Reply:
     return reply
 
 
-def _outcome(work: Callable[[], Measurement]) -> Reply:
+def _outcome(work: Callable[[], Measurement | Finding]) -> Reply:
     try:
         return {"status": Status.OK, **vars(work())}
     except Failure as failure:

@@ -12,19 +12,22 @@ import statistics
 import time
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config, canonical
+from aiotune.core.peak_speed import beyond_peak
 from aiotune.core.timing import Timing
 from aiotune.core.trial import Failure, Metrics, Status
 from aiotune.measure import meters
 from aiotune.measure.arguments import Arguments
 from aiotune.measure.check import ReferenceOutputs, Tolerance, float_width
-from aiotune.measure.harness import Harness, Measurement, describe
+from aiotune.measure.harness import Finding, Harness, Measurement, Probe, Reply, describe
+from aiotune.measure.input_parts import InputParts
+from aiotune.measure.probes import Prober
 from aiotune.measure.sampling import SamplingBudget, TimingSampler, cool_down
 from aiotune.measure.scoring import OUTPUT, Scoring
 
@@ -35,6 +38,9 @@ _MAX_LOADED = 32  # Finalists that stay loaded between the rounds of a race.
 # A winner is checked this often or this long, since a data race may usually give the right answer.
 # A suspect gets twice the checks and ten times the time.
 _CHECKS, _CHECK_SECONDS = 20, 0.15
+# A new leader is probed at once, unless it is slow; so is a close rival, if that costs next to
+# nothing. Any other is probed only in the race. These figures were chosen by hand too.
+_SLOW_SECONDS, _CHEAP_SECONDS, _CHEAP_BYTES, _CLOSE = 0.25, 0.001, 1 << 20, 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +52,7 @@ class CheckSpec:
     tolerance: Tolerance
     scoring: Scoring = dataclasses.field(default_factory=Scoring)
     energy_meter: meters.Meter | None = None
+    maximize: bool = False
 
 
 @dataclasses.dataclass
@@ -61,6 +68,12 @@ class KernelHarness(Harness):
     """Whether candidates arrive as machine code. If not, a first call may be a JIT compiling."""
     undisturbed = True
     """Whether nothing else runs beside a timing, so that a single slow call can be trusted."""
+    can_keep_state = True
+    """Whether candidates are the user's code, which could carry results from call to call."""
+    fixed_arguments: Collection[int] = ()
+    """The indices of arguments that a loaded candidate has its own copy of."""
+    compute_answer: Callable[[], Any]
+    """Gives the right answer for the inputs as they are now."""
 
     def __init__(self, spec: CheckSpec) -> None:
         self._check_spec = spec
@@ -70,9 +83,19 @@ class KernelHarness(Harness):
         self.expected: ReferenceOutputs | None = None
         self._first_call_overheads: deque[float] = deque(maxlen=8)
         self._finalists: dict[str, _Finalist] = {}
+        self._profits: dict[str, Probe] = {}
 
     @abstractmethod
     def load(self, config: Config, artifact: str | None) -> Candidate: ...
+
+    def load_afresh(self, config: Config, artifact: str | None) -> Candidate:
+        """Load a candidate without the state of earlier loads, as far as that is possible."""
+        return self.load(config, artifact)
+
+    @property
+    def cpu_cores(self) -> int | None:
+        """The cores that candidates can use, or None if they may run on another device."""
+        return None
 
     def upload(self) -> None:
         """Copy the arguments to the device, if candidates run on one."""
@@ -97,12 +120,9 @@ class KernelHarness(Harness):
         self.arguments.check_writes()
 
     def open(self) -> Any:
-        given, reference = self._check_spec.args, self._check_spec.reference
-        if callable(given):
-            given = _call_user("args", given, np.random.default_rng(0))
-            if not isinstance(given, tuple | list):
-                raise InputError(f"args must return a tuple, not {type(given).__name__}.")
-        self.arguments = Arguments(given, row_major=self.compiled)
+        self.arguments = Arguments(given := self.make_arguments(0), row_major=self.compiled)
+        self.parts = InputParts(self.arguments, given, row_major=self.compiled)
+        self._prober, reference = Prober(self), self._check_spec.reference
         arrays = [arg for arg in self.arguments.values if isinstance(arg, np.ndarray | np.generic)]
         width = min(filter(None, (float_width(array.dtype) for array in arrays)), default=None)
         self.tolerance = dataclasses.replace(self._check_spec.tolerance, argument_width=width)
@@ -111,10 +131,18 @@ class KernelHarness(Harness):
         if reference is not None:
             self._set_reference(lambda: self._call_reference(reference))
 
+    def make_arguments(self, seed: int) -> Sequence[Any]:
+        if not callable(args := self._check_spec.args):
+            return args
+        given = _call_user("args", args, np.random.default_rng(seed))
+        if not isinstance(given, tuple | list):
+            raise InputError(f"args must return a tuple, not {type(given).__name__}.")
+        return given
+
     def run_baseline(self, config: Config, artifact: str | None) -> Measurement:
         candidate = self.load(config, artifact)
 
-        def compute() -> Any:
+        def compute(candidate: Candidate = candidate) -> Any:
             self.arguments.reset(None)
             self.upload()
             returned = candidate(1)
@@ -124,9 +152,10 @@ class KernelHarness(Harness):
 
         if self.arguments.output_indices or compute() is not None:
             self._set_reference(compute)
+            self.compute_answer = lambda: compute(self.load_afresh(config, artifact))
         try:
             # Otherwise an element that it left unwritten, or a data race, would be taken as right.
-            return Measurement([self._verify(candidate)])
+            return Measurement([self.verify(candidate)])
         except Failure as failure:
             raise Failure(failure.status, f"two calls disagree: {failure}") from None
 
@@ -135,28 +164,74 @@ class KernelHarness(Harness):
         return self.expected is not None
 
     def sample(self, config: Config, artifact: str | None, budget: SamplingBudget) -> Measurement:
+        best = budget.best
         if self._scoring:  # The best cost may not be a time, and every candidate needs metrics.
             budget = dataclasses.replace(budget, best=None)
         candidate = self.load(config, artifact)
-        times = self._timings(candidate, budget)
+        times = self._timings(config, candidate, budget)
         if not self._scoring:
-            return Measurement(times)
+            return self._assess(Measurement(times), statistics.median(times), best)
         metrics = self._all_metrics(config, candidate, statistics.median(times))
         self._scoring.enforce(config, metrics)
         costs = [self._cost(config, metrics | {"time": seconds}) for seconds in times]
-        return Measurement(costs, metrics)
+        return self._assess(Measurement(costs, metrics), statistics.median(times), best)
 
-    def _timings(self, candidate: Candidate, budget: SamplingBudget) -> list[float]:
+    def _assess(self, measured: Measurement, seconds: float, best: float | None) -> Measurement:
+        """Add whether its speed can be true, and when it should be probed."""
+        written = sum(array.nbytes for array in self.parts.outputs)
+        warning = beyond_peak(seconds, self.cpu_cores, written=written)
+        if not self.can_keep_state:
+            return dataclasses.replace(measured, warning=warning)
+        cost = statistics.median(measured.samples)
+        leads = best is None or (cost >= best if self._check_spec.maximize else cost <= best)
+        is_cheap = seconds < _CHEAP_SECONDS and self.parts.nbytes < _CHEAP_BYTES
+        if leads and seconds > _SLOW_SECONDS:
+            return dataclasses.replace(measured, probing="too_slow", warning=warning)
+        now = leads or (is_cheap and seconds < _CLOSE * (best or 0))
+        return dataclasses.replace(
+            measured, probing="now" if now else "if_it_wins", warning=warning
+        )
+
+    def run_probe(
+        self,
+        config: Config,
+        artifact: str | None,
+        budget: SamplingBudget,
+        probe: Probe,
+        covered: list[int],
+        as_first_call: bool,
+    ) -> Finding:
+        def load(afresh: bool) -> Candidate:
+            return (self.load_afresh if afresh else self.load)(config, artifact)
+
+        if probe is Probe.STALE_OUTPUT:
+            return self._prober.check_stale_output(load(False))
+        if probe in (Probe.REPEATED_CALL, Probe.REPEATED_OUTPUT):
+            timing = TimingSampler(budget), self.flushes(budget.timing)
+            return self._prober.check_repetition(load(False), *timing, probe)
+        return self._prober.check_second_input(load, probe, covered, as_first_call)
+
+    def time_first_calls_of(self, config: Config, probe: Probe) -> Reply:
+        """From now on, leave this config nothing to gain from its earlier calls."""
+        self._profits[canonical(config)] = probe
+        return {"status": Status.OK}
+
+    def _timer(self, config: Config, candidate: Candidate, flush: bool) -> Callable[[int], float]:
+        if probe := self._profits.get(canonical(config)):
+            return functools.partial(self._prober.time_first_calls, candidate, flush, probe)
+        return functools.partial(self.time_calls, candidate, flush)
+
+    def _timings(self, config: Config, candidate: Candidate, budget: SamplingBudget) -> list[float]:
         sampler = TimingSampler(budget)
-        first = self._verify(candidate)
+        first = self.verify(candidate)
         if self.compiled and self._first_call_decides(first, sampler, budget.timing):
             return [first]
-        run = functools.partial(self.time_calls, candidate, self.flushes(budget.timing))
+        run = self._timer(config, candidate, self.flushes(budget.timing))
         samples = sampler.timings(run, earlier=[first] if self.compiled else [])
         cost = statistics.median(samples)
         self._first_call_overheads.append(max(first - cost, 0.0))
         if (budget.best is None or cost < budget.best) and sampler.has_time_for(cost):
-            self._verify(candidate)  # A new leader may be fast because it works only once.
+            self.verify(candidate)  # A new leader may be fast because it works only once.
         else:
             self.check_writes()
         return samples
@@ -165,7 +240,7 @@ class KernelHarness(Harness):
         key = canonical(config)
         if (finalist := self._finalists.pop(key, None)) is None:
             candidate = self.load(config, artifact)
-            seconds = self._verify(candidate)
+            seconds = self.verify(candidate)
             sampler = TimingSampler(SamplingBudget(timing, None, math.inf))
             finalist = _Finalist(candidate, sampler, self.arguments.mutated)
             if self._scoring.objective is not None:
@@ -178,12 +253,12 @@ class KernelHarness(Harness):
         self.arguments.refresh()  # Undo what the previous finalist changed.
         self.arguments.mutated = finalist.mutated
         cool_down(timing)
-        run = functools.partial(self.time_calls, finalist.candidate, self.flushes(timing))
+        run = self._timer(config, finalist.candidate, self.flushes(timing))
         seconds = finalist.sampler.time(run)
         if self._scoring.objective is None:
-            return Measurement([seconds])
+            return self._assess(Measurement([seconds]), seconds, None)
         metrics = finalist.metrics | self._noisy_metrics(finalist.candidate, seconds)
-        return Measurement([self._cost(config, metrics)])
+        return self._assess(Measurement([self._cost(config, metrics)]), seconds, None)
 
     def check_repeatedly(
         self, config: Config, artifact: str | None, budget: SamplingBudget, suspect: bool
@@ -193,7 +268,7 @@ class KernelHarness(Harness):
             return Measurement([])
         end = time.perf_counter() + _CHECK_SECONDS * (10 if suspect else 1)
         for _ in range(2 * _CHECKS if suspect else _CHECKS):
-            seconds = self._verify(candidate)
+            seconds = self.verify(candidate)
             if time.perf_counter() + seconds > end or not sampler.has_time_for(3 * seconds):
                 break
             if suspect:  # It may go wrong only after as many calls as a timing makes.
@@ -223,9 +298,19 @@ class KernelHarness(Harness):
         overhead = statistics.median_high(self._first_call_overheads or [first])
         return self.undisturbed and sampler.is_behind([first - overhead])
 
-    def _verify(self, candidate: Candidate) -> float:
+    def verify(self, candidate: Candidate) -> float:
         """Call once on fresh arguments, check all that it did, and return the seconds it took."""
         self.arguments.reset(self.expected.poisons if self.expected else None)
+        seconds, returned = self.call_and_check(candidate, self.expected)
+        if self._scoring.reads(OUTPUT):
+            written = [array.copy() for array in self.arguments.outputs()]
+            self._output = written[0] if len(written) == 1 else tuple(written) or returned
+        return seconds
+
+    def call_and_check(
+        self, candidate: Candidate, expected: ReferenceOutputs | None
+    ) -> tuple[float, Any]:
+        """Call once on the arguments as they are. Returns the seconds, and what it returned."""
         self.upload()
         seconds, returned = self.clock(candidate, 1)
         self.download()
@@ -234,12 +319,9 @@ class KernelHarness(Harness):
             raise Failure(Status.RUN_ERROR, f"it returned a {kind}, so its work was not done")
         self.check_writes()
         returned = self.to_host(returned)
-        if self.expected is not None:
-            self.expected.check(returned)
-        if self._scoring.reads(OUTPUT):
-            written = [array.copy() for array in self.arguments.outputs()]
-            self._output = written[0] if len(written) == 1 else tuple(written) or returned
-        return seconds
+        if expected is not None:
+            expected.check(returned)
+        return seconds, returned
 
     def time_calls(self, candidate: Candidate, flush_cache: bool, calls: int) -> float:
         """The seconds that the calls take, less any refreshing and flushing between them."""
@@ -259,6 +341,7 @@ class KernelHarness(Harness):
     def _set_reference(self, compute: Callable[[], Any]) -> None:
         if self.compiled and not self.arguments.output_indices:
             raise InputError("There is nothing to check: mark an argument with out() or inout().")
+        self.compute_answer = compute
         self.expected = ReferenceOutputs.of(compute, self.arguments, self.tolerance)
 
 

@@ -127,6 +127,8 @@ class Record:
         }
         if trial.metrics:
             fields["metrics"] = trial.metrics
+        if trial.warning:
+            fields["warning"] = trial.warning
         if self.race_stats is not None:
             fields["race"] = dataclasses.asdict(self.race_stats)
         kind, task = _encode(self.kind), self.task_key.encoded
@@ -222,6 +224,7 @@ def _trial(fields: dict[str, Any]) -> Trial:
         _typed(fields, "checked", bool),
         _typed(fields, "seconds", _NUMBER),
         metrics,
+        _typed(fields, "warning", _TEXT_OR_NONE),
     )
 
 

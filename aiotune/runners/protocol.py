@@ -95,7 +95,10 @@ class Runner(Protocol):
     async def verify_repeatedly(
         self, plan: Plan, config: Config, options: MeasureOptions
     ) -> Trial | None:
-        """Check a config's outputs many times over, to catch data races. Returns any failure."""
+        """Check a config's outputs many times over, to catch data races, and on a second input.
+
+        Returns any failure; or if there is a warning, an `ok` trial that holds only that.
+        """
 
     def seconds_to_start(self, plan: Plan, configs: Sequence[Config]) -> float:
         """About how long `resample` would take to be ready for these, in a fresh worker."""

@@ -258,7 +258,8 @@ class CheckedTask(KnobTask):
         from aiotune.measure.kernel_harness import CheckSpec
 
         tolerance = Tolerance(self._rtol, self._atol)
-        return CheckSpec(self._args, self._reference, tolerance, self._scoring, self._meter)
+        scoring = self._scoring, self._meter, self.maximize
+        return CheckSpec(self._args, self._reference, tolerance, *scoring)
 
     def _fingerprint(self) -> dict[str, str]:
         return {

@@ -108,7 +108,7 @@ class Confirmation:
                 continue
             finally:  # Also when time is up, since a few rounds tell more than none.
                 if comparable:
-                    self._record_winner(state, finalists, racing.race)
+                    self._record_winner(state, finalists, racing)
             if state.is_confirmed or not racing.race.failed:
                 return
 
@@ -124,8 +124,10 @@ class Confirmation:
         if state.leader is not None:
             self._writer.add(Record(state.task_key, state.leader, WINNER))
 
-    def _record_winner(self, state: TaskState, finalists: Sequence[Trial], race: Race) -> None:
-        if (result := race.result()) is None or state.best is None:
+    def _record_winner(
+        self, state: TaskState, finalists: Sequence[Trial], racing: "RaceRunner"
+    ) -> None:
+        if (result := racing.race.result()) is None or state.best is None:
             return
         first = finalists[result.winner]
         tied = [*state.with_same_binary(first), *(finalists[index] for index in result.tied)]
@@ -139,6 +141,7 @@ class Confirmation:
             state.best.config,
         )
         winner = dataclasses.replace(first, cost=result.cost, samples=result.samples)
+        winner = dataclasses.replace(winner, warning=racing.warnings[result.winner])
         state.set_winner(winner, stats)
         self._writer.add(Record(state.task_key, winner, WINNER, race_stats=stats))
         fields = state.task.name, winner, result.interval, bool(tied), state.task_key.device
@@ -156,6 +159,7 @@ class RaceRunner:
     retract: Callable[[Trial, Trial], None]  # It is given the earlier trial, and the failure.
 
     def __post_init__(self) -> None:
+        self.warnings = {index: trial.warning for index, trial in enumerate(self.finalists)}
         task, numbered = self.state.task, enumerate(self.finalists)
         default = next((index for index, trial in numbered if trial is self.state.default), None)
         self.race = Race(len(self.finalists), default, timed=task.timed, maximize=task.maximize)
@@ -168,7 +172,8 @@ class RaceRunner:
                 return
             config = self.finalists[result.winner].config
             failure = await self.runner.verify_repeatedly(self.state.plan, config, self.options)
-            if failure is None:
+            if failure is None or failure.status is Status.OK:
+                self.warnings[result.winner] = failure.warning if failure else None
                 return
             await self._handle_failures({result.winner: failure})
             if result.winner not in self.race.failed:

@@ -26,6 +26,7 @@ _PACKINGS_KEPT = 2  # Layouts of the weights that are cached.
 
 class LayerHarness(KernelHarness):
     compiled = True
+    can_keep_state = False
 
     def __init__(self, catalogue: Catalogue, footprint: int) -> None:
         self.catalogue, self._footprint = catalogue, footprint

@@ -21,6 +21,7 @@ from aiotune.models.types import Kernel, Target
 
 class TensorHarness(KernelHarness):
     compiled = True
+    can_keep_state = False
 
     def __init__(
         self, kernel: Kernel, target: Target, rtol: float | None, atol: float | None

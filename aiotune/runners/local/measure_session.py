@@ -1,5 +1,6 @@
 """`MeasureSession`: loads one task into a pool's run workers, and measures its candidates there."""
 
+import dataclasses
 import statistics
 import time
 import weakref
@@ -7,11 +8,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from aiotune.core.errors import InputError
-from aiotune.core.jsonvalue import Config
-from aiotune.core.trial import Failure, Status, Trial
+from aiotune.core.jsonvalue import Config, canonical, show
+from aiotune.core.trial import ONE_INPUT_ONLY, Failure, Status, Trial
+from aiotune.measure.harness import Finding, Probe
 from aiotune.measure.sampling import SamplingBudget
 from aiotune.process.child import Child
 from aiotune.process.pool import Pool
+from aiotune.runners.local.audit import Audit, RunProbe
 from aiotune.runners.local.step import WorkerTime, open_payload, reserve_device, run_step
 from aiotune.runners.protocol import BaselineFailed, MeasureOptions
 from aiotune.tasks.task import Plan
@@ -21,6 +24,8 @@ GetArtifact = Callable[[Plan, Config, MeasureOptions], Awaitable[str | None]]
 
 GUESSED_SECONDS = 0.3  # For a build, or for starting a worker, until one has been measured.
 _INTERMITTENT = (Status.WRONG_ANSWER, Status.CRASHED)
+_PROBE_TIMEOUTS = 4  # A probe calls `args`, the reference and, twice, the candidate.
+_NOTABLE_PROFIT = 2  # A smaller gain from repetition may be noise, so it gets no notice.
 
 
 class MeasureSession:
@@ -32,6 +37,9 @@ class MeasureSession:
         self._get_artifact = get_artifact
         self._ready: weakref.WeakSet[Child] = weakref.WeakSet()
         self._notes_shown: set[str] = set()
+        self._audit = Audit()
+        self._finalists: dict[str, Any] = {}
+        """Each raced config's latest reply."""
         self.arg_types: Any = None  # What the harness tells the builder about the arguments.
         self._open_seconds, self._baseline_seconds = GUESSED_SECONDS, 0.0
 
@@ -54,7 +62,14 @@ class MeasureSession:
                 return await self._step(child, "measure", arguments, options)
 
         try:
-            reply = await self._with_retry(measure, options)
+            reply, doubt = await self._with_retry(measure, options), None
+            if reply["probing"] == "too_slow":
+                doubt = f"{ONE_INPUT_ONLY}, as a slow kernel gets a second input only in the race."
+            elif reply["probing"] == "now" or (reply["probing"] and self._audit.wants_witness):
+                run = self._prober(config, artifact, options, worker_time)
+                doubt = await self._audit.check_answers(config, run)
+                if await self._profits_from_repetition(config, run, options):
+                    reply = await self._with_retry(measure, options)
         except Failure as failure:
             return failure.as_trial(config)
         if (note := reply["note"]) and note not in self._notes_shown:
@@ -62,7 +77,8 @@ class MeasureSession:
             options.notify(f"{self._plan.name}: {note}")
         cost, samples = statistics.median(reply["samples"]), len(reply["samples"])
         checked, metrics = reply["checked"], reply["metrics"]
-        return Trial(config, Status.OK, cost, samples=samples, checked=checked, metrics=metrics)
+        trial = Trial(config, Status.OK, cost, samples=samples, checked=checked, metrics=metrics)
+        return _with_warnings(trial, reply["warning"], doubt if checked else None)
 
     async def resample(
         self, config: Config, artifact: str | None, options: MeasureOptions, *, fresh: bool
@@ -73,19 +89,70 @@ class MeasureSession:
                 arguments = config, artifact, options.timing
                 reply = await self._step(child, "resample", arguments, options)
                 if reply["samples"]:
+                    self._finalists[canonical(config)] = reply
                     return float(reply["samples"][0])
 
-        return await self._with_retry(sample, options, fresh=fresh)
+        sampled = await self._with_retry(sample, options, fresh=fresh)
+        if self._finalists[canonical(config)]["probing"]:
+            run = self._prober(config, artifact, options, WorkerTime())
+            if await self._profits_from_repetition(config, run, options):
+                return await self._with_retry(sample, options)
+        return sampled
 
     async def verify_repeatedly(
         self, config: Config, artifact: str | None, options: MeasureOptions
-    ) -> None:
-        async def check(child: Child, suspect: bool) -> None:
+    ) -> Trial:
+        """Returns a trial with no cost, which holds the warnings that remain."""
+
+        async def check(child: Child, suspect: bool) -> Any:
             await self._prepare(child, config, artifact, options, suspect)
             arguments = config, artifact, _budget(options), False
-            await self._step(child, "verify_repeatedly", arguments, options)
+            return await self._step(child, "verify_repeatedly", arguments, options)
 
-        await self._with_retry(check, options)
+        checked = (await self._with_retry(check, options))["checked"]
+        latest, doubt = self._finalists.get(canonical(config), {}), None
+        if checked and latest.get("probing"):
+            run = self._prober(config, artifact, options, WorkerTime())
+            doubt = await self._audit.check_answers(config, run)
+        return _with_warnings(Trial(config, Status.OK), latest.get("warning"), doubt)
+
+    async def _profits_from_repetition(
+        self, config: Config, run: RunProbe, options: MeasureOptions
+    ) -> bool:
+        """Whether that has just been found, so that its samples so far do not count."""
+        finding = await self._audit.check_timing(config, run)
+        if finding is not None and finding.ratio > _NOTABLE_PROFIT:
+            options.notify(
+                f"{self._plan.name}: {show(config)} is {finding.ratio:.1f}x as fast when a call is "
+                "repeated, so it seems to reuse results. It is timed on new inputs instead."
+            )
+        return finding is not None
+
+    def _prober(
+        self, config: Config, artifact: str | None, options: MeasureOptions, worker_time: WorkerTime
+    ) -> RunProbe:
+        patient = dataclasses.replace(options, run_timeout=_PROBE_TIMEOUTS * options.run_timeout)
+
+        async def run(probe: Probe, covered: list[int], as_first_call: bool) -> Finding:
+            async def step(child: Child, suspect: bool) -> Finding | Failure:
+                await self._prepare(child, config, artifact, options, suspect and not as_first_call)
+                arguments = config, artifact, _budget(options), probe, covered, as_first_call
+                try:
+                    with worker_time.charge(self._pool):
+                        reply = await self._step(child, "probe", arguments, patient)
+                except Failure as failure:
+                    if failure.status is Status.WRONG_ANSWER:
+                        raise
+                    return failure  # The second input may be to blame, so it is not tried again.
+                fields = dataclasses.fields(Finding)
+                return Finding(**{field.name: reply[field.name] for field in fields})
+
+            outcome = await self._with_retry(step, options, fresh=as_first_call)
+            if isinstance(outcome, Failure):
+                raise outcome
+            return outcome
+
+        return run
 
     @property
     def _plan(self) -> Plan:
@@ -131,6 +198,8 @@ class MeasureSession:
                 await self._open(child, options)
             await self._record_baseline(child, options)
             self._ready.add(child)
+        if probe := self._audit.profit_of(config):
+            await self._step(child, "time_first_calls_of", (config, probe), options)
         if suspect:
             arguments = config, artifact, _budget(options), True
             await self._step(child, "verify_repeatedly", arguments, options)
@@ -166,6 +235,10 @@ class MeasureSession:
         finally:
             # A process that it left running would disturb timings, and ends only with its worker.
             child.tainted |= not child.descendants <= before
+
+
+def _with_warnings(trial: Trial, *warnings: str | None) -> Trial:
+    return dataclasses.replace(trial, warning="\n".join(filter(None, warnings)) or None)
 
 
 def _budget(options: MeasureOptions) -> SamplingBudget:

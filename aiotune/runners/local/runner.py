@@ -206,10 +206,10 @@ class LocalRunner:
         async with task.first_slot.hold(options.notify):
             try:
                 artifact = await self._artifact(plan, config, options)
-                await task.first_session.verify_repeatedly(config, artifact, options)
+                passed = await task.first_session.verify_repeatedly(config, artifact, options)
             except Failure as failure:
                 return failure.as_trial(config)
-        return None
+        return passed if passed.warning else None
 
     async def idle(self, under_way: int) -> None:
         pass

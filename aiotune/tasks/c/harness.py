@@ -4,12 +4,15 @@ import contextlib
 import ctypes
 import functools
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from aiotune.core import machine
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Failure, Status
@@ -40,6 +43,16 @@ class CHarness(KernelHarness):
         addresses = [array.ctypes.data for array in self._arrays]
         self._addresses = (ctypes.c_void_p * len(values))(*addresses)
         return arg_types
+
+    @functools.cached_property
+    def cpu_cores(self) -> int:
+        return machine.usable_cores()
+
+    def load_afresh(self, config: Config, artifact: str | None) -> Candidate:
+        """A copy of the library has static variables of its own."""
+        assert artifact is not None
+        folder, name = os.path.split(artifact)
+        return self.load(config, shutil.copy(artifact, f"{tempfile.mkdtemp(dir=folder)}/{name}"))
 
     def load(self, config: Config, artifact: str | None) -> Candidate:
         # Never unloaded: OpenMP's idle threads may still be running its code. The pool replaces the

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from aiotune.core import machine
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config
 from aiotune.core.timing import Timing
@@ -77,6 +78,7 @@ class DeviceHarness(KernelHarness):
         self._devices = devices
         self._constants = constants
         self._flush = flush
+        self.fixed_arguments = [given for given in constants.values() if isinstance(given, int)]
 
     def open(self) -> list[Argument]:
         assigned = os.environ.get(DEVICE_VARIABLE)
@@ -97,6 +99,10 @@ class DeviceHarness(KernelHarness):
             raise InputError(f"Cannot put args on {self._device.name}: {failure}") from None
         self._symbols = {name: self._constant(name, data) for name, data in self._constants.items()}
         return arguments
+
+    @functools.cached_property
+    def cpu_cores(self) -> int | None:
+        return machine.usable_cores() if self._device.kind == "cpu" else None
 
     def load(self, config: Config, artifact: str | None) -> Candidate:
         assert artifact is not None

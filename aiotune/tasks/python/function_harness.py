@@ -13,6 +13,7 @@ from itertools import repeat
 from typing import Any
 
 from aiotune.core.jsonvalue import Config
+from aiotune.core.peak_speed import cores_if_alone
 from aiotune.core.trial import Failure, Status
 from aiotune.measure.harness import DeviceFault
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
@@ -37,6 +38,10 @@ class FunctionHarness(KernelHarness):
             'it uses a GPU. With device="cuda" its records name that GPU, and no other run uses it '
             "during a timing."
         )
+
+    @functools.cached_property
+    def cpu_cores(self) -> int | None:
+        return cores_if_alone()
 
     def to_host(self, returned: Any) -> Any:
         self._returned_bfloat16 = str(getattr(returned, "dtype", "")) == "torch.bfloat16"

@@ -202,12 +202,14 @@ def source_that_logs_calls(log, body):
 @pytest.mark.parametrize("flags", ["-O1", "-O1 -g"])
 async def test_identical_binaries_are_timed_once(tmp_path, flags):
     log = SharedLog(tmp_path / "calls")
-    task = twice(source_that_logs_calls(log, ""), {"K": [1, 2], "UNUSED": range(4)}, flags=flags)
+    first_call = "static int calls; if (!calls++) fprintf("
+    source = source_that_logs_calls(log, "").replace("fprintf(", first_call)
+    task = twice(source, {"K": [1, 2], "UNUSED": range(4)}, flags=flags)
     result = await tune_one(task, timing=at.Timing(number=1, repeat=3), confirm=False)
     assert len(result.trials) == 8
     assert len({trial.cost for trial in result.trials}) <= 2  # Two times may be equal.
     assert sorted(trial.samples for trial in result.trials) == [0] * 6 + [3] * 2
-    assert len(log.lines()) <= 2 * (3 + 2)
+    assert sorted(log.lines()) == ["1", "2"]  # The other six libraries were never called.
 
 
 async def test_a_clearly_slow_candidate_is_called_once(tmp_path):

@@ -1,0 +1,271 @@
+"""Probes: extra calls that show whether a candidate carries anything over from call to call.
+
+`STALE_OUTPUT` leaves the right answer in each `out`, but for one element. Most of the
+others call the candidate on the task's input and then on another, at the same addresses
+and with the first answer still in `out`. `REPEATED_CALL` compares the time of a call on a new input
+with that of the same call made again. A second input may break a precondition, so a mismatch on
+one is only reported here, and `runners/local/audit.py` finds out whose fault it is.
+"""
+
+import contextlib
+import functools
+import itertools
+import time
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from aiotune.core.trial import Failure, Status
+from aiotune.measure import derived_inputs
+from aiotune.measure.check import ReferenceOutputs
+from aiotune.measure.harness import Corrupted, Finding, Probe, describe
+from aiotune.measure.input_parts import Parts
+from aiotune.measure.sampling import TimingSampler
+
+if TYPE_CHECKING:
+    from aiotune.measure.kernel_harness import Candidate, KernelHarness
+
+Loader = Callable[[bool], "Candidate"]
+"""Loads the candidate; if given True, without the state of earlier loads."""
+
+_MAX_KEPT_BYTES = 16 << 20  # Second inputs of larger arguments are made anew for each probe.
+_MAX_COPY_SECONDS = 0.1  # A slower candidate is not compared with a copy of itself.
+# A call profits if it takes this much longer on a new input, in the fastest of so many pairs of
+# calls. The figures were chosen by hand, above what honest kernels showed on a busy machine.
+_PROFIT_RATIO, _PROFIT_SECONDS = 1.1, 0.5e-6
+_MIN_PAIRS, _MAX_PAIRS, _PAIRS_SECONDS = 2, 25, 0.5
+
+
+@dataclass(frozen=True)
+class _SecondInput:
+    changes: Parts
+    expected: ReferenceOutputs | None
+    """None if the reference ignores the change, as one does that closes over its data."""
+    is_complete: bool
+    """Whether it differs in all that the answer can depend on."""
+
+
+class Prober:
+    def __init__(self, harness: "KernelHarness") -> None:
+        self._harness = harness
+        self._arguments = harness.arguments
+        self._parts = harness.parts
+        self._kept: dict[tuple[Probe, tuple[int, ...]], _SecondInput | None] = {}
+        self._seeds = itertools.count(2)
+
+    def check_stale_output(self, candidate: "Candidate") -> Finding:
+        """Raise if the candidate trusts what its outputs hold. That needs no second input."""
+        harness, outputs = self._harness, self._parts.outputs
+        if harness.expected is None or not outputs:
+            return Finding("skipped")
+        harness.verify(candidate)
+        answers = [array.copy() for array in outputs]
+        self._arguments.reset(harness.expected.poisons)
+        for array, answer in zip(outputs, answers, strict=True):
+            spoilt = slice(place := min(int(0.3 * array.size) | 1, array.size - 1), place + 1)
+            answer.flat[spoilt] = array.flat[spoilt]
+            array[...] = answer
+        try:
+            harness.call_and_check(candidate, harness.expected)
+        except Corrupted:
+            raise
+        except Failure as failure:
+            if failure.status is not Status.WRONG_ANSWER:
+                raise
+            raise Failure(
+                failure.status,
+                "it is wrong when its output holds most of an earlier answer\nA kernel must "
+                f"write every element of an out() array, whatever that holds. {failure}",
+            ) from None
+        return Finding("passed")
+
+    def check_second_input(
+        self, load: Loader, probe: Probe, covered: list[int], as_first_call: bool
+    ) -> Finding:
+        """`covered` are the parts that this candidate has been right on with other values."""
+        harness, outputs = self._harness, self._parts.outputs
+        if harness.expected is None or self._kept.get(key := (probe, (*covered,)), True) is None:
+            return Finding("skipped")
+        # This goes first, as a second call of `args` may change globals that the candidate reads.
+        candidate, held, seconds = load(as_first_call), None, 0.0
+        if not as_first_call:
+            seconds = harness.verify(candidate)
+            held = [array.copy() for array in outputs]
+        if (second := self._kept.get(key) or self._make(probe, covered)) is None:
+            self._kept[key] = None
+            return Finding("skipped")
+        if self._parts.nbytes <= _MAX_KEPT_BYTES:
+            self._kept[key] = second
+        if second.expected is None and (not harness.compiled or seconds > _MAX_COPY_SECONDS):
+            return Finding("skipped")
+        with self._inputs(second.changes):
+            try:
+                expected = second.expected or self._answer_of(load(True), harness.expected)
+                self._prepare(held, expected)
+                returned = harness.call_and_check(candidate, None)[1]
+            except Exception as error:  # It may have been led out of bounds, so the worker ends.
+                raise Corrupted(Status.CRASHED, describe(error)) from None
+            mismatch = _mismatch(expected, returned)
+            is_unmoved = not _mismatch(harness.expected, returned)
+        if mismatch:
+            return Finding("ignored" if is_unmoved and second.is_complete else "mismatch", mismatch)
+        changed = [] if is_unmoved or second.expected is None else [*second.changes]
+        return Finding("passed", covered=changed, seconds=seconds)
+
+    def check_repetition(
+        self, candidate: "Candidate", sampler: TimingSampler, flush_cache: bool, probe: Probe
+    ) -> Finding:
+        """Both calls of a pair follow the same writes, so the CPU's caches favour neither."""
+        if not self._parts.outputs and not self._variable():
+            return Finding("passed")
+        new, again, start = [], [], time.perf_counter()
+        with self._inputs({}):
+            for pairs in range(1, _MAX_PAIRS + 1):
+                seed = self._next_seed(probe)
+                new.append(self._time_call(candidate, flush_cache, seed, keep_outputs=False))
+                again.append(self._time_call(candidate, flush_cache, seed, keep_outputs=True))
+                profits = min(new) > _PROFIT_RATIO * min(again) + _PROFIT_SECONDS
+                spent = time.perf_counter() - start
+                is_late, has_enough = spent > _PAIRS_SECONDS, pairs >= _MIN_PAIRS
+                is_settled = is_late and has_enough if profits else is_late or has_enough
+                if is_settled or not sampler.has_time_for(spent / pairs):
+                    break
+        return Finding("profits" if profits else "passed", ratio=min(new) / max(min(again), 1e-9))
+
+    def time_first_calls(
+        self, candidate: "Candidate", flush_cache: bool, probe: Probe, calls: int
+    ) -> float:
+        """The seconds of so many calls, each on a new input and with nothing left in `out`."""
+        seeds = [self._next_seed(probe) for _ in range(calls)]
+        with self._inputs({}):
+            return sum(
+                self._time_call(candidate, flush_cache, seed, keep_outputs=False) for seed in seeds
+            )
+
+    def _next_seed(self, probe: Probe) -> int | None:
+        return next(self._seeds) if probe is Probe.REPEATED_CALL else None
+
+    def _time_call(
+        self, candidate: "Candidate", flush_cache: bool, seed: int | None, *, keep_outputs: bool
+    ) -> float:
+        harness = self._harness
+        harness.download()
+        held = [array.copy() for array in self._parts.outputs]
+        changes: Parts = {}
+        if seed is not None:
+            changes = _derive(derived_inputs.nudged, seed, self._variable())
+            if self._variable().keys() - changes and self._drawn_places - changes.keys():
+                changes = self._draw(seed) | changes
+        with self._parts.replaced(changes):
+            self._prepare(held, harness.expected, keep=keep_outputs)
+            harness.upload()
+            return harness.time_calls(candidate, flush_cache, 1)
+
+    def _prepare(
+        self, held: list[Any] | None, expected: ReferenceOutputs | None, *, keep: bool = True
+    ) -> None:
+        self._arguments.reset(expected.poisons if expected else None)
+        if held is not None:
+            for array, values in zip(self._parts.outputs, held, strict=True):
+                array[...] = values if keep else array.copy()
+
+    @contextlib.contextmanager
+    def _inputs(self, changes: Parts) -> Iterator[None]:
+        """Afterwards the arguments are the task's own again, on the device too."""
+        try:
+            with self._parts.replaced(changes):
+                yield
+        finally:
+            self._prepare(None, self._harness.expected)
+        self._harness.upload()
+
+    def _make(self, probe: Probe, covered: Collection[int]) -> _SecondInput | None:
+        variable = self._variable()
+        changes = self._changes(probe, variable, covered)
+        if not changes or (first := self._harness.expected) is None:
+            return None
+        try:
+            with self._parts.replaced(changes), np.errstate(all="ignore"):
+                expected = self._expect(self._harness.compute_answer(), first)
+        except Corrupted:
+            raise
+        except Exception:  # The reference refuses it, so it is no meaningful input.
+            return None
+        if _not_finite(expected) > _not_finite(first):
+            return None
+        is_complete = probe is Probe.SEED or len(changes) == len(self._parts.values)
+        return _SecondInput(changes, None if _are_equal(expected, first) else expected, is_complete)
+
+    def _expect(self, answer: Any, first: ReferenceOutputs) -> ReferenceOutputs:
+        expected = ReferenceOutputs(answer, self._arguments, self._harness.tolerance)
+        for array, fitted in zip(expected._arrays(), first._arrays(), strict=False):
+            array.error_bound = fitted.error_bound
+        return expected
+
+    def _answer_of(self, copy: "Candidate", first: ReferenceOutputs) -> ReferenceOutputs:
+        """A copy that has not been called before stands in for the reference."""
+        self._prepare(None, first)
+        self._harness.call_and_check(copy, None)
+        return self._expect(self._arguments.outputs(), first)
+
+    def _changes(self, probe: Probe, variable: Parts, covered: Collection[int]) -> Parts:
+        if probe is Probe.SEED:
+            return self._draw(1)
+        if probe is Probe.SCALED:  # It moves a sum or a maximum, which another seed barely does.
+            return _derive(derived_inputs.scaled, 1, variable)
+        if probe in (Probe.SHUFFLED, Probe.RESAMPLED):
+            if probe is Probe.RESAMPLED and covered:
+                return {}
+            derive = (
+                derived_inputs.shuffled if probe is Probe.SHUFFLED else derived_inputs.resampled
+            )
+            rest = {place: part for place, part in variable.items() if place not in covered}
+            return _derive(derive, 1, rest)
+        # Only one array changes, which also shows a cache whose key leaves that array out.
+        by_size = sorted(variable, key=lambda place: -getattr(variable[place], "size", 0))
+        chosen = by_size[Probe.parts().index(probe) :][:1]
+        return _derive(derived_inputs.changed_in_part, 1, {i: variable[i] for i in chosen})
+
+    def _variable(self) -> Parts:
+        return self._parts.values
+
+    def _draw(self, seed: int) -> Parts:
+        """What `args` makes from another seed, if that fits where the first arguments are."""
+        try:
+            parts = self._parts.differences(self._harness.make_arguments(seed))
+        except Exception:
+            return {}
+        return {place: parts[place] for place in self._variable() if place in parts}
+
+    @functools.cached_property
+    def _drawn_places(self) -> set[int]:
+        return set(self._draw(1))
+
+
+def _derive(derivation: derived_inputs.Derivation, seed: int, parts: Parts) -> Parts:
+    return {
+        place: derived
+        for place, part in parts.items()
+        if isinstance(part, np.ndarray)
+        and (derived := derived_inputs.derive(derivation, part, seed)) is not None
+    }
+
+
+def _not_finite(expected: ReferenceOutputs) -> int:
+    floats = [array.values for array in expected._arrays() if array.values.dtype.kind in "fc"]
+    return sum(int(np.count_nonzero(~np.isfinite(values))) for values in floats)
+
+
+def _are_equal(second: ReferenceOutputs, first: ReferenceOutputs) -> bool:
+    ours, theirs = ([array.values.tobytes() for array in x._arrays()] for x in (second, first))
+    return bool(ours) and ours == theirs
+
+
+def _mismatch(expected: ReferenceOutputs, returned: Any) -> str | None:
+    try:
+        expected.check(returned)
+    except Failure as failure:
+        return str(failure)
+    return None
