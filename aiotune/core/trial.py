@@ -51,6 +51,13 @@ class Trial:
     """Reasons to doubt a trial that worked, one on each line."""
 
 
+def median_metrics(calls: list[Metrics]) -> Metrics:
+    import statistics  # Build and search workers have no use for it.
+
+    names = dict.fromkeys(name for metrics in calls for name in metrics)
+    return {name: statistics.median(call[name] for call in calls if name in call) for name in names}
+
+
 class Failure(Exception):
     """Carries a failed candidate's status up to the place where it becomes a `Trial`."""
 

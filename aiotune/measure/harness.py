@@ -5,7 +5,6 @@ Each wraps one that subclasses implement, and turns its exceptions into a status
 """
 
 import os
-import statistics
 import sys
 import threading
 import time
@@ -17,10 +16,11 @@ from enum import StrEnum, auto
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+from aiotune.core.advice import ORIGIN, Origin
 from aiotune.core.errors import InvalidConfig
 from aiotune.core.jsonvalue import Config
 from aiotune.core.timing import Timing
-from aiotune.core.trial import Failure, Metrics, Status
+from aiotune.core.trial import Failure, Metrics, Status, median_metrics
 from aiotune.measure.sampling import SamplingBudget, TimingSampler, cool_down
 
 if TYPE_CHECKING:
@@ -80,6 +80,8 @@ class Finding:
 
 
 class Harness(ABC):
+    origin: Origin = "python"
+
     @property
     def checks(self) -> bool:
         """Whether there is an expected result to compare candidates with."""
@@ -95,23 +97,23 @@ class Harness(ABC):
         return None
 
     def record_baseline(self, config: Config, artifact: str | None) -> Reply:
-        return _reply(lambda: self.run_baseline(config, artifact))
+        return self._reply(lambda: self.run_baseline(config, artifact))
 
     def measure(self, config: Config, artifact: str | None, budget: SamplingBudget) -> Reply:
-        reply = _reply(lambda: self.sample(config, artifact, budget))
+        reply = self._reply(lambda: self.sample(config, artifact, budget))
         return reply | {"checked": self.checks, "note": self.note}
 
     def resample(self, config: Config, artifact: str | None, timing: Timing) -> Reply:
-        return _reply(lambda: self.sample_again(config, artifact, timing))
+        return self._reply(lambda: self.sample_again(config, artifact, timing))
 
     def verify_repeatedly(
         self, config: Config, artifact: str | None, budget: SamplingBudget, suspect: bool
     ) -> Reply:
-        reply = _reply(lambda: self.check_repeatedly(config, artifact, budget, suspect))
+        reply = self._reply(lambda: self.check_repeatedly(config, artifact, budget, suspect))
         return reply | {"checked": self.checks}
 
     def probe(self, *arguments: Any) -> Reply:
-        return _reply(lambda: self.run_probe(*arguments))
+        return self._reply(lambda: self.run_probe(*arguments))
 
     def run_probe(
         self,
@@ -123,6 +125,25 @@ class Harness(ABC):
         as_first_call: bool,
     ) -> Finding:
         return Finding("skipped")
+
+    def judge(self, config: Config, metrics: Metrics) -> Reply:
+        def work() -> Measurement:
+            self.enforce_limits(config, metrics)
+            return Measurement([], metrics)
+
+        return self._reply(work)
+
+    def _reply(self, work: Callable[[], Measurement | Finding]) -> Reply:
+        ORIGIN.set(self.origin)  # A worker serves several tasks.
+        threads_before = _thread_count()
+        reply = _outcome(work)
+        # A thread that the candidate has left busy would slow all that is timed after it.
+        reply["replace_worker"] = _thread_count() > threads_before and _threads_stay_busy()
+        return reply
+
+    @abstractmethod
+    def enforce_limits(self, config: Config, metrics: Metrics) -> None:
+        """Raise if the metrics are outside one of the task's limits."""
 
     def run_baseline(self, config: Config, artifact: str | None) -> Measurement:
         """Run this config, and keep its outputs as the right ones."""
@@ -165,12 +186,11 @@ class ValueHarness(Harness):
 
         sign = -1 if self.maximize else 1
         samples = TimingSampler(budget).values(cost, sign) if self.noisy else [cost()]
-        medians = {
-            name: statistics.median(metrics[name] for metrics in calls if name in metrics)
-            for name in calls[0]
-        }
-        self.scoring.enforce(config, medians)
+        self.scoring.enforce(config, medians := median_metrics(calls))
         return Measurement(samples, medians)
+
+    def enforce_limits(self, config: Config, metrics: Metrics) -> None:
+        self.scoring.enforce(config, metrics)
 
     def sample_again(self, config: Config, artifact: str | None, timing: Timing) -> Measurement:
         cool_down(timing)
@@ -194,14 +214,6 @@ def describe(error: BaseException) -> str:
     users = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)]
     headline = f"{type(error).__name__}: {error}".removesuffix(": ")[: _MAX_ERROR // 2]
     return f"{headline}\n{''.join(traceback.format_list(users[-4:]))}".rstrip()[:_MAX_ERROR]
-
-
-def _reply(work: Callable[[], Measurement | Finding]) -> Reply:
-    threads_before = _thread_count()
-    reply = _outcome(work)
-    # A thread that the candidate has left busy would slow all that is timed after it.
-    reply["replace_worker"] = _thread_count() > threads_before and _threads_stay_busy()
-    return reply
 
 
 def _outcome(work: Callable[[], Measurement | Finding]) -> Reply:

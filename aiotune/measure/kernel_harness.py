@@ -17,6 +17,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from aiotune.core.advice import ORIGIN, Origin, marking_outputs
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config, canonical
 from aiotune.core.peak_speed import beyond_peak
@@ -53,6 +54,7 @@ class CheckSpec:
     scoring: Scoring = dataclasses.field(default_factory=Scoring)
     energy_meter: meters.Meter | None = None
     maximize: bool = False
+    origin: Origin = "model"
 
 
 @dataclasses.dataclass
@@ -60,7 +62,6 @@ class _Finalist:
     candidate: Candidate
     sampler: TimingSampler
     mutated: list[int]
-    metrics: Metrics = dataclasses.field(default_factory=dict)
 
 
 class KernelHarness(Harness):
@@ -76,7 +77,7 @@ class KernelHarness(Harness):
     """Gives the right answer for the inputs as they are now."""
 
     def __init__(self, spec: CheckSpec) -> None:
-        self._check_spec = spec
+        self._check_spec, self.origin = spec, spec.origin
         self._scoring = spec.scoring
         self._output: Any = None
         """What the latest checked call returned or wrote, if a metric reads that."""
@@ -120,6 +121,7 @@ class KernelHarness(Harness):
         self.arguments.check_writes()
 
     def open(self) -> Any:
+        ORIGIN.set(self.origin)
         self.arguments = Arguments(given := self.make_arguments(0), row_major=self.compiled)
         self.parts = InputParts(self.arguments, given, row_major=self.compiled)
         self._prober, reference = Prober(self), self._check_spec.reference
@@ -240,11 +242,9 @@ class KernelHarness(Harness):
         key = canonical(config)
         if (finalist := self._finalists.pop(key, None)) is None:
             candidate = self.load(config, artifact)
-            seconds = self.verify(candidate)
+            self.verify(candidate)
             sampler = TimingSampler(SamplingBudget(timing, None, math.inf))
             finalist = _Finalist(candidate, sampler, self.arguments.mutated)
-            if self._scoring.objective is not None:
-                finalist.metrics = self._all_metrics(config, candidate, seconds)
             if len(self._finalists) >= _MAX_LOADED:
                 del self._finalists[next(iter(self._finalists))]  # The least recently used.
             self._finalists[key] = finalist
@@ -255,10 +255,16 @@ class KernelHarness(Harness):
         cool_down(timing)
         run = self._timer(config, finalist.candidate, self.flushes(timing))
         seconds = finalist.sampler.time(run)
-        if self._scoring.objective is None:
+        if not self._scoring:
             return self._assess(Measurement([seconds]), seconds, None)
-        metrics = finalist.metrics | self._noisy_metrics(finalist.candidate, seconds)
-        return self._assess(Measurement([self._cost(config, metrics)]), seconds, None)
+        if self._scoring.reads(OUTPUT):
+            self.verify(finalist.candidate)
+        metrics = self._all_metrics(config, finalist.candidate, seconds)
+        cost = self._scoring.cost(config, metrics, "time")
+        return self._assess(Measurement([cost], metrics), seconds, None)
+
+    def enforce_limits(self, config: Config, metrics: Metrics) -> None:
+        self._scoring.enforce(config, metrics)
 
     def check_repeatedly(
         self, config: Config, artifact: str | None, budget: SamplingBudget, suspect: bool
@@ -340,7 +346,7 @@ class KernelHarness(Harness):
 
     def _set_reference(self, compute: Callable[[], Any]) -> None:
         if self.compiled and not self.arguments.output_indices:
-            raise InputError("There is nothing to check: mark an argument with out() or inout().")
+            raise InputError(f"There is nothing to check: mark an argument {marking_outputs()}.")
         self.compute_answer = compute
         self.expected = ReferenceOutputs.of(compute, self.arguments, self.tolerance)
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from aiotune.core import machine
+from aiotune.core.advice import advice
 from aiotune.core.errors import InputError
 
 Meter = Callable[[], float]
@@ -52,6 +53,12 @@ def energy_per_call(run: Callable[[int], float], meter: Meter) -> float:
     return float(meter() - before) / calls
 
 
+def own_meter() -> str:
+    """What a user must give to have energy read by other means."""
+    meter = "energy_meter=, a function that returns the joules used so far"
+    return advice(meter, f"the task in Python, with {meter}")
+
+
 class RaplMeter:
     """A `Meter` of all the CPU's packages, from Linux's RAPL counters, which wrap around."""
 
@@ -65,12 +72,12 @@ class RaplMeter:
         except OSError as error:
             raise InputError(
                 f"energy cannot be measured: {error.filename}: {error.strerror}. Make it readable, "
-                "or give energy_meter=."
+                f"or give {own_meter()}."
             ) from None
         if not self._zones:
             raise InputError(
                 f"energy cannot be measured: there are no RAPL counters in {powercap}. Give "
-                "energy_meter=, a function that returns the joules used so far."
+                f"{own_meter()}."
             )
         self._microjoules = 0
 

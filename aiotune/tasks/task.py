@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
+from aiotune.core.advice import ORIGIN, Origin, advice, marking_outputs
 from aiotune.core.errors import InputError, did_you_mean, require_amount
 from aiotune.core.jsonvalue import Config, canonical, show, to_json
 from aiotune.core.trial import Trial
@@ -104,6 +105,7 @@ class Task(ABC):
     default: Config | None = None
     keywords: tuple[str, ...] = ()
     """The options that only this kind of task takes, to suggest for a misspelt one."""
+    _origin: Origin = "python"
 
     def __init__(self, default_name: str, **options: Unpack[TaskOptions]) -> None:
         if unknown := options.keys() - TaskOptions.__annotations__:
@@ -111,6 +113,8 @@ class Task(ABC):
             known = [*KnobOptions.__annotations__, "rtol", "atol", *self.keywords]
             hint = did_you_mean(word, [*known, *inspect.signature(kind).parameters])
             raise TypeError(f"{kind.__name__} has no argument {word!r}.{hint}")
+        if ORIGIN.get() in ("toml", "t1"):  # Otherwise it gets no attribute, as those are hashed.
+            self._origin = ORIGIN.get()
         name, workload = options.get("name"), options.get("workload")
         self.name = default_name if name is None else name
         if not isinstance(self.name, str) or not self.name.strip():
@@ -152,6 +156,15 @@ class Task(ABC):
     def admits(self, config: Config) -> bool:
         """Whether a recorded config is still one of this task's."""
         return True
+
+    def how_to_check(self) -> str:
+        """What the user can do, if its outputs were not checked."""
+        return self.how_to_give_answer()
+
+    def how_to_give_answer(self) -> str:
+        """How the user can say what the right outputs are, without relying on the default."""
+        keyword = advice("reference=", "reference=", "ReferenceArguments", origin=self._origin)
+        return f"give {keyword}"
 
 
 class KnobTask(Task):
@@ -253,12 +266,21 @@ class CheckedTask(KnobTask):
     def _baseline(self) -> Config | None:
         return self.default if self._reference is None else None
 
+    def how_to_check(self) -> str:
+        if self.default is not None:  # Then there was nothing to compare.
+            return self._how_to_add_outputs()
+        default = advice("default=", "default=", "each parameter a Default", origin=self._origin)
+        return f"{self.how_to_give_answer()} or {default}"
+
+    def _how_to_add_outputs(self) -> str:
+        return f"mark an argument {marking_outputs(self._origin)}"
+
     def _check_spec(self) -> "CheckSpec":
         from aiotune.measure.check import Tolerance
         from aiotune.measure.kernel_harness import CheckSpec
 
         tolerance = Tolerance(self._rtol, self._atol)
-        scoring = self._scoring, self._meter, self.maximize
+        scoring = self._scoring, self._meter, self.maximize, self._origin
         return CheckSpec(self._args, self._reference, tolerance, *scoring)
 
     def _fingerprint(self) -> dict[str, str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from aiotune.core.advice import ORIGIN, Origin
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Failure, Status
 from aiotune.tasks.device.backend import Compiler, TranslationUnit
@@ -18,6 +19,7 @@ class DeviceBuilder:
     unit: TranslationUnit
     geometry: LaunchGeometry
     device: Device
+    origin: Origin = "python"
 
     def open(self) -> None:
         self._compiler: Compiler
@@ -31,6 +33,7 @@ class DeviceBuilder:
             self._compiler = OpenCLCompiler(self.unit, self.device)
 
     def build(self, config: Config, arg_types: Sequence[Argument], folder: str) -> dict[str, Any]:
+        ORIGIN.set(self.origin)
         path = Path(folder, "kernel")
         try:
             launch = self.geometry.launch(config)

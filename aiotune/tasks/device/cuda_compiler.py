@@ -11,6 +11,7 @@ from cuda import pathfinder
 from cuda.bindings import nvrtc
 
 from aiotune.core import machine
+from aiotune.core.advice import advice
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Failure, Status
@@ -123,9 +124,11 @@ class CudaCompiler:
         if beyond := _BEYOND_LIMITS.search(headline):
             return invalid(f"the kernel {beyond[0]}")
         if headline.startswith(_NAME_MAP):
+            function = advice("function=", "function=", "KernelName")
+            constants = advice("constant_memory=", "constant_memory=", "each Symbol")
             message = (
                 f"cannot find the kernel or a constant: {headline.partition('error: ')[2]}\nCheck "
-                "that function= names one __global__ function, and constant_memory= its variables."
+                f"that {function} names one __global__ function, and {constants} its variables."
             )
         return Failure(Status.BUILD_ERROR, message)
 

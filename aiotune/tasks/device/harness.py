@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from aiotune.core import machine
+from aiotune.core.advice import advice
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config
 from aiotune.core.timing import Timing
@@ -147,7 +148,8 @@ class DeviceHarness(KernelHarness):
         try:
             return self._driver.allocate(self._device.flush_bytes)
         except Failure as failure:
-            cause = f"no room to flush the device's cache, so set flush_l2=False: {failure}"
+            remedy = advice(", so set flush_l2=False", ", so set flush_l2 = false", "")
+            cause = f"no room to flush the device's cache{remedy}: {failure}"
             raise Failure(Status.RUN_ERROR, cause) from None
 
     def _constant(self, name: str, given: Any) -> Bytes:

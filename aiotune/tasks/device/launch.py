@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+from aiotune.core.advice import advice
 from aiotune.core.errors import InvalidConfig
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Failure, Status
@@ -97,8 +98,9 @@ class LaunchGeometry:
         if self.outer.keyword != "grid":
             steps = list(zip(outer, [*divisors, *block[len(divisors) :]], strict=True))
             if self.outer.keyword == "global_size" and any(size % step for size, step in steps):
+                keyword = advice("problem_size=", "problem_size=", "ProblemSize")
                 raise invalid(
-                    f"local_size {block} does not divide global_size {outer}\nproblem_size= rounds "
+                    f"local_size {block} does not divide global_size {outer}\n{keyword} rounds "
                     "up, for a kernel that checks its bounds."
                 )
             outer = [-(-size // step) for size, step in steps]

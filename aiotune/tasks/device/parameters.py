@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from aiotune.core.advice import advice
 from aiotune.core.errors import InputError
 from aiotune.core.trial import Failure, Status
 
@@ -89,10 +90,13 @@ def _bind_one(parameter: Parameter, argument: Argument, index: int) -> Binding:
         return "value", _convert(argument["number"], np.dtype(parameter.dtype), index).hex()
     if "raw" not in argument or parameter.size not in (None, len(argument["raw"]) // 2):
         size = f" of {parameter.size} bytes" if parameter.size else ""
-        raise ValueError(
-            f"the parameter for args[{index}] is of a type of the kernel's own. Give a NumPy scalar"
-            f"{size} with its layout, such as np.float32(1)"
+        scalar = advice(
+            f"a NumPy scalar{size} with its layout, such as np.float32(1)",
+            f'it a type{size} with its layout, as in {{ type = "float32", value = 1 }}',
+            f"it a Type{size} with its layout",
         )
+        cause = f"the parameter for args[{index}] is of a type of the kernel's own"
+        raise ValueError(f"{cause}. Give {scalar}")
     return "value", argument["raw"]
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Unpack
 
+from aiotune.core.advice import advice
 from aiotune.core.errors import InputError, did_you_mean
 from aiotune.measure.arg_roles import InOut, Out
 from aiotune.space.expression import Formula, FormulaLike
@@ -98,8 +99,10 @@ class DeviceKernel(CheckedTask):
         if not on_cpu and self._scoring.reads("memory"):
             raise InputError("memory is the host's, so it says nothing of a kernel on a device.")
         if not on_cpu and self._scoring.reads("energy") and self._meter is None:
+            where = advice("", " Only a task in Python can have one.", origin=self._origin)
             raise InputError(
-                "A device's energy needs energy_meter=, a function that returns the joules so far."
+                "A device's energy needs energy_meter=, a function that returns the joules so "
+                f"far.{where}"
             )
         text = self._source.read()
         included = self._source.dependencies(text, self.space, self._flags)
@@ -115,7 +118,7 @@ class DeviceKernel(CheckedTask):
             **self._fingerprint(),
         }
         harness = DeviceHarness(self._check_spec(), found, self._constants, flush)
-        builder = DeviceBuilder(unit, self._geometry, found[0])
+        builder = DeviceBuilder(unit, self._geometry, found[0], self._origin)
         plan = self._plan_with_builder(fingerprint, harness, builder, baseline=self._baseline)
         return discovery.with_devices(plan, found)
 

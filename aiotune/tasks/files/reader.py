@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from aiotune.core.advice import ORIGIN
 from aiotune.core.errors import InputError
 from aiotune.core.textfile import open_text, read_text
 from aiotune.tasks.files import syntax
@@ -38,4 +39,9 @@ def read_task_file(path: Path) -> TaskFile:
 
 def read_document(document: TaskDocument) -> TaskFile:
     top = LocatedValue(syntax.parse(document.text, str(document.path)), document)
-    return read_t1(top) if syntax.is_json(document.text) else read_toml(top)
+    is_t1 = syntax.is_json(document.text)
+    token = ORIGIN.set("t1" if is_t1 else "toml")
+    try:
+        return read_t1(top) if is_t1 else read_toml(top)
+    finally:
+        ORIGIN.reset(token)
