@@ -9,6 +9,9 @@ import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+watched_files: set[str] = set()
+"""Files that tasks' functions load. A worker may hold one that the host has never imported."""
+
 
 @dataclass(frozen=True)
 class WorkerEnvironment:
@@ -20,7 +23,7 @@ class WorkerEnvironment:
     @classmethod
     def now(cls) -> "WorkerEnvironment":
         modified_at = {}
-        for _, file in user_modules():
+        for file in {file for _, file in user_modules()} | watched_files.copy():
             with contextlib.suppress(OSError):
                 modified_at[file] = os.stat(file).st_mtime_ns
         return cls(dict(os.environ), modified_at)

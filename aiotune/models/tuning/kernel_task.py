@@ -44,7 +44,7 @@ class KernelTask(Task):
         """What a recorded config must share with this task to mean the same code."""
         return {
             "source": self.kernel.digest,
-            "rules": digest(self._rules),
+            "rules": digest(self._rules, counted=("tvm", "tvm_ffi")),
             "target": digest(canonical(self.target.spec)),
             "toolchain": f"TVM {TVM_VERSION}, {self._generator}",
         }

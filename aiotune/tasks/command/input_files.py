@@ -1,18 +1,17 @@
 """Finds the user's files that a command needs."""
 
 import glob
-import hashlib
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path, PurePath
 
 from aiotune.core.errors import InputError, missing_file
 from aiotune.tasks.c.source import included_headers
 from aiotune.tasks.command.builder import FileCopy, Word
+from aiotune.tasks.dependencies.data_files import files_under
 
 MAX_COPIED_BYTES, MAX_COPIED_FILES = 256 << 20, 10_000
-_LARGEST_DIGESTED = 64 << 20
 _C = re.compile(r"\.(c|cc|cpp|cxx|cu|cl|h|hpp)", re.IGNORECASE)
 _OTHER_CODE = re.compile(
     r"\.(py|sh|bash|pl|rb|js|mjs|ts|lua|r|jl|java|jar|go|rs|zig|swift|f|f90|s|mk|o|a|sql)",
@@ -37,7 +36,7 @@ class InputFiles:
             raise missing_file(whole)
         for match in (Path(os.path.normpath(self._home / text)) for text in matches):
             root = self._home if match.is_relative_to(self._home) else match.parent
-            for path in _files_under(match):
+            for path in files_under(match):
                 self._copy(path.relative_to(root).as_posix(), path)
 
     def add_named(self, words: Sequence[Word], products: Collection[str]) -> None:
@@ -88,32 +87,5 @@ def is_code(word: str) -> bool:
     return _is_c(word) or bool(_OTHER_CODE.fullmatch(PurePath(word).suffix))
 
 
-def file_version(path: str | Path) -> str:
-    """A file's SHA-256, or its size and modification time if it is large or unreadable."""
-    found = os.stat(path)
-    if found.st_size > _LARGEST_DIGESTED or not os.access(path, os.R_OK):
-        return f"{found.st_size} {found.st_mtime_ns}"
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _is_c(word: str) -> bool:
     return bool(_C.fullmatch(PurePath(word).suffix))
-
-
-def _files_under(top: Path) -> Iterator[Path]:
-    """Hidden folders, caches and records are left out: they are large, or change by themselves."""
-    if top.is_file():
-        yield top
-    for folder, folders, names in os.walk(top):
-        folders[:] = [sub for sub in folders if not sub.startswith(".") and sub != "__pycache__"]
-        paths = (Path(folder, name) for name in names)
-        yield from (path for path in paths if path.is_file() and not _is_record(path))
-
-
-def _is_record(path: Path) -> bool:
-    if path.suffix != ".jsonl" or not os.access(path, os.R_OK):
-        return False
-    with path.open("rb") as file:
-        line = file.readline(1 << 16)
-    return b'"fingerprint"' in line and b'"device"' in line

@@ -13,8 +13,11 @@ from aiotune.tasks.c.source import read_file, string_values
 from aiotune.tasks.command import program
 from aiotune.tasks.command.builder import HERE, CommandBuilder, Invocation, Placeholders, Word
 from aiotune.tasks.command.harness import STDOUT, CommandHarness
-from aiotune.tasks.command.input_files import InputFiles, file_version, is_code
+from aiotune.tasks.command.input_files import InputFiles, is_code
 from aiotune.tasks.command.output_parser import COST, OutputCheck, OutputParser
+from aiotune.tasks.dependencies.collector import Dependencies
+from aiotune.tasks.dependencies.data_files import file_version
+from aiotune.tasks.dependencies.scripts import script_dependencies
 from aiotune.tasks.device import discovery
 from aiotune.tasks.fingerprint import digest
 from aiotune.tasks.task import (
@@ -113,8 +116,11 @@ class Command(KnobTask):
         texts = [[getattr(word, "name", word) for word in call.words] for call in (run, *steps)]
         contents = {name: copy.content for name, copy in copies.items()}
         pattern = self._parser and (self._parser.pattern or "json")
+        imported = (part for script in self._scripts(found) for part in script.parts())
         fingerprint = {
-            "source": digest((contents, templates, [*map(file_version, found.in_place)])),
+            "source": digest(
+                (contents, templates, [*map(file_version, found.in_place), *imported])
+            ),
             "flags": digest((texts, sorted(self._variables.items()))),
             "toolchain": digest([*map(file_version, self._programs(found))]),
             "check": digest((expected, self._output, baseline, self._tolerances)),
@@ -168,6 +174,19 @@ class Command(KnobTask):
         for given, words in zip((*self._steps, self._run), commands, strict=True):
             found.add_named([*words, *self._word_variants(given)], products)
         return found
+
+    def _scripts(self, found: InputFiles) -> Iterator[Dependencies]:
+        """What each command that runs Python imports and reads, beyond the files in `found`."""
+        variables = dict(
+            zip(self._variables, self._constant_words([*self._variables.values()]), strict=True)
+        )
+        counted = [*found.copied.values(), *found.in_place]
+        for words in (*self._steps, self._run):
+            # The text after `-c` is still Python with its placeholders in it.
+            pairs = zip(self._constant_words(words), words, strict=True)
+            texts = [*(fixed or str(word) for fixed, word in pairs), *self._word_variants(words)]
+            if script := script_dependencies(texts, variables, self._home, counted):
+                yield script
 
     def _programs(self, found: InputFiles) -> list[str]:
         """The paths of the programs that exist before any build. The first to run must exist."""

@@ -1,12 +1,15 @@
 """The tasks `Function`, whose cost is its time, and `Objective`, whose cost is its result."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, Unpack
 
 from aiotune.core.errors import InputError
 from aiotune.process.payload import Payload
+from aiotune.space.space import Space
+from aiotune.tasks.c.source import string_values
 from aiotune.tasks.device import discovery
 from aiotune.tasks.fingerprint import digest, python_version
 from aiotune.tasks.python import triton_kernels
@@ -61,7 +64,8 @@ class Function(CheckedTask):
         from aiotune.tasks.python.function_harness import FunctionHarness
 
         harness = Payload.of(FunctionHarness(self._function, self._check_spec()), "The task")
-        fingerprint = {"source": digest(self._function), "toolchain": python_version()}
+        inputs = _inputs(self._function, self.space, () if callable(self._args) else self._args)
+        fingerprint = {"source": digest(self._function, inputs), "toolchain": python_version()}
         plan = Plan(self.name, fingerprint | self._fingerprint(), harness, baseline=self._baseline)
         return discovery.with_cuda_devices(plan, self._device)
 
@@ -100,12 +104,22 @@ class Objective(KnobTask):
             self._scoring, self.maximize, self.noisy, self._function, run_coroutine
         )
         fingerprint = {
-            "source": digest(self._function),
+            "source": digest(self._function, _inputs(self._function, self.space)),
             "options": digest((self.maximize, self.noisy)),
             "toolchain": python_version(),
             **self._scoring_fingerprint(),
         }
         return Plan(self.name, fingerprint, Payload.of(harness, "The task"), alone=self.noisy)
+
+
+def _inputs(
+    function: Callable[..., Any], space: Space, args: Sequence[Any] = ()
+) -> dict[str, Sequence[object]]:
+    """What each parameter may be given, since that may name a file or a module."""
+    inputs: dict[str, Sequence[object]] = {}
+    with contextlib.suppress(TypeError, ValueError):  # A built-in may have no signature.
+        inputs |= zip(inspect.signature(function).parameters, zip(args), strict=False)
+    return inputs | {name: string_values(knob) for name, knob in space.knobs.items()}
 
 
 def _name_of(function: object) -> str:
