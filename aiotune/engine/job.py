@@ -195,11 +195,12 @@ class DeviceSession:
         budget = self.options.seconds if self.options.confirm else None
         with anyio.CancelScope() as search:
 
-            def leave_time_to_race() -> None:
+            def leave_time_to_race(*changed: TaskState) -> None:
                 if budget is not None:
-                    search.deadline = deadline - self.confirmation.seconds_to_reserve(budget)
+                    reserve = self.confirmation.seconds_to_reserve(budget, changed)
+                    search.deadline = deadline - reserve
 
-            leave_time_to_race()
+            leave_time_to_race(*self.states)
             self.reason = await self.loop.run(after_trial=leave_time_to_race)
         if self.options.confirm:
             await self.confirmation.run(deadline, apart=self.shared.is_shared())

@@ -51,7 +51,7 @@ class TuningLoop:
         }
         self._changed = anyio.Event()
         self._stop_reason: str | None = None
-        self._after_trial: Callable[[], None] = lambda: None
+        self._after_trial: Callable[[TaskState], None] = lambda _: None
         # `_update` keeps these current, so that no trial has to visit every task.
         self._scheduler = SHARINGS[options.sharing](states)
         self._started = sum(state.started for state in states)
@@ -59,7 +59,7 @@ class TuningLoop:
         self._failing: set[TaskState] = set()  # Whether these are given up depends on `_workers`.
         self._workers = 0
 
-    async def run(self, after_trial: Callable[[], None]) -> str:
+    async def run(self, after_trial: Callable[[TaskState], None]) -> str:
         """Tune until nothing is left to do, and return the reason, as in `RunFinished`."""
         self._after_trial = after_trial
         for state in self._states:
@@ -67,7 +67,7 @@ class TuningLoop:
         try:
             await self._keep_runner_full()
         finally:  # A reference cycle would keep the tasks' arguments, in workers too, until a GC.
-            self._after_trial = lambda: None
+            self._after_trial = lambda _: None
         for monitor in self._drift_monitors.values():
             await monitor.retime_at_end()
         await self._search.finish()
@@ -153,7 +153,7 @@ class TuningLoop:
         self._writer.add(Record(state.task_key, trial, limits=limits))
         fields = state.task.name, trial, state.best_cost(), state.task_key.device
         self._writer.announce(TrialFinished, *fields)
-        self._after_trial()
+        self._after_trial(state)
         if state.needs_winner_record and state.best is not None:
             state.needs_winner_record = False
             self._writer.add(Record(state.task_key, state.best, WINNER))

@@ -8,8 +8,8 @@ import dataclasses
 import functools
 import heapq
 import math
-from collections.abc import Callable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate, chain
 
 import anyio
 
@@ -49,22 +49,34 @@ class Confirmation:
         self._writer = writer
         self._states = [state for state in options if state.task.noisy]
         self._has_raced = False
+        self._reserved: dict[TaskState, tuple[float, float]] = {}
+        self._least = self._most = 0.0  # The sums of those.
 
-    def seconds_to_reserve(self, budget: float) -> float:
-        """The part of a budget of seconds that the search must leave for the races."""
-        needs = [_seconds_needed(state, self._runner) for state in self._states if state.best]
-        needs = [(least, most) for least, most in needs if least <= _LARGEST_SHARE * budget]
-        usual = sum(least for least, _ in needs) + max(_EXTRA_SHARE * budget, _MIN_EXTRA_SECONDS)
-        return min(usual, sum(most for _, most in needs), _LARGEST_SHARE * budget)
+    def seconds_to_reserve(self, budget: float, changed: Iterable[TaskState]) -> float:
+        """The part of a budget of seconds that the search must leave for the races.
+
+        Only the tasks that have `changed` since the last call are estimated again.
+        """
+        for state in changed:
+            least, most = self._reserved.pop(state, (0.0, 0.0))
+            self._least, self._most = self._least - least, self._most - most
+            if state.task.noisy and state.best:
+                least, most = _seconds_needed(state, self._runner)
+                if least <= _LARGEST_SHARE * budget:
+                    self._reserved[state] = least, most
+                    self._least, self._most = self._least + least, self._most + most
+        usual = self._least + max(_EXTRA_SHARE * budget, _MIN_EXTRA_SECONDS)
+        return min(usual, self._most, _LARGEST_SHARE * budget)
 
     async def run(self, deadline: float, *, apart: bool) -> None:
         """Race each unconfirmed task. Those that weigh most go first, in case time runs out."""
         waiting = [state for state in self._states if state.best and not state.is_confirmed]
         waiting.sort(key=lambda state: state.task.weight * abs(state.best_cost() or 0))
+        needs = [_seconds_needed(state, self._runner)[0] for state in waiting]
+        totals = list(accumulate(needs))
         while waiting:
-            needs = [_seconds_needed(state, self._runner)[0] for state in waiting]
-            state, least, left = waiting.pop(), needs[-1], deadline - anyio.current_time()
-            seconds = min(left, least + max(left - sum(needs), 0) / len(needs))
+            state, least, left = waiting.pop(), needs.pop(), deadline - anyio.current_time()
+            seconds = min(left, least + max(left - totals.pop(), 0) / (len(waiting) + 1))
             if deadline == math.inf:
                 usual = max(_MIN_SECONDS / len(self._states), _SHARE_OF_SEARCH * state.seconds)
                 seconds = max(usual, _seconds_for_two(state, self._runner))
