@@ -1,8 +1,9 @@
 """The index of a records folder, which spares reading a file again until its stamp changes.
 
 In memory it holds the versions of tasks that each file has, so that a run reads only the files that
-it needs. On disk, in the user's temporary folder, it holds a checkpoint: the stamps of the older
-files and the reducer's state after them, so that `Best` reads only the files that came later.
+it needs. Where the folder can be watched, the other files' stamps are not even looked at.
+On disk, in the user's temporary folder, it holds a checkpoint: the stamps of the older files and
+the reducer's state after them, so that `Best` reads only the files that came later.
 The records folder itself is only ever read.
 
 All of this blocks, and may be called from several threads.
@@ -16,16 +17,18 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Container, Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 from aiotune.core import machine
 from aiotune.core.errors import InputError
 from aiotune.core.textfile import write_text
 from aiotune.process.gil import yielding_gil
 from aiotune.records import log
+from aiotune.records.folder_watch import FolderWatch
 from aiotune.records.log import Warn
+from aiotune.records.neighbours import Group, IndexEntry, Neighbours
 from aiotune.records.record import TRIAL, Record, TaskId, VersionId, without_replays
 from aiotune.records.reducer import Reducer
 
@@ -36,31 +39,9 @@ _FINE_TICK, _COARSE_TICK = 0.05, 2.5
 """Seconds that cover a tick of a file system's clock, with and without fractions of a second."""
 
 
-class IndexEntry(NamedTuple):
-    """How much there is of one version of a task. The first four fields are its `VersionId`."""
-
-    name: str
-    workload: str
-    device: str
-    fingerprint: str
-    knobs: tuple[str, ...]  # Those of its first record.
-    trials: int = 0
-    working: int = 0  # How many of the trials worked when they were written.
-
-    @classmethod
-    def of(cls, record: Record) -> Self:
-        """The strings are interned, since a service keeps an entry for each run that it has had."""
-        name, workload, device, fingerprint = map(sys.intern, record.task_key.version)
-        return cls(name, workload, device, fingerprint, tuple(map(sys.intern, record.trial.config)))
-
-    @property
-    def version(self) -> VersionId:
-        return self[:4]
-
-
-_Entries = tuple[tuple[Any, ...], ...]
-_IndexedFile = tuple[str, int, _Entries, tuple[str, ...]]
-"""A file's path, stamp, entries and warnings, in plain tuples, which garbage collection skips."""
+_Entries = tuple[tuple[Any, ...], ...]  # Each is an `IndexEntry`, then its position in its file.
+_IndexedFile = tuple[str, int, tuple[TaskId, ...]]
+"""A file's path, stamp and tasks, in plain tuples, which garbage collection skips."""
 
 
 class RecordIndex:
@@ -68,44 +49,56 @@ class RecordIndex:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._watch = FolderWatch(folder)
+        self._lock = threading.Lock()
         self._files: dict[str, _IndexedFile] = {}
-        """By name, as of the last `read_tasks`, the oldest first. It is replaced, never changed.
+        """By name, as of the last `read_tasks`.
 
         pathlib interns each name. If they were freed between calls, Python would keep rebuilding
         its table of such strings, 2 MB at a time, in memory that malloc does not give back.
         """
+        self._entries: dict[TaskId, dict[str, _Entries]] = {}  # By task, then by file.
+        self._warnings: dict[str, list[str]] = {}  # Of each damaged file.
+        self._neighbours = Neighbours()
+        self._unranked: set[VersionId] = set()  # Those that are out of date in `_neighbours`.
+        self._unwatched: set[str] = set()  # Links and spill files, which change out of sight.
+        self._complete = False  # False after a failed update, which has used up the watch's news.
 
-    def read_tasks(self, tasks: Container[TaskId], warn: Warn) -> Iterator[Record]:
+    def close(self) -> None:
+        self._watch.close()
+
+    def read_tasks(self, tasks: Collection[TaskId], warn: Warn) -> Iterator[Record]:
         """Update the index, and yield these tasks' records. Damage in any file is reported."""
-        before, after = self._files, {}
-        for file, stamp in self._stamped_files():
-            path, old_stamp, entries, warnings = before.get(file.name, ("", None, (), ()))
-            if stamp != old_stamp or any(entry[:2] in tasks for entry in entries):
-                messages: list[str] = []
-                entries = yield from _scan(file, tasks, messages.append)
-                path, warnings = str(file), tuple(messages)
-            after[file.name] = path, stamp, entries, warnings
-            for warning in warnings:
-                warn(warning)
-        self._files = after
+        with self._lock:
+            just_read, paths = self._update(tasks), self._paths(tasks)
+            warnings = [line for name in sorted(self._warnings) for line in self._warnings[name]]
+        for warning in warnings:
+            warn(warning)
+        for path in paths:
+            records = just_read.pop(path.name, None) or _read_quietly(path)
+            yield from (record for record in yielding_gil(records) if record.task_key.task in tasks)
 
-    def entries(self) -> list[IndexEntry]:
-        """An entry for each version, summed over the files of the last `read_tasks`."""
-        totals: dict[VersionId, IndexEntry] = {}
-        for _, _, entries, _ in yielding_gil(self._files.values()):
-            for entry in map(IndexEntry._make, entries):
-                if total := totals.get(entry.version):
-                    trials, working = total.trials + entry.trials, total.working + entry.working
-                    entry = total._replace(trials=trials, working=working)
-                totals[entry.version] = entry
-        return list(totals.values())
+    def near(self, groups: Iterable[Group], workload: Any) -> list[IndexEntry]:
+        """As `Neighbours.near`, with each version summed over the last `read_tasks`'s files."""
+        with self._lock:
+            for version in yielding_gil(self._unranked):
+                self._neighbours.discard(version)
+                files = self._entries.get(version[:2], {}).items()
+                parts = [(name, e) for name, entries in files for e in entries if e[:4] == version]
+                if working := sum(entry[6] for _, entry in parts):
+                    (name, first), trials = min(parts), sum(entry[5] for _, entry in parts)
+                    total = IndexEntry._make((*first[:5], trials, working))
+                    self._neighbours.add(total, (name, first[7]))
+            self._unranked.clear()
+            return self._neighbours.near(groups, workload)
 
-    def read_versions(self, versions: Container[VersionId]) -> Iterator[Record]:
+    def read_versions(self, versions: Collection[VersionId]) -> Iterator[Record]:
         """The records of some of those versions."""
-        for path, _, entries, _ in yielding_gil(self._files.values()):
-            if any(entry[:4] in versions for entry in entries) and os.path.exists(path):
-                records = yielding_gil(log.read(Path(path), lambda _: None))
-                yield from (record for record in records if record.task_key.version in versions)
+        with self._lock:
+            paths = self._paths({version[:2] for version in versions}, versions)
+        for path in paths:
+            records = yielding_gil(_read_quietly(path))
+            yield from (record for record in records if record.task_key.version in versions)
 
     def reduce_all(self, warn: Warn, replay_device: str | None = None) -> Reducer:
         """Every task's state, without its trials. Replays are left out, but for the one named."""
@@ -119,9 +112,75 @@ class RecordIndex:
         """A number that changes when any of the files does."""
         return hash(tuple(stamp for _, stamp in self._stamped_files()))
 
-    def _stamped_files(self) -> Iterator[tuple[Path, int]]:
-        """Lists the folder afresh, as other processes write there too."""
-        for file in yielding_gil(log.files(self.folder)):
+    def _paths(
+        self, tasks: Iterable[TaskId], versions: Collection[VersionId] | None = None
+    ) -> list[Path]:
+        """The files that hold these tasks, or these versions of them, the oldest first."""
+        names = {
+            name
+            for task in tasks
+            for name, entries in self._entries.get(task, {}).items()
+            if versions is None or any(entry[:4] in versions for entry in entries)
+        }
+        return [Path(self._files[name][0]) for name in sorted(names)]
+
+    def _update(self, tasks: Collection[TaskId]) -> dict[str, list[Record]]:
+        """Index the files that have changed. Returns these tasks' records in them, by file."""
+        changed, among, just_read = self._watch.changes(), None, {}
+        if changed is not None and self._complete:
+            # A compressed file counts only while the plain one is missing.
+            plain = {name.removesuffix(".gz") for name in changed | self._unwatched}
+            among = plain | {f"{name}.gz" for name in plain}
+        self._complete = False
+        present = {file.name: (file, stamp) for file, stamp in self._stamped_files(among)}
+        for name in (self._files.keys() if among is None else among) - present.keys():
+            self._forget(name)
+        for name, (file, stamp) in yielding_gil(present.items()):
+            if name in (changed or ()) or self._files.get(name, ())[:2] != (str(file), stamp):
+                self._forget(name)
+                just_read[name] = self._scan(file, stamp, tasks)
+        self._complete = True
+        return just_read
+
+    def _scan(self, file: Path, stamp: int, tasks: Collection[TaskId]) -> list[Record]:
+        """Index a file, and return these tasks' records."""
+        firsts: dict[VersionId, Record] = {}
+        trials, working = Counter[VersionId](), Counter[VersionId]()
+        wanted, warnings, by_task = [], list[str](), dict[TaskId, _Entries]()
+        for record in yielding_gil(log.read(file, warnings.append)):
+            firsts.setdefault(version := record.task_key.version, record)
+            if record.kind == TRIAL:
+                trials[version] += 1
+                working[version] += record.trial.cost is not None
+            if record.task_key.task in tasks:
+                wanted.append(record)
+        for position, (version, first) in enumerate(firsts.items()):
+            entry = *IndexEntry.of(first)[:5], trials[version], working[version], position
+            by_task[entry[:2]] = *by_task.get(entry[:2], ()), entry
+            self._unranked.add(entry[:4])
+        for task, entries in by_task.items():
+            self._entries.setdefault(task, {})[file.name] = entries
+        self._files[file.name] = str(file), stamp, tuple(by_task)
+        if warnings:
+            self._warnings[file.name] = warnings
+        with contextlib.suppress(OSError):
+            if file.parent != self.folder or file.is_symlink() or file.stat().st_nlink > 1:
+                self._unwatched.add(file.name)
+        return wanted
+
+    def _forget(self, name: str) -> None:
+        _, _, tasks = self._files.pop(name, ("", 0, ()))
+        for task in tasks:
+            self._unranked.update(entry[:4] for entry in self._entries[task].pop(name))
+            if not self._entries[task]:
+                del self._entries[task]
+        self._warnings.pop(name, None)
+        if name in self._unwatched and not os.path.islink(self.folder / name):
+            self._unwatched.remove(name)  # But the target of a link may come back.
+
+    def _stamped_files(self, among: Iterable[str] | None = None) -> Iterator[tuple[Path, int]]:
+        """Looks afresh, as other processes write there too."""
+        for file in yielding_gil(log.files(self.folder, among)):
             try:
                 stamp = _stamp(file.stat())
             except OSError:  # Reading it will say why.
@@ -129,18 +188,9 @@ class RecordIndex:
             yield file, stamp
 
 
-def _scan(file: Path, tasks: Container[TaskId], warn: Warn) -> Generator[Record, None, _Entries]:
-    """Yield these tasks' records, and return the file's entries."""
-    firsts: dict[VersionId, Record] = {}
-    trials, working = Counter[VersionId](), Counter[VersionId]()
-    for record in yielding_gil(log.read(file, warn)):
-        firsts.setdefault(version := record.task_key.version, record)
-        if record.kind == TRIAL:
-            trials[version] += 1
-            working[version] += record.trial.cost is not None
-        if record.task_key.task in tasks:
-            yield record
-    return tuple((*IndexEntry.of(first)[:5], trials[v], working[v]) for v, first in firsts.items())
+def _read_quietly(file: Path) -> Iterable[Record]:
+    """The index has its warnings already. It may have been removed since it was indexed."""
+    return log.read(file, lambda _: None) if file.exists() else ()
 
 
 def _stamp(status: os.stat_result) -> int:

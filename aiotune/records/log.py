@@ -120,13 +120,18 @@ def refuse_as_output(output: Path, records: Path) -> None:
         raise InputError(f"Cannot write {output}, as records may be lost. Give it another name.")
 
 
-def files(path: Path) -> list[Path]:
-    """A folder's files of records, oldest first; or just the file that is given."""
+def files(path: Path, among: Iterable[str] | None = None) -> list[Path]:
+    """A folder's files of records, oldest first; or just the file that is given.
+
+    With `among`, only those names in the folder are looked at. Spill files count either way.
+    """
     try:
         if not path.is_dir():
             return [path]
+        present = (name for name in among or () if os.path.lexists(path / name))
+        listed = os.listdir(path) if among is None else present
         # Hidden files are left by editors, and by macOS beside whatever it copies.
-        names = {name for name in os.listdir(path) if name.endswith(_ENDINGS) and name[0] != "."}
+        names = {name for name in listed if name.endswith(_ENDINGS) and name[0] != "."}
         names -= {f"{name}.gz" for name in names}
         logs = [path / name for name in names] + _spilled_files(path)
         return sorted(filter(Path.is_file, logs), key=lambda file: file.name)

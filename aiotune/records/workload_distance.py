@@ -30,5 +30,25 @@ def workload_distance(first: Any, second: Any) -> float:
     return 0.0 if first == second else UNLIKE
 
 
+def shape_and_sizes(workload: Any) -> tuple[str, list[float]]:
+    """A workload's numbers, and all the rest of it. Workloads of two shapes are `UNLIKE`."""
+    sizes: list[float] = []
+
+    def shape(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: shape(value[key]) for key in sorted(value)}
+        if isinstance(value, list):
+            return [*map(shape, value)]
+        if isinstance(value, str):
+            sizes.extend(_numbers_in(value))
+            return _NUMBER.sub("#", value)
+        if type(value) in (int, float):
+            sizes.append(value)
+            return 0
+        return value
+
+    return repr(shape(workload)), sizes
+
+
 def _numbers_in(text: str) -> list[int]:
     return [int(number) for number in _NUMBER.findall(text)]

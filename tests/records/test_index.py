@@ -1,16 +1,23 @@
 """The index spares reading files again, and yet misses no change to them."""
 
 import collections
+import gzip
 import os
+import shutil
 import time
 from pathlib import Path
+from random import Random
 
 import pytest
 
 import aiotune as at
 from aiotune.core.trial import Status
-from aiotune.records import index, log
-from aiotune.records.record import Record, TaskKey
+from aiotune.engine import warm_start
+from aiotune.engine.serving import winners
+from aiotune.records import folder_watch, index, log
+from aiotune.records.neighbours import IndexEntry, Neighbours
+from aiotune.records.record import RETRACTED, Record, TaskKey
+from aiotune.records.workload_distance import workload_distance
 
 QUICK = {"trials": 2, "strategy": "grid"}
 
@@ -53,6 +60,110 @@ async def test_a_run_reads_only_its_own_files_and_its_nearest_hints_but_sees_eve
         files[9].unlink()
         (start,) = await started(engine, 3)
         assert start.resumed == {"shape": 0}
+
+
+def skip_unless_watched():
+    watch = folder_watch.FolderWatch(Path())
+    watch.changes()
+    if watch.changes() is None:
+        pytest.skip("This folder cannot be watched.")
+
+
+async def test_a_start_looks_at_few_of_many_files_and_sees_a_retraction_in_any(monkeypatch):
+    skip_unless_watched()
+    monkeypatch.setattr(winners, "_MAX_UNASKED", 1)  # As in a service that has had many runs.
+    async with at.Engine("r") as engine:
+        await started(engine, 1)
+        (first,) = log.files(Path("r"))
+        for n in range(2, 600):
+            Path(f"r/0{n}.jsonl").write_text(first.read_text().replace('"n":1}', f'"n":{n}}}'))
+        for n in (1000, 1001):
+            await started(engine, n, trials=1)
+        looked, compared, stat = set(), [], os.stat
+        monkeypatch.setattr(os, "stat", lambda path, **k: looked.add(str(path)) or stat(path, **k))
+        monkeypatch.setattr(
+            warm_start, "workload_distance", lambda *w: compared.append(w) or workload_distance(*w)
+        )
+        winner = next(r for r in log.read(Path("r/0300.jsonl"), pytest.fail) if r.trial.cost == 0)
+        wrong = at.Trial(winner.trial.config, Status.WRONG_ANSWER, error="wrong")
+        with Path("r/07.jsonl").open("a") as file:
+            file.write(Record(winner.task_key, wrong, RETRACTED).to_line())
+        (start,) = await started(engine, 300)
+        assert (start.resumed, start.best) == ({"shape": 2}, {"shape": 1})
+        assert start.guides == {"shape": 8} and len(compared) < 100
+        assert await engine.best(shape(200)) == {"x": 1}
+        assert len([path for path in looked if path.endswith(".jsonl")]) < 15
+
+
+@pytest.mark.parametrize("watched", [True, False])
+@pytest.mark.parametrize("seed", range(5))
+def test_an_index_in_use_agrees_with_a_new_one_whatever_is_done_to_the_folder(
+    seed, watched, monkeypatch
+):
+    if not watched:
+        monkeypatch.setattr(folder_watch, "_LOCAL", ())
+    random, folder = Random(seed), Path("r")
+    folder.mkdir()
+
+    def append(file):
+        key = TaskKey("f", {"n": random.randrange(3)}, "d", {})
+        with file.open("a") as text:
+            text.write(Record(key, at.Trial({"x": 1}, Status.OK, random.random())).to_line())
+
+    def link(file, make):
+        append(target := Path(random.choice("ab")).absolute())
+        file.unlink(missing_ok=True)
+        make(target, file)
+
+    def overflow(file):
+        for _ in range(10_000 if watched and seed == 0 else 0):
+            os.utime("r/.a"), os.utime("r/.b")
+        append(file)
+
+    changes = [
+        append,
+        append,
+        lambda file: file.unlink(missing_ok=True),
+        lambda file: file.write_text("damage\n"),
+        lambda file: Path(f"{file}.gz").write_bytes(gzip.compress(line(1).encode())),
+        lambda file: file.exists() and file.replace("r/0.jsonl"),
+        lambda file: link(file, os.link),
+        lambda file: link(file, os.symlink if os.name == "posix" else os.link),
+        lambda _: append(Path(random.choice("ab"))),
+        lambda _: (shutil.rmtree(folder), folder.mkdir()),
+    ]
+
+    def seen_by(records):
+        warnings, tasks = [], {TaskKey("f", {"n": 0}, "d", {}).task}
+        found = list(records.read_tasks(tasks, warnings.append))
+        return found, warnings, records.near([("name", "f")], {"n": 1})
+
+    kept = index.RecordIndex(folder)
+    for step in range(60):
+        random.choice(changes)(file := folder / f"{random.randrange(4)}.jsonl")
+        if step == 30:
+            Path("r/.a").touch(), Path("r/.b").touch()
+            overflow(file)
+        assert seen_by(kept) == seen_by(index.RecordIndex(folder))
+
+
+@pytest.mark.parametrize("sizes", [1, 2, 3])
+def test_the_neighbours_among_many_workloads_are_the_nearest_or_nearly(sizes):
+    random, neighbours = Random(0), Neighbours()
+    workloads = [{"n": [random.randint(1, 4096) for _ in range(sizes)]} for _ in range(630)]
+    known = {}
+    for position, workload in enumerate(workloads[30:]):
+        entry = IndexEntry.of(Record(TaskKey("f", workload, "d", {}), at.Trial({}, Status.OK, 1)))
+        neighbours.add(entry, ("", position))
+        known[entry.workload] = workload
+    found = least = 0
+    for workload in workloads[:30]:
+        near = neighbours.near([("name", "f")], workload)
+        assert len(near) <= 64
+        distances = {key: workload_distance(workload, other) for key, other in known.items()}
+        found += sum(sorted(distances[entry.workload] for entry in near)[:4])
+        least += sum(sorted(distances.values())[:4])
+    assert found <= (1.1 if sizes > 1 else 1) * least
 
 
 @pytest.fixture

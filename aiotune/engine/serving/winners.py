@@ -89,6 +89,7 @@ class Serving:
         self._loaded: weakref.WeakKeyDictionary[Task, _LoadedTask] = weakref.WeakKeyDictionary()
         self._stored: asyncio.Task[dict[TaskId, Record]] | None = None
         """The one reading of all the winners in the records."""
+        self._has_forgotten = False  # Whether a winner was dropped that `_stored` may lack.
         self._background_tasks: set[asyncio.Task[Any]] = set()
         run_queue.on_result = self._take_winners
 
@@ -120,7 +121,9 @@ class Serving:
         self._entries.clear()
         self._unasked.clear()
         self._loaded.clear()
-        self._stored = None
+        self._stored, self._has_forgotten = None, False
+        if self._index is not None:
+            await offload(self._index.close)
 
     async def _look_up(self, task: Task, options: RunOptions) -> _LoadedTask:
         loaded = self._loaded.get(task) if isinstance(task, Task) else None
@@ -143,13 +146,18 @@ class Serving:
         entry = self._entries.setdefault(_task_id(task), _WinnerEntry())
         self._unasked.pop(_task_id(task), None)
         if self._index is not None and (entry.config is None or entry.loading):
-            if self._stored is None:
-                reading = offload(_read_all_winners, self._index, executor=HEAVY_URGENT)
-                self._stored = self._spawn(reading)
             if entry.loading is None:
-                entry.loading = self._spawn(self._use_stored(task, entry, options, self._stored))
+                stored = self._read_stored(self._index, _task_id(task))
+                entry.loading = self._spawn(self._use_stored(task, entry, options, stored))
             await _wait_for(entry.loading)
         return self._loaded.setdefault(task, _LoadedTask(entry, task.default))
+
+    def _read_stored(self, index: RecordIndex, task_id: TaskId) -> Awaitable[dict[TaskId, Record]]:
+        if self._has_forgotten:  # Runs have filled the index, so only this task's files are read.
+            return self._spawn(offload(_read_winner, index, task_id, executor=HEAVY_URGENT))
+        if self._stored is None:
+            self._stored = self._spawn(offload(_read_all_winners, index, executor=HEAVY_URGENT))
+        return self._stored
 
     async def _use_stored(
         self,
@@ -233,7 +241,7 @@ class Serving:
             if len(self._unasked) > _MAX_UNASKED:
                 oldest = next(iter(self._unasked))
                 del self._unasked[oldest], self._entries[oldest]
-                self._stored = None
+                self._stored, self._has_forgotten = None, True
         return self._entries.setdefault(task_id, _WinnerEntry())
 
     async def _build(self, task: Any, loaded: _LoadedTask, config: Config) -> None:
@@ -282,7 +290,7 @@ def _read_all_winners(index: RecordIndex) -> dict[TaskId, Record]:
 
 def _read_winner(index: RecordIndex, task_id: TaskId) -> dict[TaskId, Record]:
     """As `_read_all_winners`, for one task. Damage is for the run that follows to report."""
-    with contextlib.suppress(AiotuneError):
+    with contextlib.suppress(AiotuneError, OSError):
         records = without_replays(index.read_tasks({task_id}, lambda _: None))
         return _by_task(Reducer(records, keep_trials=False))
     return {}
