@@ -14,7 +14,7 @@ import sys
 import time
 from typing import Any, BinaryIO, NoReturn
 
-from aiotune.process import trees
+from aiotune.process import float_mode, trees
 
 FRAME_HEADER = struct.Struct("<Q")
 _MAX_ERROR_CHARACTERS = 4000
@@ -43,6 +43,7 @@ def main() -> NoReturn:
                 os.chdir(folders[key])
                 objects[key] = pickle.loads(pickled)
                 del pickled
+                float_mode.reset()
             with contextlib.suppress(OSError):
                 os.chdir(folders[key])  # Another task, or a candidate, may have moved us.
             reply = {"value": getattr(objects[key], method)(*arguments)}
@@ -52,6 +53,7 @@ def main() -> NoReturn:
                 "types": [kind.__name__ for kind in type(error).__mro__],
                 "loaded": key in objects,
             }
+        float_mode.reset()  # A candidate, or a library that it loaded, may have changed it.
         if os.getpid() != pid:
             break  # User code forked, and its copy came back here.
         reply["ready_at"], reply["memory"] = ready_at, tree.peak_memory()

@@ -8,7 +8,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,8 +18,34 @@ from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Failure, Status
 from aiotune.measure.arg_roles import InOut, Out
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
+from aiotune.process.float_mode import OpenMPThreads, call_in_default_mode
 
-EntryPoint = Callable[[Any, int], None]
+T = TypeVar("T")
+
+
+class EntryPoint:
+    """The function that `CBuilder` adds. It takes the arguments' addresses and a count of calls.
+
+    It is called in the default floating-point mode, and leaves the caller's mode as it was.
+    """
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self.function = library.aiotune_call
+        self.function.argtypes, self.function.restype = (ctypes.c_void_p, ctypes.c_long), None
+        self._threads = OpenMPThreads(library)
+
+    def __call__(self, addresses: Any, calls: int) -> None:
+        self.guard(self.function, addresses, calls)
+
+    def guard(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Run `work`, which calls the bare function, and undo its changes to any thread's mode."""
+
+        def run() -> T:
+            result = work(*arguments)
+            self._threads.reset_after_call()
+            return result
+
+        return call_in_default_mode(run)
 
 
 class CHarness(KernelHarness):
@@ -67,12 +93,17 @@ class CHarness(KernelHarness):
                 reason += "\nSet TMPDIR to a folder that is not mounted noexec."
             raise Failure(Status.BUILD_ERROR, f"the library does not load: {reason}") from None
 
+    def clock(self, candidate: Candidate, calls: int) -> tuple[float, Any]:
+        """Only the bare function is timed, since restoring the mode is no part of its cost."""
+        assert isinstance(candidate, functools.partial) and isinstance(candidate.func, EntryPoint)
+        entry = candidate.func
+        bare = functools.partial(entry.function, *candidate.args)
+        return entry.guard(super().clock, bare, calls)
+
 
 def load_entry_point(library: str | None) -> EntryPoint:
-    """The function that `CBuilder` adds. It takes the arguments' addresses and a count of calls."""
-    entry = ctypes.CDLL(library).aiotune_call
-    entry.argtypes, entry.restype = (ctypes.c_void_p, ctypes.c_long), None
-    return entry
+    # A library that was linked with -ffast-math turns flush-to-zero on as it loads.
+    return EntryPoint(call_in_default_mode(ctypes.CDLL, library))
 
 
 def add_dll_directories(compiler_folder: str) -> None:
