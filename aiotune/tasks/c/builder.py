@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ from aiotune.core.atomic import atomic_write
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Status
+from aiotune.tasks.c.flags import expand_response_files, operands, without_outputs
+from aiotune.tasks.c.system_headers import PREPROCESS_FLAGS, NameClash, find_clash
 
 _MAX_DIAGNOSTICS = 2000  # Characters.
 _CALL_SITE = "(the call that aiotune adds)"
@@ -79,6 +81,8 @@ class CBuilder:
     gcc: bool
     prelude: bytes = b""
     """The source's opening `#include` lines, if they are worth precompiling."""
+    _wrappers: dict[Path, list[str]] = field(default_factory=dict, compare=False)
+    """For each source, the flags that this worker last needed to hide knobs from system headers."""
 
     def open(self) -> None:
         """Builds share nothing but files, which the first build makes."""
@@ -97,7 +101,12 @@ class CBuilder:
         quoted = ["-iquote", str(self.path.parent)] if self.path else []
         try:
             sources = [*quoted, *self._precompiled(unit.parent), str(unit)]
-            done = _run(self._command(config, sources, library))
+            wrappers = self._wrappers.get(unit, [])
+            done = _run([*self._command(config, sources, library), *wrappers])
+            if done.returncode > 0 and (clash := self._name_clash(config, [*quoted, str(unit)])):
+                self._wrappers[unit] = clash.wrapper_flags(unit.parent)
+                if self._wrappers[unit] != wrappers:
+                    done = _run([*self._command(config, sources, library), *self._wrappers[unit]])
         except (OSError, ValueError) as error:
             return {"status": Status.BUILD_ERROR, "error": f"cannot run the compiler: {error}"}
         if done.returncode != 0 or not library.exists():
@@ -111,7 +120,30 @@ class CBuilder:
         unit = Path(folder, self._file_name)
         unit.write_bytes((b"" if self.path else self.source) + self._entry_point(arg_types))
         sources = ["-include", str(self.path), str(unit)] if self.path else [str(unit)]
-        return machine.shell_line(self._command(config, sources, Path(folder, _LIBRARY)))
+        command = self._command(config, sources, Path(folder, _LIBRARY))
+        clash = self._name_clash(config, sources)
+        return machine.shell_line(command + (clash.wrapper_flags(Path(folder)) if clash else []))
+
+    def clash_that_breaks(self, config: Config, folder: str) -> NameClash | None:
+        """The clash of names with system headers, if `config` does not compile for one."""
+        unit = Path(folder, self._file_name)
+        unit.write_bytes(self.source)
+        sources = [*(["-iquote", str(self.path.parent)] if self.path else []), str(unit)]
+        clash = self._name_clash(config, sources)
+        return clash if clash and self._parse(config, sources, "-fsyntax-only").returncode else None
+
+    def _name_clash(self, config: Config, sources: list[str]) -> NameClash | None:
+        own = operands(expand_response_files([*self.compiler[1:], *self.flags]), "-isystem")
+        text = self._parse(config, sources, *PREPROCESS_FLAGS).stdout
+        return find_clash(text, dict(macros(config)), own)
+
+    def _parse(
+        self, config: Config, sources: list[str], *mode: str
+    ) -> subprocess.CompletedProcess[bytes]:
+        """Run the compiler's first stages, which write no file."""
+        flags = without_outputs(expand_response_files(self.flags))
+        words = [*self.compiler, *CODE_FLAGS, *_defines(config), *sources, *flags, *mode]
+        return subprocess.run(words, capture_output=True)
 
     @property
     def _file_name(self) -> str:
@@ -136,8 +168,7 @@ class CBuilder:
         windows = sys.platform == "win32"
         shared = ["-shared", *CODE_FLAGS, *(_MINGW_FLAGS if windows and self.gcc else _LINK_FLAGS)]
         ending = [*self.flags, *([] if windows else ["-lm"]), "-o", str(library)]
-        defines = [f"-D{name}={text}" for name, text in macros(config)]
-        return [*self.compiler, *shared, *defines, *sources, *ending]
+        return [*self.compiler, *shared, *_defines(config), *sources, *ending]
 
     def _entry_point(self, arg_types: Sequence[str]) -> bytes:
         arguments = ", ".join(
@@ -172,6 +203,10 @@ def _run(command: list[str]) -> subprocess.CompletedProcess[bytes]:
     return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
 
+def _defines(config: Config) -> list[str]:
+    return [f"-D{name}={text}" for name, text in macros(config)]
+
+
 def macros(config: Config) -> Iterator[tuple[str, str]]:
     """A list defines `NAME` as `a,b` and `NAME_0`, `NAME_1`. None leaves the name undefined."""
     for name, value in config.items():
@@ -182,16 +217,25 @@ def macros(config: Config) -> Iterator[tuple[str, str]]:
             yield from macros({f"{name}_{key}": item for key, item in parts})
 
 
-def c_header(task: str, config: Config) -> str:
+def c_header(
+    task: str, config: Config, clash: NameClash | None = None, *, cplusplus: bool = False
+) -> str:
+    """With a `clash`, the system headers are included before the macros that would break them."""
     # No include guard: an equal definition may repeat, and two configs in one file should clash.
     title = "".join(char if char.isalnum() or char in " _-.,:<>()" else "_" for char in task)
     lines = [f"/* {title}, as tuned by aiotune. */"]
+    hidden: list[str] = []
     for knob, value in config.items():
         for name, text in macros({knob: value}):
             if not name.isidentifier() or not text.isprintable() or text.rstrip().endswith("\\"):
                 raise InputError(f"{task}: {knob}={value!r} cannot be written as a #define.")
-            lines.append(f"#define {name} {text}".rstrip())
-    return "\n".join([*lines, ""])
+            part = hidden if clash and name in clash.macros else lines
+            part.append(f"#define {name} {text}".rstrip())
+    if clash:
+        includes = [*clash.settings, *(f"#include <{name}>" for name in clash.headers)]
+        lines.append("/* These headers use the names below, so they must come first. */")
+        lines += ["#ifdef __cplusplus", *includes, "#endif"] if cplusplus else includes
+    return "\n".join([*lines, *hidden, ""])
 
 
 def _literal(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Unpack
@@ -72,8 +73,18 @@ class CKernel(CheckedTask):
         return TunedKernel(self.name, builder, build_key, config, self._args, align, any_shape)
 
     def header(self, config: Mapping[str, Any]) -> str:
-        """`config` as a C header, with the macros that it was built with."""
-        return c_header(self.name, self._require_valid(config))
+        """`config` as a C header, with the macros that it was built with.
+
+        It blocks while the compiler finds whether system headers must come before the macros.
+        """
+        config = self._require_valid(config)
+        try:
+            builder = self._builder()[0]
+            with tempfile.TemporaryDirectory(prefix="aiotune-") as folder:
+                clash = builder.clash_that_breaks(config, folder)
+        except (InputError, OSError, ValueError):  # The macros need no compiler and no source.
+            return c_header(self.name, config)
+        return c_header(self.name, config, clash, cplusplus=builder.cplusplus)
 
     def files(self) -> list[Path]:
         return self._source.files(self.space, self._flags or ())
