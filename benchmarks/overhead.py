@@ -45,6 +45,28 @@ def measure(strategy, trials, loop):
     }
 
 
+def loop_cost(count, trials):
+    """The event loop's own CPU seconds for a trial, in a run that has so many tasks.
+
+    A task's first trials also send it to the workers, so the run's first half is left out.
+    """
+    import aiotune as at
+
+    tasks = [at.Objective(lambda a, b, c, d: a + 1, SPACE, name=f"t{n}") for n in range(count)]
+    marks = []
+
+    def note(event):
+        if isinstance(event, at.TrialFinished):
+            marks.append(time.thread_time())
+
+    with tempfile.TemporaryDirectory() as records:
+        asyncio.run(
+            at.tune(tasks, trials=trials, strategy="random", records=records, on_event=note)
+        )
+    marks = marks[trials // 2 :]
+    return (marks[-1] - marks[0]) / (len(marks) - 1)
+
+
 def run_apart(*words):
     command = [sys.executable, __file__, "--only", *map(str, words)]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
@@ -54,6 +76,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs=3, help=argparse.SUPPRESS)
     parser.add_argument("--trials", type=int, default=5000, help="the long run has 20 times that")
+    parser.add_argument("--tasks", type=int, default=1000, help="how many to compare with 10")
     parser.add_argument("--rounds", type=int, default=3)
     flags = parser.parse_args()
     if only := flags.only:
@@ -70,6 +93,9 @@ def main():
             f"first after {spread(firsts)} s",
             flush=True,
         )
+    for count in (10, flags.tasks):
+        costs = [1e3 * loop_cost(count, flags.trials) for _ in range(flags.rounds)]
+        print(f"{count:,} tasks: a trial costs the event loop {spread(costs)} ms", flush=True)
     run = run_apart("random", trials := 20 * flags.trials, "asyncio")
     print(
         f"random, {trials:,} trials: host peak {run['megabytes']:.0f} MB; us a trial, by tenth of "

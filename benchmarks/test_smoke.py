@@ -26,7 +26,7 @@ TINY_RUNS = {
         r"Ratio \d",
     ),
     "models_vs_onnxruntime": ("--models conv.onnx --threads 1 --seconds 15 --rounds 1", r"peak \d"),
-    "overhead": ("--trials 20 --rounds 1", r"400 trials: host peak \d"),
+    "overhead": ("--trials 20 --tasks 20 --rounds 1", r"400 trials: host peak \d"),
     "pace_opencl": ("--small --rounds 1", r"aiotune's pace: \d"),
     "pace_vs_kernel_tuner": ("--small --rounds 1", r"aiotune xgb: \d"),
     "records_scale": ("--records 1000", r"Ten times the records: \d"),
