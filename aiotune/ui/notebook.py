@@ -4,6 +4,7 @@ import asyncio
 import html
 import time
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Self
 
 from aiotune.core.jsonvalue import show
@@ -61,7 +62,9 @@ class NotebookProgress(ProgressDisplay):
         left = state.seconds_left(elapsed)
         amount = "" if left is None else f' max="{elapsed + left:.2f}" value="{elapsed:.2f}"'
         bar = "" if ending else f"<progress{amount}></progress> "
-        rows = [_progress_cells(row) for row in state.rows.values()]
+        rows = [_progress_cells(row) for row in islice(state.rows.values(), _ROWS_SHOWN)]
+        if more := len(state.rows) - len(rows):
+            rows.append((f"{more:,} more",))
         table = _table_row("th", ("task", "trials", "failed", "best", "config", ""), _LEFT)
         table += "".join(_table_row("td", map(html.escape, cells), _LEFT) for cells in rows)
         return {

@@ -16,7 +16,14 @@ from starlette.exceptions import HTTPException
 
 from aiotune.core.trial import Trial
 from aiotune.engine.control import EngineControl, RunControl
-from aiotune.engine.events import Event, Notice, RunFinished, to_plain_json
+from aiotune.engine.events import (
+    Event,
+    Notice,
+    RunFinished,
+    RunStarted,
+    TrialFinished,
+    to_plain_json,
+)
 from aiotune.process.gil import yielding_gil
 from aiotune.process.offload import offload
 from aiotune.tasks.task import Task
@@ -30,7 +37,8 @@ TRAITS = ("weight", "flops", "maximize", "timed", "default")  # Those of a task 
 _CANCEL_SECONDS = 0.15  # How long a request to cancel waits, in order to answer "cancelled".
 _POLL_SECONDS, _POLLS_PER_PING = 0.25, 60  # For what the service's other processes write.
 _GATHER_SECONDS = 0.02  # The pause after a write, so that quick events share the next one.
-_SAVE_SECONDS = 1.0  # How far a stored summary may lag.
+_SAVE_SECONDS = 1.0  # How far a stored summary may lag,
+_SAVE_SECONDS_PER_TASK = 0.005  # unless it is so long that saving it would be much of the work.
 _UNSAVED_KEPT, _NOTICES_SHOWN, _EVENTS_PER_WRITE = 16, 20, 2000
 _logger = logging.getLogger("aiotune")
 
@@ -204,6 +212,8 @@ class Recorder:
         self.is_saved = True
         self.trials: dict[int, list[Trial]] = collections.defaultdict(list)  # By task index.
         self._failures: collections.Counter[int] = collections.Counter()
+        self._measured: dict[tuple[str, str | None], tuple[int, Sequence[Trial]]] = {}
+        """By name and device: a task's index, and the engine's own list of its trials."""
         self._created = time.time()
         self._notices: collections.deque[str] = collections.deque(maxlen=_NOTICES_SHOWN)
         self._last_event: dict[str, Any] | None = None
@@ -237,16 +247,18 @@ class Recorder:
     async def record(self, in_thread: Callable[..., Awaitable[Any]], metrics: Metrics) -> None:
         """An event is written before it is sent, so that its number holds after a kill."""
         log, saved_at, tasks_saved, stale = self.control.events, 0.0, 0, True
+        lag = max(_SAVE_SECONDS, _SAVE_SECONDS_PER_TASK * len(self.control.tasks))
         await in_thread(self._try_write, self._store.create, self.id)
         while not self.feed.closed:
             sent = len(self.feed.frames)
             events = log.between(sent, sent + _EVENTS_PER_WRITE)
             last = bool(events) and isinstance(events[-1], RunFinished)
             self._notices.extend(event.message for event in events if isinstance(event, Notice))
-            trials, summary = self._take_trials(last=last), None
             stale |= bool(events)
+            due = last or (stale and time.monotonic() > saved_at + lag)
+            trials, summary = self._take_trials(events, every_task=due, last=last), None
             grown, tasks_saved = len(self.trials) > tasks_saved, len(self.trials)
-            if last or grown or (stale and time.monotonic() > saved_at + _SAVE_SECONDS):
+            if due or grown:
                 summary, saved_at, stale = self.summary(), time.monotonic(), False
                 summary["events"] += len(events)
                 if last:
@@ -257,14 +269,25 @@ class Recorder:
             metrics.count_events(events)
             if not log.finished:
                 await asyncio.sleep(_GATHER_SECONDS)
-                with anyio.move_on_after(_SAVE_SECONDS if stale else None):
+                with anyio.move_on_after(lag if stale else None):
                     await log.after(len(self.feed.frames))
 
-    def _take_trials(self, *, last: bool) -> list[_NewTrials]:
+    def _take_trials(
+        self, events: Sequence[Event], *, every_task: bool, last: bool
+    ) -> list[_NewTrials]:
         """Bring `trials` up to date. Retracted trials are looked for only at the run's end."""
+        changed = {(e.task, e.device): None for e in events if isinstance(e, TrialFinished)}
+        every_task |= not self._measured or any(isinstance(e, RunStarted) for e in events)
+        if every_task or any(key not in self._measured for key in changed):
+            self._measured = {
+                (progress.task.name, progress.device): (index, progress.trials)
+                for index, progress in enumerate(self.control.progress())
+            }
+            every_task = True
         batches = []
-        for index, progress in enumerate(self.control.progress()):
-            taken, measured = self.trials[index], progress.trials
+        for key in self._measured if every_task else changed:
+            index, measured = self._measured[key]
+            taken = self.trials[index]
             if last and not all(same := [*map(operator.is_, taken, measured)]):
                 start = same.index(False)
                 self._failures[index] -= sum(trial.cost is None for trial in taken[start:])

@@ -1,0 +1,75 @@
+"""What a trial costs the host does not grow with the number of tasks. Lines of code are counted."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+import aiotune as at
+from aiotune.engine import warm_start
+from aiotune.engine.options import Options
+from aiotune.ui.notebook import NotebookProgress
+from aiotune.ui.progress import ProgressState
+from aiotune.web import create_app
+
+PACKAGE = str(Path(at.__file__).parent)
+
+
+def cost(x):
+    return x + 1.0
+
+
+def make_tasks(count):
+    space = {"x": range(999)}
+    return [at.Objective(cost, space, name=f"t{n}", workload={"n": n}) for n in range(count)]
+
+
+async def lines_per_trial(count, **options):
+    """The median, which leaves out what is done by the clock, such as saving a summary."""
+    lines, marks = 0, []
+
+    def trace(frame, event, _):
+        nonlocal lines
+        lines += event == "line"
+        return trace if frame.f_code.co_filename.startswith(PACKAGE) else None
+
+    engine = at.Engine(f"r{count}", workers=1)
+    create_app(engine)  # A service records each run as it goes.
+    async with engine:
+        run = engine.start(make_tasks(count), trials=count + 100, strategy="random", **options)
+        before = sys.gettrace()
+        try:
+            async for event in run.events():
+                if isinstance(event, at.TrialFinished):
+                    marks.append(lines)
+                    if len(marks) == count:  # By now every task has been sent to the workers.
+                        sys.settrace(trace)
+        finally:
+            sys.settrace(before)
+    spans = sorted(marks[end] - marks[end - 20] for end in range(count + 20, count + 100, 10))
+    return spans[len(spans) // 2] / 20
+
+
+@pytest.mark.parametrize("sharing", ["gain", "round-robin"])
+async def test_a_trial_runs_no_more_code_among_many_tasks(sharing):
+    few, many = [await lines_per_trial(n, sharing=sharing, seconds=600) for n in (10, 200)]
+    assert 0 < many < 1.75 * few
+
+
+async def test_the_warm_start_compares_a_task_with_few_of_the_others(monkeypatch):
+    tasks, compared, distance = make_tasks(200), [], warm_start.workload_distance
+    await at.tune(tasks, trials=200, strategy="random", records="r")
+    monkeypatch.setattr(
+        warm_start, "workload_distance", lambda *pair: compared.append(pair) or distance(*pair)
+    )
+    events = []
+    await at.tune(tasks, trials=0, records="r", on_event=events.append)
+    (start,) = (event for event in events if isinstance(event, at.RunStarted))
+    assert set(start.guides.values()) == {4}
+    assert len(compared) < 60 * len(tasks)
+
+
+def test_a_notebook_draws_only_so_many_rows():
+    display = NotebookProgress(ProgressState(make_tasks(250), Options.of({})))
+    *rows, more, _ = display._mime_bundle()["text/plain"].splitlines()
+    assert (len(rows), more) == (100, "150 more")
