@@ -70,7 +70,7 @@ def _task_lines(task: Task, result: TaskResult, label: str) -> Iterator[Line]:
         if shares and len(task.space.knobs) > 1:
             yield [(f"  knobs that mattered: {', '.join(shares[:6])}", "dim")]
     if task.measures_time and result.check == "unchecked":
-        yield [("  unchecked: give reference= or default= to have outputs checked", "yellow")]
+        yield [(f"  unchecked: {task.how_to_check()} to have outputs checked", "yellow")]
     yield from ([(f"  {warning}", "yellow")] for warning in result.warnings)
     groups = group_by_cause(result.trials)
     for group in groups[:_CAUSES_SHOWN]:

@@ -7,6 +7,7 @@ from itertools import pairwise
 from pathlib import Path, PurePath
 from typing import Any, Unpack
 
+from aiotune.core.advice import advice
 from aiotune.core.errors import InputError, did_you_mean, require_amount
 from aiotune.measure.scoring import OUTPUT
 from aiotune.tasks.c.source import read_file, string_values
@@ -133,6 +134,15 @@ class Command(KnobTask):
             fingerprint, harness, builder, baseline=baseline, alone=alone, notes=notes
         )
         return discovery.with_cuda_devices(plan, self._device)
+
+    def how_to_check(self) -> str:
+        if self._scoring.reads(OUTPUT):  # Then outputs may differ from the default's.
+            return self.how_to_give_answer()
+        needs = "and default=" if self.default is None else '(a file, or "stdout")'
+        return f"give expect=, or output= {needs},"
+
+    def how_to_give_answer(self) -> str:
+        return "give expect="
 
     def _all_words(self) -> list[Word]:
         return [word for words in (*self._steps, self._run) for word in words]
@@ -276,7 +286,8 @@ def _word(given: Any, what: str) -> Word:
     if isinstance(given, os.PathLike):
         return Path(given).expanduser().absolute()
     if isinstance(given, bool) or not isinstance(given, str | int | float) or "\0" in str(given):
-        raise InputError(f"{what} must be a string, a number or a Path, not {given!r}.")
+        kinds = advice("a string, a number or a Path", "text or a number")
+        raise InputError(f"{what} must be {kinds}, not {given!r}.")
     return str(given)
 
 
@@ -288,7 +299,8 @@ def _default_name(run: Sequence[Word]) -> str:
 
 def _variables(env: Any) -> dict[str, str]:
     if not isinstance(env, Mapping | None):
-        raise InputError(f"env must be a dict from names to values, not {env!r}.")
+        kind = advice("dict", "table")
+        raise InputError(f"env must be a {kind} from names to values, not {env!r}.")
     for name in env or {}:
         if not isinstance(name, str) or not re.fullmatch(r"[^=\0]+", name):
             raise InputError(f"{name!r} cannot be the name of an environment variable.")
@@ -340,6 +352,6 @@ def _output_parser(metric: Any) -> OutputParser | None:
     if not pattern.groups or not isinstance(pattern.pattern, str):
         raise InputError(
             f"metric, {pattern.pattern!r}, must be text with a group around the number, as in "
-            "r'took ([\\d.]+) s'. Or it is 'json'."
+            f"{advice('r', '')}'took ([\\d.]+) s'. Or it is 'json'."
         )
     return OutputParser(pattern)

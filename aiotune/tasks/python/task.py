@@ -60,6 +60,9 @@ class Function(CheckedTask):
         """`fn` with its knobs set to `config`, so that it takes only its arguments."""
         return functools.partial(self._function, **self._require_valid(config))
 
+    def _how_to_add_outputs(self) -> str:
+        return f"return a result, or {super()._how_to_add_outputs()},"
+
     def plan(self) -> Plan:
         from aiotune.tasks.python.function_harness import FunctionHarness
 
