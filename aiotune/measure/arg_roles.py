@@ -1,13 +1,14 @@
 """`out` and `inout` mark the arguments that a kernel writes. NumPy is imported only on use."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from aiotune.core.errors import InputError, require_count
 
 if TYPE_CHECKING:
-    from numpy.typing import ArrayLike, DTypeLike, NDArray
+    from numpy.typing import ArrayLike, DTypeLike
 
 
 @dataclass(frozen=True)
@@ -18,20 +19,26 @@ class Out:
 
 @dataclass(frozen=True, eq=False)
 class InOut:
-    array: "NDArray[Any]"
+    array: Any
+    """A NumPy array, or a PyTorch tensor."""
 
 
 class Scratch(InOut):
     """An array that the kernel may change, and that is not checked."""
 
 
-def out(shape: int | Sequence[int], dtype: "DTypeLike") -> Out:
-    """An array that the kernel fills. It starts as garbage, so every element must be written."""
+def out(shape: int | Sequence[int], dtype: "DTypeLike | Any") -> Out:
+    """An array that the kernel fills. It starts as garbage, so every element must be written.
+
+    With a PyTorch `dtype`, a `Function` gets a tensor on PyTorch's default device.
+    """
     import numpy as np
 
     sides = tuple(shape) if isinstance(shape, Sequence) else (shape,)
     for side in sides:
         require_count("Each side of out's shape", side, 0)
+    if type(dtype).__module__ == "torch":
+        return Out(tuple(map(int, sides)), dtype)
     try:
         element_type = np.dtype(dtype)
     except TypeError as error:
@@ -42,10 +49,23 @@ def out(shape: int | Sequence[int], dtype: "DTypeLike") -> Out:
 
 
 def inout(array: "ArrayLike") -> InOut:
-    """An array that the kernel reads and changes. Each call gets a fresh copy, untimed."""
+    """An array or tensor that the kernel reads and changes. Each call gets a fresh copy."""
     import numpy as np
 
+    if is_tensor(array):
+        return InOut(array)
     values = np.asarray(array)
     if values.dtype.hasobject:
-        raise InputError("inout needs an array of numbers, not of Python objects.")
+        raise InputError("inout needs an array of numbers. In a container, mark each array.")
     return InOut(values)
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_out(arg: Any) -> bool:
+    """Whether an argument is an `out`, or a tuple, list or dict of nothing else."""
+    if isinstance(arg, tuple | list | Mapping):
+        return bool(arg) and all(map(is_out, arg.values() if isinstance(arg, Mapping) else arg))
+    return isinstance(arg, Out)

@@ -5,11 +5,14 @@ of the floats, and atol is rtol times the mean size of the expected values. If t
 neither, `error_bound` adjusts the bound for outputs that are long sums.
 """
 
+import contextlib
 import copy
+import dataclasses
 import functools
 import numbers
 import reprlib
 import time
+import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -19,13 +22,26 @@ from numpy.typing import NDArray
 
 from aiotune.core.errors import InputError
 from aiotune.core.trial import Failure, Status
+from aiotune.measure.arg_roles import is_tensor
 from aiotune.measure.arguments import Arguments
+from aiotune.measure.dtypes import is_ml_dtype, mantissa_bits, to_numpy
 from aiotune.measure.error_bound import ErrorBound, estimate_error_bounds
 
-# The default rtol, by the bytes in a float. It is loose enough for a long sum in another order, and
-# tight enough to miss no dropped term in a sum of thousands.
-_RTOL = {2: 1e-2, 4: 1e-4, 8: 1e-9}
-_MACHINE_EPSILON = {_RTOL[4]: 2.0**-23, _RTOL[8]: 2.0**-52}
+# The default rtol, by the bits of a float's mantissa. It is loose enough for a long sum in another
+# order, and tight enough to miss no dropped term in a sum of thousands. bfloat16 gets four units in
+# the last place, and narrower types get one, since their sums are made in a wider type.
+_SINGLE, _DOUBLE = 23, 52
+_RTOL = {
+    1: 0.25,
+    2: 0.25,
+    3: 0.125,
+    4: 0.0625,
+    7: 4 * 2.0**-7,
+    10: 1e-2,
+    _SINGLE: 1e-4,
+    _DOUBLE: 1e-9,
+}
+_MACHINE_EPSILON = {_RTOL[bits]: 2.0**-bits for bits in (_SINGLE, _DOUBLE)}
 _NUMERIC = "biufc"  # NumPy's `dtype.kind` of booleans, integers, floats and complex numbers.
 
 
@@ -36,17 +52,17 @@ class Tolerance:
     rtol: float | None = None
     atol: float | None = None
     argument_width: int | None = None
-    """The bytes in the narrowest float among the arguments."""
+    """The mantissa bits of the narrowest float among the arguments."""
 
     def default_rtol(self, expected: np.dtype[Any], got: np.dtype[Any]) -> float:
-        widths = [width for width in (float_width(expected), float_width(got)) if width]
+        widths = [width for width in (mantissa_bits(expected), mantissa_bits(got)) if width]
         if not widths:
             return 0.0
         # With float32 or float16 arguments, no result is held to more than float32's precision. But
         # a candidate gets no wider tolerance by returning a narrower type than its arguments have.
-        floor = min(self.argument_width or 4, float_width(expected) or 8)
-        narrowest = max(min(*widths, max(self.argument_width or 8, 4)), floor)
-        return _RTOL[min(narrowest, 8)]
+        floor = min(self.argument_width or _SINGLE, mantissa_bits(expected) or _DOUBLE)
+        narrowest = max(min(*widths, max(self.argument_width or _DOUBLE, _SINGLE)), floor)
+        return _RTOL[min(narrowest, _DOUBLE)]
 
 
 class ReferenceOutputs:
@@ -90,25 +106,29 @@ class ReferenceOutputs:
             self._returned.check(returned)
 
     def _arrays(self) -> "list[ExpectedArray]":
-        return self._outputs if self._returned is None else list(self._returned.arrays())
+        roots = self._outputs if self._returned is None else [self._returned]
+        return [array for root in roots for array in root.arrays()]
 
     def _match(self, answer: Any, outputs: list[NDArray[Any]]) -> "Iterator[ExpectedArray]":
         several = isinstance(answer, tuple | list)
         answers = answer if several and (len(outputs) > 1 or len(answer) == 1) else [answer]
+        if len(answers) != len(outputs) or isinstance(answers[0], Mapping):
+            answers = list(flatten(answer))  # It may be nested as the arguments are.
         if len(answers) != len(outputs):
             raise InputError(
                 f"reference returned {len(answers)} value(s), but args has {len(outputs)} marked "
                 "with out() or inout()."
             )
-        for i, values, output in zip(self._arguments.output_indices, answers, outputs, strict=True):
-            values = np.asarray(values)
+        labels = self._arguments.output_labels
+        for label, values, output in zip(labels, answers, outputs, strict=True):
+            values = to_numpy(values)
             flat = values.ndim <= 1 or output.ndim <= 1
             if values.shape != output.shape and not (flat and values.size == output.size):
                 raise InputError(
-                    f"reference returned shape {values.shape} for args[{i}], whose shape is "
+                    f"reference returned shape {values.shape} for {label}, whose shape is "
                     f"{output.shape}."
                 )
-            yield ExpectedArray(values.reshape(output.shape), f"args[{i}]", self._tolerance)
+            yield ExpectedArray(values.reshape(output.shape), label, self._tolerance)
 
 
 class ExpectedValue:
@@ -124,12 +144,12 @@ class ExpectedValue:
                 key: ExpectedValue(part, f"{label}[{key!r}]", tolerance)
                 for key, part in parts.items()
             }
-        else:
+        if self._array is None and not isinstance(value, Mapping | list | tuple):
             self._value = copy.deepcopy(value)
 
     def arrays(self) -> "Iterator[ExpectedArray]":
         if self._array is not None:
-            yield self._array
+            yield from self._array.arrays()
         for part in (self._parts or {}).values():
             yield from part.arrays()
 
@@ -140,6 +160,9 @@ class ExpectedValue:
             except ValueError:  # A ragged list cannot be made into an array.
                 raise _wrong(f"{self._label} is {reprlib.repr(got)}, not an array") from None
         elif self._parts is not None:
+            with contextlib.suppress(Exception):  # Its class may have a looser idea of equality.
+                if self._value is not None and (got == self._value) is True:
+                    return
             parts = _parts(got)
             if parts is None or parts.keys() != self._parts.keys():
                 keys = reprlib.repr(list(self._parts))
@@ -153,33 +176,58 @@ class ExpectedValue:
 
 class ExpectedArray:
     def __init__(self, values: Any, label: str, tolerance: Tolerance) -> None:
-        self.values: NDArray[Any] = np.array(values)
+        self.values: NDArray[Any] = np.array(to_numpy(values))
         self.error_bound: ErrorBound | None = None
         self._label = label
         self._tolerance = tolerance
-        self._bounds: dict[np.dtype[Any], NDArray[Any] | None] = {}
+        self._bounds: dict[tuple[np.dtype[Any], int | None], NDArray[Any] | None] = {}
+        self._fields = {
+            name: ExpectedArray(self.values[name], f"{label}[{name!r}]", tolerance)
+            for name in self.values.dtype.names or ()
+        }
+
+    def arrays(self) -> "Iterator[ExpectedArray]":
+        """Itself or, if it holds structs, their fields."""
+        if not self._fields:
+            yield self
+        for field in self._fields.values():
+            yield from field.arrays()
 
     def poison(self, dtype: np.dtype[Any]) -> Any:
         """Values that fail the check in every element, so that an unwritten element is caught."""
-        if dtype.kind in "fc":
+        if self._fields and dtype.names == self.values.dtype.names:
+            structs = np.zeros(self.values.shape, dtype)
+            for name, field in self._fields.items():
+                structs[name] = field.poison(dtype[name].base)
+            return structs
+        if is_ml_dtype(dtype) and not np.isnan(to_numpy(_cast(np.nan, dtype))):
+            # The narrowest types have no NaN, so they get the value that is furthest away.
+            every = to_numpy(np.arange(256, dtype=np.uint8).view(dtype))
+            low, high = every.min(), every.max()
+            return np.where(self.values < (low + high) / 2, high, low).astype(dtype)
+        if mantissa_bits(dtype) and not dtype.names:
             is_nan = self.values != self.values
             return np.where(is_nan, 0.0, np.nan) if is_nan.any() else np.nan
-        with np.errstate(invalid="ignore"):
-            expected = self.values.astype(dtype)
+        expected = _cast(self.values, dtype)
         if dtype.kind in "iu":  # Half the range away, so that no tolerance reaches it.
             return expected ^ (dtype.type(1) << dtype.type(8 * dtype.itemsize - 1))
         negated = bytes(byte == 0 for byte in expected.tobytes())
         return np.frombuffer(negated, dtype).reshape(expected.shape)
 
     def check(self, produced: Any) -> None:
-        got, want = np.asarray(produced), self.values
+        got, want = to_numpy(produced), self.values
         if got.shape != want.shape:
             raise _wrong(f"{self._label} has shape {got.shape}, not {want.shape}")
-        if (got.dtype.kind in _NUMERIC) != (want.dtype.kind in _NUMERIC):
+        is_numeric = got.dtype.kind in _NUMERIC
+        if is_numeric != (want.dtype.kind in _NUMERIC) or got.dtype.names != want.dtype.names:
             raise _wrong(f"{self._label} is {reprlib.repr(produced)}, not of type {want.dtype}")
-        if got.dtype not in self._bounds:
-            self._bounds[got.dtype] = self._bound(got.dtype)
-        bound = self._bounds[got.dtype]
+        if self._fields:
+            for name, field in self._fields.items():
+                field.check(got[name])
+            return
+        if (key := (got.dtype, mantissa_bits(got.dtype))) not in self._bounds:
+            self._bounds[key] = self._bound(got.dtype)
+        bound = self._bounds[key]
         with np.errstate(all="ignore"):
             close = got == want if bound is None else _distance(got, want) <= bound
         if np.all(close):
@@ -221,8 +269,9 @@ class ExpectedArray:
         return text
 
 
-def float_width(dtype: np.dtype[Any]) -> int | None:
-    return np.finfo(dtype).bits // 8 if dtype.kind in "fc" else None
+def _cast(values: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    with np.errstate(invalid="ignore"):
+        return np.asarray(values).astype(dtype)
 
 
 def _distance(got: NDArray[Any], want: NDArray[Any]) -> Any:
@@ -232,7 +281,8 @@ def _distance(got: NDArray[Any], want: NDArray[Any]) -> Any:
 def _is_array_like(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return bool(value) and len({type(item) for item in value}) == 1 and _are_scalars(value)
-    return _are_scalars([value]) or (hasattr(value, "__array__") and not isinstance(value, str))
+    has_array = is_tensor(value) or (hasattr(value, "__array__") and not isinstance(value, str))
+    return has_array or _are_scalars([value])
 
 
 def _are_scalars(values: Any) -> bool:
@@ -242,8 +292,21 @@ def _are_scalars(values: Any) -> bool:
 def _parts(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):
         return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.compare}
+    if isinstance(value, types.SimpleNamespace):
+        return vars(value)
     is_sequence = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim)
     return dict(enumerate(value)) if is_sequence else None
+
+
+def flatten(value: Any, depth: int = 8) -> Iterator[Any]:
+    """The arrays and other values in a result, which may contain itself."""
+    if not depth or _is_array_like(value) or (parts := _parts(value)) is None:
+        yield value
+    else:
+        for part in parts.values():
+            yield from flatten(part, depth - 1)
 
 
 def _wrong(message: str) -> Failure:

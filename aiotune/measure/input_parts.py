@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from aiotune.measure.arg_roles import Out
 from aiotune.measure.arguments import Arguments
 
 Parts = dict[int, Any]
@@ -17,7 +16,7 @@ class InputParts:
     def __init__(self, arguments: Arguments, given: Sequence[Any], *, row_major: bool) -> None:
         self._row_major = row_major
         self.values: Parts = dict(enumerate(arguments.originals()))
-        self.outputs = [arguments.values[i] for i, arg in enumerate(given) if isinstance(arg, Out)]
+        self.outputs = arguments.out_arrays()
         self.nbytes = sum(array.nbytes for array in [*self.values.values(), *self.outputs])
         self._given = given
 

@@ -25,7 +25,7 @@ from aiotune.core.timing import Timing
 from aiotune.core.trial import Failure, Metrics, Status
 from aiotune.measure import meters
 from aiotune.measure.arguments import Arguments
-from aiotune.measure.check import ReferenceOutputs, Tolerance, float_width
+from aiotune.measure.check import ReferenceOutputs, Tolerance
 from aiotune.measure.harness import Finding, Harness, Measurement, Probe, Reply, describe
 from aiotune.measure.input_parts import InputParts
 from aiotune.measure.probes import Prober
@@ -125,8 +125,7 @@ class KernelHarness(Harness):
         self.arguments = Arguments(given := self.make_arguments(0), row_major=self.compiled)
         self.parts = InputParts(self.arguments, given, row_major=self.compiled)
         self._prober, reference = Prober(self), self._check_spec.reference
-        arrays = [arg for arg in self.arguments.values if isinstance(arg, np.ndarray | np.generic)]
-        width = min(filter(None, (float_width(array.dtype) for array in arrays)), default=None)
+        width = self.arguments.narrowest_float()
         self.tolerance = dataclasses.replace(self._check_spec.tolerance, argument_width=width)
         if self._scoring.reads("energy"):
             self._meter = self._check_spec.energy_meter or meters.RaplMeter()

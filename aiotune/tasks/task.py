@@ -16,7 +16,7 @@ from aiotune.core.advice import ORIGIN, Origin, advice, marking_outputs
 from aiotune.core.errors import InputError, did_you_mean, require_amount
 from aiotune.core.jsonvalue import Config, canonical, show, to_json
 from aiotune.core.trial import Trial
-from aiotune.measure.arg_roles import Out
+from aiotune.measure.arg_roles import is_out
 from aiotune.measure.scoring import Scoring
 from aiotune.process.payload import Payload
 from aiotune.search.knob_space import KnobSpace
@@ -246,7 +246,7 @@ class CheckedTask(KnobTask):
             require_parameters(args, f"{self.name}: args, a function of a NumPy generator,", 1)
         elif isinstance(args, tuple | list):
             args = tuple(args)
-            inputs = sum(not isinstance(arg, Out) for arg in args)
+            inputs = sum(not is_out(arg) for arg in args)
         else:
             raise InputError(
                 f"{self.name}: args must be a tuple, or a function that makes one, not "

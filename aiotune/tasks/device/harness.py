@@ -13,7 +13,7 @@ from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config
 from aiotune.core.timing import Timing
 from aiotune.core.trial import Failure, Status
-from aiotune.measure.arguments import GUARD_BYTE
+from aiotune.measure.buffers import GUARD_BYTE
 from aiotune.measure.harness import Corrupted
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
 from aiotune.tasks.device.backend import Artifact, Bytes, Driver, Launcher, Memory

@@ -3,23 +3,29 @@
 None of those is imported here: only one that the user's code has loaded can have work under way.
 """
 
-import dataclasses
+import contextlib
 import functools
 import gc
 import os
 import sys
 from collections.abc import Callable
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
 from aiotune.core.jsonvalue import Config
 from aiotune.core.peak_speed import cores_if_alone
 from aiotune.core.trial import Failure, Status
+from aiotune.measure.arg_roles import is_tensor
+from aiotune.measure.arguments import changed_input
+from aiotune.measure.buffers import Buffer, extent, is_buffer, overlap
+from aiotune.measure.check import ReferenceOutputs, flatten
+from aiotune.measure.dtypes import to_numpy
 from aiotune.measure.harness import DeviceFault
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
 from aiotune.tasks.device.device import DEVICE_VARIABLE
+from aiotune.tasks.python.leftovers import Leftovers, poisoned_allocations
 
-_BFLOAT16_RTOL = 4 * 2.0**-7  # Four times the machine epsilon of bfloat16.
+_MAX_WATCHED = 32  # The parts of a result in which arrays are looked for.
 
 
 class FunctionHarness(KernelHarness):
@@ -28,7 +34,8 @@ class FunctionHarness(KernelHarness):
     def __init__(self, function: Callable[..., Any], spec: CheckSpec) -> None:
         super().__init__(spec)
         self.function = function
-        self._returned_bfloat16 = False
+        self._returned_extents: list[tuple[int, int]] = []
+        self._changed_by_reference: set[str] = set()
 
     @property
     def note(self) -> str | None:
@@ -43,16 +50,72 @@ class FunctionHarness(KernelHarness):
     def cpu_cores(self) -> int | None:
         return cores_if_alone()
 
+    @functools.cached_property
+    def _leftovers(self) -> Leftovers:
+        return Leftovers(self.arguments)
+
     def to_host(self, returned: Any) -> Any:
-        self._returned_bfloat16 = str(getattr(returned, "dtype", "")) == "torch.bfloat16"
+        arrays = [*filter(is_buffer, islice(flatten(returned), _MAX_WATCHED))]
+        self._leftovers.note(arrays)
+        self._returned_extents = [*map(extent, arrays)]
         return _to_numpy(returned)
 
+    def clock(self, candidate: Candidate, calls: int) -> tuple[float, Any]:
+        if "torch" in sys.modules:
+            _synchronise()  # Tensors may still be being restored.
+        return super().clock(candidate, calls)
+
+    def call_and_check(
+        self, candidate: Candidate, expected: ReferenceOutputs | None
+    ) -> tuple[float, Any]:
+        if not self._checks_result:
+            return super().call_and_check(candidate, expected)
+        self._leftovers.clear()
+        return super().call_and_check(poisoned_allocations()(candidate), expected)
+
+    def verify(self, candidate: Candidate) -> float:
+        seconds = super().verify(candidate)
+        mutated = self.arguments.mutated
+        if self.expected is not None:
+            self._require_inputs_kept(candidate)
+        if self._checks_result:
+            self._leftovers.find_kept(lambda: self._call_again(candidate, {}))
+        self.arguments.mutated = mutated
+        return seconds
+
+    @property
+    def _checks_result(self) -> bool:
+        return self.expected is not None and not self.arguments.output_indices
+
+    def _require_inputs_kept(self, candidate: Candidate) -> None:
+        """An unmarked tensor that a call changes may be an output or a workspace. It is an input if
+        it is neither returned nor changed by the reference, and the answer needs what it held."""
+        for label, buffer in self.arguments.changed_tensors().items():
+            is_returned = any(overlap(extent(buffer.value), e) for e in self._returned_extents)
+            if is_returned or label in self._changed_by_reference or buffer.began_as_zeros:
+                continue
+            try:
+                self._call_again(candidate, {buffer: buffer.raw.clone()})
+            except Failure as failure:
+                if type(failure) is Failure and failure.status is Status.WRONG_ANSWER:
+                    raise changed_input(label) from None
+                raise
+
+    def _call_again(self, candidate: Candidate, contents: dict[Buffer, Any]) -> None:
+        self.arguments.reset(self.expected.poisons if self.expected else None)
+        for buffer, raw in contents.items():
+            buffer.raw[:] = raw
+        self.call_and_check(candidate, self.expected)
+
     def _set_reference(self, compute: Callable[[], Any]) -> None:
-        super()._set_reference(compute)
-        # The host's copy of a bfloat16 tensor looks more exact than it is.
-        if self._returned_bfloat16 and self.tolerance.rtol is None:
-            self.tolerance = dataclasses.replace(self.tolerance, rtol=_BFLOAT16_RTOL)
-            super()._set_reference(compute)
+        def compute_and_watch() -> Any:
+            answer = compute()
+            with contextlib.suppress(Failure):  # A reference is free to change its arguments.
+                self.check_writes()
+            self._changed_by_reference |= self.arguments.changed_tensors().keys()
+            return answer
+
+        super()._set_reference(compute_and_watch)
 
     def load(self, config: Config, artifact: str | None) -> Candidate:
         function, values, modules = self.function, self.arguments.values, sys.modules
@@ -105,14 +168,8 @@ def _to_numpy(value: Any) -> Any:
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch is None and cupy is None:
         return value
-    if torch is not None and isinstance(value, torch.Tensor):
-        tensor = value.detach().cpu().resolve_conj()
-        try:
-            return tensor.numpy()
-        except TypeError:  # NumPy lacks bfloat16 and float8.
-            return tensor.float().numpy()
-    if cupy is not None and isinstance(value, cupy.ndarray):
-        return value.get()
+    if is_tensor(value) or (cupy is not None and isinstance(value, cupy.ndarray)):
+        return to_numpy(value)
     if isinstance(value, dict):
         return {key: _to_numpy(part) for key, part in value.items()}
     if isinstance(value, list | tuple):

@@ -21,7 +21,7 @@ def wait():
 class Tensor:
     def __init__(self, value, dtype=None): self.value, self.dtype = value, dtype
     def detach(self): return self
-    cpu = resolve_conj = detach
+    cpu = resolve_conj = float = detach
     def numpy(self): return self.value
     get = numpy
 ndarray, version = Tensor, types.SimpleNamespace(hip=None)
