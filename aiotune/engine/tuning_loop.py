@@ -56,8 +56,8 @@ class TuningLoop:
         self._scheduler = SHARINGS[options.sharing](states)
         self._started = sum(state.started for state in states)
         self._busy: dict[TaskState, None] = {}  # The tasks with candidates under way.
-        self._failing: set[TaskState] = set()  # Whether these are given up depends on `_workers`.
-        self._workers = 0
+        self._given_up: set[TaskState] = set()
+        self._has_grown = False
 
     async def run(self, after_trial: Callable[[TaskState], None]) -> str:
         """Tune until nothing is left to do, and return the reason, as in `RunFinished`."""
@@ -79,6 +79,7 @@ class TuningLoop:
 
     def wake(self) -> None:
         """Make the loop look again for room in the runner, whose capacity may have grown."""
+        self._has_grown = True
         self._changed.set()
 
     async def _keep_runner_full(self) -> None:
@@ -164,18 +165,18 @@ class TuningLoop:
         self._busy.pop(state, None)
         if state.pending:
             self._busy[state] = None
-        if state.same_cause_failures > _GIVE_UP_FAILURES:
-            self._failing.add(state)
+        if self.has_given_up(state):
+            self._given_up.add(state)
 
     def _next_task(self) -> TaskState | None:
         """The task whose turn it is, or None if no candidate can start now."""
         load = sum(len(state.pending) / self._runner.capacity(state.plan) for state in self._busy)
         if load > 0.999 or self._trials_left() <= 0 or self._stop_reason:
             return None
-        if self._failing and self._workers != self._runner.workers:
-            self._workers = self._runner.workers
-            for failing in self._failing:
-                self._update(failing)
+        if self._has_grown:  # With more workers, a task is allowed more failures.
+            self._has_grown = False
+            for given_up in self._given_up:
+                self._update(given_up)
         state = self._scheduler.choose()
         # The default goes first and alone: the others are dropped early, or checked, against it.
         return None if state and state.needs_default and state.pending else state

@@ -78,6 +78,11 @@ class RecordIndex:
             records = just_read.pop(path.name, None) or _read_quietly(path)
             yield from (record for record in yielding_gil(records) if record.task_key.task in tasks)
 
+    def stored_with(self, task: TaskId) -> set[TaskId]:
+        """The task, and the others in its files as of the last `read_tasks`."""
+        with self._lock:
+            return {task}.union(*(self._files[name][2] for name in self._entries.get(task, ())))
+
     def near(self, groups: Iterable[Group], workload: Any) -> list[IndexEntry]:
         """As `Neighbours.near`, with each version summed over the last `read_tasks`'s files."""
         with self._lock:

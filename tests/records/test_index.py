@@ -95,6 +95,15 @@ async def test_a_start_looks_at_few_of_many_files_and_sees_a_retraction_in_any(m
         assert len([path for path in looked if path.endswith(".jsonl")]) < 15
 
 
+async def test_the_winners_of_one_large_run_are_read_once_for_all_its_tasks(reads, monkeypatch):
+    monkeypatch.setattr(winners, "_MAX_UNASKED", 1)
+    tasks = [at.Objective(lambda x: x, {"x": [1]}, name=f"t{n}") for n in range(8)]
+    async with at.Engine("r", background=False) as engine:
+        await engine.start(tasks, strategy="grid").result()
+        assert [await engine.best(task) for task in tasks] == [{"x": 1}] * 8
+    assert sum(reads.values()) <= 2
+
+
 @pytest.mark.parametrize("watched", [True, False])
 @pytest.mark.parametrize("seed", range(5))
 def test_an_index_in_use_agrees_with_a_new_one_whatever_is_done_to_the_folder(

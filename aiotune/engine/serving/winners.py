@@ -89,7 +89,8 @@ class Serving:
         self._loaded: weakref.WeakKeyDictionary[Task, _LoadedTask] = weakref.WeakKeyDictionary()
         self._stored: asyncio.Task[dict[TaskId, Record]] | None = None
         """The one reading of all the winners in the records."""
-        self._has_forgotten = False  # Whether a winner was dropped that `_stored` may lack.
+        self._reread: dict[TaskId, Record] | None = None
+        """Once a winner has been dropped, which `_stored` may lack: those read since."""
         self._background_tasks: set[asyncio.Task[Any]] = set()
         run_queue.on_result = self._take_winners
 
@@ -121,7 +122,7 @@ class Serving:
         self._entries.clear()
         self._unasked.clear()
         self._loaded.clear()
-        self._stored, self._has_forgotten = None, False
+        self._stored = self._reread = None
         if self._index is not None:
             await offload(self._index.close)
 
@@ -153,8 +154,8 @@ class Serving:
         return self._loaded.setdefault(task, _LoadedTask(entry, task.default))
 
     def _read_stored(self, index: RecordIndex, task_id: TaskId) -> Awaitable[dict[TaskId, Record]]:
-        if self._has_forgotten:  # Runs have filled the index, so only this task's files are read.
-            return self._spawn(offload(_read_winner, index, task_id, executor=HEAVY_URGENT))
+        if (known := self._reread) is not None:  # Runs have filled the index by now.
+            return self._spawn(offload(_reread, index, task_id, known, executor=HEAVY_URGENT))
         if self._stored is None:
             self._stored = self._spawn(offload(_read_all_winners, index, executor=HEAVY_URGENT))
         return self._stored
@@ -197,7 +198,7 @@ class Serving:
             lock = TuningLock(self._index.folder, task_id)
             async with lock.held():
                 # Another process may have tuned it since we read the records.
-                winners = offload(_read_winner, self._index, task_id, executor=HEAVY)
+                winners = offload(_read_winners, self._index, {task_id}, executor=HEAVY)
                 if not await self._use_stored(task, entry, options, winners):
                     self._run_queue.require_room()
                     await lock.mark(unfinished=True)
@@ -241,7 +242,7 @@ class Serving:
             if len(self._unasked) > _MAX_UNASKED:
                 oldest = next(iter(self._unasked))
                 del self._unasked[oldest], self._entries[oldest]
-                self._stored, self._has_forgotten = None, True
+                self._stored, self._reread = None, {}
         return self._entries.setdefault(task_id, _WinnerEntry())
 
     async def _build(self, task: Any, loaded: _LoadedTask, config: Config) -> None:
@@ -288,10 +289,19 @@ def _read_all_winners(index: RecordIndex) -> dict[TaskId, Record]:
     return {}
 
 
-def _read_winner(index: RecordIndex, task_id: TaskId) -> dict[TaskId, Record]:
-    """As `_read_all_winners`, for one task. Damage is for the run that follows to report."""
+def _reread(
+    index: RecordIndex, task_id: TaskId, known: dict[TaskId, Record]
+) -> dict[TaskId, Record]:
+    """Add the winners of all the tasks in this one's files, so that none is read for each task."""
+    if task_id not in known:
+        known |= _read_winners(index, index.stored_with(task_id))
+    return known
+
+
+def _read_winners(index: RecordIndex, tasks: set[TaskId]) -> dict[TaskId, Record]:
+    """As `_read_all_winners`, for some tasks. Damage is for the run that follows to report."""
     with contextlib.suppress(AiotuneError, OSError):
-        records = without_replays(index.read_tasks({task_id}, lambda _: None))
+        records = without_replays(index.read_tasks(tasks, lambda _: None))
         return _by_task(Reducer(records, keep_trials=False))
     return {}
 
