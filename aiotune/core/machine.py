@@ -1,6 +1,5 @@
 """Facts about this machine (cores, CPU, caches, memory), its shell's quoting, and byte sizes."""
 
-import contextlib
 import functools
 import math
 import numbers
@@ -15,6 +14,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from aiotune.core import cgroups
 from aiotune.core.errors import InputError
 
 _CPU_FIELDS = ("cpu family", "model", "CPU implementer", "CPU part")
@@ -24,11 +24,7 @@ _THREADED_LIBRARIES = ("OMP", "OPENBLAS", "MKL", "NUMBA")
 def usable_cores() -> int:
     """The cores that this process may use, within its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        return cores
+    return math.ceil(min(cores, cgroups.cpu_quota()))
 
 
 def thread_limits(cores: int) -> str:
@@ -89,10 +85,7 @@ def usable_memory() -> int:
 
         return int(psutil.virtual_memory().total)
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    for quota in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            total = min(total, int(Path(quota).read_text()))
-    return total
+    return int(min(total, cgroups.memory_limit()))
 
 
 def user_folder(*, create: bool = True) -> Path:
