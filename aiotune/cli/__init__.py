@@ -4,30 +4,33 @@
 its functions, or uses it through the package's lazy public names (`at.Engine`).
 """
 
-import io
-import os
 import sys
 from collections.abc import Sequence
 
 from aiotune.cli.console import BAD_INPUT, FAILED, INTERRUPTED
 from aiotune.cli.parser import make_parser
+from aiotune.cli.streams import guard_standard_streams
+from aiotune.core import system_faults
 from aiotune.core.errors import AiotuneError, InputError
 from aiotune.ui.text import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    flags = make_parser().parse_args(arguments)
+    guard_standard_streams()
     try:
-        status: int = flags.run(flags)
-        sys.stdout.flush()
+        try:
+            flags = make_parser().parse_args(arguments)
+            status: int = flags.run(flags)
+        finally:
+            sys.stdout.flush()
     except AiotuneError as error:
         print(f"aiotune: {printable(str(error))}", file=sys.stderr)
         return BAD_INPUT if isinstance(error, InputError) else FAILED
     except KeyboardInterrupt:
         return INTERRUPTED
-    except BrokenPipeError:  # As under `head`. Python would complain again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As under `head`.
+        return FAILED
+    except OSError as error:
+        print(f"aiotune: {printable(system_faults.describe(error))}", file=sys.stderr)
         return FAILED
     return status

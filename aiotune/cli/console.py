@@ -8,6 +8,7 @@ from argparse import Namespace
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import Any, TypeVar
 
+from aiotune.core import system_faults
 from aiotune.ui.text import printable
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -74,6 +75,11 @@ def show_warnings() -> None:
 def run_async(work: Coroutine[Any, Any, T]) -> T:
     import asyncio
 
+    try:
+        system_faults.require_descriptors()
+    except OSError:
+        work.close()  # Or Python would warn that it was never awaited.
+        raise
     new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop
     if sys.platform != "win32":
         with contextlib.suppress(ImportError):

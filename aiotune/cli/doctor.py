@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import aiotune as at
 from aiotune.cli.console import FAILED, Line, print_result
+from aiotune.core import system_faults
 from aiotune.core.errors import AiotuneError
 from aiotune.ui import text
 
@@ -28,6 +29,7 @@ def run(flags: Namespace) -> int:
     python = sys.version.split()[0]
     findings = [
         Finding("aiotune", True, f"{at.__version__}, on Python {python}"),
+        _temporary_folder(),
         _workers(),
         *_compilers(),
         _package("xgboost", "the cost model", required=True),
@@ -48,15 +50,37 @@ def _lines(finding: Finding) -> Iterator[Line]:
         yield [(f"{'':22}fix: {finding.fix}", "cyan")]
 
 
+def _temporary_folder() -> Finding:
+    from aiotune.core import machine
+
+    try:
+        folder = machine.user_folder().parent
+    except (AiotuneError, OSError) as error:
+        trouble: str | None = _explain(error)
+    else:
+        trouble = system_faults.noexec()
+        if trouble is None and (skipped := system_faults.skipped_temporary_folder()):
+            fix = "make that folder, let yourself write to it, or name another"
+            return Finding("temp folder", False, skipped, fix)
+    if trouble is None:
+        return Finding("temp folder", True, str(folder), required=True)
+    fix = "set TMPDIR to a folder with room, where you may write and run files"
+    return Finding("temp folder", False, trouble.partition(" Set ")[0], fix, required=True)
+
+
+def _explain(error: Exception) -> str:
+    return system_faults.describe(error) if isinstance(error, OSError) else str(error)
+
+
 def _workers() -> Finding:
     import asyncio
 
     try:
         task = at.Objective(lambda x: x, {"x": [1]})
         asyncio.run(at.tune(task, strategy="grid", seconds=_PROBE_SECONDS))
-    except AiotuneError as error:
+    except (AiotuneError, OSError) as error:
         fix = "check that TMPDIR is writable, and that no other run holds the CPU"
-        return Finding("workers", False, str(error), fix, required=True)
+        return Finding("workers", False, _explain(error), fix, required=True)
     return Finding("workers", True, "they start and answer", required=True)
 
 
@@ -71,6 +95,9 @@ def _compilers() -> Iterator[Finding]:
             detail += "" if works else " cannot build a shared library"
         except AiotuneError as error:
             works, detail = False, str(error).partition(" Set ")[0]
+        except OSError as error:
+            yield Finding(name, False, f"it cannot be tried: {_explain(error)}")
+            continue
         variable = "CXX" if cplusplus else "CC"
         chosen = os.environ.get(variable)
         fix = f"unset or correct {variable}" if chosen else toolchain.install_hint()

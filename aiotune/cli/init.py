@@ -1,5 +1,6 @@
 """`aiotune init`: writes a starter, which is an example task file and its source."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -30,10 +31,16 @@ def run(flags: Namespace) -> int:
             "folder: aiotune init DIR"
         )
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for path, text in files.items():
-            with path.open("x", encoding="utf-8") as file:
-                file.write(text)
+        with contextlib.ExitStack() as undo:  # A part of the starter would block the next attempt.
+            for parent in reversed([folder, *folder.parents]):
+                if not parent.is_dir():
+                    parent.mkdir()
+                    undo.callback(parent.rmdir)
+            for path, text in files.items():
+                with path.open("x", encoding="utf-8") as file:
+                    undo.callback(path.unlink)
+                    file.write(text)
+            undo.pop_all()
     except OSError as error:
         raise InputError(f"Cannot write into {folder}: {error.strerror}.") from None
     move = "" if folder.samefile(".") else f"{shell_line(['cd', str(folder)])} && "

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import Any, Self, Unpack
 
-from aiotune.core import machine
+from aiotune.core import machine, system_faults
 from aiotune.core.errors import AiotuneError, InputError, require_count
 from aiotune.core.jsonvalue import Config
 from aiotune.core.machine import parse_bytes
@@ -167,9 +167,9 @@ class Engine:
 
 
 def _inspect_machine() -> tuple[str, int, Path, ScratchFolder]:
-    device, cores = machine.cpu_name(), machine.usable_cores()
-    machine.usable_memory()  # It is cached, so the calls on the event loop will read no files.
     try:
-        return device, cores, lock_folder(), ScratchFolder()
+        machine.usable_memory()  # It is cached, so the calls on the event loop will read no files.
+        return machine.cpu_name(), machine.usable_cores(), lock_folder(), ScratchFolder()
     except OSError as error:
-        raise AiotuneError(f"Cannot make a working folder: {error}") from error
+        cause = system_faults.describe(error)
+        raise AiotuneError(f"Cannot make a working folder: {cause}") from error

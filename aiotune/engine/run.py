@@ -6,13 +6,14 @@ from collections.abc import AsyncIterator, Callable
 
 import anyio
 
+from aiotune.core import system_faults
 from aiotune.core.errors import AiotuneError, EngineBusy, first_leaf, require_count
 from aiotune.engine.control import RunControl
 from aiotune.engine.events import Event, EventCursor, RunFinished
 from aiotune.engine.job import Job
 from aiotune.engine.result import Result
 from aiotune.process.contention import wait_notifier
-from aiotune.process.offload import uninterrupted
+from aiotune.process.offload import offload, uninterrupted
 
 _WAITING = "Waiting for workers that another run of this Engine is using."
 
@@ -55,6 +56,8 @@ class Run:
                 with self._scope:
                     async with queue.slots:
                         control.queued = False
+                        if skipped := await offload(system_faults.skipped_temporary_folder):
+                            job.writer.notify(skipped)
                         with anyio.move_on_after(control.max_seconds) as limit:
                             reason = await job.tune()
                         reason = "seconds" if limit.cancelled_caught else reason
@@ -63,6 +66,8 @@ class Run:
             self._outcome = await job.conclude(reason)
         except Exception as failure:
             self._outcome = first_leaf(failure)
+            if isinstance(self._outcome, OSError) and system_faults.advice(self._outcome):
+                self._outcome = AiotuneError(system_faults.describe(self._outcome))
             reason, error = "failed", str(self._outcome)
             if isinstance(self._outcome, AiotuneError):
                 # Its text says all, and the frames would keep the tasks' pickles.

@@ -16,10 +16,12 @@ from typing import Any
 
 import anyio
 
+from aiotune.core import system_faults
 from aiotune.core.errors import AiotuneError
 from aiotune.core.machine import show_bytes
 from aiotune.process import transport, trees
 from aiotune.process.exit_status import describe_exit
+from aiotune.process.offload import offload
 from aiotune.process.payload import Payload
 from aiotune.process.supervisor import OUT_OF_MEMORY, UNLIMITED, CpuQuota
 from aiotune.process.worker_main import FRAME_HEADER, pack_frame
@@ -55,7 +57,9 @@ class WorkerSpec:
         return bool(self.quota.nice) and sys.platform == "linux" and not trees.is_portable()
 
     def variables(self, base: Mapping[str, str]) -> dict[str, str]:
-        return {**self.quota.environment(), **base, **self.environment}
+        # Python passes over a temporary folder that it cannot use, but a candidate may not.
+        spare = {"TMPDIR": str(self.scratch)} if system_faults.skipped_temporary_folder() else {}
+        return {**self.quota.environment(), **base, **spare, **self.environment}
 
     def command(self) -> list[str]:
         # Without `site`, the supervisor starts in milliseconds. On Windows it must be the real
@@ -112,11 +116,12 @@ class Child:
     async def spawn(cls, spec: WorkerSpec, base: Mapping[str, str] | None = None) -> "Child":
         """Start a worker. Never cancel this: asyncio would kill the supervisor alone, and hang."""
         spawned_at = time.time()
-        variables = spec.variables(os.environ if base is None else base)
+        variables = await offload(spec.variables, os.environ if base is None else base)
         try:
             process = await transport.spawn(spec.command(), variables, spec.in_hosts_session)
         except OSError as error:
-            raise AiotuneError(f"Cannot start a worker with {sys.executable}: {error}") from error
+            cause = system_faults.describe(error)
+            raise AiotuneError(f"Cannot start a worker with {sys.executable}: {cause}") from error
         return cls(process, spec.memory_limit, spawned_at)
 
     @property

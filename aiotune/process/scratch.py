@@ -7,7 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from aiotune.core import machine
+from aiotune.core import machine, system_faults
+from aiotune.core.errors import AiotuneError
 from aiotune.process import filelock
 
 _PREFIX = "run-"
@@ -23,6 +24,13 @@ class ScratchFolder:
     """
 
     def __init__(self) -> None:
+        try:
+            self._make()
+        except OSError as error:
+            cause = system_faults.describe(error)
+            raise AiotuneError(f"Cannot make a working folder: {cause}") from error
+
+    def _make(self) -> None:
         parent = machine.user_folder()
         # Under one lock, or a folder that is not yet locked would pass for abandoned.
         guard = filelock.open_lock(parent / "scratch.lock")
@@ -34,7 +42,11 @@ class ScratchFolder:
                 time.sleep(0.002)
             abandoned = [*filter(_is_abandoned, parent.glob(f"{_PREFIX}*"))] if guarded else []
             self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-            self._lock = filelock.open_lock(self.path / _LOCK)
+            try:
+                self._lock = filelock.open_lock(self.path / _LOCK)
+            except OSError:
+                self.path.rmdir()
+                raise
             filelock.try_lock(self._lock, exclusive=True)
         finally:
             filelock.release(guard)

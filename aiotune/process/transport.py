@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, Protocol
 
+from aiotune.core import system_faults
 from aiotune.process.offload import offload
 
 _CHUNK_BYTES = 1 << 16
@@ -56,6 +57,8 @@ async def spawn(
         options |= DETACHED
     elif not _is_uvloop():  # uvloop refuses this option, so the supervisor also calls setpgid.
         options["process_group"] = 0
+    if _is_uvloop():
+        system_faults.require_descriptors()
     if not _may_race():
         # Windows' selector loop cannot spawn, and Jupyter and `uvicorn --reload` choose it. Nor can
         # asyncio's loop under uvloop's policy.

@@ -130,5 +130,5 @@ class PlainProgress(ProgressDisplay):
         self._print(event, f"{row.label} trial {row.trials}: {message}")
 
     def _print(self, event: Event, line: str) -> None:
-        with contextlib.suppress(BrokenPipeError):  # Losing the reader must not end the run.
+        with contextlib.suppress(OSError):  # A lost reader or a full disk must not end the run.
             print(f"[{text.clock(event.elapsed)}] {text.printable(line)}", file=sys.stderr)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from aiotune.core import machine
-from aiotune.core.errors import InputError
+from aiotune.core import machine, system_faults
+from aiotune.core.errors import AiotuneError, InputError
 from aiotune.models.runtime import artifact
 from aiotune.models.runtime.arena import Arena, aligned
 from aiotune.models.runtime.tvm_runtime import runtime, use_threads
@@ -90,6 +90,8 @@ class LoadedModule(VirtualMachine):
         except InputError:
             raise
         except Exception as error:
+            if fault := system_faults.explain(str(error)):
+                raise AiotuneError(f"Cannot load {path}: {fault}") from None
             reason = str(error).strip().rpartition("model.so: ")[2].partition("\n")[0]
             raise InputError(
                 f"{path} is not a library that `aiotune compile` made for this machine: {reason}"

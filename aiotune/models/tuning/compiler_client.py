@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 
 import anyio
 
-from aiotune.core import machine
+from aiotune.core import machine, system_faults
 from aiotune.core.errors import (
     AiotuneError,
     InputError,
@@ -77,6 +77,10 @@ class CompilerClient:
             hint = f"\n{REAL_INPUTS_HINT}" if method != "extract" else ""
             raise AiotuneError(f"TVM crashed while {doing} {self.name}: {death}{hint}") from None
         except RemoteError as error:
+            # An error of our own has named the file, which may be on another disk.
+            named = str(error).startswith("cannot write")
+            if not named and (fault := await offload(system_faults.explain, str(error))):
+                raise AiotuneError(f"Stopped while {doing} {self.name}: {fault}") from None
             if error.is_a(AiotuneError):
                 kind = InputError if error.is_a(InputError) else AiotuneError
                 raise kind(f"{self.name}: {error}") from None

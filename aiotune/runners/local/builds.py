@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import re
 import shutil
 import time
 from pathlib import Path
@@ -16,13 +15,10 @@ from aiotune.process.offload import offload
 from aiotune.process.payload import Payload
 from aiotune.process.pool import Pool
 from aiotune.runners.local.step import WorkerCrashed, WorkerTime, open_payload, run_step
-from aiotune.runners.protocol import MeasureOptions, StopSearch
+from aiotune.runners.protocol import MeasureOptions
 from aiotune.tasks.task import Plan
 
 _RETRY_SECONDS = 10.0
-_DISK_FULL = re.compile(
-    "no space left on device|disk quota exceeded|not enough space on the disk", re.IGNORECASE
-)
 
 
 class BuildPool:
@@ -46,14 +42,8 @@ class BuildPool:
         folder = self._workspace.new_folder(parent)
         try:
             reply = await self._attempt(plan, (config, arg_types, folder), options, worker_time)
-        except BaseException as error:
+        except BaseException:
             self._workspace.discard(folder)
-            if _DISK_FULL.search(str(error)):  # No fault of the config.
-                raise StopSearch(
-                    "disk_full",
-                    f"The disk of {os.path.dirname(parent)} is full, so nothing more can be built. "
-                    "Free some space, or set TMPDIR.",
-                ) from None
             raise
         return reply["artifact"], reply["digest"]
 

@@ -1,6 +1,7 @@
 """Calls to a builder or a harness in a worker, each with its timeout and its kinds of failure."""
 
 import contextlib
+import os
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from aiotune.core.trial import Failure, Status
 from aiotune.process.child import Child, ChildDied, RemoteError
 from aiotune.process.payload import Payload
 from aiotune.process.pool import Pool
+from aiotune.runners.local.blame import require_sound_system
 from aiotune.runners.protocol import MeasureOptions, StopSearch
 
 _IMPORT_SECONDS = 30.0  # Allowed for a worker's imports, on top of the user's timeouts.
@@ -44,6 +46,26 @@ async def run_step(
     options: MeasureOptions,
 ) -> Any:
     """Run one step of a candidate under its stage's timeout. Raises `Failure` if it fails."""
+    try:
+        return await _call(child, payload, method, arguments, stage, options)
+    except (Failure, RemoteError) as error:
+        # The only path among the arguments is a build's folder, or the artifact in that.
+        path = next((argument for argument in arguments if isinstance(argument, str)), None)
+        folder = path if path is None or method == "build" else os.path.dirname(path)
+        await require_sound_system(str(error), folder, building=stage == "build")
+        if isinstance(error, RemoteError):  # It is ours, and not the candidate's.
+            raise AiotuneError(f"A {stage} worker failed: {error.explain()}") from None
+        raise
+
+
+async def _call(
+    child: Child,
+    payload: Payload,
+    method: str,
+    arguments: Sequence[Any],
+    stage: str,
+    options: MeasureOptions,
+) -> Any:
     limit = options.build_timeout if stage == "build" else options.run_timeout
     try:
         with anyio.fail_after(limit):
@@ -53,8 +75,6 @@ async def run_step(
         raise Failure(Status.TIMEOUT, f"{message}\n{child.output}".strip()) from None
     except ChildDied as death:
         raise WorkerCrashed(Status.CRASHED, str(death)) from None
-    except RemoteError as error:  # Ours, not the candidate's: a full disk, say.
-        raise AiotuneError(f"A {stage} worker failed: {error.explain()}") from None
     child.tainted |= reply.get("replace_worker", False)  # It left a busy thread behind.
     if reply["status"] == Status.OK:
         return reply
@@ -90,6 +110,8 @@ async def open_payload(
             f"{task}: {doing} took more than {limit:g} s. Raise build_timeout to allow more."
         ) from None
     except ChildDied as death:
+        await require_sound_system(str(death), None, building=False)
         raise InputError(f"{task}: a worker died {doing}: {death}") from None
     except RemoteError as error:
+        await require_sound_system(str(error), None, building=False)
         raise InputError(f"{task}: {error.explain()}") from None

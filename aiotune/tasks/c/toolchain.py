@@ -13,14 +13,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from aiotune.core import machine
-from aiotune.core.errors import InputError
+from aiotune.core import machine, system_faults
+from aiotune.core.errors import AiotuneError, InputError
 from aiotune.process.transport import DETACHED
 from aiotune.tasks.c.builder import CODE_FLAGS
 
 USES_OPENMP = re.compile(rb'#[ \t]*pragma[ \t]+omp\b|_Pragma\("omp|<omp\.h>')
 
 _PROBE_SECONDS = 20.0 if sys.platform == "win32" else 5.0
+_PROBE_BYTES = 64 << 10
 _USUAL_NAMES = {False: ("cc", "gcc", "clang"), True: ("c++", "g++", "clang++")}
 _UNALIGNED_MOVES = "-Wa,-muse-unaligned-vector-move"
 _OPENMP_PROBE = "#include <omp.h>\nint probe(void) { return omp_get_max_threads(); }\n"
@@ -103,10 +104,12 @@ def _probe(compiler: CCompiler, words: tuple[str, ...], source: str) -> str | No
                 stdout=output,
                 stderr=subprocess.DEVNULL,
                 cwd=folder if "-o" in words else None,
-                env=os.environ | {"LC_ALL": "C"},
+                env=os.environ | {"LC_ALL": "C", "TMPDIR": folder},
                 **DETACHED,
             )
         except OSError as error:
+            if system_faults.advice(error):
+                raise
             raise InputError(f"Cannot run {compiler.command[0]}: {error.strerror}.") from None
         with process:
             try:
@@ -114,6 +117,9 @@ def _probe(compiler: CCompiler, words: tuple[str, ...], source: str) -> str | No
             except subprocess.TimeoutExpired:
                 _kill_tree(process.pid)
                 return None
+        disk = shutil.disk_usage(folder)
+        if process.returncode != 0 and disk.free < _PROBE_BYTES < disk.total:
+            raise AiotuneError(system_faults.disk_full())  # Or the flag would pass for unsupported.
         output.seek(0)
         return output.read(4096).decode(errors="replace") if process.returncode == 0 else None
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aiotune.core import system_faults
 from aiotune.core.errors import AiotuneError, InputError, require_count
 from aiotune.core.jsonvalue import Config, canonical, show
 from aiotune.core.trial import Status
@@ -147,8 +148,10 @@ def _load(name: str, builder: CBuilder, config: Config, arg_types: Sequence[str]
     with tempfile.TemporaryDirectory(prefix="aiotune-", ignore_cleanup_errors=True) as folder:
         built = builder.build(config, arg_types, os.path.join(folder, "tuned"))
         if built["status"] != Status.OK:
-            raise AiotuneError(f"{name} does not build with {show(config)}:\n{built['error']}")
+            cause = system_faults.explain(built["error"]) or built["error"]
+            raise AiotuneError(f"{name} does not build with {show(config)}:\n{cause}")
         try:
             return load_entry_point(built["artifact"])
         except OSError as error:
-            raise AiotuneError(f"{name} does not load with {show(config)}: {error}") from None
+            cause = system_faults.explain(str(error)) or error
+            raise AiotuneError(f"{name} does not load with {show(config)}: {cause}") from None
