@@ -8,8 +8,12 @@ exclude each other too. No library gives all of that cheaply:
 - portalocker 4.5 needs pywin32 (15 MB) for shared locks on Windows, and takes 50 ms to import.
 """
 
+import contextlib
 import os
+import stat
 import sys
+
+_FOR_ALL = 0o666
 
 if sys.platform == "win32":
     import ctypes
@@ -46,6 +50,25 @@ else:
 
 def open_lock(path: str | os.PathLike[str]) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+
+
+def open_shared_lock(path: str) -> int:
+    """Open a lock that is for every user who can reach its folder."""
+    if sys.platform == "win32":
+        return open_lock(path)
+    try:
+        # In a sticky folder, Linux may refuse O_CREAT for the file of another user.
+        file = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+    except FileNotFoundError:
+        file = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_CREAT, _FOR_ALL)
+    except PermissionError:
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    # The umask narrows the mode. A file with content or a second name is not a lock of ours.
+    status = os.fstat(file)
+    if stat.S_IMODE(status.st_mode) != _FOR_ALL and (status.st_size, status.st_nlink) == (0, 1):
+        with contextlib.suppress(OSError):
+            os.fchmod(file, _FOR_ALL)
+    return file
 
 
 def release(file: int) -> None:

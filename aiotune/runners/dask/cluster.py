@@ -11,12 +11,13 @@ import anyio
 
 from aiotune.core.errors import AiotuneError, InputError
 from aiotune.core.jsonvalue import canonical
+from aiotune.process.lock_holders import LockWait
 from aiotune.process.offload import HEAVY, offload, uninterrupted
 from aiotune.process.payload import Payload
 from aiotune.runners.dask import bundle
 from aiotune.runners.dask.agent import NAME_VARIABLE
 from aiotune.runners.dask.device_group import DeviceGroupRunner, TaskWorkers, WorkerSlot
-from aiotune.runners.dask.rpc import WorkerConnection
+from aiotune.runners.dask.rpc import WorkerConnection, is_own_wait
 from aiotune.runners.dask.runner import DaskRunner, connect, wait_seconds
 from aiotune.runners.dask.wire import SessionConfig
 from aiotune.runners.protocol import Placement, RunCallbacks, Runner, RunnerProvider, WorkerLost
@@ -74,6 +75,8 @@ class Cluster:
         self._arrived: dict[WorkerConnection, Offers] | None = {}  # None once the run has started.
         self._uploads = asyncio.Semaphore(_CHUNKS_AT_ONCE)
         self._last_loss = ""
+        self._outage: str | None = None
+        self._unreported_losses: list[str] = []
         self._held_refusals: list[str] = []
         self._groups: dict[tuple[str, str], tuple[DeviceGroupRunner, TaskWorkers]] = {}
         """By task and device."""
@@ -113,6 +116,7 @@ class Cluster:
         self._notify(f"Tuning on {count} of {self._address}.", warn=False)
 
     async def close(self) -> None:
+        self._report_losses(len(self._unreported_losses))
         while running := [task for task in self._background_tasks if task.cancel()]:
             await asyncio.wait(running, timeout=_POLL_SECONDS)  # Dask may swallow a cancellation.
 
@@ -120,37 +124,67 @@ class Cluster:
         if task in self._task_errors:
             address, why = self._task_errors[task]
             raise InputError(f"{task}: no worker can run it. On {address}, {why}")
-        if self._client.status == "closed":
-            raise AiotuneError(f"The Dask scheduler at {self._address} has gone.")
+        if self._outage and (self._client.status == "closed" or anyio.current_time() > give_up):
+            raise AiotuneError(self._outage)
         command = f"dask worker {self._address}"
         if anyio.current_time() > give_up:
             raise AiotuneError(
                 f"No worker joined the scheduler within {self._wait_seconds:g} s. Start one with "
                 f"`{command}`, or allow longer with wait= (--wait).{self._last_loss}"
             )
-        self._notify(f"Waiting for a worker. Start one with: {command}", warn=False)
+        if not self._outage:
+            self._notify(f"Waiting for a worker. Start one with: {command}", warn=False)
 
     async def _watch(self) -> None:
         while self._client.status != "closed":
-            with contextlib.suppress(Exception):  # Its client may yet reconnect.
-                async with asyncio.timeout(_STRAGGLER_SECONDS):
-                    present = await self._client.nthreads()
-                for address in self._workers.keys() - present.keys():
+            if (present := await self._list_workers()) is not None:
+                for address in self._workers.keys() - present:
                     self._workers[address].drop()
-                self._refused &= present.keys()
-                for address in present.keys() - self._workers.keys() - self._refused:
+                self._refused &= present
+                for address in present - self._workers.keys() - self._refused:
                     self._workers[address] = WorkerConnection(self._client, address, self._relay)
                     task = asyncio.create_task(self._use_worker(address))
                     self._background_tasks.add(task)
                     task.add_done_callback(self._background_tasks.discard)
             self._changed.set()
             await asyncio.sleep(_POLL_SECONDS)
-        self._notify(f"The connection to the Dask scheduler at {self._address} has closed.")
+        self._set_reachable(False)
         for worker in self._workers.values():
             worker.drop()
         for group, _ in self._groups.values():
             group.stop_waiting()
         self._changed.set()
+
+    async def _list_workers(self) -> set[str] | None:
+        """Their addresses, or None if the scheduler does not answer. It may yet do so again."""
+        present, losses = None, len(self._unreported_losses)
+        with contextlib.suppress(Exception):
+            if self._client.status == "running":
+                async with asyncio.timeout(_STRAGGLER_SECONDS):
+                    present = set(await self._client.nthreads())
+        self._set_reachable(present is not None)
+        self._report_losses(losses)
+        return present
+
+    def _report_losses(self, count: int) -> None:
+        """A loss waits for the scheduler's next answer, since all workers are lost with that."""
+        for address in self._unreported_losses[: 0 if self._outage else count]:
+            self._notify(f"The worker {address} was lost. What it had is measured again.")
+        del self._unreported_losses[:count]
+
+    def _set_reachable(self, reachable: bool) -> None:
+        if reachable and self._outage:
+            self._notify(f"The Dask scheduler at {self._address} answers again.", warn=False)
+        self._outage = None
+        if not reachable:
+            self._outage = (
+                f"The Dask scheduler at {self._address} has gone, or does not answer. Unless it "
+                "is back soon, the run ends. Start it again, and the same call resumes."
+            )
+            if self._arrived is None:  # Before the start, the run's error says it.
+                self._notify(self._outage)
+        for group, _ in self._groups.values():
+            group.outage = self._outage
 
     def _report_refusal(self, refusal: str) -> None:
         """Hold it back until the start: if every worker is refused, the run's error says why."""
@@ -161,10 +195,11 @@ class Cluster:
 
     def _relay(self, sender: WorkerConnection, message: str) -> None:
         """Pass on a worker's notice, except that it waits for another of ours on its machine."""
-        if not message.startswith("Waiting for another"):
-            self._notify(message)
-        elif sum(worker.host == sender.host for worker in self._workers.values()) == 1:
-            self._notify(f"On {sender.host}: {message}")
+        others = (worker for worker in self._workers.values() if worker is not sender)
+        if not is_own_wait(message, sender.host, others):
+            self._notify(
+                f"On {sender.host}: {message}" if isinstance(message, LockWait) else message
+            )
 
     async def _use_worker(self, address: str) -> None:
         """Set a worker up, and keep it in its groups until it is lost or the run ends."""
@@ -172,7 +207,7 @@ class Cluster:
         try:
             await self._set_up(worker)
             await worker.lost.wait()
-            self._notify(f"The worker {address} was lost. What it had is measured again.")
+            self._unreported_losses.append(address)
         except WorkerLost as error:
             # It had no candidates yet. If it is still there, it is asked again.
             self._last_loss = f" One came, but {error}"

@@ -14,7 +14,7 @@ from aiotune.core.errors import AiotuneError
 from aiotune.core.jsonvalue import Config, show
 from aiotune.core.trial import Trial
 from aiotune.process.environment import WorkerEnvironment
-from aiotune.runners.dask.rpc import WorkerConnection
+from aiotune.runners.dask.rpc import WorkerConnection, is_own_wait
 from aiotune.runners.dask.wire import unpack_trial
 from aiotune.runners.protocol import MeasureOptions, Runner, Sample, StopSearch, WorkerLost
 from aiotune.tasks.task import Plan
@@ -60,6 +60,7 @@ class DeviceGroupRunner:
         self._local = local
         self._wait_seconds = wait_seconds
         self._changed = asyncio.Event()
+        self.outage: str | None = None  # The notice that the scheduler has gone, while it has.
         self.plans = {plan.name: plan for plan in self._tasks}
         self.device = " and ".join(dict.fromkeys(str(plan.device) for plan in self._tasks))
 
@@ -91,8 +92,13 @@ class DeviceGroupRunner:
 
     def shared_cpu(self, notify: Callable[[str], None]) -> AbstractAsyncContextManager[None]:
         """The search runs on the host, which may be one of the workers' machines."""
-        hosts = {slot.connection.host for slot in self._all_slots()}
-        return self._local.shared_cpu((lambda _: None) if platform.node() in hosts else notify)
+
+        def relay(notice: str) -> None:
+            workers = (slot.connection for slot in self._all_slots())
+            if not is_own_wait(notice, platform.node(), workers):
+                notify(notice)
+
+        return self._local.shared_cpu(relay)
 
     def set_environment(self, environment: WorkerEnvironment) -> None:
         """Nothing to do: candidates have their worker's environment."""
@@ -191,9 +197,11 @@ class DeviceGroupRunner:
         while not task.slots:
             task.wait_until = min(task.wait_until, anyio.current_time() + self._wait_seconds)
             if anyio.current_time() >= task.wait_until:
-                raise StopSearch(NO_WORKERS, f"No worker with {task.plan.device} is left.")
+                raise StopSearch(
+                    NO_WORKERS, self.outage or f"No worker with {task.plan.device} is left."
+                )
             limit = "" if self._wait_seconds == math.inf else f" for up to {self._wait_seconds:g} s"
-            options.notify(f"Waiting{limit} for a worker with {task.plan.device}.")
+            options.notify(self.outage or f"Waiting{limit} for a worker with {task.plan.device}.")
             with anyio.CancelScope(deadline=task.wait_until):
                 await self._changed.wait()
         return task.slots

@@ -10,13 +10,16 @@ import contextlib
 import itertools
 import json
 import logging
+import os
+import platform
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import anyio
 
 from aiotune.core.errors import AiotuneError, InputError
+from aiotune.process.lock_holders import LockWait
 from aiotune.runners.dask import wire
 from aiotune.runners.dask.agent import WorkerAgent, open_agent
 from aiotune.runners.dask.wire import Request, SessionConfig
@@ -28,6 +31,16 @@ _END_SECONDS = 3.0
 _TICKS_PER_LEASE = 10  # Ticks are counted, so that a worker's stall is not taken for the host's.
 
 
+def is_own_wait(notice: str, host: str, others: Iterable["WorkerConnection"]) -> bool:
+    """Whether a notice from `host` only says that it waits for this process, or one of `others`."""
+    if not isinstance(notice, LockWait):
+        return False
+    workers = {worker.pid for worker in others if worker.host == host}
+    if not notice.holders:
+        return bool(workers)
+    return notice.holders <= workers | ({os.getpid()} if host == platform.node() else set())
+
+
 class WorkerConnection:
     """The host's calls to one worker, any number at once. Once it is `lost`, every call raises."""
 
@@ -35,7 +48,7 @@ class WorkerConnection:
         self, client: Any, address: str, notify: Callable[["WorkerConnection", str], None]
     ) -> None:
         self.address = address
-        self.host = ""
+        self.host, self.pid = "", 0
         self._client = client
         self._notify = notify
         self._key = secrets.token_hex(8)
@@ -55,7 +68,7 @@ class WorkerConnection:
     async def open(self, config: SessionConfig) -> None:
         """Start a session on the worker. Raises `InputError` if it can never serve this host."""
         theirs, ours = await self._run(wire.introduction), wire.introduction()
-        self.host = theirs["host"]
+        self.host, self.pid = theirs["host"], theirs.get("pid", 0)
         for part in ("Python", "aiotune"):
             if theirs[part] != ours[part]:
                 there, here = (side[part].removeprefix("CPython ") for side in (theirs, ours))
@@ -140,6 +153,8 @@ class WorkerConnection:
             if "fatal" in reply:
                 self._failure = reply["fatal"]
                 self.drop()
+            elif "holders" in reply:
+                self._notify(self, LockWait.of(reply["notice"], reply["holders"]))
             elif "notice" in reply:
                 self._notify(self, reply["notice"])
             elif (future := self._waiting.get(reply["number"])) is not None and not future.done():
@@ -246,7 +261,8 @@ class _WorkerSession:
         self._has_replies.set()
 
     def _notify(self, message: str) -> None:
-        self._send(notice=message)
+        wait = {"holders": [*message.holders]} if isinstance(message, LockWait) else {}
+        self._send(notice=message, **wait)
 
     async def _watch_lease(self) -> None:
         while self._silent_ticks < _TICKS_PER_LEASE:

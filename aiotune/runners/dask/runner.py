@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import importlib
 import importlib.util
+import logging
 import math
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from aiotune.core.errors import InputError, require_amount
@@ -14,6 +16,8 @@ from aiotune.core.imports import require_extra
 from aiotune.process.offload import DAEMON, offload, uninterrupted
 
 CONNECT_SECONDS = 10.0
+
+_in_own_client = ContextVar("in_own_client", default=False)
 
 
 class DaskRunner:
@@ -58,11 +62,32 @@ async def connect(runner: DaskRunner) -> AsyncIterator[Any]:
         address = given.scheduler.address
     else:
         address = getattr(given, "scheduler_address", given)
-    client = await _new_client(address, getattr(given, "security", None))
+    with _quiet():
+        client = await _new_client(address, getattr(given, "security", None))
     try:
         yield client
     finally:
-        await uninterrupted(_close(client))
+        with _quiet():
+            await uninterrupted(_close(client))
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Drop the errors that a client of ours logs in the tasks that it starts in this block.
+
+    They are tracebacks of a lost connection, which the run reports in its own words.
+    """
+    for name in ("distributed.client", "distributed.batched", "distributed.core"):
+        logging.getLogger(name).addFilter(_is_worth_logging)
+    token = _in_own_client.set(True)
+    try:
+        yield
+    finally:
+        _in_own_client.reset(token)
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    return not (_in_own_client.get() and (record.exc_info or record.levelno >= logging.ERROR))
 
 
 def _is_client(value: object) -> bool:

@@ -1,5 +1,6 @@
 """What passes between a host and a Dask worker. Pickles go out, and only JSON comes back."""
 
+import os
 import platform
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -31,7 +32,7 @@ class SessionConfig:
 def introduction() -> dict[str, Any]:
     """This process's versions and machine. Hosts ask any aiotune for it, so it must not move."""
     versions = {"Python": python_version(), "aiotune": aiotune.__version__, "protocol": PROTOCOL}
-    return versions | {"host": platform.node()}
+    return versions | {"host": platform.node(), "pid": os.getpid()}
 
 
 def unpack_trial(fields: dict[str, Any]) -> Trial:
