@@ -123,10 +123,8 @@ REACHED = {
         "class B: pass\nclass C(B): size = EDIT\n" + COST + "B.__subclasses__()[0].size",
         {},
     ),
-    "make_dataclass": (
-        "import dataclasses\nC = dataclasses.make_dataclass('C', [('x', int, EDIT)])\n"
-        + COST
-        + "C().x",
+    "class made by a library": (
+        "import abc\nC = abc.ABCMeta('C', (), {'x': EDIT})\n" + COST + "C().x",
         {},
     ),
     "object that cannot be pickled": (
@@ -179,6 +177,27 @@ REACHED = {
             + "(files('p') / 'd.txt').read_text()",
             "p/d.txt": "EDIT",
         },
+    ),
+    "resource of another package": (
+        "import pkgutil\n" + COST + "pkgutil.get_data('p', 'd.txt')",
+        {"p/__init__.py": "", "p/d.txt": "EDIT"},
+    ),
+    "file read beside others of its kind that are written": (
+        "import json, os\n" + READ + " with open(f'{os.getpid()}.txt', 'w') as file:\n"
+        "  json.dump({'from': 'd.txt'}, file)\n return open('d.txt').read()",
+        {"d.txt": "EDIT"},
+    ),
+    "import of a script that it runs": (
+        "import subprocess, sys\n" + COST + "subprocess.run([sys.executable, '-SB', 's.py'])",
+        {"s.py": "import h", "h.py": "print(end='' * EDIT)"},
+    ),
+    "state that pickling drops": (
+        "import h\n" + COST + "h.c.x",
+        {"h.py": "class C:\n def __getstate__(self): return {}\nc = C()\nc.x = EDIT"},
+    ),
+    "weak registry": (
+        "import h\n" + COST + "h.ALL[k]()",
+        {"h.py": "import weakref\n" + VALUE + "ALL = weakref.WeakValueDictionary(a=a)"},
     ),
     "files of a folder": (
         "from pathlib import Path\n" + COST + "[p.read_text() for p in Path('data').iterdir()]",

@@ -1,6 +1,5 @@
 """Follows code through its imports, to the sources, packages and data files that it depends on."""
 
-import contextlib
 import fnmatch
 import itertools
 import os
@@ -13,7 +12,13 @@ from pathlib import Path
 from aiotune.process.environment import is_installed
 from aiotune.process.gil import yielding_gil
 from aiotune.tasks.dependencies.bytecode import CodeFacts, Term, absolute_name
-from aiotune.tasks.dependencies.data_files import file_version, files_read, files_under
+from aiotune.tasks.dependencies.data_files import (
+    LARGEST_DIGESTED,
+    file_version,
+    files_read,
+    files_under,
+    reads_resource,
+)
 from aiotune.tasks.dependencies.distributions import installed_version
 from aiotune.tasks.dependencies.modules import FoundModule, Statement, find_module, statements_of
 from aiotune.tasks.dependencies.strings import WILDCARD, CallSite, StringAnalysis, name_of
@@ -21,10 +26,13 @@ from aiotune.tasks.dependencies.strings import WILDCARD, CallSite, StringAnalysi
 _MAX_PARSED_MODULES = 300
 """A package with more takes seconds to parse, so its files count by their bytes."""
 _MAX_PACKAGE_FILES = 20_000
+_MAX_DIGESTED_BYTES = 256 << 20
+"""If files hold more in all, only small ones are read. The rest count by their size and date."""
 _MODULE_SUFFIXES = (".py", ".so", ".pyd")
 _LOOKS_UP_NAMES = {"getattr", "vars", "globals", "locals", "eval", "exec"}
 _REFLECTION = {"__dict__", "__getattribute__", "getmembers", "attrgetter", "methodcaller"}
 _IMPORTERS = ("import_module", "__import__", "run_module", "resolve_name")
+_RUNS_TEXT = ("eval", "exec", "timeit", "repeat", "Timer")
 _IMPORT_IN_TEXT = re.compile(r"""(?:import|from)[ _("']+([\w.]+)""")
 
 
@@ -42,6 +50,7 @@ class Dependencies:
         self._unread: dict[str, list[Statement]] = {}
         self._whole: set[str] = set()
         self._package_files: set[str] = set()
+        self._data: set[str] = set()
         self._mains: set[str] = set()
         self._large: dict[str, bool] = {}
         self._computes_names = False
@@ -120,28 +129,47 @@ class Dependencies:
     ) -> None:
         """`values` are those of variables and attributes, and `inputs` those of parameters."""
         self._read_sources()
+        scripts: set[str] = set()
         while self._code:
             analysis = StringAnalysis([*self._code.values()], values, inputs)
             for site in analysis.library_calls:
                 self._follow_import(site, analysis)
-            if not self._read_sources():
-                read = files_read(analysis, self.names, self._start, sorted(self.folders))
-                self.files.update(set(read) - self._code_files)
-                return
+            if self._read_sources():
+                continue
+            start = self._start and os.path.abspath(self._start)
+            read = files_read(analysis, self.names, start, sorted(self.folders))
+            self._data = {*scripts, *(set(read) - self._code_files)}
+            # It may run these, and then depends on what they import.
+            new = sorted(file for file in self._data - scripts if file.endswith(".py"))
+            scripts.update(new)
+            for script in new if len(scripts) <= _MAX_PARSED_MODULES else ():
+                self._add_to_path([os.path.dirname(script)])
+                self.add_script(statements_of(FoundModule("__main__", script)) or ())
+            self._read_sources()
+            if not new:
+                break
+        self.files |= self._data
 
     def parts(self) -> list[object]:
         """What was found, in a form that does not depend on where the project is."""
         statements = sorted(self.statements, key=lambda s: (s.module.name, s.tree.lineno))
         parts: list[object] = [(s.module.name, s.digest) for s in statements]
-        for file in sorted(self.files, key=lambda file: (os.path.basename(file), file)):
-            with contextlib.suppress(OSError):
-                parts.append((os.path.basename(file), file_version(file)))
+        files = sorted(
+            (os.path.basename(file), file) for file in filter(os.path.isfile, self.files)
+        )
+        heavy = sum(os.path.getsize(file) for _, file in files) > _MAX_DIGESTED_BYTES
+        largest = 1 << 20 if heavy else LARGEST_DIGESTED
+        parts += [(name, file_version(file, largest)) for name, file in files]
         return parts + sorted(self.versions.items())
 
     def module_files(self) -> dict[str, str]:
         """The file of each of the user's modules that was found."""
         found = {name: self._found[name] for name in (*self._unread, *self._large)}
         return {name: module.file for name, module in found.items() if module and module.file}
+
+    def data_files(self) -> set[str]:
+        """Those that are read, and are not compiled for this machine."""
+        return {file for file in self._data if not file.endswith((".so", ".pyd", ".dll", ".dylib"))}
 
     def all_files(self) -> set[str]:
         """Those whose change means that a worker has loaded something outdated."""
@@ -167,26 +195,33 @@ class Dependencies:
         owner = name_of(site.receiver)
         if site.name in ("insert", "append", "addsitedir") and owner in ("path", "site"):
             added = (path for path in analysis.strings(*site.positional) if os.path.isdir(path))
-            if new := [path for path in map(os.path.abspath, added) if path not in self._path]:
-                self._path[:0] = new
-                self._found = {name: found for name, found in self._found.items() if found}
-                for name in [name for facts in self._code.values() for name in facts.imports]:
-                    self.add_module(name)
+            self._add_to_path(added)
+        elif reads_resource(site):
+            found = map(self.find, analysis.strings(*site.positional[:1]))
+            folders = (folder for package in found if package for folder in package.folders)
+            self.folders.update(folder for folder in folders if not is_installed(folder))
         elif site.name in _IMPORTERS or (site.name == "get" and owner == "modules"):
             packages = analysis.strings(*site.positional[1:2], site.keywords.get("package"))
             for name in analysis.strings(*site.positional[:1], site.keywords.get("name")):
                 for package in packages or [""]:
                     self._add_matches(absolute_name(name.partition(":")[0], package))
-        elif site.name in ("eval", "exec") and site.receiver is None:
-            for text in analysis.strings(*site.positional[:1]):
+        elif site.name in _RUNS_TEXT:
+            for text in analysis.strings(*site.positional, site.keywords.get("setup")):
                 for name in _IMPORT_IN_TEXT.findall(text):
                     self.add_module(name, whole=True)
         elif site.name in ("run_path", "spec_from_file_location", "SourceFileLoader"):
             for file in filter(os.path.isfile, analysis.strings(*site.positional)):
                 if (file := os.path.abspath(file)) not in self._code_files:
                     self._unread[file] = list(statements_of(FoundModule("", file)) or ())
-                    self._found[file] = None
+                    self._found[file] = FoundModule("", file)
                     self._whole.add(file)
+
+    def _add_to_path(self, folders: Iterable[str]) -> None:
+        if new := [path for path in map(os.path.abspath, folders) if path not in self._path]:
+            self._path[:0] = new
+            self._found = {name: found for name, found in self._found.items() if found}
+            for name in [name for facts in self._code.values() for name in facts.imports]:
+                self.add_module(name)
 
     def _add_matches(self, pattern: str) -> None:
         if pattern == WILDCARD:  # As a package that loads its plugins asks for them.

@@ -8,15 +8,16 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from aiotune.tasks.dependencies.bytecode import TOP_LEVEL
 from aiotune.tasks.dependencies.strings import WILDCARD, CallSite, StringAnalysis, name_of
 
+LARGEST_DIGESTED = 64 << 20
+
 _MAX_FILES = 1000
 """A folder or a pattern with more is not looked at."""
-_LARGEST_DIGESTED = 64 << 20
 _SETTLED_SECONDS = 2  # A file's times may miss a second edit within this long.
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/")
 
@@ -63,29 +64,36 @@ def files_read(
             read.update(word for word in words if is_source(word) and WILDCARD not in word)
             written.update(word.lstrip(">") for word in words if not is_source(word))
         else:
-            sure = not launchers or site.caller in launchers - launched or site.caller == TOP_LEVEL
+            sure = not launchers or site.caller in {*launchers, TOP_LEVEL} - launched
             read.update(name for name in _inputs(site, analysis) if sure or is_source(name))
     homes = [*filter(None, [start]), *folders]
     found = {file for name in read - written for file in _expand(name, start, homes)}
-    outputs = {os.path.abspath(os.path.join(start or "", name)) for name in _specific(written)}
-    # A folder that is made or written to may also hold inputs, so only its listing is given up.
-    any_output = re.compile("|".join(_as_regex(name) for name in outputs))
+    # An output such as `*.txt` hides no input that is named in full. A folder that is made or
+    # written to may also hold inputs, so only its listing is given up.
+    any_output = _matcher(written, start)
+    named_output = _matcher((name for name in written if re.search(r"\w", _stem(name))), start)
     return sorted(
         file
         for file, listed in found
-        if not any_output.fullmatch(file)
-        and not (listed and any(any_output.fullmatch(str(up)) for up in Path(file).parents))
+        if not named_output(file)
+        and not (listed and any(map(any_output, [file, *map(str, Path(file).parents)])))
     )
+
+
+def reads_resource(site: CallSite) -> bool:
+    """Whether it is given a package, and perhaps the name of a file in that."""
+    takes_name = site.name in ("get_data", "open_text", "open_binary", "read_binary", "read_text")
+    return site.name == "files" or (takes_name and len(site.positional) > 1)
 
 
 def is_source(name: str) -> bool:
     return bool(_SOURCE_SUFFIX.fullmatch(os.path.splitext(name)[1]))
 
 
-def file_version(path: str | Path) -> str:
+def file_version(path: str | Path, largest_digested: int = LARGEST_DIGESTED) -> str:
     """A file's SHA-256, or its size and modification time if it is large or unreadable."""
     found = os.stat(path)
-    if found.st_size > _LARGEST_DIGESTED or not os.access(path, os.R_OK):
+    if found.st_size > largest_digested or not os.access(path, os.R_OK):
         return f"{found.st_size} {found.st_mtime_ns}"
     return _sha256(os.path.abspath(path), stamp(path))
 
@@ -134,6 +142,11 @@ def _outputs(site: CallSite, analysis: StringAnalysis, changes_database: bool) -
             yield from analysis.strings(site.receiver, *arguments)
     if _WRITES_RECEIVER.fullmatch(name) and name_of(site.receiver) != "os":
         yield from analysis.strings(site.receiver)
+    elif name in ("dump", "dumps"):  # What is dumped may mention an input.
+        yield from analysis.strings(*arguments[1:])
+    elif name.startswith("save"):  # NumPy adds the suffix.
+        names = analysis.strings(*arguments)
+        yield from (name + suffix for name in names for suffix in ("", ".npy", ".npz"))
     elif _WRITES.fullmatch(name) or (name == "connect" and changes_database):
         yield from analysis.strings(*arguments)
     elif name_of(site.receiver) in ("shelve", "dbm"):
@@ -146,7 +159,9 @@ def _outputs(site: CallSite, analysis: StringAnalysis, changes_database: bool) -
 
 def _inputs(site: CallSite, analysis: StringAnalysis) -> Iterable[str]:
     arguments = *site.positional, *site.keywords.values()
-    if site.name in ("read_text", "read_bytes") and len(site.positional) < 2:
+    if reads_resource(site):
+        return [os.path.join(WILDCARD, name) for name in analysis.strings(*site.positional[1:2])]
+    if site.name in ("read_text", "read_bytes"):
         return analysis.strings(site.receiver)
     if _READS.fullmatch(site.name):
         names = analysis.strings(site.receiver if site.name == "open" else None, *arguments)
@@ -154,7 +169,8 @@ def _inputs(site: CallSite, analysis: StringAnalysis) -> Iterable[str]:
         return *names, *trees
     if _IGNORES_CONTENT.fullmatch(site.name) and site.name != "run_path":
         return ()
-    return (name for name in analysis.strings(*arguments) if WILDCARD not in name)
+    names = analysis.strings(*arguments)
+    return (name for name in names if WILDCARD not in name and not name.endswith(".log"))
 
 
 def _runs_program(site: CallSite) -> bool:
@@ -163,15 +179,19 @@ def _runs_program(site: CallSite) -> bool:
     return plain or imported or bool(_RUNS.fullmatch(site.name))
 
 
-def _specific(names: Iterable[str]) -> Iterator[str]:
-    """Without those that would match any file, or that lie in an unknown folder."""
-    for name in names:
-        if re.search(r"\w", name) and not re.match(rf"{WILDCARD}+[/\\]", name):
-            yield name
+def _stem(name: str) -> str:
+    return os.path.splitext(name)[0]
 
 
-def _as_regex(name: str) -> str:
-    return re.escape(name).replace(WILDCARD, r"[^/\\]*")
+def _matcher(names: Iterable[str], start: str | None) -> Callable[[str], object]:
+    """It leaves out names that would match any file, or that lie in an unknown folder."""
+    paths = (
+        os.path.abspath(os.path.join(start or "", name))
+        for name in names
+        if re.search(r"\w", name) and not re.match(rf"{WILDCARD}+[/\\]", name)
+    )
+    patterns = (re.escape(path).replace(WILDCARD, r"[^/\\]*") for path in paths)
+    return re.compile("|".join(patterns)).fullmatch
 
 
 def _expand(name: str, start: str | None, homes: list[str]) -> Iterator[tuple[str, bool]]:

@@ -5,6 +5,7 @@ Most values have none, and so keep the digest that version 0.1 gave them.
 
 import sys
 import types
+import weakref
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -40,6 +41,10 @@ def hidden_state(value: Any, walked: Container[object]) -> Sequence[object]:
         return list(_of_wrapper(value, walked))
     if kind.__name__ == "MaskedArray":
         return [value.mask]
+    if issubclass(kind, weakref.ref):
+        return list(_users_within(value(), walked))
+    if hasattr(kind, "__array_finalize__") and _is_users(kind):
+        return [kind, _attributes(value)]
     return []
 
 

@@ -25,8 +25,8 @@ from aiotune.tasks.dependencies.value_walk import (
     is_users_module,
 )
 
-_STATELESS = ("_thread", "_queue", "_contextvars", "weakref")
-"""Modules whose objects, such as locks, cannot be read and do not matter."""
+_STATELESS = ("lock", "RLock", "SimpleQueue", "ReferenceType", "KeyedRef")
+"""The types of objects that cannot be read, and do not matter."""
 _PLAIN = (list, dict, set, frozenset, types.CodeType)
 
 
@@ -45,7 +45,7 @@ class Reach:
         self._users_classes: list[type] = []
         self.hidden: list[object] = []
         """Live values that count too."""
-        self.dependencies = found = Dependencies(sys.path, os.getcwd())
+        self.dependencies = found = Dependencies(sys.path, os.curdir)
         while self._inspect_new_values():
             pass
         for value, function in walk.opaque:
@@ -172,7 +172,7 @@ class Reach:
     def _add_origin(self, value: object, function: types.FunctionType) -> None:
         """An object that cannot be read counts by the source of the module that made it."""
         streams = sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__
-        stateless = type(value).__module__ in _STATELESS or inspect.isdatadescriptor(value)
+        stateless = type(value).__name__ in _STATELESS or inspect.isdatadescriptor(value)
         if stateless or any(value is stream for stream in streams):
             return
         variables = function.__globals__ | closure_of(function)

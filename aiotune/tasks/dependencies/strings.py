@@ -16,7 +16,7 @@ from typing import Any
 
 from aiotune.tasks.dependencies.bytecode import UNKNOWN, CodeFacts, Term, function_key
 
-WILDCARD = "\0"
+WILDCARD = "\2"
 """Stands for the part of a string that is not known."""
 
 _FUNCTION = "\1"  # Marks the key of a function, so that calls through other names are followed.

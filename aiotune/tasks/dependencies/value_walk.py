@@ -41,7 +41,7 @@ class ValueWalk:
         self.modules: Counter[types.ModuleType] = Counter()
         """How often each was met, other than as a function's variable or that one's attribute."""
         self.opaque: list[tuple[object, types.FunctionType]] = []
-        """Each object whose state cannot be read, with the function that refers to it."""
+        """Each object whose state cannot all be read, with the function that refers to it."""
 
     def __contains__(self, value: object) -> bool:
         return id(value) in self._numbers
@@ -105,7 +105,9 @@ class ValueWalk:
             ignored = _IGNORED | {"__slotnames__"} if self._relocate else _IGNORED
             members = sorted(item for item in vars(value).items() if item[0] not in ignored)
             return value.__name__, value.__bases__, members
-        if (parts := _object_parts(value)) is None and function is not None:
+        parts = _object_parts(value)
+        picklers = (getattr(type(value), name, None) for name in ("__getstate__", "__reduce__"))
+        if function is not None and (parts is None or any(map(is_users_function, picklers))):
             self.opaque.append((value, function))
         return (type(value),) if parts is None else parts
 
