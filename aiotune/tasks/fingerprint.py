@@ -9,6 +9,7 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 
 from aiotune.process.environment import watched_files
+from aiotune.tasks.dependencies.collector import Dependencies
 from aiotune.tasks.dependencies.reach import Reach
 from aiotune.tasks.dependencies.value_walk import ValueWalk
 
@@ -29,6 +30,13 @@ def digest(
     if not parts and not reach.hidden:
         return walk.hexdigest()
     return ValueWalk(reach.relocate).add((value, reach.hidden, parts)).hexdigest()
+
+
+def dependencies_of(
+    value: object, inputs: Mapping[str, Sequence[object]] | None = None
+) -> Dependencies:
+    """The modules and files that `digest` finds for a value."""
+    return Reach(ValueWalk().add(value), inputs or {}).dependencies
 
 
 def python_version() -> str:

@@ -23,8 +23,9 @@ from aiotune.search.knob_space import KnobSpace
 from aiotune.search.protocols import SearchSpace
 from aiotune.space.expression import FormulaLike
 from aiotune.space.space import Space, as_space, require_config, require_satisfiable
+from aiotune.tasks.dependencies.collector import Dependencies
 from aiotune.tasks.device.device import Device
-from aiotune.tasks.fingerprint import digest
+from aiotune.tasks.fingerprint import dependencies_of, digest
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -145,6 +146,10 @@ class Task(ABC):
         """The user's files that it reads, which a cluster's workers get copies of. It blocks."""
         return []
 
+    def dependencies(self) -> list[Dependencies]:
+        """What its Python code imports and reads, which a cluster's workers get too. It blocks."""
+        return []
+
     @property
     def config_count(self) -> int | None:
         """How many configs there are, if that is known without a search."""
@@ -190,6 +195,13 @@ class KnobTask(Task):
     @property
     def config_count(self) -> int | None:
         return None if self.space.constraints else self.space.size
+
+    def dependencies(self) -> list[Dependencies]:
+        return [dependencies_of(self, self._inputs())]
+
+    def _inputs(self) -> dict[str, Sequence[object]]:
+        """What its function's parameters may be given, since that may name a file or a module."""
+        return {}
 
     def space_digest(self) -> str:
         return digest((self.space.knobs, [rule.test for rule in self.space.constraints]))

@@ -13,8 +13,9 @@ from aiotune.models.tuning.worker_objects import WorkerObject
 from aiotune.models.types import Kernel, Target
 from aiotune.process.payload import Payload
 from aiotune.tasks.c import toolchain
+from aiotune.tasks.dependencies.collector import Dependencies
 from aiotune.tasks.device import discovery
-from aiotune.tasks.fingerprint import digest
+from aiotune.tasks.fingerprint import dependencies_of, digest
 from aiotune.tasks.task import Plan, Task, TaskOptions
 
 
@@ -48,6 +49,9 @@ class KernelTask(Task):
             "target": digest(canonical(self.target.spec)),
             "toolchain": f"TVM {TVM_VERSION}, {self._generator}",
         }
+
+    def dependencies(self) -> list[Dependencies]:
+        return [dependencies_of(self._rules)]
 
     @property
     @abstractmethod

@@ -21,6 +21,7 @@ from aiotune.core import machine
 from aiotune.core.errors import InputError
 from aiotune.process.environment import is_installed, user_modules
 from aiotune.process.payload import Payload
+from aiotune.tasks.dependencies.collector import Dependencies
 from aiotune.tasks.task import Task
 
 _MAX_FILE_BYTES = 256 << 20  # A larger file is not sent: the workers need it at the same path.
@@ -36,10 +37,11 @@ class _BundledFile:
 
 
 def pack(tasks: Sequence[Task]) -> bytes:
-    needs = {}
+    needs, reached = {}, []
     for task in tasks:
         try:
             needs[task.name] = task.files()
+            reached += task.dependencies()
         except InputError as error:
             raise InputError(f"{task.name}: {error}") from error.__cause__
     # Without links, so that a file's copy lies beside the copies of the files that it names.
@@ -50,7 +52,8 @@ def pack(tasks: Sequence[Task]) -> bytes:
     payload = Payload.of(Planner(list(tasks), needs, real), "A task")
     own_path = [entry for entry in payload.path if not is_installed(entry + os.sep)]
     files = {}
-    for name in map(str, {*_own_modules(), *(real[path] for path in paths)}):
+    own = *_own_modules(reached), *_own_data(reached, [payload.folder, *own_path])
+    for name in map(str, {*own, *(real[path] for path in paths)}):
         try:
             if (found := os.stat(name)).st_size <= _MAX_FILE_BYTES:
                 mode, times = stat.S_IMODE(found.st_mode), (found.st_atime_ns, found.st_mtime_ns)
@@ -87,9 +90,20 @@ def _is_here(name: str, file: _BundledFile) -> bool:
         return False
 
 
-def _own_modules() -> Iterator[Path]:
-    """The source files of the user's imported modules. A package goes whole."""
-    for name, file in user_modules():
+def _own_data(reached: Sequence[Dependencies], folders: Sequence[str]) -> list[Path]:
+    """The files in the project's `folders` that the code reads; none if they are large."""
+    files = [
+        Path(file)
+        for file in {file for found in reached for file in found.data_files()}
+        if any(map(Path(file).is_relative_to, folders)) and os.access(file, os.R_OK)
+    ]
+    return files if sum(file.stat().st_size for file in files) <= _MAX_FILE_BYTES else []
+
+
+def _own_modules(reached: Sequence[Dependencies]) -> Iterator[Path]:
+    """The source files of the user's modules, be they imported yet or not. A package goes whole."""
+    found = (pair for dependencies in reached for pair in dependencies.module_files().items())
+    for name, file in {*user_modules(), *found}:
         top = name.partition(".")[0]
         if top in ("aiotune", "__main__", "__mp_main__") or not file.endswith(".py"):
             continue

@@ -67,10 +67,18 @@ class Function(CheckedTask):
         from aiotune.tasks.python.function_harness import FunctionHarness
 
         harness = Payload.of(FunctionHarness(self._function, self._check_spec()), "The task")
-        inputs = _inputs(self._function, self.space, () if callable(self._args) else self._args)
-        fingerprint = {"source": digest(self._function, inputs), "toolchain": python_version()}
+        source = digest(self._function, self._inputs())
+        fingerprint = {"source": source, "toolchain": python_version()}
         plan = Plan(self.name, fingerprint | self._fingerprint(), harness, baseline=self._baseline)
         return discovery.with_cuda_devices(plan, self._device)
+
+    def _inputs(self) -> dict[str, Sequence[object]]:
+        inputs: dict[str, Sequence[object]] = {}
+        if not callable(self._args):
+            with contextlib.suppress(TypeError, ValueError):  # A built-in may have no signature.
+                names = inspect.signature(self._function).parameters
+                inputs |= zip(names, zip(self._args), strict=False)
+        return inputs | _knob_texts(self.space)
 
 
 class Objective(KnobTask):
@@ -107,22 +115,19 @@ class Objective(KnobTask):
             self._scoring, self.maximize, self.noisy, self._function, run_coroutine
         )
         fingerprint = {
-            "source": digest(self._function, _inputs(self._function, self.space)),
+            "source": digest(self._function, self._inputs()),
             "options": digest((self.maximize, self.noisy)),
             "toolchain": python_version(),
             **self._scoring_fingerprint(),
         }
         return Plan(self.name, fingerprint, Payload.of(harness, "The task"), alone=self.noisy)
 
+    def _inputs(self) -> dict[str, Sequence[object]]:
+        return _knob_texts(self.space)
 
-def _inputs(
-    function: Callable[..., Any], space: Space, args: Sequence[Any] = ()
-) -> dict[str, Sequence[object]]:
-    """What each parameter may be given, since that may name a file or a module."""
-    inputs: dict[str, Sequence[object]] = {}
-    with contextlib.suppress(TypeError, ValueError):  # A built-in may have no signature.
-        inputs |= zip(inspect.signature(function).parameters, zip(args), strict=False)
-    return inputs | {name: string_values(knob) for name, knob in space.knobs.items()}
+
+def _knob_texts(space: Space) -> dict[str, Sequence[object]]:
+    return {name: string_values(knob) for name, knob in space.knobs.items()}
 
 
 def _name_of(function: object) -> str:
