@@ -13,6 +13,7 @@ import anyio
 from aiotune.core.errors import AiotuneError, TuningError, first_leaf
 from aiotune.core.trial import ONE_INPUT_ONLY
 from aiotune.engine import failures
+from aiotune.engine.default_check import DefaultCheck
 from aiotune.engine.events import EventLog, RunStarted
 from aiotune.engine.options import Options
 from aiotune.engine.preparation import Prepared, prepare
@@ -73,6 +74,8 @@ class Job:
         if self.options.confirm and seconds is not None:
             for session in self._sessions:
                 session.confirmation.report_skipped_races()
+        for session in self._sessions:
+            session.default_check.warn()
         for state in self.states:
             for warning in warnings_of(state):
                 message = f"{state.task.name}: about the winner: {warning}"
@@ -185,6 +188,7 @@ class DeviceSession:
             search = UserStrategyClient(strategy, writer.notify)
         self.loop = TuningLoop(self.states, self.options, runner, search, writer)
         self.confirmation = Confirmation(runner, self.loop.measure_options, writer)
+        self.default_check = DefaultCheck(runner, self.loop.measure_options)
         self._commands: dict[TaskState, str | None] = {}
 
     async def run(self, deadline: float) -> None:
@@ -193,7 +197,9 @@ class DeviceSession:
         for record in self.prepared.corrections:
             self.writer.add(record)
         budget = self.options.seconds if self.options.confirm else None
-        with anyio.CancelScope() as search:
+        async with anyio.create_task_group() as group:
+            search = group.cancel_scope
+            group.start_soon(self.default_check.run_halfway, deadline)
 
             def leave_time_to_race(*changed: TaskState) -> None:
                 if budget is not None:
@@ -202,8 +208,10 @@ class DeviceSession:
 
             leave_time_to_race(*self.states)
             self.reason = await self.loop.run(after_trial=leave_time_to_race)
+            search.cancel()
         if self.options.confirm:
             await self.confirmation.run(deadline, apart=self.shared.is_shared())
+        await self.default_check.run()
         await self.find_commands(deadline)
 
     async def find_commands(self, deadline: float) -> None:

@@ -43,7 +43,7 @@ class TaskResult:
     check: str = "unchecked"
     """What outputs were checked against: `reference`, `default`, or else `unchecked`."""
     warnings: list[str] = field(default_factory=list)
-    """Reasons to doubt the winner: it had no second input, or its speed cannot be true."""
+    """Reasons to doubt the winner: a suspect default, no second input, or an impossible speed."""
     default_cost: float | None = field(default=None, repr=False)
     error: str | None = field(default=None, repr=False)
     """With no winner, the failures grouped by cause."""
@@ -157,7 +157,7 @@ def from_state(state: TaskState, error: str | None) -> TaskResult:
 def warnings_of(state: TaskState) -> list[str]:
     """`flops` is judged anew each time, since it can change without outdating records."""
     if (winner := state.leader) is None:
-        return []
+        return [*filter(None, [state.default_warning])]
     task, plan, cores = state.task, state.plan, None
     if plan.shell_build or any(device.kind == "cpu" for device in plan.devices):
         threads = state.task_key.fingerprint.get("threads", "").partition(" ")[0]
@@ -166,7 +166,7 @@ def warnings_of(state: TaskState) -> list[str]:
         cores = cores_if_alone()
     seconds = winner.cost if task.timed else winner.metrics.get("time")
     too_fast = beyond_peak(seconds or 0, cores, flops=task.flops) if not plan.recorded else None
-    return [*filter(None, [too_fast]), *(winner.warning or "").splitlines()]
+    return [*filter(None, [state.default_warning, too_fast]), *(winner.warning or "").splitlines()]
 
 
 def _as_dataframe(results: Iterable[TaskResult]) -> "pandas.DataFrame":

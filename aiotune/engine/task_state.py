@@ -13,7 +13,7 @@ from aiotune.tasks.task import Plan, Task
 _RECENT_TRIALS = 8  # The task scheduler takes a task's recent gain over this many.
 _MIN_TRIAL_SECONDS = 0.002  # Below this, a trial's time is mostly the engine's own, and noise.
 _MIN_SAMPLE_SECONDS = 0.001
-_ENERGY_SAMPLE_SECONDS = 0.15  # About how much longer a sample takes when it reads energy.
+_METER_SECONDS = {"energy": 0.15, "memory": 0.02}  # About what each adds to a sample.
 
 
 class TaskState:
@@ -45,6 +45,7 @@ class TaskState:
         self.same_cause_failures = 0  # Zero once a trial has worked, or failed for another cause.
         self.exhausted = False
         self.baseline_failure: Trial | None = None
+        self.default_warning: str | None = None  # Why the default may be the wrong one.
         self.needs_winner_record = False
         """Whether the records' winner has left the space, and nothing has yet taken its place."""
         self._drift_levels: dict[int, float] = {}  # `drift.level` for each trial, by its id.
@@ -129,8 +130,10 @@ class TaskState:
         """About how long one more sample of a trial's config would take."""
         seconds = trial.cost if self.task.timed else trial.seconds / max(trial.samples, 1)
         if self.task.measures_time and not self.task.timed:
-            energy_seconds = _ENERGY_SAMPLE_SECONDS if "energy" in trial.metrics else 0.0
-            seconds = trial.metrics.get("time", 0.0) + energy_seconds
+            seconds = trial.metrics.get("time", 0.0)
+        if self.task.measures_time and (readings := trial.metrics.keys() - {"time"}):
+            # Reading the output or the memory takes more calls.
+            seconds = 3 * (seconds or 0.0) + sum(_METER_SECONDS.get(name, 0) for name in readings)
         return max(seconds or 0.0, _MIN_SAMPLE_SECONDS)
 
     def best_cost(self) -> float | None:

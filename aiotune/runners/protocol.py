@@ -15,8 +15,6 @@ from aiotune.core.trial import Trial
 from aiotune.process.environment import WorkerEnvironment
 from aiotune.tasks.task import Plan, Task
 
-Sample = float | Trial  # A cost, or the failure that came instead.
-
 
 @dataclass(frozen=True)
 class MeasureOptions:
@@ -86,11 +84,21 @@ class Runner(Protocol):
 
     async def resample(
         self, plan: Plan, configs: Sequence[Config], options: MeasureOptions, *, fresh: bool = False
-    ) -> list[Sample]:
+    ) -> list[Trial]:
         """One more sample of each config, in turn. If `fresh`, in a worker that is new.
 
         Raises `WorkerLost` if these could not be compared with the samples before them.
         """
+
+    async def judge(
+        self, plan: Plan, trials: Sequence[Trial], options: MeasureOptions
+    ) -> list[Trial]:
+        """Hold each trial's metrics to the task's limits. Returns it, or else its failure."""
+
+    async def count_agreeing(
+        self, plan: Plan, configs: Sequence[Config], options: MeasureOptions
+    ) -> int:
+        """Take the first config's outputs as right, and count the configs until one fails."""
 
     async def verify_repeatedly(
         self, plan: Plan, config: Config, options: MeasureOptions

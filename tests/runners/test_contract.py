@@ -106,11 +106,23 @@ async def test_resamples_come_in_order_even_for_configs_not_measured_before(setu
         options = dataclasses.replace(options, apart=fresh)
         configs = [{"x": x} for x in (3, BROKEN, 1, 3)]
         first, failure, *rest = await runner.resample(plan, configs, options, fresh=fresh)
-        assert [(type(sample), sample) for sample in (first, *rest)] == [
+        assert [(type(sample.cost), sample.cost) for sample in (first, *rest)] == [
             (float, COSTS[x]) for x in (3, 1, 3)
         ]
         assert (failure.config, failure.status) == ({"x": BROKEN}, at.Status.RUN_ERROR)
         assert await runner.verify_repeatedly(plan, {"x": 3}, options) is None
+
+
+@pytest.mark.parametrize("setup", ["local", "dask"], indirect=True)
+async def test_samples_have_metrics_that_can_be_judged_and_outputs_can_be_compared(setup):
+    space, metrics = {"x": [*COSTS]}, {"size": lambda output: output}
+    task = at.Function(lambda x: x // 2, space, metrics=metrics, limits="size < 2", name="f")
+    async with opened(task, setup[1]) as (runner, plan, options):
+        assert await runner.count_agreeing(plan, [{"x": x} for x in (2, 3, 4, 2)], options) == 2
+        samples = await runner.resample(plan, [{"x": 1}, {"x": 4}], options)
+        within, outside = await runner.judge(plan, samples, options)
+    assert within == samples[0] and within.metrics["size"] == 0
+    assert (outside.status, outside.metrics["size"]) == (at.Status.INVALID, 2)
 
 
 async def test_a_run_keeps_its_budget_resumes_and_finds_the_best(setup):

@@ -17,6 +17,7 @@ from aiotune.core.errors import AiotuneError, TuningError
 from aiotune.core.jsonvalue import show
 from aiotune.core.trial import MAX_FINALISTS, RaceStats, Status, Trial, exceeded_a_limit
 from aiotune.engine.events import RaceFinished, RaceStarted
+from aiotune.engine.race.limits import RaceMetrics
 from aiotune.engine.race.race import MAX_SAMPLES, MIN_ROUNDS, Race
 from aiotune.engine.record_writer import RecordWriter
 from aiotune.engine.task_state import TaskState
@@ -93,14 +94,14 @@ class Confirmation:
                 self._writer.notify(
                     f"{state.task.name}: the winner is not confirmed, as a race needs about "
                     f"{_seconds_for_two(state, self._runner):.1f} s. A run with trials=0 "
-                    "and the same records holds it.",
+                    "(--trials 0) and the same records holds it.",
                     warn=False,
                 )
 
     async def _confirm(
         self, state: TaskState, seconds: float, deadline: float, apart: bool
     ) -> None:
-        """Race one task's finalists. If every one of them fails, race the next best."""
+        """Race one task's finalists. If the best of them all fail, race the next best."""
         end, lost_workers = anyio.current_time() + seconds, 0
         retract = functools.partial(self._retract, state)
         options = dataclasses.replace(self._options[state], apart=apart)
@@ -120,8 +121,10 @@ class Confirmation:
                 continue
             finally:  # Also when time is up, since a few rounds tell more than none.
                 if comparable:
+                    racing.remove_outside_limits()
                     self._record_winner(state, finalists, racing)
-            if state.is_confirmed or not racing.race.failed:
+            best_has_raced = any(trial is state.best for trial in finalists)
+            if (state.is_confirmed and best_has_raced) or not racing.race.failed:
                 return
 
     def _retract(self, state: TaskState, trial: Trial, failure: Trial) -> None:
@@ -153,7 +156,8 @@ class Confirmation:
             state.best.config,
         )
         winner = dataclasses.replace(first, cost=result.cost, samples=result.samples)
-        winner = dataclasses.replace(winner, warning=racing.warnings[result.winner])
+        metrics, warning = racing.metrics.of(result.winner), racing.warnings[result.winner]
+        winner = dataclasses.replace(winner, metrics=metrics, warning=warning)
         state.set_winner(winner, stats)
         self._writer.add(Record(state.task_key, winner, WINNER, race_stats=stats))
         fields = state.task.name, winner, result.interval, bool(tied), state.task_key.device
@@ -175,11 +179,15 @@ class RaceRunner:
         task, numbered = self.state.task, enumerate(self.finalists)
         default = next((index for index, trial in numbered if trial is self.state.default), None)
         self.race = Race(len(self.finalists), default, timed=task.timed, maximize=task.maximize)
+        self.metrics = RaceMetrics(self.race, self.state.plan, self.runner, self.options)
 
     async def run(self, end: float, *, fresh: bool) -> None:
         """Race until a winner's outputs have passed repeated checks, or no finalist is left."""
         while True:
             await self._run_rounds(end, fresh=fresh)
+            if await self._enforce_limits(end):
+                fresh = False
+                continue
             if (result := self.race.result()) is None:
                 return
             config = self.finalists[result.winner].config
@@ -204,23 +212,38 @@ class RaceRunner:
             if race.rounds >= MIN_ROUNDS and left < 2 * needed:
                 return
             fresh |= race.rounds in new_worker_rounds and left > 4 * (start_seconds + needed)
-            (costs, failures), fresh = await self._sample(order, fresh=fresh), False
+            (samples, failures), fresh = await self._sample(order, fresh=fresh), False
             if failures:
                 await self._handle_failures(failures)
                 if not failures.keys() & race.failed and left < 0:
                     return
             else:
-                race.add(costs)
+                await self.metrics.add(samples)
+                if race.rounds == MIN_ROUNDS:  # So that no finalist sits out behind one of these.
+                    await self._enforce_limits(end)
+
+    async def _enforce_limits(self, end: float) -> bool:
+        """Remove the finalists outside a limit, after more samples if time allows. True if any."""
+        failed = len(self.race.failed)
+        while (doubtful := self.metrics.in_doubt()) and anyio.current_time() < end:
+            samples, failures = await self._sample(doubtful)
+            await self.metrics.add(samples)
+            await self._handle_failures(failures)
+        self.remove_outside_limits()
+        return len(self.race.failed) > failed
+
+    def remove_outside_limits(self) -> None:
+        self._remove(self.metrics.outside_limits())
 
     async def _sample(
         self, order: Sequence[int], *, fresh: bool = False
-    ) -> tuple[dict[int, float], dict[int, Trial]]:
-        """Sample these finalists once each. Returns the costs, and the failures."""
+    ) -> tuple[dict[int, Trial], dict[int, Trial]]:
+        """Sample these finalists once each. Returns the samples, and the failures."""
         configs = [self.finalists[index].config for index in order]
         samples = await self.runner.resample(self.state.plan, configs, self.options, fresh=fresh)
         pairs = list(zip(order, samples, strict=True))
-        costs = {index: sample for index, sample in pairs if not isinstance(sample, Trial)}
-        return costs, {index: sample for index, sample in pairs if isinstance(sample, Trial)}
+        worked = {index: sample for index, sample in pairs if sample.cost is not None}
+        return worked, {index: sample for index, sample in pairs if sample.cost is None}
 
     async def _handle_failures(self, failures: dict[int, Trial]) -> None:
         """An error or a timeout may be an outage, so it counts only if it recurs beside a rival."""
@@ -230,8 +253,8 @@ class RaceRunner:
         if not doubtful:
             return
         rivals = sorted(set(range(len(self.finalists))) - self.race.failed - set(doubtful))
-        costs, failed_again = await self._sample([*doubtful, *rivals[:1]])
-        if not costs or failed_again.keys() & rivals:
+        worked, failed_again = await self._sample([*doubtful, *rivals[:1]])
+        if not worked or failed_again.keys() & rivals:
             cause = (failures[doubtful[0]].error or "").partition("\n")[0]
             raise TuningError(f"the finalists no longer run: {cause}")
         self._remove(failed_again)

@@ -96,7 +96,7 @@ class DriftMonitor:
             samples = await self.runner.resample(state.plan, configs * _SAMPLES, self.options)
             for index, config in enumerate(configs):
                 own = samples[index :: len(configs)]
-                if costs := [sample for sample in own if isinstance(sample, float)]:
+                if costs := [sample.cost for sample in own if sample.cost is not None]:
                     drift.observe(config, costs)
         except* (AiotuneError, BaselineFailed):
             pass  # The race deals with a failing config; the next candidate, with a failing task.

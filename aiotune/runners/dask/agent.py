@@ -129,8 +129,15 @@ class WorkerAgent:
     ) -> Reply:
         options = self._options(name, best)
         samples = await self.runner.resample(self._plans[name], configs, options, fresh=fresh)
-        packed = [asdict(sample) if isinstance(sample, Trial) else sample for sample in samples]
-        return self._reply(name, packed)
+        return self._reply(name, [*map(asdict, samples)])
+
+    async def judge(self, name: str, best: float | None, trials: Sequence[Trial]) -> Reply:
+        verdicts = await self.runner.judge(self._plans[name], trials, self._options(name, best))
+        return self._reply(name, [*map(asdict, verdicts)])
+
+    async def count_agreeing(self, name: str, best: float | None, configs: list[Config]) -> Reply:
+        plan, options = self._plans[name], self._options(name, best)
+        return self._reply(name, await self.runner.count_agreeing(plan, configs, options))
 
     async def verify_repeatedly(self, name: str, best: float | None, config: Config) -> Reply:
         options = self._options(name, best)

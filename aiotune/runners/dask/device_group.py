@@ -16,7 +16,7 @@ from aiotune.core.trial import Trial
 from aiotune.process.environment import WorkerEnvironment
 from aiotune.runners.dask.rpc import WorkerConnection, is_own_wait
 from aiotune.runners.dask.wire import unpack_trial
-from aiotune.runners.protocol import MeasureOptions, Runner, Sample, StopSearch, WorkerLost
+from aiotune.runners.protocol import MeasureOptions, Runner, StopSearch, WorkerLost
 from aiotune.tasks.task import Plan
 
 NO_WORKERS = "no_workers"
@@ -131,14 +131,28 @@ class DeviceGroupRunner:
         raise StopSearch(
             NO_WORKERS,
             f"{plan.name}: stopped, as {losses} workers in a row were lost while they had "
-            f"{show(config)}. If it exhausts their machines' memory, lower memory_limit.",
+            f"{show(config)}. If it exhausts their machines' memory, lower memory_limit "
+            "(--memory-limit).",
         )
 
     async def resample(
         self, plan: Plan, configs: Sequence[Config], options: MeasureOptions, *, fresh: bool = False
-    ) -> list[Sample]:
+    ) -> list[Trial]:
         samples = await self._call_race_worker("resample", plan, options, list(configs), fresh)
-        return [unpack_trial(sample) if isinstance(sample, dict) else sample for sample in samples]
+        return [*map(unpack_trial, samples)]
+
+    async def judge(
+        self, plan: Plan, trials: Sequence[Trial], options: MeasureOptions
+    ) -> list[Trial]:
+        verdicts = await self._call_race_worker("judge", plan, options, list(trials))
+        return [*map(unpack_trial, verdicts)]
+
+    async def count_agreeing(
+        self, plan: Plan, configs: Sequence[Config], options: MeasureOptions
+    ) -> int:
+        for slot in self._tasks[plan].slots[:1]:
+            return int(await self._call(slot, "count_agreeing", plan, options, list(configs)))
+        return 0
 
     async def verify_repeatedly(
         self, plan: Plan, config: Config, options: MeasureOptions

@@ -1,5 +1,6 @@
 """`MeasureSession`: loads one task into a pool's run workers, and measures its candidates there."""
 
+import contextlib
 import dataclasses
 import statistics
 import time
@@ -82,15 +83,16 @@ class MeasureSession:
 
     async def resample(
         self, config: Config, artifact: str | None, options: MeasureOptions, *, fresh: bool
-    ) -> float:
-        async def sample(child: Child, suspect: bool) -> float:
+    ) -> Trial:
+        async def sample(child: Child, suspect: bool) -> Trial:
             await self._prepare(child, config, artifact, options, suspect)
             while True:  # A first step only loads and checks it, under a timeout of its own.
                 arguments = config, artifact, options.timing
                 reply = await self._step(child, "resample", arguments, options)
                 if reply["samples"]:
                     self._finalists[canonical(config)] = reply
-                    return float(reply["samples"][0])
+                    cost, metrics = float(reply["samples"][0]), reply["metrics"]
+                    return Trial(config, Status.OK, cost, samples=1, metrics=metrics)
 
         sampled = await self._with_retry(sample, options, fresh=fresh)
         if self._finalists[canonical(config)]["probing"]:
@@ -98,6 +100,34 @@ class MeasureSession:
             if await self._profits_from_repetition(config, run, options):
                 return await self._with_retry(sample, options)
         return sampled
+
+    async def judge(self, trial: Trial, options: MeasureOptions) -> Trial:
+        """Limits may be the user's functions, so a worker evaluates them."""
+
+        async def judge(child: Child, suspect: bool) -> Trial:
+            if not child.holds(self._plan.harness):
+                await self._open(child, options)
+            await self._step(child, "judge", (trial.config, trial.metrics), options)
+            return trial
+
+        try:
+            return await self._with_retry(judge, options)
+        except Failure as failure:
+            return failure.as_trial(trial.config)
+
+    async def count_agreeing(
+        self, candidates: Sequence[tuple[Config, str | None]], options: MeasureOptions
+    ) -> int:
+        count = 0
+        async with self._pool.lease(fresh=True, secondary=options.apart) as child:
+            child.tainted = True  # It will hold another config's outputs as the right ones.
+            await self._open(child, options)
+            with contextlib.suppress(Failure):
+                await self._step(child, "record_baseline", candidates[0], options)
+                for candidate in candidates:
+                    await self._step(child, "resample", (*candidate, options.timing), options)
+                    count += 1
+        return count
 
     async def verify_repeatedly(
         self, config: Config, artifact: str | None, options: MeasureOptions
@@ -205,7 +235,7 @@ class MeasureSession:
             await self._step(child, "verify_repeatedly", arguments, options)
 
     async def _open(self, child: Child, options: MeasureOptions) -> None:
-        doing = "loading the task, making args and running reference"
+        doing = "loading and preparing the task"
         plan, start = self._plan, time.time()
         self.arg_types = await open_payload(child, plan.name, plan.harness, doing, options)
         # This worker may have booted ahead of need, as a fresh one will not.

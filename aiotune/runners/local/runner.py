@@ -36,7 +36,7 @@ from aiotune.runners.local.builds import ArtifactCache, BuildPool, Workspace
 from aiotune.runners.local.device_slots import DeviceSlot, DeviceSlots
 from aiotune.runners.local.measure_session import GUESSED_SECONDS, MeasureSession
 from aiotune.runners.local.step import WorkerTime
-from aiotune.runners.protocol import BaselineFailed, MeasureOptions, Sample
+from aiotune.runners.protocol import BaselineFailed, MeasureOptions
 from aiotune.tasks.task import Plan
 
 _MAX_TIMINGS_PER_WORKER = 2000  # Then it is replaced, which bounds what candidates can leak in it.
@@ -182,11 +182,11 @@ class LocalRunner:
 
     async def resample(
         self, plan: Plan, configs: Sequence[Config], options: MeasureOptions, *, fresh: bool = False
-    ) -> list[Sample]:
+    ) -> list[Trial]:
         artifacts = await self._artifacts(plan, configs, options)
         task = self._resources(plan)
         session = task.first_session
-        samples: list[Sample] = []
+        samples: list[Trial] = []
         async with task.first_slot.hold(options.notify):
             for config in configs:
                 artifact = artifacts[canonical(config)]
@@ -198,6 +198,25 @@ class LocalRunner:
                 except Failure as failure:
                     samples.append(failure.as_trial(config))
         return samples
+
+    async def judge(
+        self, plan: Plan, trials: Sequence[Trial], options: MeasureOptions
+    ) -> list[Trial]:
+        task = self._resources(plan)
+        async with task.first_slot.hold(options.notify, timing=False):
+            return [await task.first_session.judge(trial, options) for trial in trials]
+
+    async def count_agreeing(
+        self, plan: Plan, configs: Sequence[Config], options: MeasureOptions
+    ) -> int:
+        artifacts, task = await self._artifacts(plan, configs, options), self._resources(plan)
+        candidates = []
+        for config in configs:
+            if isinstance(artifact := artifacts[canonical(config)], Failure):
+                return 0
+            candidates.append((config, artifact))
+        async with task.first_slot.hold(options.notify):
+            return await task.first_session.count_agreeing(candidates, options)
 
     async def verify_repeatedly(
         self, plan: Plan, config: Config, options: MeasureOptions
@@ -259,7 +278,7 @@ class LocalRunner:
                     if task.duplicate_binaries == _DUPLICATES_TO_WARN and len(task.by_binary) == 1:
                         options.notify(
                             f"{plan.name}: every config so far builds to the same binary. Check "
-                            f"that the source uses the knobs {', '.join(config)}."
+                            f"that the task uses the knobs {', '.join(config)}."
                         )
                     return dataclasses.replace(original, config=config, samples=0)
                 trial = await session.measure(config, artifact, options, worker_time)

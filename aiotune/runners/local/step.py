@@ -107,7 +107,8 @@ async def open_payload(
             return await child.call(payload, "open")
     except TimeoutError:
         raise InputError(
-            f"{task}: {doing} took more than {limit:g} s. Raise build_timeout to allow more."
+            f"{task}: {doing} took more than {limit:g} s. Raise build_timeout (--build-timeout) "
+            "to allow more."
         ) from None
     except ChildDied as death:
         await require_sound_system(str(death), None, building=False)

@@ -12,7 +12,7 @@ import anyio
 from aiotune.core.jsonvalue import Config, canonical
 from aiotune.core.trial import Trial
 from aiotune.process.environment import WorkerEnvironment
-from aiotune.runners.protocol import MeasureOptions, RunnerProvider, Sample, StopSearch
+from aiotune.runners.protocol import MeasureOptions, RunnerProvider, StopSearch
 from aiotune.tasks.task import Plan
 
 
@@ -59,10 +59,19 @@ class ReplayRunner:
 
     async def resample(
         self, plan: Plan, configs: Sequence[Config], options: MeasureOptions, *, fresh: bool = False
-    ) -> list[Sample]:
+    ) -> list[Trial]:
         assert plan.recorded is not None
-        trials = [plan.recorded[canonical(config)] for config in configs]
-        return [trial if trial.cost is None else trial.cost for trial in trials]
+        return [plan.recorded[canonical(config)] for config in configs]
+
+    async def judge(
+        self, plan: Plan, trials: Sequence[Trial], options: MeasureOptions
+    ) -> list[Trial]:
+        return list(trials)
+
+    async def count_agreeing(
+        self, plan: Plan, configs: Sequence[Config], options: MeasureOptions
+    ) -> int:
+        return 0  # A recording has no outputs.
 
     async def verify_repeatedly(
         self, plan: Plan, config: Config, options: MeasureOptions
