@@ -71,19 +71,21 @@ class Neighbours:
 
     def __init__(self, *, offered: bool = False) -> None:
         self._offered = offered
-        self._entries: dict[VersionId, tuple[Age, IndexEntry]] = {}
+        self._entries: dict[VersionId, tuple[Any, ...]] = {}
+        """An age, then the rest of an entry, in a plain tuple, which garbage collection skips."""
         self._curves: dict[Group, dict[tuple[int, str, bool], list[_Point]]] = {}
         """Devices, and short searches, are kept apart, so that none crowds the others out."""
 
     def add(self, entry: IndexEntry, age: Age) -> None:
-        self._entries[entry.version] = age, entry
-        for curve, point in self._points(age, entry):
+        self._entries[version := entry.version] = age, *entry[4:]
+        for curve, point in self._points(version):
             bisect.insort(curve, point)
 
     def discard(self, version: VersionId) -> None:
         if version in self._entries:
-            for curve, point in self._points(*self._entries.pop(version)):
+            for curve, point in self._points(version):
                 del curve[bisect.bisect_left(curve, point)]
+            del self._entries[version]
 
     def near(self, groups: Iterable[Group], workload: Any) -> list[IndexEntry]:
         """Those of the groups' versions that are around this workload, the latest first."""
@@ -94,10 +96,14 @@ class Neighbours:
                 after = bisect.bisect_right(curve, places[shift], key=lambda point: point[:2])
                 start = max(min(after - _WINDOW // 2, len(curve) - _WINDOW), 0)
                 found.update(point[-1] for point in curve[start : start + _WINDOW])
-        return [entry for _, entry in sorted(map(self._entries.__getitem__, found), reverse=True)]
+        return [*map(self._entry, sorted(found, key=self._entries.__getitem__, reverse=True))]
 
-    def _points(self, age: Age, entry: IndexEntry) -> Iterator[tuple[list[_Point], _Point]]:
-        groups, version = entry.groups(offered=self._offered), entry.version
+    def _entry(self, version: VersionId) -> IndexEntry:
+        return IndexEntry._make(version + self._entries[version][1:])
+
+    def _points(self, version: VersionId) -> Iterator[tuple[list[_Point], _Point]]:
+        age, entry = self._entries[version][0], self._entry(version)
+        groups = entry.groups(offered=self._offered)
         for shift, place in _places(json.loads(entry.workload)).items():
             point, kind = (
                 (*place, age, version),
