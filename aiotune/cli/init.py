@@ -20,6 +20,7 @@ def add_flags(command: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> int:
+    from aiotune.core.atomic import provisional_folder
     from aiotune.core.machine import shell_line
 
     folder = Path(flags.folder).expanduser()
@@ -31,11 +32,9 @@ def run(flags: Namespace) -> int:
             "folder: aiotune init DIR"
         )
     try:
-        with contextlib.ExitStack() as undo:  # A part of the starter would block the next attempt.
-            for parent in reversed([folder, *folder.parents]):
-                if not parent.is_dir():
-                    parent.mkdir()
-                    undo.callback(parent.rmdir)
+        # A part of the starter would block the next attempt.
+        with provisional_folder(folder), contextlib.ExitStack() as undo:
+            folder.mkdir(parents=True, exist_ok=True)
             for path, text in files.items():
                 with path.open("x", encoding="utf-8") as file:
                     undo.callback(path.unlink)

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, cast
 
-from aiotune.core.atomic import atomic_write
+from aiotune.core.atomic import atomic_write, provisional_folder
 from aiotune.core.errors import InputError, missing_file
 
 MAX_BYTES = 512 << 20
@@ -83,13 +83,16 @@ def _encoding_by_bom(start: bytes) -> str:
 
 def write_text(path: Path, pieces: Iterable[str]) -> None:
     """Write a file atomically in UTF-8, and gzip it if its name ends in `.gz`."""
+    folder = Path(os.path.realpath(path)).parent
     try:
-        os.makedirs(os.path.dirname(os.path.realpath(path)), exist_ok=True)
-        with atomic_write(path) as temporary, open(temporary, "wb") as raw:
-            # gzip keeps a name to unpack to, which must not be the temporary one.
-            binary = gzip.GzipFile(path.name, "wb", fileobj=raw) if path.suffix == ".gz" else raw
-            with io.TextIOWrapper(binary, "utf-8", "backslashreplace", newline="") as file:
-                file.writelines(pieces)
+        with provisional_folder(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            with atomic_write(path) as temporary, open(temporary, "wb") as raw:
+                # gzip keeps a name to unpack to, which must not be the temporary one.
+                zipped = path.suffix == ".gz"
+                binary = gzip.GzipFile(path.name, "wb", fileobj=raw) if zipped else raw
+                with io.TextIOWrapper(binary, "utf-8", "backslashreplace", newline="") as file:
+                    file.writelines(pieces)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 

@@ -184,8 +184,7 @@ def _is_held(path: str) -> bool:
 
 
 def _unusable(what: str, error: OSError) -> AiotuneError:
-    advice = system_faults.advice(error) or (
-        f"Let every user who tunes here write to it and its folder, or set {LOCK_FOLDER_VARIABLE} "
-        "to another folder."
-    )
+    advice = system_faults.advice(error) or f"Set {LOCK_FOLDER_VARIABLE} to another folder."
+    if isinstance(error, PermissionError):
+        advice += " To share this one, give it mode 1777, and its files mode 666."
     return AiotuneError(f"Cannot use {what}: {error.strerror}. {advice}")

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from aiotune.core.atomic import provisional_folder
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import canonical
 from aiotune.core.textfile import write_text
@@ -45,9 +46,10 @@ class Importer:
                 self._held[version][identity] += 1
                 new.append(record)
         if new:
-            log.create_folder(self._folder)
             name = f"{_name_prefix(new[0], origin)}-imported-{secrets.token_hex(3)}.jsonl"
-            write_text(self._folder / name, (record.to_line() for record in new))
+            with provisional_folder(self._folder):
+                log.create_folder(self._folder)
+                write_text(self._folder / name, (record.to_line() for record in new))
         return new
 
 

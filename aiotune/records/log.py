@@ -80,9 +80,15 @@ def _append(path: Path, data: bytearray) -> None:
     """Append `data` to the file, and remove from `data` whatever was written."""
     if not path.parent.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path, "ab", buffering=0) as file:
-        while data:
-            del data[: file.write(data)]
+    try:
+        with open(path, "ab", buffering=0) as file:
+            while data:
+                del data[: file.write(data)]
+    except OSError:
+        with contextlib.suppress(OSError):
+            if path.is_file() and not path.stat().st_size:  # A full disk took the name alone.
+                path.unlink()
+        raise
 
 
 def _spill_folder(folder: Path, *, create: bool = False) -> Path:

@@ -95,6 +95,15 @@ def test_a_full_disk_is_blamed_only_on_a_candidate_that_fills_it_alone(size, bla
     assert ("No space" in recorded(), "is full" in done.stderr) == (blamed, not blamed)
 
 
+def test_a_full_disk_under_the_records_or_an_output_is_left_as_it_was():
+    script = f"""{TUNE} >&2 && aiotune export r -o t.csv >&2
+        mkdir full; mount -t tmpfs -o size=4k none full; cat /dev/zero >full/x
+        aiotune report r -o full/a/r.html; aiotune import t.csv --records full/b
+        {TUNE.removesuffix("r")}full >&2; ls -A full"""
+    done = mounted("size=50m", script)
+    assert done.stdout == "x\n" and done.stderr.count("Cannot write") == 3
+
+
 def test_a_starter_that_does_not_fit_leaves_nothing():
     done = mounted("size=4k", "aiotune init $TMPDIR/a/b --kind c; ls -A $TMPDIR")
     assert done.stdout == "" and done.stderr.endswith("No space left on device.\n")
