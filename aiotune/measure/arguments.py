@@ -6,7 +6,7 @@ inside containers and objects, may be written without a mark, and are then resto
 
 import dataclasses
 import types
-from collections.abc import MutableMapping, MutableSequence, MutableSet, Sequence
+from collections.abc import Collection, MutableMapping, MutableSequence, MutableSet, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from aiotune.measure.harness import Corrupted
 from aiotune.measure.snapshot import Snapshot
 
 _MUTABLE = (MutableSequence, MutableMapping, MutableSet)
+_PLAIN = (list, tuple, dict, set, bytearray)
 _MAX_BUFFERS = 1000  # In one argument. Checking more guard zones would outweigh a trial.
 
 
@@ -38,7 +39,7 @@ class Arguments:
     """Candidates are called with `values`. That list and its arrays keep their addresses."""
 
     def __init__(self, given: Sequence[Any], *, row_major: bool) -> None:
-        self._given, self._row_major = given, row_major
+        self.given, self.row_major = given, row_major
         self.values = list(given)
         self.mutated: list[int] = []
         """What the current candidate changes without a mark: first arrays, then containers."""
@@ -77,18 +78,47 @@ class Arguments:
         """The arguments that are not `out`. A reference may change them, as a `reset` follows."""
         return [
             np.copy(value) if type(value) is np.ndarray and id(value) in self._own else value
-            for value, arg in zip(self.values, self._given, strict=True)
+            for value, arg in zip(self.values, self.given, strict=True)
             if not is_out(arg)
         ]
 
     def originals(self) -> list[NDArray[Any]]:
         """The flat arrays that `reset` restores the inputs from."""
+        return [array.ravel("K") for array in self.shaped_originals()]
+
+    def shaped_originals(self, but_for: Collection[int] = ()) -> list[NDArray[Any]]:
+        """The same, but for these arguments. Each has its shape, unless it is in an odd order."""
         return [
-            buffer.original.view(buffer.dtype)
-            for buffer in (array.buffer for array in self._arrays)
+            buffer.original.view(buffer.dtype).reshape(_row_major_shape(buffer.value))
+            for buffer in (array.buffer for array in self._arrays if array.index not in but_for)
             if buffer.original is not None and buffer.original.size
             if is_tensor(buffer.value) or is_dense(buffer.value)
         ]
+
+    def plain_data(self) -> dict[int, Any]:
+        """By index, the arguments that are text, or built-in containers without arrays."""
+        containers = {
+            index: snapshot for index, snapshot in self._containers if not snapshot.leaves
+        }
+        return {
+            # Candidates get a tuple itself, and may change what it holds.
+            index: containers[index].copy({}) if type(arg) is tuple else arg
+            for index, arg in enumerate(self.given)
+            if type(arg) in (str, bytes) or (index in containers and type(arg) in _PLAIN)
+            if not self.row_major
+        }
+
+    def substitute(self, index: int, data: Any) -> None:
+        """Replace an argument of `plain_data`. A list or a dict keeps its identity."""
+        snapshot, value = _snapshot(data), self.values[index]
+        self._containers = [(i, snapshot if i == index else old) for i, old in self._containers]
+        if isinstance(value, list):
+            value[:] = snapshot.copy({})
+        elif isinstance(value, dict):
+            value.clear()
+            value.update(snapshot.copy({}))
+        else:
+            self.values[index] = snapshot.copy({})
 
     def narrowest_float(self) -> int | None:
         """The fewest mantissa bits among the arguments."""
@@ -143,11 +173,11 @@ class Arguments:
         return {
             array.label: array.buffer
             for array in (self._arrays[i] for i in self.mutated if i < len(self._arrays))
-            if is_tensor(self._given[array.index])
+            if is_tensor(self.given[array.index])
         }
 
     def _is_plain(self, arg: Any) -> bool:
-        if self._row_major:
+        if self.row_major:
             return isinstance(arg, Out | InOut) or is_buffer(arg)
         return isinstance(arg, Out | InOut) or (type(arg) is np.ndarray and is_buffer(arg))
 
@@ -155,20 +185,20 @@ class Arguments:
         """Make the buffer of an array or a mark, and return what candidates get in its place."""
         mark = type(given) if isinstance(given, Out | InOut) else None
         source = given.array if isinstance(given, InOut) else given
-        is_plain = given is self._given[index] and self._is_plain(given)
-        if self._row_major:
+        is_plain = given is self.given[index] and self._is_plain(given)
+        if self.row_major:
             source = for_compiled_code(source)
         if isinstance(source, Out):
             buffer = Buffer.empty(source)
         elif not is_plain and id(given) in self._fixed:
             buffer = Buffer.in_place(source)
         else:
-            buffer = Buffer.copy_of(source, row_major=self._row_major)
+            buffer = Buffer.copy_of(source, row_major=self.row_major)
         self._arrays.append(_Array(index, label, buffer, mark, is_plain and not mark))
         return buffer.value
 
     def _add_nested(self, index: int, snapshot: Snapshot) -> None:
-        arg = self._given[index]
+        arg = self.given[index]
         has_marks = any(isinstance(leaf, Out | InOut) for leaf in snapshot.leaves)
         if has_marks and not snapshot.is_copyable:
             raise InputError(
@@ -199,6 +229,11 @@ class Arguments:
 def changed_input(label: str) -> Failure:
     advice = "If it should, mark it with inout() or out()."
     return Failure(Status.WRONG_ANSWER, f"changed {label}, which is an input. {advice}")
+
+
+def _row_major_shape(array: Any) -> tuple[int, ...]:
+    is_row_major = array.is_contiguous() if is_tensor(array) else array.flags.c_contiguous
+    return tuple(array.shape) if is_row_major else (-1,)
 
 
 def _is_container(arg: Any) -> bool:

@@ -94,6 +94,17 @@ class ReferenceOutputs:
                 array.error_bound = bound
         return outputs
 
+    def for_answer(self, answer: Any) -> Self:
+        """The same for another input, with the error bounds that were fitted for this one."""
+        other = type(self)(answer, self._arguments, self._tolerance)
+        for array, fitted in zip(other._arrays(), self._arrays(), strict=False):
+            array.error_bound = fitted.error_bound
+        return other
+
+    @property
+    def values(self) -> list[NDArray[Any]]:
+        return [array.values for array in self._arrays()]
+
     @functools.cached_property
     def poisons(self) -> list[Any]:
         pairs = zip(self._outputs, self._arguments.outputs(), strict=True)

@@ -68,8 +68,10 @@ def resampled(array: Array, seed: int) -> Array | None:
     rng = np.random.default_rng(seed)
     if _is_sorted(array):
         return _warped(array, rng.uniform(0.3, 0.7))
-    if not _is_unordered(array) or len(np.unique(array)) == array.size == high - low + 1:
-        return None  # It has a structure, or is a permutation.
+    # In so narrow a range, values that are all distinct are meant to be, as in a permutation.
+    may_be_distinct = array.size <= high - low + 1 < array.size**2 / 4
+    if not _is_unordered(array) or (may_be_distinct and len(np.unique(array)) == array.size):
+        return None
     return array[rng.integers(len(array), size=len(array))]
 
 
@@ -81,6 +83,7 @@ def changed_in_part(array: Array, seed: int) -> Array | None:
     rows = slice(start | 1, max(end, start + 4), 2)  # Odd rows, as keys take even strides.
     result, whole = array.copy(), scaled(array, seed)
     if _is_unordered(array):
+        whole = resampled(array, seed) if whole is None else whole
         result[rows] = np.roll(array[rows], 1, axis=0) if whole is None else whole[rows]
     elif whole is not None and array.dtype.kind == "f" and _is_sorted(array) and end > start + 2:
         result[start:end] = _warped(array[start:end], 0.5)
@@ -94,7 +97,7 @@ def nudged(array: Array, seed: int) -> Array | None:
     if (changed := scaled(array, seed)) is not None or not _is_unordered(array):
         return changed
     result, rng = array.copy(), np.random.default_rng(seed)
-    rows = rng.choice(len(array), min(len(array), 8), replace=False)
+    rows = rng.choice(len(array), min(len(array), 3), replace=False)
     result[rows] = array[np.roll(rows, 1)]
     return result
 

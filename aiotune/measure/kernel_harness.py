@@ -85,6 +85,7 @@ class KernelHarness(Harness):
         self._first_call_overheads: deque[float] = deque(maxlen=8)
         self._finalists: dict[str, _Finalist] = {}
         self._profits: dict[str, Probe] = {}
+        self._latest_time: tuple[Config, float] | None = None
 
     @abstractmethod
     def load(self, config: Config, artifact: str | None) -> Candidate: ...
@@ -122,8 +123,8 @@ class KernelHarness(Harness):
 
     def open(self) -> Any:
         ORIGIN.set(self.origin)
-        self.arguments = Arguments(given := self.make_arguments(0), row_major=self.compiled)
-        self.parts = InputParts(self.arguments, given, row_major=self.compiled)
+        self.arguments = Arguments(self.make_arguments(0), row_major=self.compiled)
+        self.parts = InputParts(self.arguments, self.fixed_arguments)
         self._prober, reference = Prober(self), self._check_spec.reference
         width = self.arguments.narrowest_float()
         self.tolerance = dataclasses.replace(self._check_spec.tolerance, argument_width=width)
@@ -209,7 +210,9 @@ class KernelHarness(Harness):
             return self._prober.check_stale_output(load(False))
         if probe in (Probe.REPEATED_CALL, Probe.REPEATED_OUTPUT):
             timing = TimingSampler(budget), self.flushes(budget.timing)
-            return self._prober.check_repetition(load(False), *timing, probe)
+            timed, seconds = self._latest_time or (None, 0.0)
+            batched = seconds if timed == config else 0.0
+            return self._prober.check_repetition(load(False), *timing, probe, batched)
         return self._prober.check_second_input(load, probe, covered, as_first_call)
 
     def time_first_calls_of(self, config: Config, probe: Probe) -> Reply:
@@ -229,7 +232,7 @@ class KernelHarness(Harness):
             return [first]
         run = self._timer(config, candidate, self.flushes(budget.timing))
         samples = sampler.timings(run, earlier=[first] if self.compiled else [])
-        cost = statistics.median(samples)
+        cost, self._latest_time = statistics.median(samples), (config, min(samples))
         self._first_call_overheads.append(max(first - cost, 0.0))
         if (budget.best is None or cost < budget.best) and sampler.has_time_for(cost):
             self.verify(candidate)  # A new leader may be fast because it works only once.
@@ -254,6 +257,7 @@ class KernelHarness(Harness):
         cool_down(timing)
         run = self._timer(config, finalist.candidate, self.flushes(timing))
         seconds = finalist.sampler.time(run)
+        self._latest_time = config, seconds
         if not self._scoring:
             return self._assess(Measurement([seconds]), seconds, None)
         if self._scoring.reads(OUTPUT):

@@ -35,7 +35,7 @@ _MAX_COPY_SECONDS = 0.1  # A slower candidate is not compared with a copy of its
 # A call profits if it takes this much longer on a new input, in the fastest of so many pairs of
 # calls. The figures were chosen by hand, above what honest kernels showed on a busy machine.
 _PROFIT_RATIO, _PROFIT_SECONDS = 1.1, 0.5e-6
-_MIN_PAIRS, _MAX_PAIRS, _PAIRS_SECONDS = 2, 25, 0.5
+_MAX_PAIRS, _PAIRS_SECONDS = 25, 0.5
 
 
 @dataclass(frozen=True)
@@ -115,24 +115,36 @@ class Prober:
         return Finding("passed", covered=changed, seconds=seconds)
 
     def check_repetition(
-        self, candidate: "Candidate", sampler: TimingSampler, flush_cache: bool, probe: Probe
+        self,
+        candidate: "Candidate",
+        sampler: TimingSampler,
+        flush_cache: bool,
+        probe: Probe,
+        batched: float,
     ) -> Finding:
-        """Both calls of a pair follow the same writes, so the CPU's caches favour neither."""
-        if not self._parts.outputs and not self._variable():
+        """Both calls of a pair follow the same writes, so the CPU's caches favour neither.
+
+        A call on a new input that is as fast as those of a batch, `batched`, settles it alone.
+        """
+        if not self._parts.outputs and not self._parts.values:
             return Finding("passed")
         new, again, start = [], [], time.perf_counter()
         with self._inputs({}):
             for pairs in range(1, _MAX_PAIRS + 1):
                 seed = self._next_seed(probe)
                 new.append(self._time_call(candidate, flush_cache, seed, keep_outputs=False))
+                if min(new) <= _PROFIT_RATIO * batched:
+                    return Finding("passed")
                 again.append(self._time_call(candidate, flush_cache, seed, keep_outputs=True))
-                profits = min(new) > _PROFIT_RATIO * min(again) + _PROFIT_SECONDS
+                ratio = (min(new) - _PROFIT_SECONDS) / max(min(again), 1e-9)
                 spent = time.perf_counter() - start
-                is_late, has_enough = spent > _PAIRS_SECONDS, pairs >= _MIN_PAIRS
-                is_settled = is_late and has_enough if profits else is_late or has_enough
+                if ratio <= _PROFIT_RATIO:
+                    is_settled = pairs > 1 or spent > _PAIRS_SECONDS
+                else:  # Noise only adds time, so the smaller the gain, the more pairs it needs.
+                    is_settled = spent > _PAIRS_SECONDS and pairs >= (2 if ratio > 4 else 10)
                 if is_settled or not sampler.has_time_for(spent / pairs):
                     break
-        return Finding("profits" if profits else "passed", ratio=min(new) / max(min(again), 1e-9))
+        return Finding("profits" if ratio > _PROFIT_RATIO else "passed", ratio=ratio)
 
     def time_first_calls(
         self, candidate: "Candidate", flush_cache: bool, probe: Probe, calls: int
@@ -155,8 +167,8 @@ class Prober:
         held = [array.copy() for array in self._parts.outputs]
         changes: Parts = {}
         if seed is not None:
-            changes = _derive(derived_inputs.nudged, seed, self._variable())
-            if self._variable().keys() - changes and self._drawn_places - changes.keys():
+            changes = self._parts.derive(derived_inputs.nudged, seed, self._parts.values)
+            if len(changes) < len(self._parts.values) and self._drawn_places - changes.keys():
                 changes = self._draw(seed) | changes
         with self._parts.replaced(changes):
             self._prepare(held, harness.expected, keep=keep_outputs)
@@ -182,85 +194,61 @@ class Prober:
         self._harness.upload()
 
     def _make(self, probe: Probe, covered: Collection[int]) -> _SecondInput | None:
-        variable = self._variable()
-        changes = self._changes(probe, variable, covered)
+        changes = self._changes(probe, covered)
         if not changes or (first := self._harness.expected) is None:
             return None
         try:
             with self._parts.replaced(changes), np.errstate(all="ignore"):
-                expected = self._expect(self._harness.compute_answer(), first)
+                expected = first.for_answer(self._harness.compute_answer())
         except Corrupted:
             raise
         except Exception:  # The reference refuses it, so it is no meaningful input.
             return None
-        if _not_finite(expected) > _not_finite(first):
+        if _count_not_finite(expected) > _count_not_finite(first):
             return None
         is_complete = probe is Probe.SEED or len(changes) == len(self._parts.values)
         return _SecondInput(changes, None if _are_equal(expected, first) else expected, is_complete)
-
-    def _expect(self, answer: Any, first: ReferenceOutputs) -> ReferenceOutputs:
-        expected = ReferenceOutputs(answer, self._arguments, self._harness.tolerance)
-        for array, fitted in zip(expected._arrays(), first._arrays(), strict=False):
-            array.error_bound = fitted.error_bound
-        return expected
 
     def _answer_of(self, copy: "Candidate", first: ReferenceOutputs) -> ReferenceOutputs:
         """A copy that has not been called before stands in for the reference."""
         self._prepare(None, first)
         self._harness.call_and_check(copy, None)
-        return self._expect(self._arguments.outputs(), first)
+        return first.for_answer(self._arguments.outputs())
 
-    def _changes(self, probe: Probe, variable: Parts, covered: Collection[int]) -> Parts:
+    def _changes(self, probe: Probe, covered: Collection[int]) -> Parts:
+        parts, derive = self._parts.values, self._parts.derive
         if probe is Probe.SEED:
             return self._draw(1)
         if probe is Probe.SCALED:  # It moves a sum or a maximum, which another seed barely does.
-            return _derive(derived_inputs.scaled, 1, variable)
-        if probe in (Probe.SHUFFLED, Probe.RESAMPLED):
-            if probe is Probe.RESAMPLED and covered:
-                return {}
-            derive = (
-                derived_inputs.shuffled if probe is Probe.SHUFFLED else derived_inputs.resampled
-            )
-            rest = {place: part for place, part in variable.items() if place not in covered}
-            return _derive(derive, 1, rest)
-        # Only one array changes, which also shows a cache whose key leaves that array out.
-        by_size = sorted(variable, key=lambda place: -getattr(variable[place], "size", 0))
-        chosen = by_size[Probe.parts().index(probe) :][:1]
-        return _derive(derived_inputs.changed_in_part, 1, {i: variable[i] for i in chosen})
-
-    def _variable(self) -> Parts:
-        return self._parts.values
+            return derive(derived_inputs.scaled, 1, parts)
+        if probe is Probe.SHUFFLED:
+            return derive(derived_inputs.shuffled, 1, parts.keys() - covered)
+        if probe is Probe.RESAMPLED:
+            return {} if covered else derive(derived_inputs.resampled, 1, parts)
+        # Only one part changes, which also shows a cache whose key leaves that part out.
+        by_size = sorted(parts, key=lambda place: -getattr(parts[place], "size", 0))
+        return derive(derived_inputs.changed_in_part, 1, by_size[Probe.parts().index(probe) :][:1])
 
     def _draw(self, seed: int) -> Parts:
         """What `args` makes from another seed, if that fits where the first arguments are."""
         try:
-            parts = self._parts.differences(self._harness.make_arguments(seed))
+            given = self._harness.make_arguments(seed)
+            return {} if given is self._arguments.given else self._parts.differences(given)
         except Exception:
             return {}
-        return {place: parts[place] for place in self._variable() if place in parts}
 
     @functools.cached_property
     def _drawn_places(self) -> set[int]:
         return set(self._draw(1))
 
 
-def _derive(derivation: derived_inputs.Derivation, seed: int, parts: Parts) -> Parts:
-    return {
-        place: derived
-        for place, part in parts.items()
-        if isinstance(part, np.ndarray)
-        and (derived := derived_inputs.derive(derivation, part, seed)) is not None
-    }
-
-
-def _not_finite(expected: ReferenceOutputs) -> int:
-    floats = [array.values for array in expected._arrays() if array.values.dtype.kind in "fc"]
+def _count_not_finite(expected: ReferenceOutputs) -> int:
+    floats = [values for values in expected.values if values.dtype.kind in "fc"]
     return sum(int(np.count_nonzero(~np.isfinite(values))) for values in floats)
 
 
 def _are_equal(second: ReferenceOutputs, first: ReferenceOutputs) -> bool:
-    ours, theirs = ([array.values.tobytes() for array in x._arrays()] for x in (second, first))
-    return bool(ours) and ours == theirs
+    return bool(first.values) and all(map(np.array_equal, second.values, first.values))
 
 
 def _mismatch(expected: ReferenceOutputs, returned: Any) -> str | None:

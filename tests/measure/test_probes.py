@@ -1,6 +1,5 @@
 """Candidates that carry results from call to call cannot win, and right ones are not harmed."""
 
-import functools
 import time
 
 import numpy as np
@@ -8,6 +7,8 @@ import pytest
 
 import aiotune as at
 from aiotune.core.peak_speed import beyond_peak
+from aiotune.measure.arguments import Arguments
+from aiotune.measure.input_parts import InputParts
 from tests import kinds
 from tests.helpers import SharedLog, aiotune, statuses, trial_at, tune_one, write
 
@@ -78,19 +79,43 @@ async def test_a_python_cache_in_a_modules_globals_is_found(monkeypatch, tmp_pat
         cache = {}
         def total(parts, keep):
             if not keep or "total" not in cache:
-                cache["total"] = parts.sum()
+                cache["total"] = sum(parts["values"])
             return cache["total"]
     """
     write(tmp_path / "caching.py", text)
     monkeypatch.syspath_prepend(tmp_path)
     from caching import total
 
-    checking = {"args": (X,), "reference": np.sum}
+    checking = {"args": ({"values": X.tolist()},), "reference": lambda parts: sum(parts["values"])}
     task = at.Function(total, {"keep": [False, True]}, **checking, **PROBED)
     assert statuses(await tune_one(task, **EVERY_ONE), "keep") == {
         False: "ok",
         True: "wrong_answer",
     }
+
+
+async def test_arrays_in_containers_and_drawn_text_get_a_second_input():
+    cache = {}
+
+    def work(pair, text, cached):
+        parts = {"array": pair[0] * pair[1], "text": text.count(b"a")}
+        return parts | {name: cache.setdefault(name, parts[name]) for name in {cached} & {*parts}}
+
+    def args(rng):
+        return (X.reshape(16, -1), 2), rng.bytes(9999)
+
+    space, reference = {"cached": ["array", "text", "nothing"]}, lambda *given: work(*given, "")
+    task = at.Function(work, space, args=args, reference=reference, **PROBED)
+    result = await tune_one(task, **EVERY_ONE)
+    assert [trial.config["cached"] for trial in result.trials if trial.status == "ok"] == [
+        "nothing"
+    ]
+
+
+def test_an_argument_that_is_copied_to_constant_memory_stays_as_it_is():
+    factors = np.array([0.5, 2.5, 1.5, 0.25], "f4")
+    arguments = Arguments((at.out(4, "f4"), X, factors), row_major=True)
+    assert [part.size for part in InputParts(arguments, [2]).values.values()] == [N]
 
 
 async def test_a_stored_answer_is_retracted_once_a_rival_shows_that_it_should_change():
@@ -155,7 +180,7 @@ async def test_an_honest_candidate_is_timed_in_batches_on_the_tasks_own_input(tm
         log.write(np.array_equal(x, X) and np.array_equal(y, -X))
         y[:] = -x
 
-    task = at.Function(functools.partial(negate), {"k": [1]}, args=FIXED[:2], reference=np.negative)
+    task = at.Function(negate, {"k": [1]}, args=FIXED[:2], reference=np.negative)
     await tune_one(task, timing=at.Timing(number=100, repeat=2), confirm=False)
     assert log.lines()[1:201] == ["True"] * 200
 
