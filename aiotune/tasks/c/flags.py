@@ -44,3 +44,10 @@ def without_outputs(flags: Sequence[str]) -> list[str]:
         for before, flag in zip(["", *flags], flags, strict=False)
         if not _OUTPUT.match(flag) and flag != "-o" and before not in _OUTPUT_WITH_OPERAND
     ]
+
+
+def linked_files(flags: Sequence[str], home: Path) -> list[Path]:
+    """The files that `flags` name, and the user's static libraries, which join each candidate."""
+    folders, names = ([*operands(flags, option)] for option in ("-L", "-l"))
+    libraries = (os.path.join(folder, f"lib{name}.a") for folder in folders for name in names)
+    return [home / name for name in (*flags, *libraries) if os.path.isfile(home / name)]

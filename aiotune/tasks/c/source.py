@@ -2,16 +2,20 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from collections.abc import Sequence
+from itertools import islice, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from aiotune.core import machine
 from aiotune.core.errors import InputError, missing_file
 from aiotune.core.textfile import source_code
 from aiotune.space.knobs import Knob, Listed
 from aiotune.space.space import Space
+from aiotune.tasks.c.builder import macros
+from aiotune.tasks.c.flags import linked_files, operands
+from aiotune.tasks.c.includes import MAX_CONFIGS, Compilation, Included, Macros, find_included
+from aiotune.tasks.c.toolchain import CCompiler
 
 MAX_SOURCE_BYTES = 64 << 20
 
@@ -27,6 +31,14 @@ _SYSTEM_INCLUDE = re.compile(
     rb"#\s*include\s*<(\w+|(std\w+|\w+intrin|arm_\w+|assert|float|limits|math|omp|string|time)\.h)>"
 )
 _HEAVY_HEADER = re.compile(rb"intrin\.h|arm_|<(?!cstd|cstring|cassert)\w+>")
+
+
+class Toolset(TypedDict, total=False):
+    """What compiles a source."""
+
+    compiler: CCompiler | None
+    cplusplus: bool
+    on_device: bool
 
 
 class CSource:
@@ -58,13 +70,47 @@ class CSource:
         unguarded = b'extern "C"' in code and b"__cplusplus" not in code
         return unguarded or bool(_CPLUSPLUS.search(code))
 
-    def files(self, space: Space, flags: Sequence[str]) -> list[Path]:
-        return [*filter(None, [self.path]), *self.dependencies(self.read(), space, flags)]
+    def files(self, space: Space, flags: Sequence[str], **options: Unpack[Toolset]) -> list[Path]:
+        """What a cluster's workers need copies of."""
+        text = self.read()
+        spelt_out = self._spelt_out(text, space, flags)
+        included = self._included(text, space, flags, **options).to_send
+        return [*dict.fromkeys([*filter(None, [self.path]), *spelt_out, *included])]
 
-    def dependencies(self, text: bytes, space: Space, flags: Sequence[str]) -> dict[Path, bytes]:
+    def dependencies(
+        self, text: bytes, space: Space, flags: Sequence[str], **options: Unpack[Toolset]
+    ) -> dict[Path, bytes]:
         """The user's headers, and the files that `flags` name, with their contents."""
-        named = [name for name in (*flags, *_static_libraries(flags)) if os.path.isfile(name)]
-        found = {Path(name).resolve(): _content_or_stamp(Path(name)) for name in named}
+        found = self._spelt_out(text, space, flags)
+        others = self._included(text, space, flags, **options).read
+        return found | {path: _content_or_stamp(path) for path in others if path not in found}
+
+    def _included(
+        self,
+        text: bytes,
+        space: Space,
+        flags: Sequence[str],
+        compiler: CCompiler | None = None,
+        cplusplus: bool = False,
+        on_device: bool = False,
+    ) -> Included:
+        def knobs() -> list[list[Macros]]:
+            return [
+                [dict(macros({name: value})) for value in islice(knob, MAX_CONFIGS + 1)]
+                for name, knob in space.knobs.items()
+            ]
+
+        folder = self.path.parent if self.path else Path.cwd()
+        # A device's compiler also looks for `<name>` beside the source, and ignores CPATH.
+        flags, environment = ([*flags, f"-I{folder}"], {}) if on_device else (flags, os.environ)
+        return find_included(
+            Compilation(
+                text, folder, flags, Path.cwd(), knobs, True, cplusplus, compiler, environment
+            )
+        )
+
+    def _spelt_out(self, text: bytes, space: Space, flags: Sequence[str]) -> dict[Path, bytes]:
+        found = {path.resolve(): _content_or_stamp(path) for path in linked_files(flags, Path())}
         # A source may say `#include KNOB`, so each string value of a knob may name a header.
         values = [value for knob in space.knobs.values() for value in string_values(knob)]
         text = "".join(f"#include {value}\n" for value in values).encode() + text
@@ -89,8 +135,8 @@ def read_words(given: Any, what: str) -> list[str]:
         raise InputError(f"{what} must be a list of strings, not {given!r}.") from None
 
 
-def included_headers(source: Path, flags: Sequence[str], home: Path) -> list[Path]:
-    """The user's headers that a file includes, with `flags` given in the folder `home`."""
+def spelt_out_headers(source: Path, flags: Sequence[str], home: Path) -> list[Path]:
+    """The user's headers that a file includes by name, with `flags` given in the folder `home`."""
     return list(_follow([(source.parent, read_file(source))], flags, home, {}))
 
 
@@ -102,8 +148,12 @@ def string_values(knob: Knob) -> list[str]:
 def _follow(
     pending: list[tuple[Path, bytes]], flags: Sequence[str], home: Path, found: dict[Path, bytes]
 ) -> dict[Path, bytes]:
-    """Add all included files to `found`. An `#if` is ignored, since knobs may decide it."""
-    folders = [home / folder for folder in _operands(flags, "-I|-iquote|-isystem")]
+    """Add the files that plain `#include` lines name to `found`, even in comments.
+
+    Stored fingerprints hold these files in this order, so it must not change. All that it misses
+    comes from `find_included`, and is counted after them.
+    """
+    folders = [home / folder for folder in operands(flags, "-I|-iquote|-isystem")]
     while pending:
         parent, content = pending.pop()
         for name in map(os.fsdecode, _INCLUDE.findall(content)):
@@ -120,19 +170,6 @@ def heavy_prelude(text: bytes) -> bytes:
     lines = [line.strip() for line in _COMMENT.sub(b" ", text).splitlines()]
     prelude = b"\n".join(takewhile(_SYSTEM_INCLUDE.fullmatch, filter(None, lines)))
     return prelude + b"\n" if _HEAVY_HEADER.search(prelude) else b""
-
-
-def _operands(flags: Sequence[str], option: str) -> Iterator[str]:
-    """The values of an option, whether written as `-Ifolder` or as `-I folder`."""
-    for flag, following in zip(flags, [*flags[1:], ""], strict=False):
-        if match := re.fullmatch(f"(?:{option})(.*)", flag):
-            yield match[1] or following
-
-
-def _static_libraries(flags: Sequence[str]) -> Iterator[str]:
-    """The user's own static libraries, which become part of each candidate."""
-    for folder in _operands(flags, "-L"):
-        yield from (os.path.join(folder, f"lib{name}.a") for name in _operands(flags, "-l"))
 
 
 def _content_or_stamp(path: Path) -> bytes:

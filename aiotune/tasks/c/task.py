@@ -87,7 +87,13 @@ class CKernel(CheckedTask):
         return c_header(self.name, config, clash, cplusplus=builder.cplusplus)
 
     def files(self) -> list[Path]:
-        return self._source.files(self.space, self._flags or ())
+        cplusplus = self._is_cplusplus(self._source.read())
+        try:
+            compiler = toolchain.find(self._compiler, cplusplus=cplusplus)
+            flags = compiler.default_flags(openmp=False) if self._flags is None else self._flags
+        except InputError:  # Only a cluster's workers need one.
+            compiler, flags = None, self._flags or []
+        return self._source.files(self.space, flags, compiler=compiler, cplusplus=cplusplus)
 
     def plan(self) -> Plan:
         from aiotune.tasks.c.harness import CHarness
@@ -99,16 +105,23 @@ class CKernel(CheckedTask):
             fingerprint, harness, builder, shell_build=True, baseline=self._baseline, notes=notes
         )
 
+    def _is_cplusplus(self, text: bytes) -> bool:
+        if self._language is not None:
+            return self._language == "c++"
+        by_compiler = any("++" in os.path.basename(word) for word in self._compiler or ())
+        by_flag = any(re.match(r"-std=\w+\+\+", flag) for flag in self._flags or ())
+        return by_compiler or by_flag or self._source.is_cplusplus(text)
+
     def _builder(self) -> tuple[CBuilder, dict[str, str], tuple[str, ...]]:
         """Return the builder, the digests of what it builds from, and notes for the user."""
         text = self._source.read()
-        cplusplus = self._language == "c++"
-        if self._language is None:
-            by_compiler = any("++" in os.path.basename(word) for word in self._compiler or ())
-            by_flag = any(re.match(r"-std=\w+\+\+", flag) for flag in self._flags or ())
-            cplusplus = by_compiler or by_flag or self._source.is_cplusplus(text)
+        cplusplus = self._is_cplusplus(text)
         compiler = toolchain.find(self._compiler, cplusplus=cplusplus)
-        included = [*self._source.dependencies(text, self.space, self._flags or ()).values()]
+        flags = compiler.default_flags(openmp=False) if self._flags is None else self._flags
+        found = self._source.dependencies(
+            text, self.space, flags, compiler=compiler, cplusplus=cplusplus
+        )
+        included = [*found.values()]
         openmp = any(map(toolchain.USES_OPENMP.search, [text, *included]))
         flags = compiler.default_flags(openmp=openmp) if self._flags is None else self._flags
         notes: tuple[str, ...] = ()

@@ -1,20 +1,24 @@
 """`Command`, the task that builds and runs a program, and the validation of its arguments."""
 
+import contextlib
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise, product
 from pathlib import Path, PurePath
 from typing import Any, Unpack
 
 from aiotune.core.advice import advice
 from aiotune.core.errors import InputError, did_you_mean, require_amount
+from aiotune.core.trial import Failure
 from aiotune.measure.scoring import OUTPUT
+from aiotune.tasks.c.includes import MAX_CONFIGS, Macros
 from aiotune.tasks.c.source import read_file, string_values
 from aiotune.tasks.command import program
 from aiotune.tasks.command.builder import HERE, CommandBuilder, Invocation, Placeholders, Word
 from aiotune.tasks.command.harness import STDOUT, CommandHarness
-from aiotune.tasks.command.input_files import InputFiles, is_code
+from aiotune.tasks.command.input_files import CommandLine, InputFiles, is_code
 from aiotune.tasks.command.output_parser import COST, OutputCheck, OutputParser
 from aiotune.tasks.dependencies.collector import Dependencies
 from aiotune.tasks.dependencies.data_files import file_version
@@ -90,7 +94,8 @@ class Command(KnobTask):
         found = self._input_files()
         given = [*self._templates.values(), self._expect, *self._all_words()]
         paths = [path for path in given if isinstance(path, Path) and path.is_file()]
-        return [*dict.fromkeys([*found.copied.values(), *found.in_place, *paths])]
+        in_place = [path for path in found.in_place if path not in found.unsent]
+        return [*dict.fromkeys([*found.copied.values(), *in_place, *found.also_sent, *paths])]
 
     def plan(self) -> Plan:
         found = self._input_files()
@@ -178,18 +183,39 @@ class Command(KnobTask):
             programs = commands[-1][0], *self._word_variants(self._run[:1])
             made += [name for name in programs if not is_code(name)]
         products = {PurePath(os.path.normpath(name)).as_posix() for name in made}
-        found = InputFiles(self._home)
+        found = InputFiles(self._home, self._templates)
         for listed in self._files:
             found.add_listed(listed)
+        environment = os.environ | self._constant_variables()
         for given, words in zip((*self._steps, self._run), commands, strict=True):
-            found.add_named([*words, *self._word_variants(given)], products)
+            variants, knobs = [*self._word_variants(given)], functools.partial(self._macros, given)
+            found.add_named(CommandLine(words, variants, knobs, environment), products)
+        found.add_included(products)
         return found
+
+    def _macros(self, words: Sequence[Word]) -> list[list[Macros]]:
+        """For each `-DNAME={knob}` among `words`, the definitions that it may stand for."""
+        placeholders, macros = Placeholders([*self.space.knobs, HERE]), []
+        for before, word in pairwise(map(str, words)):
+            names = [name for name in dict.fromkeys(placeholders.names_in(word)) if name != HERE]
+            if names and "-D" in (before, word[:2]):
+                choices = (islice(self.space.knobs[name], MAX_CONFIGS + 1) for name in names)
+                invocation, values = Invocation([word], {}, self._home), list[Macros]()
+                for chosen in islice(product(*choices), MAX_CONFIGS + 1):
+                    with contextlib.suppress(Failure):  # That config's build reports it.
+                        texts = invocation.words_for(dict(zip(names, chosen, strict=True)))
+                        parts = (text.removeprefix("-D").partition("=") for text in texts)
+                        values.append({name: text if sign else "1" for name, sign, text in parts})
+                macros.append(values)
+        return macros
+
+    def _constant_variables(self) -> dict[str, str]:
+        texts = self._constant_words([*self._variables.values()])
+        return dict(zip(self._variables, texts, strict=True))
 
     def _scripts(self, found: InputFiles) -> Iterator[Dependencies]:
         """What each command that runs Python imports and reads, beyond the files in `found`."""
-        variables = dict(
-            zip(self._variables, self._constant_words([*self._variables.values()]), strict=True)
-        )
+        variables = self._constant_variables()
         counted = [*found.copied.values(), *found.in_place]
         for words in (*self._steps, self._run):
             # The text after `-c` is still Python with its placeholders in it.

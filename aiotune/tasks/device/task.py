@@ -85,7 +85,7 @@ class DeviceKernel(CheckedTask):
         return c_header(self.name, self._require_valid(config))
 
     def files(self) -> list[Path]:
-        return self._source.files(self.space, self._flags)
+        return self._source.files(self.space, self._flags, on_device=True)
 
     def plan(self) -> Plan:
         from aiotune.tasks.device.backend import TranslationUnit
@@ -105,7 +105,7 @@ class DeviceKernel(CheckedTask):
                 f"far.{where}"
             )
         text = self._source.read()
-        included = self._source.dependencies(text, self.space, self._flags)
+        included = self._source.dependencies(text, self.space, self._flags, on_device=True)
         indices = {
             name: data if isinstance(data, int) else None for name, data in self._constants.items()
         }
