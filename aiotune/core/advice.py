@@ -18,4 +18,4 @@ def advice(python: str, toml: str, t1: str | None = None, *, origin: Origin | No
 def marking_outputs(origin: Origin | None = None) -> str:
     """How to say that a kernel writes to an argument, in words that follow "mark it"."""
     roles = 'with role = "out" or "inout"'
-    return advice("with out() or inout()", roles, 'with "AccessType": "ReadWrite"', origin=origin)
+    return advice("with inout() or out()", roles, 'with "AccessType": "ReadWrite"', origin=origin)

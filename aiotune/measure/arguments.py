@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from aiotune.core.advice import marking_outputs
 from aiotune.core.errors import InputError
 from aiotune.core.trial import Failure, Status
 from aiotune.measure.arg_roles import InOut, Out, is_out, is_tensor
@@ -227,8 +228,8 @@ class Arguments:
 
 
 def changed_input(label: str) -> Failure:
-    advice = "If it should, mark it with inout() or out()."
-    return Failure(Status.WRONG_ANSWER, f"changed {label}, which is an input. {advice}")
+    advice = f" If it should, mark it {how}." if (how := marking_outputs()) else ""
+    return Failure(Status.WRONG_ANSWER, f"changed {label}, which is an input.{advice}")
 
 
 def _row_major_shape(array: Any) -> tuple[int, ...]:

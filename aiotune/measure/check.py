@@ -20,6 +20,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from aiotune.core.advice import advice
 from aiotune.core.errors import InputError
 from aiotune.core.trial import Failure, Status
 from aiotune.measure.arg_roles import is_tensor
@@ -273,10 +274,13 @@ class ExpectedArray:
             f"{where} is {got[first]!s}, not {self.values[first]!s}"
         )
         if got[first] != got[first]:
-            remedy = "write every element, or use inout() for a kernel that adds to it"
-            text += f". An out() array starts as NaN: {remedy}."
+            remedy = ". An {} array starts as NaN: write every element, or use {} to add to it."
+            in_toml = remedy.format('"out"', 'role = "inout"')
+            text += advice(remedy.format("out()", "inout()"), in_toml, "")  # T1 fills every array.
         elif bound is not None:
-            text += f" within {float(bound[first]):.3g} (set by rtol= and atol=)"
+            text += f" within {float(bound[first]):.3g}"
+            keywords = " (set by rtol= and atol=)"
+            text += advice(keywords, keywords, " (set by ValidationThreshold)")
         return text
 
 

@@ -77,7 +77,7 @@ class Prober:
             raise Failure(
                 failure.status,
                 "it is wrong when its output holds most of an earlier answer\nA kernel must "
-                f"write every element of an out() array, whatever that holds. {failure}",
+                f"write every element of its output, whatever that holds. {failure}",
             ) from None
         return Finding("passed")
 

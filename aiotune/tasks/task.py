@@ -89,6 +89,8 @@ class Plan:
     """Whether configs that build to the same binary can share one measurement."""
     recorded: Mapping[str, Trial] | None = None
     """For a replay, every config's trial."""
+    origin: Origin = "python"
+    """What the task was written in, so that advice can use its terms."""
     notes: tuple[str, ...] = ()
     """Things the user should know before tuning starts."""
 
@@ -219,7 +221,7 @@ class KnobTask(Task):
         self, fingerprint: Mapping[str, str], harness: object, builder: object, **fields: Any
     ) -> Plan:
         payloads = Payload.of(harness, "The task"), Payload.of(builder, "The task")
-        fields |= {"default": self.default, "by_binary": not self._scoring}
+        fields |= {"default": self.default, "by_binary": not self._scoring, "origin": self._origin}
         return Plan(self.name, fingerprint, *payloads, **fields)
 
     def _scoring_fingerprint(self, *more: Any) -> dict[str, str]:

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
+from aiotune.core.advice import Origin, advice
 from aiotune.core.jsonvalue import Config, canonical
 from aiotune.core.trial import ONE_INPUT_ONLY, Failure, Status
 from aiotune.measure.harness import Finding, Probe
@@ -21,7 +22,11 @@ _MAX_DOUBTS = 2  # A second input is given up once so many fail on it, if none h
 _MAX_WITNESSES = 6  # The rivals that are probed only to find one that gets an input right.
 _BRIEF_SECONDS = 0.1  # With calls this long, one second input will do.
 _SECOND_INPUTS = (Probe.SEED, Probe.SCALED, Probe.SHUFFLED, Probe.RESAMPLED, *Probe.parts())
-_ADVICE = "Give args as a function of its generator, and a reference that reads only its arguments."
+_ADVICE = (
+    "Give args as a function of its generator, and a reference that reads only its arguments.",
+    'Give an array that the answer depends on fill = "random", or a range.',
+    'Give an array that the answer depends on "FillType": "Random", and check against Default.',
+)
 
 
 @dataclass
@@ -32,7 +37,7 @@ class _Answers:
     unexplained: dict[Probe, Finding] = field(default_factory=dict)
     """The mismatches that a fresh worker had too."""
 
-    def warning(self) -> str | None:
+    def warning(self, origin: Origin) -> str | None:
         details = {probe: found.detail.split("\n")[-1] for probe, found in self.unexplained.items()}
         if Probe.SEED in details:
             return f"it fails the check on what args makes from another seed: {details[Probe.SEED]}"
@@ -41,11 +46,13 @@ class _Answers:
         why = "none could be made that changes the reference's answer"
         if details:
             why = "it and the reference disagree on those that were made"
-        return f"{ONE_INPUT_ONLY}, with no second input: {why}. {_ADVICE}"
+        remedy = advice(*_ADVICE, origin=origin)
+        return f"{ONE_INPUT_ONLY}, with no second input: {why}. {remedy}"
 
 
 class Audit:
-    def __init__(self) -> None:
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
         self._answers: dict[str, _Answers] = {}
         self._profits: dict[str, Probe | None] = {}
         self._passed: set[Probe] = set()
@@ -71,7 +78,7 @@ class Audit:
             if finding.verdict == "ignored" and probe in self._passed:
                 cause = "its answer stays the same when its input changes"
                 raise Failure(Status.WRONG_ANSWER, f"{cause}\n{finding.detail}")
-        return self._answers[key].warning()
+        return self._answers[key].warning(self._origin)
 
     async def check_timing(self, config: Config, run: RunProbe) -> Finding | None:
         """Returns the finding, if it is news that the candidate gains from earlier calls."""

@@ -38,7 +38,7 @@ class MeasureSession:
         self._get_artifact = get_artifact
         self._ready: weakref.WeakSet[Child] = weakref.WeakSet()
         self._notes_shown: set[str] = set()
-        self._audit = Audit()
+        self._audit = Audit(plan.origin)
         self._finalists: dict[str, Any] = {}
         """Each raced config's latest reply."""
         self.arg_types: Any = None  # What the harness tells the builder about the arguments.
