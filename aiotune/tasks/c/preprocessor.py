@@ -73,7 +73,7 @@ class Preprocessor:
                 try:
                     process.wait(_SECONDS)
                 except subprocess.TimeoutExpired:
-                    toolchain._kill_tree(process.pid)
+                    toolchain.kill_tree(process.pid)
                     return "", ""
         rules_text, log_text = (os.fsdecode(p.read_bytes()).replace("\r", "") for p in outputs)
         return rules_text, log_text

@@ -115,7 +115,7 @@ def _probe(compiler: CCompiler, words: tuple[str, ...], source: str) -> str | No
             try:
                 process.communicate(source.encode(), timeout=_PROBE_SECONDS)
             except subprocess.TimeoutExpired:
-                _kill_tree(process.pid)
+                kill_tree(process.pid)
                 return None
         disk = shutil.disk_usage(folder)
         if process.returncode != 0 and disk.free < _PROBE_BYTES < disk.total:
@@ -124,7 +124,7 @@ def _probe(compiler: CCompiler, words: tuple[str, ...], source: str) -> str | No
         return output.read(4096).decode(errors="replace") if process.returncode == 0 else None
 
 
-def _kill_tree(pid: int) -> None:
+def kill_tree(pid: int) -> None:
     if sys.platform == "win32":
         import psutil
 
