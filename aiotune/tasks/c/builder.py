@@ -17,11 +17,11 @@ from aiotune.core.atomic import atomic_write
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Status
+from aiotune.tasks.c.call import CALL_SITE, entry_point, passed_by_value, type_flags
 from aiotune.tasks.c.flags import expand_response_files, operands, without_outputs
 from aiotune.tasks.c.system_headers import PREPROCESS_FLAGS, NameClash, find_clash
 
 _MAX_DIAGNOSTICS = 2000  # Characters.
-_CALL_SITE = "(the call that aiotune adds)"
 _ERROR_LINE = re.compile(r"\berror\b[^:]*:|undefined reference|cannot find", re.IGNORECASE)
 # Without hidden symbols a kernel named `step` calls libc's, and candidates share C++ statics.
 CODE_FLAGS = () if sys.platform == "win32" else ("-fPIC", "-fvisibility=hidden")
@@ -29,44 +29,6 @@ _LIBRARY = {"win32": "kernel.dll", "darwin": "kernel.dylib"}.get(sys.platform, "
 # By default a library holds its own path, and on Windows the time, so that no two would be equal.
 _LINK_FLAGS = {"darwin": ("-install_name", _LIBRARY)}.get(sys.platform, ())
 _MINGW_FLAGS = ("-Wl,--no-insert-timestamp,--disable-auto-image-base",)
-_C_TYPES = {"int64": "__INT64_TYPE__", "uint64": "__UINT64_TYPE__", "float64": "double"}
-
-# The call is compiled with the kernel, so the compiler checks the count of arguments, converts
-# scalars, and finds static and C++ functions. The volatile pointer keeps it from being inlined.
-_ENTRY = """
-#line 1 "{site}"
-#ifdef __cplusplus
-struct aiotune_pointer {{
-    void *aiotune_address;
-    template <class aiotune_type> operator aiotune_type *() const {{
-        return static_cast<aiotune_type *>(aiotune_address);
-    }}
-}};
-static aiotune_pointer aiotune_cast(void *aiotune_address) {{
-    aiotune_pointer aiotune_result = {{aiotune_address}};
-    return aiotune_result;
-}}
-extern "C"
-#else
-#pragma GCC diagnostic error "-Wint-conversion"
-#define aiotune_cast(aiotune_address) aiotune_address
-#endif
-#ifdef _WIN32
-__declspec(dllexport)
-#else
-__attribute__((visibility("default")))
-#endif
-void aiotune_call(void **, long);
-void aiotune_call(void **aiotune_args, long aiotune_calls) {{
-#ifdef __cplusplus
-    auto volatile aiotune_kernel = &{function};
-#else
-    __typeof__(&{function}) volatile aiotune_kernel = &{function};
-#endif
-    (void)aiotune_cast(aiotune_args);
-    while (aiotune_calls--) aiotune_kernel({arguments});
-}}
-"""
 
 
 @dataclass(frozen=True)
@@ -100,7 +62,8 @@ class CBuilder:
         library = Path(folder, _LIBRARY)
         quoted = ["-iquote", str(self.path.parent)] if self.path else []
         try:
-            sources = [*quoted, *self._precompiled(unit.parent), str(unit)]
+            types = self._type_flags(config, arg_types, [*quoted, str(unit)])
+            sources = [*types, *quoted, *self._precompiled(unit.parent), str(unit)]
             wrappers = self._wrappers.get(unit, [])
             done = _run([*self._command(config, sources, library), *wrappers])
             if done.returncode > 0 and (clash := self._name_clash(config, [*quoted, str(unit)])):
@@ -120,6 +83,7 @@ class CBuilder:
         unit = Path(folder, self._file_name)
         unit.write_bytes((b"" if self.path else self.source) + self._entry_point(arg_types))
         sources = ["-include", str(self.path), str(unit)] if self.path else [str(unit)]
+        sources = [*self._type_flags(config, arg_types, sources), *sources]
         command = self._command(config, sources, Path(folder, _LIBRARY))
         clash = self._name_clash(config, sources)
         return machine.shell_line(command + (clash.wrapper_flags(Path(folder)) if clash else []))
@@ -171,18 +135,21 @@ class CBuilder:
         return [*self.compiler, *shared, *_defines(config), *sources, *ending]
 
     def _entry_point(self, arg_types: Sequence[str]) -> bytes:
-        arguments = ", ".join(
-            f"aiotune_cast(aiotune_args[{i}])"
-            if arg_type == "pointer"
-            else f"*({_C_TYPES[arg_type]} *)aiotune_args[{i}]"
-            for i, arg_type in enumerate(arg_types)
-        )
-        return _ENTRY.format(site=_CALL_SITE, function=self.function, arguments=arguments).encode()
+        return entry_point(self.function, arg_types, cplusplus=self.cplusplus)
+
+    def _type_flags(
+        self, config: Config, arg_types: Sequence[str], sources: list[str]
+    ) -> list[str]:
+        """A knob may choose a parameter's type, so the source is preprocessed for each config."""
+        if self.cplusplus or not (indices := passed_by_value(arg_types)):
+            return []
+        text = self._parse(config, sources, "-E").stdout
+        return type_flags(text.decode(errors="replace"), indices)
 
     def _explain(self, output: str, code: int) -> str:
         """The message for a failed build. An error in the generated call is put in plain words."""
         message = from_first_error(output) or output.strip()[:_MAX_DIAGNOSTICS]
-        if message.startswith(_CALL_SITE):
+        if message.startswith(CALL_SITE):
             reason = message.partition("\n")[0].partition("error: ")[2]
             reason = reason.replace("aiotune_kernel", self.function)
             return (

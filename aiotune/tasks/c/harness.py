@@ -7,18 +7,15 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
-
 from aiotune.core import machine
-from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Failure, Status
-from aiotune.measure.arg_roles import InOut, Out
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
 from aiotune.process.float_mode import OpenMPThreads, call_in_default_mode
+from aiotune.tasks.c.arguments import arg_types_of, packed
 
 T = TypeVar("T")
 
@@ -63,7 +60,7 @@ class CHarness(KernelHarness):
         arg_types = arg_types_of(values)
         # Every argument is passed by its address, so a scalar is kept in an array of its own.
         self._arrays = [
-            value if arg_type == "pointer" else np.array(value, arg_type)
+            value if arg_type == "pointer" else packed(value, arg_type)
             for value, arg_type in zip(values, arg_types, strict=True)
         ]
         addresses = [array.ctypes.data for array in self._arrays]
@@ -112,22 +109,3 @@ def add_dll_directories(compiler_folder: str) -> None:
         for folder in (*os.get_exec_path(), compiler_folder):
             with contextlib.suppress(OSError):
                 os.add_dll_directory(folder)
-
-
-def arg_types_of(args: Sequence[Any]) -> list[str]:
-    """How each argument is passed to C. The compiler converts a scalar to its parameter's type."""
-    arg_types = []
-    for index, arg in enumerate(args):
-        is_array = isinstance(arg, np.ndarray) and not arg.dtype.hasobject and arg.dtype.isnative
-        if is_array or isinstance(arg, Out | InOut):
-            arg_types.append("pointer")
-        elif isinstance(arg, float | np.floating):
-            arg_types.append("float64")
-        elif isinstance(arg, int | np.integer | np.bool_) and -(2**63) <= int(arg) < 2**64:
-            arg_types.append("int64" if int(arg) < 2**63 else "uint64")
-        else:
-            raise InputError(
-                f"args[{index}] ({type(arg).__name__}) cannot be passed to C. Give an int of up to "
-                "64 bits, a float, or a NumPy array of numbers in this machine's byte order."
-            )
-    return arg_types

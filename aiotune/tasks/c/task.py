@@ -45,7 +45,7 @@ class CKernel(CheckedTask):
             raise InputError(f"{self.name}: language is 'c' or 'c++', not {language!r}.")
         require_macros(self.space, self.name)
         if not callable(args):
-            from aiotune.tasks.c.harness import arg_types_of
+            from aiotune.tasks.c.arguments import arg_types_of
 
             arg_types_of(args)  # It refuses what C cannot take.
         self._source = CSource(source)

@@ -4,7 +4,7 @@ import ctypes
 import math
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,10 @@ from aiotune.core.errors import AiotuneError, InputError, require_count
 from aiotune.core.jsonvalue import Config, canonical, show
 from aiotune.core.trial import Status
 from aiotune.measure.arg_roles import InOut, Out
+from aiotune.measure.dtypes import for_compiled_code
+from aiotune.tasks.c.arguments import arg_type_of, arg_types_of, packed
 from aiotune.tasks.c.builder import CBuilder
-from aiotune.tasks.c.harness import EntryPoint, add_dll_directories, arg_types_of, load_entry_point
+from aiotune.tasks.c.harness import EntryPoint, add_dll_directories, load_entry_point
 from aiotune.tasks.task import Args
 
 _loaded: dict[str, EntryPoint] = {}
@@ -88,7 +90,7 @@ class TunedKernel:
         """The argument, or a copy, as it was in tuning: contiguous, aligned and not aliased."""
         param, value = self._params[index], values[index]
         if isinstance(param, _ScalarParam):
-            return np.array(value, param.arg_type)
+            return packed(value, param.arg_type)
         assert isinstance(value, np.ndarray)
         flags = value.flags
         usable = flags.c_contiguous and flags.aligned and value.ctypes.data % self._align == 0
@@ -112,7 +114,7 @@ class _ArrayParam:
     def __init__(self, example: Any) -> None:
         self.is_out = isinstance(example, Out)
         self.is_written = isinstance(example, Out | InOut)
-        like = example.array if isinstance(example, InOut) else example
+        like = for_compiled_code(example.array if isinstance(example, InOut) else example)
         self.shape, self.dtype = like.shape, like.dtype
 
     def problem(self, value: Any, any_shape: bool) -> str | None:
@@ -133,14 +135,40 @@ class _ScalarParam:
 
     def problem(self, value: Any, any_shape: bool) -> str | None:
         is_int = isinstance(value, int | np.integer | np.bool_)
-        if self.arg_type == "float64":
-            return None if is_int or isinstance(value, float | np.floating) else "must be a number"
+        if self.arg_type == "null":
+            return None if value is None else "must be None, as it was in tuning"
+        if self.arg_type.startswith("struct"):
+            return self._struct_problem(value, any_shape)
+        if self.arg_type in ("float64", "complex"):
+            is_number = is_int or arg_type_of(value) in ("float64", self.arg_type)
+            return None if is_number else "must be a number"
         limits = np.iinfo(self.arg_type)
         if not is_int or not limits.min <= int(value) <= limits.max:
             return f"must be an integer that fits {self.arg_type}, not {value!r}"
         if not any_shape and value != self._example:  # It may be the size of an array.
             return f"is {value}, but it was tuned with {self._example}"
         return None
+
+    def _struct_problem(self, value: Any, any_shape: bool) -> str | None:
+        kind = getattr(self._example, "dtype", type(self._example))
+        if type(value) is not type(self._example) or getattr(value, "dtype", kind) != kind:
+            return f"must be one struct of type {kind}"
+        tuned = dict(_integer_fields(self._example))
+        for name, number in () if any_shape else _integer_fields(value):
+            if number != tuned[name]:  # It may be the size of an array.
+                return f"has {name} = {number}, but it was tuned with {tuned[name]}"
+        return None
+
+
+def _integer_fields(struct: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    if not isinstance(struct, np.void | np.ndarray):  # It is of ctypes, and may hold pointers.
+        fields = ((name, getattr(struct, name)) for name, *_ in struct._fields_)
+        yield from ((name, value) for name, value in fields if type(value) is int)
+        return
+    for name in struct.dtype.names or ():
+        if (field := np.asarray(struct[name])).dtype.kind in "iu":
+            yield prefix + name, field.tolist()
+        yield from _integer_fields(field, f"{prefix}{name}.")
 
 
 def _load(name: str, builder: CBuilder, config: Config, arg_types: Sequence[str]) -> EntryPoint:
