@@ -97,6 +97,9 @@ class Command(KnobTask):
         in_place = [path for path in found.in_place if path not in found.unsent]
         return [*dict.fromkeys([*found.copied.values(), *in_place, *found.also_sent, *paths])]
 
+    def dependencies(self) -> list[Dependencies]:
+        return [*super().dependencies(), *self._scripts(self._input_files())]
+
     def plan(self) -> Plan:
         found = self._input_files()
         copies = found.read()

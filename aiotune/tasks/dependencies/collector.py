@@ -3,7 +3,6 @@
 import fnmatch
 import itertools
 import os
-import pkgutil
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -237,6 +236,8 @@ class Dependencies:
                     self.add_module(name, whole=True)
 
     def _own_modules_in(self, package: str) -> Iterator[str]:
+        import pkgutil  # Few tasks need it.
+
         found = self.find(package) if package else None
         folders: Iterable[str] = found.folders if found else () if package else self._path
         own = [folder for folder in folders if not is_installed(os.path.abspath(folder) + os.sep)]
