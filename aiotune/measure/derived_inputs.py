@@ -59,12 +59,12 @@ def shuffled(array: Array, seed: int) -> Array | None:
 
 
 def resampled(array: Array, seed: int) -> Array | None:
-    """The last resort, for whole numbers: values may repeat, and a constant float is doubled."""
+    """A last resort for whole numbers: values may repeat, and a constant float grows."""
     if not _is_whole(array):
         return None
     low, high = _range(array)
     if low == high:
-        return array * 2 if array.dtype.kind == "f" and array.size > 1 else None
+        return array * (1 + seed) if array.dtype.kind == "f" and array.size > 1 else None
     rng = np.random.default_rng(seed)
     if _is_sorted(array):
         return _warped(array, rng.uniform(0.3, 0.7))

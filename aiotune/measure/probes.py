@@ -165,15 +165,17 @@ class Prober:
         harness = self._harness
         harness.download()
         held = [array.copy() for array in self._parts.outputs]
-        changes: Parts = {}
-        if seed is not None:
-            changes = self._parts.derive(derived_inputs.nudged, seed, self._parts.values)
-            if len(changes) < len(self._parts.values) and self._drawn_places - changes.keys():
-                changes = self._draw(seed) | changes
-        with self._parts.replaced(changes):
+        with self._parts.replaced({} if seed is None else self._new_input(seed)):
             self._prepare(held, harness.expected, keep=keep_outputs)
             harness.upload()
             return harness.time_calls(candidate, flush_cache, 1)
+
+    def _new_input(self, seed: int) -> Parts:
+        parts, derive = self._parts.values, self._parts.derive
+        changes = derive(derived_inputs.nudged, seed, parts)
+        if len(changes) < len(parts) and self._drawn_places - changes.keys():
+            changes = self._draw(seed) | changes
+        return changes or derive(derived_inputs.resampled, seed, parts)
 
     def _prepare(
         self, held: list[Any] | None, expected: ReferenceOutputs | None, *, keep: bool = True

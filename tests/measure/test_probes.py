@@ -141,7 +141,8 @@ async def test_no_timed_call_gains_from_an_earlier_one(memory):
         seen.add(x.tobytes())
         y[:] = 2 * x
 
-    task = at.Function(double, {"k": [1]}, args=FIXED[:2], reference=lambda x: 2 * x)
+    args = at.out(N, "f4"), np.arange(N, dtype="f4")
+    task = at.Function(double, {"k": [1]}, args=args, reference=lambda x: 2 * x)
     result = await tune_one(task, records="records", confirm=False)
     assert result.cost >= 0.02
     raced = await tune_one(task, records="records")  # This run has not seen it before.
