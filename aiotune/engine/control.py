@@ -13,6 +13,7 @@ import anyio
 
 from aiotune.core.trial import RaceStats, Trial
 from aiotune.engine.job import Job
+from aiotune.engine.task_claim import TaskClaim
 from aiotune.process.child import Child
 from aiotune.tasks.task import Task
 
@@ -25,6 +26,7 @@ class EngineControl:
 
     def __init__(self, engine: "Engine") -> None:
         self.engine, self.records = engine, engine._records
+        self.record_index = engine._record_index
         self.max_runs, self.max_queued = engine._run_queue.max_runs, engine._run_queue.max_queued
         self.require_room = engine._run_queue.require_room  # Raises `EngineBusy` if there is none.
 
@@ -60,8 +62,9 @@ class TaskProgress(NamedTuple):
 class RunControl:
     """The state of a run under way. Unlike its `Run`, this keeps the tasks' pickles alive."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, claim: TaskClaim) -> None:
         self._job, self.tasks, self.options, self.events = job, job.tasks, job.options, job.events
+        self.claim = claim
         self.scope = anyio.CancelScope()
         self.queued = True
         self.interrupted = False  # Whether it was cancelled because its engine or service stops.

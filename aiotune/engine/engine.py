@@ -14,6 +14,7 @@ from aiotune.engine.job import Job, SharedResources
 from aiotune.engine.options import Options, RunOptions, as_tasks
 from aiotune.engine.run import Run, RunQueue
 from aiotune.engine.serving.winners import Serving
+from aiotune.engine.task_claim import TaskClaim
 from aiotune.engine.user_strategy import require_usable
 from aiotune.process.child import WorkerSpec
 from aiotune.process.offload import offload, uninterrupted
@@ -101,13 +102,16 @@ class Engine:
     def start(self, tasks: Task | Iterable[Task], **options: Unpack[RunOptions]) -> Run:
         """Begin tuning in the background. The options are those of `tune`.
 
+        A run waits for any other that is tuning one of its tasks into the same records.
         Raises `EngineBusy` if the queue is full.
         """
         self._opened()
         parsed, tasks = Options.of(options), as_tasks(tasks)
         if not isinstance(parsed.strategy, str):
             require_usable(parsed.strategy, tasks)
-        return self._run_queue.add(Job(tasks, parsed, self._provider(tasks, parsed), self._shared))
+        job = Job(tasks, parsed, self._provider(tasks, parsed), self._shared)
+        live = [task for task in tasks if not isinstance(task, Replay)]
+        return self._run_queue.add(job, TaskClaim(self._records, live))
 
     async def best(self, task: Task, **options: Unpack[RunOptions]) -> Config | None:
         """The task's winner, or else its default, without waiting for any tuning.

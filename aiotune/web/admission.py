@@ -1,6 +1,7 @@
 """Turns a client's request into a run: of tasks in the catalog, within the service's limits."""
 
 import inspect
+import json
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,13 +11,14 @@ import pydantic
 from starlette.exceptions import HTTPException
 
 from aiotune.core.errors import InputError, did_you_mean
+from aiotune.core.jsonvalue import canonical
 from aiotune.engine.control import EngineControl
 from aiotune.engine.options import Options, RunOptions, as_tasks, with_default_budget
 from aiotune.process.offload import DAEMON, offload
 from aiotune.tasks.task import KnobTask, Task
 from aiotune.web.responses import encode, explain
 from aiotune.web.run_store import Summary
-from aiotune.web.runs import Runs
+from aiotune.web.runs import Recorder, Runs, options_as_json
 from aiotune.web.schemas import RunRequest, TaskChoice
 
 TaskOrFactory = Task | Callable[..., Any]
@@ -26,7 +28,11 @@ _TEXT_FREE_TYPES = ("integer", "number", "boolean", "null")
 
 @dataclass
 class RunAdmission:
-    """Starts and resumes the runs that clients ask for."""
+    """Starts and resumes the runs that clients ask for.
+
+    A job is some tasks and the options to tune them with. A request for a job that is under way
+    joins its run.
+    """
 
     control: EngineControl
     catalog: "Catalog"
@@ -35,23 +41,31 @@ class RunAdmission:
     limits: dict[str, float]  # The most `trials` and `seconds` that a run may have.
     _reserved: int = 0  # Places in the queue, for requests whose tasks are being made.
 
-    async def start(self, request: RunRequest, resumes: str | None = None) -> Summary:
+    async def start(self, request: RunRequest, resumes: Summary | None = None) -> Summary:
         asked = request.model_dump(exclude={"tasks"}, exclude_none=True)
         options = self._options(asked)
         choices = request.tasks or self.catalog.ready()
+        # A run that the service began itself did not have the app's defaults.
+        alike = [options_as_json(Options.of(options)), *([resumes["options"]] if resumes else [])]
+        async with self.runs.admitting():
+            if run := _same_job(await self.runs.joinable(alike), choices, None):
+                return run
         self.control.require_room(self._reserved)  # A factory may take time and memory.
         self._reserved += 1
         try:
             tasks = await self.catalog.make(choices)
         finally:
             self._reserved -= 1
-        for other in self.runs.live.values():
-            if (
-                resumes is not None
-                and other.resumes == resumes
-                and not other.control.events.finished
-            ):
-                raise HTTPException(409, f"It is being resumed already, as run {other.id}.")
+        async with self.runs.admitting():
+            if run := _same_job(await self.runs.joinable(alike), choices, tasks):
+                return run
+            recorder = self._start_run(tasks, options)
+            recorder.resumes = resumes["id"] if resumes else None
+            recorder.request = {"tasks": [choice.model_dump() for choice in choices], **asked}
+            await recorder.listed.wait()
+        return recorder.summary()
+
+    def _start_run(self, tasks: list[Task], options: dict[str, Any]) -> Recorder:
         if not self.control.is_open():
             raise HTTPException(503, "The service is stopping.")
         if unbounded := options.get("trials") is None:
@@ -60,12 +74,10 @@ class RunAdmission:
         recorder = next(reversed(self.runs.live.values()))  # `Runs` has just been told of it.
         if options.get("seconds") is None:
             recorder.control.max_seconds = self.limits["seconds"]
-        recorder.over_http, recorder.resumes = True, resumes
-        recorder.request = {"tasks": [choice.model_dump() for choice in choices], **asked}
+        recorder.over_http = True
         if unbounded:  # A limit is no budget to show progress against.
             del recorder.options["trials"]
-        await recorder.listed.wait()
-        return recorder.summary()
+        return recorder
 
     async def resume(self, run_id: str) -> Summary:
         earlier = await self.runs.describe(run_id)
@@ -77,9 +89,9 @@ class RunAdmission:
             request = RunRequest.model_validate(earlier["request"])
         except pydantic.ValidationError as error:
             raise InputError(explain(error.errors())) from None
-        return await self.start(request, run_id)
+        return await self.start(request, earlier)
 
-    def _options(self, asked: Any) -> dict[str, Any]:
+    def _options(self, asked: Any) -> Any:
         """A request over a limit is refused. The service's own defaults are lowered to it."""
         for name, limit in self.limits.items():
             if asked.get(name, 0) > limit:
@@ -88,6 +100,26 @@ class RunAdmission:
         Options.of(options)
         given = [name for name in self.limits if options.get(name) is not None]
         return {**options, **{name: min(options[name], self.limits[name]) for name in given}}
+
+
+def _same_job(
+    runs: Iterable[Summary], choices: Sequence[TaskChoice], tasks: Sequence[Task] | None
+) -> Summary | None:
+    """Go by a run's request if it has one, since a factory's workload may omit a parameter."""
+    for run in runs:
+        if run["request"]:
+            theirs = map(TaskChoice.model_validate, run["request"]["tasks"])
+            if _unordered(theirs) == _unordered(choices):
+                return run
+        elif tasks is not None:
+            ids = {(task["name"], canonical(task["workload"])) for task in run["tasks"]}
+            if ids == {(task.name, canonical(task.workload)) for task in tasks}:
+                return run
+    return None
+
+
+def _unordered(choices: Iterable[TaskChoice]) -> list[str]:
+    return sorted(json.dumps(choice.model_dump(), sort_keys=True) for choice in choices)
 
 
 class Catalog:

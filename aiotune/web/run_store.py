@@ -41,6 +41,7 @@ class RunStore:
         self._live = live  # The runs that this process is recording.
         self._owner = secrets.token_hex(8)
         self._lock: int | None = None
+        self._ended: set[str] = set()  # Runs that `of_other_processes` need not read again.
         self._read_trials = functools.lru_cache(2)(_read_trials)
 
     def create(self, run: str) -> None:
@@ -72,6 +73,20 @@ class RunStore:
     def ids(self) -> list[str]:
         """The stored runs, the newest first."""
         return sorted(filter(_ID.fullmatch, _listing(self._folder)), reverse=True)
+
+    def of_other_processes(self) -> list[Summary]:
+        """The runs that other processes have under way, and have not been asked to cancel."""
+        ids = self.ids()
+        unknown = [run for run in ids if run not in self._ended and run not in self._live]
+        read = [summary for summary in map(self.read, yielding_gil(unknown)) if summary]
+        self._ended.intersection_update(ids)
+        self._ended.update(summary["id"] for summary in read if not is_under_way(summary))
+        cancelled = _listing(self._folder / "cancel")
+        return [run for run in read if is_under_way(run) and run["id"] not in cancelled]
+
+    def open_admission_lock(self) -> int:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        return filelock.open_lock(self._folder / "admission.lock")
 
     def read(self, run: str) -> Summary | None:
         """None if there is no such run, or it is damaged. One whose process died is ended here."""

@@ -2,12 +2,13 @@
 
 import asyncio
 import collections
+import contextlib
 import logging
 import numbers
 import operator
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -24,8 +25,10 @@ from aiotune.engine.events import (
     TrialFinished,
     to_plain_json,
 )
+from aiotune.engine.options import Options
+from aiotune.process import filelock
 from aiotune.process.gil import yielding_gil
-from aiotune.process.offload import offload
+from aiotune.process.offload import offload, uninterrupted
 from aiotune.tasks.task import Task
 from aiotune.web.metrics import Metrics
 from aiotune.web.responses import encode
@@ -39,6 +42,7 @@ _POLL_SECONDS, _POLLS_PER_PING = 0.25, 60  # For what the service's other proces
 _GATHER_SECONDS = 0.02  # The pause after a write, so that quick events share the next one.
 _SAVE_SECONDS = 1.0  # How far a stored summary may lag,
 _SAVE_SECONDS_PER_TASK = 0.005  # unless it is so long that saving it would be much of the work.
+_ADMISSION_SECONDS = 5.0  # A process that holds the admission lock for longer is taken for frozen.
 _UNSAVED_KEPT, _NOTICES_SHOWN, _EVENTS_PER_WRITE = 16, 20, 2000
 _logger = logging.getLogger("aiotune")
 
@@ -70,6 +74,7 @@ class Runs:
         self._recordings: dict[str, asyncio.Task[None]] = {}  # Of the runs under way.
         self._cancel_poller: asyncio.Task[None] | None = None
         self._latest_micros = 0
+        self._admitting = anyio.Lock()
         control.watch(self._follow, self._aclose)
 
     async def describe(self, run_id: str) -> Summary:
@@ -87,6 +92,35 @@ class Runs:
         saved = await self.in_reader(lambda: {run: self._store.read(run) for run in stored})
         found = [live[run].summary() if run in live else saved[run] for run in ids]
         return [summary for summary in found if summary is not None]
+
+    @contextlib.asynccontextmanager
+    async def admitting(self) -> AsyncIterator[None]:
+        """Let one request at a time, of all the service's processes, look for a run or start it."""
+        async with self._admitting:
+            with contextlib.ExitStack() as stack:
+
+                async def open_lock() -> int:
+                    lock = await self._in_writer(self._store.open_admission_lock)
+                    stack.callback(filelock.release, lock)
+                    return lock
+
+                # Without the lock, a second run of a job at worst waits for the first.
+                with contextlib.suppress(OSError), anyio.move_on_after(_ADMISSION_SECONDS):
+                    lock = await uninterrupted(open_lock())
+                    while not filelock.try_lock(lock, exclusive=True):  # noqa: ASYNC110 (another process)
+                        await asyncio.sleep(_GATHER_SECONDS)
+                yield
+
+    async def joinable(self, options: list[dict[str, Any]]) -> list[Summary]:
+        """The runs with one of these sets of options that go on, here or in another process."""
+        others = await self._in_writer(self._store.of_other_processes)
+        own = [
+            recorder.summary()
+            for recorder in self.live.values()
+            if recorder.options in options
+            and not (recorder.control.scope.cancel_called or recorder.control.events.finished)
+        ]
+        return own + [summary for summary in others if summary["options"] in options]
 
     async def trials(self, run_id: str) -> list[TaskTrials]:
         """Each of a run's tasks with its trials. The lists are shared, and not to be changed."""
@@ -198,12 +232,7 @@ class Recorder:
 
     def __init__(self, run_id: str, control: RunControl, store: RunStore) -> None:
         self.id, self.control, self._store = run_id, control, store
-        given = {name: getattr(control.options, name, None) for name in RunRequest.model_fields}
-        self.options = {
-            name: _as_json(value)
-            for name, value in given.items()
-            if isinstance(value, str | numbers.Real)
-        }
+        self.options = options_as_json(control.options)
         self.request: dict[str, Any] | None = None  # What would start the run again.
         self.resumes: str | None = None
         self.over_http = False
@@ -322,6 +351,16 @@ class Recorder:
         except OSError as error:
             self.is_saved = False
             _logger.warning("Run %s goes on, but a restart will not list it: %s", self.id, error)
+
+
+def options_as_json(options: Options) -> dict[str, Any]:
+    """Those of a run's options that a request can set."""
+    given = {name: getattr(options, name, None) for name in RunRequest.model_fields}
+    return {
+        name: _as_json(value)
+        for name, value in given.items()
+        if isinstance(value, str | numbers.Real)
+    }
 
 
 def _one_thread() -> ThreadPoolExecutor:

@@ -269,7 +269,7 @@ async def test_the_queue_the_streams_and_the_history_are_bounded(monkeypatch):
     monkeypatch.setattr(sse, "MAX_STREAMS", 1)
     app = create_app(at.Engine("r", max_runs=1, max_queued=1), stuck(), history=2)
     async with serving(app) as client:
-        running, queued = [await start(client, "stuck") for _ in range(2)]
+        running, queued = [await start(client, "stuck", seed=seed) for seed in (1, 2)]
         full = await client.post("runs")
         assert (full.status_code, "retry-after" in full.headers) == (429, True)
         assert [state["state"] for state in await get(client, "runs")] == ["queued", "running"]
@@ -281,7 +281,7 @@ async def test_the_queue_the_streams_and_the_history_are_bounded(monkeypatch):
         assert (await read_events(client, queued))[-1]["reason"] == "cancelled"
         again = (await client.post(f"runs/{queued}/resume")).json()
         assert (again["resumes"], again["state"]) == (queued, "queued")
-        assert (await client.post(f"runs/{queued}/resume")).status_code in (409, 429)
+        assert (await client.post(f"runs/{queued}/resume")).json()["id"] == again["id"]
         await client.post(f"runs/{again['id']}/cancel")
         await read_events(client, again["id"])
         latest = await start(client, "stuck")

@@ -26,6 +26,7 @@ from aiotune.engine.options import Options, RunOptions, with_default_budget
 from aiotune.engine.result import Result
 from aiotune.engine.run import Run, RunQueue
 from aiotune.engine.serving.tuning_lock import TuningLock
+from aiotune.engine.task_claim import TaskClaim
 from aiotune.process.offload import DAEMON, HEAVY, HEAVY_URGENT, offload
 from aiotune.records.best import copy_json
 from aiotune.records.index import RecordIndex
@@ -197,6 +198,7 @@ class Serving:
                 return
             lock = TuningLock(self._index.folder, task_id)
             async with lock.held():
+                await TaskClaim(self._index.folder, [task]).wait_until_free()
                 # Another process may have tuned it since we read the records.
                 winners = offload(_read_winners, self._index, {task_id}, executor=HEAVY)
                 if not await self._use_stored(task, entry, options, winners):
