@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from aiotune.cli.console import Line
 from aiotune.core.jsonvalue import show
 from aiotune.engine.events import UNFINISHED
-from aiotune.engine.failures import group_by_cause
+from aiotune.engine.failures import group_by_cause, summaries
 from aiotune.engine.result import Result, TaskResult
 from aiotune.tasks.task import KnobTask, Task
 from aiotune.ui import text
 
-_CAUSES_SHOWN = 3
+_CAUSES_SHOWN = 10
 _TRIALS_FOR_IMPORTANCE = 30
 _REASONS = {
     "trials": "The budget of trials is spent.",
@@ -73,8 +73,8 @@ def _task_lines(task: Task, result: TaskResult, label: str) -> Iterator[Line]:
         yield [(f"  unchecked: {task.how_to_check()} to have outputs checked", "yellow")]
     yield from ([(f"  {warning}", "yellow")] for warning in result.warnings)
     groups = group_by_cause(result.trials)
-    for group in groups[:_CAUSES_SHOWN]:
-        cause = (group[0].error or "").partition("\n")[0]
+    for group, summary in zip(groups, summaries(groups[:_CAUSES_SHOWN]), strict=False):
+        cause = summary.replace("\n", "\n    ")
         yield [(f"  {len(group):,} of {len(result.trials):,} {group[0].status}: {cause}", "yellow")]
     if rest := groups[_CAUSES_SHOWN:]:
         yield [(f"  {sum(map(len, rest)):,} more failed for other reasons", "yellow")]

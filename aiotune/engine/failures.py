@@ -1,14 +1,15 @@
 """Writes the error of a task that has no working candidate, with its failures by cause."""
 
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from aiotune.core.jsonvalue import show
-from aiotune.core.trial import Status, Trial, cause_of
+from aiotune.core.messages import MessageKey, message_key, summary_of
+from aiotune.core.trial import Status, Trial
 from aiotune.engine.task_state import TaskState
 
-_CAUSES_SHOWN = 5
-_LINES_SHOWN = 8
+_CAUSES_IN_FULL, _CAUSES_SHOWN = 5, 20
+_LINES_SHOWN = 12
 _VERBS = {
     Status.INVALID: "had an invalid config",
     Status.BUILD_ERROR: "failed to build",
@@ -20,12 +21,18 @@ _VERBS = {
 
 
 def group_by_cause(trials: Iterable[Trial]) -> list[list[Trial]]:
-    """The failures among `trials`, the commonest cause first."""
-    groups: dict[tuple[Status, str], list[Trial]] = {}
+    """The failures among `trials`, a group for each distinct message, the commonest first."""
+    groups: dict[MessageKey, list[Trial]] = {}
     for trial in trials:
         if trial.status is not Status.OK:
-            groups.setdefault(cause_of(trial), []).append(trial)
+            groups.setdefault(message_key(trial), []).append(trial)
     return sorted(groups.values(), key=len, reverse=True)
+
+
+def summaries(groups: Sequence[Sequence[Trial]]) -> list[str]:
+    """For each group, a few lines of its message that tell it from the groups before it."""
+    firsts = [group[0] for group in groups]
+    return [summary_of(first, firsts[:index]) for index, first in enumerate(firsts)]
 
 
 def explain(state: TaskState, reason: str, *, gave_up: bool, command: str | None) -> str:
@@ -53,8 +60,11 @@ def explain(state: TaskState, reason: str, *, gave_up: bool, command: str | None
         lines = [f"{name}: {heading}:", _detail(first)]
     else:
         lines = [f"{name}: none of the {total} candidates worked."]
-        for group in groups[:_CAUSES_SHOWN]:
-            lines += [f"{len(group)} {_VERBS[group[0].status]}:", _detail(group[0])]
+        for index, summary in enumerate(summaries(groups[:_CAUSES_SHOWN])):
+            trial = groups[index][0]
+            in_full = index < _CAUSES_IN_FULL and not _is_long(trial)
+            heading = f"{len(groups[index])} {_VERBS[trial.status]}:"
+            lines += [heading, _detail(trial, None if in_full else summary)]
         if rest := groups[_CAUSES_SHOWN:]:
             lines.append(f"{sum(map(len, rest))} more failed, for {len(rest)} other reasons.")
     if first.status is Status.BUILD_ERROR:
@@ -66,6 +76,10 @@ def explain(state: TaskState, reason: str, *, gave_up: bool, command: str | None
     return "\n".join(lines)
 
 
-def _detail(trial: Trial) -> str:
-    error = "\n".join((trial.error or "").splitlines()[:_LINES_SHOWN])
+def _is_long(trial: Trial) -> bool:
+    return (trial.error or "").count("\n") >= _LINES_SHOWN
+
+
+def _detail(trial: Trial, summary: str | None = None) -> str:
+    error = summary or (summary_of(trial, lines=_LINES_SHOWN) if _is_long(trial) else trial.error)
     return textwrap.indent(f"{error}\n({trial.status} at {show(trial.config)})", "  ")

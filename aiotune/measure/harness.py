@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from aiotune.core.advice import ORIGIN, Origin
 from aiotune.core.errors import InvalidConfig
+from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config
 from aiotune.core.timing import Timing
 from aiotune.core.trial import Failure, Metrics, Status, median_metrics
@@ -212,8 +213,9 @@ def describe(error: BaseException) -> str:
     """Format an exception as one headline, followed by the user's part of its traceback."""
     frames = traceback.extract_tb(error.__traceback__)
     users = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)]
-    headline = f"{type(error).__name__}: {error}".removesuffix(": ")[: _MAX_ERROR // 2]
-    return f"{headline}\n{''.join(traceback.format_list(users[-4:]))}".rstrip()[:_MAX_ERROR]
+    headline = shorten(f"{type(error).__name__}: {error}".removesuffix(": "), _MAX_ERROR)
+    trace = shorten("".join(traceback.format_list(users[-4:])), _MAX_ERROR)
+    return f"{headline}\n{trace}".rstrip()
 
 
 def _outcome(work: Callable[[], Measurement | Finding]) -> Reply:
@@ -222,7 +224,7 @@ def _outcome(work: Callable[[], Measurement | Finding]) -> Reply:
     except Failure as failure:
         return {"error": str(failure), "corrupted": isinstance(failure, Corrupted), **vars(failure)}
     except InvalidConfig as refusal:
-        return {"status": Status.INVALID, "error": str(refusal)[:_MAX_ERROR] or "InvalidConfig"}
+        return {"status": Status.INVALID, "error": shorten(str(refusal)) or "InvalidConfig"}
     except BaseException as error:  # A candidate's `sys.exit()` must not end the worker.
         if isinstance(error, OSError) and str(error).startswith(_WINDOWS_FAULTS):
             return {"status": Status.CRASHED, "error": str(error), "corrupted": True}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from aiotune.core.errors import InputError, did_you_mean
+from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config, show
 from aiotune.core.trial import Failure, Metrics, Status
 from aiotune.space.expression import Formula
@@ -97,7 +98,8 @@ def as_number(value: Any, what: str) -> float:
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not math.isfinite(number):
-        raise Failure(Status.RUN_ERROR, f"{what} returned {repr(value)[:200]}, not a finite number")
+        shown = shorten(repr(value), 200)
+        raise Failure(Status.RUN_ERROR, f"{what} returned {shown}, not a finite number")
     return number
 
 

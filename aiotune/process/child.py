@@ -18,6 +18,7 @@ import anyio
 
 from aiotune.core import system_faults
 from aiotune.core.errors import AiotuneError
+from aiotune.core.excerpt import shorten
 from aiotune.core.machine import show_bytes
 from aiotune.process import transport, trees
 from aiotune.process.exit_status import describe_exit
@@ -26,7 +27,8 @@ from aiotune.process.payload import Payload
 from aiotune.process.supervisor import OUT_OF_MEMORY, UNLIMITED, CpuQuota
 from aiotune.process.worker_main import FRAME_HEADER, pack_frame
 
-_OUTPUT_BYTES = 2000  # The end of a worker's output that is kept, to show in an error.
+_OUTPUT_BYTES = 4000  # Of each end of a worker's output: more than an error shows.
+_OUTPUT_CHARACTERS = 3000
 _MAX_REPLY_BYTES = 256 << 20  # A longer reply is taken for corrupt.
 _CHUNK_BYTES = 1 << 20
 _EXIT_SECONDS = 5.0
@@ -130,8 +132,8 @@ class Child:
 
     @property
     def output(self) -> str:
-        """The end of what the worker printed during its latest call."""
-        return self._output.decode(errors="replace").strip()
+        """The start and the end of what the worker printed during its latest call."""
+        return shorten(self._output.decode(errors="replace").strip(), _OUTPUT_CHARACTERS)
 
     def holds(self, payload: Payload) -> bool:
         return self._key(payload) is not None
@@ -217,7 +219,8 @@ class Child:
     async def _drain(self, stream: asyncio.StreamReader) -> None:
         with contextlib.suppress(ConnectionError):
             while chunk := await stream.read(_CHUNK_BYTES):
-                self._output = (self._output + chunk[-_OUTPUT_BYTES:])[-_OUTPUT_BYTES:]
+                output = self._output + chunk
+                self._output = output[:_OUTPUT_BYTES] + output[_OUTPUT_BYTES:][-_OUTPUT_BYTES:]
 
 
 def _supervisor_path() -> str:

@@ -14,6 +14,7 @@ import sys
 import time
 from typing import Any, BinaryIO, NoReturn
 
+from aiotune.core.excerpt import shorten
 from aiotune.process import float_mode, trees
 
 FRAME_HEADER = struct.Struct("<Q")
@@ -49,7 +50,7 @@ def main() -> NoReturn:
             reply = {"value": getattr(objects[key], method)(*arguments)}
         except Exception as error:
             reply = {
-                "error": str(error)[:_MAX_ERROR_CHARACTERS],
+                "error": shorten(str(error), _MAX_ERROR_CHARACTERS),
                 "types": [kind.__name__ for kind in type(error).__mro__],
                 "loaded": key in objects,
             }

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Self
 
+from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import show
 from aiotune.engine.events import Event, RunFinished
-from aiotune.engine.failures import group_by_cause
+from aiotune.engine.failures import group_by_cause, summaries
 from aiotune.engine.result import TaskResult
 from aiotune.records.record import TaskKey
 from aiotune.ui import svg, text
@@ -19,7 +20,7 @@ from aiotune.ui.view_model import Fact, Latency, WinnerSummary, trials_fact
 KeyedResult = tuple[TaskResult, TaskKey | None]
 
 _REDRAW_SECONDS = 0.5
-_ROWS_SHOWN, _CAUSES_SHOWN, _KNOBS_SHOWN = 100, 5, 8
+_ROWS_SHOWN, _CAUSES_SHOWN, _KNOBS_SHOWN = 100, 30, 8
 _LONGEST_CELL, _LONGEST_MESSAGE = 120, 3000
 _MUTED, _LEFT = "opacity:.7", "text-align: left"
 _HEADING = "font-weight:600;margin:.8em 0 .2em"
@@ -201,10 +202,10 @@ def _importance(result: TaskResult) -> str:
 def _failures(result: TaskResult) -> str:
     groups = group_by_cause(result.trials)
     parts = [_div("Failures", _HEADING)] if groups else []
-    for group in groups[:_CAUSES_SHOWN]:
+    for group, lines in zip(groups, summaries(groups[:_CAUSES_SHOWN]), strict=False):
         first, error = group[0], group[0].error or ""
         count = f'<b style="color:{svg.FAILURE}">{len(group):,} {first.status}</b>'
-        cause = _escape(error.partition("\n")[0], _LONGEST_CELL)
+        cause = f'<span style="{_CODE};white-space:pre-wrap">{_escape(lines)}</span>'
         summary = f'<summary style="cursor:pointer;display:list-item">{count} {cause}</summary>'
         message = _message(f"At {show(first.config)}:\n{error}")
         parts.append(f"<details>{summary}{message}</details>")
@@ -229,5 +230,5 @@ def _div(markup: str, style: str = "") -> str:
 
 def _escape(content: str, longest: int = _LONGEST_MESSAGE) -> str:
     # A lone surrogate, as in an undecodable file name, could not be sent to the front end.
-    shown = text.printable(content[:longest]).encode(errors="backslashreplace").decode()
-    return html.escape(shown) + ("…" if len(content) > longest else "")
+    shown = text.printable(shorten(content, longest)).encode(errors="backslashreplace").decode()
+    return html.escape(shown)

@@ -12,7 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from aiotune.core.jsonvalue import show
-from aiotune.core.trial import cause_of
+from aiotune.core.messages import message_key, summary_of
+from aiotune.core.trial import Trial
 from aiotune.engine.events import Event, Notice, RaceStarted, RunStarted, TrialFinished
 from aiotune.ui import text
 from aiotune.ui.progress import ProgressDisplay, ProgressState, TaskProgress
@@ -93,7 +94,7 @@ class PlainProgress(ProgressDisplay):
 
     def __init__(self, state: ProgressState) -> None:
         super().__init__(state)
-        self._causes: set[object] = set()
+        self._causes: dict[object, Trial] = {}  # The first failure of each.
         self._last_status = 0.0
 
     def handle_event(self, event: Event) -> None:
@@ -121,10 +122,11 @@ class PlainProgress(ProgressDisplay):
         if improved:
             message = f"best {row.format_cost(event.best)} at {show(trial.config)}"
         elif trial.error is not None and len(self._causes) < _MAX_CAUSES:
-            if (cause := (event.task, cause_of(trial))) in self._causes:
+            if (cause := (event.task, message_key(trial))) in self._causes:
                 return
-            self._causes.add(cause)
-            message = f"{trial.status} at {show(trial.config)}: {trial.error.partition(chr(10))[0]}"
+            summary = summary_of(trial, self._causes.values()).replace("\n", "\n    ")
+            self._causes[cause] = trial
+            message = f"{trial.status} at {show(trial.config)}: {summary}"
         else:
             return
         self._print(event, f"{row.label} trial {row.trials}: {message}")

@@ -1,17 +1,22 @@
 """What the views show of tuned tasks, and the JSON of it that the report and dashboard draw."""
 
+import hashlib
+import itertools
 import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config, show
-from aiotune.core.trial import Metrics, Trial, cause_of
+from aiotune.core.messages import MessageKey, message_key, summary_of
+from aiotune.core.trial import Metrics, Trial
 from aiotune.records.record import TaskKey
 from aiotune.ui import text
 
-_LONGEST_LINE, _LONGEST_MESSAGE = 400, 8000
+_SHORTENED_MESSAGE, _LONGEST_MESSAGE = 200, 8000
+_CAUSES_COMPARED = 5  # A summary says what sets its message apart from so many of the first.
 
 
 class Fact(NamedTuple):
@@ -20,6 +25,13 @@ class Fact(NamedTuple):
     label: str
     value: str
     note: str = ""
+
+
+class Outdated(NamedTuple):
+    """What has become of a run's winner since that run."""
+
+    standing: str  # It is shown in place of the race's verdict.
+    remark: str
 
 
 def trials_fact(trials: int, failures: int) -> Fact:
@@ -147,6 +159,7 @@ class TaskView:
     version: str = ""
     """A label such as "version 1 of 2", where the records hold several versions of the task."""
     superseded: bool = False
+    outdated: Outdated | None = None
 
 
 def view_model(views: Sequence[TaskView], *, together: bool = True) -> dict[str, Any]:
@@ -175,31 +188,34 @@ def trial_rows(trials: Iterable[Trial], message_budget: int) -> dict[str, Any]:
 
     `failure` and `config` hold indices into "failures" and "settings", so what repeats is sent
     once. Knob values go as text, since JavaScript would round a large integer. After
-    `message_budget` characters, only the first failure of each cause keeps more than one line.
+    `message_budget` characters, only the first failure of each cause keeps a long message.
+    A failure is its status, a digest of its cause, its message, and a summary if it is the first.
     """
     settings: dict[tuple[str, str], int] = {}
-    failures: dict[tuple[str, str, str], int] = {}
-    causes = set()
+    failures: dict[tuple[MessageKey, str], int] = {}
+    encoded: list[tuple[str, str, str, str]] = []
+    firsts: dict[MessageKey, Trial] = {}
     rows = []
     for trial in trials:
         failure = None
         if trial.cost is None:
-            status, cause = cause_of(trial)
-            key = status, cause[:_LONGEST_LINE], _truncate(trial.error or "", _LONGEST_MESSAGE)
-            if key not in failures:
-                if message_budget <= 0 and key[:2] in causes:
-                    line, more, _ = key[2].partition("\n")
-                    key = *key[:2], _truncate(line, _LONGEST_LINE) + ("\n…" if more else "")
-                message_budget -= len(key[2])
-                causes.add(key[:2])
-            failure = failures.setdefault(key, len(failures))
+            cause, message = message_key(trial), shorten(trial.error or "", _LONGEST_MESSAGE)
+            if (cause, message) not in failures and message_budget <= 0 and cause in firsts:
+                message = shorten(trial.error or "", _SHORTENED_MESSAGE)
+            if (failure := failures.setdefault((cause, message), len(failures))) == len(encoded):
+                earlier = itertools.islice(firsts.values(), _CAUSES_COMPARED)
+                summary = "" if cause in firsts else summary_of(trial, earlier)
+                digest = hashlib.sha256(cause[1].encode(errors="replace")).hexdigest()[:16]
+                encoded.append((trial.status, digest, message, summary))
+                firsts.setdefault(cause, trial)
+                message_budget -= len(message)
         pairs = ((knob, repr(value)) for knob, value in trial.config.items())
         config = [settings.setdefault(pair, len(settings)) for pair in pairs]
         row: list[Any] = [trial.cost, failure, config]
         if trial.metrics:
             row.append([(name, f"{value:.4g}") for name, value in trial.metrics.items()])
         rows.append(row)
-    return {"settings": list(settings), "failures": list(failures), "rows": rows}
+    return {"settings": list(settings), "failures": encoded, "rows": rows}
 
 
 def _task_json(view: TaskView, share: float | None) -> dict[str, Any]:
@@ -217,8 +233,15 @@ def _task_json(view: TaskView, share: float | None) -> dict[str, Any]:
         "trials": view.trials,
         "failures": view.failures,
         "facts": [*(winner.facts() if winner else ()), trials_fact(view.trials, view.failures)],
-        "winner": winner and _winner_json(winner),
+        "winner": winner and _winner_json(winner) | _later_standing(view),
     }
+
+
+def _later_standing(view: TaskView) -> dict[str, Any]:
+    """A race's verdict does not hold for a winner that is no longer the one in use."""
+    if view.superseded:
+        return Outdated("replaced", "Another version's winner is the one in use.")._asdict()
+    return view.outdated._asdict() if view.outdated else {}
 
 
 def _winner_json(winner: WinnerSummary) -> dict[str, Any]:
@@ -239,7 +262,3 @@ def _winner_json(winner: WinnerSummary) -> dict[str, Any]:
 
 def _finite(number: float | None) -> float | None:
     return number if number is not None and math.isfinite(number) else None
-
-
-def _truncate(message: str, longest: int) -> str:
-    return message if len(message) <= longest else f"{message[:longest]}…"

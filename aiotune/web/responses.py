@@ -6,6 +6,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
+from aiotune.core.excerpt import shorten
 from aiotune.process.gil import yielding_gil
 
 # In ASCII, since a compiler's output or a client's text may hold half a surrogate pair.
@@ -30,7 +31,7 @@ def encode_all(items: Iterable[Any]) -> bytes:
 
 
 def error_response(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Json:
-    return Json({"detail": detail[:_LONGEST_DETAIL]}, status, headers)
+    return Json({"detail": shorten(detail, _LONGEST_DETAIL)}, status, headers)
 
 
 def explain(errors: Sequence[Mapping[str, Any]]) -> str:

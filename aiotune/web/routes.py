@@ -15,8 +15,16 @@ from aiotune.process.gil import yielding_gil
 from aiotune.records.best import Winner
 from aiotune.records.record import TaskKey
 from aiotune.ui.page import Page
-from aiotune.ui.view_model import TaskView, WinnerSummary, title_of, trial_rows, view_model
+from aiotune.ui.view_model import (
+    Outdated,
+    TaskView,
+    WinnerSummary,
+    title_of,
+    trial_rows,
+    view_model,
+)
 from aiotune.web import metrics, schemas
+from aiotune.web.queries import Queries
 from aiotune.web.responses import Json, encode, encode_all
 from aiotune.web.run_store import Summary, is_under_way
 from aiotune.web.runs import TRAITS, TaskTrials
@@ -72,7 +80,7 @@ async def limits(request: Request) -> Response:
     "/runs", status_code=201, response_model=schemas.RunState, responses=_problems(413, 415, 429)
 )
 async def start_run(request: Request, body: schemas.RunRequest | None = None) -> Response:
-    """Start a run, or queue it."""
+    """Start a run, or queue it. If the same job is under way, the answer is its run."""
     admission = request.app.state.admission
     return _created(request, await admission.start(body or schemas.RunRequest()))
 
@@ -107,7 +115,7 @@ async def cancel_run(request: Request, run_id: str) -> Response:
     responses=_problems(404, 409, 429),
 )
 async def resume_run(request: Request, run_id: str) -> Response:
-    """Start a new run with the request of one that was cut short. Nothing is measured twice."""
+    """Start or join a run with the request of one cut short. Nothing is measured twice."""
     return _created(request, await request.app.state.admission.resume(run_id))
 
 
@@ -236,8 +244,8 @@ async def dashboard_runs(request: Request, limit: Annotated[int, Query(ge=1)]) -
 
 @dashboard_router.get("/dashboard/runs/{run_id}")
 async def dashboard_run(request: Request, run_id: str) -> Response:
-    runs = request.app.state.runs
-    return Json(await runs.in_reader(_encode_details, await runs.describe(run_id)))
+    runs, queries = request.app.state.runs, request.app.state.queries
+    return Json(await runs.in_reader(_encode_details, await runs.describe(run_id), queries))
 
 
 @dashboard_router.get("/dashboard/runs/{run_id}/tasks/{index}/trials")
@@ -276,13 +284,15 @@ def _list_entry(summary: Summary) -> dict[str, Any]:
     }
 
 
-def _encode_details(summary: Summary) -> bytes:
-    tasks = view_model([_task_view(task) for task in yielding_gil(summary["tasks"])])
+def _encode_details(summary: Summary, queries: Queries) -> bytes:
+    outdated = {} if is_under_way(summary) else queries.outdated_winners(summary)
+    numbered = yielding_gil(enumerate(summary["tasks"]))
+    tasks = view_model([_task_view(task, outdated.get(index)) for index, task in numbered])
     rest = {"error": summary["error"], "notices": summary["notices"], "sheet": tasks}
     return encode(_list_entry(summary) | rest)
 
 
-def _task_view(task: dict[str, Any]) -> TaskView:
+def _task_view(task: dict[str, Any], outdated: Outdated | None) -> TaskView:
     traits = {name: task[name] for name in TRAITS}
     task_key = TaskKey(task["name"], task["workload"], task["device"] or "", {}, **traits)
     winner = None
@@ -298,7 +308,7 @@ def _task_view(task: dict[str, Any]) -> TaskView:
             task["tied"],
             {name: value for name, value in task["metrics"].items() if value is not None},
         )
-    return TaskView(task_key, winner, task["trials"], task["failures"])
+    return TaskView(task_key, winner, task["trials"], task["failures"], outdated=outdated)
 
 
 def _interval(ends: list[Any] | None) -> tuple[float, float] | None:

@@ -71,11 +71,12 @@ def test_bad_input_is_named_and_nothing_is_lost(args, message):
     assert (RECORDS / "run.jsonl").read_bytes() == before
 
 
-def test_past_their_budget_messages_keep_their_first_line_but_each_cause_keeps_one_whole():
-    messages = [f"bad {index}\ndetail" for index in range(3)] + ["other\ndetail"]
+def test_past_their_budget_messages_keep_only_their_ends_but_each_cause_keeps_one_whole():
+    messages = [f"{start}\n{'-' * 300}\ncause" for start in ("bad 0", "bad 1", "bad 2", "other")]
     trials = [tried(task_key("k"), message).trial for message in messages]
-    kept = [message for _, _, message in trial_rows(trials, 20)["failures"]]
-    assert kept == [*messages[:2], "bad 2\n…", "other\ndetail"]
+    kept = [message for _, _, message, _ in trial_rows(trials, 400)["failures"]]
+    assert [*kept[:2], kept[3]] == [*messages[:2], messages[3]]
+    assert kept[2].startswith("bad 2\n") and kept[2].endswith("\ncause") and len(kept[2]) <= 200
 
 
 def test_a_raced_winner_is_shown_and_a_retracted_trial_is_a_failure(report):

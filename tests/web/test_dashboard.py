@@ -101,7 +101,7 @@ def test_a_run_is_started_and_shown_with_users_text_as_text(page):
     assert facts(page, ".task") == {"Highest value": "0", "Trials": "24"}
     expect(page.locator(".importance li").first).to_contain_text(re.compile(r"^x\d+%"))
     page.click(".failures summary")
-    expect(page.locator(".failures summary b")).to_have_text("2")
+    expect(page.locator(".failures summary b")).to_have_text(["1", "1"])
     expect(page.locator(".failures .message").first).to_contain_text(HOSTILE)
     page.set_viewport_size({"width": 360, "height": 700})
     assert not overflows(page)

@@ -11,6 +11,7 @@ import tvm
 from tvm import tirx
 
 from aiotune.core.errors import InvalidConfig
+from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Status
 from aiotune.models.codegen.graph import link
@@ -74,9 +75,9 @@ def _library(
     try:
         link(make(), linker, str(library))
     except InvalidConfig as refusal:
-        return {"status": Status.INVALID, "error": str(refusal)[:2000] or "InvalidConfig"}
+        return {"status": Status.INVALID, "error": shorten(str(refusal)) or "InvalidConfig"}
     except Exception as error:
-        lines = f"{type(error).__name__}: {error}".strip().splitlines()
-        return {"status": Status.BUILD_ERROR, "error": "\n".join(lines[-8:])[-2000:]}
+        message = f"{type(error).__name__}: {error}".strip()
+        return {"status": Status.BUILD_ERROR, "error": shorten(message, lines=16)}
     digest = hashlib.sha256(library.read_bytes() + packing.encode()).hexdigest()
     return {"status": Status.OK, "artifact": str(library), "digest": digest}

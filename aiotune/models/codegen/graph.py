@@ -11,6 +11,7 @@ import tvm
 from tvm import relax, tirx
 
 from aiotune.core.errors import InputError
+from aiotune.core.excerpt import shorten
 from aiotune.models.codegen.constants import fold_constants
 from aiotune.models.codegen.kernels import describe, digest_of
 from aiotune.models.types import Kernel
@@ -56,7 +57,7 @@ def _run(passes: list[Any], module: Any, target: Any) -> Any:
         with target, tvm.transform.PassContext(opt_level=3):
             return tvm.transform.Sequential(passes)(module)
     except Exception as error:
-        raise InputError(f"TVM cannot lower it: {str(error).strip()[-600:]}") from None
+        raise InputError(f"TVM cannot lower it: {shorten(str(error).strip(), 1000)}") from None
 
 
 def kernels_of(module: Any) -> list[Kernel]:
@@ -108,7 +109,7 @@ def link(built: Any, linker: Sequence[str], path: str) -> None:
         if done.returncode != 0:
             raise InputError(
                 f"{shlex.join(linker)} cannot link it. For another architecture, give a "
-                f"cross-compiler (--cross-compiler, or compiler=).\n{done.stderr[-600:]}"
+                f"cross-compiler (--cross-compiler, or compiler=).\n{shorten(done.stderr, 1000)}"
             )
 
     built.export_library(path, fcompile=run_linker)

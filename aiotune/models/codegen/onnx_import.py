@@ -17,6 +17,7 @@ from tvm.relax.frontend.onnx import from_onnx
 from tvm.relax.frontend.onnx.onnx_frontend import MultiInputBase
 
 from aiotune.core.errors import InputError, did_you_mean
+from aiotune.core.excerpt import shorten
 from aiotune.models.codegen.onnx_fold import fold
 from aiotune.models.codegen.onnx_widen import widen
 from aiotune.models.types import Tensor
@@ -52,7 +53,7 @@ def _convert(model: Any, inputs: list[Tensor]) -> Any:
         with contextlib.redirect_stdout(printed), _operators_kept_whole():
             return from_onnx(model, {one.name: list(one.shape) for one in inputs})
     except Exception as error:
-        reason = str(error).strip()[:600] or type(error).__name__
+        reason = shorten(str(error).strip(), 600) or type(error).__name__
         if type(error).__name__ == "OpNotImplemented" and "frontend ONNX: " in reason:
             names = ", ".join(sorted(reason.rpartition(": ")[2].split(", ")))
             raise InputError(f"it has operators that TVM does not support: {names}.") from None

@@ -11,6 +11,7 @@ from tvm.s_tir import Schedule, meta_schedule
 from tvm.s_tir.schedule import Trace
 
 from aiotune.core.errors import InputError
+from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config
 from aiotune.models.codegen import load_intrinsics
 from aiotune.models.tvm.sketch import (
@@ -58,7 +59,8 @@ class Sketches:
             ]
         except Exception as error:
             who = "its schedule function" if schedule else "its rules" if rules else "TVM's rules"
-            raise InputError(f"{who} failed: {type(error).__name__}: {str(error)[-600:]}") from None
+            reason = shorten(str(error), 1000)
+            raise InputError(f"{who} failed: {type(error).__name__}: {reason}") from None
         self.all = [self._study(trace) for trace in self._traces]
 
     def replay(self, point: Sequence[int]) -> tuple[tuple[int, ...], Any] | None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from aiotune.core.errors import InputError
+from aiotune.core.excerpt import shorten
 from aiotune.core.imports import install_command
 from aiotune.models.types import Tensor
 
@@ -36,4 +37,4 @@ def import_torch(path: str, shapes: Mapping[str, list[int]]) -> tuple[Any, list[
     try:
         return from_exported_program(program), inputs, list(map(str, signature.user_outputs))
     except Exception as error:
-        raise InputError(f"TVM cannot convert it: {str(error).strip()[:600]}") from None
+        raise InputError(f"TVM cannot convert it: {shorten(str(error).strip(), 1000)}") from None

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiotune.core.errors import InputError, missing_file
+from aiotune.core.excerpt import shorten
 from aiotune.core.imports import install_command
 
 _ERRORS_ONLY = 4
@@ -33,7 +34,7 @@ def start(path: Path, inputs: Mapping[str, Any], threads: int) -> Callable[[], l
         session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         session.run(None, feed)
     except Exception as error:
-        raise InputError(f"ONNX Runtime cannot run {path}: {str(error)[:400]}") from None
+        raise InputError(f"ONNX Runtime cannot run {path}: {shorten(str(error), 600)}") from None
     return lambda: list(session.run(None, feed))
 
 

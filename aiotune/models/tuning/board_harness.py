@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from numpy.typing import NDArray
 
+from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config
 from aiotune.core.timing import Timing
 from aiotune.core.trial import Status
@@ -158,5 +159,5 @@ def _session_errors_as_crash() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, OSError) as error:
-        reason = str(error).strip().rpartition("\n")[2][:500]
+        reason = shorten(str(error).strip().rpartition("\n")[2], 500)
         raise Corrupted(Status.CRASHED, f"its session on the board ended: {reason}") from None

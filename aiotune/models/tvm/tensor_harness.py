@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from aiotune.core.excerpt import shorten
 from aiotune.core.imports import hide_packages
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Status
@@ -95,7 +96,7 @@ class GpuHarness(TensorHarness):
                 launch(times)
                 self._device.sync()
             except Exception as error:  # A device error sticks to its process.
-                raise Corrupted(Status.RUN_ERROR, str(error)[-1000:]) from None
+                raise Corrupted(Status.RUN_ERROR, shorten(str(error))) from None
 
         return call
 

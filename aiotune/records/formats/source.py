@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from aiotune.core.errors import InputError, did_you_mean
+from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import canonical, to_json
 from aiotune.core.trial import Metrics, Status, Trial
 from aiotune.records.record import IMPORTED, UNKNOWN_DEVICE, Record, TaskKey
@@ -56,7 +57,7 @@ class ImportSource:
         self.skipped += 1
         if self.skipped <= _FAULTS_SHOWN:
             end = "?" if why.endswith("?") else "."
-            self.warnings.append(f"{self.path}, line {line}: {why[:300].rstrip('.?')}{end}")
+            self.warnings.append(f"{self.path}, line {line}: {shorten(why, 300).rstrip('.?')}{end}")
 
     def convert(self, entries: Iterable[tuple[int, T]], read: Callable[[T], R]) -> Iterator[R]:
         """What `read` makes of each entry. One that it cannot read is skipped, by its line."""
@@ -166,7 +167,7 @@ def require(entry: Any, key: str) -> Any:
 
 
 def failure(config: Any, status: Status, word: object, seconds: float = 0.0) -> Trial:
-    return Trial(config, status, error=f"recorded as {str(word)[:200]}", seconds=seconds)
+    return Trial(config, status, error=f"recorded as {shorten(str(word), 200)}", seconds=seconds)
 
 
 def timing(config: Any, times: Any, seconds: float = 0.0) -> Trial:

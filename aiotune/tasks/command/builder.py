@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config, canonical
 from aiotune.core.trial import Failure, Status
 from aiotune.tasks.c.builder import from_first_error
@@ -133,7 +134,7 @@ def _run_step(step: Invocation, config: Config, work: Path) -> None:
         message = from_first_error((result.stdout + result.stderr).decode(errors="replace"))
         if message is None or result.crashed:
             raise result.exit_failure(Status.BUILD_ERROR)
-        raise result.failure(Status.BUILD_ERROR, "\n".join(message.splitlines()[:6]), "")
+        raise result.failure(Status.BUILD_ERROR, shorten(message, lines=12), "")
 
 
 def _write(path: Path, content: bytes, *, executable: bool) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+from aiotune.core.excerpt import shorten
 from aiotune.core.trial import Failure, Metrics, Status
 from aiotune.measure.scoring import as_number
 
@@ -74,7 +75,7 @@ class OutputCheck:
             try:
                 accepted = self.expected(got.decode(errors="replace"))
             except Exception as error:
-                raise _wrong(f"expect raised {type(error).__name__}: {error}"[:500]) from None
+                raise _wrong(shorten(f"expect raised {type(error).__name__}: {error}")) from None
             if not accepted:
                 raise _wrong(f"expect refuses {reprlib.repr(got.decode(errors='replace'))}")
         elif got != self.expected:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from aiotune.core import machine
+from aiotune.core.excerpt import shorten
 from aiotune.core.trial import Failure, Status
 from aiotune.process.exit_status import describe_exit
 
@@ -46,11 +47,12 @@ class ProcessResult:
         return self.failure(status, describe_exit(self.code) if self.crashed else exited)
 
     def failure(self, status: Status, cause: str, detail: str | None = None) -> Failure:
-        """Without a `detail`, the last lines that the program printed are shown."""
+        """Without a `detail`, the first and last lines that the program printed are shown."""
         if detail is None:
-            tail = (self.stderr.strip() or self.stdout.strip())[-_MAX_SHOWN:]
-            detail = "\n".join(tail.decode(errors="replace").splitlines()[-6:])
-        lines = [cause, detail, f"The command was: {machine.shell_line(self.words)[:_MAX_SHOWN]}"]
+            printed = (self.stderr.strip() or self.stdout.strip()).decode(errors="replace")
+            detail = shorten(printed.replace("\r\n", "\n"), _MAX_SHOWN, lines=12)
+        command = shorten(machine.shell_line(self.words), _MAX_SHOWN)
+        lines = [cause, detail, f"The command was: {command}"]
         if _LACKS_A_FILE.search(cause + detail):
             lines.append("It runs in a folder of its own, so list what it needs in files=.")
         return Failure(status, "\n".join(filter(None, lines)))

@@ -13,6 +13,7 @@ from cuda.bindings import nvrtc
 from aiotune.core import machine
 from aiotune.core.advice import advice
 from aiotune.core.errors import InputError
+from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Failure, Status
 from aiotune.tasks.c.builder import from_first_error
@@ -119,7 +120,7 @@ class CudaCompiler:
         return True
 
     def _explain(self, log: str) -> Failure:
-        message = from_first_error(log) or log.strip()[:2000]
+        message = from_first_error(log) or shorten(log.strip())
         headline = message.partition("\n")[0]
         if beyond := _BEYOND_LIMITS.search(headline):
             return invalid(f"the kernel {beyond[0]}")

@@ -16,6 +16,7 @@ import pyopencl as cl
 
 from aiotune.core import machine
 from aiotune.core.errors import InputError
+from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Failure, Status
 from aiotune.measure.harness import DeviceFault
@@ -209,7 +210,7 @@ def _build_kernel(context: Any, code: bytes, options: Sequence[str] | None, entr
             program = cl.Program(cl._Program(context, code)).build(list(options))
     except cl.Error as error:
         log = str(error).partition("\n(options: ")[0]
-        raise Failure(Status.BUILD_ERROR, from_first_error(log) or log[:2000]) from None
+        raise Failure(Status.BUILD_ERROR, from_first_error(log) or shorten(log)) from None
     names = program.get_info(cl.program_info.KERNEL_NAMES).split(";")
     if entry not in names:
         found = ", ".join(filter(None, names)) or "none"

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from itertools import islice, repeat
 from typing import Any
 
+from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config
 from aiotune.core.peak_speed import cores_if_alone
 from aiotune.core.trial import Failure, Status
@@ -160,7 +161,7 @@ def _synchronise() -> None:
         try:
             wait()
         except Exception as error:
-            raise DeviceFault(f"an error: {error}"[:1000]) from None
+            raise DeviceFault(shorten(f"an error: {error}", 1000)) from None
 
 
 def _to_numpy(value: Any) -> Any:

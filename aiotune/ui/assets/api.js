@@ -49,5 +49,8 @@ async function call(method, path, body) {
   throw new HttpError(response.status, text);
 }
 
+/** Whether a request failed because the service was away: a proxy answers for it with a 5xx. */
+export const isUnanswered = (error) => !(error instanceof HttpError) || error.status > 500;
+
 export const errorMessage = (error) =>
   error instanceof HttpError ? error.message : "The service cannot be reached.";

@@ -10,7 +10,10 @@ const TONES = new Map(
     running: "live",
     tie: "live",
     interrupted: "warn",
+    replaced: "warn",
     failed: "bad",
+    "found wrong": "bad",
+    "failed later": "bad",
   }),
 );
 

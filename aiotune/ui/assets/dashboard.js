@@ -1,6 +1,7 @@
 // The live dashboard. It polls: a stream for each run would use up a browser's few connections.
 
-import { HttpError, errorMessage, get, hasToken, post, restoreToken, setToken } from "./api.js";
+import { HttpError, errorMessage, get, hasToken, isUnanswered, post } from "./api.js";
+import { restoreToken, setToken } from "./api.js";
 import { badge, empty, notice, pageHeader } from "./components.js";
 import { h, render } from "./dom.js";
 import { isActive, runHeading, runList } from "./runs.js";
@@ -12,10 +13,7 @@ const ACTIVE_POLL_MS = 700;
 const IDLE_POLL_MS = 2000;
 const INITIAL_RUN_LIMIT = 30;
 
-const groupView = new TaskGroupView(() => {
-  draw();
-  pollSoon();
-});
+const groupView = new TaskGroupView(refresh, writeLocationHash);
 const dialog = new StartDialog((run) => choose(run.id));
 const state = {
   /** "connecting", "live", "lost" or "locked". */
@@ -23,10 +21,14 @@ const state = {
   /** Why the latest poll failed, and why the latest action did. */
   pollError: null,
   actionError: null,
+  /** Whether that action got no answer, which no longer matters once a poll has got one. */
+  actionUnanswered: false,
   runs: null,
   runLimit: INITIAL_RUN_LIMIT,
   more: false,
   chosenId: null,
+  /** The `task` and `device` that the address names, until they are shown. */
+  wantedTask: null,
   /** The run on show. Its `sheet` is its group of tasks, from `view_model` in view_model.py. */
   run: null,
   loaders: new Map(),
@@ -39,21 +41,60 @@ function pollSoon() {
   wake();
 }
 
+function refresh() {
+  draw();
+  pollSoon();
+}
+
+/** Makes the part of an address after the "#", from the fields that have a value. */
+const hashOf = (fields) =>
+  Object.entries(fields)
+    .filter(([, value]) => value)
+    .map(([name, value]) => `${name}=${encodeURIComponent(value.toWellFormed?.() ?? value)}`)
+    .join("&");
+
+function replaceHash(fields) {
+  const hash = hashOf(fields);
+  history.replaceState(null, "", location.href.split("#")[0] + (hash && `#${hash}`));
+}
+
 function choose(id) {
-  location.hash = `run=${encodeURIComponent(id)}`;
+  if (id !== state.chosenId) location.hash = hashOf({ run: id });
+}
+
+/** The address names a device only for a task's second or later one. */
+function writeLocationHash(index) {
+  const { id, sheet } = state.run;
+  if (id !== state.chosenId) return;
+  const { name, device } = sheet.tasks[index];
+  const isFirst = sheet.tasks.findIndex((task) => task.name === name) === index;
+  state.wantedTask = null;
+  replaceHash({ run: id, task: name, device: !isFirst && device });
 }
 
 function readLocationHash() {
-  const [, name, value] = location.hash.match(/^#(token|run)=(.+)/) ?? [];
-  const text = new URLSearchParams(`text=${value?.replaceAll("+", "%2B")}`).get("text");
-  if (name === "token") {
-    setToken(text);
-    history.replaceState(null, "", location.href.split("#")[0]);
-  } else {
-    [state.chosenId, state.actionError] = [name ? text : null, null];
+  // A token may hold a bare "+" or "&", so only an "&" before a field's name separates fields.
+  const text = location.hash.slice(1).replaceAll("+", "%2B");
+  const fields = new URLSearchParams(text.replace(/&(?!(token|run|task|device)=)/g, "%26"));
+  const { token, run, task, device } = Object.fromEntries(fields);
+  if (token) {
+    setToken(token);
+    replaceHash({ run, task, device });
   }
-  draw();
-  pollSoon();
+  Object.assign(state, { chosenId: run || null, actionError: null, wantedTask: { task, device } });
+  refresh();
+}
+
+function showWantedTask() {
+  const { run, wantedTask: wanted } = state;
+  if (!wanted || run.id !== state.chosenId) return;
+  const index = run.sheet.tasks.findIndex(
+    ({ name, device }) => name === wanted.task && (!wanted.device || device === wanted.device),
+  );
+  if (index < 0 && wanted.device && isActive(run)) return; // That device may yet join.
+  if (index < 0 && wanted.task) state.actionError = `The run has no task "${wanted.task}".`;
+  groupView.show(run.id, run.sheet, index);
+  writeLocationHash(groupView.chosen(run.id, run.sheet));
 }
 
 function loaderFor(index) {
@@ -65,11 +106,13 @@ function loaderFor(index) {
 async function poll() {
   const { runs, more } = await get("dashboard/runs", { limit: state.runLimit });
   Object.assign(state, { runs, more, connection: "live", pollError: null });
+  if (state.actionUnanswered) Object.assign(state, { actionError: null, actionUnanswered: false });
+  dialog.reconnected();
   const id = (state.chosenId ??= runs[0]?.id);
   if (!id) return;
-  if (state.run?.id !== id || isActive(state.run) || resumableChanged(state.run, runs))
-    await load(id);
+  await load(id); // Even a run that has ended changes, when a later one replaces its winner.
   if (!state.run?.sheet.tasks.length) return;
+  showWantedTask();
   draw();
   const { run } = state;
   const chosen = () => groupView.chosen(run.id, run.sheet);
@@ -80,9 +123,6 @@ async function poll() {
   loader.updateImportance(isActive(run));
 }
 
-const resumableChanged = (run, runs) =>
-  runs.some((listed) => listed.id === run.id && listed.resumable !== run.resumable);
-
 async function load(id) {
   try {
     const run = await get(`dashboard/runs/${encodeURIComponent(id)}`);
@@ -92,7 +132,8 @@ async function load(id) {
   } catch (error) {
     if (error.status !== 404) throw error;
     Object.assign(state, { run: null, chosenId: null, actionError: error.message });
-    history.replaceState(null, "", location.href.split("#")[0]);
+    state.wantedTask = {};
+    replaceHash({});
     pollAgain = true;
   }
 }
@@ -118,11 +159,12 @@ async function keepPolling() {
 }
 
 async function attempt(action) {
-  state.actionError = null;
+  Object.assign(state, { actionError: null, actionUnanswered: false });
   try {
     await action();
   } catch (error) {
     state.actionError = errorMessage(error);
+    state.actionUnanswered = isUnanswered(error);
   }
   pollSoon();
 }

@@ -44,6 +44,7 @@ export function runHeading(run, act) {
   const { trials, seconds, strategy } = run.options;
   const action = isActive(run) ? "cancel" : run.resumable && "resume";
   const label = action === "cancel" ? "Cancel" : "Resume";
+  const overBudget = trials != null && run.trials > trials;
   // The second half of a double click on Cancel would land on Resume.
   const onclick = (event) => event.detail < 2 && act(action, run);
   return h(
@@ -58,7 +59,7 @@ export function runHeading(run, act) {
     h(
       "p.muted",
       joinWithDots(
-        trials == null
+        trials == null || overBudget
           ? count(run.trials, "trial")
           : `${integer(run.trials)} of ${count(trials, "trial")}`,
         clock(run.elapsed) + (seconds == null ? "" : ` of ${clock(seconds)}`),
@@ -67,6 +68,13 @@ export function runHeading(run, act) {
         `run ${run.id}`,
       ),
     ),
+    overBudget &&
+      h(
+        "p.muted.budget",
+        `The budget of ${count(trials, "trial")} counts those of earlier runs too. ` +
+          "The records already held more than that, so the search added none.",
+      ),
+    run.state === "queued" && run.notices.length > 0 && h("p.muted", run.notices.at(-1)),
     progress(run),
     run.error && h("pre.notice.bad", run.error),
     run.notices.length > 0 &&

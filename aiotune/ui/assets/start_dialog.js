@@ -1,6 +1,6 @@
 // The dialog that starts a run.
 
-import { errorMessage, get, post } from "./api.js";
+import { errorMessage, get, isUnanswered, post } from "./api.js";
 import { notice } from "./components.js";
 import { h, render } from "./dom.js";
 import { integer, joinWithDots } from "./format.js";
@@ -11,6 +11,7 @@ export class StartDialog {
   #limits;
   #chosen;
   #error = null;
+  #unanswered = false;
   #sending = false;
 
   /** `started` is given the new run. */
@@ -28,6 +29,13 @@ export class StartDialog {
     this.#error = null;
     this.#draw();
     this.node.showModal();
+  }
+
+  /** Drops an error that said only that the service was away. */
+  reconnected() {
+    if (!this.#unanswered) return;
+    [this.#error, this.#unanswered] = [null, false];
+    this.#draw();
   }
 
   get #picked() {
@@ -119,7 +127,7 @@ export class StartDialog {
       this.started(await post("runs", body));
       this.node.close();
     } catch (error) {
-      this.#error = errorMessage(error);
+      [this.#error, this.#unanswered] = [errorMessage(error), isUnanswered(error)];
     }
     this.#sending = false;
     this.#draw();

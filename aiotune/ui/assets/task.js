@@ -3,7 +3,7 @@
 import { Chart } from "./chart.js";
 import { badge, configList, facts, message, shareBar } from "./components.js";
 import { h } from "./dom.js";
-import { count, firstLine, integer, joinWithDots, stripAnsi } from "./format.js";
+import { count, integer, joinWithDots } from "./format.js";
 
 const KNOBS_SHOWN = 12;
 const CAUSES_SHOWN = 6;
@@ -41,7 +41,7 @@ export class TaskPanel {
     ];
   }
 
-  #winner({ winner, trials, failures, superseded }) {
+  #winner({ winner, trials, failures }) {
     if (!winner) {
       const ruledOut = "Its best config was ruled out by a later check.";
       const reason = failures < trials ? ruledOut : "No candidate has worked.";
@@ -52,18 +52,15 @@ export class TaskPanel {
       this.#copied = winner.json;
       this.onChange();
     };
-    const remarks = [
-      superseded && "Another version's winner is the one in use.",
-      ...winner.remarks,
-    ];
     const label = this.#copied === winner.json ? "Copied" : "Copy as JSON";
     return [
+      winner.remark && h("p.notice.warn.outdated", winner.remark),
       h(
         "div.winner",
         configList(winner.config),
         navigator.clipboard && h("button.small", { onclick: copy }, label),
       ),
-      h("p.muted.remarks", remarks.filter(Boolean).join(" ")),
+      h("p.muted.remarks", winner.remarks.join(" ")),
     ];
   }
 
@@ -110,7 +107,7 @@ export class TaskPanel {
   }
 }
 
-function failureGroup({ key, status, trials }) {
+function failureGroup({ key, status, summary, trials }) {
   const rest = trials.length - EXAMPLES_SHOWN;
   const example = ({ config, failure }, index) => [
     configList(config),
@@ -125,7 +122,7 @@ function failureGroup({ key, status, trials }) {
       "summary",
       h("b", integer(trials.length)),
       badge(status, "bad"),
-      h("code.clip", stripAnsi(firstLine(trials[0].failure.message))),
+      h("code", summary),
     ),
     trials.slice(0, EXAMPLES_SHOWN).map(example),
     rest > 0 && h("p.muted", `And ${integer(rest)} more. Each is a point on the chart.`),

@@ -26,8 +26,10 @@ export class TaskGroupView {
   #key;
   #chosen;
 
-  constructor(onChange) {
+  /** `onChoose` is called with the index of each task that the user chooses. */
+  constructor(onChange, onChoose = () => {}) {
     this.onChange = onChange;
+    this.onChoose = onChoose;
     this.table = new TaskTable(onChange);
     this.task = new TaskPanel(onChange);
   }
@@ -41,12 +43,19 @@ export class TaskGroupView {
     return this.#chosen;
   }
 
+  /** Shows the task with this index, or the first choice if it is negative. */
+  show(key, group, index) {
+    this.chosen(key, group);
+    this.#chosen = index >= 0 ? index : (this.table.order(group.tasks)[0] ?? 0);
+  }
+
   /** `details` gives the `trials` and `importance` of the task with a given index. */
   view(key, group, details) {
     const { tasks } = group;
     const chosen = this.chosen(key, group);
     const choose = (index) => {
       this.#chosen = index;
+      this.onChoose(index);
       this.onChange();
     };
     return [

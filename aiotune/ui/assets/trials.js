@@ -18,9 +18,9 @@ export class Trials {
     for (const [knob, value] of settings) {
       this.knobs.set(knob, (this.knobs.get(knob) ?? new Set()).add(value));
     }
-    const known = failures.map(([status, cause, message]) => ({
+    const known = failures.map(([status, cause, message, summary]) => ({
       message,
-      cause: this.#cause(status, cause),
+      cause: this.#cause(status, cause, summary),
     }));
     for (const [cost, failure, config, metrics] of rows) {
       const trial = {
@@ -51,9 +51,9 @@ export class Trials {
     return this.maximize ? cost > this.best.cost : cost < this.best.cost;
   }
 
-  #cause(status, text) {
-    const key = `${status} ${text}`;
-    if (!this.#causes.has(key)) this.#causes.set(key, { key, status, trials: [] });
+  #cause(status, digest, summary) {
+    const key = `${status} ${digest}`;
+    if (!this.#causes.has(key)) this.#causes.set(key, { key, status, summary, trials: [] });
     return this.#causes.get(key);
   }
 }
