@@ -20,7 +20,7 @@ _VARYING = re.compile(
       (?P<position>\.[a-zA-Z]\w*:\d+)                     # A line of a file names a cause.
     | [/\\](?:run-|tmp)\w{8}\b(?:[/\\][\w.-]+(?=[/\\]))*  # A temporary folder.
     | \bcc\w{6}(?=\.\w)                                   # One of GCC's temporary files.
-    | \b0x[0-9a-fA-F]+ | \b(?=[a-fA-F]*\d)[0-9a-fA-F]{6,}\b
+    | \b0x[0-9a-fA-F]+ | \b(?=[a-fA-F]*\d)(?=\d*[a-fA-F])[0-9a-fA-F]{6,}\b
     | (?<!\w)[-+]?(?:\d+(?:[.x]\d+)*(?:[eE][-+]?\d+)?|(?:nan|inf)\b)
       (?:\ ?(?:[num]?s|[KMGT]i?B|bytes?)\b)?
     """,
