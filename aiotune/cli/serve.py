@@ -68,6 +68,7 @@ def run(flags: Namespace) -> int:
     engine = at.Engine(flags.records, **given(_ENGINE_FLAGS))
     tasks = _load_tasks(flags)
     app = create_app(engine, tasks, hosts=flags.allow_host, **given(_APP_FLAGS))
+    run_async(_try_engine())
     create_folder(Path(flags.records).expanduser())
     config = uvicorn.Config(
         app, log_level="warning", lifespan="on", timeout_graceful_shutdown=_STALLED_SECONDS
@@ -82,6 +83,12 @@ def run(flags: Namespace) -> int:
         server = uvicorn.Server(config)
         run_async(server.serve([listener]))
     return 0 if server.started else FAILED
+
+
+async def _try_engine() -> None:
+    """If the app's engine could not open, uvicorn would say so only in a traceback."""
+    async with at.Engine():
+        pass
 
 
 def _load_tasks(flags: Namespace) -> list[Any]:

@@ -104,6 +104,13 @@ def test_a_full_disk_under_the_records_or_an_output_is_left_as_it_was():
     assert done.stdout == "x\n" and done.stderr.count("Cannot write") == 3
 
 
+def test_a_service_that_cannot_open_its_engine_says_so_in_one_line():
+    pytest.importorskip("uvicorn")
+    done = shell("export AIOTUNE_LOCK_DIR=t.py/locks; aiotune serve t.py --port 0")
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and "AIOTUNE_LOCK_DIR" in line
+
+
 def test_a_starter_that_does_not_fit_leaves_nothing():
     done = mounted("size=4k", "aiotune init $TMPDIR/a/b --kind c; ls -A $TMPDIR")
     assert done.stdout == "" and done.stderr.endswith("No space left on device.\n")
