@@ -102,7 +102,9 @@ class Child:
         self._memory_limit = memory_limit
         self._output = b""
         self._drainer = asyncio.create_task(self._drain(process.stderr))
-        self._payloads: dict[int, weakref.ref[Payload]] = {}
+        self._keys: weakref.WeakKeyDictionary[Payload, int] = weakref.WeakKeyDictionary()
+        self._watched: dict[weakref.ref[Payload], int] = {}  # The same, but these outlast them.
+        self._collected: list[weakref.ref[Payload]] = []  # Any thread's GC may append to this.
         self._next_key = 0
         self._killed = False
         self._memory_when_loaded = 0
@@ -136,14 +138,12 @@ class Child:
         return shorten(self._output.decode(errors="replace").strip(), _OUTPUT_CHARACTERS)
 
     def holds(self, payload: Payload) -> bool:
-        return self._key(payload) is not None
+        return payload in self._keys
 
     async def call(self, payload: Payload, method: str, *arguments: Any) -> Any:
         """Call a method of the worker's copy of the payload, which is sent first if need be."""
-        dropped = [key for key, ref in self._payloads.items() if ref() is None]
-        for old in dropped:
-            del self._payloads[old]
-        key, context = self._key(payload), None
+        dropped = [self._watched.pop(self._collected.pop()) for _ in range(len(self._collected))]
+        key, context = self._keys.get(payload), None
         if key is None:
             key = self._next_key = self._next_key + 1
             context = (payload.folder, payload.path)
@@ -161,7 +161,8 @@ class Child:
         if context:
             self._memory_when_loaded = reply["memory"] - self.memory_growth
             if reply.get("loaded", True):
-                self._payloads[key] = weakref.ref(payload)
+                self._keys[payload] = key
+                self._watched[weakref.ref(payload, self._collected.append)] = key
         self.memory_growth = reply["memory"] - self._memory_when_loaded
         if "error" in reply:
             raise RemoteError(reply)
@@ -183,9 +184,6 @@ class Child:
             await asyncio.wait([self._drainer])
         self._drainer.cancel()
         self._process.close()
-
-    def _key(self, payload: Payload) -> int | None:
-        return next((key for key, ref in self._payloads.items() if ref() is payload), None)
 
     async def _exchange(self, request: bytes, pickled: bytes | None) -> Any:
         self._process.write(pack_frame(request))

@@ -1,5 +1,6 @@
 """What a trial costs the host does not grow with the number of tasks. Lines of code are counted."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -8,6 +9,9 @@ import pytest
 import aiotune as at
 from aiotune.engine import warm_start
 from aiotune.engine.options import Options
+from aiotune.process.child import WorkerSpec
+from aiotune.process.payload import Payload
+from aiotune.process.pool import Pool
 from aiotune.ui.notebook import NotebookProgress
 from aiotune.ui.progress import ProgressState
 from aiotune.web import create_app
@@ -54,6 +58,32 @@ async def lines_per_trial(count, **options):
 async def test_a_trial_runs_no_more_code_among_many_tasks(sharing):
     few, many = [await lines_per_trial(n, sharing=sharing, seconds=600) for n in (10, 200)]
     assert 0 < many < 1.75 * few
+
+
+async def test_a_call_does_not_visit_the_workers_other_payloads_but_frees_the_dead(tmp_path):
+    pool, lines, before = Pool(1, WorkerSpec(tmp_path, {}, 1 << 32)), [], sys.gettrace()
+
+    def trace(frame, *_):
+        lines.append(frame.f_lineno)
+        return trace if frame.f_code.co_filename.startswith(PACKAGE) else None
+
+    def count_held():
+        return sum(type(held) is list and held == ["held"] for held in gc.get_objects())
+
+    counter, payloads = Payload.of(count_held, ""), [Payload.of(["held"], "") for _ in range(500)]
+    try:
+        async with pool.lease() as child:
+            assert [await child.call(payload, "__len__") for payload in payloads] == [1] * 500
+            sys.settrace(trace)
+            await child.call(payloads[-1], "__len__")
+            sys.settrace(before)
+            assert len(lines) < 500
+            held = await child.call(counter, "__call__")
+            del payloads[100:]
+            assert await child.call(counter, "__call__") == held - 400
+    finally:
+        sys.settrace(before)
+        await pool.aclose()
 
 
 async def test_the_warm_start_compares_a_task_with_few_of_the_others(monkeypatch):
