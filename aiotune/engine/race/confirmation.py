@@ -15,6 +15,7 @@ import anyio
 
 from aiotune.core.errors import AiotuneError, TuningError
 from aiotune.core.jsonvalue import show
+from aiotune.core.messages import summary_of
 from aiotune.core.trial import MAX_FINALISTS, RaceStats, Status, Trial, exceeded_a_limit
 from aiotune.engine.events import RaceFinished, RaceStarted
 from aiotune.engine.race.limits import RaceMetrics
@@ -128,7 +129,7 @@ class Confirmation:
                 return
 
     def _retract(self, state: TaskState, trial: Trial, failure: Trial) -> None:
-        cause = (failure.error or "").partition("\n")[0]
+        cause = summary_of(failure)
         self._writer.notify(
             f"{state.task.name}: {show(trial.config)} worked at first, but not when it was run "
             f"again, so it is out ({failure.status}): {cause}"
@@ -255,7 +256,7 @@ class RaceRunner:
         rivals = sorted(set(range(len(self.finalists))) - self.race.failed - set(doubtful))
         worked, failed_again = await self._sample([*doubtful, *rivals[:1]])
         if not worked or failed_again.keys() & rivals:
-            cause = (failures[doubtful[0]].error or "").partition("\n")[0]
+            cause = summary_of(failures[doubtful[0]])
             raise TuningError(f"the finalists no longer run: {cause}")
         self._remove(failed_again)
 
