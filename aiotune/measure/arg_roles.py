@@ -1,5 +1,6 @@
 """`out` and `inout` mark the arguments that a kernel writes. NumPy is imported only on use."""
 
+import contextlib
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -48,16 +49,27 @@ def out(shape: int | Sequence[int], dtype: "DTypeLike | Any") -> Out:
     return Out(tuple(map(int, sides)), element_type)
 
 
-def inout(array: "ArrayLike") -> InOut:
-    """An array or tensor that the kernel reads and changes. Each call gets a fresh copy."""
+def inout(array: "ArrayLike | Any") -> Any:
+    """An array or tensor that the kernel reads and changes. Each call gets a fresh copy.
+
+    Of a container that is not itself like one array, a copy is returned with each array marked.
+    """
     import numpy as np
+
+    from aiotune.measure.snapshot import Snapshot
 
     if is_tensor(array):
         return InOut(array)
-    values = np.asarray(array)
-    if values.dtype.hasobject:
-        raise InputError("inout needs an array of numbers. In a container, mark each array.")
-    return InOut(values)
+    parts = array if isinstance(array, tuple | list) else ()
+    has_named_arrays = hasattr(parts, "_fields") and any(isinstance(p, np.ndarray) for p in parts)
+    if not has_named_arrays and not any(map(is_tensor, parts)):
+        with contextlib.suppress(ValueError):  # The arrays in it have several shapes.
+            if not (values := np.asarray(array)).dtype.hasobject:
+                return InOut(values)
+    snapshot = Snapshot(array, lambda part: is_tensor(part) or isinstance(part, np.ndarray))
+    if isinstance(array, np.ndarray) or not snapshot.leaves or not snapshot.is_copyable:
+        raise InputError("inout needs an array of numbers, not of Python objects.")
+    return snapshot.copy({id(leaf): inout(leaf) for leaf in snapshot.leaves})
 
 
 def is_tensor(value: Any) -> bool:

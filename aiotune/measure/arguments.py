@@ -4,6 +4,7 @@ A NumPy array that is itself an argument is an input, unless it is marked. Tenso
 inside containers and objects, may be written without a mark, and are then restored for every call.
 """
 
+import contextlib
 import dataclasses
 import types
 from collections.abc import Collection, MutableMapping, MutableSequence, MutableSet, Sequence
@@ -46,6 +47,7 @@ class Arguments:
         """What the current candidate changes without a mark: first arrays, then containers."""
         self._arrays: list[_Array] = []
         self._containers: list[tuple[int, Snapshot]] = []
+        self._unchanged: dict[int, Snapshot] = {}
         self._moved: dict[int, Any] = {}
         """From the id of each array or mark that was given to the array that candidates get."""
         plain = {i for i, arg in enumerate(given) if self._is_plain(arg)}
@@ -222,9 +224,11 @@ class Arguments:
 
     def _differs(self, index: int, snapshot: Snapshot) -> bool:
         own = self._own | {*map(id, snapshot.leaves)}
-        values = self.values[index], snapshot.copy(self._moved)
-        now, fresh = (Snapshot(value, lambda part: id(part) in own) for value in values)
-        return not now.equals(fresh)
+        if index not in self._unchanged:
+            fresh = snapshot.copy(self._moved)
+            self._unchanged[index] = Snapshot(fresh, lambda part: id(part) in own)
+        now = Snapshot(self.values[index], lambda part: id(part) in own)
+        return not now.equals(self._unchanged[index])
 
 
 def changed_input(label: str) -> Failure:
@@ -238,6 +242,9 @@ def _row_major_shape(array: Any) -> tuple[int, ...]:
 
 
 def _is_container(arg: Any) -> bool:
+    with contextlib.suppress(Exception):
+        if isinstance(arg, tuple) and hash(arg):  # It holds no list, dict or set.
+            return False
     is_record = dataclasses.is_dataclass(arg) or isinstance(arg, types.SimpleNamespace)
     return is_record or isinstance(arg, (*_MUTABLE, tuple))
 

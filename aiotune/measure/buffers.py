@@ -47,9 +47,7 @@ class Buffer:
         """For memory that must stay where it is, and so has no guard zones."""
         if is_tensor(source):
             return TensorBuffer(source, _tensor_bytes(source)).saved()
-        start, end = extent(source)
-        memory = (ctypes.c_uint8 * (end - start)).from_address(start)
-        return cls(source, np.asarray(memory)).saved()
+        return cls(source, _host_bytes(source)).saved()
 
     @classmethod
     def _allocate(cls, shape: tuple[int, ...], dtype: Any, order: Literal["C", "F"]) -> Self:
@@ -156,7 +154,7 @@ class TensorBuffer(Buffer):
             elif self._device_copy is not None:
                 self.raw.copy_(self._device_copy)
             elif self.raw.is_cpu:  # PyTorch would wake its threads, which then spin.
-                self.raw.numpy()[:] = self.original
+                _host_bytes(self.raw)[:] = self.original
             else:
                 self.raw.copy_(self._torch.from_numpy(self.original))
         if self._has_moved():
@@ -176,7 +174,8 @@ class TensorBuffer(Buffer):
         return now != before
 
     def _on_host(self, memory: Any) -> NDArray[np.uint8]:
-        return np.asarray(memory.cpu().numpy())
+        # Unlike `numpy()`, this lets the tensor's storage still be resized.
+        return _host_bytes(memory) if memory.is_cpu else np.asarray(memory.cpu().numpy())
 
 
 def is_buffer(value: Any) -> bool:
@@ -214,8 +213,16 @@ def overlap(first: tuple[int, int], second: tuple[int, int]) -> bool:
     return max(first[0], second[0]) < min(first[1], second[1])
 
 
+def _host_bytes(array: Any) -> NDArray[np.uint8]:
+    """A view that does not keep the memory alive."""
+    start, end = extent(array)
+    if start == end:
+        return np.empty(0, np.uint8)
+    return np.asarray((ctypes.c_uint8 * (end - start)).from_address(start))
+
+
 def _tensor_bytes(tensor: Any) -> Any:
     torch, (start, end) = sys.modules["torch"], extent(tensor)
     offset = tensor.storage_offset() * tensor.element_size()
     raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return raw.set_(tensor.untyped_storage()[offset : offset + end - start])
+    return raw.set_(tensor.untyped_storage(), offset if end > start else 0, (end - start,))

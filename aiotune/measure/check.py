@@ -8,7 +8,9 @@ neither, `error_bound` adjusts the bound for outputs that are long sums.
 import contextlib
 import copy
 import dataclasses
+import enum
 import functools
+import math
 import numbers
 import reprlib
 import time
@@ -124,8 +126,10 @@ class ReferenceOutputs:
     def _match(self, answer: Any, outputs: list[NDArray[Any]]) -> "Iterator[ExpectedArray]":
         several = isinstance(answer, tuple | list)
         answers = answer if several and (len(outputs) > 1 or len(answer) == 1) else [answer]
-        if len(answers) != len(outputs) or isinstance(answers[0], Mapping):
-            answers = list(flatten(answer))  # It may be nested as the arguments are.
+        if len(answers) != len(outputs) or any(map(_is_nested, answers)):
+            leaves = [leaf for leaf in flatten(answer) if hasattr(leaf, "__array__")]
+            if len(leaves) == len(outputs):  # It is nested as the arguments are.
+                answers = leaves
         if len(answers) != len(outputs):
             raise InputError(
                 f"reference returned {len(answers)} value(s), but args has {len(outputs)} marked "
@@ -147,7 +151,7 @@ class ExpectedValue:
     """Compares numbers and arrays within a tolerance, containers by part, and the rest by `==`."""
 
     def __init__(self, value: Any, label: str, tolerance: Tolerance) -> None:
-        self._label = label
+        self._label, self._tolerance = label, tolerance
         self._array = self._parts = self._value = None
         if _is_array_like(value):
             self._array = ExpectedArray(value, label, tolerance)
@@ -181,9 +185,18 @@ class ExpectedValue:
                 raise _wrong(f"{self._label} is {reprlib.repr(got)}, which lacks the parts {keys}")
             for key, part in self._parts.items():
                 part.check(parts[key])
-        elif np.ndim(equal := got == self._value) or not equal:
+        elif np.ndim(equal := got == self._value) or not (equal or self._is_near(got)):
             shown = f"{reprlib.repr(got)}, not {reprlib.repr(self._value)}"
             raise _wrong(f"{self._label} is wrong\nIt is {shown}")
+
+    def _is_near(self, got: Any) -> bool:
+        """A `Decimal`, a `Fraction` or a huge integer is exact, unless a tolerance was given."""
+        want: Any = self._value
+        atol, rtol = self._tolerance.atol or 0, self._tolerance.rtol or 0
+        with contextlib.suppress(TypeError, ArithmeticError):
+            if (atol or rtol) and isinstance(self._value, numbers.Number):
+                return float(abs(got - want)) <= atol + rtol * float(abs(want)) < math.inf
+        return False
 
 
 class ExpectedArray:
@@ -309,10 +322,21 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
         return value
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.compare}
-    if isinstance(value, types.SimpleNamespace):
-        return vars(value)
+    # Without `__eq__` an object would equal no other, unless it is a constant.
+    is_constant = callable(value) or isinstance(value, enum.Enum | types.ModuleType)
+    kind: Any = type(value)
+    lacks_equality = kind.__eq__ is object.__eq__ and not is_constant
+    if isinstance(value, types.SimpleNamespace) or (lacks_equality and hasattr(value, "__dict__")):
+        return dict(vars(value))
     is_sequence = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim)
     return dict(enumerate(value)) if is_sequence else None
+
+
+def _is_nested(value: Any) -> bool:
+    """Whether it is a container. Numbers in lists spell an array instead."""
+    if type(value) in (list, tuple):
+        return any(hasattr(part, "__array__") or _is_nested(part) for part in value[:8])
+    return not _is_array_like(value) and _parts(value) is not None
 
 
 def flatten(value: Any, depth: int = 8) -> Iterator[Any]:

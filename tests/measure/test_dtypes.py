@@ -1,3 +1,6 @@
+from decimal import Decimal
+from fractions import Fraction
+
 import numpy as np
 import pytest
 
@@ -40,6 +43,13 @@ def test_poison_of_a_narrow_type_fails_in_every_element(name):
     got[...] = expected.poison(got.dtype)
     with pytest.raises(Failure, match="3 of 3 values differ"):
         expected.check(got)
+
+
+@pytest.mark.parametrize("number", [Decimal, Fraction])
+def test_exact_numbers_take_only_a_given_tolerance(number):
+    assert not passes(number("1"), number("1.001"))
+    assert passes(number("1"), number("1.001"), rtol=0.01)
+    assert not passes(number("1"), number("1.1"), rtol=0.01)
 
 
 def test_each_field_of_a_struct_has_its_own_tolerance():

@@ -95,9 +95,9 @@ def test_a_nested_array_is_guarded(library, nesting):
 def test_an_attribute_that_is_rebound_is_restored():
     def step(state, way):
         state.first = state.first + 1
-        return Frozen(state.first * way)
+        return Plain(Frozen(state.first * way))
 
-    options = {"args": (Plain(np.ones(3)),), "reference": lambda state: Frozen(state.first + 1)}
+    options = {"args": (Plain(np.ones(3)),), "reference": lambda s: Plain(Frozen(s.first + 1))}
     assert failing(step, [1, 2, 1.0], **options) == [2]
 
 
@@ -130,6 +130,17 @@ async def test_marks_work_inside_containers():
         "whole": "ok",
         "part": "wrong_answer",
     }
+
+
+@pytest.mark.parametrize("nesting", [name for name in NESTINGS if name != "locked"])
+def test_inout_marks_each_array_of_a_container(library, nesting):
+    wrap, unwrap = NESTINGS[nesting]
+
+    def add(state, way):
+        unwrap(state)[:] += way
+
+    options = {"reference": lambda state: wrap(unwrap(state) + 1)}
+    assert failing(add, [1, 2, 1.0], args=(at.inout(wrap(library.ones(4))),), **options) == [2]
 
 
 async def test_an_unmarked_output_tensor_holds_no_earlier_answer(torch):
