@@ -43,8 +43,8 @@ class CBuilder:
     gcc: bool
     prelude: bytes = b""
     """The source's opening `#include` lines, if they are worth precompiling."""
-    _wrappers: dict[Path, list[str]] = field(default_factory=dict, compare=False)
-    """For each source, the flags that this worker last needed to hide knobs from system headers."""
+    _clashes: dict[Path, NameClash | None] = field(default_factory=dict, compare=False)
+    """By task folder, what this worker's latest good build had to hide from system headers."""
 
     def open(self) -> None:
         """Builds share nothing but files, which the first build makes."""
@@ -64,12 +64,8 @@ class CBuilder:
         try:
             types = self._type_flags(config, arg_types, [*quoted, str(unit)])
             sources = [*types, *quoted, *self._precompiled(unit.parent), str(unit)]
-            wrappers = self._wrappers.get(unit, [])
-            done = _run([*self._command(config, sources, library), *wrappers])
-            if done.returncode > 0 and (clash := self._name_clash(config, [*quoted, str(unit)])):
-                self._wrappers[unit] = clash.wrapper_flags(unit.parent)
-                if self._wrappers[unit] != wrappers:
-                    done = _run([*self._command(config, sources, library), *self._wrappers[unit]])
+            command = self._command(config, sources, library)
+            _, done = self._compile(command, config, [*quoted, str(unit)], unit.parent)
         except (OSError, ValueError) as error:
             return {"status": Status.BUILD_ERROR, "error": f"cannot run the compiler: {error}"}
         if done.returncode != 0 or not library.exists():
@@ -85,7 +81,8 @@ class CBuilder:
         sources = ["-include", str(self.path), str(unit)] if self.path else [str(unit)]
         sources = [*self._type_flags(config, arg_types, sources), *sources]
         command = self._command(config, sources, Path(folder, _LIBRARY))
-        clash = self._name_clash(config, sources)
+        if clash := self._name_clash(config, sources):
+            clash, _ = self._compile(command, config, sources, Path(folder))
         return machine.shell_line(command + (clash.wrapper_flags(Path(folder)) if clash else []))
 
     def clash_that_breaks(self, config: Config, folder: str) -> NameClash | None:
@@ -93,21 +90,48 @@ class CBuilder:
         unit = Path(folder, self._file_name)
         unit.write_bytes(self.source)
         sources = [*(["-iquote", str(self.path.parent)] if self.path else []), str(unit)]
-        clash = self._name_clash(config, sources)
-        return clash if clash and self._parse(config, sources, "-fsyntax-only").returncode else None
+        command = self._front_end(config, sources, "-fsyntax-only")
+        return self._compile(command, config, sources, Path(folder))[0]
+
+    def _compile(
+        self, command: list[str], config: Config, sources: list[str], folder: Path
+    ) -> tuple[NameClash | None, subprocess.CompletedProcess[bytes]]:
+        """Run `command`, and if it fails, again with knobs hidden from system headers.
+
+        Returns the attempt that worked, or else the one with the fewest errors.
+        """
+        attempts: dict[NameClash | None, subprocess.CompletedProcess[bytes]] = {}
+
+        def choices() -> Iterator[NameClash | None]:
+            yield self._clashes.get(folder)
+            if clash := self._name_clash(config, sources):
+                yield clash
+                yield clash.without_undeclared(attempts[clash].stdout)
+            yield None
+
+        for clash in (choice for choice in choices() if choice not in attempts):
+            attempts[clash] = _run(command + (clash.wrapper_flags(folder) if clash else []))
+            if attempts[clash].returncode <= 0:
+                self._clashes[folder] = clash
+                return clash, attempts[clash]
+        return min(attempts.items(), key=lambda item: item[1].stdout.count(b"error:"))
 
     def _name_clash(self, config: Config, sources: list[str]) -> NameClash | None:
-        own = operands(expand_response_files([*self.compiler[1:], *self.flags]), "-isystem")
+        flags = expand_response_files([*self.compiler[1:], *self.flags])
+        listed = os.environ.get("CPLUS_INCLUDE_PATH" if self.cplusplus else "C_INCLUDE_PATH", "")
+        own = [*operands(flags, "-isystem|-idirafter"), *filter(None, listed.split(os.pathsep))]
         text = self._parse(config, sources, *PREPROCESS_FLAGS).stdout
         return find_clash(text, dict(macros(config)), own)
 
     def _parse(
         self, config: Config, sources: list[str], *mode: str
     ) -> subprocess.CompletedProcess[bytes]:
-        """Run the compiler's first stages, which write no file."""
+        return subprocess.run(self._front_end(config, sources, *mode), capture_output=True)
+
+    def _front_end(self, config: Config, sources: list[str], *mode: str) -> list[str]:
+        """The command for the compiler's first stages, which write no file."""
         flags = without_outputs(expand_response_files(self.flags))
-        words = [*self.compiler, *CODE_FLAGS, *_defines(config), *sources, *flags, *mode]
-        return subprocess.run(words, capture_output=True)
+        return [*self.compiler, *CODE_FLAGS, *_defines(config), *sources, *flags, *mode]
 
     @property
     def _file_name(self) -> str:

@@ -10,7 +10,7 @@ import hashlib
 import os
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from aiotune.core.atomic import atomic_write
@@ -25,6 +25,8 @@ _EVENT = re.compile(
 )
 _COMMENT_OR_STRING = re.compile(rb'//[^\n]*|/\*.*?\*/|"(?:[^"\\\n]|\\.)*"', re.DOTALL)
 _CONDITION = re.compile(rb"^[ \t]*#[ \t]*(?:el)?if.*", re.MULTILINE)
+_FEATURE_TEST = re.compile(rb"\w*_has_\w+\s*\([^)]*\)", re.IGNORECASE)
+_UNDECLARED = re.compile(rb"error: (.*(?:undeclared|not declared).*)")
 _WORD = re.compile(rb"\w+")
 
 
@@ -36,6 +38,12 @@ class NameClash:
     """The system headers that the user's files include, in order."""
     settings: tuple[str, ...]
     """The user's own `#define` lines that come before those headers, and that they test."""
+
+    def without_undeclared(self, errors: bytes) -> "NameClash | None":
+        """Less the macros that were missed while hidden: an installed header reads those."""
+        missed = {*_WORD.findall(b" ".join(_UNDECLARED.findall(errors)))}
+        macros = tuple(name for name in self.macros if name.encode() not in missed)
+        return replace(self, macros=macros) if macros else None
 
     def wrapper_flags(self, parent: Path) -> list[str]:
         """Write the wrappers under `parent`. The flags must follow the user's own."""
@@ -75,13 +83,13 @@ def find_clash(
         elif in_file and not in_system:
             defines.append((event["macro"], event["define"]))
     defines = defines[:defined_before]
-    used, tested = _uses(files, {*map(str.encode, macros), *(name for name, _ in defines)})
+    used, tested = names_in(files, {*map(str.encode, macros), *(name for name, _ in defines)})
     hidden = [name for name in macros if name.encode() in used - tested]
     settings = [line.decode(errors="replace").rstrip() for name, line in defines if name in tested]
     return NameClash((*hidden,), (*headers,), (*settings,)) if hidden and headers else None
 
 
-def _uses(files: Iterable[str], names: set[bytes]) -> tuple[set[bytes], set[bytes]]:
+def names_in(files: Iterable[str], names: set[bytes]) -> tuple[set[bytes], set[bytes]]:
     """The names that occur in these files, and those that occur in their `#if` lines."""
     used, tested = set[bytes](), set[bytes]()
     for file in filter(os.path.isfile, files):
@@ -89,5 +97,6 @@ def _uses(files: Iterable[str], names: set[bytes]) -> tuple[set[bytes], set[byte
         if any(name in text for name in names):
             code = _COMMENT_OR_STRING.sub(b" ", re.sub(rb"\\\r?\n", b"", text))
             used |= names.intersection(_WORD.findall(code))
-            tested |= names.intersection(_WORD.findall(b" ".join(_CONDITION.findall(code))))
+            conditions = _FEATURE_TEST.sub(b"", b"\n".join(_CONDITION.findall(code)))
+            tested |= names.intersection(_WORD.findall(conditions))
     return used, tested

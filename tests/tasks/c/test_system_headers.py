@@ -6,7 +6,7 @@ import pytest
 
 import aiotune as at
 from aiotune.tasks.c import toolchain
-from tests.helpers import run_shown_command, statuses, tune_one, write
+from tests.helpers import run_shown_command, statuses, trial_at, tune_one, write
 
 # <stdlib.h> has a member `quot` and a function `div`.
 SOURCE = """
@@ -67,3 +67,24 @@ def test_a_tuned_header_can_come_before_the_source():
     flags = ["-Werror", "-fsyntax-only", "-isystem", "vendor", "-include", "tuned.h"]
     subprocess.run([*compiler, *flags, "k.c"], check=True)
     assert "#include" not in clashing("#include <stddef.h>\nvoid f(int *y) {}").header(config)
+
+
+async def test_an_installed_header_that_reads_a_knob_still_sees_it():
+    Path("installed").mkdir()
+    write("installed/library.h", "enum { library = rem };\n")
+    source = """
+        #include <library.h>
+        #if WAY == 0
+        #error not this way
+        #elif WAY == 2
+        #include <time.h>
+        #endif
+        void f(int *y) { y[0] = library - tm_sec; }
+    """
+    # This spelling makes a system folder that aiotune does not take for the user's own.
+    flags = ["-iprefix", "./", "-iwithprefix", "installed"]
+    space = {"WAY": [0, 1, 2, 3], "rem": [3], "tm_sec": [3]}
+    task = at.CKernel(source, "f", space, args=(at.out(1, np.int32),), flags=flags)
+    result = await tune_one(task, confirm=False, workers=1)
+    assert statuses(result, "WAY") == {0: "build_error", 1: "ok", 2: "ok", 3: "ok"}
+    assert "not this way" in trial_at(result, WAY=0).error
