@@ -15,6 +15,7 @@ from typing import Any
 from aiotune.core import machine
 from aiotune.core.atomic import atomic_write
 from aiotune.core.errors import InputError
+from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Status
 from aiotune.tasks.c.call import CALL_SITE, entry_point, passed_by_value, type_flags
@@ -172,7 +173,7 @@ class CBuilder:
 
     def _explain(self, output: str, code: int) -> str:
         """The message for a failed build. An error in the generated call is put in plain words."""
-        message = from_first_error(output) or output.strip()[:_MAX_DIAGNOSTICS]
+        message = from_first_error(output) or shorten(output.strip(), _MAX_DIAGNOSTICS)
         if message.startswith(CALL_SITE):
             reason = message.partition("\n")[0].partition("error: ")[2]
             reason = reason.replace("aiotune_kernel", self.function)
@@ -187,7 +188,7 @@ def from_first_error(output: str) -> str | None:
     """A compiler's first error and what followed it, if it names one."""
     lines = output.strip().splitlines()
     first = next((i for i, line in enumerate(lines) if _ERROR_LINE.search(line)), None)
-    return None if first is None else "\n".join(lines[first:])[:_MAX_DIAGNOSTICS]
+    return None if first is None else shorten("\n".join(lines[first:]), _MAX_DIAGNOSTICS)
 
 
 def _run(command: list[str]) -> subprocess.CompletedProcess[bytes]:
