@@ -1,10 +1,12 @@
 """Compiles a CUDA candidate with NVRTC, which needs no GPU."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from cuda import pathfinder
@@ -16,7 +18,8 @@ from aiotune.core.errors import InputError
 from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Failure, Status
-from aiotune.tasks.c.builder import from_first_error
+from aiotune.tasks.c.builder import from_first_error, macros
+from aiotune.tasks.c.system_headers import names_in
 from aiotune.tasks.device.backend import Artifact, TranslationUnit
 from aiotune.tasks.device.device import Device
 from aiotune.tasks.device.launch import Launch, invalid
@@ -57,6 +60,8 @@ _ALL_ON_DEVICE = "--device-as-default-execution-space"
 _NAME_MAP = "__nv_name_map"  # The file that NVRTC's log names if a name to look up is not found.
 _ARCHITECTURE = re.compile(r"-arch\b|--gpu-architecture\b")
 _MISSING_HEADER = re.compile(r'open source file "([^"]+)"')
+_FILE_WITH_ERROR = re.compile(r"^(.+)\(\d+\): (?:catastrophic )?error", re.MULTILINE)
+_INCLUDE = re.compile(rb'[ \t]*#[ \t]*include[ \t]*[<"]([^>"]+)[>"]')
 _BEYOND_LIMITS = re.compile(r"uses too much .*")
 
 
@@ -65,8 +70,9 @@ class CudaCompiler:
         self._unit = unit
         self._stand_ins: set[str] = set()
         target = [] if any(map(_ARCHITECTURE.match, unit.flags)) else [_target(device)]
-        toolkit = [*_toolkit_headers()]
-        self._has_toolkit = bool(toolkit)
+        self._toolkit = toolkit = [*_toolkit_headers()]
+        self._hidden: set[str] = set()
+        """The knobs whose names the toolkit's headers use for something else."""
         folders = [f"-I{folder}" for folder in (unit.folder, *toolkit)]
         # For its cache, NVRTC would start the driver in every build worker.
         cache = ["--no-cache"] if version() >= _FIRST_WITH_CACHE else []
@@ -77,7 +83,7 @@ class CudaCompiler:
         unit = self._unit
         signature = f"aiotune_signature<decltype(aiotune_spell({unit.function}))>"
         names = [unit.function, signature, *(f"&{name}" for name in unit.constants)]
-        text = unit.text_for(config) + _SIGNATURE.encode()
+        text = self._with_knobs_hidden(config).text_for(config) + _SIGNATURE.encode()
         headers = [name.encode() for name in sorted(self._stand_ins)]
         bodies = [_STAND_INS[name].encode() for name in sorted(self._stand_ins)]
         program = _call(nvrtc.nvrtcCreateProgram, text, b"source.cu", len(headers), bodies, headers)
@@ -88,6 +94,8 @@ class CudaCompiler:
                 log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
                 message = log.rstrip(b"\0").decode(errors="replace")
                 if (missed := _MISSING_HEADER.search(message)) and self._supply_header(missed[1]):
+                    return self.compile(config, launch, arguments)
+                if self._hide_knobs(message, config):
                     return self.compile(config, launch, arguments)
                 raise self._explain(message)
             entry, mangled, *symbols = (
@@ -112,12 +120,40 @@ class CudaCompiler:
         if header in _STAND_INS.keys() - self._stand_ins:
             self._stand_ins.add(header)
             return True
-        if self._has_toolkit or version() < _FIRST_WITH_HEADERS:
+        if self._toolkit or version() < _FIRST_WITH_HEADERS:
             return False
-        self._has_toolkit = True
         folder = machine.user_folder() / "nvrtc-{}.{}".format(*version())
+        self._toolkit.append(str(folder))
         self._options.append(os.fsencode(f"--use-bundled-headers={folder}"))
         return True
+
+    def _hide_knobs(self, log: str, config: Config) -> bool:
+        """Hides the knobs that a failing header of the toolkit uses but does not test, if any."""
+        files = {file for file in _FILE_WITH_ERROR.findall(log) if self._in_toolkit(file)}
+        used, tested = names_in(files, {name.encode() for name, _ in macros(config)})
+        new = {name.decode() for name in used - tested} - self._hidden
+        self._hidden |= new
+        return bool(new)
+
+    def _in_toolkit(self, file: str) -> bool:
+        return any(Path(file).is_relative_to(folder) for folder in self._toolkit)
+
+    def _with_knobs_hidden(self, config: Config) -> TranslationUnit:
+        """The source, with those knobs undefined around each `#include` of a toolkit's header."""
+        if not (hidden := {name: text for name, text in macros(config) if name in self._hidden}):
+            return self._unit
+        before = "".join(f"#undef {name}\n" for name in hidden)
+        after = "".join(f"#define {n} {' '.join(t.splitlines())}\n" for n, t in hidden.items())
+        lines = self._unit.text.split(b"\n")
+        for index, line in enumerate(lines):
+            if (match := _INCLUDE.match(line)) and self._is_toolkit_header(os.fsdecode(match[1])):
+                ending = os.fsencode(f"\n{after}#line {index + 1}\n")
+                lines[index] = before.encode() + match[0] + ending + line[match.end() :]
+        return dataclasses.replace(self._unit, text=b"\n".join(lines))
+
+    def _is_toolkit_header(self, name: str) -> bool:
+        is_own = os.path.isfile(os.path.join(self._unit.folder, name))
+        return not is_own and any(Path(folder, name).is_file() for folder in self._toolkit)
 
     def _explain(self, log: str) -> Failure:
         message = from_first_error(log) or shorten(log.strip())

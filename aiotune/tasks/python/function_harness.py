@@ -23,6 +23,7 @@ from aiotune.measure.check import ReferenceOutputs, flatten
 from aiotune.measure.dtypes import to_numpy
 from aiotune.measure.harness import DeviceFault
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
+from aiotune.process import float_mode
 from aiotune.tasks.device.device import DEVICE_VARIABLE
 from aiotune.tasks.python.leftovers import Leftovers, poisoned_allocations
 
@@ -64,7 +65,10 @@ class FunctionHarness(KernelHarness):
     def clock(self, candidate: Candidate, calls: int) -> tuple[float, Any]:
         if "torch" in sys.modules:
             _synchronise()  # Tensors may still be being restored.
-        return super().clock(candidate, calls)
+        float_mode.reset()  # The reference may have changed it.
+        timed = super().clock(candidate, calls)
+        float_mode.reset()  # With flush-to-zero, a check would take small numbers for equal.
+        return timed
 
     def call_and_check(
         self, candidate: Candidate, expected: ReferenceOutputs | None

@@ -88,3 +88,16 @@ async def test_an_objective_does_not_pass_its_mode_on():
 
     result = await tune_one(at.Objective(cost, {"way": [0, 1, 2]}), workers=1)
     assert [trial.cost for trial in result.trials] == [0, 0, 0]
+
+
+async def test_a_function_is_checked_and_called_again_in_the_default_mode():
+    path = library_that_rounds_up()
+
+    def report(way):
+        found = is_default()
+        ctypes.CDLL(path).up()
+        return found
+
+    task = at.Function(report, {"way": [0, 1]}, reference=lambda: True)
+    result = await tune_one(task, workers=1, confirm=False)
+    assert [trial.status for trial in result.trials] == ["ok", "ok"]
