@@ -140,6 +140,7 @@ def _summarize(result: TaskResult, task_key: TaskKey | None) -> WinnerSummary | 
         result.speedup_interval,
         result.tied,
         result.metrics,
+        result.warnings,
     )
 
 

@@ -135,6 +135,7 @@ def summarize_leader(version: TaskVersion) -> WinnerSummary | None:
         race.speedup_interval if race else None,
         race.tied if race else (),
         trial.metrics,
+        (trial.warning or "").splitlines(),
     )
 
 

@@ -52,6 +52,7 @@ class WinnerSummary:
     speedup_interval: tuple[float, float] | None = None
     tied: Sequence[Config] = ()
     metrics: Metrics = field(default_factory=dict)
+    warnings: Sequence[str] = ()
 
     @property
     def speedup(self) -> float | None:
@@ -102,7 +103,7 @@ class WinnerSummary:
             remarks.append(f"The race could not tell it from {others}.")
         if self.task_key.timed and not self.checked:
             remarks.append("Its outputs were not checked.")
-        return remarks
+        return remarks + [warning[:1].upper() + warning[1:] for warning in self.warnings]
 
     def _default_fact(self, default_cost: float) -> Fact:
         is_best = self.config == self.task_key.default
