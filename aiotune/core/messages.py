@@ -10,7 +10,7 @@ from aiotune.core.trial import Status, Trial
 MessageKey = tuple[Status, str]
 
 _CHARACTERS_PER_LINE = 150  # On average, in a summary.
-_COMPARED_AROUND_A_CUT = 150  # Characters, at each end of a message.
+_LINES_COMPARED = 6  # At each end of a message that was shortened.
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 _FRAME = re.compile(r'^  File ".*", line \d+.*$(?:\n    (.*))?', re.MULTILINE)
 _CONTEXT = re.compile(r" +(?:\d+ +)?\||[\s~^]*$|The command was: |It runs in a folder of its own")
@@ -47,12 +47,11 @@ def summary_of(trial: Trial, earlier: Iterable[Trial] = (), lines: int = 6) -> s
 
 @functools.lru_cache(256)
 def _pattern(message: str) -> str:
-    pattern = "\n".join(_telling_lines(message))
-    if OMISSION not in pattern:
-        return pattern
-    # Where a message was cut depends on how long its numbers were.
-    start, end = pattern.partition(OMISSION)[0], pattern.rpartition(OMISSION)[2]
-    return start[:_COMPARED_AROUND_A_CUT] + OMISSION + end[-_COMPARED_AROUND_A_CUT:]
+    lines = [*_telling_lines(message)]
+    if OMISSION in message:  # Where it was cut depends on how long its numbers were.
+        ends = lines[:_LINES_COMPARED] + lines[_LINES_COMPARED:][-_LINES_COMPARED:]
+        lines = [shorten(line, 2 * _CHARACTERS_PER_LINE) for line in ends]
+    return "\n".join(lines)
 
 
 def _telling_lines(message: str) -> dict[str, str]:

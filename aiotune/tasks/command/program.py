@@ -20,7 +20,7 @@ from aiotune.process.exit_status import describe_exit
 MAX_OUTPUT = 32 << 20
 _CHUNK_BYTES = 1 << 16
 _MAX_SHOWN = 1500
-_MAX_ECHOED = 4096
+_MAX_ECHOED, _ECHO_SECONDS = 4096, 0.2
 _LACKS_A_FILE = re.compile(r"No such file|No module named|no makefile found")
 _WINDOWS_FAULTS = 0x80000000  # From here up, exit codes are faults, such as an access violation.
 _OWN_GROUP = 0 if sys.platform == "linux" else None
@@ -115,6 +115,9 @@ class _Capture:
         self._read_end, self.write_end = os.pipe()
         self._marker = secrets.token_bytes(16)
         self._reader = threading.Thread(target=self._read, daemon=True)
+        self._ended = threading.Event()
+        self._echoer = threading.Thread(target=self._echo_the_end, daemon=True)
+        self._unechoed: deque[bytes] = deque(maxlen=16)
         self.content, self.truncated = b"", False
 
     def __enter__(self) -> "_Capture":
@@ -126,6 +129,9 @@ class _Capture:
             os.set_blocking(self.write_end, True)
         os.write(self.write_end, self._marker)
         self._reader.join()
+        self._ended.set()
+        if self._echoer.is_alive():
+            self._echoer.join()
         os.close(self.write_end)
         os.close(self._read_end)
 
@@ -138,8 +144,18 @@ class _Capture:
             if self._marker in (tail := tail[-len(self._marker) :] + chunk):
                 break
             if kept < _MAX_ECHOED:  # For the message of a timeout, which kills this process too.
-                os.write(2, chunk[:_MAX_ECHOED])
+                os.write(2, chunk)
+            else:
+                self._unechoed.append(chunk)
+                if self._echoer.ident is None:
+                    self._echoer.start()
             kept += len(chunk)
             while kept > MAX_OUTPUT + _CHUNK_BYTES:
                 kept, self.truncated = kept - len(chunks.popleft()), True
         self.content = b"".join(chunks).partition(self._marker)[0]
+
+    def _echo_the_end(self) -> None:
+        """Echo the latest output now and then. Echoing all of it would slow the program."""
+        while not self._ended.wait(_ECHO_SECONDS):
+            latest = [self._unechoed.popleft() for _ in range(len(self._unechoed))]
+            os.write(2, b"".join(latest)[-_MAX_ECHOED:])
