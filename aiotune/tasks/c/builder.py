@@ -44,8 +44,8 @@ class CBuilder:
     gcc: bool
     prelude: bytes = b""
     """The source's opening `#include` lines, if they are worth precompiling."""
-    _clashes: dict[Path, NameClash | None] = field(default_factory=dict, compare=False)
-    """By task folder, what this worker's latest good build had to hide from system headers."""
+    _clashes: dict[Status, NameClash | None] = field(default_factory=dict, compare=False)
+    """What this worker's latest good build, and its latest failed one, hid from system headers."""
 
     def open(self) -> None:
         """Builds share nothing but files, which the first build makes."""
@@ -82,8 +82,7 @@ class CBuilder:
         sources = ["-include", str(self.path), str(unit)] if self.path else [str(unit)]
         sources = [*self._type_flags(config, arg_types, sources), *sources]
         command = self._command(config, sources, Path(folder, _LIBRARY))
-        if clash := self._name_clash(config, sources):
-            clash, _ = self._compile(command, config, sources, Path(folder))
+        clash = self._clashes.get(Status.BUILD_ERROR)  # There is no time to compile it again.
         return machine.shell_line(command + (clash.wrapper_flags(Path(folder)) if clash else []))
 
     def clash_that_breaks(self, config: Config, folder: str) -> NameClash | None:
@@ -104,7 +103,7 @@ class CBuilder:
         attempts: dict[NameClash | None, subprocess.CompletedProcess[bytes]] = {}
 
         def choices() -> Iterator[NameClash | None]:
-            yield self._clashes.get(folder)
+            yield self._clashes.get(Status.OK)
             if clash := self._name_clash(config, sources):
                 yield clash
                 yield clash.without_undeclared(attempts[clash].stdout)
@@ -113,9 +112,11 @@ class CBuilder:
         for clash in (choice for choice in choices() if choice not in attempts):
             attempts[clash] = _run(command + (clash.wrapper_flags(folder) if clash else []))
             if attempts[clash].returncode <= 0:
-                self._clashes[folder] = clash
+                self._clashes[Status.OK] = clash
                 return clash, attempts[clash]
-        return min(attempts.items(), key=lambda item: item[1].stdout.count(b"error:"))
+        clash = min(attempts, key=lambda choice: attempts[choice].stdout.count(b"error:"))
+        self._clashes[Status.BUILD_ERROR] = clash
+        return clash, attempts[clash]
 
     def _name_clash(self, config: Config, sources: list[str]) -> NameClash | None:
         flags = expand_response_files([*self.compiler[1:], *self.flags])
