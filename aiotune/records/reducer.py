@@ -11,7 +11,7 @@ and fingerprint. Costs are compared only within a version. The rule:
    winner takes the lead if the race knew of that trial, or if it beats the leader; it keeps the
    lead until a trial beats that best one.
 5. A version loses its leader when another version later finds that config wrong or invalid, unless
-   the other version's device is to blame.
+   the other version's device is to blame. For a retraction, a later date is enough.
 6. A task's winner on a device is the leader of the version in which something worked last.
 
 Without `keep_trials`, memory grows with the versions and the retractions, but not with the trials.
@@ -135,6 +135,7 @@ class Reducer:
         self.versions: dict[VersionId, TaskVersion] = {}  # In order of their first records.
         self._worked: dict[TaskId, dict[VersionId, TaskVersion]] = {}
         """Each task's versions that have a leader, in order of their last working records."""
+        self._retracted: dict[TaskId, list[Record]] = {}  # As wrong or invalid, in any version.
         for record in records:
             self.add(record)
 
@@ -150,6 +151,8 @@ class Reducer:
         if record.kind == RETRACTED:
             if retraction is None or not _may_be_retried(record):  # Keep the one that voids more.
                 retraction = version._retractions[canonical(trial.config)] = record
+                if trial.status in _RULED_OUT:
+                    self._retracted.setdefault(key.task, []).append(record)
             if self._keep_trials:
                 version._store_retraction(retraction)
         elif record.kind == TRIAL and self._keep_trials:
@@ -192,12 +195,20 @@ class Reducer:
     def current_versions(self) -> list[TaskVersion]:
         """For each task and device, the version whose leader is served, or else the newest."""
         current = {(v.key.task, v.key.device): v for v in self.versions.values()}
-        for worked in self._worked.values():
-            current |= {(v.key.task, v.key.device): v for v in worked.values()}
+        for task in self._worked:
+            current |= {(task, v.key.device): v for v in self._served_versions(task)}
         return list(current.values())
 
     def _leaders(self, task: TaskId) -> list[Record]:
-        return [version.leader for version in self._worked.get(task, {}).values() if version.leader]
+        return [version.leader for version in self._served_versions(task) if version.leader]
+
+    def _served_versions(self, task: TaskId) -> Iterator[TaskVersion]:
+        """Leaves out those whose leader a run that overlapped has since retracted (rule 5)."""
+        for version in self._worked.get(task, {}).values():
+            since = version.leader.time if version.leader else 0.0
+            later = (record for record in self._retracted.get(task, ()) if record.time > since)
+            if not any(_discredits(record, version) for record in later):
+                yield version
 
     def to_json(self) -> dict[str, Any]:
         """All that bears on the winners, as lines of records. A task with none keeps its place."""

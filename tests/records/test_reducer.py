@@ -230,3 +230,11 @@ async def test_every_reader_agrees_on_a_retraction_by_a_run_that_overlapped(retr
     resumed = await tune_one(task, records="r")
     assert (resumed.config, pairs(resumed.trials)) == ({"x": 2}, expected)
     assert len(log.files(Path("r"))) == 2, "nothing was measured, and nothing had to be corrected"
+
+
+def test_a_retraction_in_an_earlier_file_unseats_another_versions_earlier_leader():
+    began_first = worked(1, 1, time=2), worked(2, 2, time=3), retracted(1, time=5)
+    assert served(*began_first, worked(1, 1, EDITED, time=4)) == 2
+    assert served(*began_first, worked(1, 1, EDITED, time=6)) == 1  # The edit may have mended it.
+    reducer = Reducer([*began_first, worked(1, 1, EDITED, time=4)])
+    assert Reducer.from_json(reducer.to_json()).winner(KEY.task, "here").trial.config == {"x": 2}
