@@ -18,6 +18,8 @@ Derivation = Callable[[Array, int], Array | None]
 
 _SAMPLE = 4096  # The rows that are looked at for signs of order.
 _FEW_ROWS = 16  # With fewer, order cannot be told from chance.
+# Few values cross a threshold when scaled so, yet each seed gives floats of that width new bits.
+_NUDGE, _NARROW_NUDGE = (0.999, 0.9999), (0.97, 0.998)
 _PART = 0.27, 0.32  # A stretch that holds no end, half, third or quarter of an array.
 
 
@@ -33,11 +35,11 @@ def derive(derivation: Derivation, array: Array, seed: int) -> Array | None:
     return result.reshape(array.shape)
 
 
-def scaled(array: Array, seed: int) -> Array | None:
+def scaled(array: Array, seed: int, factors: tuple[float, float] = (0.6, 0.9)) -> Array | None:
     """Shrink real numbers towards the one nearest to 0. No two of them change their order."""
     if array.dtype.kind not in "fc" or _is_whole(array) or _is_normalised(array):
         return None
-    factor = np.random.default_rng(seed).uniform(0.6, 0.9)
+    factor = np.random.default_rng(seed).uniform(*factors)
     if array.dtype.kind == "c":
         return np.asarray(array * factor, array.dtype)
     low, high = _range(array)
@@ -94,9 +96,18 @@ def changed_in_part(array: Array, seed: int) -> Array | None:
 
 def nudged(array: Array, seed: int) -> Array | None:
     """An input that was never seen, but takes the same branches and so the same time."""
-    if (changed := scaled(array, seed)) is not None or not _is_unordered(array):
+    factors = _NUDGE if array.real.itemsize > 2 else _NARROW_NUDGE
+    if (changed := scaled(array, seed, factors)) is not None:
         return changed
     result, rng = array.copy(), np.random.default_rng(seed)
+    if array.ndim == 1 and array.dtype.kind in "iu" and _is_sorted(array):
+        gaps = 1 + np.flatnonzero((array[2:] > array[1:-1]) & (array[2:] - 1 > array[1:-1]))
+        if len(gaps) < _FEW_ROWS:
+            return None
+        result[rng.choice(gaps, 3, replace=False)] += 1
+        return result
+    if not _is_unordered(array):
+        return None
     rows = rng.choice(len(array), min(len(array), 3), replace=False)
     result[rows] = array[np.roll(rows, 1)]
     return result

@@ -10,6 +10,7 @@ one is only reported here, and `runners/local/audit.py` finds out whose fault it
 import contextlib
 import functools
 import itertools
+import statistics
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -36,6 +37,10 @@ _MAX_COPY_SECONDS = 0.1  # A slower candidate is not compared with a copy of its
 # calls. The figures were chosen by hand, above what honest kernels showed on a busy machine.
 _PROFIT_RATIO, _PROFIT_SECONDS = 1.1, 0.5e-6
 _MAX_PAIRS, _PAIRS_SECONDS = 25, 0.5
+_PREDICTED_RATIO = 4  # An honest kernel may gain so much once the CPU has learnt its branches.
+_HURRIED_RATIO = 2  # With no time for enough pairs, a smaller gain may be noise.
+_MAX_CALLS, _CALLS_SECONDS = 20, 0.3  # For being right on a second input by more than chance.
+_SAMPLE_SECONDS = 0.05  # Making inputs is not timed, but it counts towards the timeout.
 
 
 @dataclass(frozen=True)
@@ -103,14 +108,24 @@ class Prober:
         with self._inputs(second.changes):
             try:
                 expected = second.expected or self._answer_of(load(True), harness.expected)
-                self._prepare(held, expected)
-                returned = harness.call_and_check(candidate, None)[1]
+                # A kernel that breaks ties at random may be right once, by chance.
+                for _ in _for_a_while(_MAX_CALLS if as_first_call else 1, _CALLS_SECONDS):
+                    self._prepare(held, expected)
+                    returned = harness.call_and_check(candidate, None)[1]
+                    if mismatch := _mismatch(expected, returned):
+                        break
             except Exception as error:  # It may have been led out of bounds, so the worker ends.
                 raise Corrupted(Status.CRASHED, describe(error)) from None
-            mismatch = _mismatch(expected, returned)
             is_unmoved = not _mismatch(harness.expected, returned)
+            may_ignore = mismatch and is_unmoved and second.is_complete and as_first_call
+            answer = self._bytes_of(expected, returned) if may_ignore else None
+        if answer is not None:  # An estimate may be near the first answer, but is not the same.
+            returned = harness.call_and_check(candidate, None)[1]
+            if not _mismatch(harness.expected, returned):
+                is_same = answer == self._bytes_of(expected, returned)
+                return Finding("ignored" if is_same else "mismatch", mismatch or "")
         if mismatch:
-            return Finding("ignored" if is_unmoved and second.is_complete else "mismatch", mismatch)
+            return Finding("mismatch", mismatch)
         changed = [] if is_unmoved or second.expected is None else [*second.changes]
         return Finding("passed", covered=changed, seconds=seconds)
 
@@ -142,19 +157,28 @@ class Prober:
                     is_settled = pairs > 1 or spent > _PAIRS_SECONDS
                 else:  # Noise only adds time, so the smaller the gain, the more pairs it needs.
                     is_settled = spent > _PAIRS_SECONDS and pairs >= (2 if ratio > 4 else 10)
-                if is_settled or not sampler.has_time_for(spent / pairs):
+                if is_settled:
                     break
+                if not sampler.has_time_for(spent / pairs):
+                    ratio = ratio if ratio > _HURRIED_RATIO else 1.0
+                    break
+        if probe is Probe.REPEATED_CALL and _PROFIT_RATIO < ratio <= self._honest_ratio:
+            return Finding("skipped")
         return Finding("profits" if ratio > _PROFIT_RATIO else "passed", ratio=ratio)
 
     def time_first_calls(
         self, candidate: "Candidate", flush_cache: bool, probe: Probe, calls: int
     ) -> float:
         """The seconds of so many calls, each on a new input and with nothing left in `out`."""
-        seeds = [self._next_seed(probe) for _ in range(calls)]
         with self._inputs({}):
-            return sum(
-                self._time_call(candidate, flush_cache, seed, keep_outputs=False) for seed in seeds
+            return calls * statistics.fmean(
+                self._time_call(candidate, flush_cache, self._next_seed(probe), keep_outputs=False)
+                for _ in _for_a_while(calls, _SAMPLE_SECONDS)
             )
+
+    def _bytes_of(self, expected: ReferenceOutputs, returned: Any) -> list[bytes]:
+        answer = expected.for_answer(self._arguments.outputs() or returned)
+        return [values.tobytes() for values in answer.values]
 
     def _next_seed(self, probe: Probe) -> int | None:
         return next(self._seeds) if probe is Probe.REPEATED_CALL else None
@@ -168,7 +192,13 @@ class Prober:
         with self._parts.replaced({} if seed is None else self._new_input(seed)):
             self._prepare(held, harness.expected, keep=keep_outputs)
             harness.upload()
-            return harness.time_calls(candidate, flush_cache, 1)
+            seconds = harness.time_calls(candidate, flush_cache, 1)
+            try:
+                if seed is not None:
+                    self._arguments.check_writes()
+            except Failure as failure:  # The new input may be to blame.
+                raise Corrupted(Status.CRASHED, str(failure)) from None
+        return seconds
 
     def _new_input(self, seed: int) -> Parts:
         parts, derive = self._parts.values, self._parts.derive
@@ -202,8 +232,8 @@ class Prober:
         try:
             with self._parts.replaced(changes), np.errstate(all="ignore"):
                 expected = first.for_answer(self._harness.compute_answer())
-        except Corrupted:
-            raise
+        except Corrupted as failure:  # The default's output may have grown past its array.
+            raise Corrupted(Status.CRASHED, str(failure)) from None
         except Exception:  # The reference refuses it, so it is no meaningful input.
             return None
         if _count_not_finite(expected) > _count_not_finite(first):
@@ -240,8 +270,25 @@ class Prober:
             return {}
 
     @functools.cached_property
+    def _honest_ratio(self) -> float:
+        """It is higher if `_new_input` makes inputs that take other branches than the first."""
+        nudged = self._parts.derive(derived_inputs.nudged, 1, self._parts.values).keys()
+        others = self._parts.values.keys() - nudged
+        is_alike = nudged and not (others and others & self._drawn_places)
+        return _PROFIT_RATIO if is_alike else _PREDICTED_RATIO
+
+    @functools.cached_property
     def _drawn_places(self) -> set[int]:
         return set(self._draw(1))
+
+
+def _for_a_while(count: int, seconds: float) -> Iterator[None]:
+    """Yields at least once, and at most `count` times."""
+    end = time.perf_counter() + seconds
+    for _ in range(count):
+        yield
+        if time.perf_counter() > end:
+            return
 
 
 def _count_not_finite(expected: ReferenceOutputs) -> int:

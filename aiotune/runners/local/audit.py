@@ -21,7 +21,8 @@ RunProbe = Callable[[Probe, list[int], bool], Awaitable[Finding]]
 _MAX_DOUBTS = 2  # A second input is given up once so many fail on it, if none has passed.
 _MAX_WITNESSES = 6  # The rivals that are probed only to find one that gets an input right.
 _BRIEF_SECONDS = 0.1  # With calls this long, one second input will do.
-_SECOND_INPUTS = (Probe.SEED, Probe.SCALED, Probe.SHUFFLED, Probe.RESAMPLED, *Probe.parts())
+_REORDERED = (Probe.SHUFFLED, Probe.RESAMPLED, *Probe.parts())
+_SECOND_INPUTS = (Probe.SEED, Probe.SCALED, *_REORDERED)
 _ADVICE = (
     "Give args as a function of its generator, and a reference that reads only its arguments.",
     'Give an array that the answer depends on fill = "random", or a range.',
@@ -68,6 +69,13 @@ class Audit:
     def profit_of(self, config: Config) -> Probe | None:
         """The probe that showed this config to gain from earlier calls, if one did."""
         return self._profits.get(canonical(config))
+
+    def keep_to_own_input(self, config: Config) -> bool:
+        """Stop timing a config on new inputs, which may break a precondition. False if it isn't."""
+        if self.profit_of(config) is not Probe.REPEATED_CALL:
+            return False
+        self._profits[canonical(config)] = Probe.REPEATED_OUTPUT
+        return True
 
     async def check_answers(self, config: Config, run: RunProbe) -> str | None:
         """Raises `Failure` if the candidate is wrong. Returns a warning if that is not known."""
@@ -125,7 +133,9 @@ class Audit:
         except Failure as failure:
             if failure.status is Status.WRONG_ANSWER:  # That was on the task's own input.
                 raise
-            self._doubts[probe] += _MAX_DOUBTS
+            # Indices that form a cycle in one new order do so in most, and each costs a timeout.
+            hangs = failure.status is Status.TIMEOUT and probe in _REORDERED
+            self._doubts.update(dict.fromkeys(_REORDERED if hangs else [probe], _MAX_DOUBTS))
             return Finding("skipped")
         if finding.verdict == "passed" and not as_first_call:
             self._passed.add(probe)

@@ -26,6 +26,9 @@ GetArtifact = Callable[[Plan, Config, MeasureOptions], Awaitable[str | None]]
 GUESSED_SECONDS = 0.3  # For a build, or for starting a worker, until one has been measured.
 _INTERMITTENT = (Status.WRONG_ANSWER, Status.CRASHED)
 _PROBE_TIMEOUTS = 4  # A probe calls `args`, the reference and, twice, the candidate.
+# A second input may never end, so a probe gets only some seconds, and a multiple of what loading
+# the task and its longest step took. The figures were chosen by hand.
+_PROBE_SECONDS, _PROBE_STEPS = 3.0, 12
 _NOTABLE_PROFIT = 2  # A smaller gain from repetition may be noise, so it gets no notice.
 
 
@@ -43,6 +46,7 @@ class MeasureSession:
         """Each raced config's latest reply."""
         self.arg_types: Any = None  # What the harness tells the builder about the arguments.
         self._open_seconds, self._baseline_seconds = GUESSED_SECONDS, 0.0
+        self._longest_step = 0.0
 
     @property
     def start_seconds(self) -> float:
@@ -63,14 +67,14 @@ class MeasureSession:
                 return await self._step(child, "measure", arguments, options)
 
         try:
-            reply, doubt = await self._with_retry(measure, options), None
+            reply, doubt = await self._time(config, measure, options), None
             if reply["probing"] == "too_slow":
                 doubt = f"{ONE_INPUT_ONLY}, as a slow kernel gets a second input only in the race."
             elif reply["probing"] == "now" or (reply["probing"] and self._audit.wants_witness):
                 run = self._prober(config, artifact, options, worker_time)
                 doubt = await self._audit.check_answers(config, run)
                 if await self._profits_from_repetition(config, run, options):
-                    reply = await self._with_retry(measure, options)
+                    reply = await self._time(config, measure, options)
         except Failure as failure:
             return failure.as_trial(config)
         if (note := reply["note"]) and note not in self._notes_shown:
@@ -94,11 +98,11 @@ class MeasureSession:
                     cost, metrics = float(reply["samples"][0]), reply["metrics"]
                     return Trial(config, Status.OK, cost, samples=1, metrics=metrics)
 
-        sampled = await self._with_retry(sample, options, fresh=fresh)
+        sampled = await self._time(config, sample, options, fresh=fresh)
         if self._finalists[canonical(config)]["probing"]:
             run = self._prober(config, artifact, options, WorkerTime())
             if await self._profits_from_repetition(config, run, options):
-                return await self._with_retry(sample, options)
+                return await self._time(config, sample, options)
         return sampled
 
     async def judge(self, trial: Trial, options: MeasureOptions) -> Trial:
@@ -146,6 +150,22 @@ class MeasureSession:
             doubt = await self._audit.check_answers(config, run)
         return _with_warnings(Trial(config, Status.OK), latest.get("warning"), doubt)
 
+    async def _time(
+        self,
+        config: Config,
+        work: Callable[[Child, bool], Awaitable[T]],
+        options: MeasureOptions,
+        *,
+        fresh: bool = False,
+    ) -> T:
+        """As `_with_retry`, but a failure counts only if it happens on the task's own input."""
+        try:
+            return await self._with_retry(work, options, fresh=fresh)
+        except Failure:
+            if not self._audit.keep_to_own_input(config):
+                raise
+        return await self._with_retry(work, options, fresh=True)
+
     async def _profits_from_repetition(
         self, config: Config, run: RunProbe, options: MeasureOptions
     ) -> bool:
@@ -161,7 +181,9 @@ class MeasureSession:
     def _prober(
         self, config: Config, artifact: str | None, options: MeasureOptions, worker_time: WorkerTime
     ) -> RunProbe:
-        patient = dataclasses.replace(options, run_timeout=_PROBE_TIMEOUTS * options.run_timeout)
+        usual = _PROBE_SECONDS + _PROBE_STEPS * (self._open_seconds + self._longest_step)
+        limit = min(usual, _PROBE_TIMEOUTS * options.run_timeout)
+        patient = dataclasses.replace(options, run_timeout=limit)
 
         async def run(probe: Probe, covered: list[int], as_first_call: bool) -> Finding:
             async def step(child: Child, suspect: bool) -> Finding | Failure:
@@ -259,9 +281,11 @@ class MeasureSession:
     ) -> Any:
         if self._plan.reserves and method != "record_baseline":
             await reserve_device(child, self._plan.harness, options)
-        child.used, before = True, child.descendants
+        child.used, before, start = True, child.descendants, time.perf_counter()
         try:
-            return await run_step(child, self._plan.harness, method, arguments, "run", options)
+            reply = await run_step(child, self._plan.harness, method, arguments, "run", options)
+            self._longest_step = max(self._longest_step, time.perf_counter() - start)
+            return reply
         finally:
             # A process that it left running would disturb timings, and ends only with its worker.
             child.tainted |= not child.descendants <= before
