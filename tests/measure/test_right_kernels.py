@@ -88,3 +88,17 @@ def test_the_new_inputs_of_a_timing_take_the_same_branches():
     new_keys = derived_inputs.derive(derived_inputs.nudged, keys, 1)
     assert 0 < np.sum(new_keys != keys) <= 3
     assert np.all(np.diff(new_keys) > 0)
+
+
+async def test_args_may_set_what_the_function_reads():
+    state = {}
+
+    def args(rng):
+        state["weights"] = rng.random(50)
+        return (rng.random(50),)
+
+    def weigh(x, k=0):
+        return x * state["weights"]
+
+    task = at.Function(weigh, {"k": [1, 2]}, args=args, reference=weigh, **PROBED)
+    assert statuses(await tune_one(task), "k") == {1: "ok", 2: "ok"}

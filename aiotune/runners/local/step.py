@@ -50,7 +50,8 @@ async def run_step(
         return await _call(child, payload, method, arguments, stage, options)
     except (Failure, RemoteError) as error:
         # The only path among the arguments is a build's folder, or the artifact in that.
-        path = next((argument for argument in arguments if isinstance(argument, str)), None)
+        # A `Probe` is an instance of `str` too.
+        path = next((argument for argument in arguments if type(argument) is str), None)
         folder = path if path is None or method == "build" else os.path.dirname(path)
         await require_sound_system(str(error), folder, building=stage == "build")
         if isinstance(error, RemoteError):  # It is ours, and not the candidate's.
