@@ -52,7 +52,7 @@ def out(shape: int | Sequence[int], dtype: "DTypeLike | Any") -> Out:
 def inout(array: "ArrayLike | Any") -> Any:
     """An array or tensor that the kernel reads and changes. Each call gets a fresh copy.
 
-    Of a container that is not itself like one array, a copy is returned with each array marked.
+    Of a container that NumPy cannot stack into one array, a copy is returned, its arrays marked.
     """
     import numpy as np
 
@@ -60,16 +60,29 @@ def inout(array: "ArrayLike | Any") -> Any:
 
     if is_tensor(array):
         return InOut(array)
-    parts = array if isinstance(array, tuple | list) else ()
-    has_named_arrays = hasattr(parts, "_fields") and any(isinstance(p, np.ndarray) for p in parts)
-    if not has_named_arrays and not any(map(is_tensor, parts)):
-        with contextlib.suppress(ValueError):  # The arrays in it have several shapes.
-            if not (values := np.asarray(array)).dtype.hasobject:
-                return InOut(values)
+    if (values := as_one_array(array)) is not None:
+        return InOut(values)
     snapshot = Snapshot(array, lambda part: is_tensor(part) or isinstance(part, np.ndarray))
     if isinstance(array, np.ndarray) or not snapshot.leaves or not snapshot.is_copyable:
         raise InputError("inout needs an array of numbers, not of Python objects.")
     return snapshot.copy({id(leaf): inout(leaf) for leaf in snapshot.leaves})
+
+
+def as_one_array(value: Any) -> Any:
+    """What `np.asarray` makes of a value, or None unless that is an array of numbers."""
+    import numpy as np
+
+    with contextlib.suppress(ValueError, TypeError, RuntimeError):  # PyTorch raises the last two.
+        if not (array := np.asarray(value)).dtype.hasobject:
+            return array
+    return None
+
+
+def without_tensor(arg: Any) -> Any:
+    """An `inout` of a tensor as one of an array, if NumPy can take it. Anything else as it is."""
+    if type(arg) is InOut and is_tensor(arg.array):
+        return arg if (array := as_one_array(arg.array)) is None else InOut(array)
+    return arg
 
 
 def is_tensor(value: Any) -> bool:

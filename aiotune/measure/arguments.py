@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from aiotune.core.advice import marking_outputs
 from aiotune.core.errors import InputError
 from aiotune.core.trial import Failure, Status
-from aiotune.measure.arg_roles import InOut, Out, is_out, is_tensor
-from aiotune.measure.buffers import Buffer, extent, is_buffer, is_dense, overlap
+from aiotune.measure.arg_roles import InOut, Out, as_one_array, is_out, is_tensor
+from aiotune.measure.buffers import Buffer, TensorBuffer, extent, is_buffer, is_dense, overlap
 from aiotune.measure.dtypes import for_compiled_code, mantissa_bits, to_numpy
 from aiotune.measure.harness import Corrupted
 from aiotune.measure.snapshot import Snapshot
@@ -63,7 +63,35 @@ class Arguments:
         self.output_labels = [array.label for array in self._outputs]
         self.output_indices = [array.index for array in self._outputs]
         self.inout_indices = [array.index for array in self._inouts]
+        self._two_forms = [
+            (array.index, array.buffer, view)
+            for array in self._inouts
+            if isinstance(given[array.index], InOut) and is_tensor(array.buffer.value)
+            if (view := as_one_array(array.buffer.value)) is not None
+        ]
+        """Each `inout` tensor that can be given as an array too, on the same memory."""
         self._own = {id(array.buffer.value) for array in self._arrays}
+        self._own |= {id(view) for _, _, view in self._two_forms}
+
+    @property
+    def has_two_forms(self) -> bool:
+        return bool(self._two_forms)
+
+    def give_arrays(self, as_arrays: bool) -> None:
+        """Choose the form in which `values` holds each `inout` of a tensor that NumPy can take."""
+        for index, buffer, view in self._two_forms:
+            self.values[index] = view if as_arrays else buffer.value
+
+    def has_changed_inouts(self) -> bool:
+        """Whether the latest call changed one of those."""
+        return any(buffer.has_changed() for _, buffer, _ in self._two_forms)
+
+    def let_tensors_grow(self, error: Exception) -> bool:
+        """If a guarded tensor may have refused to grow, unguard the unmarked ones and say so."""
+        if "not resizable" not in str(error):
+            return False
+        buffers = [array.buffer for array in self._arrays if not array.mark]
+        return sum(b.remove_guards() for b in buffers if isinstance(b, TensorBuffer)) > 0
 
     def outputs(self) -> list[NDArray[Any]]:
         return [array.buffer.read() for array in self._outputs]
@@ -92,7 +120,7 @@ class Arguments:
     def shaped_originals(self, but_for: Collection[int] = ()) -> list[NDArray[Any]]:
         """The same, but for these arguments. Each has its shape, unless it is in an odd order."""
         return [
-            buffer.original.view(buffer.dtype).reshape(_row_major_shape(buffer.value))
+            buffer.original.view(buffer.dtype).reshape(_row_major_shape(buffer.as_given))
             for buffer in (array.buffer for array in self._arrays if array.index not in but_for)
             if buffer.original is not None and buffer.original.size
             if is_tensor(buffer.value) or is_dense(buffer.value)

@@ -65,6 +65,11 @@ class Buffer:
         return np.dtype(f"u{dtype.itemsize}") if is_ml_dtype(dtype) else dtype
 
     @property
+    def as_given(self) -> Any:
+        """`value` in the shape that it had before any call."""
+        return self.value
+
+    @property
     def began_as_zeros(self) -> bool:
         return self.original is None or not self.original.any()
 
@@ -135,6 +140,10 @@ class TensorBuffer(Buffer):
         wide = to_numpy(self._view.new_empty(0)).dtype
         return np.dtype(f"u{self._view.element_size()}") if wide.metadata else wide
 
+    @property
+    def as_given(self) -> Any:
+        return self._view
+
     def read(self) -> NDArray[Any]:
         return to_numpy(self.value)
 
@@ -168,6 +177,16 @@ class TensorBuffer(Buffer):
     def has_changed(self) -> bool:
         has_grad = self.value.is_leaf and self.value.grad is not None
         return has_grad or self._has_moved() or super().has_changed()
+
+    def remove_guards(self) -> bool:
+        """Move the tensor to storage of its own, which can grow. False if it has no guards."""
+        if not self._guards:
+            return False
+        view, self.raw, self._guards = self._view, self.raw.clone(), ()
+        self._view = view.new_empty(0)
+        self._view.set_(self.raw.untyped_storage(), 0, view.shape, view.stride())
+        self.value.data = self._view
+        return True
 
     def _has_moved(self) -> bool:
         now, before = ((t.data_ptr(), t.shape, t.stride()) for t in (self.value, self._view))

@@ -16,7 +16,7 @@ from aiotune.core.advice import ORIGIN, Origin, advice, marking_outputs
 from aiotune.core.errors import InputError, did_you_mean, require_amount
 from aiotune.core.jsonvalue import Config, canonical, show, to_json
 from aiotune.core.trial import Trial
-from aiotune.measure.arg_roles import is_out
+from aiotune.measure.arg_roles import is_out, without_tensor
 from aiotune.measure.scoring import Scoring
 from aiotune.process.payload import Payload
 from aiotune.search.knob_space import KnobSpace
@@ -234,6 +234,8 @@ class KnobTask(Task):
 class CheckedTask(KnobTask):
     """A kernel or a `Function`: a task with `args`, a `reference` and tolerances."""
 
+    _takes_tensors = False
+
     def __init__(
         self,
         space: SpaceLike,
@@ -295,7 +297,10 @@ class CheckedTask(KnobTask):
 
         tolerance = Tolerance(self._rtol, self._atol)
         scoring = self._scoring, self._meter, self.maximize, self._origin
-        return CheckSpec(self._args, self._reference, tolerance, *scoring)
+        args = self._args
+        if not self._takes_tensors and not callable(args):  # Its workers need not load PyTorch.
+            args = tuple(map(without_tensor, args))
+        return CheckSpec(args, self._reference, tolerance, *scoring)
 
     def _fingerprint(self) -> dict[str, str]:
         return {

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 from typing import Any, TypeGuard, cast
 
+from aiotune.measure.arg_roles import without_tensor
 from aiotune.process.closure_vars import closure_of, codes_in, globals_of
 from aiotune.process.environment import is_installed
 from aiotune.tasks.released_names import released_name
@@ -105,7 +106,7 @@ class ValueWalk:
             ignored = _IGNORED | {"__slotnames__"} if self._relocate else _IGNORED
             members = sorted(item for item in vars(value).items() if item[0] not in ignored)
             return value.__name__, value.__bases__, members
-        parts = _object_parts(value)
+        parts = _object_parts(without_tensor(value))
         picklers = (getattr(type(value), name, None) for name in ("__getstate__", "__reduce__"))
         if function is not None and (parts is None or any(map(is_users_function, picklers))):
             self.opaque.append((value, function))

@@ -4,14 +4,16 @@ None of those is imported here: only one that the user's code has loaded can hav
 """
 
 import contextlib
+import enum
 import functools
 import gc
 import os
 import sys
 from collections.abc import Callable
 from itertools import islice, repeat
-from typing import Any
+from typing import Any, TypeVar
 
+from aiotune.core.errors import InputError, InvalidConfig
 from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config
 from aiotune.core.peak_speed import cores_if_alone
@@ -21,13 +23,25 @@ from aiotune.measure.arguments import changed_input
 from aiotune.measure.buffers import Buffer, extent, is_buffer, overlap
 from aiotune.measure.check import ReferenceOutputs, flatten
 from aiotune.measure.dtypes import to_numpy
-from aiotune.measure.harness import DeviceFault
+from aiotune.measure.harness import Corrupted, DeviceFault, Measurement
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
+from aiotune.measure.probes import Prober
 from aiotune.process import float_mode
 from aiotune.tasks.device.device import DEVICE_VARIABLE
 from aiotune.tasks.python.leftovers import Leftovers, poisoned_allocations
 
 _MAX_WATCHED = 32  # The parts of a result in which arrays are looked for.
+_T = TypeVar("_T")
+
+
+class _Grade(enum.IntEnum):
+    """How a check went, from worst to best."""
+
+    RAISED = enum.auto()
+    REFUSED = enum.auto()
+    WRONG = enum.auto()
+    IDLE = enum.auto()  # It passed, but changed no `inout` tensor.
+    RIGHT = enum.auto()
 
 
 class FunctionHarness(KernelHarness):
@@ -38,6 +52,9 @@ class FunctionHarness(KernelHarness):
         self.function = function
         self._returned_extents: list[tuple[int, int]] = []
         self._changed_by_reference: set[str] = set()
+        self._is_form_chosen = self._gives_arrays = False
+        """Whether `inout` tensors are given as such, or as the arrays that version 0.1 gave."""
+        self._right_on_tensors: Candidate | None = None
 
     @property
     def note(self) -> str | None:
@@ -78,7 +95,81 @@ class FunctionHarness(KernelHarness):
         self._leftovers.clear()
         return super().call_and_check(poisoned_allocations()(candidate), expected)
 
+    def run_baseline(self, config: Config, artifact: str | None) -> Measurement:
+        run = functools.partial(super().run_baseline, config, artifact)
+        return self._in_either_form(run, self.load(config, artifact))
+
     def verify(self, candidate: Candidate) -> float:
+        return self._in_either_form(lambda: self._verify(candidate), candidate)
+
+    def _in_either_form(self, check: Callable[[], _T], candidate: Candidate) -> _T:
+        """Check with `inout` tensors, or with arrays from now on if the function does better so.
+
+        On a tensor it may raise, be wrong, or change nothing, as `tensor += array` does.
+        """
+        is_open = self.arguments.has_two_forms and not self._is_form_chosen
+        if not is_open or candidate is self._right_on_tensors:
+            return check()
+        self._is_form_chosen = True  # A check may call `verify` in turn.
+        grade, outcome = self._graded(check)
+        suit_arrays = True
+        if grade < (_Grade.IDLE if self._right_on_tensors else _Grade.RIGHT):
+            before = self.expected, self.arguments.mutated, self._output
+            self._give_arrays(True)
+            if (suit_arrays := self._suit_arrays()) and (again := self._graded(check))[0] > grade:
+                grade, outcome = again
+                if grade >= _Grade.IDLE:
+                    self._prober = Prober(self)  # It keeps answers that came from tensors.
+                    return _result(outcome)
+            self._give_arrays(False)
+            self.expected, self.arguments.mutated, self._output = before
+        if grade >= _Grade.IDLE:
+            self._right_on_tensors = candidate
+        self._is_form_chosen = not suit_arrays
+        return _result(outcome)
+
+    def _suit_arrays(self) -> bool:
+        """Compute the answer anew, and see that a candidate that was right on tensors still is."""
+
+        def check() -> None:
+            if self.expected is not None:
+                self._set_reference(self.compute_answer)
+            if self._right_on_tensors is not None:
+                self._verify(self._right_on_tensors)
+
+        return self._graded(check)[0] >= _Grade.IDLE
+
+    def _graded(self, check: Callable[[], _T]) -> tuple[_Grade, _T | Exception]:
+        try:
+            result = check()
+        except Corrupted:
+            raise
+        except InvalidConfig as refusal:
+            return _Grade.REFUSED, refusal
+        except Exception as error:
+            return _Grade.WRONG if isinstance(error, Failure) else _Grade.RAISED, error
+        return _Grade.RIGHT if self.arguments.has_changed_inouts() else _Grade.IDLE, result
+
+    def _give_arrays(self, as_arrays: bool) -> None:
+        self._gives_arrays = as_arrays
+        self.arguments.give_arrays(as_arrays)
+
+    def _call_reference(self, reference: Callable[..., Any]) -> Any:
+        try:
+            return super()._call_reference(reference)
+        except InputError as error:
+            if self.arguments.let_tensors_grow(error):
+                return self._call_reference(reference)
+            if self.arguments.has_two_forms:  # It need not take the form that candidates do.
+                self.arguments.give_arrays(not self._gives_arrays)
+                try:
+                    with contextlib.suppress(InputError):
+                        return super()._call_reference(reference)
+                finally:
+                    self.arguments.give_arrays(self._gives_arrays)
+            raise
+
+    def _verify(self, candidate: Candidate) -> float:
         seconds = super().verify(candidate)
         mutated = self.arguments.mutated
         if self.expected is not None:
@@ -133,6 +224,9 @@ class FunctionHarness(KernelHarness):
                 returned = function(*values, **config)
             except Exception as error:
                 _synchronise()  # If the device has faulted, that is the real cause.
+                if self.arguments.let_tensors_grow(error):
+                    self.arguments.reset(self.expected.poisons if self.expected else None)
+                    return call(calls)
                 kind = type(error)
                 if kind.__name__ == "OutOfResources" and kind.__module__.startswith("triton"):
                     raise Failure(Status.INVALID, str(error)) from None
@@ -144,6 +238,12 @@ class FunctionHarness(KernelHarness):
             return returned
 
         return call
+
+
+def _result(outcome: _T | Exception) -> _T:
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
 
 
 def _synchronisers() -> dict[str, Callable[[], Any]]:

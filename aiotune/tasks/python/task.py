@@ -34,6 +34,8 @@ class Function(CheckedTask):
     CUDA devices it is to use.
     """
 
+    _takes_tensors = True
+
     def __init__(
         self,
         fn: Callable[..., Any],
