@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.metadata
 import json
 import os
 import subprocess
@@ -48,7 +47,9 @@ def require_selector(given: Any) -> DeviceSelector:
 
 def is_installed(api: str) -> bool:
     """Looks for the API's distribution, since any folder called `cuda` can be imported."""
-    return any(importlib.metadata.distributions(name=_PACKAGES[api]))
+    from importlib import metadata  # It is slow to import, and few tasks need it.
+
+    return any(metadata.distributions(name=_PACKAGES[api]))
 
 
 def all_devices(api: str) -> tuple[Device, ...]:
