@@ -44,7 +44,8 @@ def drop_index(heading: list[str], rows: Sequence[Row], results: Collection[str]
         cells = column(rows, 0)
         numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 20]
         # Tables that were joined repeat their row numbers, each from 0 or 1.
-        counts_rows = len(set(numbers)) == len(numbers) or (min(numbers) < 2 and not heading[0])
+        is_unnamed = not heading[0] or heading[0].startswith("Unnamed")
+        counts_rows = len(set(numbers)) == len(numbers) or (min(numbers) < 2 and is_unnamed)
         has_others = any(name.lower() not in results for name in heading[1:])
         if not (2 * len(numbers) > len(cells) and counts_rows and has_others):
             return
