@@ -5,6 +5,7 @@ Bytecode is used as the text of a notebook's function, or of one sent to a clust
 
 import dis
 import functools
+import inspect
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -16,6 +17,7 @@ TOP_LEVEL = "<module>"
 _VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF")
 _ATTRIBUTE_USES = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR")
 _NO_FALL_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_", "RAISE_VARARGS", "RERAISE")
+_ACCUMULATORS = ("LIST_APPEND", "LIST_EXTEND", "SET_ADD", "SET_UPDATE", "DICT_MERGE", "DICT_UPDATE")
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
@@ -25,7 +27,8 @@ class Term:
 
     constant: the value. variable, attribute: the name, and for the latter the object. parameter:
     the function's key, the position and the name. call: the keywords, then the callee and the
-    arguments. union: any of the parts. An operator (`+`, `/`, `%`): its operands.
+    arguments; `*` and `**` are the keywords of those that are unpacked.
+    union: any of the parts. An operator (`+`, `/`, `%`): its operands.
     """
 
     kind: str
@@ -114,6 +117,11 @@ class _Interpreter:
             name: Term("parameter", (self._key, index - bound, name))
             for index, name in enumerate(code.co_varnames)
         }
+        starred = code.co_varnames[code.co_argcount + code.co_kwonlyargcount :]
+        flags = {"*": inspect.CO_VARARGS, "**": inspect.CO_VARKEYWORDS}
+        stars = (star for star, flag in flags.items() if code.co_flags & flag)
+        for name, star in zip(starred, stars, strict=False):
+            self._locals[name] = Term("variable", (self._key, "all" + star))
         cells = [name for name in code.co_cellvars if name in self._locals]
         facts.bindings += [(cell_key(code, name), self._locals[name]) for name in cells]
 
@@ -183,7 +191,13 @@ class _Interpreter:
             keywords = self._pop(1)[0].value if name == "CALL_KW" else self._keywords
             self._call(self._pop(count + 2), keywords if isinstance(keywords, tuple) else ())
         elif name == "CALL_FUNCTION_EX":
-            self._call(self._pop(1 - effect), ())
+            operands = [term for term in self._pop(1 - effect) if term is not _NULL]
+            callee, positional, keywords = [*operands, UNKNOWN, UNKNOWN, UNKNOWN][:3]
+            if positional.kind == "constant" and type(positional.value) is tuple:
+                items = (Term("constant", item) for item in positional.value)
+                self._call([callee, *items, keywords], ("**",))
+            else:
+                self._call([callee, positional, positional, keywords], ("*", "**"))
         elif name == "IMPORT_NAME":
             level, members = (term.value for term in self._pop(2))
             module = absolute_name("." * (level or 0) + value, self._known["__package__"])
@@ -191,8 +205,13 @@ class _Interpreter:
             stack.append(Term("variable", value))
         elif name == "IMPORT_FROM":
             stack.append(Term("variable", value))
-        elif name.startswith(("BINARY_", "BUILD_", "LIST_", "SET_", "MAKE_FUNCTION")):
+        elif name.startswith(("BINARY_", "BUILD_", "LIST_", "SET_", "DICT_", "MAKE_FUNCTION")):
             self._combine(instruction, effect)
+        elif name == "UNPACK_SEQUENCE":
+            (whole,) = self._pop(1)
+            is_known = whole.kind == "constant" and type(whole.value) is tuple
+            exact = [Term("constant", item) for item in whole.value[::-1]] if is_known else []
+            stack += exact if len(exact) == count else [whole] * count
         elif name in ("COPY", "SWAP"):
             terms = self._pop(count)
             terms[0], terms[-1] = (terms[-1], terms[0]) if name == "SWAP" else (terms[0], terms[-1])
@@ -216,7 +235,7 @@ class _Interpreter:
 
     def _combine(self, instruction: dis.Instruction, effect: int) -> None:
         name, operator = instruction.opname, instruction.argrepr.rstrip("=")
-        if name in ("LIST_APPEND", "LIST_EXTEND", "SET_ADD", "SET_UPDATE"):
+        if name in _ACCUMULATORS:
             collection, *between, item = self._pop((instruction.arg or 1) + 1)
             self._stack += [_union(collection, item), *between]
             return

@@ -18,10 +18,12 @@ LARGEST_DIGESTED = 64 << 20
 
 _MAX_FILES = 1000
 """A folder or a pattern with more is not looked at."""
+_MAX_FOLDERS = 5000
+"""Nor is a tree with more, however few of its files match."""
 _SETTLED_SECONDS = 2  # A file's times may miss a second edit within this long.
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/")
 
-_OPENS = re.compile(r"(?i).*(open|file|memmap|store|dataset)")
+_OPENS = re.compile(r"(?i).*(open|file|fileio|memmap|store|dataset)")
 _WRITE_MODE = re.compile(r"[bt]?[wax][bt+]*([:|]\w*)?|r[bt]?\+[bt]?")
 _WRITES_RECEIVER = re.compile(r"write_text|write_bytes|touch|unlink|mkdir")
 _WRITES = re.compile(
@@ -31,12 +33,15 @@ _WRITES = re.compile(
 _WRITTEN_KEYWORD = re.compile(r"(?i)(std)?(out|err).*|(log|cache|dest|dst|save|checkpoint).*")
 _WRITING_SQL = re.compile(r"(?i)\s*(insert|update|create|delete|replace)\s")
 _READS = re.compile(r"(?i).*(open|read|load|from_?(file|txt|pre)|parse|folder|dataset|walk|dll).*")
+_COMMAND_OUTPUT = re.compile(r"(?:>|(?<!\S)(?:-o|--output|tee)[ =]) *([^\s;&|>]+)")
 _RUNS = re.compile(r"check_call|check_output|Popen|popen|system|getoutput|create_subp.*")
 _IGNORES_CONTENT = re.compile(
     r"(?i)print|len|repr|hash|format|isinstance|(get|has|set)attr|l?exists|is_?(file|dir)|l?stat|"
     r"access|get[mac]time|getsize|getLogger|debug|info|warn(ing)?|.*(error|exception|config)|write|"
+    r"chmod|utime|symlink(_to)?|"
     r"str|fspath|.*path|join|.*name|split.*|with_.*|get|append|add|insert|index|count|(start|end)swith"
 )
+_OUTPUT_SUFFIXES = (".log", ".prof", ".pstats", ".lock", ".pid", ".tmp")
 _SOURCE_SUFFIX = re.compile(
     r"(?i)\.(c|cc|cpp|cxx|cu|cl|h|hpp|py|sh|bash|pl|rb|js|mjs|ts|lua|r|jl|java|go|rs|zig|f|f90|sql)"
 )
@@ -51,8 +56,10 @@ def files_read(
     """
     read: set[str] = set()
     written: set[str] = set()
-    changes_database = any(map(_WRITING_SQL.match, texts))
     calls = analysis.library_calls
+    queries = (term for site in calls if "execute" in site.name for term in site.positional[:1])
+    texts = {*texts, *analysis.strings(*queries)}
+    changes_database = "to_sql" in texts or any(map(_WRITING_SQL.match, texts))
     # A program may write any file. Only what its caller has read before it is taken for an input.
     launchers = {site.caller for site in calls if _runs_program(site)}
     launched = set()
@@ -60,7 +67,9 @@ def files_read(
         written.update(_outputs(site, analysis, changes_database))
         if _runs_program(site):
             launched.add(site.caller)
-            words = " ".join(analysis.strings(*site.positional, *site.keywords.values())).split()
+            commands = analysis.strings(*site.positional, *site.keywords.values())
+            written.update(name for text in commands for name in _COMMAND_OUTPUT.findall(text))
+            words = " ".join(commands).split()
             read.update(word for word in words if is_source(word) and WILDCARD not in word)
             written.update(word.lstrip(">") for word in words if not is_source(word))
         else:
@@ -137,7 +146,8 @@ def _outputs(site: CallSite, analysis: StringAnalysis, changes_database: bool) -
         yield from analysis.strings(term) if _WRITTEN_KEYWORD.fullmatch(keyword) else ()
     if _OPENS.fullmatch(name):
         on_path = name == "open" and analysis.strings(site.receiver) not in ([], [WILDCARD])
-        modes = analysis.strings(*positional[not on_path :], site.keywords.get("mode"))
+        by_keyword = map(site.keywords.get, ("mode", "*", "**"))
+        modes = analysis.strings(*positional[not on_path :], *by_keyword)
         if any(map(_WRITE_MODE.fullmatch, modes)):
             yield from analysis.strings(site.receiver, *arguments)
     if _WRITES_RECEIVER.fullmatch(name) and name_of(site.receiver) != "os":
@@ -170,13 +180,14 @@ def _inputs(site: CallSite, analysis: StringAnalysis) -> Iterable[str]:
     if _IGNORES_CONTENT.fullmatch(site.name) and site.name != "run_path":
         return ()
     names = analysis.strings(*arguments)
-    return (name for name in names if WILDCARD not in name and not name.endswith(".log"))
+    return (name for name in names if WILDCARD not in name and not name.endswith(_OUTPUT_SUFFIXES))
 
 
 def _runs_program(site: CallSite) -> bool:
     plain = site.name in ("run", "call") and name_of(site.receiver) in ("subprocess", "sp")
     imported = site.name in ("run", "call") and site.receiver is None
-    return plain or imported or bool(_RUNS.fullmatch(site.name))
+    asks_name = name_of(site.receiver) == "platform"  # `platform.system()` starts nothing.
+    return plain or imported or bool(_RUNS.fullmatch(site.name) and not asks_name)
 
 
 def _stem(name: str) -> str:
@@ -218,15 +229,32 @@ def _expand(name: str, start: str | None, homes: list[str]) -> Iterator[tuple[st
     pattern = glob.escape(rest).replace(WILDCARD, "*")
     paths: Iterable[Path] = files_under(Path(folder)) if os.path.isdir(folder) else ()
     if rest:
-        paths = (
-            Path(folder, file) for file in glob.iglob(pattern, root_dir=folder, recursive=True)
-        )
+        paths = _glob(folder, pattern)
     try:
         matches = list(itertools.islice(paths, _MAX_FILES + 1))
         files = [file for file in matches if file.is_file() and not _is_record(file)]
     except OSError:
         return
     yield from ((str(file), True) for file in files if len(matches) <= _MAX_FILES)
+
+
+def _glob(folder: str, pattern: str) -> Iterator[Path]:
+    """The standard library's `**` has no limit, and follows links that lead in a circle."""
+    pattern = os.path.join(pattern, "*") if os.path.basename(pattern) == "**" else pattern
+    head, recursive, tail = f"{os.sep}{pattern}".partition(f"{os.sep}**{os.sep}")
+    tops = glob.iglob(head[1:], root_dir=folder) if head else [""]
+    if not recursive:
+        yield from (Path(folder, file) for file in tops)
+        return
+    found: dict[str, str] = {}
+    for top in sorted(tops):
+        for inner, folders, _ in os.walk(os.path.join(folder, top), followlinks=True):
+            is_new = found.setdefault(os.path.realpath(inner), inner) == inner
+            folders[:] = sorted(name for name in folders if is_new and name[0] != ".")
+            if len(found) > _MAX_FOLDERS:
+                return
+    for inner in found.values():
+        yield from (Path(inner, file) for file in glob.iglob(tail, root_dir=inner))
 
 
 def _split_at_wildcard(path: str) -> tuple[str, str]:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import inspect
+import io
 import os
 import sys
 import types
@@ -25,7 +26,7 @@ from aiotune.tasks.dependencies.value_walk import (
     is_users_module,
 )
 
-_STATELESS = ("lock", "RLock", "SimpleQueue", "ReferenceType", "KeyedRef")
+_STATELESS = ("lock", "RLock", "SimpleQueue", "ReferenceType", "KeyedRef", "writer")
 """The types of objects that cannot be read, and do not matter."""
 _PLAIN = (list, dict, set, frozenset, types.CodeType)
 
@@ -173,7 +174,9 @@ class Reach:
         """An object that cannot be read counts by the source of the module that made it."""
         streams = sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__
         stateless = type(value).__name__ in _STATELESS or inspect.isdatadescriptor(value)
-        if stateless or any(value is stream for stream in streams):
+        is_file = isinstance(value, io.TextIOWrapper | io.BufferedWriter | io.FileIO)
+        is_log = is_file and "r" not in getattr(value, "mode", "r")
+        if stateless or is_log or any(value is stream for stream in streams):
             return
         variables = function.__globals__ | closure_of(function)
         names = *function.__code__.co_names, *function.__code__.co_freevars
@@ -192,8 +195,12 @@ class Reach:
 
     def _bindings(self) -> Iterator[tuple[object, Term]]:
         """The live values of the variables, attributes and items that the code names."""
+        codes = (value.__code__ for value in self._walk.values if is_users_function(value))
+        # `**` passes an item to the parameter of its name.
+        parameters = (c.co_varnames[: c.co_argcount + c.co_kwonlyargcount] for c in codes)
+        names = self.dependencies.names.union(*parameters)
         for value in self._walk.values:
-            for key, held in _named_values(value, self.dependencies.names):
+            for key, held in _named_values(value, names):
                 yield key, Term("constant", held)
 
 

@@ -28,6 +28,11 @@ _PASSES_ON = re.compile(
     r"str|fspath|fsencode|encode|(abs|real|norm)path|resolve|absolute|as_posix|as_file|strip|lower|"
     r"sorted|list|tuple|set|reversed|enumerate|zip|next|iter|values|items|choice"
 )
+_LIBRARY_NAMES = re.compile(r"open|load|save|dump|connect|read_\w+|write_(text|bytes)")
+"""Functions of libraries that use files, and whose names the user's functions often share."""
+_CALLS_ARGUMENT = dict.fromkeys(("submit", "to_thread", "partial", "map", "imap"), 0)
+_CALLS_ARGUMENT["run_in_executor"] = 1
+"""Functions that call their argument at this position with the ones after it."""
 
 Strings = frozenset[str]
 
@@ -47,6 +52,26 @@ class CallSite:
         keywords = dict(zip(call.value, arguments[split:], strict=False))
         receiver = callee.parts[0] if callee.kind == "attribute" else None
         return cls(name_of(callee), receiver, arguments[:split], keywords, caller)
+
+
+def _with_indirect_call(call: Term) -> Iterator[Term]:
+    """A call, and the one that it has a thread or a pool make."""
+    yield call
+    site = CallSite.of(call)
+    if "target" in site.keywords:
+        given = (site.keywords.get(name, UNKNOWN) for name in ("target", "args", "args", "kwargs"))
+        yield Term("call", ("*", "**"), tuple(given))
+    elif (position := _CALLS_ARGUMENT.get(site.name, len(site.positional))) < len(site.positional):
+        yield Term("call", call.value, call.parts[position + 1 :])
+
+
+def _may_call_library(site: CallSite) -> bool:
+    """`np.load` is NumPy's, even where the user has a function called `load`."""
+    if site.receiver is None:
+        return site.name == "open"
+    if site.receiver.kind == "parameter" and site.receiver.value[1] < 0:  # It is `self`.
+        return False
+    return name_of(site.receiver) == "subprocess" or bool(_LIBRARY_NAMES.fullmatch(site.name))
 
 
 def name_of(term: Term | None) -> str:
@@ -72,17 +97,20 @@ class StringAnalysis:
         own = (pair for facts in code for pair in facts.bindings)
         for key, term in (*bindings, *own, *self._inputs.items()):
             self._bound[key].append(term)
-        calls = [call for facts in code for call in facts.calls]
+        direct = (pair for facts in code for pair in facts.calls)
+        calls = [(caller, made) for caller, call in direct for made in _with_indirect_call(call)]
         self._callees: dict[Term, list[str]] = defaultdict(list)
         self.library_calls: list[CallSite] = []
         """The calls to other code than that which was given."""
         for caller, call in calls:
             site, keys = CallSite.of(call, caller), self._own_callees(caller, call)
             self._callees[call] = keys
-            self.library_calls += [] if keys else [site]
+            self.library_calls += [site] if not keys or _may_call_library(site) else []
             for key in keys:
                 for place, term in (*enumerate(site.positional), *site.keywords.items()):
                     self._bound[key, place].append(term)
+                self._bound[key, "all*"] += site.positional
+                self._bound[key, "all**"] += site.keywords.values()
             if site.name in ("append", "add", "extend") and name_of(site.receiver) != "path":
                 self._bound[name_of(site.receiver)] += site.positional
             if site.name[:1].isupper() or site.name == "dict":  # They become attributes or items.
@@ -122,6 +150,10 @@ class StringAnalysis:
             case "parameter":
                 key, index, name = term.value
                 given = *self._bound.get((key, index), ()), *self._bound.get((key, name), ())
+                if index > 0:
+                    given += tuple(self._bound.get((key, "*"), ()))
+                if any(term is not UNKNOWN for term in self._bound.get((key, "**"), ())):
+                    given += tuple(self._bound.get(name, ()))  # The items of that name.
                 return self._any_of(given) | self._any_of(filter(None, [self._inputs.get(name)]))
             case "attribute":
                 return self._attribute(term.value, term.parts[0])
@@ -152,7 +184,9 @@ class StringAnalysis:
             return self._evaluate(owner)
         if name in ("O_WRONLY", "O_RDWR"):
             return ["w"]
-        return self._any_of(next(filter(None, map(self._bound.get, keys)), ()))
+        held: Sequence[Term] = next(filter(None, map(self._bound.get, keys)), ())
+        returned = self._bound.get(("return", name), ())  # It may be a property.
+        return self._any_of([*held, *returned])
 
     def _library_call(self, site: CallSite) -> Iterable[str]:
         receiver, arguments = site.receiver or UNKNOWN, site.positional
