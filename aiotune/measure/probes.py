@@ -98,6 +98,7 @@ class Prober:
         if not as_first_call:
             seconds = harness.verify(candidate)
             held = [array.copy() for array in outputs]
+        was_kept = key in self._kept
         if (second := self._kept.get(key) or self._make(probe, covered)) is None:
             self._kept[key] = None
             return Finding("skipped")
@@ -119,6 +120,9 @@ class Prober:
             is_unmoved = not _mismatch(harness.expected, returned)
             may_ignore = mismatch and is_unmoved and second.is_complete and as_first_call
             answer = self._bytes_of(expected, returned) if may_ignore else None
+        if mismatch and was_kept:  # A reference that was led out of bounds does not repeat itself.
+            del self._kept[key]
+            return self.check_second_input(load, probe, covered, as_first_call)
         if answer is not None:  # An estimate may be near the first answer, but is not the same.
             returned = harness.call_and_check(candidate, None)[1]
             if not _mismatch(harness.expected, returned):
@@ -156,7 +160,8 @@ class Prober:
                 if ratio <= _PROFIT_RATIO:
                     is_settled = pairs > 1 or spent > _PAIRS_SECONDS
                 else:  # Noise only adds time, so the smaller the gain, the more pairs it needs.
-                    is_settled = spent > _PAIRS_SECONDS and pairs >= (2 if ratio > 4 else 10)
+                    is_settled = spent > _PAIRS_SECONDS and pairs >= (5 if ratio > 4 else 10)
+                    is_settled &= statistics.median_high(again) < min(new)  # Not one lucky call.
                 if is_settled:
                     break
                 if not sampler.has_time_for(spent / pairs):

@@ -56,11 +56,11 @@ async def test_a_failure_on_the_new_inputs_of_a_timing_does_not_count(tmp_path):
 
     def double(x, k):
         if x.tobytes() not in seen:
-            time.sleep(0.3)
+            time.sleep(0.12)
             seen.add(x.tobytes())
             if not np.array_equal(x, X):
                 log.write("new")
-                assert len(log.lines()) <= 2, "only those of the probe are valid"
+                assert len(log.lines()) <= 5, "only those of the probe are valid"
         return 2 * x
 
     task = at.Function(double, {"k": [1]}, args=(X,), reference=lambda x: 2 * X)
@@ -102,3 +102,15 @@ async def test_args_may_set_what_the_function_reads():
 
     task = at.Function(weigh, {"k": [1, 2]}, args=args, reference=weigh, **PROBED)
     assert statuses(await tune_one(task), "k") == {1: "ok", 2: "ok"}
+
+
+async def test_an_answer_that_the_reference_does_not_repeat_convicts_nobody():
+    memory = {"beyond": 0}
+
+    def find(x, k=None):
+        memory["beyond"] = k or memory["beyond"]
+        return int(np.argmax(x == 9.5)) if 9.5 in x else len(x) + memory["beyond"]
+
+    args = (np.append(X, 9.5),)
+    task = at.Function(find, {"k": [1, 2]}, args=args, default={"k": 1}, **PROBED)
+    assert statuses(await tune_one(task, **ONCE), "k") == {1: "ok", 2: "ok"}
