@@ -78,3 +78,21 @@ def test_a_recursive_pattern_ends_where_links_lead_in_a_circle(load):
         Path("d", name).symlink_to("..")
     cost = load("", "[path.read_text() for path in pathlib.Path().rglob('*.txt')]")
     assert digest_with(cost, "1") != digest_with(cost, "2")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "counts"),
+    [
+        ("log", "a line of another program's", False),
+        ("server.log", "a line of another program's", False),
+        ("phase", "1", False),
+        ("corpus", "words that are to be compressed", True),
+        ("scale.txt", "1", True),
+    ],
+)
+def test_logs_and_flags_that_others_write_do_not_count(load, name, text, counts):
+    cost = load("", f"open({name!r}).read()")
+    Path(name).write_text(text)
+    before = digest(cost)
+    Path(name).write_text(f"{text}!")
+    assert (digest(cost) != before) == counts

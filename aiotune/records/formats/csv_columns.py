@@ -27,7 +27,7 @@ _NUMBERS = {
 _USUAL_MARKS = {",": ".", "\t": ".", ";": ","}  # The decimal mark that goes with each delimiter.
 _INDEX_NAME = re.compile(r"|Unnamed: \d+(\.\d+)?|index|level_\d+")
 _NOTE_NAME = re.compile(
-    r"(run|rep(eat|etition)?|trial|iter(ation)?|sample|seed)s?(_?(id|no|number))?"
+    r"(run|rep(eat|etition)?|trial)(_?(id|no|number))?"
     r"|(time_?)?stamp|date(_?time)?|notes?|comments?|error|message",
     re.IGNORECASE,
 )

@@ -1,5 +1,6 @@
 """Finds the files that code reads and does not write, by what it passes their names to."""
 
+import contextlib
 import functools
 import glob
 import hashlib
@@ -20,6 +21,7 @@ _MAX_FILES = 1000
 """A folder or a pattern with more is not looked at."""
 _MAX_FOLDERS = 5000
 """Nor is a tree with more, however few of its files match."""
+_LARGEST_FLAG = 16  # Bytes in a file with no suffix that holds a word or a count, and no data.
 _SETTLED_SECONDS = 2  # A file's times may miss a second edit within this long.
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/")
 
@@ -85,6 +87,7 @@ def files_read(
         file
         for file, listed in found
         if not named_output(file)
+        and not _is_log_or_flag(file)
         and not (listed and any(map(any_output, [file, *map(str, Path(file).parents)])))
     )
 
@@ -129,6 +132,16 @@ def files_under(top: Path) -> Iterator[Path]:
 def _sha256(path: str, stamp: object) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _is_log_or_flag(file: str) -> bool:
+    """Other programs write these while a run goes on, so counting them would outdate every run."""
+    name = os.path.basename(file).lower()
+    if name == "log" or name.endswith(".log"):
+        return True
+    with contextlib.suppress(OSError):
+        return "." not in name and os.path.getsize(file) <= _LARGEST_FLAG
+    return True  # It has been removed meanwhile.
 
 
 def _is_record(path: Path) -> bool:
