@@ -8,6 +8,8 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
+from aiotune.core.advice import ORIGIN
+
 if importlib.util.find_spec("tvm") is None:  # As on Windows, where the extra is not installed.
     collect_ignore = ["models"]
 
@@ -42,6 +44,12 @@ def temporary_folder(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", None)
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def advice_for_python():
+    """A harness sets the wording for its worker, and some tests run one in this process."""
+    ORIGIN.set("python")
 
 
 @pytest.fixture(params=["native", "portable"] if sys.platform == "linux" else ["native"])

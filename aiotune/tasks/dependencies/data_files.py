@@ -87,7 +87,8 @@ def files_read(
         file
         for file, listed in found
         if not named_output(file)
-        and not _is_log_or_flag(file)
+        and not _is_log(file)
+        and (listed or not _is_flag(file))
         and not (listed and any(map(any_output, [file, *map(str, Path(file).parents)])))
     )
 
@@ -134,13 +135,14 @@ def _sha256(path: str, stamp: object) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _is_log_or_flag(file: str) -> bool:
-    """Other programs write these while a run goes on, so counting them would outdate every run."""
-    name = os.path.basename(file).lower()
-    if name == "log" or name.endswith(".log"):
-        return True
+def _is_log(file: str) -> bool:
+    """Other programs write logs and flags during a run, so these would outdate every run."""
+    return os.path.basename(file).lower().rpartition(".")[2] == "log"
+
+
+def _is_flag(file: str) -> bool:
     with contextlib.suppress(OSError):
-        return "." not in name and os.path.getsize(file) <= _LARGEST_FLAG
+        return "." not in os.path.basename(file) and os.path.getsize(file) <= _LARGEST_FLAG
     return True  # It has been removed meanwhile.
 
 
