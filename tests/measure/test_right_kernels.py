@@ -31,7 +31,8 @@ async def test_an_estimate_near_its_first_answer_does_not_ignore_its_input():
     def mean(x, step):
         return x[::step].mean()
 
-    task = at.Function(mean, {"step": [1, 2]}, args=args, reference=np.mean, rtol=0.01, **PROBED)
+    checking = {"args": args, "reference": np.mean, "rtol": 0.01, "atol": 0}
+    task = at.Function(mean, {"step": [1, 2]}, **checking, **PROBED)
     assert statuses(await tune_one(task, **ONCE), "step") == {1: "ok", 2: "ok"}
 
 
@@ -64,7 +65,8 @@ async def test_a_failure_on_the_new_inputs_of_a_timing_does_not_count(tmp_path):
         return 2 * x
 
     task = at.Function(double, {"k": [1]}, args=(X,), reference=lambda x: 2 * X)
-    assert statuses(await tune_one(task, **ONCE), "k") == {1: "ok"}
+    result = await tune_one(task, confirm=False, timing=at.Timing(repeat=3))
+    assert statuses(result, "k") == {1: "ok"}
 
 
 async def test_a_long_batch_on_new_inputs_is_cut_short():
@@ -105,11 +107,13 @@ async def test_args_may_set_what_the_function_reads():
 
 
 async def test_an_answer_that_the_reference_does_not_repeat_convicts_nobody():
-    memory = {"beyond": 0}
+    heap = set()
 
-    def find(x, k=None):
-        memory["beyond"] = k or memory["beyond"]
-        return int(np.argmax(x == 9.5)) if 9.5 in x else len(x) + memory["beyond"]
+    def find(x, k):
+        if 9.5 not in x:  # With no sentinel, a search ends wherever earlier work has left one.
+            return len(x) + len(heap)
+        heap.add(k)
+        return int(np.argmax(x == 9.5))
 
     args = (np.append(X, 9.5),)
     task = at.Function(find, {"k": [1, 2]}, args=args, default={"k": 1}, **PROBED)
