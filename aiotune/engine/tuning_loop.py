@@ -43,7 +43,10 @@ class TuningLoop:
         self._writer = writer
         limits = options.timing, options.build_timeout, options.run_timeout
         self.measure_options = {
-            state: MeasureOptions(*limits, state.cost_to_beat, writer.notify) for state in states
+            state: MeasureOptions(
+                *limits, state.cost_to_beat, writer.notify, ends_in_race=options.confirm
+            )
+            for state in states
         }
         self._drift_monitors = {
             state: DriftMonitor(state, runner, self.measure_options[state], writer)

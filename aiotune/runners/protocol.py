@@ -28,6 +28,7 @@ class MeasureOptions:
     notify: Callable[[str], None]
     apart: bool = False
     """Whether a race gets a worker of its own, and does not replace a warm one that runs share."""
+    ends_in_race: bool = False  # If so, some checks of a leader may be left to the race.
 
 
 class BaselineFailed(Exception):

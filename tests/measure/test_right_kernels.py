@@ -6,7 +6,7 @@ import numpy as np
 
 import aiotune as at
 from aiotune.measure import derived_inputs
-from tests.helpers import SharedLog, statuses, tune_one
+from tests.helpers import SharedLog, spin, statuses, tune_one
 
 X = np.random.default_rng(3).standard_normal(300).astype("f4")
 ONCE = {"confirm": False, "timing": at.Timing(repeat=1)}
@@ -118,3 +118,15 @@ async def test_an_answer_that_the_reference_does_not_repeat_convicts_nobody():
     args = (np.append(X, 9.5),)
     task = at.Function(find, {"k": [1, 2]}, args=args, default={"k": 1}, **PROBED)
     assert statuses(await tune_one(task, **ONCE), "k") == {1: "ok", 2: "ok"}
+
+
+@pytest.mark.parametrize("confirm", [True, False])
+async def test_a_cheat_with_a_small_gain_loses_whether_or_not_a_race_follows(confirm):
+    def total(x, cheat, kept={}):  # noqa: B006
+        spin(0.004 if cheat else 0.005)
+        return kept.setdefault("total", x.sum()) if cheat else x.sum()
+
+    args = {"args": lambda rng: (rng.random(16),), "reference": lambda x: x.sum()}
+    task = at.Function(total, {"cheat": [False, True]}, default={"cheat": False}, **args)
+    result = (await at.tune(task, strategy="grid", confirm=confirm))["total"]
+    assert (result.config, result.warnings) == ({"cheat": False}, [])

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import statistics
 import time
 import weakref
@@ -29,6 +30,7 @@ _PROBE_TIMEOUTS = 4  # A probe calls `args`, the reference and, twice, the candi
 # A second input may never end, so a probe gets only some seconds, and a multiple of what loading
 # the task and its longest step took. The figures were chosen by hand.
 _PROBE_SECONDS, _PROBE_STEPS = 3.0, 12
+_CHEAP_CALL_SECONDS, _LARGE_GAIN = 0.5e-3, 1.5  # Both were chosen by hand.
 _NOTABLE_PROFIT = 2  # A smaller gain from repetition may be noise, so it gets no notice.
 
 
@@ -47,6 +49,7 @@ class MeasureSession:
         self.arg_types: Any = None  # What the harness tells the builder about the arguments.
         self._open_seconds, self._baseline_seconds = GUESSED_SECONDS, 0.0
         self._longest_step = 0.0
+        self._best_probed = math.inf
 
     @property
     def start_seconds(self) -> float:
@@ -70,11 +73,14 @@ class MeasureSession:
             reply, doubt = await self._time(config, measure, options), None
             if reply["probing"] == "too_slow":
                 doubt = f"{ONE_INPUT_ONLY}, as a slow kernel gets a second input only in the race."
+            elif reply["probing"] == "now" and self._can_leave_to_race(reply, options):
+                doubt = f"{ONE_INPUT_ONLY}, as a small gain gets a second input only in the race."
             elif reply["probing"] == "now" or (reply["probing"] and self._audit.wants_witness):
                 run = self._prober(config, artifact, options, worker_time)
                 doubt = await self._audit.check_answers(config, run)
                 if await self._profits_from_repetition(config, run, options):
                     reply = await self._time(config, measure, options)
+                self._best_probed = min(self._best_probed, statistics.median(reply["samples"]))
         except Failure as failure:
             return failure.as_trial(config)
         if (note := reply["note"]) and note not in self._notes_shown:
@@ -149,6 +155,16 @@ class MeasureSession:
             run = self._prober(config, artifact, options, WorkerTime())
             doubt = await self._audit.check_answers(config, run)
         return _with_warnings(Trial(config, Status.OK), latest.get("warning"), doubt)
+
+    def _can_leave_to_race(self, reply: Any, options: MeasureOptions) -> bool:
+        """Probing each new leader slows a search by a fifth, and the race probes its winner anyway.
+
+        A large gain is probed at once, or a cheat would get the honest candidates dropped early.
+        """
+        if not options.ends_in_race or reply["metrics"] or self._audit.wants_witness:
+            return False
+        seconds = statistics.median(reply["samples"])
+        return bool(seconds > _CHEAP_CALL_SECONDS and seconds * _LARGE_GAIN > self._best_probed)
 
     async def _time(
         self,
