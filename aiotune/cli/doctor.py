@@ -17,7 +17,7 @@ _PROBE_SECONDS = 60
 _EXTRA_REQUIREMENT = re.compile(r"""([\w.-]+)[^;]*;.*extra == ["']([\w-]+)["']""")
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     name: str
     ok: bool
     detail: str
@@ -28,7 +28,7 @@ class Finding(NamedTuple):
 def run(flags: Namespace) -> int:
     python = sys.version.split()[0]
     findings = [
-        Finding("aiotune", True, f"{at.__version__}, on Python {python}"),
+        Diagnosis("aiotune", True, f"{at.__version__}, on Python {python}"),
         _temporary_folder(),
         _workers(),
         *_compilers(),
@@ -42,7 +42,7 @@ def run(flags: Namespace) -> int:
     return FAILED if any(finding.required and not finding.ok for finding in findings) else 0
 
 
-def _lines(finding: Finding) -> Iterator[Line]:
+def _lines(finding: Diagnosis) -> Iterator[Line]:
     lack = ("MISSING", "bold red") if finding.required else ("absent", "yellow")
     word, style = ("ok", "green") if finding.ok else lack
     yield [(f"{word:8}", style), (f"{finding.name:14}", "bold"), (finding.detail, "")]
@@ -50,7 +50,7 @@ def _lines(finding: Finding) -> Iterator[Line]:
         yield [(f"{'':22}fix: {finding.fix}", "cyan")]
 
 
-def _temporary_folder() -> Finding:
+def _temporary_folder() -> Diagnosis:
     from aiotune.core import machine
 
     try:
@@ -61,18 +61,18 @@ def _temporary_folder() -> Finding:
         trouble = system_faults.noexec()
         if trouble is None and (skipped := system_faults.skipped_temporary_folder()):
             fix = "make that folder, let yourself write to it, or name another"
-            return Finding("temp folder", False, skipped, fix)
+            return Diagnosis("temp folder", False, skipped, fix)
     if trouble is None:
-        return Finding("temp folder", True, str(folder), required=True)
+        return Diagnosis("temp folder", True, str(folder), required=True)
     fix = "set TMPDIR to a folder with room, where you may write and run files"
-    return Finding("temp folder", False, trouble.partition(" Set ")[0], fix, required=True)
+    return Diagnosis("temp folder", False, trouble.partition(" Set ")[0], fix, required=True)
 
 
 def _explain(error: Exception) -> str:
     return system_faults.describe(error) if isinstance(error, OSError) else str(error)
 
 
-def _workers() -> Finding:
+def _workers() -> Diagnosis:
     import asyncio
 
     try:
@@ -80,11 +80,11 @@ def _workers() -> Finding:
         asyncio.run(at.tune(task, strategy="grid", seconds=_PROBE_SECONDS))
     except (AiotuneError, OSError) as error:
         fix = "check that TMPDIR is writable, and that no other run holds the CPU"
-        return Finding("workers", False, _explain(error), fix, required=True)
-    return Finding("workers", True, "they start and answer", required=True)
+        return Diagnosis("workers", False, _explain(error), fix, required=True)
+    return Diagnosis("workers", True, "they start and answer", required=True)
 
 
-def _compilers() -> Iterator[Finding]:
+def _compilers() -> Iterator[Diagnosis]:
     from aiotune.tasks.c import toolchain
 
     for name, cplusplus in (("C compiler", False), ("C++ compiler", True)):
@@ -96,25 +96,25 @@ def _compilers() -> Iterator[Finding]:
         except AiotuneError as error:
             works, detail = False, str(error).partition(" Set ")[0]
         except OSError as error:
-            yield Finding(name, False, f"it cannot be tried: {_explain(error)}")
+            yield Diagnosis(name, False, f"it cannot be tried: {_explain(error)}")
             continue
         variable = "CXX" if cplusplus else "CC"
         chosen = os.environ.get(variable)
         fix = f"unset or correct {variable}" if chosen else toolchain.install_hint()
-        yield Finding(name, works, detail, None if works else fix, required=not cplusplus)
+        yield Diagnosis(name, works, detail, None if works else fix, required=not cplusplus)
         if works and not cplusplus:
             yield _openmp(compiler.has_openmp)
 
 
-def _openmp(works: bool) -> Finding:
+def _openmp(works: bool) -> Diagnosis:
     if works:
-        return Finding("OpenMP", True, "-fopenmp works")
+        return Diagnosis("OpenMP", True, "-fopenmp works")
     on_mac = "brew install llvm libomp, and set CC=$(brew --prefix llvm)/bin/clang"
     fix = on_mac if sys.platform == "darwin" else "install libomp-dev for clang, or set CC=gcc"
-    return Finding("OpenMP", False, "kernels that use it will run on one thread", fix)
+    return Diagnosis("OpenMP", False, "kernels that use it will run on one thread", fix)
 
 
-def _package(name: str, purpose: str, *, required: bool = False) -> Finding:
+def _package(name: str, purpose: str, *, required: bool = False) -> Diagnosis:
     """Import a package in another process, since a broken library may crash the importer."""
     import subprocess
 
@@ -126,15 +126,15 @@ def _package(name: str, purpose: str, *, required: bool = False) -> Finding:
     except (OSError, subprocess.TimeoutExpired) as error:
         done = subprocess.CompletedProcess(command, 1, "", str(error))
     if done.returncode == 0:
-        return Finding(name, True, f"{done.stdout.strip()}, {purpose}", required=required)
+        return Diagnosis(name, True, f"{done.stdout.strip()}, {purpose}", required=required)
     reason = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
     fix = install_command("--force-reinstall", name) if _version(name) else install_command(name)
     if sys.platform == "darwin" and "libomp" in done.stderr:
         fix = "brew install libomp"
-    return Finding(name, False, f"{purpose}: {reason}", fix, required)
+    return Diagnosis(name, False, f"{purpose}: {reason}", fix, required)
 
 
-def _extras() -> Iterator[Finding]:
+def _extras() -> Iterator[Diagnosis]:
     from importlib import metadata
 
     from aiotune.core.imports import install_command
@@ -147,16 +147,16 @@ def _extras() -> Iterator[Finding]:
         missing = not all(map(_version, packages))
         detail = ", ".join(f"{name} {_version(name) or 'is not installed'}" for name in packages)
         fix = install_command(f"aiotune[{extra}]") if missing else None
-        yield Finding(f"extra {extra}", not missing, detail, fix)
+        yield Diagnosis(f"extra {extra}", not missing, detail, fix)
 
 
-def _devices() -> Iterator[Finding]:
+def _devices() -> Iterator[Diagnosis]:
     from aiotune.core import machine
     from aiotune.core.imports import install_command
     from aiotune.tasks.device import discovery
 
     cores = text.count(machine.usable_cores(), "core")
-    yield Finding("CPU", True, f"{machine.cpu_name()}, {cores}")
+    yield Diagnosis("CPU", True, f"{machine.cpu_name()}, {cores}")
     for api, title in discovery.API_NAMES.items():
         try:
             found = discovery.all_devices(api)
@@ -164,12 +164,12 @@ def _devices() -> Iterator[Finding]:
             installed = discovery.is_installed(api)
             detail = str(error).partition(". To fix")[0] if installed else "its extra is absent"
             fix = discovery.REMEDIES[api] if installed else install_command(f"aiotune[{api}]")
-            yield Finding(title, False, detail, fix)
+            yield Diagnosis(title, False, detail, fix)
             continue
         for device in found:
             detail = f"device {device.index}: {device.name} ({device.kind}, {device.driver})"
             reason = device.unsupported_reason
-            yield Finding(title, True, detail, reason and f"for kernels, {reason}")
+            yield Diagnosis(title, True, detail, reason and f"for kernels, {reason}")
 
 
 def _version(package: str) -> str | None:

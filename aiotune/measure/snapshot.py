@@ -19,7 +19,7 @@ class Snapshot:
         """False if a part cannot be pickled, or may refer to others in a way that a copy breaks."""
         self._shared: list[Any] = []
         file = io.BytesIO()
-        pickler = _Pickler(file)
+        pickler = _SnapshotPickler(file)
         pickler.reduce = lambda part: self._reduce(part, is_leaf)
         try:
             pickler.dump(value)
@@ -58,7 +58,7 @@ class Snapshot:
         return _shared_part, (len(self._shared) - 1,)
 
 
-class _Pickler(pickle.Pickler):
+class _SnapshotPickler(pickle.Pickler):
     reduce: Callable[[Any], Any]
 
     def reducer_override(self, part: Any) -> Any:

@@ -14,7 +14,7 @@ from aiotune.engine.failures import group_by_cause, summaries
 from aiotune.engine.result import TaskResult
 from aiotune.records.record import TaskKey
 from aiotune.ui import svg, text
-from aiotune.ui.progress import ProgressDisplay, TaskProgress
+from aiotune.ui.progress import ProgressDisplay, ProgressRow
 from aiotune.ui.view_model import Fact, Latency, WinnerSummary, trials_fact
 
 KeyedResult = tuple[TaskResult, TaskKey | None]
@@ -74,7 +74,7 @@ class NotebookProgress(ProgressDisplay):
         }
 
 
-def _progress_cells(row: TaskProgress) -> tuple[str, ...]:
+def _progress_cells(row: ProgressRow) -> tuple[str, ...]:
     config = show(row.config) if row.config else ""
     counts = f"{row.trials:,}", f"{row.failures:,}"
     return row.label, *counts, row.format_cost(row.best), config, row.race_status

@@ -19,7 +19,7 @@ _MAX_COUNTED_CONFIGS = 10**6  # A larger space is not expected to be exhausted.
 
 
 @dataclass
-class TaskProgress:
+class ProgressRow:
     task: Task
     device: str = ""
     """Empty unless the task is tuned on several models of device, which have a row each."""
@@ -45,7 +45,7 @@ class ProgressState:
     """Folds a run's events into a row for each task, and estimates the time left."""
 
     def __init__(self, tasks: Sequence[Task], options: Options) -> None:
-        self.rows = {task.name: TaskProgress(task) for task in tasks}
+        self.rows = {task.name: ProgressRow(task) for task in tasks}
         self._first_devices: dict[str, str] = {}
         """Each task's first device, whose row has the task's name alone as its key."""
         self.resumed = self.measured = 0
@@ -79,13 +79,13 @@ class ProgressState:
         """Ask before the event is applied, since that updates the best."""
         return event.best == event.trial.cost and event.best != self.row_for(event).best
 
-    def row_for(self, event: TrialFinished | RaceStarted | RaceFinished) -> TaskProgress:
+    def row_for(self, event: TrialFinished | RaceStarted | RaceFinished) -> ProgressRow:
         first, device = self.rows[event.task], self._first_devices.get(event.task, event.device)
         if event.device == device:
             return first
         if (key := f"{event.task}\0{event.device}") not in self.rows:
             # A new dict, since another thread may be drawing the old one.
-            self.rows = self.rows | {key: TaskProgress(first.task, event.device)}
+            self.rows = self.rows | {key: ProgressRow(first.task, event.device)}
             first.device, self._limit = device, None
         return self.rows[key]
 

@@ -16,7 +16,7 @@ from aiotune.core.messages import message_key, summary_of
 from aiotune.core.trial import Trial
 from aiotune.engine.events import Event, Notice, RaceStarted, RunStarted, TrialFinished
 from aiotune.ui import text
-from aiotune.ui.progress import ProgressDisplay, ProgressState, TaskProgress
+from aiotune.ui.progress import ProgressDisplay, ProgressRow, ProgressState
 
 _REDRAWS_PER_SECOND = 2  # Drawing takes CPU time from whatever is being timed.
 _HEARTBEAT_SECONDS = 5.0
@@ -75,7 +75,7 @@ class LiveProgress(ProgressDisplay):
         return Group(table, *([Text(latency, "bold")] if latency else []), footer)
 
 
-def _cells(row: TaskProgress) -> dict[str, Text]:
+def _cells(row: ProgressRow) -> dict[str, Text]:
     latest = row.latest
     failure = latest.status if latest and latest.cost is None and not row.race_status else ""
     current = row.race_status or failure or row.format_cost(latest.cost if latest else None)

@@ -3,6 +3,7 @@
 import time
 
 import numpy as np
+import pytest
 
 import aiotune as at
 from aiotune.measure import derived_inputs

@@ -22,7 +22,7 @@ _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
+class AbstractValue:
     """A symbolic value. Its `kind` says what `value` and `parts` hold.
 
     constant: the value. variable, attribute: the name, and for the latter the object. parameter:
@@ -33,11 +33,11 @@ class Term:
 
     kind: str
     value: Any = None
-    parts: tuple["Term", ...] = ()
+    parts: tuple["AbstractValue", ...] = ()
 
 
-UNKNOWN = Term("constant")
-_NULL = Term("constant")
+UNKNOWN = AbstractValue("constant")
+_NULL = AbstractValue("constant")
 
 
 @dataclass
@@ -49,9 +49,9 @@ class CodeFacts:
     """Each use of a global or closure variable, with the attributes that are taken of it."""
     imports: list[str] = field(default_factory=list)
     """Absolute names. Those that follow `from` may name members and not modules."""
-    calls: list[tuple[str, Term]] = field(default_factory=list)
+    calls: list[tuple[str, AbstractValue]] = field(default_factory=list)
     """Each call, with the key of the function that makes it."""
-    bindings: list[tuple[object, Term]] = field(default_factory=list)
+    bindings: list[tuple[object, AbstractValue]] = field(default_factory=list)
     """What is assigned to a name, or under `("return", key)` returned by a function."""
     functions: set[str] = field(default_factory=set)
 
@@ -100,8 +100,8 @@ def _class_name(code: CodeType) -> str:
     return code.co_qualname.rpartition(".")[0].rpartition(".")[2]
 
 
-def _union(*terms: Term) -> Term:
-    return terms[0] if len(set(terms)) == 1 else Term("union", None, terms)
+def _union(*terms: AbstractValue) -> AbstractValue:
+    return terms[0] if len(set(terms)) == 1 else AbstractValue("union", None, terms)
 
 
 class _Interpreter:
@@ -110,23 +110,23 @@ class _Interpreter:
     def __init__(self, code: CodeType, facts: CodeFacts, known: dict[str, str]) -> None:
         self._code, self._facts, self._known = code, facts, known
         self._key = function_key(code)
-        self._stack: list[Term] = []
+        self._stack: list[AbstractValue] = []
         self._keywords: tuple[str, ...] = ()
         bound = code.co_varnames[:1] in (("self",), ("cls",))
         self._locals = {
-            name: Term("parameter", (self._key, index - bound, name))
+            name: AbstractValue("parameter", (self._key, index - bound, name))
             for index, name in enumerate(code.co_varnames)
         }
         starred = code.co_varnames[code.co_argcount + code.co_kwonlyargcount :]
         flags = {"*": inspect.CO_VARARGS, "**": inspect.CO_VARKEYWORDS}
         stars = (star for star, flag in flags.items() if code.co_flags & flag)
         for name, star in zip(starred, stars, strict=False):
-            self._locals[name] = Term("variable", (self._key, "all" + star))
+            self._locals[name] = AbstractValue("variable", (self._key, "all" + star))
         cells = [name for name in code.co_cellvars if name in self._locals]
         facts.bindings += [(cell_key(code, name), self._locals[name]) for name in cells]
 
     def run(self) -> None:
-        branches: dict[int, list[tuple[list[Term], dict[str, Term]]]] = {}
+        branches: dict[int, list[tuple[list[AbstractValue], dict[str, AbstractValue]]]] = {}
         chain: list[str] = []
         falls_through = True
         for instruction in dis.get_instructions(self._code):
@@ -153,7 +153,7 @@ class _Interpreter:
             self._step(instruction)
             falls_through = not name.startswith(_NO_FALL_THROUGH)
 
-    def _pop(self, count: int) -> list[Term]:
+    def _pop(self, count: int) -> list[AbstractValue]:
         """An exception handler starts with a stack that is not known."""
         return [self._stack.pop() if self._stack else UNKNOWN for _ in range(count)][::-1]
 
@@ -169,12 +169,16 @@ class _Interpreter:
                 else:
                     (self._locals[local],) = self._pop(1)
         elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            stack.append(Term("constant", value))
+            stack.append(AbstractValue("constant", value))
         elif name in _VARIABLE_LOADS:
             key = cell_key(self._code, value) if "DEREF" in name else value
             known = self._known.get(value)
             stack += [_NULL] * (effect - 1)
-            stack.append(Term("variable", key) if known is None else Term("constant", known))
+            stack.append(
+                AbstractValue("variable", key)
+                if known is None
+                else AbstractValue("constant", known)
+            )
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
             stack += [self._attribute(self._pop(1)[0], value), *[_NULL] * effect]
         elif name in ("STORE_NAME", "STORE_GLOBAL", "STORE_DEREF"):
@@ -183,7 +187,7 @@ class _Interpreter:
             stored, owner = self._pop(2)
             self._facts.bindings += [(key, stored) for key in self._attribute(owner, value).value]
         elif name.startswith("RETURN_") and name != "RETURN_GENERATOR":
-            result = Term("constant", value) if name == "RETURN_CONST" else self._pop(1)[0]
+            result = AbstractValue("constant", value) if name == "RETURN_CONST" else self._pop(1)[0]
             bind((("return", self._key), result))
         elif name == "KW_NAMES":
             self._keywords = self._code.co_consts[count]
@@ -194,7 +198,7 @@ class _Interpreter:
             operands = [term for term in self._pop(1 - effect) if term is not _NULL]
             callee, positional, keywords = [*operands, UNKNOWN, UNKNOWN, UNKNOWN][:3]
             if positional.kind == "constant" and type(positional.value) is tuple:
-                items = (Term("constant", item) for item in positional.value)
+                items = (AbstractValue("constant", item) for item in positional.value)
                 self._call([callee, *items, keywords], ("**",))
             else:
                 self._call([callee, positional, positional, keywords], ("*", "**"))
@@ -202,15 +206,17 @@ class _Interpreter:
             level, members = (term.value for term in self._pop(2))
             module = absolute_name("." * (level or 0) + value, self._known["__package__"])
             self._facts.imports += [module, *(f"{module}.{member}" for member in members or ())]
-            stack.append(Term("variable", value))
+            stack.append(AbstractValue("variable", value))
         elif name == "IMPORT_FROM":
-            stack.append(Term("variable", value))
+            stack.append(AbstractValue("variable", value))
         elif name.startswith(("BINARY_", "BUILD_", "LIST_", "SET_", "DICT_", "MAKE_FUNCTION")):
             self._combine(instruction, effect)
         elif name == "UNPACK_SEQUENCE":
             (whole,) = self._pop(1)
             is_known = whole.kind == "constant" and type(whole.value) is tuple
-            exact = [Term("constant", item) for item in whole.value[::-1]] if is_known else []
+            exact = (
+                [AbstractValue("constant", item) for item in whole.value[::-1]] if is_known else []
+            )
             stack += exact if len(exact) == count else [whole] * count
         elif name in ("COPY", "SWAP"):
             terms = self._pop(count)
@@ -221,15 +227,15 @@ class _Interpreter:
             pushed = UNKNOWN if name.startswith("LOAD_") or not stack else stack[-1]
             stack += [_NULL if name == "PUSH_NULL" else pushed] * effect
 
-    def _attribute(self, owner: Term, name: str) -> Term:
+    def _attribute(self, owner: AbstractValue, name: str) -> AbstractValue:
         """Its value is the keys to look it up by. That of `self` is first sought in its class."""
         is_self = owner.kind == "parameter" and owner.value[1] < 0
         keys = ((_class_name(self._code), name), name) if is_self else (name,)
-        return Term("attribute", keys, (owner,))
+        return AbstractValue("attribute", keys, (owner,))
 
-    def _call(self, operands: list[Term], keywords: tuple[str, ...]) -> None:
+    def _call(self, operands: list[AbstractValue], keywords: tuple[str, ...]) -> None:
         parts = tuple(term for term in operands if term is not _NULL) or (UNKNOWN,)
-        call, self._keywords = Term("call", keywords, parts), ()
+        call, self._keywords = AbstractValue("call", keywords, parts), ()
         self._facts.calls.append((self._key, call))
         self._stack.append(call)
 
@@ -242,22 +248,22 @@ class _Interpreter:
         parts = tuple(self._pop(1 - effect))
         if name == "BINARY_SUBSCR" or operator == "[]":
             owner, index = parts
-            result = Term("attribute", (index.value,), (owner,))
+            result = AbstractValue("attribute", (index.value,), (owner,))
             result = result if index.kind == "constant" else owner
             if owner.kind == "attribute" and owner.value[-1] == "modules":
-                self._call([Term("variable", "import_module"), index], ())
+                self._call([AbstractValue("variable", "import_module"), index], ())
                 return
         elif name == "BUILD_STRING":
-            result = Term("+", None, parts)
+            result = AbstractValue("+", None, parts)
         elif name == "BINARY_OP" and operator in ("+", "/", "%"):
-            result = Term(operator, None, parts)
+            result = AbstractValue(operator, None, parts)
         elif name in ("BUILD_MAP", "BUILD_CONST_KEY_MAP"):
             keys, values = [key.value for key in parts[::2]], parts[1::2]
             if name == "BUILD_CONST_KEY_MAP":
                 keys, values = list(parts[-1].value or ()), parts[:-1]
             pairs = zip(keys, values, strict=False)
             self._facts.bindings += [pair for pair in pairs if isinstance(pair[0], str)]
-            result = Term("union", None, values)
+            result = AbstractValue("union", None, values)
         else:
-            result = parts[-1] if "FUNCTION" in name else Term("union", None, parts)
+            result = parts[-1] if "FUNCTION" in name else AbstractValue("union", None, parts)
         self._stack.append(result)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from aiotune.process.environment import is_installed
 from aiotune.process.gil import yielding_gil
-from aiotune.tasks.dependencies.bytecode import CodeFacts, Term, absolute_name
+from aiotune.tasks.dependencies.bytecode import AbstractValue, CodeFacts, absolute_name
 from aiotune.tasks.dependencies.data_files import (
     LARGEST_DIGESTED,
     file_version,
@@ -124,7 +124,7 @@ class Dependencies:
         return self._found[name]
 
     def resolve(
-        self, values: Sequence[tuple[object, Term]], inputs: Mapping[str, Sequence[object]]
+        self, values: Sequence[tuple[object, AbstractValue]], inputs: Mapping[str, Sequence[object]]
     ) -> None:
         """`values` are those of variables and attributes, and `inputs` those of parameters."""
         self._read_sources()

@@ -12,7 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from aiotune.process.closure_vars import closure_of
-from aiotune.tasks.dependencies.bytecode import CodeFacts, Term, cell_key, facts_of, function_key
+from aiotune.tasks.dependencies.bytecode import (
+    AbstractValue,
+    CodeFacts,
+    cell_key,
+    facts_of,
+    function_key,
+)
 from aiotune.tasks.dependencies.collector import Dependencies, is_exempt
 from aiotune.tasks.dependencies.distributions import states_version
 from aiotune.tasks.dependencies.hidden_state import hidden_state, members_of
@@ -188,12 +194,18 @@ class Reach:
     def _add_partial(self, partial: functools.partial[Any]) -> None:
         """Its arguments are passed on as those of a call are."""
         name = str(getattr(partial.func, "__name__", ""))
-        arguments = (Term("constant", item) for item in (*partial.args, *partial.keywords.values()))
-        call = Term("call", tuple(partial.keywords), (Term("variable", name), *arguments))
-        bindings: list[tuple[object, Term]] = [(name, Term("constant", partial.func))]
+        arguments = (
+            AbstractValue("constant", item) for item in (*partial.args, *partial.keywords.values())
+        )
+        call = AbstractValue(
+            "call", tuple(partial.keywords), (AbstractValue("variable", name), *arguments)
+        )
+        bindings: list[tuple[object, AbstractValue]] = [
+            (name, AbstractValue("constant", partial.func))
+        ]
         self.dependencies.add_code(CodeFacts({name}, calls=[("", call)], bindings=bindings))
 
-    def _bindings(self) -> Iterator[tuple[object, Term]]:
+    def _bindings(self) -> Iterator[tuple[object, AbstractValue]]:
         """The live values of the variables, attributes and items that the code names."""
         codes = (value.__code__ for value in self._walk.values if is_users_function(value))
         # `**` passes an item to the parameter of its name.
@@ -201,7 +213,7 @@ class Reach:
         names = self.dependencies.names.union(*parameters)
         for value in self._walk.values:
             for key, held in _named_values(value, names):
-                yield key, Term("constant", held)
+                yield key, AbstractValue("constant", held)
 
 
 def _named_values(value: Any, names: set[str]) -> Iterator[tuple[object, object]]:

@@ -14,7 +14,7 @@ from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from aiotune.tasks.dependencies.bytecode import UNKNOWN, CodeFacts, Term, function_key
+from aiotune.tasks.dependencies.bytecode import UNKNOWN, AbstractValue, CodeFacts, function_key
 
 WILDCARD = "\2"
 """Stands for the part of a string that is not known."""
@@ -40,13 +40,13 @@ Strings = frozenset[str]
 @dataclass(frozen=True)
 class CallSite:
     name: str
-    receiver: Term | None
-    positional: Sequence[Term]
-    keywords: Mapping[str, Term]
+    receiver: AbstractValue | None
+    positional: Sequence[AbstractValue]
+    keywords: Mapping[str, AbstractValue]
     caller: str = ""
 
     @classmethod
-    def of(cls, call: Term, caller: str = "") -> "CallSite":
+    def of(cls, call: AbstractValue, caller: str = "") -> "CallSite":
         callee, *arguments = call.parts
         split = max(len(arguments) - len(call.value), 0)
         keywords = dict(zip(call.value, arguments[split:], strict=False))
@@ -54,15 +54,15 @@ class CallSite:
         return cls(name_of(callee), receiver, arguments[:split], keywords, caller)
 
 
-def _with_indirect_call(call: Term) -> Iterator[Term]:
+def _with_indirect_call(call: AbstractValue) -> Iterator[AbstractValue]:
     """A call, and the one that it has a thread or a pool make."""
     yield call
     site = CallSite.of(call)
     if "target" in site.keywords:
         given = (site.keywords.get(name, UNKNOWN) for name in ("target", "args", "args", "kwargs"))
-        yield Term("call", ("*", "**"), tuple(given))
+        yield AbstractValue("call", ("*", "**"), tuple(given))
     elif (position := _CALLS_ARGUMENT.get(site.name, len(site.positional))) < len(site.positional):
-        yield Term("call", call.value, call.parts[position + 1 :])
+        yield AbstractValue("call", call.value, call.parts[position + 1 :])
 
 
 def _may_call_library(site: CallSite) -> bool:
@@ -74,7 +74,7 @@ def _may_call_library(site: CallSite) -> bool:
     return name_of(site.receiver) == "subprocess" or bool(_LIBRARY_NAMES.fullmatch(site.name))
 
 
-def name_of(term: Term | None) -> str:
+def name_of(term: AbstractValue | None) -> str:
     """The last name in `a.b.c`."""
     if term is None or term.kind not in ("variable", "attribute"):
         return ""
@@ -85,21 +85,23 @@ class StringAnalysis:
     def __init__(
         self,
         code: Sequence[CodeFacts],
-        bindings: Iterable[tuple[object, Term]],
+        bindings: Iterable[tuple[object, AbstractValue]],
         inputs: Mapping[str, Sequence[object]],
     ) -> None:
         """`bindings` are those of live objects, and `inputs` the values of parameters by name."""
-        self._bound: dict[object, list[Term]] = defaultdict(list)
-        self._values: dict[Term, Strings] = {}
+        self._bound: dict[object, list[AbstractValue]] = defaultdict(list)
+        self._values: dict[AbstractValue, Strings] = {}
         self._depth = 0
-        self._inputs = {name: Term("constant", tuple(values)) for name, values in inputs.items()}
+        self._inputs = {
+            name: AbstractValue("constant", tuple(values)) for name, values in inputs.items()
+        }
         self._functions = {key for facts in code for key in facts.functions}
         own = (pair for facts in code for pair in facts.bindings)
         for key, term in (*bindings, *own, *self._inputs.items()):
             self._bound[key].append(term)
         direct = (pair for facts in code for pair in facts.calls)
         calls = [(caller, made) for caller, call in direct for made in _with_indirect_call(call)]
-        self._callees: dict[Term, list[str]] = defaultdict(list)
+        self._callees: dict[AbstractValue, list[str]] = defaultdict(list)
         self.library_calls: list[CallSite] = []
         """The calls to other code than that which was given."""
         for caller, call in calls:
@@ -118,21 +120,21 @@ class StringAnalysis:
                     self._bound[keyword].append(term)
         self._values.clear()
 
-    def strings(self, *terms: Term | None) -> list[str]:
+    def strings(self, *terms: AbstractValue | None) -> list[str]:
         found = self._any_of(filter(None, terms))
         return sorted(text for text in found if _FUNCTION not in text)
 
-    def _own_callees(self, caller: str, call: Term) -> list[str]:
+    def _own_callees(self, caller: str, call: AbstractValue) -> list[str]:
         callee = call.parts[0]
         values = () if callee.kind == "call" else self._evaluate(callee)
         keys = {text[1:] for text in values if text.startswith(_FUNCTION)} | {name_of(callee)}
         # In `def load(path): np.load(path)`, the name is another's.
         return sorted(keys.intersection(self._functions) - {caller})
 
-    def _any_of(self, terms: Iterable[Term]) -> Strings:
+    def _any_of(self, terms: Iterable[AbstractValue]) -> Strings:
         return frozenset().union(*map(self._evaluate, terms))
 
-    def _evaluate(self, term: Term) -> Strings:
+    def _evaluate(self, term: AbstractValue) -> Strings:
         if term not in self._values and self._depth < _MAX_DEPTH:
             self._values[term] = frozenset()  # What a value that is defined by itself adds.
             self._depth += 1
@@ -141,7 +143,7 @@ class StringAnalysis:
             self._values[term] = found if 0 < len(found) <= _MAX_VALUES else _ANY
         return self._values.get(term, _ANY)
 
-    def _compute(self, term: Term) -> Iterable[str]:
+    def _compute(self, term: AbstractValue) -> Iterable[str]:
         match term.kind:
             case "constant":
                 return _strings_in(term.value)
@@ -171,7 +173,7 @@ class StringAnalysis:
                 return self._formatted(term.parts[0], term.parts[1:])
         return self._any_of(term.parts)
 
-    def _attribute(self, keys: Sequence[Any], owner: Term) -> Iterable[str]:
+    def _attribute(self, keys: Sequence[Any], owner: AbstractValue) -> Iterable[str]:
         name = keys[-1]
         if name == "parent":
             return self._map(os.path.dirname, owner)
@@ -184,7 +186,7 @@ class StringAnalysis:
             return self._evaluate(owner)
         if name in ("O_WRONLY", "O_RDWR"):
             return ["w"]
-        held: Sequence[Term] = next(filter(None, map(self._bound.get, keys)), ())
+        held: Sequence[AbstractValue] = next(filter(None, map(self._bound.get, keys)), ())
         returned = self._bound.get(("return", name), ())  # It may be a property.
         return self._any_of([*held, *returned])
 
@@ -195,7 +197,7 @@ class StringAnalysis:
             case "join" if receiver.kind == "constant":
                 return self._any_of(arguments) if receiver.value == " " else ()
             case name if name in _JOINS:
-                start = receiver if name == "joinpath" else Term("constant", "")
+                start = receiver if name == "joinpath" else AbstractValue("constant", "")
                 return self._map(os.path.join, start, *arguments)
             case "dirname":
                 return self._map(os.path.dirname, first)
@@ -219,13 +221,17 @@ class StringAnalysis:
             case "iterdir" | "scandir":
                 return self._map(os.path.join, first, UNKNOWN)
             case "glob" | "iglob" | "rglob":
-                folder = Term("constant", "") if name_of(receiver) in ("", "glob") else receiver
-                depth = Term("constant", "**" * (site.name == "rglob"))
+                folder = (
+                    AbstractValue("constant", "") if name_of(receiver) in ("", "glob") else receiver
+                )
+                depth = AbstractValue("constant", "**" * (site.name == "rglob"))
                 found = self._map(os.path.join, folder, depth, first)
                 return {re.sub(r"[*?]|\[.*?\]", WILDCARD, path) for path in found}
         return self._evaluate(first) if _PASSES_ON.fullmatch(site.name) else ()
 
-    def _formatted(self, template: Term, arguments: Sequence[Term]) -> Iterable[str]:
+    def _formatted(
+        self, template: AbstractValue, arguments: Sequence[AbstractValue]
+    ) -> Iterable[str]:
         def fill(text: str, *values: str) -> str:
             exact = len(_FIELD.findall(text)) == len(values)
             remaining = iter(values if exact else ())
@@ -233,7 +239,7 @@ class StringAnalysis:
 
         return self._map(fill, template, *arguments)
 
-    def _map(self, function: Callable[..., str], *terms: Term) -> list[str]:
+    def _map(self, function: Callable[..., str], *terms: AbstractValue) -> list[str]:
         choices = [self._evaluate(term) or _ANY for term in terms]
         results = itertools.starmap(function, itertools.product(*choices))
         return [text[:_MAX_LENGTH] for text in itertools.islice(results, _MAX_VALUES + 1)]
