@@ -97,6 +97,10 @@ class Harness(ABC):
         """Make what all candidates share. Returns what the task's builder needs to know."""
         return None
 
+    def discard(self) -> None:
+        """Free the arguments now. A harness is in reference cycles, and collections are rare."""
+        vars(self).clear()
+
     def record_baseline(self, config: Config, artifact: str | None) -> Reply:
         return self._reply(lambda: self.run_baseline(config, artifact))
 

@@ -32,7 +32,7 @@ def main() -> NoReturn:
     while (frame := _read_frame(requests)) is not None:
         key, context, dropped, method, arguments = pickle.loads(frame)
         for old in dropped:
-            objects.pop(old, None)
+            getattr(objects.pop(old, None), "discard", lambda: None)()
             folders.pop(old, None)
         reply: dict[str, Any]
         try:

@@ -1,5 +1,6 @@
 """A second input may break what a right kernel relies on, and must not count against it."""
 
+import gc
 import time
 
 import numpy as np
@@ -131,3 +132,18 @@ async def test_a_cheat_with_a_small_gain_loses_whether_or_not_a_race_follows(con
     task = at.Function(total, {"cheat": [False, True]}, default={"cheat": False}, **args)
     result = (await at.tune(task, strategy="grid", confirm=confirm))["total"]
     assert (result.config, result.warnings) == ({"cheat": False}, [])
+
+
+async def test_a_worker_frees_a_dropped_tasks_arguments_without_a_collection():
+    def count_live(x, k):
+        gc.disable()
+        return sum(type(thing).__name__ == "Arguments" for thing in gc.get_objects())
+
+    async with at.Engine(workers=1) as engine:
+        for _ in range(4):
+            metrics = {"live": lambda output: output}
+            task = at.Function(count_live, {"k": [1]}, args=(np.ones(4),), metrics=metrics)
+            result = await engine.start(task, strategy="grid", confirm=False).result()
+            del task
+            gc.collect()
+    assert result["count_live"].metrics["live"] <= 2
