@@ -56,7 +56,8 @@ class TuningLoop:
         self._stop_reason: str | None = None
         self._after_trial: Callable[[TaskState], None] = lambda _: None
         # `_update` keeps these current, so that no trial has to visit every task.
-        self._scheduler = SHARINGS[options.sharing](states)
+        sharing = options.sharing if len(states) > 1 else "round-robin"  # One needs no ranking.
+        self._scheduler = SHARINGS[sharing](states)
         self._started = sum(state.started for state in states)
         self._busy: dict[TaskState, None] = {}  # The tasks with candidates under way.
         self._given_up: set[TaskState] = set()

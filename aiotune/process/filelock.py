@@ -52,6 +52,9 @@ def open_lock(path: str | os.PathLike[str]) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
 
 
+_widened: set[str] = set()  # Locks whose mode has been seen to, as each trial opens two.
+
+
 def open_shared_lock(path: str) -> int:
     """Open a lock that is for every user who can reach its folder."""
     if sys.platform == "win32":
@@ -59,11 +62,14 @@ def open_shared_lock(path: str) -> int:
     try:
         # In a sticky folder, Linux may refuse O_CREAT for the file of another user.
         file = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+        if path in _widened:
+            return file
     except FileNotFoundError:
         file = os.open(path, os.O_RDWR | os.O_NOFOLLOW | os.O_CREAT, _FOR_ALL)
     except PermissionError:
         return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     # The umask narrows the mode. A file with content or a second name is not a lock of ours.
+    _widened.add(path)
     status = os.fstat(file)
     if stat.S_IMODE(status.st_mode) != _FOR_ALL and (status.st_size, status.st_nlink) == (0, 1):
         with contextlib.suppress(OSError):

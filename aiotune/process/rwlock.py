@@ -5,7 +5,7 @@ import contextlib
 import os
 import platform
 import stat
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -86,6 +86,7 @@ class FileRWLock:
         self._queue = anyio.Lock(fast_acquire=True)
         self._released: anyio.Event | None = None
         self._holders = ContentionMonitor()
+        self._beating_on: asyncio.AbstractEventLoop | None = None
 
     @contextlib.asynccontextmanager
     async def hold(self, notify: Callable[[str], None], *, exclusive: bool) -> AsyncIterator[None]:
@@ -93,12 +94,22 @@ class FileRWLock:
             async with self._queue:
                 held = await self._acquire(notify, exclusive)
         try:
-            with self._holders.holding(), _heartbeat(self._pairs[-1].lock):
+            with self._holders.holding():
+                if self._beating_on is not asyncio.get_running_loop():
+                    self._beat()
                 yield
         finally:
             filelock.release(held)
             if self._released is not None and not self._holders:
                 self._released.set()
+
+    def _beat(self) -> None:
+        """The heartbeat. One timer serves all holders, and stops when it finds none."""
+        self._beating_on = asyncio.get_running_loop() if self._holders else None
+        if self._beating_on is not None:
+            with contextlib.suppress(OSError):
+                os.utime(self._pairs[-1].lock)
+            self._beating_on.call_later(_HEARTBEAT_SECONDS, self._beat)
 
     async def _acquire(self, notify: Callable[[str], None], exclusive: bool) -> int:
         try:
@@ -156,23 +167,6 @@ class FileRWLock:
             f"{names or 'another tuning run'}, which has not responded for {_STALLED_SECONDS:g} s. "
             "Tuning goes on without waiting for it. Resume or end that process."
         )
-
-
-@contextlib.contextmanager
-def _heartbeat(path: str) -> Iterator[None]:
-    timer: asyncio.TimerHandle
-
-    def beat() -> None:
-        nonlocal timer
-        with contextlib.suppress(OSError):
-            os.utime(path)
-        timer = asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, beat)
-
-    beat()
-    try:
-        yield
-    finally:
-        timer.cancel()
 
 
 def _is_held(path: str) -> bool:

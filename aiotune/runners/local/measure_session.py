@@ -308,7 +308,8 @@ class MeasureSession:
 
 
 def _with_warnings(trial: Trial, *warnings: str | None) -> Trial:
-    return dataclasses.replace(trial, warning="\n".join(filter(None, warnings)) or None)
+    text = "\n".join(filter(None, warnings))
+    return dataclasses.replace(trial, warning=text) if text else trial
 
 
 def _budget(options: MeasureOptions) -> SamplingBudget:
