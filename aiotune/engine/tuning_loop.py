@@ -42,9 +42,10 @@ class TuningLoop:
         self._search = search
         self._writer = writer
         limits = options.timing, options.build_timeout, options.run_timeout
+        will_race = options.confirm and options.seconds is None  # A deadline may cut a race short.
         self.measure_options = {
             state: MeasureOptions(
-                *limits, state.cost_to_beat, writer.notify, ends_in_race=options.confirm
+                *limits, state.cost_to_beat, writer.notify, ends_in_race=will_race
             )
             for state in states
         }

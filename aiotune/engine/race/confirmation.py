@@ -31,6 +31,7 @@ _EXTRA_SHARE, _MIN_EXTRA_SECONDS, _LARGEST_SHARE = 0.05, 0.5, 0.4
 # Without one, a race gets this share of its task's search, or its part of these seconds if more.
 _SHARE_OF_SEARCH, _MIN_SECONDS = 0.1, 3.0
 _OWN_WORKER_SECONDS = 2.0  # Shorter races share a worker, which has run nothing but finalists.
+_CHECK_SECONDS, _CHECK_CALLS = 0.4, 30  # About what the repeated checks and the probes take.
 _MAX_LOST_WORKERS = 4
 
 _NEW_WORKER_ROUNDS = (4, 9)  # After a long search, a fresh worker takes over at these rounds.
@@ -184,6 +185,10 @@ class RaceRunner:
 
     async def run(self, end: float, *, fresh: bool) -> None:
         """Race until a winner's outputs have passed repeated checks, or no finalist is left."""
+        if self.state.task.measures_time:  # The winner's last checks must fit in the run's budget.
+            deadline = anyio.current_effective_deadline()
+            checks = _CHECK_SECONDS + _CHECK_CALLS * self.state.sample_seconds(self.finalists[0])
+            end = min(end, deadline - min(checks, (deadline - anyio.current_time()) / 2))
         while True:
             await self._run_rounds(end, fresh=fresh)
             if await self._enforce_limits(end):
