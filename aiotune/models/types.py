@@ -23,7 +23,7 @@ _ADDRESS = re.compile(r"([\w.-]+)(?::([0-9]{1,5}))?", re.ASCII)
 @dataclass(frozen=True)
 class Tensor:
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # An open size is its text, such as "batch".
     dtype: str
     role: str = "in"  # Or `weights`, `out` or `inout`.
 
@@ -66,6 +66,7 @@ class Cpu:
     threads: int
     l1: int  # Bytes in one core's L1 data cache. `l2` is the same for L2.
     l2: int
+    features: tuple[str, ...] = ()  # LLVM's names of its instruction sets, such as `avx512vnni`.
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,8 @@ class Target:
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Self:
-        return replace(cls(**fields), cpu=fields["cpu"] and Cpu(**fields["cpu"]))
+        cpu = fields["cpu"] and Cpu(**fields["cpu"])
+        return replace(cls(**fields), cpu=cpu and replace(cpu, features=tuple(cpu.features)))
 
     @property
     def is_gpu(self) -> bool:

@@ -4,13 +4,17 @@ import dataclasses
 import hashlib
 import inspect
 import json
-import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from aiotune.models.layers.strides import Shape, Strided
+from aiotune.models.graph import sizes
+from aiotune.models.graph.sizes import Size, product
+from aiotune.models.graph.strides import Shape, Strided
 
 RESULT, EXTRA, CONSTANT = "result", "extra", "constant"
+TAKE = "take"
+"""Reads an extra, as many elements further on as the line that it uses says."""
 ROW_REDUCTIONS = ("row_sum", "row_max")
 
 
@@ -22,6 +26,7 @@ class Step(NamedTuple):
     """Earlier lines."""
     detail: str = ""
     """Which `extra`, or what `constant`. Text, as JSON has no infinity."""
+    dtype: str = "float32"
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,8 @@ class Layer:
     the inputs, the packed weights if there are any, the extras, and the output."""
 
     kind: str
-    """`conv2d`, `dense`, `matmul`, `max_pool`, `avg_pool`, `reduce_sum`, `reduce_max`, `concat`;
-    or `rows`, which is an epilogue alone."""
+    """`conv2d`, `dense`, `matmul`, `max_pool`, `avg_pool`, `reduce_sum`, `reduce_max`, `concat`,
+    `cumsum`, `nonzero`, `attention`; or `rows`, which is an epilogue alone."""
     shape: Shape
     """Of the operator's result."""
     inputs: tuple[Strided, ...]
@@ -59,45 +64,83 @@ class Layer:
     groups: int = 1
     axis: int = 0
     """Along which `concat` joins."""
+    weight_dtype: str = "float32"
+    """Before packing. With `int8`, the input is `uint8` and the result is their exact int32 sum."""
+    pad_value: int = 0
+    """What the padding of an integer convolution holds: its input's zero point."""
+    options: tuple[tuple[str, Any], ...] = ()
+    """Names and plain values that only one kind of layer needs."""
 
     @classmethod
     def from_json(cls, text: str) -> Self:
         fields = _with_tuples(json.loads(text))
         for name in ("inputs", "extras"):
-            fields[name] = tuple(Strided(**one) for one in fields[name])
+            fields[name] = tuple(Strided(**layout) for layout in fields[name])
         fields["output"] = Strided(**fields["output"])
-        fields["epilogue"] = tuple(Step(*one) for one in fields["epilogue"])
+        fields["epilogue"] = tuple(Step(*step) for step in fields["epilogue"])
         fields["window"] = fields["window"] and Window(**fields["window"])
-        return cls(**fields)
+        return cls(**fields)._map_sizes(sizes.parse)
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        return json.dumps(dataclasses.asdict(self), default=str)
+
+    @property
+    def symbols(self) -> list[str]:
+        """Its open sizes, in the order in which its kernel is given them."""
+        found: list[Size] = [*self.shape]
+        for layout in (*self.inputs, *self.extras, self.output):
+            found += [*layout.shape, *layout.strides, layout.offset]
+        return sorted(sizes.symbols_of(*found), key=lambda name: (len(name), name))
+
+    def at(self, values: Mapping[str, Size]) -> Self:
+        """The same layer with these values for its symbols."""
+        return self._map_sizes(lambda size: sizes.substitute(size, values)) if values else self
+
+    def _map_sizes(self, change: Callable[[Any], Size]) -> Self:
+        return dataclasses.replace(
+            self,
+            shape=tuple(map(change, self.shape)),
+            inputs=tuple(layout.map_sizes(change) for layout in self.inputs),
+            output=self.output.map_sizes(change),
+            extras=tuple(layout.map_sizes(change) for layout in self.extras),
+        )
+
+    @property
+    def extents(self) -> tuple[Size, ...]:
+        """The sizes that decide which config is best. The nearest variant in these is run."""
+        if self.kind in ("matmul", "attention"):
+            return product(self.shape[:-2]), *self.shape[-2:], self.terms
+        return product(self.shape[:-1]), self.shape[-1], self.terms
 
     @property
     def digest(self) -> str:
         """What identifies this layer in records. It must not change from release to release."""
-        return hashlib.sha256(json.dumps(_identity(self)).encode()).hexdigest()[:16]
+        text = json.dumps(_identity(self), default=str)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     @property
     def is_depthwise(self) -> bool:
         return self.groups > 1 and self.groups == self.shape[-1] == self.inputs[0].shape[-1]
 
     @property
-    def terms(self) -> int:
+    def terms(self) -> Any:
         """How many inputs make each element of the operator's result."""
         if self.weights is not None:
-            return math.prod(self.weights[:-1])
+            return product(self.weights[:-1])
         if self.window is not None:
-            return math.prod(self.window.size)
+            return product(self.window.size)
         if self.kind.startswith("reduce"):
             return self.inputs[0].shape[1]
+        if self.kind == "attention":
+            return self.inputs[1].shape[-2]
         return self.inputs[0].shape[-1] if self.kind == "matmul" else 0
 
     @property
     def flops(self) -> float:
-        """As if computed directly, whatever an algorithm saves."""
-        each = self.terms * (2 if self.kind in ("conv2d", "dense", "matmul") else 1)
-        return float(math.prod(self.shape) * (each + sum(bool(one.uses) for one in self.epilogue)))
+        """As if computed directly, whatever an algorithm saves. Open sizes count as nominal."""
+        per_term = {"conv2d": 2, "dense": 2, "matmul": 2, "attention": 4}.get(self.kind, 1)
+        each = self.terms * per_term + sum(bool(step.uses) for step in self.epilogue)
+        return float(sizes.nominal(product(self.shape) * each))
 
 
 _ALWAYS_HASHED = {
@@ -125,5 +168,5 @@ def _identity(value: Any) -> Any:
 
 def _with_tuples(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _with_tuples(one) for key, one in value.items()}
+        return {key: _with_tuples(item) for key, item in value.items()}
     return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

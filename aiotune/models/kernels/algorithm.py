@@ -1,44 +1,47 @@
-"""What every template has."""
+"""What every algorithm has."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
 from aiotune.core.jsonvalue import Config
-from aiotune.models.layers.layer import Layer
+from aiotune.models.backend.builder import KernelBuilder, Memory
+from aiotune.models.graph.layer import Layer
+from aiotune.models.graph.sizes import Sizes, ceil_div
+from aiotune.models.kernels.epilogue import Epilogue
 from aiotune.models.types import Cpu
-
-if TYPE_CHECKING:
-    from aiotune.models.codegen.code import Code, Memory
-    from aiotune.models.templates.epilogue import Epilogue
 
 # Rough figures for one core of a server or a laptop. They only have to order configs.
 LAUNCH_CYCLES = 4000
 L2_FLOATS, L3_FLOATS, MEMORY_FLOATS = 8.0, 4.0, 2.0
-"""A cycle."""
+"""Floats that each level delivers in one cycle."""
 
 
 @dataclass(frozen=True)
-class Ports:
-    """A kernel's arguments, inside its code."""
+class KernelArgs:
+    """A kernel's arrays, inside its code."""
 
-    inputs: Sequence["Memory"]
-    weights: "Memory"
-    epilogue: "Epilogue"
+    inputs: Sequence[Memory]
+    weights: Memory
+    epilogue: Epilogue
 
 
 class Algorithm(ABC):
-    name: ClassVar[str]
+    """One way to compute a layer. `write` and `pack` see `layer`, whose sizes may be open, so that
+    a config is right at every size. `configs` and `cycles` see `sized`, at the sizes to tune."""
 
-    def __init__(self, layer: Layer, cpu: Cpu) -> None:
-        self.layer, self.cpu = layer, cpu
+    name: ClassVar[str]
+    packed_dtype: ClassVar[str] = "float32"
+
+    def __init__(self, layer: Layer, cpu: Cpu, sizes: Sizes) -> None:
+        self.layer, self.cpu, self.sized = layer, cpu, layer.at(sizes)
 
     @classmethod
     @abstractmethod
-    def fits(cls, layer: Layer) -> bool: ...
+    def fits(cls, layer: Layer, cpu: Cpu) -> bool: ...
 
     @abstractmethod
     def configs(self) -> Iterable[Config]:
@@ -49,10 +52,10 @@ class Algorithm(ABC):
         """An estimate. The least is the default, and the cost model learns how wrong it is."""
 
     @abstractmethod
-    def write(self, code: "Code", ports: Ports, config: Config) -> None: ...
+    def write(self, code: KernelBuilder, args: KernelArgs, config: Config) -> None: ...
 
     def pack(self, config: Config, weights: NDArray[Any]) -> NDArray[Any]:
-        """The weights as the kernel reads them."""
+        """The weights as the kernel reads them, in `packed_dtype`."""
         return weights
 
     def packing(self, config: Config) -> object:
@@ -61,20 +64,16 @@ class Algorithm(ABC):
 
     def shared(self, cycles: float, items: int) -> float:
         """The wall cycles of that much work, in so many equal items."""
-        if min(items, self.cpu.threads) == 1:
+        if min(items, self.cpu.threads) <= 1:
             return cycles
-        return cycles / items * ceil_div(items, self.cpu.threads) + LAUNCH_CYCLES
+        return float(cycles / items * ceil_div(items, self.cpu.threads) + LAUNCH_CYCLES)
 
     def parallel_choices(self) -> list[bool]:
         return [True, False] if self.cpu.threads > 1 else [False]
 
 
-def ceil_div(whole: int, part: int) -> int:
-    return -(-whole // part)
-
-
-def share(code: "Code", count: int, parts: int, which: Any) -> tuple[Any, Any]:
+def share(code: KernelBuilder, count: Any, parts: Any, which: Any) -> tuple[Any, Any]:
     """The start and stop of one of so many near-equal parts of a range."""
-    if count % parts == 0:
-        return code.let(which * (count // parts)), code.let((which + 1) * (count // parts))
+    if isinstance(count, int) and isinstance(parts, int) and count % parts == 0:
+        return which * (count // parts), (which + 1) * (count // parts)
     return code.divide(which * count, parts)[0], code.divide((which + 1) * count, parts)[0]

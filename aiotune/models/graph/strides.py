@@ -1,58 +1,72 @@
 """How an array lies in memory. A transpose, a slice and most reshapes only change this."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
-Shape = tuple[int, ...]
+from aiotune.models.graph.sizes import Size, nominal, product
+
+Shape = tuple[Any, ...]
+"""Of `Size`s. They are all `int`s in a model of fixed shape, and in what a `Template` is given."""
+
+POSITION = "position"
+"""The dtype of an array that needs no memory: each element is its own offset, as an int64."""
 
 
 @dataclass(frozen=True)
 class Strided:
     shape: Shape
     strides: Shape
-    """In elements. 0 along an axis that is repeated, or of length 1."""
-    offset: int = 0
+    """In elements, and never negative. 0 along an axis that is repeated, or of length 1."""
+    offset: Any = 0
+    dtype: str = "float32"
 
     @classmethod
-    def packed(cls, shape: Sequence[int], order: Sequence[int] | None = None) -> Self:
+    def packed(
+        cls, shape: Sequence[Size], order: Sequence[int] | None = None, dtype: str = "float32"
+    ) -> Self:
         """With no gaps. `order` lists the axes from the outermost to the innermost."""
-        strides, step = [0] * len(shape), 1
+        strides: list[Size] = [0] * len(shape)
+        step: Size = 1
         for axis in reversed(range(len(shape)) if order is None else order):
-            strides[axis] = step if shape[axis] > 1 else 0
+            strides[axis] = step if shape[axis] != 1 else 0
             step *= shape[axis]
-        return cls(tuple(shape), tuple(strides))
+        return cls(tuple(shape), tuple(strides), 0, dtype)
 
     @property
-    def span(self) -> int:
-        """How many elements its memory must have."""
+    def span(self) -> Any:
+        """How many elements its memory must have, unless it is empty."""
         pairs = zip(self.shape, self.strides, strict=True)
         return self.offset + sum((side - 1) * stride for side, stride in pairs) + 1
 
     @property
-    def order(self) -> Shape:
+    def order(self) -> tuple[int, ...]:
         """The axes by falling stride. Those of length 1 come first."""
         axes = range(len(self.shape))
-        return tuple(sorted(axes, key=lambda axis: -(self.strides[axis] or math.inf)))
+        return tuple(sorted(axes, key=lambda axis: -(nominal(self.strides[axis]) or math.inf)))
 
     @property
     def is_packed(self) -> bool:
-        return self == self.packed(self.shape)
+        return self == self.packed(self.shape, dtype=self.dtype)
+
+    def map_sizes(self, change: Callable[[Size], Size]) -> Self:
+        shape, strides = tuple(map(change, self.shape)), tuple(map(change, self.strides))
+        return replace(self, shape=shape, strides=strides, offset=change(self.offset))
 
     def permuted(self, axes: Sequence[int]) -> Self:
-        shape, strides = (tuple(one[axis] for axis in axes) for one in (self.shape, self.strides))
+        shape, strides = (tuple(old[axis] for axis in axes) for old in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
     def broadcast(self, shape: Shape) -> Self:
         strides = (0,) * (len(shape) - len(self.shape)) + self.strides
         return replace(self, shape=shape, strides=strides)
 
-    def sliced(self, axis: int, kept: range) -> Self:
+    def sliced(self, axis: int, start: Size, length: Size, step: Size = 1) -> Self:
         shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = len(kept), strides[axis] * kept.step * (len(kept) > 1)
-        offset = self.offset + kept.start * self.strides[axis]
-        return type(self)(tuple(shape), tuple(strides), offset)
+        shape[axis], strides[axis] = length, strides[axis] * step * (length != 1)
+        offset = self.offset + start * self.strides[axis]
+        return replace(self, shape=tuple(shape), strides=tuple(strides), offset=offset)
 
     def reshaped(self, shape: Shape) -> Self | None:
         """None if that takes a copy."""
@@ -67,22 +81,23 @@ class Strided:
                 strides[axis], step = step, step * shape[axis]
         return replace(self, shape=shape, strides=tuple(strides))
 
-    def order_for_reshape(self, shape: Shape) -> Shape:
+    def order_for_reshape(self, shape: Shape) -> tuple[int, ...]:
         """The order nearest to its own in which a copy could be reshaped."""
-        groups = [old for old, _ in _matching_axes(self.shape, shape)]
-        groups.sort(key=lambda axes: -min(self.strides[axis] or math.inf for axis in axes))
+        groups = [old for old, _ in _matching_axes(self.shape, shape) if old]
+        if all(self.strides[axis] for group in groups for axis in group):
+            groups.sort(key=lambda axes: -min(nominal(self.strides[axis]) for axis in axes))
         ones = [axis for axis, side in enumerate(self.shape) if side == 1]
         return (*ones, *(axis for group in groups for axis in group))
 
 
 def merge(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]]:
     """The same walk over several arrays, in as few axes as will do, but at least one."""
-    sides: list[int] = []
+    sides: list[Size] = []
     steps: list[Shape] = []
     for side, step in zip(shape, zip(*strides, strict=True), strict=True):
         if side == 1:
             continue
-        if steps and steps[-1] == tuple(side * one for one in step):
+        if steps and steps[-1] == tuple(side * stride for stride in step):
             side *= sides.pop()
             steps.pop()
         sides.append(side)
@@ -92,12 +107,15 @@ def merge(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]]:
 
 def _matching_axes(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
     """The shortest runs of axes that hold as many elements on both sides."""
-    left, right = ([axis for axis, side in enumerate(one) if side > 1] for one in (old, new))
-    while left:
-        here, there = [left.pop(0)], [right.pop(0)]
-        while gap := math.prod(old[at] for at in here) - math.prod(new[at] for at in there):
-            if gap < 0:
+    left, right = ([axis for axis, side in enumerate(shape) if side != 1] for shape in (old, new))
+    while left or right:
+        here: list[int] = []
+        there: list[int] = []
+        gap: Size = 0
+        while (left or right) and (gap or not (here or there)):
+            if left and (not right or nominal(gap) <= 0):
                 here.append(left.pop(0))
             else:
                 there.append(right.pop(0))
+            gap = product(old[axis] for axis in here) - product(new[axis] for axis in there)
         yield here, there

@@ -1,0 +1,1 @@
+"""Reads ONNX files and `torch.export` programs into the graph."""

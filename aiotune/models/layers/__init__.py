@@ -1,1 +1,0 @@
-"""What a template computes: an operator with its fused epilogue, on strided float32 arrays."""
