@@ -46,6 +46,14 @@ def temporary_folder(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(autouse=True, scope="session")
+def object_cache(tmp_path_factory):
+    """The tests share compiled kernels with each other, but not with the user."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AIOTUNE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def advice_for_python():
     """A harness sets the wording for its worker, and some tests run one in this process."""

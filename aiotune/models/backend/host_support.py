@@ -1,44 +1,93 @@
-"""Whether this machine can run a target's code."""
+"""The instruction sets of targets and of this machine, and whether it can run a target's code.
 
+A CPU's name does not tell what it can run: a virtual machine may mask some of its instruction
+sets, or give it the model number of another CPU.
+"""
+
+import functools
 import platform
 import re
+from pathlib import Path
 from typing import Any
 
-import tvm
+from aiotune.models.backend.tvm_import import tvm
 
-# LLVM lists tuning hints among a CPU's features. These are the ones that add instructions.
-_INSTRUCTIONS = re.compile(
-    r"(sse|ssse|avx|fma|bmi|sve|sme)[\w.]*|amx-\w+|f16c|xop|gfni|dotprod|fullfp16|bf16|i8mm"
-)
+_X86 = """
+    sse3 ssse3 sse4.1 sse4.2 sse4a popcnt lzcnt movbe bmi bmi2 tbm f16c fma fma4 xop gfni
+    avx avx2 avxifma avxvnni avxvnniint8 avxvnniint16 avx10.1 avx10.2
+    avx512f avx512bw avx512cd avx512dq avx512vl avx512ifma avx512vbmi avx512vbmi2 avx512vnni
+    avx512bitalg avx512vpopcntdq avx512fp16 egpr ndd nf ccmp ppx push2pop2 zu
+"""
+_ARM_IN_CPUINFO = {
+    "dotprod": "asimddp",
+    "fullfp16": "asimdhp",
+    "fp16fml": "asimdfhm",
+    "rdm": "asimdrdm",
+    "i8mm": "i8mm",
+    "sha3": "sha3",  # It has three-way logic.
+    "sve": "sve",
+    "sve2": "sve2",
+}
+INSTRUCTION_SETS = frozenset([*_X86.split(), *_ARM_IN_CPUINFO])
+"""Those beyond x86-64 and ARMv8 that LLVM may use for arithmetic. It uses others, such as AMX, SME
+and AES, only through intrinsics that no kernel calls."""
+
+_WORTH_ADDING = {"avx", "avx2", "fma", "f16c", "avxvnni", "dotprod"}
+_WORTH_ADDING |= {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"}
+"""The sets by which kernels are chosen. Adding any other to the host's target would gain nothing,
+and its records would no longer match."""
+
+
+def host_spec() -> dict[str, Any]:
+    """This machine's CPU by name, with corrections only where the name misleads."""
+    spec: dict[str, Any] = {"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()}
+    named, real = features_of(spec), host_features()
+    added = (real - named) & _WORTH_ADDING
+    if "avx512vnni" in real:
+        added -= {"avxvnni"}  # The same instructions, on narrower vectors.
+    # Removals come last, as adding a set also adds those that it implies.
+    flags = [f"+{name}" for name in sorted(added)] + [f"-{name}" for name in sorted(named - real)]
+    return spec | {"mattr": flags} if flags else spec
+
+
+def features_of(spec: dict[str, Any]) -> frozenset[str]:
+    """The instruction sets that code for a target may use."""
+    features = tvm.target.codegen.llvm_get_cpu_features(tvm.target.Target(spec))
+    return INSTRUCTION_SETS.intersection(map(str, features))
+
+
+def host_features() -> frozenset[str]:
+    """The instruction sets that this machine runs. Where the system is silent, the name decides."""
+    named = features_of({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()})
+    reported = _reported_features()
+    return frozenset(name for name in INSTRUCTION_SETS if reported.get(name, name in named))
+
+
+@functools.cache
+def _reported_features() -> dict[str, bool]:
+    found = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()
+    reported = {str(name): bool(int(present)) for name, present in found.items()}
+    if platform.system() == "Linux" and platform.machine() == "aarch64":  # LLVM reads only a few.
+        listed = re.search(r"^Features\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+        if listed:
+            reported |= {name: flag in listed[1].split() for name, flag in _ARM_IN_CPUINFO.items()}
+    return reported
 
 
 def unsupported_reason(spec: dict[str, Any]) -> str | None:
     """Why code for a target cannot run on this machine, if it cannot."""
     if spec["kind"] != "llvm":
         return None if tvm.device(spec["kind"]).exist else "this machine has no such GPU"
-    codegen = tvm.target.codegen
-    here = codegen.llvm_get_system_triple()
-    if _architecture(spec.get("mtriple", here)) != _architecture(here):
+    if architecture(spec) != architecture({}):
         return f"this machine is {platform.machine()}"
-    host = features_of({"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()})
-    lacking = sorted(filter(_INSTRUCTIONS.fullmatch, features_of(spec) - host))
+    lacking = sorted(features_of(spec) - host_features())
     return f"this CPU lacks {', '.join(lacking)}" if lacking else None
 
 
-def _architecture(triple: str) -> str:
-    return triple.partition("-")[0].replace("arm64", "aarch64")
+def triple_of(spec: dict[str, Any]) -> str:
+    return str(spec.get("mtriple") or tvm.target.codegen.llvm_get_system_triple())
 
 
-def features_of(spec: dict[str, Any]) -> set[str]:
-    features = {*map(str, tvm.target.codegen.llvm_get_cpu_features(tvm.target.Target(spec)))}
-    flags = spec.get("mattr", ())
-    features |= {flag[1:] for flag in flags if flag.startswith("+")}
-    return features - {flag[1:] for flag in flags if flag.startswith("-")}
-
-
-def device_of(spec: dict[str, Any]) -> Any:
-    return tvm.device(spec["kind"])
-
-
-def to_device(array: Any, device: Any) -> Any:
-    return tvm.runtime.tensor(array, device)
+def architecture(spec: dict[str, Any]) -> str:
+    """The first part of the target's triple, such as `x86_64` or `aarch64`."""
+    return triple_of(spec).partition("-")[0].replace("arm64", "aarch64")

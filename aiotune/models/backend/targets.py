@@ -5,21 +5,21 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-import tvm
-
 from aiotune.core import machine
 from aiotune.core.errors import InputError, did_you_mean
-from aiotune.models.codegen.abilities import features_of, unsupported_reason
+from aiotune.models.backend.host_support import (
+    architecture,
+    features_of,
+    host_spec,
+    unsupported_reason,
+)
+from aiotune.models.backend.tvm_import import tvm
 from aiotune.models.types import Cpu, Target
 
 _TRIPLES = ("x86_64-linux-gnu", "aarch64-linux-gnu")
 _CUDA_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}
 _USUAL_CACHES = {1: 32 << 10, 2: 512 << 10}
 _FORMS = "Give a CPU (skylake, neoverse-n1), 'llvm -mcpu=...', cuda, or 'cuda -arch=sm_80'."
-
-
-def host_spec() -> dict[str, Any]:
-    return {"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()}
 
 
 def resolve(given: str | Mapping[str, Any] | None, threads: int) -> Target:
@@ -56,7 +56,10 @@ def _parse(text: str) -> dict[str, Any]:
 
 def _cpu(spec: dict[str, Any], threads: int) -> Target:
     if spec.get("mcpu") == "native" or not spec.keys() & {"mcpu", "mtriple"}:
-        spec |= host_spec()
+        host = host_spec()
+        if "mattr" in host:  # The user's flags come last, so they prevail.
+            host["mattr"] += spec.get("mattr", ())
+        spec |= host
     if "mcpu" in spec:
         here = tvm.target.codegen.llvm_get_system_triple()
         triples = [spec["mtriple"]] if "mtriple" in spec else [here, *_TRIPLES]
@@ -74,12 +77,11 @@ def _cpu(spec: dict[str, Any], threads: int) -> Target:
 
 def _describe(spec: dict[str, Any], *, runs_here: bool) -> Cpu:
     features = features_of(spec)
-    triple = spec.get("mtriple") or tvm.target.codegen.llvm_get_system_triple()
     lanes = 16 if "avx512f" in features else 8 if "avx" in features else 4
-    registers = 32 if lanes == 16 or triple.startswith(("aarch64", "arm64")) else 16
+    registers = 32 if lanes == 16 or architecture(spec) == "aarch64" else 16
     caches = machine.cache_sizes() if runs_here else {}
     l1, l2 = (caches.get(level, usual) for level, usual in _USUAL_CACHES.items())
-    return Cpu(lanes, registers, spec["num-cores"], l1, l2)
+    return Cpu(lanes, registers, spec["num-cores"], l1, l2, tuple(sorted(features)))
 
 
 def _cpus_of(triple: str) -> list[str]:

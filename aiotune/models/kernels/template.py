@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from aiotune.core.jsonvalue import Config
-    from aiotune.models.layers.layer import Layer
+    from aiotune.models.graph.layer import Layer
     from aiotune.models.types import Cpu
     from aiotune.space.space import Space
 

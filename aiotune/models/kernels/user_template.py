@@ -2,15 +2,15 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from numpy.typing import NDArray
 
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config, canonical
 from aiotune.measure.harness import describe
-from aiotune.models.layers.layer import Layer
-from aiotune.models.templates.template import Template
+from aiotune.models.graph.layer import Layer
+from aiotune.models.kernels.template import Template
 from aiotune.models.types import Cpu
 from aiotune.search.knob_space import KnobSpace
 from aiotune.space.space import as_space
@@ -20,10 +20,11 @@ _OPEN_TO_USERS = ("conv2d", "dense", "matmul", "max_pool", "avg_pool")
 
 
 @dataclass(frozen=True)
-class OwnAlgorithm:
+class UserAlgorithm:
     template: Template
     layer: Layer
     listed: list[Config]
+    packed_dtype: ClassVar[str] = "float32"
 
     @classmethod
     def of(cls, template: Template, layer: Layer, cpu: Cpu) -> Self | None:
