@@ -1,68 +1,30 @@
-"""From a layer and a config to machine code."""
+"""A user's `Template` as a kernel: its TE computation, the layer's epilogue, and its schedule."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import tvm
-from tvm import s_tir, te, tirx
 
 from aiotune.core.jsonvalue import Config
-from aiotune.models.codegen.code import Code
-from aiotune.models.codegen.vectors import Vectors
-from aiotune.models.layers.layer import EXTRA, RESULT
-from aiotune.models.layers.strides import Strided
-from aiotune.models.templates.algorithm import Ports
-from aiotune.models.templates.catalogue import Catalogue
-from aiotune.models.templates.epilogue import Epilogue, evaluate
-from aiotune.models.templates.own import OwnAlgorithm
+from aiotune.models.backend import functions
+from aiotune.models.backend.tir_kernel import kernel_ir
+from aiotune.models.backend.tvm_import import tvm
+from aiotune.models.graph.layer import CONSTANT, EXTRA, RESULT, Layer
+from aiotune.models.graph.strides import Strided
+from aiotune.models.kernels.user_template import UserAlgorithm
 
-_LOWERING = (
-    tirx.transform.MakePackedAPI,
-    tirx.transform.LowerTVMBuiltin,
-    tirx.transform.LowerIntrin,
-)
+te, tirx = tvm.te, tvm.tirx
 
 
-def build_layer(catalogue: Catalogue, config: Config, spec: dict[str, Any], name: str) -> Any:
-    """An LLVM module with one function, of that name."""
-    layer, algorithm = catalogue.layer, catalogue.algorithms[config["algorithm"]]
-    if isinstance(algorithm, OwnAlgorithm):
-        function = _own_function(algorithm, config).with_attr("global_symbol", name)
-        # Its callers are trusted, and pass tensors of other shapes.
-        with tvm.transform.PassContext(config={"tirx.disable_assert": True}):
-            return tirx.build(function, tvm.target.Target(spec))
-    code = Code(catalogue.cpu.threads)
-    inputs = [code.parameter() for _ in layer.inputs]
-    weights = code.parameter() if layer.weights else None
-    extras = [code.parameter() for _ in layer.extras]
-    output = code.parameter()
-    ports = Ports(inputs, weights or output, Epilogue(code, layer, extras, output))
-    algorithm.write(code, ports, config)
-    target = tvm.target.Target(spec)
-    target = target.with_host(target)
-    module = tirx.transform.BindTarget(target)(tvm.IRModule({name: code.function(name)}))
-    for step in _LOWERING:
-        module = step()(module)
-    return tvm.get_global_func("target.build.llvm")(module, target)
+def template_ir(algorithm: UserAlgorithm, config: Config, spec: dict[str, Any]) -> str:
+    return kernel_ir(_scheduled_function(algorithm, config), spec)
 
 
-class _Scalars(Vectors):
-    """For TE, whose loops TVM vectorises later."""
-
-    def fma(self, a: Any, b: Any, c: Any) -> Any:
-        return a * b + c
-
-    def apply(self, op: str, values: Sequence[Any], lanes: int) -> Any:
-        if op in ("exp", "sigmoid"):  # TVM's simplifier would cancel the sum that rounds.
-            return getattr(tirx, op)(*values)
-        return super().apply(op, values, lanes)
-
-
-def _own_function(algorithm: OwnAlgorithm, config: Config) -> Any:
+def _scheduled_function(algorithm: UserAlgorithm, config: Config) -> Any:
     layer, template = algorithm.layer, algorithm.template
     inputs, extras = (
-        [te.placeholder((one.span,), name=f"{role}{at}_flat") for at, one in enumerate(layouts)]
+        [te.placeholder((view.span,), name=f"{role}{at}_flat") for at, view in enumerate(layouts)]
         for role, layouts in (("input", layer.inputs), ("extra", layer.extras))
     )
     views = [
@@ -76,30 +38,107 @@ def _own_function(algorithm: OwnAlgorithm, config: Config) -> Any:
     result = template.compute(layer, config, *views, *weights)
     if not isinstance(result, te.Tensor) or tuple(map(int, result.shape)) != layer.shape:
         raise ValueError(f"compute must return a TE tensor of shape {layer.shape}, not {result!r}")
-    order = layer.output.order if not layer.output.is_packed else range(len(layer.shape))
+    order = range(len(layer.shape)) if layer.output.is_packed else layer.output.order
 
     def finish(*stored: Any) -> Any:
-        place = [stored[order.index(axis)] for axis in range(len(stored))]
-
-        def leaf(at: int) -> Any:
-            step = layer.epilogue[at]
-            if step.op == EXTRA:
-                return _reader(extras[int(step.detail)], layer.extras[int(step.detail)])(*place)
-            return result(*place) if step.op == RESULT else None
-
-        return evaluate(_Scalars(), layer.epilogue, len(layer.epilogue) - 1, 1, leaf)
+        index = [stored[order.index(axis)] for axis in range(len(stored))]
+        return _epilogue(layer, result, extras, index)
 
     output = te.compute([layer.shape[axis] for axis in order], finish, "epilogue")
-    schedule = s_tir.Schedule(te.create_prim_func([*inputs, *weights, *extras, output]))
+    schedule = tvm.s_tir.Schedule(te.create_prim_func([*inputs, *weights, *extras, output]))
     for view in views:
         schedule.compute_inline(schedule.get_sblock(view.op.name))
     template.schedule(layer, config, schedule)
     return schedule.mod["main"]
 
 
-def _reader(flat: Any, layout: Strided) -> Any:
-    def read(*place: Any) -> Any:
-        steps = (at * stride for at, stride in zip(place, layout.strides, strict=True))
+def _reader(flat: Any, layout: Strided) -> Callable[..., Any]:
+    def read(*index: Any) -> Any:
+        steps = (at * stride for at, stride in zip(index, layout.strides, strict=True))
         return flat[sum(steps, layout.offset)]
 
     return read
+
+
+def _epilogue(layer: Layer, result: Any, extras: Sequence[Any], index: Sequence[Any]) -> Any:
+    values: list[Any] = []
+    for step in layer.epilogue:
+        if step.op == RESULT:
+            value = result(*index).astype("float32")
+        elif step.op == EXTRA:
+            which = int(step.detail)
+            value = _reader(extras[which], layer.extras[which])(*index).asobject()
+        elif step.op == CONSTANT:
+            value = _float(float(step.detail))
+        else:
+            value = _OPERATIONS[step.op](*(values[used] for used in step.uses))
+        values.append(value)
+    return values[-1]
+
+
+def _float(value: float) -> Any:
+    return tirx.FloatImm("float32", value)
+
+
+def _propagating_nan(node: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """TVM's Max and Min give their second operand if either is NaN."""
+
+    def operation(a: Any, b: Any) -> Any:
+        if isinstance(a, tirx.FloatImm):
+            a, b = b, a
+        if isinstance(b, tirx.FloatImm):
+            return node(b, a)
+        return tirx.Select(tirx.isnan(b), b, node(b, a))
+
+    return operation
+
+
+_maximum, _minimum = _propagating_nan(tirx.Max), _propagating_nan(tirx.Min)
+
+
+def _odd_ratio(fit: tuple[float, Sequence[float], Sequence[float]], x: Any) -> Any:
+    """The fits of the built-in kernels. TVM would call libm for each lane."""
+
+    def clamp(value: Any, limit: float) -> Any:
+        return _minimum(_maximum(value, _float(-limit)), _float(limit))
+
+    def polynomial(rising: Sequence[float]) -> Any:
+        return functools.reduce(lambda total, c: total * (x * x) + c, map(_float, rising[::-1]))
+
+    limit, numerator, denominator = fit
+    x = clamp(x, limit)
+    return clamp(x * polynomial(numerator) / polynomial(denominator), 1.0)
+
+
+def _libm(name: str) -> Callable[..., Any]:
+    return functools.partial(tirx.call_pure_extern, "float32", name)
+
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": tirx.Add,
+    "subtract": tirx.Sub,
+    "multiply": tirx.Mul,
+    "divide": tirx.Div,
+    "remainder": _libm("fmodf"),
+    "maximum": _maximum,
+    "minimum": _minimum,
+    "abs": tirx.abs,
+    "sqrt": tirx.sqrt,
+    "exp": tirx.exp,
+    "expm1": _libm("expm1f"),
+    "log": tirx.log,
+    "log1p": _libm("log1pf"),
+    "power": tirx.power,
+    "sin": tirx.sin,
+    "cos": tirx.cos,
+    "tanh": functools.partial(_odd_ratio, functions.TANH),
+    "sigmoid": tirx.sigmoid,
+    "erf": functools.partial(_odd_ratio, functions.ERF),
+    "floor": tirx.floor,
+    "ceil": tirx.ceil,
+    "round": tirx.nearbyint,
+    "equal": tirx.EQ,
+    "less": tirx.LT,
+    "less_equal": tirx.LE,
+    "where": tirx.Select,
+}

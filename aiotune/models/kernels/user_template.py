@@ -1,6 +1,7 @@
 """A user's `Template`, applied to one layer."""
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -9,7 +10,8 @@ from numpy.typing import NDArray
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config, canonical
 from aiotune.measure.harness import describe
-from aiotune.models.graph.layer import Layer
+from aiotune.models.graph.layer import CONSTANT, EXTRA, RESULT, Layer
+from aiotune.models.graph.operations import COMPARISONS, OPERATIONS
 from aiotune.models.kernels.template import Template
 from aiotune.models.types import Cpu
 from aiotune.search.knob_space import KnobSpace
@@ -17,6 +19,8 @@ from aiotune.space.space import as_space
 
 MAX_CONFIGS = 20_000
 _OPEN_TO_USERS = ("conv2d", "dense", "matmul", "max_pool", "avg_pool")
+FLOAT_OPERATIONS = OPERATIONS.keys() - {"and", "or", "xor", "not", "index", "cast"}
+"""Those that the epilogue of a user's template may have."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class UserAlgorithm:
 
     @classmethod
     def of(cls, template: Template, layer: Layer, cpu: Cpu) -> Self | None:
-        if layer.kind not in _OPEN_TO_USERS:
+        if not _is_open_to_users(layer):
             return None
         who = f"The template {template.name}"
         try:
@@ -60,3 +64,20 @@ class UserAlgorithm:
 
     def pack(self, config: Config, weights: NDArray[Any]) -> NDArray[Any]:
         return self.template.pack(self.layer, config, weights)
+
+
+def _is_open_to_users(layer: Layer) -> bool:
+    """Whether TE can express it: float32 at fixed sizes, with an output that has no gaps."""
+    if layer.kind not in _OPEN_TO_USERS or layer.symbols or layer.options:
+        return False
+    views = *layer.inputs, *layer.extras, layer.output
+    return (
+        {layer.weight_dtype, *(view.dtype for view in views)} == {"float32"}
+        and all(math.prod(view.shape) for view in views)
+        and layer.output.span == math.prod(layer.shape)
+        and all(
+            step.op in (RESULT, EXTRA, CONSTANT, *FLOAT_OPERATIONS)
+            and (step.dtype == "float32" or step.op in COMPARISONS)
+            for step in layer.epilogue
+        )
+    )

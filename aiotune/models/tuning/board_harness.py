@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 from aiotune.core.excerpt import shorten
@@ -54,11 +55,12 @@ class BoardHarness(KernelHarness):
         self._board, self._threads, self._flush_bytes = target.board, target.threads, flush_bytes
         return self
 
-    def with_weights(self, tensors: list[Any], config: Config) -> list[Any]:
+    def call_arguments(self, tensors: list[Any], config: Config) -> list[Any]:
+        """What `main` takes, given the copies of the harness's arrays."""
         return tensors
 
     def open(self) -> Any:
-        from aiotune.models.codegen import board_session
+        from aiotune.models.tvm import board_session
 
         board_session.require_registered(self._board)
         self._release()
@@ -66,7 +68,7 @@ class BoardHarness(KernelHarness):
 
     def reserve(self, seconds: float, patience: float) -> str | None:
         """Wait for a board, for the next step. Returns the reason, if none comes."""
-        from aiotune.models.codegen import board_session
+        from aiotune.models.tvm import board_session
 
         self._release()
         try:
@@ -98,13 +100,13 @@ class BoardHarness(KernelHarness):
             self._session.upload(candidate.artifact)
             module = self._session.load_module(Path(candidate.artifact).name)
             self._copies = self._copies or [*map(self.send, self.arguments.values)]
-            self._loaded = module, self.with_weights(self._copies, candidate.config)
+            self._loaded = module, self.call_arguments(self._copies, candidate.config)
         return self._loaded
 
     def send(self, array: NDArray[Any]) -> Any:
-        from aiotune.models.codegen.abilities import to_device
+        from aiotune.models.backend.tvm_import import tvm
 
-        return to_device(array, self._session.cpu())
+        return tvm.runtime.tensor(array, self._session.cpu())
 
     def upload(self) -> None:
         with _session_errors_as_crash():
@@ -146,11 +148,13 @@ class BoardTensorHarness(BoardHarness, TensorHarness):
 
 
 class BoardLayerHarness(BoardHarness, LayerHarness):
-    def with_weights(self, tensors: list[Any], config: Config) -> list[Any]:
-        if (weights := self.packed(config)) is None:
-            return tensors
-        inputs = len(self.catalogue.layer.inputs)
-        return [*tensors[:inputs], self.send(weights), *tensors[inputs:]]
+    def call_arguments(self, tensors: list[Any], config: Config) -> list[Any]:
+        """As board_kernel.c takes them. The sizes end with a 0, since no tensor may be empty."""
+        layer, values = self.algorithms.layer, self.algorithms.sizes
+        sizes = self.send(np.array([*(values[name] for name in layer.symbols), 0], np.int64))
+        weights = [] if (packed := self.packed(config)) is None else [self.send(packed)]
+        inputs = len(layer.inputs)
+        return [sizes, *tensors[:inputs], *weights, *tensors[inputs:]]
 
 
 @contextlib.contextmanager

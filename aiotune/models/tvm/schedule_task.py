@@ -88,8 +88,9 @@ class TVMKernel(ScheduleTask):
                 "rules, such as `lambda: [rule]`: TVM's rules cannot be sent to a worker."
             )
         # Whoever holds a TIR function has imported TVM already.
-        from aiotune.models.codegen import kernels, targets
+        from aiotune.models.backend import targets
+        from aiotune.models.tvm.compiler.prim_func import describe_given
 
-        kernel = kernels.describe_given(function)
+        kernel = describe_given(function)
         resolved = targets.resolve(target, thread_count(threads))
         super().__init__(kernel, resolved, schedule, rules, **options)

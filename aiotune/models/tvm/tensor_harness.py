@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from aiotune.core.excerpt import shorten
-from aiotune.core.imports import hide_packages
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Status
 from aiotune.measure.arg_roles import inout, out
@@ -16,7 +15,7 @@ from aiotune.measure.check import ReferenceOutputs, Tolerance
 from aiotune.measure.harness import Corrupted, Measurement
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
 from aiotune.models.runtime.inputs import make_input
-from aiotune.models.runtime.tvm_runtime import pinned_threads, runtime, use_threads
+from aiotune.models.tvm.tvm_runtime import pinned_threads, runtime, use_threads
 from aiotune.models.types import Kernel, Target
 
 
@@ -71,8 +70,7 @@ class GpuHarness(TensorHarness):
     undisturbed = False  # Builds go on meanwhile.
 
     def open(self) -> list[str]:
-        with hide_packages("torch"):
-            import tvm
+        from aiotune.models.backend.tvm_import import tvm
 
         arg_types = super().open()
         self._load_module = tvm.runtime.load_module

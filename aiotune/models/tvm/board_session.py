@@ -6,9 +6,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from tvm import rpc
-
 from aiotune.core.errors import InputError, did_you_mean
+from aiotune.models.backend.tvm_import import tvm
 from aiotune.models.types import Board
 
 _ANSWER_SECONDS = 5.0
@@ -52,5 +51,5 @@ def _tracker(board: Board) -> Iterator[Any]:
     socket.setdefaulttimeout(_ANSWER_SECONDS)  # TVM sets none.
     # TVM would try a closed port for a minute.
     socket.create_connection((board.host, board.port)).close()
-    with contextlib.closing(rpc.connect_tracker(board.host, board.port)) as tracker:
+    with contextlib.closing(tvm.rpc.connect_tracker(board.host, board.port)) as tracker:
         yield tracker

@@ -1,14 +1,12 @@
-"""All that uses TVM's compiler. Workers load these modules; the host only names them."""
+"""The part of the Relax pipeline that uses TVM's compiler. Only workers import these modules."""
 
 import importlib
 import sys
 import types
 from pathlib import Path
 
-from aiotune.core.imports import hide_packages
-
-with hide_packages("torch", "ml_dtypes"):  # tvm_ffi would import them, which takes seconds.
-    import tvm
+from aiotune.models.backend.host_support import triple_of
+from aiotune.models.backend.tvm_import import tvm  # Before any module here imports it slowly.
 
 _INTRINSICS = "tvm.s_tir.tensor_intrin"
 
@@ -18,6 +16,6 @@ def load_intrinsics(target: tvm.target.Target) -> None:
     if _INTRINSICS not in sys.modules:
         package = sys.modules[_INTRINSICS] = types.ModuleType(_INTRINSICS)
         package.__path__ = [str(Path(tvm.__file__).parent / "s_tir" / "tensor_intrin")]
-    triple = str(target.attrs.get("mtriple") or tvm.target.codegen.llvm_get_system_triple())
+    triple = triple_of({"mtriple": target.attrs.get("mtriple")})
     family = "arm_cpu" if triple.startswith(("arm", "aarch")) else "x86"
     importlib.import_module(f"{_INTRINSICS}.{'cuda' if target.kind.name == 'cuda' else family}")

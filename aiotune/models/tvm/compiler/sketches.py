@@ -13,7 +13,7 @@ from tvm.s_tir.schedule import Trace
 from aiotune.core.errors import InputError
 from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config
-from aiotune.models.codegen import load_intrinsics
+from aiotune.models.tvm.compiler import load_intrinsics
 from aiotune.models.tvm.sketch import (
     AT_ROOT,
     INLINED,
@@ -55,13 +55,14 @@ class Sketches:
                 num_threads=1,
             )
             self._traces = [
-                one.trace.simplified(True) for one in self._context.generate_design_space()
+                schedule.trace.simplified(True)
+                for schedule in self._context.generate_design_space()
             ]
         except Exception as error:
             who = "its schedule function" if schedule else "its rules" if rules else "TVM's rules"
             reason = shorten(str(error), 1000)
             raise InputError(f"{who} failed: {type(error).__name__}: {reason}") from None
-        self.all = [self._study(trace) for trace in self._traces]
+        self.all = [self._analyse(trace) for trace in self._traces]
 
     def replay(self, point: Sequence[int]) -> tuple[tuple[int, ...], Any] | None:
         """The point as TVM repaired it, and its module. None if TVM rejects it."""
@@ -112,7 +113,7 @@ class Sketches:
     def to_config(self, point: Sequence[int]) -> Config:
         decisions = self.all[point[0]].open_decisions
         return {"sketch": point[0]} | {
-            one.name: one.to_json(point[span]) for one, span in decisions
+            decision.name: decision.to_json(point[span]) for decision, span in decisions
         }
 
     def to_point(self, config: Config) -> tuple[int, ...] | None:
@@ -124,7 +125,7 @@ class Sketches:
         for decision in self.all[point[0]].decisions:
             value = config.get(decision.name) if decision.is_open else next(decision.every())
             values = list(value) if isinstance(value, list) else [value]
-            if len(values) != decision.width or not all(type(one) is int for one in values):
+            if len(values) != decision.width or not all(type(item) is int for item in values):
                 return None
             point += values
         return tuple(point)
@@ -148,7 +149,7 @@ class Sketches:
     def _outlines(self) -> list[list[Any]]:
         return [_outline(trace.as_json()[0]) for trace in self._traces]
 
-    def _study(self, trace: Any) -> Sketch:
+    def _analyse(self, trace: Any) -> Sketch:
         """Replay a sketch once, to see what each of its decisions is about."""
         sketch, schedule = Sketch(), Schedule(self.module, seed=1)
         names: Counter[str] = Counter(["sketch"])
@@ -202,7 +203,7 @@ def _outline(steps: Sequence[Any]) -> list[Any]:
     """Which steps a trace takes on which loops, before its post-processing."""
     own = takewhile(lambda step: step[0] != "EnterPostproc", steps)
     return [
-        (str(kind), [str(one) for one in inputs if isinstance(one, str)])
+        (str(kind), [str(value) for value in inputs if isinstance(value, str)])
         for kind, inputs, *_ in own
     ]
 

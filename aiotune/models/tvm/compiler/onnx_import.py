@@ -18,8 +18,8 @@ from tvm.relax.frontend.onnx.onnx_frontend import MultiInputBase
 
 from aiotune.core.errors import InputError, did_you_mean
 from aiotune.core.excerpt import shorten
-from aiotune.models.codegen.onnx_fold import fold
-from aiotune.models.codegen.onnx_widen import widen
+from aiotune.models.tvm.compiler.fp16_to_fp32 import widen
+from aiotune.models.tvm.compiler.onnx_fold import fold
 from aiotune.models.types import Tensor
 
 # TVM reads some older operators by their newer meaning, so ONNX's own converter goes first.
@@ -35,11 +35,11 @@ def import_onnx(path: str, shapes: Mapping[str, list[int]]) -> tuple[Any, list[T
     _load_weights(model, os.path.dirname(path))
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
-    versions = [one.version for one in model.opset_import if one.domain in ("", "ai.onnx")]
+    versions = [opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")]
     if versions and versions[0] < _OLDEST_OPSET:
         with contextlib.suppress(Exception):  # TVM may manage what the converter cannot.
             model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
-    if any(one.dtype == "float16" for one in inputs) or _has_half_weights(model.graph):
+    if any(tensor.dtype == "float16" for tensor in inputs) or _has_half_weights(model.graph):
         widen(model.graph)
     with contextlib.suppress(InputError):
         return _convert(model, inputs), inputs, outputs
@@ -51,7 +51,7 @@ def _convert(model: Any, inputs: list[Tensor]) -> Any:
     printed = io.StringIO()
     try:
         with contextlib.redirect_stdout(printed), _operators_kept_whole():
-            return from_onnx(model, {one.name: list(one.shape) for one in inputs})
+            return from_onnx(model, {tensor.name: list(tensor.shape) for tensor in inputs})
     except Exception as error:
         reason = shorten(str(error).strip(), 600) or type(error).__name__
         if type(error).__name__ == "OpNotImplemented" and "frontend ONNX: " in reason:
@@ -69,7 +69,7 @@ def _operators_kept_whole() -> Iterator[None]:
     emit_te, stacking = relax.BlockBuilder.emit_te, vars(MultiInputBase)["_impl_v1"]
 
     def combine(kind: Any, builder: Any, inputs: Any, *rest: Any) -> Any:
-        computed = [one for one in inputs if not isinstance(one, tvm.ir.GenericConst)]
+        computed = [operand for operand in inputs if not isinstance(operand, tvm.ir.GenericConst)]
         if kind.binary_op and computed and all(map(_is_float, computed)):
             return kind._impl_dynamic(builder, inputs)
         return stacking.__func__(kind, builder, inputs, *rest)
@@ -132,7 +132,9 @@ def _has_half_weights(graph: Any) -> bool:
 
 def _inputs(graph: Any, shapes: Mapping[str, list[int]]) -> list[Tensor]:
     weights = {tensor.name for tensor in graph.initializer}
-    declared = {one.name: one.type.tensor_type for one in graph.input if one.name not in weights}
+    declared = {
+        value.name: value.type.tensor_type for value in graph.input if value.name not in weights
+    }
     for name in shapes.keys() - declared.keys():
         raise InputError(
             f"it has no input {name!r}.{did_you_mean(name, declared)} "
@@ -173,7 +175,9 @@ def _require_fixed(shapes: Mapping[str, list[int | str]]) -> None:
 
     def guess(sides: list[int | str]) -> list[int | str]:
         usual = 224 if len(sides) == 4 else 128
-        return [one if isinstance(one, int) else usual if at else 1 for at, one in enumerate(sides)]
+        return [
+            side if isinstance(side, int) else usual if at else 1 for at, side in enumerate(sides)
+        ]
 
     listing = ", ".join(f"{name} {_show(shapes[name])}" for name in symbolic)
     example = " ".join(f"{name}:{_show(guess(sides))}" for name, sides in shapes.items())

@@ -35,7 +35,7 @@ def fold_constants(module: Any) -> Any:
         relax.Function(main.params, body, main.ret_ty, main.is_pure, main.attrs),
     )
     passes = relax.transform.Normalize, relax.transform.CanonicalizeBindings
-    return tvm.transform.Sequential([one() for one in passes])(module)
+    return tvm.transform.Sequential([make() for make in passes])(module)
 
 
 def _evaluate(binding: Any, known: dict[Any, Any]) -> Any:
@@ -46,14 +46,22 @@ def _evaluate(binding: Any, known: dict[Any, Any]) -> Any:
     given = call.args[:1] if name in _RESHAPES else call.args
     if name not in (*_OPERATORS, *_RESHAPES, "permute_dims"):
         return None
-    if not all(one in known or isinstance(one, tvm.ir.GenericConst) for one in given):
+    if not all(
+        argument in known or isinstance(argument, tvm.ir.GenericConst) for argument in given
+    ):
         return None
     sides = getattr(kind.shape, "values", None)
     if sides is None or not all(isinstance(side, tirx.IntImm) for side in sides):
         return None
-    if not {str(one.ty.dtype) for one in (*given, binding.var)} <= {"float32", "float16", "bool"}:
+    if not {str(value.ty.dtype) for value in (*given, binding.var)} <= {
+        "float32",
+        "float16",
+        "bool",
+    }:
         return None  # NumPy's rules for integers are not TVM's.
-    arrays = [known[one] if one in known else one.value.numpy() for one in given]
+    arrays = [
+        known[argument] if argument in known else argument.value.numpy() for argument in given
+    ]
     if name in _RESHAPES:
         return arrays[0].reshape([side.value for side in sides])
     if name == "permute_dims":

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from aiotune.core import machine, system_faults
 from aiotune.core.errors import AiotuneError, InputError
-from aiotune.models.runtime import artifact
-from aiotune.models.runtime.arena import Arena, aligned
-from aiotune.models.runtime.tvm_runtime import runtime, use_threads
+from aiotune.models.runtime.memory import aligned
+from aiotune.models.tvm import artifact
+from aiotune.models.tvm.tvm_runtime import runtime, use_threads
 
 _CPU, _POOLED = 1, 2  # DLPack's device type, and TVM's kind of allocator.
 
@@ -21,11 +21,11 @@ _CPU, _POOLED = 1, 2  # DLPack's device type, and TVM's kind of allocator.
 class VirtualMachine:
     """Runs an executable's `main`, which takes the inputs and then the weights."""
 
-    def __init__(self, module: Any, weights: Arena, gpu: Any = None) -> None:
+    def __init__(self, module: Any, weights: Sequence[NDArray[Any]], gpu: Any = None) -> None:
         self._module, self._gpu = module, gpu
         self._vm = self._start()
         self._main = self._vm["main"]
-        self._weights = [runtime().from_dlpack(array) for array in weights.arrays]
+        self._weights = [runtime().from_dlpack(array) for array in weights]
         self._inputs: list[NDArray[Any]] = []
         self._profiling_vm = self._start()
         timestamps: list[tuple[str, float]] = []
@@ -58,9 +58,9 @@ class VirtualMachine:
 
     def _tensors(self, arrays: Sequence[NDArray[Any]]) -> list[Any]:
         if self._gpu is not None:
-            from aiotune.models.codegen.abilities import to_device
+            from aiotune.models.backend.tvm_import import tvm
 
-            return [to_device(array, self._gpu) for array in arrays]
+            return [tvm.runtime.tensor(array, self._gpu) for array in arrays]
         self._inputs = self._inputs or [aligned(array.shape, array.dtype) for array in arrays]
         for copy, array in zip(self._inputs, arrays, strict=True):
             copy[...] = array
@@ -104,9 +104,10 @@ def _require_runnable(path: Path, manifest: dict[str, Any]) -> Any:
     spec = manifest["target"]["spec"]
     if spec["kind"] == "llvm" and manifest["runs_on"] == machine.cpu_name():
         return None
-    from aiotune.models.codegen.abilities import device_of, unsupported_reason
+    from aiotune.models.backend.host_support import unsupported_reason
+    from aiotune.models.backend.tvm_import import tvm
 
     if why_not := unsupported_reason(spec):
         target = manifest["target"]["label"]
         raise InputError(f"{path} was compiled for {target}, but {why_not}.")
-    return None if spec["kind"] == "llvm" else device_of(spec)
+    return None if spec["kind"] == "llvm" else tvm.device(spec["kind"])

@@ -4,7 +4,8 @@ import shlex
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import tvm
@@ -12,8 +13,8 @@ from tvm import relax, tirx
 
 from aiotune.core.errors import InputError
 from aiotune.core.excerpt import shorten
-from aiotune.models.codegen.constants import fold_constants
-from aiotune.models.codegen.kernels import describe, digest_of
+from aiotune.models.tvm.compiler.constants import fold_constants
+from aiotune.models.tvm.compiler.prim_func import describe, digest_of
 from aiotune.models.types import Kernel
 
 # TVM's ready-made pipelines would legalise and fuse again, and so lose the schedules.
@@ -80,27 +81,26 @@ def kernels_of(module: Any) -> list[Kernel]:
     return [kernel for kernel in kernels if kernel is not None]
 
 
-def with_schedules(module: Any, scheduled: Callable[[str], Any]) -> Any:
-    """A copy in which each kernel is replaced by `scheduled(digest)`, unless that is None."""
+def with_schedules(module: Any, schedules: Mapping[str, Any]) -> Any:
+    """A copy in which each kernel is replaced by the module that its digest has, if any."""
     module = module.clone()
     for name, function in list(module.functions_items()):
-        if isinstance(function, tirx.PrimFunc) and (better := scheduled(digest_of(function))):
+        if isinstance(function, tirx.PrimFunc) and (better := schedules.get(digest_of(function))):
             better = better["main"].without_attr("global_symbol")
             module[name] = better.with_attr("tirx.is_scheduled", True)
     return module
 
 
-def build(module: Any, target: Any, layers: Sequence[Any] = ()) -> Any:
-    """An executable for TVM's virtual machine. `layers` are modules with the functions it calls."""
+def build(module: Any, target: Any) -> Any:
+    """An executable for TVM's virtual machine."""
     passes = [getattr(relax.transform, name)() for name in _LOWERING]
     if "gpu" in target.keys:
         passes.insert(0, tvm.s_tir.transform.DefaultGPUSchedule())
-    module = module.with_attr("external_mods", list(layers)) if layers else module
     with target, tvm.transform.PassContext(opt_level=3):
         return relax.build(module, target, relax_pipeline=tvm.transform.Sequential(passes))
 
 
-def link(built: Any, linker: Sequence[str], path: str) -> None:
+def link(built: Any, linker: Sequence[str], path: Path) -> None:
     def run_linker(output: str, objects: list[str], **_: Any) -> None:
         command = [*linker, "-shared", "-fPIC", *objects, "-lm", "-o", output]
         if sys.platform == "darwin":
@@ -112,4 +112,4 @@ def link(built: Any, linker: Sequence[str], path: str) -> None:
                 f"cross-compiler (--cross-compiler, or compiler=).\n{shorten(done.stderr, 1000)}"
             )
 
-    built.export_library(path, fcompile=run_linker)
+    built.export_library(str(path), fcompile=run_linker)

@@ -10,8 +10,8 @@ import tvm
 import tvm_ffi
 
 from aiotune.core.jsonvalue import Config
-from aiotune.models.codegen.kernels import anchor_of, work_of
-from aiotune.models.codegen.sketches import Sketches
+from aiotune.models.tvm.compiler.prim_func import anchor_of, work_of
+from aiotune.models.tvm.compiler.sketches import Sketches
 from aiotune.models.tvm.features import COLUMNS, CpuResources, sketch_features
 from aiotune.search.protocols import Features
 
@@ -35,11 +35,11 @@ class ScheduleSpace:
         self.sketches = Sketches(ir, spec, schedule, rules)
         self.work = work_of(self.sketches.module)
         self._anchor = anchor_of(self.sketches.module)
-        self._machine = None
+        self._cpu = None
         if spec["kind"] == "llvm":
             bits = tvm.target.codegen.llvm_get_vector_width(self.sketches.target)
-            self._machine = CpuResources(bits // 8, 16 if bits == 256 else 32, spec["num-cores"])
-        self._settled: dict[SchedulePoint, SchedulePoint | None] = {}
+            self._cpu = CpuResources(bits // 8, 16 if bits == 256 else 32, spec["num-cores"])
+        self._validated: dict[SchedulePoint, SchedulePoint | None] = {}
         self._by_program: dict[int, SchedulePoint] = {}
 
     def sample_unchecked(self, n: int, rng: Random) -> list[SchedulePoint]:
@@ -51,25 +51,25 @@ class ScheduleSpace:
         return [self._child(rng.choice(parents), rng) for _ in range(n)]
 
     def validate(self, draft: SchedulePoint) -> SchedulePoint | None:
-        if draft not in self._settled:
+        if draft not in self._validated:
             point = None
             if replayed := self.sketches.replay(draft):
                 program = tvm_ffi.structural_hash(replayed[1])
                 point = self._by_program.setdefault(program, replayed[0])
-            self._settled[draft] = point
-        return self._settled[draft]
+            self._validated[draft] = point
+        return self._validated[draft]
 
     def sample(self, n: int, rng: Random) -> list[SchedulePoint]:
         drafts = (self.sample_unchecked(1, rng)[0] for _ in range(n * _SAMPLING_TRIES))
         return list(itertools.islice(filter(None, map(self.validate, drafts)), n))
 
     def mutate(self, parents: Sequence[SchedulePoint], rng: Random) -> list[SchedulePoint]:
-        return list(filter(None, (self.validate(self._child(one, rng)) for one in parents)))
+        return list(filter(None, (self.validate(self._child(parent, rng)) for parent in parents)))
 
     def walk(self) -> Iterator[SchedulePoint]:
         seen = set()
         for number, sketch in enumerate(self.sketches.all):
-            for values in itertools.product(*(one.every() for one in sketch.decisions)):
+            for values in itertools.product(*(decision.every() for decision in sketch.decisions)):
                 point = self.validate((number, *itertools.chain(*values)))
                 if point is not None and point not in seen:
                     seen.add(point)
@@ -83,7 +83,7 @@ class ScheduleSpace:
             values = np.array([points[at] for at in places], float)
             sketch = self.sketches.all[number]
             rows[places], prior[places] = sketch_features(
-                sketch, values, self._anchor, self._machine, self.work
+                sketch, values, self._anchor, self._cpu, self.work
             )
         return Features(rows, prior)
 
@@ -104,7 +104,8 @@ class ScheduleSpace:
         sketch = self.sketches.all[parent[0]]
         if not sketch.open_decisions or rng.random() < 0.1:
             kept = {
-                one: parent[span] for one, span in zip(sketch.decisions, sketch.spans, strict=True)
+                decision: parent[span]
+                for decision, span in zip(sketch.decisions, sketch.spans, strict=True)
             }
             return self._fill(rng.randrange(len(self.sketches.all)), dict(kept), rng)
         child = list(parent)

@@ -31,14 +31,16 @@ def fold(model: Any, inputs: Sequence[Tensor]) -> None:
 class _Folder:
     def __init__(self, model: Any, inputs: Sequence[Tensor]) -> None:
         self._opsets = model.opset_import
-        self._versions = {one.domain.replace("ai.onnx", ""): one.version for one in self._opsets}
-        self._outputs = {one.name for one in model.graph.output}
+        self._versions = {
+            opset.domain.replace("ai.onnx", ""): opset.version for opset in self._opsets
+        }
+        self._outputs = {value.name for value in model.graph.output}
         self._types: dict[str, Any] = {}
         self._values: dict[str, Any] = {}
         self.made: list[Any] = []
-        for one in inputs:
-            element = helper.np_dtype_to_tensor_dtype(np.dtype(one.dtype))
-            self._types[one.name] = helper.make_tensor_type_proto(element, one.shape)
+        for given in inputs:
+            element = helper.np_dtype_to_tensor_dtype(np.dtype(given.dtype))
+            self._types[given.name] = helper.make_tensor_type_proto(element, given.shape)
         for tensor in model.graph.initializer:
             self._note(tensor)
 
@@ -63,7 +65,7 @@ class _Folder:
         return False
 
     def _evaluate(self, node: Any, given: Sequence[str]) -> Any:
-        has_graph = any(one.HasField("g") for one in node.attribute)
+        has_graph = any(attribute.HasField("g") for attribute in node.attribute)
         if has_graph or node.op_type.startswith("Random") or self._outputs & {*node.output}:
             return None
         if node.op_type in ("Shape", "Size"):
@@ -77,15 +79,15 @@ class _Folder:
         if feed is None or max(sizes) > _MAX_ELEMENTS:
             return None
         names = [
-            [helper.make_empty_tensor_value_info(n) for n in one] for one in (feed, node.output)
+            [helper.make_empty_tensor_value_info(n) for n in group] for group in (feed, node.output)
         ]
         alone = helper.make_graph([node], "alone", *names)
         return ReferenceEvaluator(alone, opsets=self._versions).run(None, feed)
 
     def _sides(self, name: str) -> list[int] | None:
         kind = self._types[name].tensor_type
-        known = kind.HasField("shape") and all(one.HasField("dim_value") for one in kind.shape.dim)
-        return [one.dim_value for one in kind.shape.dim] if known else None
+        known = kind.HasField("shape") and all(dim.HasField("dim_value") for dim in kind.shape.dim)
+        return [dim.dim_value for dim in kind.shape.dim] if known else None
 
     def _note(self, tensor: Any) -> None:
         self._types[tensor.name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)

@@ -85,7 +85,7 @@ def anchor_of(module: Any) -> AnchorBlock | None:
                 steps[side] = [abs(int(term)) for term in terms]
             else:  # Grouped or indirect: take each axis that it uses as a step of one.
                 used = _all(span.min, tvm.ir.Var)
-                steps[side] = [any(axis.same_as(one) for one in used) for axis in axes]
+                steps[side] = [any(axis.same_as(variable) for variable in used) for axis in axes]
         shape = [int(side) if _is_constant(side) else 1 for side in region.source.shape]
         accesses.append(BufferAccess(np.array(shape, float), steps))
     return AnchorBlock(

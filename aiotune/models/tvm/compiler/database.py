@@ -13,19 +13,21 @@ import tvm
 
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config
-from aiotune.models.codegen.kernels import digest_of
-from aiotune.models.codegen.service import ModelService
-from aiotune.models.codegen.stack import on_large_stack
+from aiotune.models.tuning.large_stack import on_large_stack
+from aiotune.models.tvm.compiler.pipeline import RelaxModel
+from aiotune.models.tvm.compiler.prim_func import digest_of
 
 _LENGTH_BYTES = 8  # Before the module's JSON.
 
 
-def extend(service: bytes) -> "DatabaseService":
-    """`service` is the host's own parcel of a `ModelService`."""
-    return DatabaseService(**vars(pickle.loads(service)))
+class DatabaseService:
+    def __init__(self, service: bytes) -> None:
+        """`service` is the host's own pickle of a model's service, opened with no templates."""
+        self._service = pickle.loads(service)
 
+    def extract(self) -> Any:
+        return self._service.extract()
 
-class DatabaseService(ModelService):
     @on_large_stack
     def identify(self, modules: Mapping[str, str]) -> dict[str, str]:
         digests = {}
@@ -52,17 +54,18 @@ class DatabaseService(ModelService):
     def _commit(self, folder: str, trials: Mapping[str, Sequence[Any]]) -> list[bool]:
         from tvm.s_tir import meta_schedule  # It is slow to import.
 
-        from aiotune.models.codegen.sketches import Sketches
+        from aiotune.models.tvm.compiler.sketches import Sketches
 
+        model: RelaxModel = self._service.relax
         database = meta_schedule.database.JSONDatabase(work_dir=folder)
         committed = []
-        for name, digest in self._assembly.functions().items():
+        for name, digest in model.digests().items():
             # As TVM will ask for it: with the attributes that our digest leaves out.
-            module = meta_schedule.tune_context._normalize_mod(self._assembly.fused[name])
+            module = meta_schedule.tune_context._normalize_mod(model.fused[name])
             if digest not in trials or database.has_workload(module):
                 continue
             workload = database.commit_workload(module)
-            sketches = Sketches(self._assembly.kernels[digest].ir, self._target.spec, None, None)
+            sketches = Sketches(model.kernels[digest].ir, model.target.spec, None, None)
             arguments = meta_schedule.arg_info.ArgInfo.from_prim_func(module["main"])
             for config, cost in trials[digest]:
                 committed.append((schedule := sketches.schedule(config)) is not None)

@@ -15,11 +15,11 @@ def widen(graph: Any) -> None:
     """Inputs and outputs stay float16, and are cast at the edges."""
     weights = {tensor.name for tensor in graph.initializer}
     _widen_inside(graph)
-    for one in graph.input:
-        if one.name in weights and _is_half(one):
-            one.type.tensor_type.elem_type = _SINGLE
-    inputs = [one.name for one in graph.input if _is_half(one)]
-    outputs = [one.name for one in graph.output if _is_half(one) and one.name not in inputs]
+    for value in graph.input:
+        if value.name in weights and _is_half(value):
+            value.type.tensor_type.elem_type = _SINGLE
+    inputs = [value.name for value in graph.input if _is_half(value)]
+    outputs = [value.name for value in graph.output if _is_half(value) and value.name not in inputs]
     inner = {name: f"{name}/float32" for name in inputs + outputs}
     _rename(graph, inner)
     for name in inputs:
@@ -31,7 +31,10 @@ def widen(graph: Any) -> None:
 def _widen_inside(graph: Any) -> None:
     del graph.value_info[:]
     attributes = [attribute for node in graph.node for attribute in node.attribute]
-    for tensor in [*graph.initializer, *(one.t for one in attributes if one.HasField("t"))]:
+    for tensor in [
+        *graph.initializer,
+        *(attribute.t for attribute in attributes if attribute.HasField("t")),
+    ]:
         if tensor.data_type == _HALF:
             values = numpy_helper.to_array(tensor).astype(np.float32)
             tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
