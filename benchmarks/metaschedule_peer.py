@@ -17,7 +17,7 @@ POPULATION = 128
 
 
 def start_worker():
-    from aiotune.models.codegen import load_intrinsics, tvm
+    from aiotune.models.tvm.compiler import load_intrinsics, tvm
 
     load_intrinsics(tvm.target.Target("llvm"))
 
@@ -29,10 +29,8 @@ def main(model, shapes, threads, seconds, seed, output):
     from tvm.s_tir import meta_schedule as ms
 
     from aiotune.core import machine
-    from aiotune.models.codegen import graph
-    from aiotune.models.codegen.service import ModelService
-    from aiotune.models.runtime import artifact
-    from aiotune.models.runtime.arena import Arena
+    from aiotune.models.backend import targets
+    from aiotune.models.tvm.compiler.pipeline import RelaxModel
 
     @tvm.ir.utils.derived_object
     class Clock(ms.measure_callback.PyMeasureCallback):
@@ -42,11 +40,9 @@ def main(model, shapes, threads, seconds, seed, output):
             if time.perf_counter() - START >= seconds:
                 raise RuntimeError("time is up")
 
-    service = ModelService(model, shapes, None, threads, None, templates=None, winograd=False)
-    service.extract()
-    service.prepare({}, None, check=False)
-    fused = service._assembly.fused
-    target = tvm.target.Target(service._target.spec)
+    relax_model = RelaxModel(model, shapes, targets.resolve(None, threads), None)
+    fused = relax_model.fused
+    target = tvm.target.Target(relax_model.target.spec)
     tasks = ms.relax_integration.extract_tasks(fused, target)
     with tempfile.TemporaryDirectory() as folder:
         strategy = ms.search_strategy.EvolutionarySearch(
@@ -73,8 +69,7 @@ def main(model, shapes, threads, seconds, seed, output):
         took = time.perf_counter() - START
         with target, database, tvm.transform.PassContext(opt_level=3):
             tuned = tvm.relax.transform.MetaScheduleApplyDatabase()(fused)
-        graph.link(graph.build(tuned, target), ["cc"], output)
-        artifact.append(Path(output), Arena([]), service._label({}, None))
+        relax_model.write_module(Path(output), tuned, ["cc"], {}, None)
         scheduled = sum(bool(f.attrs.get("tirx.is_scheduled")) for f in tuned.functions.values())
         facts = {"seconds": took, "trials": len(database), "scheduled": f"{scheduled}/{len(tasks)}"}
     print(json.dumps(facts))

@@ -96,9 +96,9 @@ def test_cycles_and_deep_nesting_end():
 def test_each_released_name_belongs_to_exactly_one_definition():
     """A namesake would get the same digest, and a stale key would outdate users' records."""
     package = ROOT / "aiotune"
-    internal = {package / "models" / name for name in ("codegen", "layers", "templates")}
+    internal = {package / "models" / name for name in ("backend", "graph", "importers", "kernels")}
     files = [path for path in package.rglob("*.py") if internal.isdisjoint(path.parents)]
-    files.append(package / "models" / "templates" / "template.py")
+    files.append(package / "models" / "kernels" / "template.py")
     definition = re.compile(r"^(?:class|def|async def) (\w+)", re.MULTILINE)
     counts = Counter(name for path in files for name in definition.findall(path.read_text("utf-8")))
     assert not {name for name in RELEASED_NAMES if counts[name] != 1}

@@ -19,6 +19,7 @@ _FAULT_RECORD_BYTES = 64
 _MAX_STACK_BYTES = 4096  # A tile of accumulators stays on the stack, so that it gets registers.
 _POINTER = tvm.ir.PointerType(tvm.ir.PrimType("float32"), "global")
 _BODY = "template_stages"
+_LINKAGE = re.compile(r"^define (?:(?:internal|private|weak|dso_local|dllexport) )*", re.MULTILINE)
 # The last two refuse a function whose parameters are still buffers.
 _SKIPPED_PASSES = ["tirx.MakePackedAPI", "tirx.FP8StorageLegalize", "tirx.BF16StorageLegalize"]
 
@@ -53,8 +54,7 @@ def kernel_ir(function: Any, spec: dict[str, Any]) -> str:
     module = tirx.transform.BindTarget(target)(tvm.IRModule({_BODY: staged}))
     module = tirx.transform.LowerIntrin()(module)
     text = str(tvm.get_global_func("target.build.llvm")(module, target).inspect_source("ll"))
-    text = re.sub(rf"^define .*?(?=i32 @{_BODY}\()", "define internal ", text, flags=re.MULTILINE)
-    return text + _entry(len(function.params), plan)
+    return _LINKAGE.sub("define internal ", text) + _entry(len(function.params), plan)
 
 
 def _in_stages(function: Any, threads: int) -> tuple[Any, list[int]]:
@@ -154,7 +154,7 @@ plan:
   store [{len(plan)} x i64] [{", ".join(f"i64 {value}" for value in plan)}], ptr %shared
   ret void
 run:
-{loads}  call i32 @{_BODY}({pointers}ptr %shared, ptr %scratch, i64 %stage, i64 %begin, i64 %end)
+{loads}  call void @{_BODY}({pointers}ptr %shared, ptr %scratch, i64 %stage, i64 %begin, i64 %end)
   ret void
 }}
 """

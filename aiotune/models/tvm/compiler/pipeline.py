@@ -53,12 +53,23 @@ class RelaxModel:
     ) -> None:
         """`choice` and `names` hold a config and a task's name by digest. A kernel with no config
         gets a guessed schedule."""
-        target = self.target
         schedules = {
             digest: self._schedule(kernel, choice.get(digest))
             for digest, kernel in self.kernels.items()
         }
         module = passes.with_schedules(self.fused, schedules)
+        self.write_module(library, module, linker, names, source)
+
+    def write_module(
+        self,
+        library: Path,
+        module: Any,
+        linker: Sequence[str],
+        names: Mapping[str, str],
+        source: str | None,
+    ) -> None:
+        """`module` is `fused` with its kernels scheduled."""
+        target = self.target
         host = {"host": host_spec()} if target.is_gpu else {}
         passes.link(passes.build(module, tvm.target.Target(target.spec | host)), linker, library)
         manifest = {

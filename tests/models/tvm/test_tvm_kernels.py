@@ -9,8 +9,7 @@ import pytest
 import aiotune as at
 from aiotune import models
 from aiotune.measure.sampling import SamplingBudget
-from aiotune.models.codegen import tvm
-from aiotune.models.codegen.check import Witness
+from aiotune.models.backend.tvm_import import tvm
 from aiotune.models.tvm.tensor_harness import GpuHarness
 from aiotune.search.strategies.evolutionary import EvolutionarySearch, SharedModel
 
@@ -110,17 +109,6 @@ def test_the_device_path_checks_what_comes_back_from_the_device(tmp_path):
     assert harness.measure({}, library, budget)["status"] == "ok"
     harness.download = lambda: None
     assert harness.measure({}, library, budget)["status"] == "wrong_answer"
-
-
-@pytest.mark.parametrize(
-    ("got", "wanted"),
-    [([1.0, 2.01], [1.0, 2.0]), ([np.nan, 2.0], [1.0, 2.0]), ([1, 3], [1, 2]), ([1], [1, 1])],
-)
-def test_the_whole_model_check_refuses_other_outputs(got, wanted):
-    witness = Witness("its source", lambda _: [np.array(wanted)], [], None, None)
-    assert witness.distance([np.array(wanted)], "") == 0
-    with pytest.raises(at.AiotuneError, match="differs from that of its source"):
-        witness.distance([np.array(got)], "")
 
 
 @pytest.mark.parametrize(

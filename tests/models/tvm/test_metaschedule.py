@@ -15,7 +15,7 @@ from tests.models.onnx_models import assert_matches_onnxruntime, save
 LOWER = """
     import json
     import onnx
-    from aiotune.models.codegen import load_intrinsics, tvm
+    from aiotune.models.tvm.compiler import load_intrinsics, tvm
     from tvm import relax
     from tvm.relax.frontend.onnx import from_onnx
     from tvm.s_tir import meta_schedule as ms
