@@ -20,17 +20,6 @@ def load_example(name):
     return runpy.run_path(str(EXAMPLES / name))
 
 
-def load_model(name, folder):
-    """The ONNX file, its input shapes and some inputs, for a name of hub_models.py or a path."""
-    if not name.endswith(".onnx"):
-        hub = load_example("hub_models.py")
-        return *hub["fetch"](name, folder), hub["example_inputs"](name)
-    import onnxruntime
-
-    rng, inputs = np.random.default_rng(0), onnxruntime.InferenceSession(name).get_inputs()
-    return Path(name), None, {arg.name: rng.random(arg.shape, np.float32) for arg in inputs}
-
-
 def print_machine():
     cores, load = machine.usable_cores(), os.getloadavg()[0]
     print(

@@ -15,7 +15,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-from common import load_model, print_machine, spread, turn
+import zoo
+from common import print_machine, spread, turn
 
 import aiotune as at
 from aiotune import models
@@ -58,18 +59,19 @@ def compare(name, path, shapes, inputs, flags):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=["resnet18"], help="names, or .onnx files")
+    parser.add_argument("--models", nargs="+", default=["resnet18"], help="folders in the zoo")
     parser.add_argument("--threads", type=int, default=machine.usable_cores())
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--peer-seconds", type=float, default=400)
     parser.add_argument("--seconds", type=float, default=15, help="of aiotune's search")
-    parser.add_argument("--folder", default="hub-models", help="where the models are kept")
+    zoo.add_flag(parser)
     parser.add_argument("--rounds", type=int, default=7)
     flags = parser.parse_args()
     print_machine()
     for name in flags.models:
-        path, shapes, inputs = load_model(name, flags.folder)
-        compare(name, path, shapes, inputs, flags)
+        model = zoo.fetch(name, flags.zoo)
+        feed = model.largest_sample
+        compare(name, model.path, zoo.shapes_of(feed), feed, flags)
 
 
 if __name__ == "__main__":

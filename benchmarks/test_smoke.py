@@ -10,22 +10,35 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
+from onnxruntime.quantization import quantize_dynamic
+
+from tests.models.onnx_models import save
+from tests.models.small_transformers import small_encoder
 
 HERE = Path(__file__).resolve().parent
-LIBRARIES = {"common", "metaschedule_peer", "search_peers", "service_app", "test_smoke"}
+LIBRARIES = {
+    *("common", "metaschedule_peer", "model_race", "model_worker", "search_peers", "service_app"),
+    *("test_smoke", "zoo_exports", "zoo_samples"),
+}
+BRIEFLY = "--zoo zoo --threads 1 --seconds 0 --rounds 1"
 TINY_RUNS = {
     "best_lookup": ("--workloads 2 --calls 10", r"engine.best\(task\): \d"),
     "cluster": ("--workers 2 --each 2 --kills 1", r"Killed 1 workers in 26 trials"),
     "fault_table": ("--faults Segfault", r"\| Segfault \| ok \|"),
     "help_time": ("--runs 1", r"gzip bomb: \d"),
     "matmul_vs_openblas": ("--seconds 6 --sizes 64 --threads 1 --rounds 1", r"ratio \d"),
+    "model_compile": (
+        f"{BRIEFLY} --models --blocks 1 --width 64",
+        r"\| transformer .* \d+\.\d+ \|",
+    ),
+    "model_precision": (f"{BRIEFLY} --cases int8:encoder:encoder_int8", r"0\.08 \| 1 \| \d.*% \|"),
+    "model_sizes": (f"{BRIEFLY} --cases batches:encoder", r" sorted batches.* \de[-+]\d+ \|"),
     "models_vs_metaschedule": (
-        "--models conv.onnx --threads 1 --peer-seconds 1 --seconds 15 --rounds 1",
+        "--zoo zoo --models conv --threads 1 --peer-seconds 1 --seconds 15 --rounds 1",
         r"Ratio \d",
     ),
-    "models_vs_onnxruntime": ("--models conv.onnx --threads 1 --seconds 15 --rounds 1", r"peak \d"),
+    "models_vs_peers": (f"{BRIEFLY} --models conv --seconds 2", r"1 of 1 models: \d"),
     "overhead": ("--trials 20 --tasks 20 --rounds 1", r"400 trials: host peak \d"),
     "pace_opencl": ("--small --rounds 1", r"aiotune's pace: \d"),
     "pace_vs_kernel_tuner": ("--small --rounds 1", r"aiotune xgb: \d"),
@@ -43,17 +56,27 @@ TINY_RUNS = {
     "true_winner": ("--runs 1", r"Drift 20%, 1 runs"),
     "worker_memory": ("--trials 10", r"run: .*[1-9]\d* \("),
     "wrong_kernels": ("--faults 6", r"Wrong winners of 1: Kernel Tuner \d, aiotune 0"),
+    "zoo": ("conv --zoo zoo", r"MB, 1 samples"),
 }
 """Each benchmark's flags, and a pattern from the end of its output."""
 
 
-def write_model(path):
-    text = """<ir_version: 8, opset_import: ["": 17]>
-        net (float[1, 8, 12, 12] x) => (float[1, 8, 12, 12] y) { c = Conv(x, w) y = Relu(c) }"""
-    model = onnx.parser.parse_model(text)
-    weights = np.random.default_rng(0).random((8, 8, 1, 1), np.float32)
-    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
-    onnx.save(model, path)
+def write_zoo(folder):
+    """A convolution, a small encoder, and ONNX Runtime's int8 form of that, each with samples."""
+    rng = np.random.default_rng(0)
+    sentences = [
+        {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+        for ids in (rng.integers(50, size=(1, length)) for length in rng.integers(2, 20, 64))
+    ]
+    images = [{"x": rng.random((1, 8, 12, 12), np.float32)}]
+    for name, feeds in {"conv": images, "encoder": sentences, "encoder_int8": sentences}.items():
+        (folder / name / "samples").mkdir(parents=True)
+        for number, feed in enumerate(feeds):
+            np.savez(folder / name / f"samples/{number:03}.npz", **feed)
+    text = "(float[1, 8, 12, 12] x) => (float[1, 8, 12, 12] y) { c = Conv(x, w) y = Relu(c) }"
+    save(folder / "conv/model.onnx", text, w=(8, 8, 1, 1))
+    encoder = small_encoder(folder / "encoder/model.onnx", vocabulary=50)
+    quantize_dynamic(encoder, folder / "encoder_int8/model.onnx")
 
 
 def write_space(stem, best):
@@ -74,10 +97,11 @@ def test_every_benchmark_has_a_tiny_run():
 
 @pytest.mark.parametrize("name", TINY_RUNS)
 def test_it_runs_to_its_end(name, tmp_path):
-    write_model(tmp_path / "conv.onnx")
     write_space(tmp_path / "kernel-first", 3)
     write_space(tmp_path / "kernel-second", 4)
     flags, pattern = TINY_RUNS[name]
+    if "--zoo" in flags:
+        write_zoo(tmp_path / "zoo")
     done = subprocess.run(
         [sys.executable, HERE / f"{name}.py", *flags.split()],
         cwd=tmp_path,
