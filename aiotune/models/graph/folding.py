@@ -1,16 +1,35 @@
-"""Folds what scales and shifts each channel, such as a batch norm, into the weights before it."""
+"""Folds constants: divisors become factors, and what scales and shifts each channel, such as a
+batch norm, goes into the weights before it."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from aiotune.models.codegen.network.nodes import Node, constant
+from aiotune.models.graph.nodes import Node, constant
+from aiotune.models.graph.operations import COMPARISONS
+
+_STEPWISE = ("floor", "ceil", "round", "remainder", "cast", *COMPARISONS)
+_ROUNDS_ANYWAY = ("conv2d", "dense", "matmul", "softmax", "attention", "sum")
+_SAFE_DIVISORS = 1e-30, 1e30
+
+
+def multiply_by_reciprocals(nodes: Sequence[Node]) -> None:
+    """In place of dividing by constants, unless the last bit matters, as in floor(49 / 49)."""
+    exact: set[Node] = set()
+    for node in reversed(nodes):
+        if node.op in _STEPWISE or (node.op not in _ROUNDS_ANYWAY and exact & {*node.users}):
+            exact.add(node)
+        elif node.op == "divide" and node.dtype == "float32" and node.inputs[1].is_constant:
+            low, high = _SAFE_DIVISORS
+            if ((abs(divisor := node.inputs[1].detail) > low) & (abs(divisor) < high)).all():
+                node.op, node.inputs = "multiply", [node.inputs[0], constant(1 / divisor)]
 
 
 def fold_scales(nodes: Sequence[Node]) -> None:
     for node in nodes:
-        if node.op in ("conv2d", "dense"):
+        if node.op in ("conv2d", "dense") and node.detail.weights.dtype == np.float32:
             _fold(node, 1 if node.op == "conv2d" else len(node.shape) - 1)
 
 
@@ -27,7 +46,9 @@ def _fold(layer: Node, axis: int) -> None:
             scale, shift = (scale, shift - by) if user.inputs[0] is last else (-scale, by - shift)
         last, steps = user, steps + 1
     if steps > 1:
-        layer.detail.weights = layer.detail.weights * scale.astype(np.float32)
+        if (scale != 1).any():
+            weights = layer.detail.weights * scale.astype(np.float32)
+            layer.detail = dataclasses.replace(layer.detail, weights=weights)
         bias = constant(shift.reshape(-1, *[1] * (len(layer.shape) - 1 - axis)))
         last.op, last.inputs = "add", [layer, bias]
 

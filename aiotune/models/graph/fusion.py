@@ -4,13 +4,14 @@ import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from aiotune.models.codegen.network.nodes import ELEMENTWISE, Node
-from aiotune.models.layers.strides import Shape, Strided
+from aiotune.models.graph.nodes import ELEMENTWISE, Node
+from aiotune.models.graph.strides import Shape, Strided
 
 ANCHORS = ("conv2d", "dense", "matmul", "max_pool", "avg_pool")
 REDUCTIONS = ("sum", "max")
 
 _MAX_STEPS = 32
+_LOOK_UPS = ("take", "index")
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,40 @@ def fuse(nodes: Sequence[Node]) -> dict[Node, Group]:
     groups: dict[Node, Group] = {}
     taken: set[Node] = set()
     # Anchors choose first: their epilogues cost no pass over memory.
-    for node in sorted(nodes, key=lambda one: one.op not in ANCHORS):
+    for node in sorted(nodes, key=lambda node: node.op not in ANCHORS):
         if node not in taken and (node.op in ELEMENTWISE or node.op in ANCHORS + REDUCTIONS):
             group = _grow(node, taken)
             groups[group.members[-1]] = group
             taken.update(group.members)
+    for node in nodes:
+        if node in groups and groups[node].members[0].op not in ANCHORS + REDUCTIONS:
+            groups[node] = _with_producers(groups[node], groups)
     return groups
+
+
+def _with_producers(group: Group, groups: dict[Node, Group]) -> Group:
+    """Take in the look-ups and masks that only this group uses, as in a sum of embeddings."""
+    members = list(group.members)
+    for used in [used for member in members for used in _operands(member)]:
+        producer = groups.get(used)
+        if producer is None or used in members or used.shape != group.shape:
+            continue
+        ops = [member.op for member in producer.members]
+        is_cheap = "take" in ops or any(node.dtype != "float32" for node in producer.members)
+        is_private = all(user in members and used not in _tables(user) for user in used.users)
+        fits = len(ops) + len(members) <= 2 * _MAX_STEPS and ELEMENTWISE.issuperset(ops)
+        if is_cheap and is_private and fits:
+            members += groups.pop(used).members
+    return Group(sorted(members, key=lambda node: node.place), group.shape, group.axis)
+
+
+def _tables(node: Node) -> list[Node]:
+    """The inputs that must be in memory, since it looks them up."""
+    return node.inputs[:1] if node.op == "take" else []
+
+
+def _operands(node: Node) -> list[Node]:
+    return node.inputs[len(_tables(node)) :]
 
 
 def _grow(first: Node, taken: set[Node]) -> Group:
@@ -56,7 +85,7 @@ def _grow(first: Node, taken: set[Node]) -> Group:
         _, node = heapq.heappop(waiting)
         if node in unmet:
             continue
-        if node in taken or not _joins(node, first, shape, axes):
+        if node in taken or unmet.keys() & _tables(node) or not _joins(node, first, shape, axes):
             break
         axes = node.detail if node.op in REDUCTIONS else axes
         members.append(node)
@@ -66,7 +95,7 @@ def _grow(first: Node, taken: set[Node]) -> Group:
         unmet[node] = len(node.users)
         for user in node.users:
             heapq.heappush(waiting, (user.place, user))
-    reduced = [one.detail[0] for one in members[:best] if one.op in REDUCTIONS]
+    reduced = [node.detail[0] for node in members[:best] if node.op in REDUCTIONS]
     shape = shape if best > 1 or reduces else first.shape
     return Group(members[:best], shape, reduced[0] if reduced else None)
 
@@ -75,7 +104,7 @@ def _can_look_past_reshape(node: Node) -> bool:
     """As after a convolution of one dimension, or a product whose rows were flattened."""
     if node.op not in ANCHORS or [user.op for user in node.users] != ["reshape"]:
         return False
-    before, after = ([side for side in one.shape if side > 1] for one in (node, node.users[0]))
+    before, after = ([side for side in end.shape if side != 1] for end in (node, node.users[0]))
     return node.op == "dense" or before == after
 
 
@@ -83,11 +112,12 @@ def _joins(node: Node, first: Node, shape: Shape, axes: Shape | None) -> bool:
     if node.op in REDUCTIONS:
         along_rows = len(node.detail) == 1 and node.inputs[0].shape == shape
         return along_rows and first.op not in ANCHORS and axes in (None, node.detail)
-    if node.op not in ELEMENTWISE:
+    if node.op not in ELEMENTWISE or (node.op in _LOOK_UPS and first.op in ANCHORS):
         return False
     if axes is None:
-        operands = (Strided.packed(one.shape).broadcast(shape) for one in node.inputs)
-        return node.shape == shape and all(one.reshaped(first.shape) for one in operands)
+        operands = (Strided.packed(used.shape).broadcast(shape) for used in _operands(node))
+        return node.shape == shape and all(layout.reshaped(first.shape) for layout in operands)
     if len(axes) > 1:  # A global pool takes only the factor that makes it a mean.
-        return node.inputs[0] is first and node.inputs[-1].is_constant and not node.inputs[-1].shape
+        is_scalar = node.inputs[-1].is_constant and not node.inputs[-1].shape
+        return node.inputs[0] is first and is_scalar and node.shape == first.shape
     return node.shape in (shape, tuple(1 if at in axes else side for at, side in enumerate(shape)))

@@ -2,276 +2,402 @@
 
 Convolutions and pools write their channels last. Transposes, slices and most reshapes only change
 how an array is read, and element-wise work keeps the order it finds. So the layout is converted
-only where TVM's own operators, or the model's user, need the original one.
+only where ONNX Runtime, or the model's user, needs the original one.
 """
 
 import dataclasses
-import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import tvm
-from tvm import relax
+from aiotune.models.graph.fusion import ANCHORS, REDUCTIONS, Group
+from aiotune.models.graph.layer import CONSTANT, EXTRA, RESULT, TAKE, Layer, Step
+from aiotune.models.graph.nodes import Node, Weighted
+from aiotune.models.graph.program import Buffer, FallbackCall, LayerCall
+from aiotune.models.graph.sizes import nominal, product, symbol
+from aiotune.models.graph.strides import POSITION, Shape, Strided, merge
 
-from aiotune.models.codegen.network.grouping import ANCHORS, REDUCTIONS, Group
-from aiotune.models.codegen.network.nodes import Node
-from aiotune.models.codegen.network.writing import View, Writer, fills
-from aiotune.models.layers.layer import CONSTANT, EXTRA, RESULT, Layer, Step
-from aiotune.models.layers.strides import Shape, Strided, merge
+Order = Sequence[int]
+"""Axes, from the outermost to the innermost."""
 
 _CHANNELS_LAST = 0, 2, 3, 1
 _READ_AS_THEY_LIE = 4
 """A convolution of so few channels does not need them last."""
 
 
-class Placer:
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
-        self._views: dict[Node, View] = {}
+@dataclass(frozen=True)
+class View:
+    """An array, as it lies in a buffer. Positions have none."""
+
+    buffer: Buffer | None
+    layout: Strided
+
+    def seen_as(self, layout: Strided) -> "View":
+        return View(self.buffer, layout)
+
+    @property
+    def fills_buffer(self) -> bool:
+        whole = self.buffer is not None and self.buffer.elements == product(self.layout.shape)
+        return whole and self.layout.is_packed
+
+
+class Layout:
+    """Is given the nodes in order, and collects the calls that compute them."""
+
+    def __init__(self) -> None:
+        self.calls: list[LayerCall | FallbackCall] = []
+        self.views: dict[Node, View] = {}
         self._copies: dict[tuple[Node, Strided], View] = {}
+        self._constants: dict[object, Buffer] = {}
+        self._fallbacks: dict[Node, FallbackCall] = {}
 
     def place(self, node: Node) -> None:
         """A node that is in no group."""
-        match node.op:
-            case "foreign":
-                self._writer.keep(node.detail)
-            case "export":
-                tensors = [self._tensor(one, range(len(one.shape))) for one in node.inputs]
-                several = isinstance(node.detail.ty, tvm.ir.TupleType)
-                self._writer.emit(relax.Tuple(tensors) if several else tensors[0], node.detail)
-            case "given":
-                self._views[node] = View(node.detail, Strided.packed(node.shape))
-            case "reshape":
-                self._views[node] = self._reshape(node.inputs[0], node.shape)
-            case "permute" | "slice":
-                view = self._view(node.inputs[0])
-                if node.op == "permute":
-                    self._views[node] = view.seen_as(view.layout.permuted(node.detail))
-                else:
-                    self._views[node] = view.seen_as(view.layout.sliced(*node.detail))
-            case "concat":
-                self._views[node] = self._concat(node)
-            case "pad" | "resize":
-                order = self._order_of(node.inputs, node.shape)
-                if node.op == "resize" and order[-1] == 1:
-                    order = _CHANNELS_LAST
-                elif node.op == "resize":
-                    order = tuple(range(4))
-                tensor = self._writer.emit(node.detail(self._tensor(node.inputs[0], order), order))
-                self._views[node] = View(tensor, Strided.packed(node.shape, order))
+        if node.op == "fallback":
+            self._fall_back(node)
+        elif not node.is_constant:
+            self.views[node] = self._placed(node)
 
     def place_group(self, group: Group) -> None:
-        first, last = group.members[0], group.members[-1]
-        if first.op in ANCHORS:
-            self._views[last] = self._anchored(group)
+        first, last, before = group.members[0], group.members[-1], len(self.calls)
+        if 0 in last.shape:
+            self.views[last] = _fresh(last)
+        elif first.op in ANCHORS:
+            self.views[last] = self._anchored(group)
         elif first.op in REDUCTIONS and _is_lone(group):
-            self._views[last] = self._pooled(group)
+            self.views[last] = self._pooled(group)
         else:
-            self._views[last] = self._rows(group)
+            self.views[last] = self._rows(group)
+        if len(self.calls) > before and isinstance(call := self.calls[-1], LayerCall):
+            call.name, call.shown = last.name, self.views[last].layout
+
+    def view(self, node: Node, order: Order | None = None) -> View:
+        """A constant is stored in the order that it will be read in."""
+        if not node.is_constant:
+            return self.views[node]
+        missing = 0 if order is None else len(order) - len(node.shape)
+        axes = [axis - missing for axis in order or range(len(node.shape)) if axis >= missing]
+        stored = Buffer(node.dtype, node.detail.size, node.detail.transpose(axes))
+        buffer = self._constants.setdefault((node, *axes), stored)
+        return View(buffer, Strided.packed(node.shape, axes, node.dtype))
+
+    def packed(self, node: Node, order: Order) -> View:
+        """All of a buffer, in that order. It is copied if it lies otherwise."""
+        view, wanted = self.view(node, order), Strided.packed(node.shape, order, node.dtype)
+        if view.seen_as(view.layout.permuted(order)).fills_buffer:
+            return view
+        if (node, wanted) not in self._copies:
+            self._copies[node, wanted] = self.copy(node, order)
+        return self._copies[node, wanted]
+
+    def copy(self, node: Node, order: Order) -> View:
+        view, wanted = self.view(node, order), Strided.packed(node.shape, order, node.dtype)
+        steps, source = (Step(EXTRA, (), "0", node.dtype),), view.layout.permuted(order)
+        buffer = self._call_rows(steps, [view.seen_as(source)], wanted.permuted(order))
+        return View(buffer, wanted)
+
+    def call(self, layer: Layer, views: Sequence[View], detail: Weighted | None = None) -> Buffer:
+        """Add a call, and give its output. `views` are the inputs and the extras."""
+        names = {name: f"s{at}" for at, name in enumerate(layer.symbols)}
+        output = Buffer(layer.output.dtype, product(layer.output.shape))
+        layer = layer.at({old: symbol(new) for old, new in names.items()})
+        arrays = [view.buffer for view in views]
+        if detail is not None and detail.weights is not None:
+            arrays.insert(len(layer.inputs), self._weights(detail, layer))
+        if output.elements != 0:
+            sizes: dict[str, Any] = {new: symbol(old) for old, new in names.items()}
+            self.calls.append(LayerCall(layer, sizes, [*arrays, output]))
+        return output
+
+    def layer_of(self, detail: Weighted) -> Layer:
+        """The layer that these weights are packed for."""
+        layer = self._constants[id(detail)].packed_for
+        assert layer is not None
+        return layer
+
+    def _weights(self, detail: Weighted, layer: Layer | None) -> Buffer:
+        """A table that shares these weights asks before their layer is known."""
+        assert detail.weights is not None
+        new = Buffer(detail.weights.dtype.name, detail.weights.size, detail.weights)
+        buffer = self._constants.setdefault(id(detail), new)
+        if layer is not None:
+            buffer = buffer if buffer.packed_for in (None, layer) else new
+            buffer.packed_for = layer
+        return buffer
+
+    def _placed(self, node: Node) -> View:
+        if node.op == "input" or (0 in node.shape and node.op != "result"):
+            return _fresh(node)
+        match node.op:
+            case "position":
+                start, step = node.detail
+                strides = tuple(step * (side != 1) for side in node.shape)
+                return View(None, Strided(node.shape, strides, start, POSITION))
+            case "packed_weights":
+                return View(self._weights(node.detail, None), Strided.packed(node.shape))
+            case "result":
+                buffer = self._fallbacks[node.inputs[0]].outputs[node.detail]
+                return View(buffer, Strided.packed(node.shape, dtype=node.dtype))
+            case "reshape":
+                return self._reshape(node.inputs[0], node.shape)
+            case "concat":
+                return self._concat(node)
+            case "cumsum" | "nonzero":
+                return self._scan(node)
+        view = self.view(node.inputs[0])
+        if node.op == "permute":
+            return view.seen_as(view.layout.permuted(node.detail))
+        if node.op == "broadcast":
+            return view.seen_as(view.layout.broadcast(node.shape))
+        assert node.op == "slice", node.op
+        axis, start, step = node.detail
+        return view.seen_as(view.layout.sliced(axis, start, node.shape[axis], step))
+
+    def _fall_back(self, node: Node) -> None:
+        inputs: list[Any] = [
+            (self.packed(used, range(len(used.shape))).buffer, used.shape) for used in node.inputs
+        ]
+        outputs = [
+            None if port.shape is None else Buffer(port.dtype, product(port.shape))
+            for port in node.detail.outputs
+        ]
+        self._fallbacks[node] = FallbackCall(node.detail, inputs, outputs)
+        self.calls.append(self._fallbacks[node])
 
     def _anchored(self, group: Group) -> View:
-        anchor, shape = group.members[0], group.members[0].shape
+        anchor, last = group.members[0], group.members[-1]
+        shape, detail = anchor.shape, anchor.detail
         order = stored = tuple(range(len(shape)))
         if anchor.op == "matmul":
-            views = [self._view(one) for one in anchor.inputs]
-            inputs = [one.layout.broadcast(shape[:-2] + one.layout.shape[-2:]) for one in views]
-            stored = _order_wanted(group.members[-1]) if shape == group.shape else order
+            views = [self.view(used) for used in anchor.inputs]
+            inputs = [view.layout.broadcast(shape[:-2] + view.layout.shape[-2:]) for view in views]
+            stored = order_wanted(last) if shape == group.shape else order
         elif anchor.op == "dense":
-            views = [self._view(anchor.inputs[0])]
+            views = [self.view(anchor.inputs[0])]
             inputs = [views[0].layout]
         else:
             image, order, stored = anchor.inputs[0], _CHANNELS_LAST, _CHANNELS_LAST
-            few = anchor.op == "conv2d" and image.shape[1] <= _READ_AS_THEY_LIE
-            as_it_lies = few and anchor.detail.groups == 1
-            views = [self._view(image) if as_it_lies else self._packed(image, order)]
+            views = [self.view(image) if _reads_any_layout(anchor) else self.packed(image, order)]
             inputs = [views[0].layout.permuted(order)]
         steps, extras = self._epilogue(group, order, anchor)
-        output = Strided.packed(shape, stored)
-        layer = Layer(
-            anchor.op,
-            output.permuted(order).shape,
-            tuple(inputs),
-            output.permuted(order),
-            tuple(one.layout for one in extras),
-            steps,
-        )
-        weights = anchor.detail and anchor.detail.weights
-        if anchor.detail is not None:
-            layer = dataclasses.replace(
-                layer,
-                weights=None if weights is None else weights.shape,
-                window=anchor.detail.window,
-                groups=anchor.detail.groups,
-            )
-        tensors = [one.tensor for one in views + extras]
+        output = Strided.packed(shape, stored, last.dtype)
+        written, read = output.permuted(order), tuple(view.layout for view in extras)
+        layer = Layer(anchor.op, written.shape, tuple(inputs), written, read, steps)
+        if detail is not None:
+            fields = {
+                name: getattr(detail, name) for name in ("window", "groups", "pad_value", "options")
+            }
+            if detail.weights is not None:
+                fields |= {
+                    "weights": detail.weights.shape,
+                    "weight_dtype": detail.weights.dtype.name,
+                }
+            layer = dataclasses.replace(layer, **fields)
         result = output.reshaped(group.shape)
         assert result is not None
-        return View(self._writer.call(layer, tensors, weights), result)
+        return View(self.call(layer, views + extras, detail), result)
 
     def _pooled(self, group: Group) -> View:
         """A sum or a maximum over axes that are, or are made, neighbours in memory."""
-        first, shape = group.members[0], group.shape
-        order = [axis for axis in self._order_of(first.inputs, shape) if shape[axis] > 1]
+        first, last, shape = group.members[0], group.members[-1], group.shape
+        order = [axis for axis in self._order_of(first.inputs, shape) if shape[axis] != 1]
         start = min(map(order.index, first.detail))
         inner = [axis for axis in order[start:] if axis not in first.detail]
         parts = order[:start], [axis for axis in order if axis in first.detail], inner
-        order = [*(axis for axis, side in enumerate(shape) if side == 1), *sum(parts, [])]  # noqa: RUF017
-        outer, count, width = (math.prod(shape[axis] for axis in part) for part in parts)
-        tensor = self._packed(first.inputs[0], order).tensor
+        order = [axis for axis, side in enumerate(shape) if side == 1]
+        order += [axis for part in parts for axis in part]
+        outer, count, width = (product(shape[axis] for axis in part) for part in parts)
+        data = self.packed(first.inputs[0], order)
         steps, _ = self._epilogue(group, order, first)
-        output = Strided.packed((outer, width))
-        if width > 1:
-            given = (Strided.packed((outer, count, width)),)
+        output = Strided.packed((outer, width), dtype=last.dtype)
+        if width != 1:
+            given = (Strided.packed((outer, count, width), dtype=first.dtype),)
             layer = Layer(f"reduce_{first.op}", output.shape, given, output, (), steps)
         else:
             later = [step._replace(uses=tuple(at + 1 for at in step.uses)) for step in steps[1:]]
-            steps = Step(EXTRA, (), "0"), Step(f"row_{first.op}", (0,)), *later
-            layer = Layer(
-                "rows", (outer, count), (), output, (Strided.packed((outer, count)),), steps
-            )
-        return View(
-            self._writer.call(layer, [tensor], shape=first.shape),
-            Strided.packed(first.shape, order),
-        )
+            reduction = Step(f"row_{first.op}", (0,), "", first.dtype)
+            steps = Step(EXTRA, (), "0", first.dtype), reduction, *later
+            given = (Strided.packed((outer, count), dtype=first.dtype),)
+            layer = Layer("rows", (outer, count), (), output, given, steps)
+        return View(self.call(layer, [data]), Strided.packed(first.shape, order, last.dtype))
 
     def _rows(self, group: Group) -> View:
-        used = [one for member in group.members for one in member.inputs]
-        order = self._order_of([one for one in used if one in self._views], group.shape)
+        last = group.members[-1]
+        order = self._order_of(
+            [used for node in group.members for used in node.inputs], group.shape
+        )
         if group.axis is not None:
             order = (*(axis for axis in order if axis != group.axis), group.axis)
         steps, extras = self._epilogue(group, order, None)
-        output = Strided.packed(group.members[-1].shape, order)
-        tensor = self._call_rows(steps, extras, output.permuted(order), group.axis is not None)
-        return View(tensor, output)
+        output = Strided.packed(last.shape, order, last.dtype)
+        reduced = None if group.axis is None else group.shape[group.axis]
+        return View(self._call_rows(steps, extras, output.permuted(order), reduced), output)
 
     def _call_rows(
-        self, steps: tuple[Step, ...], extras: Sequence[View], output: Strided, reduces: bool
-    ) -> Any:
-        full = next((one.layout.shape for one in extras), output.shape)
-        kept = len(full) - reduces
-        layouts = [*(one.layout for one in extras), output]
-        shape, strides = merge(full[:kept], [one.strides[:kept] for one in layouts])
+        self, steps: tuple[Step, ...], extras: Sequence[View], output: Strided, reduced: Any = None
+    ) -> Buffer:
+        """`reduced` is the length of the last axis, if some steps reduce along it."""
+        tail = () if reduced is None else (reduced,)
+        kept = len(output.shape) - len(tail)
+        layouts = [*(view.layout for view in extras), output]
+        shape, strides = merge(output.shape[:kept], [layout.strides[:kept] for layout in layouts])
         *read, written = (
-            Strided(shape + one.shape[kept:], merged + one.strides[kept:], one.offset)
-            for one, merged in zip(layouts, strides, strict=True)
+            dataclasses.replace(
+                layout, shape=shape + layout.shape[kept:], strides=merged + layout.strides[kept:]
+            )
+            for layout, merged in zip(layouts, strides, strict=True)
         )
-        layer = Layer("rows", shape + full[kept:], (), written, tuple(read), steps)
-        return self._writer.call(layer, [one.tensor for one in extras], shape=output.shape)
+        return self.call(Layer("rows", shape + tail, (), written, tuple(read), steps), extras)
 
     def _concat(self, node: Node) -> View:
         order = self._order_of(node.inputs, node.shape)
-        views = [self._view(one, order) for one in node.inputs]
-        inputs = tuple(one.layout.permuted(order) for one in views)
-        output = Strided.packed(node.shape, order)
-        stored = output.permuted(order)
-        layer = Layer("concat", stored.shape, inputs, stored, axis=order.index(node.detail))
-        return View(self._writer.call(layer, [one.tensor for one in views]), output)
+        if any(user.op == "output" for user in node.users):  # So that a cache is copied once.
+            order = tuple(range(len(node.shape)))
+        views = [self.view(used, order) for used in node.inputs]
+        inputs = tuple(view.layout.permuted(order) for view in views)
+        output = Strided.packed(node.shape, order, node.dtype)
+        stored, steps = output.permuted(order), (Step(RESULT, dtype=node.dtype),)
+        layer = Layer(
+            "concat", stored.shape, inputs, stored, (), steps, axis=order.index(node.detail)
+        )
+        return View(self.call(layer, views), output)
+
+    def _scan(self, node: Node) -> View:
+        (used,), axis = node.inputs, node.detail or 0
+        order = [*(other for other in range(len(node.shape)) if other != axis), axis]
+        rows = () if node.op == "nonzero" else (product(node.shape[at] for at in order[:-1]),)
+        given = Strided.packed((*rows, used.shape[axis]), dtype=used.dtype)
+        output = Strided.packed((*rows, node.shape[axis]), dtype=node.dtype)
+        layer = Layer(
+            node.op, output.shape, (given,), output, (), (Step(RESULT, dtype=node.dtype),)
+        )
+        buffer = self.call(layer, [self.packed(used, order)])
+        return View(buffer, Strided.packed(node.shape, order, node.dtype))
 
     def _epilogue(
-        self, group: Group, order: Sequence[int], anchor: Node | None
+        self, group: Group, order: Order, anchor: Node | None
     ) -> tuple[tuple[Step, ...], list[View]]:
         steps: list[Step] = []
         lines: dict[Node, int] = {}
         extras: list[View] = []
 
-        def line(node: Node, step: Step) -> None:
-            lines[node] = len(steps)
-            steps.append(step)
+        def line(op: str, uses: Sequence[int], detail: object, dtype: str) -> int:
+            steps.append(Step(op, tuple(uses), str(detail), dtype))
+            return len(steps) - 1
+
+        def read(op: str, uses: Sequence[int], view: View, dtype: str) -> int:
+            extras.append(view)
+            return line(op, uses, len(extras) - 1, dtype)
+
+        def operand(node: Node) -> int:
+            if node not in lines and node.is_constant and node.detail.size == 1:
+                value = node.detail.item()
+                lines[node] = line(
+                    CONSTANT, (), value + 0 if node.dtype == "bool" else value, node.dtype
+                )
+            elif node not in lines:
+                view = self._extra(node, group.shape, anchor, order)
+                lines[node] = read(EXTRA, (), view, node.dtype)
+            return lines[node]
+
+        def take(node: Node) -> int:
+            """The axes that follow the result's are strides, and the indices sum to an offset."""
+            data, indices = self.view(node.inputs[0]), iter(node.inputs[1:])
+            strides: list[Any] = [0] * len(node.shape)
+            offset = line(CONSTANT, (), 0, "int64")
+            for follows, stride in zip(node.detail, data.layout.strides, strict=True):
+                if follows is not None:
+                    strides[follows] += stride * (node.shape[follows] != 1)
+                    continue
+                size = View(None, Strided(group.shape, (0,) * len(order), stride, POSITION))
+                if isinstance(stride, int):
+                    factor = line(CONSTANT, (), stride, "int64")
+                else:
+                    factor = read(EXTRA, (), size.seen_as(size.layout.permuted(order)), "int64")
+                term = line("multiply", (operand(next(indices)), factor), "", "int64")
+                offset = line("add", (offset, term), "", "int64")
+            layout = dataclasses.replace(data.layout, shape=node.shape, strides=tuple(strides))
+            table = data.seen_as(layout.broadcast(group.shape).permuted(order))
+            return read(TAKE, (offset,), table, node.dtype)
 
         for member in group.members:
             if member is anchor:
-                line(member, Step(RESULT))
-                continue
-            if member.op == "reshape":
+                lines[member] = line(RESULT, (), "", member.dtype)
+            elif member.op == "reshape":
                 lines[member] = lines[member.inputs[0]]
-                continue
-            for used in member.inputs:
-                if used in lines:
-                    continue
-                if used.is_constant and used.detail.size == 1:
-                    line(used, Step(CONSTANT, (), repr(used.detail.item())))
-                else:
-                    line(used, Step(EXTRA, (), str(len(extras))))
-                    extras.append(self._extra(used, group.shape, anchor, order))
-            op = f"row_{member.op}" if member.op in REDUCTIONS else member.op
-            line(member, Step(op, tuple(lines[used] for used in member.inputs)))
+            elif member.op == "take":
+                lines[member] = take(member)
+            else:
+                op = f"row_{member.op}" if member.op in REDUCTIONS else member.op
+                lines[member] = line(op, [*map(operand, member.inputs)], "", member.dtype)
         return tuple(steps), extras
 
-    def _extra(self, node: Node, shape: Shape, anchor: Node | None, order: Sequence[int]) -> View:
+    def _extra(self, node: Node, shape: Shape, anchor: Node | None, order: Order) -> View:
         inner = shape if anchor is None else anchor.shape
-        view = self._view(node, order if inner == shape else None)
+        view = self.view(node, order if inner == shape else None)
         if view.layout.broadcast(shape).reshaped(inner) is None:
-            view = self._packed(node, range(len(node.shape)))
+            view = self.packed(node, range(len(node.shape)))
         layout = view.layout.broadcast(shape).reshaped(inner)
         assert layout is not None
         return view.seen_as(layout.permuted(order))
 
-    def _order_of(self, nodes: Sequence[Node], shape: Shape) -> Shape:
+    def _order_of(self, nodes: Sequence[Node], shape: Shape) -> tuple[int, ...]:
         """That of the largest of them; of equals, the one that says most about it."""
-        layouts = [self._views[one].layout for one in nodes if one in self._views]
-        layouts = [one for one in layouts if len(one.shape) == len(shape)]
-        best = max(layouts, key=lambda one: (math.prod(one.shape), not one.is_packed), default=None)
-        natural = tuple(range(len(shape)))
-        if (
-            best is None
-            or best.is_packed
-            or any(side == 1 < wanted for side, wanted in zip(best.shape, shape, strict=True))
-        ):
-            return natural
-        return best.order
 
-    def _view(self, node: Node, order: Sequence[int] | None = None) -> View:
-        """A constant is stored in the order that it will be read in."""
-        if not node.is_constant:
-            return self._views[node]
-        missing = 0 if order is None else len(order) - len(node.shape)
-        axes = [axis - missing for axis in order or range(len(node.shape)) if axis >= missing]
-        tensor = self._writer.constant(node.detail.transpose(axes))
-        return View(tensor, Strided.packed(node.shape, axes))
+        def weight(layout: Strided) -> tuple[int, bool]:
+            pairs = zip(layout.shape, layout.strides, strict=True)
+            return nominal(product(side for side, stride in pairs if stride)), not layout.is_packed
 
-    def _packed(self, node: Node, order: Sequence[int]) -> View:
-        """All of a tensor, in that order. It is copied if it lies otherwise."""
-        view, wanted = self._view(node, order), Strided.packed(node.shape, order)
-        source = view.seen_as(view.layout.permuted(order))
-        if fills(source):
-            return view
-        if (node, wanted) not in self._copies:
-            tensor = self._call_rows(
-                (Step(EXTRA, (), "0"),), [source], wanted.permuted(order), False
-            )
-            self._copies[node, wanted] = View(tensor, wanted)
-        return self._copies[node, wanted]
-
-    def _tensor(self, node: Node, order: Sequence[int]) -> Any:
-        shape = tuple(node.shape[axis] for axis in order)
-        return self._writer.reshaped(self._packed(node, order).tensor, shape)
+        layouts = [self.views[node].layout for node in nodes if node in self.views]
+        best = max(
+            (item for item in layouts if len(item.shape) == len(shape)), key=weight, default=None
+        )
+        if best is None or best.is_packed:
+            return tuple(range(len(shape)))
+        repeats = any(
+            not stride and side != 1 for stride, side in zip(best.strides, shape, strict=True)
+        )
+        return tuple(range(len(shape))) if repeats else best.order
 
     def _reshape(self, node: Node, shape: Shape) -> View:
-        view = self._views[node]
+        view = self.view(node)
         if view.layout.reshaped(shape) is None:
-            view = self._packed(node, view.layout.order_for_reshape(shape))
+            view = self.packed(node, view.layout.order_for_reshape(shape))
         layout = view.layout.reshaped(shape)
         assert layout is not None
         return view.seen_as(layout)
+
+
+def order_wanted(node: Node) -> tuple[int, ...]:
+    """A product that is transposed next, as attention's heads are, is written that way at once."""
+    natural = tuple(range(len(node.shape)))
+    if len(node.users) == 1 and node.users[0].op == "permute" and node.shape[-1] != 1:
+        axes: tuple[int, ...] = node.users[0].detail
+        return axes if axes[-1] == natural[-1] else natural
+    return natural
+
+
+def _fresh(node: Node) -> View:
+    return View(
+        Buffer(node.dtype, product(node.shape)), Strided.packed(node.shape, dtype=node.dtype)
+    )
+
+
+def _reads_any_layout(anchor: Node) -> bool:
+    image, detail = anchor.inputs[0], anchor.detail
+    if anchor.op != "conv2d" or detail.groups > 1 or image.shape[1] > _READ_AS_THEY_LIE:
+        return False
+    return detail.window.dilation[1] == 1 or isinstance(product(image.shape), int)
 
 
 def _is_lone(group: Group) -> bool:
     """Whether it is a reduction, with at most constants applied to its result."""
     inside = set(group.members)
     return all(
-        member.op not in REDUCTIONS
+        member.op not in (*REDUCTIONS, "take")
         and member.shape == group.members[0].shape
         and all(
-            one in inside or (one.is_constant and one.detail.size == 1) for one in member.inputs
+            used in inside or (used.is_constant and used.detail.size == 1) for used in member.inputs
         )
         for member in group.members[1:]
     )
-
-
-def _order_wanted(node: Node) -> Shape:
-    """A product that is transposed next, as attention's heads are, is written that way at once."""
-    natural = tuple(range(len(node.shape)))
-    if len(node.users) == 1 and node.users[0].op == "permute" and node.shape[-1] > 1:
-        axes: Shape = node.users[0].detail
-        return axes if axes[-1] == natural[-1] else natural
-    return natural

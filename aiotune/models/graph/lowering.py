@@ -1,46 +1,67 @@
-"""The whole rewriting, of one module."""
+"""From a graph to a program: the passes, in their order."""
 
-from typing import Any
-
-from tvm import relax
-
-from aiotune.models.codegen.network.folding import fold_scales
-from aiotune.models.codegen.network.grouping import fuse
-from aiotune.models.codegen.network.nodes import in_order
-from aiotune.models.codegen.network.placing import Placer
-from aiotune.models.codegen.network.reading import Reader
-from aiotune.models.codegen.network.writing import Contents, Writer
+from aiotune.models.graph.folding import fold_scales, multiply_by_reciprocals
+from aiotune.models.graph.fusion import fuse
+from aiotune.models.graph.layout import Layout
+from aiotune.models.graph.nodes import Graph, Node, apply, reduce
+from aiotune.models.graph.program import Buffer, Port, Program
+from aiotune.models.graph.tied_weights import share_tied_weights
+from aiotune.models.types import Cpu
 
 
-def with_layers(module: Any) -> tuple[Any, Contents]:
-    """The new `main` takes its weights after its inputs, and calls functions that are not in it."""
-    main, contents = module["main"], Contents()
-    blocks = [
-        _rewrite(block, contents) if isinstance(block, relax.DataflowBlock) else block
-        for block in main.body.blocks
-    ]
-    body = relax.SeqExpr(blocks, main.body.body)
-    parameters = [*main.params, *contents.variables]
-    module = module.clone()
-    module.update_func(
-        module.get_global_var("main"),
-        relax.Function(parameters, body, main.ret_ty, main.is_pure, main.attrs),
-    )
-    return relax.transform.Normalize()(module), contents
-
-
-def _rewrite(block: Any, contents: Contents) -> Any:
-    reader = Reader()
-    for binding in block.bindings:
-        reader.read(binding)
-    fold_scales(in_order(reader.roots))
-    nodes = in_order(reader.roots)
+def lower(graph: Graph, cpu: Cpu, *, share_tables: bool = True) -> Program:
+    """The graph is changed on the way. Without `share_tables`, a tied embedding is held twice, as
+    it must be if a user's template may pack its dense layer."""
+    multiply_by_reciprocals(graph.nodes())
+    fold_scales(graph.nodes())
+    graph.rewrite(_expand_softmax)
+    shared = share_tied_weights(graph, cpu.lanes) if share_tables else {}
+    nodes, layout = graph.nodes(), Layout()
     groups = fuse(nodes)
     fused = {member for group in groups.values() for member in group.members}
-    placer = Placer(writer := Writer(contents))
+    for node in graph.inputs.values():
+        layout.place(node)
     for node in nodes:
         if node in groups:
-            placer.place_group(groups[node])
-        elif node not in fused:
-            placer.place(node)
-    return relax.DataflowBlock(writer.bindings)
+            layout.place_group(groups[node])
+        elif node not in fused and node.op != "input":
+            layout.place(node)
+    inputs = [(_port(name, node), _buffer(layout, node)) for name, node in graph.inputs.items()]
+    outputs = _outputs(graph, layout, {buffer for _, buffer in inputs})
+    widths = {name: layout.layer_of(detail) for name, detail in shared.items()}
+    return Program(inputs, outputs, layout.calls, graph.requirements, graph.counts, widths)
+
+
+def _expand_softmax(node: Node) -> Node | None:
+    if node.op != "softmax":
+        return None
+    (x,), axes = node.inputs, [node.detail]
+    powers = apply("exp", apply("subtract", x, reduce("max", x, axes)))
+    return apply("divide", powers, reduce("sum", powers, axes))
+
+
+def _outputs(graph: Graph, layout: Layout, taken: set[Buffer]) -> list[tuple[Port, Buffer | None]]:
+    """Each is written in place by its layer, unless it is also an input, a constant or another."""
+    outputs: list[tuple[Port, Buffer | None]] = []
+    for name, node in graph.outputs.items():
+        if node.op == "result" and layout.views[node].buffer is None:
+            outputs.append((Port(name, node.dtype, None), None))
+            continue
+        order = range(len(node.shape))
+        buffer = layout.packed(node, order).buffer
+        if buffer is None or buffer in taken or buffer.data is not None:
+            buffer = layout.copy(node, order).buffer
+        assert buffer is not None
+        taken.add(buffer)
+        outputs.append((_port(name, node), buffer))
+    return outputs
+
+
+def _port(name: str, node: Node) -> Port:
+    return Port(name, node.dtype, None if node.dtype == "object" else node.shape)
+
+
+def _buffer(layout: Layout, node: Node) -> Buffer:
+    buffer = layout.views[node].buffer
+    assert buffer is not None
+    return buffer

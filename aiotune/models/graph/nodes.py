@@ -15,6 +15,7 @@
 | `nonzero` | Bools, along one axis | |
 | `dense` | One | `Weighted` |
 | `conv2d`, `max_pool`, `avg_pool` | An NCHW image | `Weighted` |
+| `packed_weights` | | The `Weighted` of a dense layer, whose panels it shows |
 | `matmul` | Two, of two axes or more | |
 | `fallback` | What the piece is fed | `Piece` |
 | `result` | A `fallback` | Which of the piece's outputs |
@@ -129,10 +130,6 @@ def apply(op: str, *given: Operand) -> Node:
     with np.errstate(all="ignore"):
         if all(node.is_constant for node in inputs):
             return constant(OPERATIONS[op](*(node.detail for node in inputs)), result)
-        if op == "divide" and dtype == "float32" and inputs[1].is_constant:
-            sizes = np.abs(inputs[1].detail)
-            if ((sizes > 1e-30) & (sizes < 1e30)).all():
-                op, inputs = "multiply", [inputs[0], constant(1 / inputs[1].detail)]
     if op in ("maximum", "minimum") and inputs[0].is_constant:
         inputs.reverse()  # A constant second operand needs no test for NaN.
     return Node(op, inputs, shape, None, result)

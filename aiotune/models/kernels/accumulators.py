@@ -2,31 +2,36 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from aiotune.models.templates.algorithm import ceil_div
+import numpy as np
 
-if TYPE_CHECKING:
-    from aiotune.models.codegen.code import Code, Register
+from aiotune.models.backend.builder import KernelBuilder, Register
+from aiotune.models.backend.values import Value
+from aiotune.models.graph.sizes import Size, ceil_div
 
 _SHORT = 256
 
 
-class Totals:
-    """Several vectors that are each reduced by themselves."""
+class Accumulators:
+    """Several vectors that are each reduced by themselves. `op` is `sum` or `max`."""
 
-    def __init__(self, code: "Code", count: int, lanes: int, *, summing: bool) -> None:
-        self._code, self._lanes, self._summing = code, lanes, summing
-        self.op = "add" if summing else "maximum"
+    def __init__(self, code: KernelBuilder, op: str, count: int, lanes: int, dtype: str) -> None:
+        self._code, self._is_sum = code, op == "sum"
+        least = -math.inf if dtype == "float32" else np.iinfo(dtype).min
+        self.identity = code.constant(0 if self._is_sum else least, lanes, dtype)
         self._registers = self._fresh(count)
 
-    def steps(self, count: int) -> Iterator[Any]:
+    def combine(self, a: Value, b: Value) -> Any:
+        return a + b if self._is_sum else self._code.most(a, b)
+
+    def steps(self, count: Size) -> Iterator[Any]:
         """A loop. A long sum is made of short ones: a million terms in a row would lose 1%."""
         code = self._code
-        if count <= _SHORT or not self._summing:
+        if not self._is_sum or (isinstance(count, int) and count <= _SHORT):
             yield from code.loop(count)
             return
-        whole, length = self._registers, math.isqrt(count)
+        whole, length = self._registers, math.isqrt(count) if isinstance(count, int) else _SHORT
         for block in code.loop(ceil_div(count, length)):
             self._registers = self._fresh(len(whole))
             yield from code.loop(block * length, code.least((block + 1) * length, count))
@@ -34,13 +39,12 @@ class Totals:
             for which, part in enumerate(parts):
                 self.take(which, part)
 
-    def take(self, which: int, value: Any) -> None:
+    def take(self, which: int, value: Value) -> None:
         register = self._registers[which]
-        register.set(self._code.apply(self.op, [register.get(), value], self._lanes))
+        register.set(self.combine(register.get(), value))
 
-    def values(self) -> list[Any]:
+    def values(self) -> list[Value]:
         return [register.get() for register in self._registers]
 
-    def _fresh(self, count: int) -> list["Register"]:
-        nothing = self._code.constant(0.0 if self._summing else -math.inf, self._lanes)
-        return [self._code.register(nothing) for _ in range(count)]
+    def _fresh(self, count: int) -> list[Register]:
+        return [self._code.register(self.identity) for _ in range(count)]

@@ -1,48 +1,69 @@
 """Joins arrays, whichever way each lies."""
 
-import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Any
 
 from aiotune.core.jsonvalue import Config
-from aiotune.models.layers.layer import Layer
-from aiotune.models.layers.strides import Strided, merge
-from aiotune.models.templates.algorithm import L3_FLOATS, LAUNCH_CYCLES, Algorithm, Ports
-from aiotune.models.templates.columns import Columns
-from aiotune.models.templates.epilogue import row_start
-
-if TYPE_CHECKING:
-    from aiotune.models.codegen.code import Code
+from aiotune.models.backend.builder import KernelBuilder, Memory
+from aiotune.models.graph.layer import Layer
+from aiotune.models.graph.sizes import product
+from aiotune.models.graph.strides import Strided, merge
+from aiotune.models.kernels.algorithm import L3_FLOATS, Algorithm, KernelArgs, share
+from aiotune.models.kernels.epilogue import row_start
+from aiotune.models.kernels.panels import Panels
+from aiotune.models.types import Cpu
 
 
 class Concat(Algorithm):
     name = "concat"
 
     @classmethod
-    def fits(cls, layer: Layer) -> bool:
+    def fits(cls, layer: Layer, cpu: Cpu) -> bool:
         return layer.kind == "concat"
 
     def configs(self) -> Iterator[Config]:
         return ({"parallel": parallel} for parallel in self.parallel_choices())
 
     def cycles(self, config: Config) -> float:
-        total = self.layer.output.span / L3_FLOATS
-        launches = LAUNCH_CYCLES * len(self.layer.inputs)
-        return total / self.cpu.threads + launches if config["parallel"] else total
+        bands = self.cpu.threads if config["parallel"] else 1
+        return self.shared(self.sized.output.span / L3_FLOATS, bands)
 
-    def write(self, code: "Code", ports: Ports, config: Config) -> None:
-        axis, done = self.layer.axis, 0
-        for memory, given in zip(ports.inputs, self.layer.inputs, strict=True):
-            place = self.layer.output.sliced(axis, range(done, done := done + given.shape[axis]))
-            shape, (reading, writing) = merge(given.shape, [given.strides, place.strides])
-            if writing[-1] != 1:  # A single column of the output.
-                shape, reading, writing = (*shape, 1), (*reading, 0), (*writing, 0)
-            source = Strided(shape, reading, given.offset)
-            goal = Strided(shape, writing, place.offset)
-            columns = Columns.of(shape[-1], self.cpu)
-            for row in code.loop(math.prod(shape[:-1]), parallel=config["parallel"]):
-                start, to = row_start(code, source, row), row_start(code, goal, row)
-                for vector in code.loop(columns.panels):
-                    column = columns.start(code, vector)
-                    value = memory.load(start + column * reading[-1], columns.lanes, reading[-1])
-                    ports.epilogue.output.store(to + column, value, columns.lanes)
+    def write(self, code: KernelBuilder, args: KernelArgs, config: Config) -> None:
+        axis, bands = self.layer.axis, self.cpu.threads if config["parallel"] else 1
+        for band in code.stage(bands):
+            done: Any = 0
+            for memory, given in zip(args.inputs, self.layer.inputs, strict=True):
+                place = self.layer.output.sliced(axis, done, given.shape[axis])
+                self._copy(code, (memory, given), (args.epilogue.output, place), bands, band)
+                done += given.shape[axis]
+
+    def _copy(
+        self,
+        code: KernelBuilder,
+        source: tuple[Memory, Strided],
+        goal: tuple[Memory, Strided],
+        bands: int,
+        band: Any,
+    ) -> None:
+        """One thread's share of a part. Rows are cut up too, as there may be few."""
+        (data, given), (output, place) = source, goal
+        shape, (reading, writing) = merge(given.shape, [given.strides, place.strides])
+        if writing[-1] != 1:  # A single column of the output.
+            shape, reading, writing = (*shape, 1), (*reading, 0), (*writing, 0)
+        rows, panels, stride = product(shape[:-1]), Panels.of(shape[-1], self.cpu), reading[-1]
+        parts = bands if isinstance(rows, int) and rows < 8 * bands else 1
+        is_open = not isinstance(panels.columns, int)
+        whole = panels.columns // panels.lanes if is_open else panels.count
+        for item in code.loop(*share(code, rows * parts, bands, band)):
+            row, part = code.divide(item, parts)
+            start = row_start(code, Strided(shape, reading, given.offset), row)
+            to = row_start(code, Strided(shape, writing, place.offset), row)
+            for vector in code.loop(*share(code, whole, parts, part)):
+                column = panels.start(code, vector)
+                output.store(to + column, data.load(start + column * stride, panels.lanes, stride))
+            column = whole * panels.lanes
+            has_tail = is_open and code.compare("lt", column, panels.columns)
+            for _ in code.when(code.both(has_tail, code.compare("eq", part, 0))):
+                mask = panels.mask(code, column)
+                value = data.load(start + column * stride, panels.lanes, stride, mask)
+                output.store(to + column, value, mask)

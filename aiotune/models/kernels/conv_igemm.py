@@ -1,29 +1,29 @@
-"""Convolutions as products whose rows are the output's pixels. No patch is ever copied out."""
+"""Convolutions as implicit GEMMs, whose rows are the output's pixels. No patch is copied out."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
 
 from aiotune.core.jsonvalue import Config
-from aiotune.models.layers.layer import Layer, Window
-from aiotune.models.layers.strides import Strided
-from aiotune.models.templates.columns import Columns
-from aiotune.models.templates.epilogue import row_start
-from aiotune.models.templates.product import Product, Row, Terms
-
-if TYPE_CHECKING:
-    from aiotune.models.codegen.code import Code, Memory
+from aiotune.models.backend.builder import KernelBuilder, Memory
+from aiotune.models.graph.layer import Layer, Window
+from aiotune.models.graph.strides import Strided
+from aiotune.models.kernels.epilogue import row_start
+from aiotune.models.kernels.gemm import FindRow, Gemm, Row, Terms
+from aiotune.models.kernels.panels import Panels
+from aiotune.models.types import Cpu
 
 _FEW_CHANNELS = 8
 
 
-class Direct(Product):
+class ConvIgemm(Gemm):
     """A tap that falls in the padding is pointed at a row of zeros."""
 
     name = "direct"
 
     @classmethod
-    def fits(cls, layer: Layer) -> bool:
-        return layer.kind == "conv2d" and not layer.is_depthwise
+    def fits(cls, layer: Layer, cpu: Cpu) -> bool:
+        return is_float_conv(layer) and not layer.is_depthwise and has_fixed_channel_stride(layer)
 
     @property
     def terms(self) -> Terms:
@@ -31,18 +31,18 @@ class Direct(Product):
         height, width, channels, _ = self.layer.weights
         return Terms(height * width, channels, self.layer.inputs[0].strides[-1])
 
-    def rows_of(self, code: "Code", data: "Memory") -> Callable[[Any], Row]:
+    def rows_of(self, code: KernelBuilder, data: Memory) -> FindRow:
         image, window = self.layer.inputs[0], window_of(self.layer)
         corners, stride = _corners(self.layer, image), self.terms.stride
         padded = any(window.before + window.after)
-        zeros = code.zeros(self.terms.length * stride + 1, self.cpu.lanes) if padded else data
+        zeros = self.padding(code) if padded else data
 
         def find(pixel: Any) -> Row:
             corner = row_start(code, corners, pixel)
             line, x = code.divide(pixel, self.layer.shape[2])
             _, y = code.divide(line, self.layer.shape[1])
 
-            def row(tap: Any, channel: Any) -> "Memory":
+            def row(tap: Any, channel: Any) -> Memory:
                 start, inside = corner + channel * stride, True
                 places = zip((y, x), code.divide(tap, window.size[1]), strict=True)
                 for axis, (at, within) in enumerate(places):
@@ -57,16 +57,21 @@ class Direct(Product):
 
         return find
 
+    def padding(self, code: KernelBuilder) -> Memory:
+        """What a tap in the padding reads."""
+        count, dtype = self.terms.length * self.terms.stride + 1, self.layer.inputs[0].dtype
+        return code.table(np.full(count, self.layer.pad_value, dtype))
 
-class Stem(Product):
+
+class Stem(Gemm):
     """With few channels, one tap is too short a run. So the image is first copied, padded and with
     its channels last, after which each line of a window is one run."""
 
     name = "stem"
 
     @classmethod
-    def fits(cls, layer: Layer) -> bool:
-        if layer.kind != "conv2d" or layer.groups > 1:
+    def fits(cls, layer: Layer, cpu: Cpu) -> bool:
+        if not is_float_conv(layer) or layer.groups > 1:
             return False
         return layer.inputs[0].shape[-1] <= _FEW_CHANNELS and window_of(layer).dilation[1] == 1
 
@@ -77,10 +82,10 @@ class Stem(Product):
         return Terms(height, width * channels, 1)
 
     def cycles(self, config: Config) -> float:
-        image = self.layer.inputs[0]
+        image = self.sized.inputs[0]
         return super().cycles(config) + self.shared(image.span / 2, image.shape[1])
 
-    def rows_of(self, code: "Code", data: "Memory") -> Callable[[Any], Row]:
+    def rows_of(self, code: KernelBuilder, data: Memory) -> FindRow:
         layout, copy = self._copy(code, data)
         corners = _corners(self.layer, layout)
         down = window_of(self.layer).dilation[0] * layout.strides[1]
@@ -91,34 +96,47 @@ class Stem(Product):
 
         return find
 
-    def _copy(self, code: "Code", data: "Memory") -> tuple[Strided, "Memory"]:
+    def _copy(self, code: KernelBuilder, data: Memory) -> tuple[Strided, Memory]:
         image, window = self.layer.inputs[0], window_of(self.layer)
         batch, height, width, channels = image.shape
         tall = height + window.before[0] + window.after[0]
         wide = width + window.before[1] + window.after[1]
         layout = Strided.packed((batch, tall, wide, channels))
-        copy = code.scratch(layout.span)
-        whole, pixels = Columns.of(wide * channels, self.cpu), Columns.of(width, self.cpu)
-        for line in code.loop(batch * tall, parallel=True):
-            start = code.let(line * whole.count)
-            for vector in code.loop(whole.panels):
-                zero = code.constant(0.0, whole.lanes)
-                copy.store(start + whole.start(code, vector), zero, whole.lanes)
+        copy, pixels = code.shared(layout.span), Panels.of(width, self.cpu)
+        whole = Panels.of(wide * channels, self.cpu)
+        for line in code.stage(batch * tall):
+            start = line * whole.columns
+            for vector in code.loop(whole.count):
+                at, zero = whole.start(code, vector), code.constant(0.0, whole.lanes)
+                copy.store(start + at, zero, whole.mask(code, at))
             number, y = code.divide(line, tall)
-            y = code.let(y - window.before[0])
-            source = code.let(image.offset + number * image.strides[0] + y * image.strides[1])
+            y -= window.before[0]
+            source = image.offset + number * image.strides[0] + y * image.strides[1]
             for _ in code.when(code.within(y, height)):
-                for vector in code.loop(pixels.panels):
+                for vector in code.loop(pixels.count):
                     x = pixels.start(code, vector)
-                    first = source + x * image.strides[2]
+                    first, mask = source + x * image.strides[2], pixels.mask(code, x)
                     planes = [
-                        data.load(first + at * image.strides[3], pixels.lanes, image.strides[2])
+                        data.load(
+                            first + at * image.strides[3], pixels.lanes, image.strides[2], mask
+                        )
                         for at in range(channels)
                     ]
-                    to = start + (x + window.before[1]) * channels
-                    for at, mixed in enumerate(code.interleave(planes, pixels.lanes)):
-                        copy.store(to + at * pixels.lanes, mixed, pixels.lanes)
+                    values = Panels(width * channels, pixels.lanes, 1)
+                    for at, mixed in enumerate(code.interleave(planes)):
+                        to = x * channels + at * pixels.lanes
+                        copy.store(
+                            start + window.before[1] * channels + to, mixed, values.mask(code, to)
+                        )
         return layout, copy
+
+
+def is_float_conv(layer: Layer) -> bool:
+    return layer.kind == "conv2d" and layer.weight_dtype == "float32"
+
+
+def has_fixed_channel_stride(layer: Layer) -> bool:
+    return isinstance(layer.inputs[0].strides[-1], int)
 
 
 def window_of(layer: Layer) -> Window:

@@ -1,28 +1,26 @@
-"""A product with constant weights."""
+"""A matrix product with constant weights."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from aiotune.models.layers.layer import Layer
-from aiotune.models.templates.epilogue import row_start
-from aiotune.models.templates.product import Product, Row, Terms
-
-if TYPE_CHECKING:
-    from aiotune.models.codegen.code import Code, Memory
+from aiotune.models.backend.builder import KernelBuilder, Memory
+from aiotune.models.graph.layer import Layer
+from aiotune.models.kernels.epilogue import row_start
+from aiotune.models.kernels.gemm import FindRow, Gemm, Row, Terms
+from aiotune.models.types import Cpu
 
 
-class Dense(Product):
+class Dense(Gemm):
     name = "packed"
 
     @classmethod
-    def fits(cls, layer: Layer) -> bool:
-        return layer.kind == "dense"
+    def fits(cls, layer: Layer, cpu: Cpu) -> bool:
+        return layer.kind == "dense" and layer.weight_dtype == "float32"
 
     @property
     def terms(self) -> Terms:
         return Terms(1, self.layer.terms, self.layer.inputs[0].strides[-1])
 
-    def rows_of(self, code: "Code", data: "Memory") -> Callable[[Any], Row]:
+    def rows_of(self, code: KernelBuilder, data: Memory) -> FindRow:
         def find(row: Any) -> Row:
             start = row_start(code, self.layer.inputs[0], row)
             return lambda tap, channel: data.at(start + channel * self.terms.stride)

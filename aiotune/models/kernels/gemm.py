@@ -1,41 +1,43 @@
-"""A blocked matrix product with packed weights. Dense layers and direct convolutions are this,
-and differ in where they find a row's values."""
+"""A blocked GEMM with packed weights. Dense layers and direct convolutions are this, and differ in
+where they find a row's values."""
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aiotune.core.jsonvalue import Config
-from aiotune.models.templates.algorithm import (
-    L3_FLOATS,
-    MEMORY_FLOATS,
-    Algorithm,
-    Ports,
-    ceil_div,
-    share,
+from aiotune.models.backend.builder import KernelBuilder, Memory
+from aiotune.models.graph.sizes import Size, ceil_div, maximum, minimum, product
+from aiotune.models.kernels.algorithm import L3_FLOATS, MEMORY_FLOATS, Algorithm, KernelArgs, share
+from aiotune.models.kernels.epilogue import epilogue_cycles
+from aiotune.models.kernels.microkernel import (
+    LINE,
+    Microkernel,
+    Prefetch,
+    column_cycles,
+    tile_heights,
+    tile_shapes,
 )
-from aiotune.models.templates.columns import Columns
-from aiotune.models.templates.epilogue import epilogue_cycles
-from aiotune.models.templates.tile import LINE, Ahead, Tile, step_cycles, tile_shapes
+from aiotune.models.kernels.panels import Panels
 from aiotune.models.types import Cpu
 from aiotune.space.knobs import divisors
 
-if TYPE_CHECKING:
-    from aiotune.models.codegen.code import Code, Memory
-
-Row = Callable[[Any, Any], "Memory"]
+Row = Callable[[Any, Any], Memory]
 """Given a tap and a channel, a row's values from there on."""
+FindRow = Callable[[Any], Row]
 
 _L1_WAY = 4096
 _STRETCH_FLOATS = (math.inf, 65536, 16384, 6144)
 _SMALL_OUTPUT = 1 << 15
 _SHORTEST_RUN = 16
 _TILES_IN_A_BLOCK = (1, 2, 4, 8, 16, 32, 64)
+_OPEN_TILES_IN_A_BLOCK = (16, 32, 8, 64, 4, 2, 1)
+"""Of those that cut the tuned size alike, the first is kept: it suits other sizes best."""
 
 
 @dataclass(frozen=True)
@@ -44,139 +46,215 @@ class Terms:
 
     taps: int
     length: int
-    stride: int
+    stride: Any
 
 
-class Product(Algorithm):
+@dataclass(frozen=True)
+class _Tile:
+    panel: Any
+    turn: Any
+    """Which pass over the sum."""
+    top: Any
+    slot: Any
+    """The tile's number within its block."""
+    tiles_in_block: Any
+
+
+class Gemm(Algorithm):
     """The knobs: a register tile of `rows` by `vectors`; how many `blocks` the rows are cut into,
-    to stay in cache and to be shared out; how many `parts` of the columns the threads take; in how
-    many `passes` a sum is made, so that the weights of one stay in cache; and whether to `prefetch`
-    what the epilogue will touch."""
+    to stay in cache and to be shared out, or with open sizes the most `tiles` in a block; how many
+    `parts` of the columns the threads take; in how many `passes` a sum is made, so that the weights
+    of one stay in cache; and whether to `prefetch` what the epilogue will touch."""
+
+    sum_dtype: ClassVar[str] = "float32"
 
     @property
     @abstractmethod
     def terms(self) -> Terms: ...
 
     @abstractmethod
-    def rows_of(self, code: "Code", data: "Memory") -> Callable[[Any], Row]:
-        """Prepare the input, and give what finds the row of a number."""
+    def rows_of(self, code: KernelBuilder, data: Memory) -> FindRow:
+        """Prepare the input, in stages of its own, and give what finds the row of a number."""
 
     @property
-    def rows(self) -> int:
-        return math.prod(self.layer.shape[:-1])
+    def rows(self) -> Any:
+        return product(self.layer.shape[:-1])
 
-    def columns(self, config: Config) -> Columns:
-        return Columns.of(self.layer.shape[-1] // self.layer.groups, self.cpu, config["vectors"])
+    @property
+    def is_open(self) -> bool:
+        return not isinstance(self.rows, int)
+
+    def panels(self, config: Config) -> Panels:
+        return Panels.of(self.layer.shape[-1] // self.layer.groups, self.cpu, config["vectors"])
 
     def configs(self) -> Iterator[Config]:
-        for shape in tile_shapes(self.rows, self.layer.shape[-1] // self.layer.groups, self.cpu):
-            columns = self.columns(shape)
-            tiles, panels = ceil_div(self.rows, shape["rows"]), columns.panels * self.layer.groups
-            for passes in self._pass_counts(columns.width):
-                worth_it = passes == 1 and self.layer.output.span > _SMALL_OUTPUT
-                for split in splits(tiles, panels, self.cpu):
-                    for prefetch in [False, True][: 1 + worth_it]:
+        rows, groups = math.prod(self.sized.shape[:-1]), self.layer.groups
+        columns = self.layer.shape[-1] // groups
+        for shape in tile_shapes(rows, columns, self.cpu, is_open=self.is_open):
+            panels, tiles = self.panels(shape), ceil_div(rows, shape["rows"])
+            sizes = _OPEN_TILES_IN_A_BLOCK if self.is_open else None
+            for passes in self._pass_counts(panels.width):
+                worth_prefetching = passes == 1 and self.sized.output.span > _SMALL_OUTPUT
+                for split in splits(tiles, panels.count * groups, self.cpu, sizes):
+                    for prefetch in [False, True] if worth_prefetching else [False]:
                         yield shape | split | {"passes": passes, "prefetch": prefetch}
 
     def pack(self, config: Config, weights: NDArray[Any]) -> NDArray[Any]:
         matrix = weights.reshape(self.layer.terms, self.layer.groups, -1).swapaxes(0, 1)
-        return np.ascontiguousarray(self.columns(config).pack(matrix).swapaxes(0, 1))
+        return np.ascontiguousarray(self.panels(config).pack(matrix).swapaxes(0, 1))
 
     def cycles(self, config: Config) -> float:
-        layer, cpu, terms, columns = self.layer, self.cpu, self.terms, self.columns(config)
-        rows, blocks, parts, passes = (config[key] for key in ("rows", "blocks", "parts", "passes"))
-        tiles = ceil_div(ceil_div(self.rows, rows), blocks)
-        panels = ceil_div(columns.panels * layer.groups, parts)
-        stretch, sums = layer.terms // passes * columns.width, rows * columns.vectors
-        each = layer.terms * step_cycles(rows, columns, tiles > 1 and stretch < cpu.l1 / 6)
-        each *= 1.4 if self._rows_collide(rows) else 1
-        each += max(terms.taps, passes) * (2 * rows + 12) + (passes - 1) * (2 * sums + 20)
-        each += sums * epilogue_cycles(layer) + 4 * rows + 20
-        streams = 1 + sum(any(one.strides[:-1]) for one in layer.extras)
-        late = overflow(streams * layer.output.span / cpu.threads, cpu) * columns.lanes / 4
+        layer, cpu, terms, panels = self.sized, self.cpu, self.terms, self.panels(config)
+        height, parts, passes = config["rows"], config["parts"], config["passes"]
+        rows = math.prod(layer.shape[:-1])
+        all_tiles = ceil_div(rows, height)
+        blocks = block_count(config, all_tiles, cpu)
+        tiles, mine = ceil_div(all_tiles, blocks), ceil_div(panels.count * layer.groups, parts)
+        stretch, in_l1 = layer.terms // passes * panels.width, tiles > 1
+        in_l1 &= stretch < cpu.l1 / 6
+        each = column_cycles(rows, height, panels, in_l1, is_open=self.is_open) / all_tiles
+        each *= layer.terms * (1.4 if self._rows_collide(min(height, rows)) else 1)
+        height = rows / all_tiles if self.is_open else height
+        sums = height * panels.vectors
+        each += max(terms.taps, passes) * (2 * height + 12) + (passes - 1) * (2 * sums + 20)
+        each += sums * epilogue_cycles(layer) + 4 * height + 20
+        streams = 1 + sum(any(extra.strides[:-1]) for extra in layer.extras)
+        late = overflow(streams * layer.output.span / cpu.threads, cpu) * panels.lanes / 4
         each += sums * streams * (0.3 + late / 3 if config["prefetch"] else late)
-        weights = panels * layer.terms * columns.width
-        block = tiles * rows * layer.inputs[0].span / self.rows
+        weights = mine * layer.terms * panels.width
+        block = tiles * height * layer.inputs[0].span / rows
         turns = ceil_div(blocks * parts, cpu.threads)
         # What does not fit in L2 is fetched again: the weights for each block, the block for each
         # panel, and a stretch for each tile.
         again = weights * overflow(weights + block, cpu) * (turns - 1) / turns
-        again += block * (panels - 1) * overflow(block / passes + 2 * stretch, cpu)
+        again += block * (mine - 1) * overflow(block / passes + 2 * stretch, cpu)
         again += weights * (tiles - 1) * overflow(2 * stretch, cpu)
-        traffic = (again + block + tiles * rows * panels * columns.width) / L3_FLOATS
-        item = overlapped(tiles * panels * each, traffic, weights / MEMORY_FLOATS, turns)
+        traffic = (again + block + tiles * height * mine * panels.width) / L3_FLOATS
+        item = overlapped(tiles * mine * each, traffic, weights / MEMORY_FLOATS, turns)
         return self.shared(item * blocks * parts + stretch / MEMORY_FLOATS, blocks * parts)
 
-    def write(self, code: "Code", ports: Ports, config: Config) -> None:
-        columns, blocks, passes = self.columns(config), config["blocks"], config["passes"]
-        tiles = ceil_div(self.rows, config["rows"])
-        find = self.rows_of(code, ports.inputs[0])
-        for item in code.loop(blocks * config["parts"], parallel=True):
+    def write(self, code: KernelBuilder, args: KernelArgs, config: Config) -> None:
+        panels, height, passes = self.panels(config), config["rows"], config["passes"]
+        tiles = ceil_div(self.rows, height)
+        blocks = block_count(config, tiles, self.cpu)
+        find = self.rows_of(code, args.inputs[0])
+        slots = 1 if passes == 1 else config.get("tiles") or ceil_div(tiles, blocks)
+        partial = code.scratch(slots * height * panels.width, self.sum_dtype)
+        write_tile = self._write_open_tile if self.is_open else self._write_fixed_tile
+        for item in code.stage(blocks * config["parts"]):
             part, block = code.divide(item, blocks)
             first, stop = share(code, tiles, blocks, block)
-            sums = config["rows"] * columns.width
-            partial = code.scratch(ceil_div(tiles, blocks) * sums) if passes > 1 else None
-            mine = share(code, columns.panels * self.layer.groups, config["parts"], part)
+            count = stop - first if self.is_open else tiles // blocks
+            mine = share(code, panels.count * self.layer.groups, config["parts"], part)
             for panel in code.loop(*mine):
                 for turn in code.loop(passes):
-                    for tile in code.loop(first, stop):
-                        where = _Place(panel, turn, tile, code.let(tile - first))
-                        self._write_tile(code, ports, config, find, where, partial)
+                    for number in code.loop(first, stop):
+                        tile = _Tile(panel, turn, number * height, number - first, count)
+                        kept = partial.at(0 if passes == 1 else tile.slot * (height * panels.width))
+                        write_tile(code, args, config, find, tile, kept)
 
-    def _write_tile(
+    def accumulate(
         self,
-        code: "Code",
-        ports: Ports,
+        code: KernelBuilder,
         config: Config,
-        find: Callable[[Any], Row],
-        where: "_Place",
-        partial: "Memory | None",
+        sums: Microkernel,
+        rows: Sequence[Memory],
+        weights: Memory,
+        steps: int,
+        prefetch: Prefetch,
     ) -> None:
-        columns, terms, depth = self.columns(config), self.terms, self.layer.terms
-        height, passes = config["rows"], config["passes"]
-        # The last tile overlaps the one before, as the last vector does.
-        top = code.least(where.tile * height, self.rows - height)
-        group, panel = code.divide(where.panel, columns.panels)
-        starts = [
-            code.let(group * columns.count + columns.start(code, panel, vector))
-            for vector in range(columns.vectors)
-        ]
-        rows = [find(top + row) for row in range(height)]
-        tile = Tile(code, height, columns)
-        slot = where.slot * (height * columns.width)
-        if partial is not None:
-            for _ in code.when(where.turn > 0):
-                tile.restore(partial, slot)
+        """Add one run of terms. A GEMM of another dtype replaces this."""
+        sums.accumulate(rows, self.terms.stride, weights, steps, prefetch)
+
+    def _write_fixed_tile(
+        self,
+        code: KernelBuilder,
+        args: KernelArgs,
+        config: Config,
+        find: FindRow,
+        tile: _Tile,
+        partial: Memory,
+    ) -> None:
+        """The last tile overlaps the one before, as the last vector does."""
+        height, starts = config["rows"], self._starts(code, config, tile)
+        numbers = [code.least(tile.top, self.rows - height) + row for row in range(height)]
+        sums = self._sums(code, args, config, find, tile, numbers, partial)
+        for _ in code.when(tile.turn < config["passes"] - 1):
+            sums.spill(partial, 0)
+        for _ in code.when(tile.turn >= config["passes"] - 1):
+            for number, registers in zip(numbers, sums.sums, strict=True):
+                row = args.epilogue.of_row(number)
+                for start, register in zip(starts, registers, strict=True):
+                    row.finish(start, register.get())
+
+    def _write_open_tile(
+        self,
+        code: KernelBuilder,
+        args: KernelArgs,
+        config: Config,
+        find: FindRow,
+        tile: _Tile,
+        partial: Memory,
+    ) -> None:
+        """The last rows have a shorter microkernel, whose spare rows repeat the very last. All
+        microkernels share one epilogue, which loops over the rows that there are."""
+        panels, left = self.panels(config), code.least(self.rows - tile.top, config["rows"])
+        for height in tile_heights(code, config["rows"], left):
+            numbers = [
+                tile.top + code.least(row, left - 1) if row else tile.top for row in range(height)
+            ]
+            self._sums(code, args, config, find, tile, numbers, partial).spill(partial, 0)
+        for _ in code.when(tile.turn >= config["passes"] - 1):
+            starts = self._starts(code, config, tile)
+            for at in code.loop(left):
+                row = args.epilogue.of_row(tile.top + at)
+                for vector, start in enumerate(starts):
+                    place = at * panels.width + vector * panels.lanes
+                    row.finish(start, partial.load(place, panels.lanes))
+
+    def _starts(self, code: KernelBuilder, config: Config, tile: _Tile) -> list[Any]:
+        """The first column of each of a tile's vectors."""
+        panels = self.panels(config)
+        group, panel = code.divide(tile.panel, panels.count)
+        first = group * panels.columns
+        return [first + panels.start(code, panel, vector) for vector in range(panels.vectors)]
+
+    def _sums(
+        self,
+        code: KernelBuilder,
+        args: KernelArgs,
+        config: Config,
+        find: FindRow,
+        tile: _Tile,
+        numbers: Sequence[Any],
+        partial: Memory,
+    ) -> Microkernel:
+        """One pass over the sums of the rows with these numbers."""
+        panels, terms, passes = self.panels(config), self.terms, config["passes"]
+        rows, sums = [*map(find, numbers)], Microkernel(code, len(numbers), panels, self.sum_dtype)
+        for _ in code.when(tile.turn > 0):
+            sums.restore(partial, 0)
         if config["prefetch"]:
-            for row in range(height):
-                ports.epilogue.prefetch(top + row, starts[:: max(LINE // columns.lanes, 1)])
-        steps = depth // passes
-        run = min(steps, terms.length)
-        stretch = code.let((where.panel * passes + where.turn) * (steps * columns.width))
-        step = ceil_div(columns.width, ceil_div(self.rows, height) // config["blocks"])
+            starts = self._starts(code, config, tile)[:: max(LINE // panels.lanes, 1)]
+            for number in numbers:
+                args.epilogue.prefetch(number, starts)
+        steps = terms.taps * terms.length // passes
+        run, group = min(steps, terms.length), code.divide(tile.panel, panels.count)[0]
+        stretch = args.weights.at((tile.panel * passes + tile.turn) * (steps * panels.width))
+        step, most = prefetch_step(code, panels.width, tile.tiles_in_block, len(rows), config)
         for piece in code.loop(steps // run):
-            tap, at = code.divide(where.turn * (steps // run) + piece, terms.length // run)
-            channel = code.let(group * terms.length + at * run)
-            ahead = stretch + steps * columns.width + (where.slot * steps + piece * run) * step
-            tile.accumulate(
-                [row(tap, channel) for row in rows],
-                terms.stride,
-                ports.weights.at(stretch + piece * (run * columns.width)),
-                run,
-                Ahead(ports.weights.at(ahead), step),
-            )
-        if partial is not None:
-            for _ in code.when(where.turn < passes - 1):
-                tile.spill(partial, slot)
-        for _ in code.when(where.turn >= passes - 1):
-            for row, sums in enumerate(tile.sums):
-                finish = ports.epilogue.of_row(top + row)
-                for start, register in zip(starts, sums, strict=True):
-                    finish(start, register.get(), columns.lanes)
+            tap, at = code.divide(tile.turn * (steps // run) + piece, terms.length // run)
+            channel = group * terms.length + at * run
+            ahead = stretch.at(steps * panels.width + (tile.slot * steps + piece * run) * step)
+            pointers = [row(tap, channel) for row in rows]
+            weights = stretch.at(piece * (run * panels.width))
+            self.accumulate(code, config, sums, pointers, weights, run, Prefetch(ahead, step, most))
+        return sums
 
     def _rows_collide(self, rows: int) -> bool:
         """Whether a tile's rows lie so far apart that they crowd one set of L1."""
-        apart = 4 * self.layer.inputs[0].strides[-2]
+        strides = self.sized.inputs[0].strides
+        apart = 4 * strides[-2] if len(strides) > 1 else 0
         apart *= self.layer.window.strides[1] if self.layer.window else 1
         return rows * math.gcd(apart, _L1_WAY) > self.cpu.l1 - 2 * _L1_WAY
 
@@ -189,7 +267,7 @@ class Product(Algorithm):
             for count in divisors(terms.length)
             if terms.length // count >= _SHORTEST_RUN
         ]
-        floats = self.layer.terms * width
+        floats = terms.taps * terms.length * width
         fewest = (
             next((count for count in counts if floats <= count * limit), 1)
             for limit in _STRETCH_FLOATS
@@ -197,23 +275,39 @@ class Product(Algorithm):
         return sorted(set(fewest))
 
 
-@dataclass(frozen=True)
-class _Place:
-    panel: Any
-    turn: Any
-    tile: Any
-    slot: Any
-    """The tile's number within its block."""
+def prefetch_step(
+    code: KernelBuilder, width: int, tiles: Any, height: int, config: Config
+) -> tuple[Any, int]:
+    """A tile's share of each line of the next weights, and the most that it may be.
+
+    With open sizes, a whole tile has time to fetch half of them, and a shorter one all.
+    """
+    if isinstance(tiles, int):
+        return ceil_div(width, tiles), ceil_div(width, tiles)
+    most = ceil_div(width, 2) if height == config["rows"] else width
+    return code.least(code.divide(tiles + (width - 1), tiles)[0], most), most
 
 
-def splits(tiles: int, panels: int, cpu: Cpu) -> list[Config]:
-    """Ways to cut a product into items that fill the threads evenly; and the way that does not."""
-    found = {(1, 1): None}
-    for parts in divisors(cpu.threads):
-        bands = cpu.threads // parts
-        for size in (*_TILES_IN_A_BLOCK, tiles):
-            found[min(bands * ceil_div(tiles, size * bands), tiles), min(parts, panels)] = None
-    return [{"blocks": blocks, "parts": parts} for blocks, parts in found]
+def splits(tiles: int, panels: int, cpu: Cpu, open_sizes: Sequence[int] | None) -> list[Config]:
+    """Ways to cut a GEMM into items that fill the threads evenly; and the way that does not.
+
+    A GEMM with open rows gives the numbers of tiles that its blocks may have, the best first.
+    """
+    found: dict[tuple[int, int], Config] = {} if open_sizes else {(1, 1): {"blocks": 1, "parts": 1}}
+    for wanted in divisors(cpu.threads):
+        bands, parts = cpu.threads // wanted, min(wanted, panels)
+        for size in open_sizes or (*_TILES_IN_A_BLOCK, tiles):
+            blocks = min(bands * ceil_div(tiles, size * bands), tiles)
+            knob = {"tiles": size} if open_sizes else {"blocks": blocks}
+            found.setdefault((blocks, parts), knob | {"parts": parts})
+    return list({str(split): split for split in found.values()}.values())
+
+
+def block_count(config: Config, tiles: Size, cpu: Cpu) -> Any:
+    if "blocks" in config:
+        return config["blocks"]
+    bands = max(cpu.threads // config["parts"], 1)
+    return maximum(minimum(bands * ceil_div(tiles, config["tiles"] * bands), tiles), 1)
 
 
 def overflow(floats: float, cpu: Cpu) -> float:
@@ -224,7 +318,7 @@ def overflow(floats: float, cpu: Cpu) -> float:
 def overlapped(compute: float, traffic: float, cold: float, turns: int) -> float:
     """The mean cycles of a thread's items. Its first also brings the weights from memory."""
 
-    def one(waiting: float) -> float:
+    def item(waiting: float) -> float:
         return max(compute, waiting) + 0.3 * min(compute, waiting)
 
-    return (one(traffic + cold) + (turns - 1) * one(traffic)) / turns
+    return (item(traffic + cold) + (turns - 1) * item(traffic)) / turns

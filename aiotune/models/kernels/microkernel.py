@@ -1,17 +1,16 @@
-"""The inner loop of every product: a tile of sums that stays in registers."""
+"""The inner loop of every float32 GEMM: a tile of sums that stays in registers."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aiotune.core.jsonvalue import Config
-from aiotune.models.templates.algorithm import L2_FLOATS, ceil_div
-from aiotune.models.templates.columns import Columns
+from aiotune.models.backend.builder import KernelBuilder, Memory, Register
+from aiotune.models.graph.sizes import Size, ceil_div
+from aiotune.models.kernels.algorithm import L2_FLOATS
+from aiotune.models.kernels.panels import Panels
 from aiotune.models.types import Cpu
-
-if TYPE_CHECKING:
-    from aiotune.models.codegen.code import Code, Memory, Register
 
 LINE = 16
 """Floats in a cache line."""
@@ -19,45 +18,52 @@ LINE = 16
 _MAX_ROWS, _MAX_VECTORS, _SHAPES_KEPT = 14, 8, 9
 _FMA_LATENCY = 4
 _POINTERS = 10
-"""That x86 can keep in registers. The others are loaded again at each step."""
+"""Row pointers that x86 can keep in registers. The others are loaded again at each step."""
+_SHORT_TILES = (1, 2, 3, 4, 6, 8, 11)
 
 
 @dataclass(frozen=True)
-class Ahead:
+class Prefetch:
     """While the tiles of a block work through one stretch of weights, each fetches its share of
     the next. Weights come from memory in a large model, and this hides the wait."""
 
-    weights: "Memory"
-    step: int
-    """Floats for each step of the sum."""
+    weights: Memory
+    step: Any
+    """Elements for each step of the sum."""
+    most: int
+    """The largest that `step` may be."""
 
 
-class Tile:
-    def __init__(self, code: "Code", rows: int, columns: Columns) -> None:
-        self._code, self._columns = code, columns
-        zero = code.constant(0.0, columns.lanes)
+class Microkernel:
+    def __init__(self, code: KernelBuilder, rows: int, panels: Panels, dtype: str = "float32"):
+        self._code, self._panels = code, panels
+        zero = code.constant(0, panels.lanes, dtype)
         self.sums: list[list[Register]] = [
-            [code.register(zero) for _ in range(columns.vectors)] for _ in range(rows)
+            [code.register(zero) for _ in range(panels.vectors)] for _ in range(rows)
         ]
 
     def accumulate(
         self,
-        rows: Sequence["Memory"],
-        stride: int,
-        panel: "Memory",
-        steps: int,
-        ahead: Ahead | None,
+        rows: Sequence[Memory],
+        stride: Size,
+        panel: Memory,
+        steps: Size,
+        prefetch: Prefetch | None,
     ) -> None:
         """Add `steps` terms: each row's next value, `stride` apart, times the panel's next line."""
-        code, lanes, width = self._code, self._columns.lanes, self._columns.width
-        unroll = next(count for count in (4, 3, 2, 1) if steps % count == 0)
+        code, lanes, width = self._code, self._panels.lanes, self._panels.width
+        fixed = isinstance(steps, int)
+        unroll = next(count for count in (4, 3, 2, 1) if steps % count == 0) if fixed else 1
         for turn in code.loop(steps // unroll):
-            if ahead is not None:
-                for line in range(0, unroll * ahead.step, LINE):
-                    ahead.weights.prefetch(turn * (unroll * ahead.step) + line)
-            values = [[one.get() for one in sums] for sums in self.sums]
+            if prefetch is not None:
+                start, span = turn * (unroll * prefetch.step), unroll * prefetch.step
+                lines = ceil_div(unroll * prefetch.most, LINE)
+                apart = LINE if isinstance(span, int) else code.divide(span, lines)[0]
+                for line in range(lines):
+                    prefetch.weights.prefetch(start + line * apart)
+            values = [[register.get() for register in sums] for sums in self.sums]
             for step in range(unroll):
-                at = code.let(turn * unroll + step)
+                at = turn * unroll + step
                 weights = [panel.load(at * width + v, lanes) for v in range(0, width, lanes)]
                 for row, sums in zip(rows, values, strict=True):
                     factor = row.load(at * stride, lanes, 0)
@@ -66,41 +72,68 @@ class Tile:
                 for register, value in zip(registers, sums, strict=True):
                     register.set(value)
 
-    def spill(self, memory: "Memory", start: Any) -> None:
+    def spill(self, memory: Memory, start: Any) -> None:
         for at, register in self._places():
-            memory.store(start + at, register.get(), self._columns.lanes)
+            memory.store(start + at, register.get())
 
-    def restore(self, memory: "Memory", start: Any) -> None:
+    def restore(self, memory: Memory, start: Any) -> None:
         for at, register in self._places():
-            register.set(memory.load(start + at, self._columns.lanes))
+            register.set(memory.load(start + at, self._panels.lanes))
 
-    def _places(self) -> list[tuple[int, "Register"]]:
+    def _places(self) -> list[tuple[int, Register]]:
         registers = [register for sums in self.sums for register in sums]
-        return [(at * self._columns.lanes, one) for at, one in enumerate(registers)]
+        return [(at * self._panels.lanes, register) for at, register in enumerate(registers)]
 
 
-def tile_shapes(rows: int, columns: int, cpu: Cpu) -> list[Config]:
-    """The few that waste least on a matrix of this size. None spills a register."""
+def tile_heights(code: KernelBuilder, height: int, left: Any) -> Iterator[int]:
+    """Branch to the shortest microkernel that covers the rows that are `left`, or a whole tile."""
+    below = 0
+    for rows in (*(short for short in _SHORT_TILES if short < height), height):
+        covers = True if rows == height else code.compare("le", left, rows)
+        for _ in code.when(code.both(covers, code.compare("lt", below, left))):
+            yield rows
+        below = rows
+
+
+def tile_shapes(rows: int, columns: Size, cpu: Cpu, *, is_open: bool = False) -> list[Config]:
+    """The few that waste least on a matrix of this size. None spills a register.
+
+    An open matrix has short microkernels for its last rows, so its tiles are as tall as will fit.
+    """
 
     def cycles(shape: tuple[int, int]) -> float:
-        tiled = Columns.of(columns, cpu, shape[1])
-        return ceil_div(rows, shape[0]) * tiled.panels * step_cycles(shape[0], tiled, False)
+        tiled = Panels.of(columns, cpu, shape[1])
+        return float(tiled.count * column_cycles(rows, shape[0], tiled, False, is_open=is_open))
 
-    vectors = Columns.of(columns, cpu).panels
+    def fits(height: int, width: int) -> bool:
+        used = height * width + (width if height > 1 else 0) + 1
+        return used <= cpu.registers and height <= _MAX_ROWS
+
     shapes = [
         (height, width)
-        for width in range(1, min(vectors, _MAX_VECTORS) + 1)
-        for height in range(1, min(rows, _MAX_ROWS) + 1)
-        if height * width + (width if height > 1 else 0) + 1 <= cpu.registers
+        for width in range(1, min(Panels.of(columns, cpu).count, _MAX_VECTORS) + 1)
+        for height in range(1, _MAX_ROWS + 1)
+        if fits(height, width)
+        and (not fits(height + 3, width) and height > 1 if is_open else height <= rows)
     ]
     best = heapq.nsmallest(_SHAPES_KEPT, shapes, key=cycles)
     return [{"rows": height, "vectors": width} for height, width in best]
 
 
-def step_cycles(rows: int, columns: Columns, panel_in_l1: bool) -> float:
+def column_cycles(
+    rows: int, height: int, panels: Panels, panel_in_l1: bool, *, is_open: bool
+) -> float:
+    """The cycles of one step of all the tiles that cover so many rows."""
+    whole, left = divmod(rows, height)
+    last = min(short for short in (*_SHORT_TILES, height) if short >= left) if is_open else height
+    total = whole * step_cycles(height, panels, panel_in_l1)
+    return total + (step_cycles(last, panels, panel_in_l1) if left else 0)
+
+
+def step_cycles(rows: int, panels: Panels, panel_in_l1: bool) -> float:
     """Two multiply-adds and two loads a cycle, and a little for each load in any case."""
-    loads = rows + columns.vectors + max(rows - _POINTERS, 0)
-    from_l2 = 0 if panel_in_l1 else columns.width / L2_FLOATS
-    return max(rows * columns.vectors / 2, loads / 2, _FMA_LATENCY, from_l2) + (
+    loads = rows + panels.vectors + max(rows - _POINTERS, 0)
+    from_l2 = 0 if panel_in_l1 else panels.width / L2_FLOATS
+    return max(rows * panels.vectors / 2, loads / 2, _FMA_LATENCY, from_l2) + (
         0.05 * loads + 0.06 * from_l2 + 0.1
     )

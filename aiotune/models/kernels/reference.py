@@ -2,58 +2,133 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from aiotune.models.layers.layer import CONSTANT, EXTRA, RESULT, Layer
-from aiotune.models.layers.strides import Strided
+from aiotune.models.graph.layer import CONSTANT, EXTRA, RESULT, TAKE, Layer
+from aiotune.models.graph.operations import OPERATIONS
+from aiotune.models.graph.strides import POSITION, Strided
 
 Array = NDArray[Any]
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "subtract": np.subtract,
-    "multiply": np.multiply,
-    "divide": np.divide,
-    "maximum": np.maximum,
-    "minimum": np.minimum,
-    "abs": np.abs,
-    "sqrt": np.sqrt,
-    "exp": np.exp,
-    "log": np.log,
-    "tanh": np.tanh,
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "erf": lambda x: np.vectorize(math.erf, [np.float32])(x),
-    "row_sum": lambda x: x.sum(-1, np.float64, keepdims=True),
-    "row_max": lambda x: x.max(-1, keepdims=True),
-}
+_NEED_POSITIVE = {"sqrt", "log", "log1p", "divide", "power"}
+_INTEGER_RANGES = ((0, 64), (1, 8), (0, 2), (1, 2), (0, 1))
+"""Tried in turn, until a layer's indices are in range and its divisors are not 0."""
 
 
-def compute(layer: Layer, arrays: Sequence[Array], weights: Array | None) -> Array:
-    """`arrays` are the flat inputs, then the flat extras."""
-    views = [_view(*pair) for pair in zip(arrays, layer.inputs + layer.extras, strict=True)]
-    inputs, extras = views[: len(layer.inputs)], views[len(layer.inputs) :]
-    values: list[Any] = []
-    with np.errstate(all="ignore"):
-        for step in layer.epilogue:
-            if step.op == RESULT:
-                values.append(_operate(layer, inputs, weights))
-            elif step.op == EXTRA:
-                values.append(extras[int(step.detail)])
-            elif step.op == CONSTANT:
-                values.append(np.float32(step.detail))
-            else:
-                values.append(OPERATIONS[step.op](*(values[at] for at in step.uses)))
-    flat = np.zeros(layer.output.span, np.float32)
-    _view(flat, layer.output)[...] = values[-1][..., : layer.output.shape[-1]]
+def make_arrays(layer: Layer, rng: np.random.Generator) -> tuple[list[Array | None], Array | None]:
+    """Random inputs and extras for a layer of fixed sizes, and its weights.
+
+    Positions have None. A table that is looked up is only as long as these indices need.
+    """
+    positive = any(step.op in _NEED_POSITIVE for step in layer.epilogue)
+    # Sums stay near 1, where a sigmoid after them hides no error.
+    scale = max(layer.terms, 1) ** (-1 if positive else -0.5)
+
+    def values(dtype: str, shape: Any, integers: tuple[int, int]) -> Array:
+        if dtype.startswith("float"):
+            uniform = rng.random(shape, np.float32)
+            return np.asarray(uniform + 0.5 if positive else 4 * uniform - 2, dtype)
+        if dtype == "bool":
+            return np.asarray(rng.random(shape) < 0.5)
+        if dtype in ("int8", "uint8") and layer.kind != "rows":
+            integers = np.iinfo(dtype).min, np.iinfo(dtype).max + 1
+        return rng.integers(*integers, shape).astype(dtype)
+
+    weights = None
+    if layer.weights is not None:
+        weights = values(layer.weight_dtype, layer.weights, (0, 1))
+        weights *= scale if layer.weight_dtype == "float32" else 1
+    for integers in _INTEGER_RANGES:
+        arrays = [
+            None
+            if layout.dtype == POSITION
+            else values(layout.dtype, max(layout.span, 0), integers)
+            for layout in layer.inputs + layer.extras
+        ]
+        if layer.kind == "matmul":
+            arrays[1] *= scale  # type: ignore[operator]
+
+        def lengthen(at: int, needed: int) -> None:
+            if len(arrays[at]) < needed:  # type: ignore[arg-type]  # noqa: B023
+                arrays[at] = values(arrays[at].dtype.name, needed, integers)  # type: ignore[union-attr]  # noqa: B023
+
+        try:
+            if any(
+                step.op in (TAKE, "index") or step.dtype != "float32" for step in layer.epilogue
+            ):
+                _evaluate(layer, arrays, weights, lengthen)
+        except (IndexError, ZeroDivisionError):
+            continue
+        return arrays, weights
+    raise ValueError("no random input keeps this layer's indices in range")
+
+
+def compute(layer: Layer, arrays: Sequence[Array | None], weights: Array | None) -> Array:
+    """The flat output. `arrays` are the flat inputs, then the flat extras."""
+    result = _evaluate(layer, arrays, weights, lambda at, needed: None)
+    flat = np.zeros(layer.output.span, layer.output.dtype)
+    _view(flat, layer.output)[...] = np.atleast_1d(result)[..., : layer.output.shape[-1]]
     return flat
 
 
+def _evaluate(
+    layer: Layer,
+    arrays: Sequence[Any],
+    weights: Array | None,
+    before_take: Callable[[int, int], None],
+) -> Any:
+    """`before_take` is told which array is about to be looked up, and how long it must be."""
+    layouts, values = layer.inputs + layer.extras, list[Any]()
+    for step in layer.epilogue:
+        operands = [values[used] for used in step.uses]
+        if step.op in ("divide", "remainder") and "int" in step.dtype and not np.all(operands[1]):
+            raise ZeroDivisionError
+        with np.errstate(all="ignore"):
+            if step.op == RESULT:
+                inputs = [_view(*pair) for pair in zip(arrays, layer.inputs, strict=False)]
+                value = _operate(layer, inputs, weights)
+            elif step.op in (EXTRA, TAKE):
+                at = len(layer.inputs) + int(step.detail)
+                value = _read(arrays, at, layouts[at], operands, before_take)
+            elif step.op == CONSTANT:
+                value = np.array(step.detail).astype(int if step.dtype == "bool" else step.dtype)
+            elif step.op == "row_sum":
+                wide = np.float64 if step.dtype == "float32" else step.dtype
+                value = np.broadcast_to(operands[0], layer.shape).sum(-1, wide, keepdims=True)
+            elif step.op == "row_max":
+                value = np.broadcast_to(operands[0], layer.shape).max(-1, keepdims=True)
+            else:
+                value = OPERATIONS[step.op](*operands)
+            values.append(np.asarray(value).astype(step.dtype, copy=False))
+    return values[-1]
+
+
+def _read(
+    arrays: Sequence[Any],
+    at: int,
+    layout: Strided,
+    further: Sequence[Array],
+    before_take: Callable[[int, int], None],
+) -> Any:
+    if layout.dtype != POSITION and not further:
+        return _view(arrays[at], layout)
+    axes = np.indices(layout.shape, sparse=True)
+    offsets = sum(map(np.multiply, axes, layout.strides), layout.offset) + sum(further)
+    if layout.dtype == POSITION:
+        return offsets
+    if offsets.min(initial=0) < 0:
+        raise IndexError
+    before_take(at, offsets.max(initial=-1) + 1)
+    return arrays[at][offsets]
+
+
 def _view(flat: Array, layout: Strided) -> Array:
+    if layout.dtype == POSITION:
+        flat = np.arange(layout.span)
     strides = [stride * flat.itemsize for stride in layout.strides]
     return np.lib.stride_tricks.as_strided(flat[layout.offset :], layout.shape, strides)
 
@@ -67,8 +142,12 @@ def _operate(layer: Layer, inputs: Sequence[Array], weights: Any) -> Any:
             return np.ascontiguousarray(data) @ np.ascontiguousarray(inputs[1])
         case "concat":
             return np.concatenate(inputs, layer.axis)
+        case "cumsum":
+            return data.cumsum(-1, data.dtype)
+        case "nonzero":
+            return np.append(np.flatnonzero(data), [0] * layer.shape[0])[: layer.shape[0]]
         case "reduce_sum":
-            return data.sum(1, np.float64)
+            return data.sum(1, np.float64 if data.dtype.kind == "f" else data.dtype)
         case "reduce_max":
             return data.max(1)
         case "max_pool":

@@ -1,142 +1,171 @@
-"""Element-wise work, with any sums and maxima along the last axis: softmax, layer norm, GELU."""
+"""Element-wise work and look-ups, with any sums and maxima along the last axis: softmax, layer
+norm, GELU, embeddings."""
 
 import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aiotune.core.jsonvalue import Config
-from aiotune.models.layers.layer import CONSTANT, EXTRA, ROW_REDUCTIONS, Layer
-from aiotune.models.templates.algorithm import Algorithm, Ports, share
-from aiotune.models.templates.columns import Columns
-from aiotune.models.templates.epilogue import epilogue_cycles, evaluate, row_start
-from aiotune.models.templates.totals import Totals
+from aiotune.models.backend.builder import KernelBuilder, Memory
+from aiotune.models.backend.values import Value
+from aiotune.models.graph.layer import EXTRA, ROW_REDUCTIONS, TAKE, Layer, Step
+from aiotune.models.graph.sizes import ceil_div, maximum, product
+from aiotune.models.kernels.accumulators import Accumulators
+from aiotune.models.kernels.algorithm import Algorithm, KernelArgs, share
+from aiotune.models.kernels.epilogue import epilogue_cycles
+from aiotune.models.kernels.panels import Panels
+from aiotune.models.types import Cpu
 
-if TYPE_CHECKING:
-    from aiotune.models.codegen.code import Code, Memory
+_WORTH_KEEPING = ("exp", "erf", "tanh", "sigmoid", "log", TAKE)
+_OPEN_SEGMENT = 4096
+"""An open row that is not reduced is shared out in parts of about so many elements."""
 
-_WORTH_KEEPING = ("exp", "erf", "tanh", "sigmoid", "log")
 
-
-class Rows(Algorithm):
+class Rowwise(Algorithm):
     """The knob `vectors` is how many are worked on together, each with a sum of its own."""
 
     name = "rows"
 
     @classmethod
-    def fits(cls, layer: Layer) -> bool:
+    def fits(cls, layer: Layer, cpu: Cpu) -> bool:
         return layer.kind == "rows"
 
     def configs(self) -> Iterator[Config]:
-        columns = Columns.of(self.layer.shape[-1], self.cpu)
-        counts = [count for count in (1, 2, 4) if count * columns.lanes <= columns.count]
+        lanes, columns = Panels.of(self.layer.shape[-1], self.cpu).lanes, self.sized.shape[-1]
+        counts = [count for count in (1, 2, 4) if count == 1 or count * lanes <= columns]
         for vectors, parallel in itertools.product(counts, self.parallel_choices()):
             yield {"vectors": vectors, "parallel": parallel}
 
     def cycles(self, config: Config) -> float:
-        rows = math.prod(self.layer.shape[:-1])
-        vectors = Columns.of(self.layer.shape[-1], self.cpu).panels
+        rows = math.prod(self.sized.shape[:-1])
+        vectors = Panels.of(self.sized.shape[-1], self.cpu).count
         total = rows * vectors * (epilogue_cycles(self.layer) + 2 / config["vectors"])
-        return self.shared(total, rows * self._parts() if config["parallel"] else 1)
+        return self.shared(total, rows * self._parts(self.sized) if config["parallel"] else 1)
 
-    def write(self, code: "Code", ports: Ports, config: Config) -> None:
-        parts = self._parts() if config["parallel"] else 1
-        columns = Columns.of(self.layer.shape[-1], self.cpu, config["vectors"])
-        steps, items = self.layer.epilogue, math.prod(self.layer.shape[:-1]) * parts
-        summed = [step.uses[0] for step in steps if step.op in ROW_REDUCTIONS]
-        bands = min(self.cpu.threads, items) if config["parallel"] else 1
-        for band in code.loop(bands, parallel=True):
-            room = {
-                at: code.scratch(columns.count) for at in summed if steps[at].op in _WORTH_KEEPING
-            }
-            for item in code.loop(*share(code, items, bands, band)):
-                row, part = code.divide(item, parts)
-                _Row(code, self.layer, ports, columns, row).write(parts, part, room)
+    def write(self, code: KernelBuilder, args: KernelArgs, config: Config) -> None:
+        layer, steps = self.layer, self.layer.epilogue
+        parts = self._parts(layer) if config["parallel"] else 1
+        panels = Panels.of(layer.shape[-1], self.cpu, config["vectors"])
+        reduced = [step.uses[0] for step in steps if step.op in ROW_REDUCTIONS]
+        room = {
+            at: code.scratch(panels.columns + panels.width, steps[at].dtype)
+            for at in reduced
+            if _is_costly(steps, at)
+        }
+        chunks: Any = 4 * self.cpu.threads if config["parallel"] else 1
+        if config["parallel"] and layer.symbols:
+            chunks = code.least(chunks, maximum(product(layer.shape) // _OPEN_SEGMENT, 1))
+        for item in code.stage(product(layer.shape[:-1]) * parts, chunks):
+            row, part = code.divide(item, parts)
+            _Row(code, layer, args, panels, row).write(parts, part, room)
 
-    def _parts(self) -> int:
-        """A few long rows are cut up for the threads, unless they are summed."""
-        summed = any(step.op in ROW_REDUCTIONS for step in self.layer.epilogue)
-        few = math.prod(self.layer.shape[:-1]) < 8 * self.cpu.threads
-        return self.cpu.threads if few and not summed else 1
+    def _parts(self, layer: Layer) -> Any:
+        """A few long rows are cut up for the threads, unless they are reduced."""
+        rows, columns = product(layer.shape[:-1]), layer.shape[-1]
+        if any(step.op in ROW_REDUCTIONS for step in layer.epilogue):
+            return 1
+        if not isinstance(columns, int) or not isinstance(rows, int):
+            return ceil_div(columns, _OPEN_SEGMENT)
+        return self.cpu.threads if rows < 8 * self.cpu.threads else 1
+
+
+def _is_costly(steps: tuple[Step, ...], at: int) -> bool:
+    """Whether a reduced step is better kept than computed again. Sums of look-ups are."""
+    step = steps[at]
+    summed = step.op == "add" and any(_is_costly(steps, used) for used in step.uses)
+    return step.op in _WORTH_KEEPING or summed
 
 
 class _Row:
     """A pass over the row for each reduction, and one for the output."""
 
     def __init__(
-        self, code: "Code", layer: Layer, ports: Ports, columns: Columns, row: Any
+        self, code: KernelBuilder, layer: Layer, args: KernelArgs, panels: Panels, row: Any
     ) -> None:
-        self._code, self._layer, self._columns = code, layer, columns
-        self._steps, self._epilogue = layer.epilogue, ports.epilogue
-        self._starts = [row_start(code, one, row) for one in (*layer.extras, layer.output)]
-        self._scalars: dict[int, Any] = {}
+        self._code, self._layer, self._panels = code, layer, panels
+        self._steps, self._row = layer.epilogue, args.epilogue.of_row(row)
+        self._scalars: dict[int, Value] = {}
         """The steps that have one value for the whole row."""
+        self._reduced: set[int] = set()
+        """Those of them that come of a reduction."""
         self._kept: dict[int, Memory] = {}
 
-    def write(self, parts: int, part: Any, room: dict[int, "Memory"]) -> None:
+    def write(self, parts: Any, part: Any, room: dict[int, Memory]) -> None:
         """`room` is for the steps that are kept from one pass to the next."""
-        code, columns, last = self._code, self._columns, len(self._steps) - 1
+        code, panels, last = self._code, self._panels, len(self._steps) - 1
         for at, step in enumerate(self._steps):
+            if step.op in ROW_REDUCTIONS or self._reduced.intersection(step.uses):
+                self._reduced.add(at)
             if step.op in ROW_REDUCTIONS:
-                (of,) = step.uses
-                self._scalars[at] = self._reduce(step.op == "row_sum", of, room.get(of))
-            elif step.op == CONSTANT:
-                self._scalars[at] = code.constant(float(step.detail), 1)
-            elif step.op == EXTRA:
-                if self._layer.extras[which := int(step.detail)].strides[-1] == 0:
-                    self._scalars[at] = self._epilogue.extras[which].load(self._starts[which], 1)
-            elif all(used in self._scalars for used in step.uses):
-                self._scalars[at] = code.apply(step.op, [self._scalars[n] for n in step.uses], 1)
+                self._scalars[at] = self._reduce(step, room.get(step.uses[0]))
+            elif all(used in self._scalars for used in step.uses) and not self._varies(step):
+                self._scalars[at] = self._row.evaluate(at, 0, 1, self._scalars)
         if self._layer.output.shape[-1] == 1:
-            self._epilogue.output.store(self._starts[-1], self._scalars[last], 1)
+            self._row.store(0, self._row.evaluate(last, 0, 1, self._scalars))
             return
-        for panel in code.loop(*share(code, columns.panels, parts, part)):
-            for vector in range(columns.vectors):
-                column = columns.start(code, panel, vector)
-                value = self._vector(last, column)
-                self._epilogue.output.store(self._starts[-1] + column, value, columns.lanes)
+        is_open = not isinstance(panels.columns, int)
+        whole = panels.columns // panels.width if is_open else panels.count
+        for panel in code.loop(*share(code, whole, parts, part)):
+            for vector in range(panels.vectors):
+                column = panels.start(code, panel, vector)
+                self._row.store(column, self._vector(last, column, None))
+        for _ in code.when(is_open and code.compare("eq", part, parts - 1)):
+            for column, mask in self._open_tail():
+                self._row.store(column, self._vector(last, column, mask), mask)
 
-    def _reduce(self, summing: bool, of: int, keep: "Memory | None") -> Any:
-        code, columns, lanes = self._code, self._columns, self._columns.lanes
-        totals = Totals(code, columns.vectors, lanes, summing=summing)
+    def _varies(self, step: Step) -> bool:
+        """Whether a step reads along the row."""
+        if step.op not in (EXTRA, TAKE):
+            return False
+        return bool(self._layer.extras[int(step.detail)].strides[-1] != 0)
 
-        def take(column: Any, which: int, seen: int = 0) -> None:
-            value = self._vector(of, column)
+    def _open_tail(self) -> Iterator[tuple[Any, Value | None]]:
+        """A loop over the vectors after the last whole panel."""
+        code, panels = self._code, self._panels
+        first = panels.columns // panels.width * panels.vectors
+        for vector in code.loop(first, ceil_div(panels.columns, panels.lanes)):
+            yield vector * panels.lanes, panels.mask(code, vector * panels.lanes)
+
+    def _fixed_tail(self) -> Iterator[tuple[int, Value | None]]:
+        """The last vector starts early, and its mask leaves out what has been counted."""
+        columns, lanes, width = self._panels.columns, self._panels.lanes, self._panels.width
+        for column in range(columns // width * width, columns, lanes):
+            early = max(column + lanes - columns, 0)
+            fresh = self._code.vector([lane >= early for lane in range(lanes)], "bool")
+            yield column - early, fresh if early else None
+
+    def _reduce(self, step: Step, keep: Memory | None) -> Value:
+        code, panels, (of,) = self._code, self._panels, step.uses
+        totals = Accumulators(code, step.op[-3:], panels.vectors, panels.lanes, step.dtype)
+
+        def value_at(column: Any, mask: Value | None) -> Value:
+            value = self._vector(of, column, mask)
             if keep is not None:
-                keep.store(column, value, lanes)
-            if seen and summing:
-                value = code.without_first(value, seen, lanes)
-            totals.take(which, value)
+                keep.store(column, value)
+            return value
 
-        for panel in totals.steps(columns.count // columns.width):
-            for vector in range(columns.vectors):
-                take(code.let(panel * columns.width + vector * lanes), vector)
-        rest = range(columns.count // columns.width * columns.width, columns.count, lanes)
-        for vector, column in enumerate(rest):
-            early = max(column + lanes - columns.count, 0)
-            take(column - early, vector, early)
+        for panel in totals.steps(panels.columns // panels.width):
+            for vector in range(panels.vectors):
+                totals.take(vector, value_at(panel * panels.width + vector * panels.lanes, None))
+        is_open = not isinstance(panels.columns, int)
+        for column, counted in self._open_tail() if is_open else self._fixed_tail():
+            value = value_at(column, counted if is_open else None)
+            totals.take(
+                0, value if counted is None else code.select(counted, value, totals.identity)
+            )
         if keep is not None:
             self._kept[of] = keep
-        total = functools.reduce(lambda *pair: code.apply(totals.op, pair, lanes), totals.values())
-        return code.across(totals.op, total, lanes)
+        return code.across(totals.combine, functools.reduce(totals.combine, totals.values()))
 
-    def _vector(self, wanted: int, column: Any) -> Any:
-        code, lanes = self._code, self._columns.lanes
-
-        def leaf(at: int) -> Any:
-            step = self._steps[at]
-            if at in self._scalars:
-                return code.spread(self._scalars[at], lanes)
-            if at in self._kept:
-                return self._kept[at].load(column, lanes)
-            if step.op == EXTRA:
-                stride = self._layer.extras[which := int(step.detail)].strides[-1]
-                start = self._starts[which] + column * stride
-                return self._epilogue.extras[which].load(start, lanes, stride)
-            if step.op == "divide" and step.uses[1] in self._scalars:
-                inverse = code.constant(1.0, 1) / self._scalars[step.uses[1]]
-                return code.let(self._vector(step.uses[0], column) * code.spread(inverse, lanes))
-            return None
-
-        return evaluate(code, self._steps, wanted, lanes, leaf)
+    def _vector(self, wanted: int, column: Any, mask: Value | None) -> Value:
+        code, lanes, given = self._code, self._panels.lanes, dict(self._scalars)
+        given |= {at: memory.load(column, lanes) for at, memory in self._kept.items()}
+        for at, step in enumerate(self._steps[: wanted + 1]):
+            # Softmax and the norms divide by what they have summed: one reciprocal serves the row.
+            normalises = step.op == "divide" and step.dtype == "float32" and at not in given
+            if normalises and step.uses[1] in self._reduced & self._scalars.keys():
+                numerator = self._row.evaluate(step.uses[0], column, lanes, given, mask)
+                given[at] = numerator * (1.0 / self._scalars[step.uses[1]])
+        return code.spread(self._row.evaluate(wanted, column, lanes, given, mask), lanes)

@@ -8,41 +8,48 @@ import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aiotune.core.jsonvalue import Config
-from aiotune.models.layers.layer import Layer
-from aiotune.models.templates.algorithm import (
+from aiotune.models.backend.builder import KernelBuilder, Memory
+from aiotune.models.graph.layer import Layer
+from aiotune.models.graph.sizes import ceil_div, product
+from aiotune.models.kernels.algorithm import (
     L3_FLOATS,
     MEMORY_FLOATS,
     Algorithm,
-    Ports,
-    ceil_div,
+    KernelArgs,
     share,
 )
-from aiotune.models.templates.columns import Columns
-from aiotune.models.templates.direct import window_of
-from aiotune.models.templates.epilogue import epilogue_cycles
-from aiotune.models.templates.product import overflow, overlapped, splits
-from aiotune.models.templates.tile import LINE, Ahead, Tile, step_cycles, tile_shapes
-
-if TYPE_CHECKING:
-    from aiotune.models.codegen.code import Code, Memory
+from aiotune.models.kernels.conv_igemm import is_float_conv, window_of
+from aiotune.models.kernels.epilogue import epilogue_cycles
+from aiotune.models.kernels.gemm import block_count, overflow, overlapped, prefetch_step, splits
+from aiotune.models.kernels.microkernel import (
+    LINE,
+    Microkernel,
+    Prefetch,
+    column_cycles,
+    tile_heights,
+    tile_shapes,
+)
+from aiotune.models.kernels.panels import Panels
+from aiotune.models.types import Cpu
 
 AddScaled = Callable[[Any, float, Any], Any]
 """a + factor * b."""
 
 _LEAST_CHANNELS = 8
 _MAX_BLOCK_FLOATS = 1 << 20
+_OPEN_TILES_IN_A_BLOCK = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 # These points lose a third as much to rounding as the usual 1 and 2.
 _A, _B = math.sqrt(0.5), math.sqrt(2)
 
 
 class Winograd(Algorithm):
-    """The knobs are those of a product, whose rows are patches."""
+    """The knobs are those of a GEMM, whose rows are patches."""
 
     side: ClassVar[int]
     """Of the outputs that one patch gives."""
@@ -58,35 +65,44 @@ class Winograd(Algorithm):
     def backward(add: AddScaled, m: Sequence[Any]) -> list[Any]: ...
 
     @classmethod
-    def fits(cls, layer: Layer) -> bool:
-        if layer.kind != "conv2d" or layer.groups > 1 or not layer.inputs[0].is_packed:
+    def fits(cls, layer: Layer, cpu: Cpu) -> bool:
+        if not is_float_conv(layer) or layer.groups > 1 or not layer.inputs[0].is_packed:
             return False
         window = window_of(layer)
         plain = (window.size, window.strides, window.dilation) == ((3, 3), (1, 1), (1, 1))
         return plain and layer.inputs[0].shape[-1] >= _LEAST_CHANNELS
 
     @property
-    def grid(self) -> tuple[int, int, int]:
+    def grid(self) -> tuple[Any, Any, Any]:
         batch, height, width, _ = self.layer.shape
         return batch, ceil_div(height, self.side), ceil_div(width, self.side)
 
     @property
+    def is_open(self) -> bool:
+        return not isinstance(product(self.grid), int)
+
+    @property
+    def sized_patches(self) -> int:
+        batch, height, width, _ = self.sized.shape
+        return int(batch * ceil_div(height, self.side) * ceil_div(width, self.side))
+
+    @property
     def channels(self) -> int:
-        return self.layer.inputs[0].shape[-1]
+        return int(self.layer.inputs[0].shape[-1])
 
     @property
     def planes(self) -> int:
         return (self.side + 2) ** 2
 
-    def columns(self, config: Config) -> Columns:
-        return Columns.of(self.layer.shape[-1], self.cpu, config["vectors"])
+    def panels(self, config: Config) -> Panels:
+        return Panels.of(self.layer.shape[-1], self.cpu, config["vectors"])
 
     def configs(self) -> Iterator[Config]:
-        patches = math.prod(self.grid)
-        for shape in tile_shapes(patches, self.layer.shape[-1], self.cpu):
+        patches, sizes = self.sized_patches, _OPEN_TILES_IN_A_BLOCK if self.is_open else None
+        for shape in tile_shapes(patches, self.layer.shape[-1], self.cpu, is_open=self.is_open):
             tiles = ceil_div(patches, shape["rows"])
-            for split in splits(tiles, self.columns(shape).panels, self.cpu):
-                slots = ceil_div(tiles, split["blocks"]) * shape["rows"]
+            for split in splits(tiles, self.panels(shape).count, self.cpu, sizes):
+                slots = (split.get("tiles") or ceil_div(tiles, split["blocks"])) * shape["rows"]
                 if slots * self.planes * self.channels <= _MAX_BLOCK_FLOATS:
                     yield shape | split
 
@@ -96,19 +112,23 @@ class Winograd(Algorithm):
             for p in self.points
         ]
         matrix = np.array([*rows, [0, 0, 1]])
-        panels = self.columns(config).pack(weights)
+        panels = self.panels(config).pack(weights)
         both_ways = np.kron(matrix, matrix).astype(np.float32)
         return np.asarray(both_ways @ panels.reshape(len(panels), 9, -1))
 
     def cycles(self, config: Config) -> float:
-        cpu, columns, channels, planes = self.cpu, self.columns(config), self.channels, self.planes
-        rows, blocks, parts = config["rows"], config["blocks"], config["parts"]
-        tiles = ceil_div(ceil_div(math.prod(self.grid), rows), blocks)
-        slots, panels = tiles * rows, ceil_div(columns.panels, parts)
+        cpu, columns, channels, planes = self.cpu, self.panels(config), self.channels, self.planes
+        rows, parts, count = config["rows"], config["parts"], self.sized_patches
+        all_tiles = ceil_div(count, rows)
+        blocks = block_count(config, all_tiles, cpu)
+        tiles, panels = ceil_div(all_tiles, blocks), ceil_div(columns.count, parts)
+        slots = tiles * count / all_tiles if self.is_open else tiles * rows
         stretch = channels * columns.width
-        each = channels * step_cycles(rows, columns, tiles > 1 and stretch < cpu.l1 / 6)
+        in_l1 = tiles > 1 and stretch < cpu.l1 / 6
+        each = column_cycles(count, rows, columns, in_l1, is_open=self.is_open)
+        each *= channels / all_tiles
         compute = panels * planes * tiles * (each + 1.5 * rows * columns.vectors + 25)
-        compute += slots * planes * (4.5 * Columns.of(channels, cpu).panels + 3)
+        compute += slots * planes * (4.5 * Panels.of(channels, cpu).count + 3)
         finishing = 2.5 * planes + self.side**2 * epilogue_cycles(self.layer)
         compute += slots * panels * (columns.vectors * finishing + 60)
         weights, patches = panels * planes * stretch, planes * slots * channels
@@ -120,58 +140,81 @@ class Winograd(Algorithm):
         item = overlapped(compute, (again + moved) / L3_FLOATS, weights / MEMORY_FLOATS, turns)
         return self.shared(item * blocks * parts, blocks * parts)
 
-    def write(self, code: "Code", ports: Ports, config: Config) -> None:
-        columns, channels = self.columns(config), self.channels
-        height, blocks, count = config["rows"], config["blocks"], math.prod(self.grid)
+    def write(self, code: KernelBuilder, args: KernelArgs, config: Config) -> None:
+        columns, channels = self.panels(config), self.channels
+        height, count = config["rows"], product(self.grid)
         tiles = ceil_div(count, height)
-        slots = ceil_div(tiles, blocks) * height
-        line = _apart(channels)
+        blocks = block_count(config, tiles, self.cpu)
+        slots = (config.get("tiles") or ceil_div(tiles, blocks)) * height
+        line, stretch = _apart(channels), channels * columns.width
         patch_plane, product_plane = _apart(slots * line), _apart(slots * columns.width)
-        stretch, step = channels * columns.width, ceil_div(columns.width, tiles // blocks)
-        zeros = code.zeros(channels, self.cpu.lanes)
-        for item in code.loop(blocks * config["parts"], parallel=True):
+        zeros = code.table(np.zeros(channels, np.float32))
+        patches = code.scratch(self.planes * patch_plane)
+        products = code.scratch(self.planes * product_plane)
+        for item in code.stage(blocks * config["parts"]):
             part, block = code.divide(item, blocks)
             first, stop = share(code, tiles, blocks, block)
-            patches = code.scratch(self.planes * patch_plane)
-            products = code.scratch(self.planes * product_plane)
-            for slot in code.loop((stop - first) * height):
-                patch = code.least(first * height + slot, count - 1)
-                pixels = self._pixels(code, ports.inputs[0], zeros, patch)
+            filled = code.least(stop * height, count) - first * height
+            in_block = stop - first if self.is_open else tiles // blocks
+            for slot in code.loop(filled):
+                pixels = self._pixels(code, args.inputs[0], zeros, first * height + slot)
                 self._write_forward(code, pixels, patches, slot * line, patch_plane)
-            for panel in code.loop(*share(code, columns.panels, config["parts"], part)):
+            for panel in code.loop(*share(code, columns.count, config["parts"], part)):
                 for plane in code.loop(self.planes):
-                    start = code.let((panel * self.planes + plane) * stretch)
+                    weights = args.weights.at((panel * self.planes + plane) * stretch)
                     for at in code.loop(stop - first):
-                        top = code.let(plane * patch_plane + at * (height * line))
-                        rows = [patches.at(top + row * line) for row in range(height)]
-                        ahead = ports.weights.at(start + stretch + at * (channels * step))
-                        tile = Tile(code, height, columns)
-                        weights = ports.weights.at(start)
-                        tile.accumulate(rows, 1, weights, channels, Ahead(ahead, step))
-                        tile.spill(products, plane * product_plane + at * (height * columns.width))
-                for slot in code.loop(code.least(stop * height, count) - first * height):
+                        source = patches.at(plane * patch_plane + at * (height * line))
+                        goal = products.at(plane * product_plane + at * (height * columns.width))
+                        tile = at, in_block, filled - at * height
+                        self._write_products(code, config, tile, source, weights, goal)
+                for slot in code.loop(filled):
                     for vector in code.loop(columns.vectors):
-                        at = code.let(slot * columns.width + vector * columns.lanes)
+                        at = slot * columns.width + vector * columns.lanes
                         values = [
                             products.load(at + plane * product_plane, columns.lanes)
                             for plane in range(self.planes)
                         ]
                         column = columns.start(code, panel, vector)
-                        patch = first * height + slot
-                        self._write_backward(code, ports, values, patch, column, columns.lanes)
+                        self._write_backward(code, args, values, first * height + slot, column)
 
-    def _place(self, code: "Code", patch: Any) -> tuple[Any, Any, Any]:
+    def _write_products(
+        self,
+        code: KernelBuilder,
+        config: Config,
+        tile: tuple[Any, Any, Any],
+        patches: Memory,
+        weights: Memory,
+        products: Memory,
+    ) -> None:
+        """`tile` is its number in its block, that block's tiles, and the patches from it on."""
+        (number, in_block, left), columns, channels = tile, self.panels(config), self.channels
+        is_even = not self.is_open and product(self.grid) % config["rows"] == 0
+        for height in (
+            [config["rows"]] if not self.is_open else tile_heights(code, config["rows"], left)
+        ):
+            # Spare rows repeat the last patch, since stale memory could hold slow denormals.
+            slots = [
+                row if is_even or not row else code.least(row, left - 1) for row in range(height)
+            ]
+            rows = [patches.at(slot * _apart(channels)) for slot in slots]
+            step, most = prefetch_step(code, columns.width, in_block, height, config)
+            ahead = weights.at(channels * columns.width + number * channels * step)
+            sums = Microkernel(code, height, columns)
+            sums.accumulate(rows, 1, weights, channels, Prefetch(ahead, step, most))
+            sums.spill(products, 0)
+
+    def _place(self, code: KernelBuilder, patch: Any) -> tuple[Any, Any, Any]:
         """Its image, and the top left of its outputs."""
         line, x = code.divide(patch, self.grid[2])
         image, y = code.divide(line, self.grid[1])
-        return image, code.let(y * self.side), code.let(x * self.side)
+        return image, y * self.side, x * self.side
 
-    def _pixels(self, code: "Code", data: "Memory", zeros: "Memory", patch: Any) -> list["Memory"]:
+    def _pixels(self, code: KernelBuilder, data: Memory, zeros: Memory, patch: Any) -> list[Memory]:
         _, height, width, channels = self.layer.inputs[0].shape
         image, top, left = self._place(code, patch)
         above, beside = window_of(self.layer).before
-        ys = [code.let(top + at - above) for at in range(self.side + 2)]
-        xs = [code.let(left + at - beside) for at in range(self.side + 2)]
+        ys = [top + (at - above) for at in range(self.side + 2)]
+        xs = [left + (at - beside) for at in range(self.side + 2)]
         return [
             data.at_if(
                 code.both(code.within(y, height), code.within(x, width)),
@@ -182,36 +225,40 @@ class Winograd(Algorithm):
         ]
 
     def _write_forward(
-        self, code: "Code", pixels: Sequence["Memory"], patches: "Memory", start: Any, apart: int
+        self, code: KernelBuilder, pixels: Sequence[Memory], patches: Memory, start: Any, apart: int
     ) -> None:
-        channels = Columns.of(self.channels, self.cpu)
-        for vector in code.loop(channels.panels):
+        channels = Panels.of(self.channels, self.cpu)
+        for vector in code.loop(channels.count):
             at, lanes, span = channels.start(code, vector), channels.lanes, self.side + 2
-            add = _adder(code, lanes)
+            add = _adder(code)
             lines = [
                 self.forward(add, [pixel.load(at, lanes) for pixel in pixels[y : y + span]])
                 for y in range(0, self.planes, span)
             ]
             for x, column in enumerate(zip(*lines, strict=True)):
                 for y, value in enumerate(self.forward(add, column)):
-                    patches.store(start + at + (y * span + x) * apart, value, lanes)
+                    patches.store(start + at + (y * span + x) * apart, value)
 
     def _write_backward(
-        self, code: "Code", ports: Ports, values: Sequence[Any], patch: Any, column: Any, lanes: int
+        self, code: KernelBuilder, args: KernelArgs, values: Sequence[Any], patch: Any, column: Any
     ) -> None:
         _, height, width, _ = self.layer.shape
         image, top, left = self._place(code, patch)
-        add, span = _adder(code, lanes), self.side + 2
+        add, span = _adder(code), self.side + 2
         halves = [self.backward(add, values[x::span]) for x in range(span)]
         for y, line in enumerate(zip(*halves, strict=True)):
             for x, value in enumerate(self.backward(add, line)):
                 inside = code.both(
-                    y <= (height - 1) % self.side or code.within(top + y, height),
-                    x <= (width - 1) % self.side or code.within(left + x, width),
+                    self._is_always_inside(y, height) or code.within(top + y, height),
+                    self._is_always_inside(x, width) or code.within(left + x, width),
                 )
                 for _ in code.when(inside):
                     row = (image * height + top + y) * width + left + x
-                    ports.epilogue.of_row(row)(column, value, lanes)
+                    args.epilogue.of_row(row).finish(column, value)
+
+    def _is_always_inside(self, at: int, length: Any) -> bool:
+        """Whether even the last patch along an axis has this output."""
+        return at <= ((length - 1) % self.side if isinstance(length, int) else 0)
 
 
 class Winograd2(Winograd):
@@ -256,17 +303,17 @@ class Winograd4(Winograd):
         ]
 
 
-def _adder(code: "Code", lanes: int) -> AddScaled:
+def _adder(code: KernelBuilder) -> AddScaled:
     def add(a: Any, factor: float, b: Any) -> Any:
         if a is None:
-            return code.let(b * code.constant(factor, lanes))
+            return b * factor
         if abs(factor) == 1:
-            return code.let(a + b if factor > 0 else a - b)
-        return code.fma(b, code.constant(factor, lanes), a)
+            return a + b if factor > 0 else a - b
+        return code.fma(b, factor, a)
 
     return add
 
 
 def _apart(floats: int) -> int:
     """An odd count of cache lines, so that rows and planes fall in different sets of L1."""
-    return (ceil_div(floats, LINE) | 1) * LINE
+    return int(ceil_div(floats, LINE) | 1) * LINE
