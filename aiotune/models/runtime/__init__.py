@@ -1,1 +1,1 @@
-"""Loads and runs a compiled model. It needs TVM's runtime, but as a rule not its compiler."""
+"""Loads and runs a compiled model, with NumPy and the C runtime that the library holds."""

@@ -1,0 +1,93 @@
+"""Compiles the C runtime, and links it with kernels. `linker` is the command of a C compiler."""
+
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from aiotune.core.errors import InputError
+from aiotune.core.excerpt import shorten
+from aiotune.models.backend import object_cache
+
+if TYPE_CHECKING:
+    from aiotune.models.backend.objects import KernelObject
+
+RUNTIME_SOURCES = Path(__file__).parent.parent / "runtime" / "c"
+
+_COMPILE = ["-std=gnu11", "-O2", "-fPIC", "-fvisibility=hidden", "-pthread"]
+# Two libraries in one program may have kernels of one name, and each must call its own.
+_ELF_LINK = ["-Wl,-Bsymbolic-functions,-z,noexecstack,-z,defs"]
+
+
+def link_objects(objects: Sequence[Path], linker: Sequence[str], path: Path) -> None:
+    _link([*map(str, objects)], linker, path)
+
+
+def link_kernel(kernel: "KernelObject", linker: Sequence[str], path: Path) -> None:
+    """Write a library that holds one kernel alone, for `KernelCall`."""
+    link_objects([kernel.path], linker, path)
+
+
+def link_model(kernels: Sequence["KernelObject"], linker: Sequence[str], path: Path) -> str:
+    """Link the runtime with a table of these kernels. Returns what identifies that table."""
+    runtime, symbols = runtime_object(linker), [kernel.symbol for kernel in kernels]
+    identity = hashlib.sha256(" ".join([runtime.name, *symbols]).encode()).hexdigest()
+    table = "".join(f"void {symbol}(void);\n" for symbol in symbols)
+    table += f"static void (*const kernels[])(void) = {{{', '.join([*symbols, '0'])}}};\n"
+    table += '__attribute__((visibility("hidden")))\n'
+    table += f'const void *const aio_own_code[] = {{"{identity}", kernels}};\n'
+    objects = dict.fromkeys([str(runtime), *(str(kernel.path) for kernel in kernels)])
+    _link(["-x", "c", "-", "-x", "none", *objects, "-pthread", "-ldl"], linker, path, table)
+    return identity
+
+
+def runtime_object(linker: Sequence[str]) -> Path:
+    """The C runtime, compiled for the baseline CPU of this compiler's target."""
+    unit = "".join(f'#include "{file.name}"\n' for file in sorted(RUNTIME_SOURCES.glob("*.c")))
+    flags = [*_COMPILE, f"-I{RUNTIME_SOURCES}", "-c", "-x", "c", "-"]
+    return _cached("object", linker, lambda path: _run(linker, [*flags, "-o", str(path)], unit))
+
+
+def runtime_library(linker: Sequence[str]) -> Path:
+    """The C runtime as a library with no kernels, for `KernelCall`."""
+    return _cached("library", linker, lambda path: link_model([], linker, path))
+
+
+def _cached(kind: str, linker: Sequence[str], build: Callable[[Path], object]) -> Path:
+    digest = hashlib.sha256(repr([kind, *linker, *_COMPILE, *_ELF_LINK]).encode())
+    for file in sorted(RUNTIME_SOURCES.glob("*.[ch]")):
+        digest.update(file.read_bytes())
+    if program := shutil.which(linker[0]):
+        status = os.stat(program)
+        digest.update(repr([program, status.st_size, status.st_mtime_ns]).encode())
+    key = f"runtime_{kind}_{digest.hexdigest()[:32]}"
+    if found := object_cache.find(key):
+        return found
+    with tempfile.TemporaryDirectory() as folder:
+        build(built := Path(folder, "built"))
+        return object_cache.store(key, built.read_bytes())
+
+
+def _link(inputs: Sequence[str], linker: Sequence[str], path: Path, source: str = "") -> None:
+    flags = [] if sys.platform == "darwin" else _ELF_LINK
+    _run(linker, ["-shared", "-fPIC", *flags, *inputs, "-lm", "-o", str(path.absolute())], source)
+
+
+def _run(linker: Sequence[str], arguments: Sequence[str], source: str) -> None:
+    try:
+        done = subprocess.run(
+            [*linker, *arguments], input=source, capture_output=True, text=True, errors="replace"
+        )
+    except OSError as error:
+        raise InputError(f"Cannot run {shlex.join(linker)}: {error.strerror}.") from None
+    if done.returncode != 0:
+        raise InputError(
+            f"{shlex.join(linker)} cannot link it. For another architecture, give a "
+            f"cross-compiler (--cross-compiler, or compiler=).\n{shorten(done.stderr, 1000)}"
+        )

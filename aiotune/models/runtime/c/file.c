@@ -1,0 +1,111 @@
+/* Maps a library's file, and verifies it. runtime/file_format.py describes the format. */
+#include "internal.h"
+
+#define FORMAT_VERSION 2
+#define TRAILER_MAGIC "aiotune model"
+#define TRAILER_BYTES (2 * sizeof(uint64_t) + sizeof TRAILER_MAGIC - 1)
+#define DIRECTORY_MAGIC "sections"
+
+typedef struct {
+    char magic[8];
+    uint64_t version, program;
+    uint64_t code_checksum, weights_checksum, program_checksum, manifest_checksum;
+} directory;
+
+static uint64_t checksum(const aio_file *file, size_t begin, size_t end) {
+    const uint64_t *words = (const uint64_t *)(file->start + begin);
+    size_t count = (end - begin) / sizeof *words;
+    uint64_t sum = 0;
+#pragma GCC unroll 8
+    for (size_t i = 0; i < count; i++) sum += (words[i] ^ words[i] >> 32) * (2 * (uint64_t)i + 1);
+    return sum;
+}
+
+static size_t modification_of(const struct stat *status) {
+#ifdef __APPLE__
+    struct timespec time = status->st_mtimespec;
+#else
+    struct timespec time = status->st_mtim;
+#endif
+    return (size_t)time.tv_sec * 1000000000u + (size_t)time.tv_nsec;
+}
+
+static aiotune_status refuse_file(const aio_file *file, const char *reason) {
+    return aio_fail(AIOTUNE_BAD_FILE,
+                    "%s is not a library that `aiotune compile` made for this machine: %s",
+                    file->name, reason);
+}
+
+static aiotune_status verify(aio_file *file) {
+    const char *cut = "it is cut short, stripped, or of another kind";
+    const char *trailer = file->start + file->size - TRAILER_BYTES;
+    uint64_t offsets[2];
+    memcpy(offsets, trailer, sizeof offsets);
+    uint64_t weights = offsets[0], manifest = offsets[1];
+    if (memcmp(trailer + sizeof offsets, TRAILER_MAGIC, sizeof TRAILER_MAGIC - 1) ||
+        manifest < sizeof(directory) || manifest > file->size || (weights | manifest) % 8)
+        return refuse_file(file, cut);
+    file->directory = (size_t)manifest - sizeof(directory);
+    const directory *found = (const directory *)(file->start + file->directory);
+    if (memcmp(found->magic, DIRECTORY_MAGIC, sizeof found->magic)) return refuse_file(file, cut);
+    if (found->version > FORMAT_VERSION)
+        return aio_fail(AIOTUNE_BAD_FILE, "%s was compiled by a newer aiotune. Upgrade aiotune.",
+                        file->name);
+    if (found->version != FORMAT_VERSION || weights > found->program || found->program % 8 ||
+        found->program + sizeof(aio_header) > file->directory || found->program > file->directory)
+        return refuse_file(file, cut);
+    file->weights = (size_t)weights;
+    file->program = (size_t)found->program;
+    file->weights_checksum = found->weights_checksum;
+    if (checksum(file, (size_t)manifest, file->size) != found->manifest_checksum)
+        return refuse_file(file, "its manifest is damaged");
+    if (checksum(file, 0, file->weights) != found->code_checksum)
+        return refuse_file(file, "its code is damaged");
+    if (checksum(file, file->program, file->directory) != found->program_checksum)
+        return refuse_file(file, "its program is damaged");
+    if (checksum(file, file->weights, file->program) != file->weights_checksum)
+        return refuse_file(file, "its weights are damaged");
+    return AIOTUNE_OK;
+}
+
+/* `aio_file_close` must follow, even after a failure. */
+aiotune_status aio_file_open(aio_file *file, int descriptor, const char *name) {
+    struct stat status;
+    file->descriptor = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
+    if (file->descriptor < 0 || !(file->name = strdup(name)) || fstat(descriptor, &status))
+        return aio_fail(AIOTUNE_BAD_FILE, "Cannot read %s: %s.", name, strerror(errno));
+    if (!S_ISREG(status.st_mode) || status.st_size < (off_t)TRAILER_BYTES)
+        return refuse_file(file, "it is cut short, stripped, or of another kind");
+    file->size = (size_t)status.st_size;
+    file->modified = modification_of(&status);
+    if (!(file->start = aio_map(file->size, PROT_READ, descriptor)))
+        return aio_fail(AIOTUNE_NO_MEMORY, "Cannot map %s: %s.", name, strerror(errno));
+#ifdef MADV_POPULATE_READ
+    madvise(file->start, file->size, MADV_POPULATE_READ);
+#endif
+    return verify(file);
+}
+
+/* A rename leaves the mapping alone. Writing into the file, as `cp` does, changes the weights. */
+aiotune_status aio_file_require_unchanged(aio_file *file) {
+    struct stat status;
+    if (fstat(file->descriptor, &status)) return AIOTUNE_OK;
+    size_t modified = modification_of(&status);
+    if ((size_t)status.st_size == file->size) {
+        if (modified == file->modified) return AIOTUNE_OK;
+        if (checksum(file, file->weights, file->program) == file->weights_checksum) {
+            file->modified = modified;
+            return AIOTUNE_OK;
+        }
+    }
+    return aio_fail(AIOTUNE_BAD_FILE,
+                    "%s was overwritten while it was loaded. Load it again. To replace a library "
+                    "that is in use, rename the new file over it.",
+                    file->name);
+}
+
+void aio_file_close(aio_file *file) {
+    if (file->start) munmap(file->start, file->size);
+    if (file->descriptor >= 0) close(file->descriptor);
+    free(file->name);
+}

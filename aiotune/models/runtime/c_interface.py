@@ -1,0 +1,102 @@
+"""c/aiotune.h for ctypes, and the loading of a library's code from memory."""
+
+import _ctypes
+import contextlib
+import ctypes
+import itertools
+import os
+import sys
+import tempfile
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p, py_object
+
+from aiotune.core.errors import AiotuneError, InputError
+
+TENSOR_FORMAT = "PPN"
+"""`Tensor`, for `struct`, which fills an array of them faster than ctypes does."""
+
+_FALLBACK_FAILED = 5
+_loads = itertools.count(1)
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("shape", POINTER(c_int64)), ("rank", c_size_t))
+
+
+class Timing(ctypes.Structure):
+    _fields_ = (("task", c_char_p), ("seconds", c_double))
+
+
+class Value(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("dtype", c_char_p),
+        ("tensor", Tensor),
+        ("strides", POINTER(c_int64)),
+    )
+
+
+FallbackCallback = ctypes.CFUNCTYPE(c_int, py_object, c_size_t, POINTER(Tensor), POINTER(Tensor))
+TraceCallback = ctypes.CFUNCTYPE(None, py_object, POINTER(Value))
+
+
+class Options(ctypes.Structure):
+    _fields_ = (
+        ("threads", c_size_t),
+        ("timings", POINTER(Timing)),
+        ("fallback", FallbackCallback),
+        ("trace", TraceCallback),
+        ("context", py_object),
+        ("choice", c_size_t),
+    )
+
+
+_SIGNATURES = {
+    "aiotune_open_descriptor": (c_int, [c_int, c_char_p, c_void_p]),
+    "aiotune_close": (None, [c_void_p]),
+    "aiotune_step_count": (c_size_t, [c_void_p]),
+    "aiotune_output_shapes": (c_int, [c_void_p, c_char_p, c_void_p]),
+    "aiotune_run": (c_int, [c_void_p, c_char_p, c_char_p, c_void_p]),
+    "aiotune_error": (c_char_p, []),
+    "aiotune_time_kernel": (c_int, [c_void_p, c_size_t, c_size_t, c_void_p, c_size_t, c_void_p]),
+    "aiotune_release_kernel": (None, [c_void_p]),
+}
+
+
+def load_runtime(code: bytes) -> ctypes.CDLL:
+    """Load a library that holds the C runtime."""
+    library = load_code(code)
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = library[name]
+        function.restype, function.argtypes = result, arguments
+        setattr(library, name, function)
+    return library
+
+
+def load_code(code: bytes) -> ctypes.CDLL:
+    """Load a private copy, which a later change to its file cannot harm.
+
+    Each copy has a name of its own, as the system hands back the old code of a name that it knows.
+    """
+    if sys.platform == "linux":
+        # A system may forbid memory files, or have no /proc.
+        with contextlib.suppress(OSError, AttributeError):
+            with open(os.memfd_create("aiotune model"), "wb") as file:
+                file.write(code)
+                file.flush()
+                # Descriptors are reused, so the count is spelt in parts that lead nowhere.
+                count = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
+                return ctypes.CDLL(f"/proc/self/fd/{count}{file.fileno()}")
+    with tempfile.NamedTemporaryFile(suffix=f"-{next(_loads)}-model.so") as copy:
+        copy.write(code)
+        copy.flush()
+        return ctypes.CDLL(copy.name)
+
+
+def unload(library: ctypes.CDLL) -> None:
+    _ctypes.dlclose(library._handle)
+
+
+def failure(library: ctypes.CDLL, status: int) -> AiotuneError:
+    """The exception for this thread's last failed call."""
+    kind = AiotuneError if status == _FALLBACK_FAILED else InputError
+    return kind(library.aiotune_error().decode(errors="replace"))
