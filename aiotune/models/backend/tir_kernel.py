@@ -9,6 +9,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from aiotune.models.backend.builder import FUNCTION
 from aiotune.models.backend.tvm_import import tvm, tvm_ffi
 
 tirx = tvm.tirx
@@ -146,8 +147,8 @@ def _entry(arrays: int, plan: list[int]) -> str:
     )
     pointers = "".join(f"ptr %array{at}, " for at in range(arrays))
     return f"""
-define void @kernel(ptr %arrays, ptr %sizes, ptr %shared, ptr %scratch, i64 %stage, i64 %begin,
-                    i64 %end) nounwind {{
+define void @{FUNCTION}(ptr %arrays, ptr %sizes, ptr %shared, ptr %scratch, i64 %stage,
+    i64 %begin, i64 %end) nounwind {{
   %planning = icmp slt i64 %stage, 0
   br i1 %planning, label %plan, label %run
 plan:

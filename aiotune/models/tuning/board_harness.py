@@ -152,9 +152,11 @@ class BoardLayerHarness(BoardHarness, LayerHarness):
         """As board_kernel.c takes them. The sizes end with a 0, since no tensor may be empty."""
         layer, values = self.algorithms.layer, self.algorithms.sizes
         sizes = self.send(np.array([*(values[name] for name in layer.symbols), 0], np.int64))
-        weights = [] if (packed := self.packed(config)) is None else [self.send(packed)]
-        inputs = len(layer.inputs)
-        return [sizes, *tensors[:inputs], *weights, *tensors[inputs:]]
+        *read, output = tensors
+        arrays = [*self._spread(read), output]
+        if (weights := self.packed(config)) is not None:
+            arrays.insert(len(layer.inputs), self.send(weights))
+        return [sizes, *arrays]
 
 
 @contextlib.contextmanager

@@ -5,8 +5,8 @@
 #include <stdint.h>
 #include <string.h>
 
-enum { MAX_STAGES = 8, ALIGNMENT = 64, FAULT_RECORD_BYTES = 64, TENSOR_OBJECT = 70 };
-enum { OBJECT_HEADER_BYTES = 24, RANGES_PER_THREAD = 4 };
+enum { MAX_STAGES = 8, ALIGNMENT = 64, FAULT_RECORD_BYTES = 64, RANGES_PER_THREAD = 4 };
+enum { NONE = 0, TENSOR_OBJECT = 70, OBJECT_HEADER_BYTES = 24 }; /* As in TVM's FFI. */
 
 /* These two mirror TVMFFIAny and DLTensor, so that a cross-compiler needs no headers of TVM's. */
 typedef struct {
@@ -42,7 +42,9 @@ void KERNEL(void *const *arrays, const int64_t *sizes, void *shared, void *scrat
 int (*__TVMBackendParallelLaunch)(int (*task)(int, TaskGroup *, void *), void *data, int tasks);
 void *(*__TVMBackendAllocWorkspace)(int device, int id, uint64_t bytes, int code, int bits);
 int (*__TVMBackendFreeWorkspace)(int device, int id, void *memory);
-void TVMFFIErrorSetRaisedFromCStr(const char *kind, const char *message);
+
+/* The server defines this. It is weak so that the linker does not look for it. */
+__attribute__((weak)) void TVMFFIErrorSetRaisedFromCStr(const char *kind, const char *message);
 
 static void *allocate(int64_t bytes) {
     return __TVMBackendAllocWorkspace(1, 0, (uint64_t)bytes + ALIGNMENT, 1, 8);
@@ -53,6 +55,7 @@ static void release(void *memory) {
 }
 
 static void *data_of(const Any *argument) {
+    if (argument->type == NONE) return NULL;
     const char *object = argument->value.pointer;
     if (argument->type == TENSOR_OBJECT) object += OBJECT_HEADER_BYTES;
     const Tensor *tensor = (const Tensor *)object;

@@ -119,17 +119,17 @@ def parallel_beside_other_work(sch):
     ("copies", "arrange", "items"),
     [
         (1, lambda sch: None, [1]),
-        (1, every_nest, [24, 24, 20]),
-        (1, lambda sch: every_nest(sch, axis=1), [600, 20, 24]),
-        (1, lambda sch: sch.parallel(sch.get_loops("product")[0]), [1, 24, 1]),
-        (8, every_nest, [24] * 7 + [1]),
-        (1, buffers_in_each_thread, [5]),
+        (1, every_nest, [300, 300, 200]),
+        (1, lambda sch: every_nest(sch, axis=1), [600, 200, 300]),
+        (1, lambda sch: sch.parallel(sch.get_loops("product")[0]), [1, 300, 1]),
+        (8, every_nest, [300] * 7 + [1]),
+        (1, buffers_in_each_thread, [50]),
         (1, parallel_beside_other_work, [1]),
     ],
 )
 def test_parallel_loops_become_stages(copies, arrange, items, tmp_path):
-    layer = dense(24, 600, 20, output=Strided.packed((24, 20), order=(1, 0)))
-    data, weights = random(24, 600), random(600, 20)
+    layer = dense(300, 600, 200, output=Strided.packed((300, 200), order=(1, 0)))
+    data, weights = random(300, 600), random(600, 200)
     output, planned = run(Staged(copies, arrange), layer, data, weights, threads=2, folder=tmp_path)
     np.testing.assert_allclose(output / 2**copies, (data @ weights).T.ravel(), atol=1e-3)
     assert planned == items
