@@ -35,12 +35,6 @@ def clip(x: Node, low: Operand, high: Operand) -> Node:
     return apply("minimum", apply("maximum", x, low), high)
 
 
-def exact_divide(x: Node, divisor: Node) -> Node:
-    """A true division, where `apply` would multiply by a constant's rounded reciprocal."""
-    result = apply("divide", x, divisor)
-    return Node("divide", [x, divisor], result.shape) if result.op == "multiply" else result
-
-
 def gelu(x: Node) -> Node:
     return _gate(x, apply("erf", apply("multiply", x, 0.5**0.5)))
 

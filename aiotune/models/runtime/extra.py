@@ -7,6 +7,7 @@ from aiotune.core.imports import missing_extra
 
 TVM_VERSION = "0.27.0.post1"
 _WANTED = {"apache-tvm": TVM_VERSION, "apache-tvm-ffi": "0.1.14.post1", "onnx": None}
+_WANTED |= dict.fromkeys(["onnx-ir", "onnx-shape-inference", "onnxruntime", "onnxscript"])
 
 
 @functools.cache
