@@ -1,7 +1,8 @@
 """A layer's identity, by which users' records are found."""
 
-from aiotune.models.layers.layer import Layer, Step, Window
-from aiotune.models.layers.strides import Strided
+from aiotune.models.graph.layer import Layer, Step, Window
+from aiotune.models.graph.sizes import symbol
+from aiotune.models.graph.strides import Strided
 
 
 def test_the_digest_is_that_of_the_first_release():
@@ -22,3 +23,11 @@ def test_the_digest_is_that_of_the_first_release():
         window=Window((3, 3), (2, 2), (1, 1), (1, 1), (0, 0)),
     )
     assert layer.digest == Layer.from_json(layer.to_json()).digest == "bb580f3ffd6e48f0"
+
+
+def test_an_open_layer_survives_json_and_takes_sizes():
+    rows = (symbol("s0") + 3) // 4 * symbol("s1")
+    layer = Layer("dense", (rows, 8), (Strided.packed((rows, 5)),), Strided.packed((rows, 8)))
+    assert Layer.from_json(layer.to_json()) == layer
+    assert layer.symbols == ["s0", "s1"]
+    assert layer.at({"s0": 6, "s1": 3}).output == Strided.packed((6, 8))
