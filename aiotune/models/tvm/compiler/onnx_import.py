@@ -2,29 +2,27 @@
 
 import contextlib
 import io
-import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnx
 import onnx.inliner
+import onnx_ir
 import tvm
-from google.protobuf.message import DecodeError
-from onnx import external_data_helper
 from tvm import relax, topi
 from tvm.relax.frontend.onnx import from_onnx
 from tvm.relax.frontend.onnx.onnx_frontend import MultiInputBase
 
 from aiotune.core.errors import InputError, did_you_mean
 from aiotune.core.excerpt import shorten
-from aiotune.models.tvm.compiler.fp16_to_fp32 import widen
+from aiotune.models.importers.float16 import widen
+from aiotune.models.importers.source import load_file
 from aiotune.models.tvm.compiler.onnx_fold import fold
 from aiotune.models.types import Tensor
 
 # TVM reads some older operators by their newer meaning, so ONNX's own converter goes first.
 _OLDEST_OPSET = 13
-_LARGEST_PROTOBUF = 2 << 30
 
 
 def import_onnx(path: str, shapes: Mapping[str, list[int]]) -> tuple[Any, list[Tensor], list[str]]:
@@ -32,7 +30,6 @@ def import_onnx(path: str, shapes: Mapping[str, list[int]]) -> tuple[Any, list[T
     model = _read(path)
     inputs = _inputs(model.graph, shapes)
     outputs = [output.name for output in model.graph.output]
-    _load_weights(model, os.path.dirname(path))
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     versions = [opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")]
@@ -40,7 +37,7 @@ def import_onnx(path: str, shapes: Mapping[str, list[int]]) -> tuple[Any, list[T
         with contextlib.suppress(Exception):  # TVM may manage what the converter cannot.
             model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
     if any(tensor.dtype == "float16" for tensor in inputs) or _has_half_weights(model.graph):
-        widen(model.graph)
+        model = _widened(model)
     with contextlib.suppress(InputError):
         return _convert(model, inputs), inputs, outputs
     fold(model, inputs)
@@ -98,32 +95,21 @@ def _is_float(value: Any) -> bool:
 
 
 def _read(path: str) -> Any:
-    model = onnx.ModelProto()
-    try:
-        if os.path.getsize(path) > _LARGEST_PROTOBUF:
-            raise InputError("it is not an ONNX file, which holds at most 2 GB.")
-        with open(path, "rb") as file:
-            content = file.read()
-    except OSError as error:
-        raise InputError(f"cannot read it: {error.strerror}.") from None
-    if content.startswith(b"version https://git-lfs"):
-        raise InputError("it is a Git LFS pointer, not the ONNX model. Run `git lfs pull`.")
-    with contextlib.suppress(DecodeError):
-        model.ParseFromString(content)
-        if model.graph.output and model.opset_import:
-            return model
-    raise InputError("it is not an ONNX model, or it is cut short.")
+    """The model with all of its weights inside it."""
+    source = load_file(path)
+    model = onnx.ModelProto.FromString(source.model)
+    for tensor in model.graph.initializer:
+        if tensor.name in source.weights:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(source.weights[tensor.name], tensor.name))
+    return model
 
 
-def _load_weights(model: Any, folder: str) -> None:
-    for tensor in filter(external_data_helper.uses_external_data, model.graph.initializer):
-        file = os.path.join(folder, external_data_helper.ExternalDataInfo(tensor).location)
-        if not os.path.exists(file):
-            raise InputError(f"its external weights are missing: there is no file {file}.")
-    try:
-        onnx.load_external_data_for_model(model, folder)
-    except Exception as error:
-        raise InputError(f"its external weights cannot be read: {error}") from None
+def _widened(model: Any) -> Any:
+    """TVM would sum in float16."""
+    editable = onnx_ir.from_proto(model)
+    widen(editable)
+    editable.graph.sort()
+    return onnx_ir.to_proto(editable)
 
 
 def _has_half_weights(graph: Any) -> bool:
@@ -182,8 +168,8 @@ def _require_fixed(shapes: Mapping[str, list[int | str]]) -> None:
     listing = ", ".join(f"{name} {_show(shapes[name])}" for name in symbolic)
     example = " ".join(f"{name}:{_show(guess(sides))}" for name, sides in shapes.items())
     raise InputError(
-        f"its inputs have symbolic dimensions: {listing}. Kernels are tuned for fixed sizes, so "
-        f'give yours, as in: --input-shapes "{example}" (in Python, input_shapes=).'
+        f"its inputs have symbolic dimensions: {listing}. TVM's own kernels need fixed sizes, "
+        f'so give yours, as in: --input-shapes "{example}" (in Python, input_shapes=).'
     )
 
 

@@ -5,24 +5,18 @@ from typing import Any
 
 from aiotune.core.errors import InputError
 from aiotune.core.excerpt import shorten
-from aiotune.core.imports import install_command
+from aiotune.models.importers.torch_file import load_program
 from aiotune.models.types import Tensor
 
 
 def import_torch(path: str, shapes: Mapping[str, list[int]]) -> tuple[Any, list[Tensor], list[str]]:
     """The module, its inputs, and the names of its outputs."""
-    try:
-        import torch
-    except ImportError:
-        raise InputError(f"reading it needs PyTorch. Run: {install_command('torch')}") from None
+    program = load_program(path)
+    import torch
     from tvm.relax.frontend.torch import from_exported_program
 
     if shapes:
         raise InputError("its shapes were fixed when it was exported, so give no input shapes.")
-    try:
-        program = torch.export.load(path)
-    except Exception as error:
-        raise InputError(f"it is not a torch.export program, or is cut short: {error}") from None
     signature = program.graph_signature
     nodes = {node.name: node.meta.get("val") for node in program.graph.nodes}
     inputs = []
