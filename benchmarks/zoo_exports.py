@@ -19,7 +19,7 @@ import onnxruntime
 import torch
 import transformers
 import zoo_samples
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download
 from onnx_ir.passes.common import LiftConstantsToInitializersPass
 from safetensors.numpy import load_file
 from torch.nn import functional
@@ -237,13 +237,22 @@ def decoder_with_cache(repository, path):
 
 
 def fused_decoder(repository, precision, path):
-    """The form that ONNX Runtime's makers publish, with GroupQueryAttention and their other fusions."""
+    """The form from ONNX Runtime's model builder, with GroupQueryAttention and fused norms."""
     with tempfile.TemporaryDirectory() as folder:
-        source = snapshot_download(repository, allow_patterns=["*.json", "model.safetensors"])
+        source = Path(folder, "source")
+        for name in "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json":
+            hf_hub_download(repository, name, local_dir=source)
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
         places = ["-i", source, "-o", folder, "-c", folder]
         subprocess.run([*builder, "-p", precision, *places], check=True)
-        onnx.save(onnx.load(Path(folder, "model.onnx")), path)
+        model = onnx.load(Path(folder, "model.onnx"))
+    # The builder leaves a head's width open, though the weights fix it.
+    width = transformers.AutoConfig.from_pretrained(repository).head_dim
+    for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
+        for axis in value.type.tensor_type.shape.dim:
+            if axis.dim_param == "kv_cache_dim":
+                axis.dim_value = width
+    onnx.save(model, path)
     return decoder_feeds(repository, path)
 
 

@@ -1,4 +1,4 @@
-"""A FastAPI service that embeds sentences with a compiled model, and computes none of their padding.
+"""A FastAPI service that embeds sentences with a compiled model, and computes no padding.
 
     python examples/hub_models.py sentences.txt       # writes the folder `encoder`
     uvicorn --app-dir examples embedding_service:app

@@ -1,4 +1,4 @@
-"""Fetches a sentence encoder, tunes it on your own text, and compiles it for every batch and length.
+"""Fetches a sentence encoder, tunes it on your own text, and compiles it for every size.
 
     pip install ".[models]" huggingface_hub tokenizers
     python examples/hub_models.py sentences.txt --seconds 60
@@ -12,7 +12,7 @@ import asyncio
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 import aiotune as at
@@ -54,7 +54,8 @@ if __name__ == "__main__":
     parser.add_argument("--folder", type=Path, default="encoder")
     parser.add_argument("--seconds", type=float, default=60, help="of tuning; 0 for the defaults")
     flags = parser.parse_args()
-    if not all((flags.folder / name).exists() for name in FILES):
-        snapshot_download(flags.repository, allow_patterns=FILES, local_dir=flags.folder)
+    for name in FILES:
+        if not (flags.folder / name).exists():
+            hf_hub_download(flags.repository, name, local_dir=flags.folder)
     lines = flags.sentences.read_text(encoding="utf-8").splitlines()
     asyncio.run(build(flags.folder, lines, flags.seconds))
