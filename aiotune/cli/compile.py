@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from aiotune.cli.console import Line, print_result, run_async, show_warnings
 from aiotune.cli.flags import DEFAULT_RECORDS, add_model_flags
-from aiotune.cli.run import read_arrays
+from aiotune.cli.run import fallback_line
 from aiotune.ui import text
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ def add_flags(command: ArgumentParser) -> None:
     add("file", metavar="MODEL", help="an ONNX or .pt2 file")
     add("--records", "--tuning-records", metavar="DIR", help="the records folder (default: tuning)")
     add("-o", "--output", metavar="FILE", help="the library to write (default: MODEL's name + .so)")
-    add("--inputs", metavar="NPZ", help="check its outputs on these inputs (default: random ones)")
+    add("--inputs", metavar="NPZ", help="check its outputs on these inputs too")
     add("--no-check", dest="check", action="store_false", help="do not check its outputs")
     add("--cross-compiler", metavar="CC", help="the C compiler that links for another architecture")
     add_model_flags(command)
@@ -30,6 +30,7 @@ def run(flags: Namespace) -> int:
 
     from aiotune.cli.inputs import model_options
     from aiotune.models import compile_model
+    from aiotune.models.tuning.samples import read_arrays
 
     show_warnings()
     records = flags.records or (DEFAULT_RECORDS if Path(DEFAULT_RECORDS).is_dir() else None)
@@ -45,22 +46,28 @@ def run(flags: Namespace) -> int:
         **model_options(flags),
     )
     report = run_async(compiling)
-    print_result(flags, asdict(report) | {"path": str(report.path)}, _lines(report, output))
+    print_result(flags, asdict(report) | {"path": str(report.path)}, _lines(report, output, flags))
     return 0
 
 
-def _lines(report: "CompileReport", output: str) -> Iterator[Line]:
+def _lines(report: "CompileReport", output: str, flags: Namespace) -> Iterator[Line]:
+    if report.sizes is not None:
+        yield [(f"Open sizes: any that the model allows; fastest at {report.sizes}.", "")]
     tasks = text.count(len(report.tuned) + len(report.untuned), "task")
     used = f"{len(report.tuned)} of {tasks} used a record"
     if report.estimated_latency:
         used += f"; estimated latency {text.duration(report.estimated_latency)}"
     if not report.tuned:
         used = f"No record was used, so {tasks} got defaults. See `aiotune tune`"
-    yield [(f"{used}.", "yellow" if report.untuned else "")]
+    if report.tuned or report.untuned:
+        yield [(f"{used}.", "yellow" if report.untuned else "")]
     if report.latency is not None:
-        took = text.duration(report.latency)
-        yield [(f"Close configs were compared in the whole model; the best takes {took}.", "")]
+        mean = " on average" if report.sizes else ""
+        yield [(f"The whole model takes {text.duration(report.latency)}{mean}.", "")]
+    if report.fallback:
+        yield fallback_line(report.fallback, report.fallback_share)
     if report.error is not None:
         within = f"within {report.error:.1e} of the largest"
         yield [(f"Outputs match those of {report.checked_against}, {within}.", "")]
-    yield [(f"Wrote {output}.", "bold green")]
+    header = f" and {Path(output).with_suffix('.h')}" if flags.standalone else ""
+    yield [(f"Wrote {output}{header}.", "bold green")]

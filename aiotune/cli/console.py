@@ -61,15 +61,17 @@ def stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def show_warnings() -> None:
-    """Print what the library logs, as `print_warning` would."""
+def show_warnings() -> Callable[[], None]:
+    """Print what the library logs, as `print_warning` would, until the result is called."""
     import logging
 
     class Handler(logging.StreamHandler[Any]):
         def format(self, record: logging.LogRecord) -> str:
             return f"warning: {printable(record.getMessage())}"
 
-    logging.getLogger("aiotune").addHandler(Handler())
+    logger, handler = logging.getLogger("aiotune"), Handler()
+    logger.addHandler(handler)
+    return lambda: logger.removeHandler(handler)
 
 
 def run_async(work: Coroutine[Any, Any, T]) -> T:

@@ -12,7 +12,7 @@ MAX_SHAPES_LENGTH = 100_000
 
 _SHAPE = re.compile(r"[\s,;]*([^\s\[(]+?)\s*[:=]\s*[\[(]([^\])]*)[\])][\s,;]*")
 _MODEL_ONLY = """input_shapes target threads layout model_timeout no_winograd templates no_templates
-    rpc_tracker rpc_key cross_compiler"""
+    samples skip_padding precision max_error standalone rpc_tracker rpc_key cross_compiler"""
 
 
 def add_task_file(command: ArgumentParser) -> None:
@@ -30,10 +30,20 @@ def add_records(command: ArgumentParser, name: str = "records") -> None:
 
 def add_model_flags(command: ArgumentParser) -> None:
     add = command.add_argument_group("for a model").add_argument
-    add("--input-shapes", metavar="SHAPES", help='as in "input:[1,3,224,224] mask:[1,128]"')
+    add("--samples", metavar="DIR", help="real inputs, an .npz file each, to tune for and check on")
+    add("--input-shapes", metavar="SHAPES", help='fix open sizes, as in "image:[1,3,224,224]"')
     add("--target", help="compile for another CPU, such as skylake, or cuda (default: this CPU)")
     add("--threads", type=int, metavar="N", help="threads to run it on (default: one per core)")
     switch = partial(add, action="store_true", default=None)
+    switch("--skip-padding", help="do not compute masked positions; their outputs are zero")
+    add("--precision", choices=("float32", "int8"), help="int8 lets layers be quantised")
+    add(
+        "--max-error",
+        type=float,
+        metavar="E",
+        help="the relative error that int8 may add (default: 0.05)",
+    )
+    switch("--standalone", help="refuse a model that needs ONNX Runtime, and write a C header")
     switch("--no-winograd", help="avoid Winograd convolution, which has larger rounding errors")
     add("--templates", metavar="FILE", help="a Python file that defines your own `templates`")
     switch("--no-templates", "--enable-autoscheduler", help="let TVM generate every search space")

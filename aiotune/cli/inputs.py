@@ -7,7 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from aiotune.cli.console import print_warning, run_async, stdout_to_stderr
+from aiotune.cli.console import print_warning, run_async, show_warnings, stdout_to_stderr
 from aiotune.cli.flags import DEFAULT_FILE, parse_shapes, refuse_model_flags
 from aiotune.core.errors import InputError, missing_file
 from aiotune.core.textfile import source_code
@@ -36,7 +36,10 @@ def load_tasks(flags: Namespace, *, runnable: bool = True) -> TaskFile:
         from aiotune.models import extract_tasks
 
         board: Any = {key: getattr(flags, name, None) for name, key in _BOARD_KEYWORDS.items()}
-        return TaskFile(run_async(extract_tasks(flags.file, **board, **model_options(flags))))
+        stop_showing = show_warnings()  # Afterwards, the progress shows what tuning logs.
+        tasks = run_async(extract_tasks(flags.file, **board, **model_options(flags)))
+        stop_showing()
+        return TaskFile(tasks)
     if path.is_dir() and (path / DEFAULT_FILE).is_file():
         path /= DEFAULT_FILE
     with stdout_to_stderr():
@@ -54,6 +57,11 @@ def load_tasks(flags: Namespace, *, runnable: bool = True) -> TaskFile:
 
 def model_options(flags: Namespace) -> "ModelOptions":
     options: ModelOptions = {
+        "samples": flags.samples,
+        "skip_padding": bool(flags.skip_padding),
+        "precision": flags.precision or "float32",
+        "max_error": flags.max_error,
+        "standalone": bool(flags.standalone),
         "input_shapes": parse_shapes(flags.input_shapes or ""),
         "target": flags.target,
         "threads": flags.threads,

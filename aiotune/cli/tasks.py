@@ -39,6 +39,8 @@ def _lines(tasks: Sequence["at.Task"]) -> Iterator[Line]:
     total = sum(task.weight * (task.flops or 0) for task in tasks)
     work = f", {text.figure(total / 1e6)} MFLOP in all" if total else ""
     yield [(f"{text.count(len(tasks), 'task')}{work}", "dim")]
+    if sizes := getattr(tasks[0], "model_sizes", None):
+        yield [(f"Open sizes: {sizes}. A weight is the calls in an average inference.", "dim")]
 
 
 def _space_size(task: "at.Task") -> str:

@@ -6,8 +6,8 @@ host only its runtime, in `load`.
 
 from aiotune.models.compile import CompileReport, compile_model
 from aiotune.models.extract import extract_tasks
+from aiotune.models.kernels.template import Template
 from aiotune.models.runtime.model import Model, load
-from aiotune.models.templates.template import Template
 from aiotune.models.tvm.schedule_task import TVMKernel
 
 __all__ = [

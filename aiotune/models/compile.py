@@ -1,24 +1,29 @@
 """`compile_model`: builds a model with its best records, checks it, and writes a library."""
 
+import functools
 import logging
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
-from aiotune.core.errors import InputError
+from aiotune.core.errors import AiotuneError, InputError
 from aiotune.core.jsonvalue import Config
 from aiotune.models.extract import name_tasks
-from aiotune.models.tuning.compiler_client import ModelOptions, open_compiler
-from aiotune.models.tuning.record_lookup import KernelRecords, RankedTrials
+from aiotune.models.tuning.compiler_client import CompilerClient, ModelOptions, open_compiler
+from aiotune.models.tuning.kernel_task import KernelTask
+from aiotune.models.tuning.ranked_trials import RankedTrials
+from aiotune.models.tuning.record_lookup import KernelRecords
+from aiotune.models.types import Kernel, Target
 from aiotune.process.offload import offload
 from aiotune.records import log
 from aiotune.tasks.c import toolchain
 
-PathLike = str | os.PathLike[str]
+if TYPE_CHECKING:
+    from aiotune.models.tuning.samples import Sample
 
-_TOO_LARGE = "it is too large to run untuned; with the package onnxruntime it could be checked"
+PathLike = str | os.PathLike[str]
 
 _logger = logging.getLogger("aiotune")
 
@@ -33,16 +38,25 @@ class CompileReport:
     configs: dict[str, Config]
     """What each task was compiled with, unless its schedule was guessed."""
     estimated_latency: float | None
-    """The weighted sum of the recorded seconds, if every task has a record."""
+    """The weighted sum of the recorded seconds, if every config has a record. If the model was
+    timed, its time outside those layers is added."""
     latency: float | None
-    """The whole model's seconds, if close configs were compared in it."""
+    """The whole model's seconds, if it was timed. With open sizes, both are means over those."""
     error: float | None
     """The outputs' distance from those of `checked_against`, relative to their largest value.
 
     None if nothing could be checked, as when the target cannot run here.
     """
     checked_against: str | None
-    """`ONNX Runtime`, or else `the untuned model`."""
+    """`ONNX Runtime`, or `PyTorch` for its programs."""
+    fallback: list[str] = field(default_factory=list)
+    """The nodes that run in ONNX Runtime, each as its operator and its name."""
+    fallback_share: float | None = None
+    """The part of the time that those take, if the model was timed."""
+    precision: dict[str, str] = field(default_factory=dict)
+    """What each task computes in."""
+    sizes: str | None = None
+    """The open sizes that the configs were chosen for, in words."""
 
 
 async def compile_model(
@@ -55,43 +69,119 @@ async def compile_model(
     check: bool = True,
     **options: Unpack[ModelOptions],
 ) -> CompileReport:
-    """Write `model`, with its weights and the best schedules in `records`, as a shared library.
+    """Write `model`, with its weights and the best configs in `records`, as a shared library.
 
     Give the options that `extract_tasks` was given. A task with no record gets its default. Where
     the records show close configs, those are compared in the whole model. `output` is written only
-    if it agrees with ONNX Runtime, or else with the untuned model, on `inputs` (arrays by name) or
-    else on random ones; unless `check=False`.
+    if it agrees with ONNX Runtime, or with PyTorch for its programs, on `samples` and `inputs`
+    (arrays by name), or else on random ones; unless `check=False`.
     `compiler` links it, and must be a cross-compiler for a target of another architecture.
+
+    `skip_padding` leaves masked positions out, and makes their outputs zero. With
+    `precision="int8"`, layers may be quantised while each output's relative L2 error on the samples
+    is within `max_error`. `standalone` refuses a model that needs ONNX Runtime, and also writes a
+    C header.
     """
-    path, linker, kernel_records = await offload(_prepare, output, records, compiler)
+    job = await offload(_Job.of, model, output, records, inputs, compiler, check)
+    if isinstance(samples := options.get("samples"), Iterator):  # It may be read twice.
+        options["samples"] = await offload(functools.partial(list, samples))
     async with open_compiler(model, options) as client:
         kernels, target = await client.extract()
+        # Untuned, a generated space is slower than ONNX Runtime, so Relax needs records.
+        if not (client.prefers_generated and job.records and job.records.has_schedules):
+            return await job.run(client, kernels, target, options)
+        try:
+            kernels, target = await client.extract("extract_generated")
+            if job.records.has_any(kernels):
+                return await job.run(client, kernels, target, options)
+        except AiotuneError as failure:
+            _logger.warning("Its heavy operators will run in ONNX Runtime. %s", failure)
+    async with open_compiler(model, options) as client:
+        return await job.run(client, *await client.extract(), options)
+
+
+@dataclass(frozen=True)
+class _Job:
+    path: Path
+    source: str | None
+    records: KernelRecords | None
+    inputs: "Sample | None"
+    linker: Sequence[str]
+    check: bool
+
+    @classmethod
+    def of(
+        cls,
+        model: Any,
+        output: PathLike,
+        folder: PathLike | None,
+        inputs: Mapping[str, Any] | None,
+        compiler: PathLike | None,
+        check: bool,
+    ) -> "_Job":
+        from aiotune.models.tuning.samples import as_sample  # Brings in NumPy.
+
+        path = Path(output).expanduser().absolute()
+        stored = None if folder is None else Path(folder).expanduser()
+        if path.suffix not in (".so", ".dylib"):
+            raise InputError(f"The output is a shared library, so name it {path.stem}.so.")
+        if path.is_dir() or not os.access(path.parent, os.W_OK):
+            raise InputError(f"Cannot write {path}: it is a folder, or its folder is not writable.")
+        if stored is not None and not stored.exists():
+            raise InputError(f"There are no records at {stored}: it does not exist.")
+        records = None if stored is None else KernelRecords(log.read(stored, _logger.warning))
+        linker = toolchain.find(
+            None if compiler is None else [os.fspath(compiler)], cplusplus=False
+        )
+        given = as_sample("the feed given as inputs", inputs) if inputs else None
+        return cls(path, _source(model, path), records, given, linker.command, check)
+
+    async def run(
+        self, client: CompilerClient, kernels: list[Kernel], target: Target, options: ModelOptions
+    ) -> CompileReport:
         tasks = name_tasks(kernels, target, options)
-        found = await offload(kernel_records.match, tasks)
+        found = await offload((self.records or KernelRecords(())).match, tasks)
         tuned = {task: best for task, best in found.items() if isinstance(best, RankedTrials)}
         untuned = {task.name: why for task, why in found.items() if isinstance(why, str)}
-        if records is not None:
+        if self.records is not None:
             for name, why in untuned.items():
                 _logger.warning("%s is not tuned: %s.", name, why)
-        candidates = {task.kernel.digest: [task.default] for task in tasks if task.default}
-        candidates |= {task.kernel.digest: best.candidates() for task, best in tuned.items()}
-        given = candidates, inputs and dict(inputs), check
-        reference = await client.call("compiling", "prepare", *given)
-        choice, latency = await client.call("comparing the configs of", "compare", alone=True)
-        names = {task.kernel.digest: task.name for task in tasks}
-        source = _source(model, path)
-        error = await client.call("compiling", "write", linker, str(path), names, source)
-    if error is None and check:
-        why = f"{reference} gives no finite value. Try other inputs" if reference else _TOO_LARGE
-        why = target.unsupported_reason or why
-        _logger.warning("The outputs were not checked: %s.", why)
-    costs = {task: best.cost(choice[task.kernel.digest]) for task, best in tuned.items()}
+        recorded = {task.kernel.key: best for task, best in tuned.items()}
+        names = {task.kernel.key: task.name for task in tasks}
+        arguments = recorded, names, self.linker, self.source, self.inputs, self.check
+        await client.call("compiling", "build", *arguments)
+        chosen = await client.call("comparing the configs of", "compare", alone=True)
+        checked = await client.call("checking", "write", str(self.path))
+        for warning in checked["warnings"]:
+            _logger.warning("%s", warning)
+        if self.check and target.unsupported_reason:
+            _logger.warning("The outputs were not checked: %s.", target.unsupported_reason)
+        choice, timing, fallback = chosen["choice"], chosen["timing"], chosen["fallback"]
+        estimate = None if untuned or not tasks else _weighted_seconds(tuned, choice)
+        if estimate is not None and timing:
+            estimate += max(timing["latency"] - timing["in_layers"], 0)
+        return CompileReport(
+            path=self.path,
+            tuned=[task.name for task in tuned],
+            untuned=untuned,
+            configs={name: choice[key] for key, name in names.items() if key in choice},
+            estimated_latency=estimate,
+            latency=timing and timing["latency"],
+            error=checked["error"],
+            checked_against=checked["checked_against"],
+            fallback=fallback,
+            fallback_share=timing and timing["fallback_share"],
+            precision={task.name: task.kernel.precision for task in tasks},
+            sizes=client.sizes,
+        )
+
+
+def _weighted_seconds(
+    tuned: Mapping[KernelTask, RankedTrials], choice: Mapping[str, Config]
+) -> float | None:
+    costs = {task: best.cost(choice[task.kernel.key]) for task, best in tuned.items()}
     seconds = sum(task.weight * (cost or 0) for task, cost in costs.items())
-    estimate = None if untuned or None in costs.values() else seconds
-    configs = {name: choice[digest] for digest, name in names.items() if digest in choice}
-    return CompileReport(
-        path, [task.name for task in tuned], untuned, configs, estimate, latency, error, reference
-    )
+    return None if None in costs.values() else seconds
 
 
 def _source(model: Any, library: Path) -> str | None:
@@ -100,19 +190,3 @@ def _source(model: Any, library: Path) -> str | None:
         return None
     file = Path(model).expanduser().absolute()
     return os.path.relpath(file, library.parent) if file.drive == library.drive else None
-
-
-def _prepare(
-    output: PathLike, folder: PathLike | None, compiler: PathLike | None
-) -> tuple[Path, Sequence[str], KernelRecords]:
-    path = Path(output).expanduser().absolute()
-    records = None if folder is None else Path(folder).expanduser()
-    if path.suffix not in (".so", ".dylib"):
-        raise InputError(f"The output is a shared library, so name it {path.stem}.so.")
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise InputError(f"Cannot write {path}: it is a folder, or its folder is not writable.")
-    if records is not None and not records.exists():
-        raise InputError(f"There are no records at {records}: it does not exist.")
-    kernel_records = KernelRecords(() if records is None else log.read(records, _logger.warning))
-    linker = toolchain.find(None if compiler is None else [os.fspath(compiler)], cplusplus=False)
-    return path, linker.command, kernel_records

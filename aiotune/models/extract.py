@@ -1,17 +1,20 @@
 """`extract_tasks`: a model's kernels, as named and weighted tasks."""
 
 import dataclasses
+import logging
 import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from aiotune.core.errors import InputError
+from aiotune.core.errors import AiotuneError, InputError
 from aiotune.models.tuning.compiler_client import ModelOptions, open_compiler, user_templates
 from aiotune.models.tuning.kernel_task import KernelTask
 from aiotune.models.tvm.schedule_task import ScheduleTask
-from aiotune.models.types import Board, Kernel, Target, Tensor
+from aiotune.models.types import Board, Kernel, Target
 from aiotune.tasks.task import Task
+
+_logger = logging.getLogger("aiotune")
 
 
 async def extract_tasks(
@@ -25,10 +28,12 @@ async def extract_tasks(
     """One task for each distinct kernel of `model`, weighted by its calls, the heaviest first.
 
     `model` is the path of an ONNX or `.pt2` file, an `onnx.ModelProto` or a `torch.export` program.
-    `input_shapes` fixes symbolic dimensions. `target` is this CPU by default, and `threads` all its
-    cores. `templates` lists some of your own, or is False for generated spaces alone, and
-    `winograd=False` leaves that algorithm out. `layout="NHWC"` converts the convolutions that get
-    generated spaces. `timeout` bounds TVM's work, in seconds.
+    `input_shapes` fixes symbolic sizes. A layer with sizes left open is a task at each of a few:
+    those of `samples`, a list of real inputs or a folder of .npz files. `target` is this CPU by
+    default, and `threads` all its cores. `templates` lists some of your own, or is False for
+    generated spaces alone, and `winograd=False` leaves that algorithm out. `layout="NHWC"` converts
+    the convolutions that get generated spaces. `timeout` bounds each stage, in seconds.
+    `compile_model` explains `skip_padding`, `precision`, `max_error` and `standalone`.
 
     With `rpc_tracker` (`"host:port"`) and `rpc_key`, candidates are linked by `compiler` and timed
     on the board that has registered with TVM's tracker under that key.
@@ -38,26 +43,37 @@ async def extract_tasks(
         raise InputError("Say which CPU the board has, as in --target cortex-a76 --threads 4.")
     async with open_compiler(model, options) as client:
         kernels, target = await client.extract()
+        if client.prefers_generated:
+            try:
+                kernels, target = await client.extract("extract_generated")
+            except AiotuneError as refusal:
+                _logger.warning("Its heavy operators will run in ONNX Runtime. %s", refusal)
     if not kernels:
         raise InputError(
-            f"{client.name} has nothing to tune: once constants are folded, it only passes on, "
-            "reshapes or sorts its inputs, or has shapes that depend on their values."
+            f"{client.name} has nothing to tune: once constants are folded, it only passes on its "
+            "inputs, or runs in ONNX Runtime. It can be compiled as it is."
         )
+    if client.sizes is not None and options.get("samples") is None:
+        advice = "To tune for your own sizes, give --samples (samples=)."
+        _logger.warning("The tasks are for %s. %s", client.sizes, advice)
     if board is not None and target.is_gpu:
         raise InputError("Only a board's CPU can be tuned over RPC.")
-    return list(name_tasks(kernels, dataclasses.replace(target, board=board), options))
+    tasks = name_tasks(kernels, dataclasses.replace(target, board=board), options)
+    for task in tasks:
+        task.model_sizes = client.sizes
+    return list(tasks)
 
 
 def name_tasks(
     kernels: Sequence[Kernel], target: Target, options: ModelOptions
 ) -> list[KernelTask]:
     """A task for each kernel, the heaviest first, each under a distinct name."""
-    ordered = sorted(kernels, key=lambda k: (-k.calls * k.flops, k.operators, k.digest))
-    short = Counter(_name(kernel, 1) for kernel in ordered)
+    ordered = sorted(kernels, key=lambda k: (-k.calls * k.flops, k.operators, k.key))
+    short = Counter(kernel.name(1) for kernel in ordered)
     used: Counter[str] = Counter()
     tasks = []
     for kernel in ordered:
-        name = _name(kernel, 1 if short[_name(kernel, 1)] == 1 else 2)
+        name = kernel.name(1 if short[kernel.name(1)] == 1 else 2)
         used[name] += 1
         if used[name] > 1:
             name += f" #{used[name]}"
@@ -68,22 +84,12 @@ def name_tasks(
 def _task(kernel: Kernel, target: Target, options: ModelOptions, name: str) -> KernelTask:
     if kernel.default is None or target.cpu is None:
         return ScheduleTask(kernel, target, name=name, weight=kernel.calls)
-    from aiotune.models.layers.layer import Layer
-    from aiotune.models.templates.catalogue import Catalogue
+    from aiotune.models.graph.layer import Layer
+    from aiotune.models.kernels.layer_algorithms import LayerAlgorithms
     from aiotune.models.tuning.layer_task import LayerTask  # Brings in NumPy.
 
     own = tuple(template for template in user_templates(options) if template.name in kernel.own)
     layer = Layer.from_json(kernel.ir)
-    catalogue = Catalogue(layer, target.cpu, options.get("winograd", True), own)
-    return LayerTask(kernel, target, catalogue, name=name, weight=kernel.calls)
-
-
-def _name(kernel: Kernel, inputs: int) -> str:
-    """The operators, first inputs and output, as in `conv3x3_add_relu 56x56x64>28x28x128`."""
-    shapes = [_shape(tensor) for tensor in kernel.tensors if tensor.role == "in"]
-    return f"{kernel.operators} {','.join(shapes[:inputs])}>{_shape(kernel.tensors[-1])}"
-
-
-def _shape(tensor: Tensor) -> str:
-    dims = tensor.shape[1:] if tensor.shape[:1] == (1,) else tensor.shape
-    return "x".join(map(str, dims)) or "1"
+    winograd = options.get("winograd", True)
+    algorithms = LayerAlgorithms(layer, target.cpu, winograd, own, kernel.sizes)
+    return LayerTask(kernel, target, algorithms, name=name, weight=kernel.calls)

@@ -1,15 +1,20 @@
 """What the host knows of kernels and targets. Workers send these as JSON."""
 
 import re
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
 
 from aiotune.core.errors import InputError
+
+if TYPE_CHECKING:
+    from aiotune.models.kernels.template import Template
+    from aiotune.models.tuning.samples import Sample
 
 UNSCHEDULED = {"sketch": None}
 """The config of a kernel as it was written, which every candidate is checked against."""
 
-REAL_INPUTS_HINT = "If random inputs do not suit this model, give real ones: --inputs (inputs=)."
+REAL_INPUTS_HINT = "If random inputs do not suit this model, give real ones: --samples (samples=)."
 
 GENERATOR = 1
 """Raise this when a config would come to mean another schedule, so that records are not reused."""
@@ -47,14 +52,53 @@ class Kernel:
     flops: float
     terms: int  # The length of its main reduction.
     index_bound: int | None  # If it uses integer inputs as indices: the shortest axis they index.
-    calls: int = 1
+    calls: float = 1  # In an average inference.
     default: dict[str, Any] | None = None  # The config used without a record. Only layers have one.
     footprint: int = 0  # About how many bytes of weights its model reads between calls of it.
     own: tuple[str, ...] = ()  # The names of the user's templates that fit it.
+    sizes: dict[str, int] = field(default_factory=dict)  # Those at which an open layer is tuned.
+    precision: str = "float32"
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Self:
         return replace(cls(**fields), tensors=tuple(map(Tensor.of, fields["tensors"])))
+
+    @property
+    def key(self) -> str:
+        return task_key(self.digest, self.sizes)
+
+    def name(self, inputs: int) -> str:
+        """The operators, first inputs and output, as in `conv3x3_add_relu 56x56x64>28x28x128`."""
+        shapes = [_sides(tensor) for tensor in self.tensors if tensor.role == "in"]
+        return f"{self.operators} {','.join(shapes[:inputs])}>{_sides(self.tensors[-1])}"
+
+
+def task_key(digest: str, sizes: Mapping[str, int]) -> str:
+    """What tells a model's tasks apart, as an open layer has one for each of a few sizes."""
+    return " ".join([digest, *map(str, sizes.values())])
+
+
+def _sides(tensor: Tensor) -> str:
+    sides = tensor.shape[1:] if tensor.shape[:1] == (1,) else tensor.shape
+    return "x".join(map(str, sides)) or "1"
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """The options of `extract_tasks` and `compile_model`, once they have been validated."""
+
+    path: str
+    shapes: Mapping[str, list[int]]
+    samples: Sequence["Sample"]
+    target: str | Mapping[str, Any] | None
+    threads: int
+    layout: str | None
+    templates: Sequence["Template"] | None  # None if every kernel is to get a generated space.
+    winograd: bool
+    standalone: bool
+    skip_padding: bool
+    precision: str
+    max_error: float
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,7 @@
 import contextlib
 import logging
 import os
-import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
@@ -21,10 +20,10 @@ from aiotune.core.errors import (
     require_count,
 )
 from aiotune.core.jsonvalue import to_json
+from aiotune.models.kernels.template import Template
 from aiotune.models.runtime.extra import require_extra
-from aiotune.models.templates.template import Template
 from aiotune.models.tuning.worker_objects import WorkerObject, model_service
-from aiotune.models.types import REAL_INPUTS_HINT, Kernel, Target
+from aiotune.models.types import REAL_INPUTS_HINT, Kernel, ModelSettings, Target
 from aiotune.process.child import Child, ChildDied, RemoteError, WorkerSpec
 from aiotune.process.offload import offload, uninterrupted
 from aiotune.process.payload import Payload
@@ -33,6 +32,8 @@ from aiotune.process.rwlock import FileRWLock, lock_folder
 from aiotune.process.scratch import ScratchFolder
 
 LAYOUTS = ("NCHW", "NHWC")
+PRECISIONS = ("float32", "int8")
+DEFAULT_MAX_ERROR = 0.05
 
 _logger = logging.getLogger("aiotune")
 
@@ -40,12 +41,17 @@ _logger = logging.getLogger("aiotune")
 class ModelOptions(TypedDict, total=False):
     """The keywords of `extract_tasks` and `compile_model`."""
 
+    samples: Iterable[Mapping[str, Any]] | str | os.PathLike[str] | None
     input_shapes: Mapping[str, Sequence[int]] | None
     target: str | Mapping[str, Any] | None
     threads: int | None
     templates: Sequence[Template] | bool
     winograd: bool
     layout: str | None
+    standalone: bool
+    skip_padding: bool
+    precision: str
+    max_error: float | None
     timeout: float
 
 
@@ -58,9 +64,14 @@ class CompilerClient:
     name: str
     timeout: float
     cpu: FileRWLock
+    sizes: str | None = None
+    """After `extract`: the open sizes that the tasks are for, and where they came from."""
+    prefers_generated: bool = False
+    """After `extract`: whether its heavy operators fit no template, so that Relax may do better."""
 
-    async def extract(self) -> tuple[list[Kernel], Target]:
-        reply = await self.call("extracting the tasks of", "extract")
+    async def extract(self, method: str = "extract") -> tuple[list[Kernel], Target]:
+        reply = await self.call("extracting the tasks of", method)
+        self.sizes, self.prefers_generated = reply["sizes"], reply["prefers_generated"]
         return [Kernel.of(kernel) for kernel in reply["kernels"]], Target.of(reply["target"])
 
     async def call(self, doing: str, method: str, *arguments: Any, alone: bool = False) -> Any:
@@ -70,12 +81,14 @@ class CompilerClient:
                     return await self.child.call(self.payload, method, *arguments)
         except TimeoutError:
             raise AiotuneError(
-                f"TVM was stopped after {self.timeout:g} s of {doing} {self.name}. Raise timeout= "
-                "(--model-timeout) to allow more."
+                f"The compiler was stopped after {self.timeout:g} s of {doing} {self.name}. "
+                "Raise timeout= (--model-timeout) to allow more."
             ) from None
         except ChildDied as death:
-            hint = f"\n{REAL_INPUTS_HINT}" if method != "extract" else ""
-            raise AiotuneError(f"TVM crashed while {doing} {self.name}: {death}{hint}") from None
+            hint = f"\n{REAL_INPUTS_HINT}" if method in ("compare", "write") else ""
+            raise AiotuneError(
+                f"The compiler crashed while {doing} {self.name}: {death}{hint}"
+            ) from None
         except RemoteError as error:
             # An error of our own has named the file, which may be on another disk.
             named = str(error).startswith("cannot write")
@@ -84,7 +97,9 @@ class CompilerClient:
             if error.is_a(AiotuneError):
                 kind = InputError if error.is_a(InputError) else AiotuneError
                 raise kind(f"{self.name}: {error}") from None
-            raise AiotuneError(f"TVM failed while {doing} {self.name}: {error.explain()}") from None
+            raise AiotuneError(
+                f"The compiler failed while {doing} {self.name}: {error.explain()}"
+            ) from None
 
 
 @contextlib.asynccontextmanager
@@ -131,22 +146,47 @@ def user_templates(options: ModelOptions) -> list[Template]:
 
 def _pack(model: Any, options: ModelOptions, scratch: Path) -> tuple[Payload, Path]:
     require_extra()
+    from aiotune.models.tuning.samples import as_samples  # Brings in NumPy.
+
+    samples = as_samples(options.get("samples"))
+    precision = _one_of("precision", options.get("precision", "float32"), PRECISIONS)
+    if (max_error := options.get("max_error")) is not None:
+        require_amount("max_error", max_error, zero=True)
+        if precision != "int8":
+            raise InputError("max_error limits the error of int8: give --precision int8 too.")
+    if precision == "int8" and not samples:
+        raise InputError(
+            "int8 needs samples of real inputs, to measure its error on: give --samples DIR, a "
+            "folder of .npz files (in Python, samples=[{name: array}, ...])."
+        )
     layout = options.get("layout")
-    if layout not in (None, *LAYOUTS):
-        raise InputError(f"layout is one of {', '.join(LAYOUTS)}, not {layout!r}.")
-    if not isinstance(winograd := options.get("winograd", True), bool):
-        raise InputError(f"winograd is True or False, not {winograd!r}.")
-    service = WorkerObject(
-        model_service,
-        str(_as_file(model, scratch)),
-        _shapes(options.get("input_shapes") or {}),
-        to_json(options.get("target"), "target"),
-        thread_count(options.get("threads")),
-        layout,
-        None if options.get("templates") is False else user_templates(options),
-        winograd,
+    settings = ModelSettings(
+        path=str(_as_file(model, scratch)),
+        shapes=_shapes(options.get("input_shapes") or {}),
+        samples=samples,
+        target=to_json(options.get("target"), "target"),
+        threads=thread_count(options.get("threads")),
+        layout=None if layout is None else _one_of("layout", layout, LAYOUTS),
+        templates=None if options.get("templates") is False else user_templates(options),
+        winograd=_switch("winograd", options.get("winograd", True)),
+        standalone=_switch("standalone", options.get("standalone", False)),
+        skip_padding=_switch("skip_padding", options.get("skip_padding", False)),
+        precision=precision,
+        max_error=DEFAULT_MAX_ERROR if max_error is None else float(max_error),
     )
-    return Payload.of(service, "The model"), lock_folder()
+    return Payload.of(WorkerObject(model_service, settings), "The model"), lock_folder()
+
+
+def _one_of(name: str, given: object, choices: Sequence[str]) -> str:
+    if not isinstance(given, str) or given not in choices:
+        raise InputError(f"{name} is one of {', '.join(choices)}, not {given!r}.")
+    return given
+
+
+def _switch(name: str, given: object) -> bool:
+    if not isinstance(given, bool):
+        raise InputError(f"{name} is True or False, not {given!r}.")
+    return given
 
 
 def _as_file(model: Any, scratch: Path) -> Path:
@@ -156,7 +196,9 @@ def _as_file(model: Any, scratch: Path) -> Path:
             raise missing_file(path)
         return path
     if type(model).__name__ == "ExportedProgram":
-        sys.modules["torch"].export.save(model, scratch / "model.pt2")
+        from aiotune.models.importers.torch_file import save_program  # Brings in NumPy.
+
+        save_program(model, scratch / "model.pt2")
         return scratch / "model.pt2"
     if type(model).__name__ == "ModelProto":
         (scratch / "model.onnx").write_bytes(model.SerializeToString())

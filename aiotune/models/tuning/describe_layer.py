@@ -2,8 +2,10 @@
 
 import itertools
 
-from aiotune.models.layers.layer import CONSTANT, Layer
-from aiotune.models.templates.catalogue import Catalogue
+from aiotune.core.jsonvalue import Config
+from aiotune.models.graph.layer import CONSTANT, Layer
+from aiotune.models.graph.strides import POSITION
+from aiotune.models.kernels.layer_algorithms import LayerAlgorithms
 from aiotune.models.types import Kernel, Tensor
 
 _MAX_WORDS = 4
@@ -11,25 +13,32 @@ _SHORT = {"subtract": "sub", "multiply": "mul", "divide": "div", "maximum": "max
 _SHORT |= {"row_sum": "sum", "row_max": "max"}
 
 
-def describe_layer(catalogue: Catalogue, calls: int, footprint: int) -> Kernel:
-    layer = catalogue.layer
-    read = [*layer.inputs, *layer.extras]
-    tensors = [Tensor("input", _stored(one.shape, one.strides), "float32") for one in read]
+def describe_layer(
+    algorithms: LayerAlgorithms, default: Config, calls: float, footprint: int
+) -> Kernel:
+    """Its tensors and its work are those at `algorithms.sizes`."""
+    layer = algorithms.layer.at(algorithms.sizes)
+    read = [view for view in (*layer.inputs, *layer.extras) if view.dtype != POSITION]
+    tensors = [Tensor("input", _stored(view.shape, view.strides), view.dtype) for view in read]
+    templates = {template.name for template in algorithms.templates}
     if layer.weights is not None:
-        tensors.insert(len(layer.inputs), Tensor("weights", layer.weights, "float32", "weights"))
+        weights = Tensor("weights", layer.weights, layer.weight_dtype, "weights")
+        tensors.insert(len(layer.inputs), weights)
     return Kernel(
-        ir=layer.to_json(),
-        digest=layer.digest,
-        operators=_operators(layer),
+        ir=algorithms.layer.to_json(),
+        digest=algorithms.layer.digest,
+        operators=operators_of(layer),
         family=_operator(layer) or "rows",
-        tensors=(*tensors, Tensor("output", layer.output.shape, "float32", "out")),
+        tensors=(*tensors, Tensor("output", layer.output.shape, layer.output.dtype, "out")),
         flops=layer.flops,
         terms=layer.terms,
         index_bound=None,
         calls=calls,
-        default=catalogue.default(),
+        default=default,
         footprint=footprint if layer.weights else 0,
-        own=tuple(name for name in catalogue.algorithms if name in {t.name for t in catalogue.own}),
+        own=tuple(name for name in algorithms.algorithms if name in templates),
+        sizes=dict(algorithms.sizes),
+        precision=layer.weight_dtype,
     )
 
 
@@ -43,12 +52,12 @@ def _operator(layer: Layer) -> str:
     return f"{'depthwise' if layer.is_depthwise else 'conv'}{'x'.join(map(str, layer.window.size))}"
 
 
-def _operators(layer: Layer) -> str:
+def operators_of(layer: Layer) -> str:
     """As in `conv3x3_add_relu`, `dense_add_gelu` or `softmax`."""
     steps = layer.epilogue
     words = [
         "relu"
-        if step.op == "maximum" and steps[step.uses[1]][::2] == (CONSTANT, "0.0")
+        if step.op == "maximum" and steps[step.uses[1]][:3:2] == (CONSTANT, "0.0")
         else _SHORT.get(step.op, step.op)
         for step in steps
         if step.uses

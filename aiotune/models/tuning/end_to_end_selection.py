@@ -1,4 +1,4 @@
-"""Compares the close configs of each layer inside the whole model.
+"""Compares the close configs of each layer inside the whole model, and times the result.
 
 Alone, a layer finds its input in its own core's cache, and pays nothing for what it evicts.
 """
@@ -7,92 +7,124 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
 
-import tvm_ffi
-from numpy.typing import NDArray
+from aiotune.models.runtime.model import load
+from aiotune.models.runtime.native import NativeModel
+from aiotune.models.tuning.layer_variants import Choice
+from aiotune.models.tuning.samples import Feed
 
-from aiotune.core import machine
-from aiotune.core.jsonvalue import Config
-from aiotune.models.codegen.assembly import Assembly, Choice
-from aiotune.models.codegen.network.writing import function_name
-from aiotune.models.runtime.vm import VirtualMachine
+Workload = Sequence[tuple[Feed, float]]
+"""Inputs whose times, with these weights, add up to the mean latency."""
+Candidates = Mapping[str, Sequence[Choice]]
+"""For each layer's digest, equally many choices for its tasks. The first is the records' best."""
 
 _CLEAR_GAIN = 0.985
 """A config must take less than this of the recorded winner's time, to replace it."""
-_STAGE_SECONDS, _LEAST_ROUNDS, _MOST_ROUNDS = 2.0, 5, 40
-_SHARE_OF_MEMORY = 0.1
+_PICK_SECONDS, _RACE_SECONDS, _MEASURE_SECONDS = 1.2, 0.6, 0.25
+_MAX_WARM_UP_SECONDS = 2.0
+LEAST_ROUNDS, _MOST_ROUNDS = 3, 40
+_SHORT_SECONDS = 0.01  # A longer run replaces what the caches hold, so it needs no warming up.
 
 
-class Contest:
-    def __init__(self, assembly: Assembly, entrants: Mapping[str, Sequence[Config]]) -> None:
-        """Each kernel's entrants start with its recorded winner."""
-        self._assembly = assembly
-        room = _SHARE_OF_MEMORY * machine.usable_memory() // max(assembly.weight_bytes, 1)
-        count = max(min(max(map(len, entrants.values())), int(room)), 1)
-        self._teams: list[Choice] = [
-            {key: configs[at if at < len(configs) else 0] for key, configs in entrants.items()}
-            for at in range(count)
-        ]
-        self._code = assembly.executable(self._teams[0], with_layers=False).jit()
-        self._machines = [self._start(team) for team in self._teams]
+@dataclass(frozen=True)
+class Timing:
+    latency: float
+    in_layers: float  # The seconds of it that our kernels take.
+    fallback_share: float
 
-    def hold(self, inputs: Sequence[NDArray[Any]]) -> tuple[Choice, float]:
-        """The best choice, and the model's latency with it."""
-        recorded, threads = self._teams[0], self._assembly.target.threads
-        picked = self._pick_by_layer(inputs)
-        kernels = self._assembly.kernels
-        defaults = {key: kernels[key].default or config for key, config in recorded.items()}
-        # What is best for each layer may still be worse for all, so the wholes are compared too.
-        finalists: list[Choice] = [recorded]
-        finalists += [one for one in (picked, defaults) if one not in finalists]
-        del self._machines[1:]
-        self._machines += map(self._start, finalists[1:])
-        times: list[list[float]] = [[] for _ in finalists]
-        for at, runner in self._turns(lambda one: one.run(inputs, threads)):
-            start = time.perf_counter()
-            runner.run(inputs, threads)
-            times[at].append(time.perf_counter() - start)
-        best = min(range(len(finalists)), key=lambda at: _relative(times[at], times[0]))
-        return finalists[best], statistics.median(times[best])
 
-    def _pick_by_layer(self, inputs: Sequence[NDArray[Any]]) -> Choice:
-        digests, threads = self._assembly.functions(), self._assembly.target.threads
-        times: dict[str, list[list[float]]] = {
-            digest: [[] for _ in self._teams] for digest in self._assembly.catalogues
-        }
-        for at, runner in self._turns(lambda one: one.profile(inputs, threads)):
-            totals: dict[str | None, float] = defaultdict(float)
-            for name, seconds in runner.profile(inputs, threads):
-                totals[digests.get(name)] += seconds
-            for digest, series in times.items():
-                series[at].append(totals[digest])
-        picked = dict(self._teams[0])
+def whole_choices(candidates: Candidates) -> list[Choice]:
+    """The nth has each layer's nth candidate."""
+    return [
+        {key: c for own in candidates.values() for key, c in own[at].items()}
+        for at in range(max(map(len, candidates.values()), default=1))
+    ]
+
+
+def pick_by_layer(
+    library: Path, candidates: Candidates, digests: Mapping[str, str], workload: Workload
+) -> Choice:
+    """`library` holds the `whole_choices`, and `digests` has the layer of each task's name."""
+    model, count = NativeModel(library, None), len(whole_choices(candidates))
+    times: dict[str, list[list[float]]] = {d: [[] for _ in range(count)] for d in candidates}
+    for at in _turns([_runner(model, at, workload) for at in range(count)], _PICK_SECONDS):
+        model.choose(at)
+        totals: dict[str | None, float] = defaultdict(float)
+        for feed, weight in workload:
+            for name, seconds in model.profile(feed):
+                totals[digests.get(name)] += weight * seconds
         for digest, series in times.items():
-            ratio, at = min((_relative(one, series[0]), at) for at, one in enumerate(series))
-            picked[digest] = self._teams[at if ratio < _CLEAR_GAIN else 0][digest]
-        return picked
+            series[at].append(totals[digest])
+    picked: Choice = {}
+    for digest, own in candidates.items():
+        # A choice that is there twice counts once, or noise would give it two chances.
+        series, distinct = times[digest], {own.index(choice) for choice in own}
+        ratio, at = min((_relative(series[at], series[0]), at) for at in distinct)
+        picked |= own[at if ratio < _CLEAR_GAIN else 0]
+    return picked
 
-    def _turns(
-        self, warm_up: Callable[[VirtualMachine], object]
-    ) -> Iterator[tuple[int, VirtualMachine]]:
-        """Each in turn, with the caches as its own last run would leave them."""
-        end = time.perf_counter() + _STAGE_SECONDS
-        for number in range(_MOST_ROUNDS):
-            if number >= _LEAST_ROUNDS and time.perf_counter() > end:
-                return
-            for at, runner in enumerate(self._machines):
-                warm_up(runner)
-                yield at, runner
 
-    def _start(self, choice: Choice) -> VirtualMachine:
-        for digest, catalogue in self._assembly.catalogues.items():
-            name = function_name(catalogue.layer)
-            function = self._assembly.layer(digest, choice[digest])[name]
-            tvm_ffi.register_global_func(name, function, override=True)
-        return VirtualMachine(self._code, self._assembly.weights(choice))
+def race(entries: Sequence[tuple[Path, int]], workload: Workload) -> int:
+    """Which of these choices of libraries is fastest. The first wins a tie."""
+    models = {library: NativeModel(library, None) for library in dict(entries)}
+    runners = [_runner(models[library], at, workload) for library, at in entries]
+    times: list[list[float]] = [[] for _ in entries]
+    for at in _turns(runners, _RACE_SECONDS):
+        times[at].append(runners[at]())
+    ratio, best = min((_relative(series, times[0]), at) for at, series in enumerate(times))
+    return best if ratio < _CLEAR_GAIN else 0
+
+
+def measure(library: Path, workload: Workload, tasks: Mapping[str, str]) -> Timing:
+    """Time it as a user calls it. A step whose name is not among `tasks` is ONNX Runtime's."""
+    model, end = load(library), time.perf_counter() + _MEASURE_SECONDS
+    samples: list[tuple[float, float, float]] = []
+    while not samples or (time.perf_counter() < end and len(samples) < _MOST_ROUNDS):
+        steps = [(name, weight * s) for feed, weight in workload for name, s in model.profile(feed)]
+        in_layers = sum(seconds for name, seconds in steps if name in tasks)
+        in_steps = sum(seconds for _, seconds in steps)
+        # What a call adds to its steps is small, so in a long one noise would hide it.
+        latency = _seconds(model, workload) if in_steps < _SHORT_SECONDS else in_steps
+        samples.append((latency, in_layers, 1 - in_layers / in_steps if in_steps else 0.0))
+        if len(samples) == 1 and in_steps < _MAX_WARM_UP_SECONDS:
+            end = time.perf_counter() + _MEASURE_SECONDS
+    # The first run maps the weights' pages.
+    return Timing(*map(statistics.median, zip(*samples[1:] or samples, strict=True)))
+
+
+def _runner(model: NativeModel, choice: int, workload: Workload) -> Callable[[], float]:
+    def run() -> float:
+        model.choose(choice)
+        return _seconds(model.run, workload)
+
+    return run
+
+
+def _seconds(call: Callable[[Feed], object], workload: Workload) -> float:
+    total = 0.0
+    for feed, weight in workload:
+        start = time.perf_counter()
+        call(feed)
+        total += weight * (time.perf_counter() - start)
+    return total
+
+
+def _turns(runners: Sequence[Callable[[], float]], seconds: float) -> Iterator[int]:
+    """Each in turn, with its pages mapped, and the caches as its own last run would leave them."""
+    end = time.perf_counter() + seconds
+    is_short = min(run() for run in runners) < _SHORT_SECONDS
+    for number in range(_MOST_ROUNDS):
+        if number >= LEAST_ROUNDS and time.perf_counter() > end:
+            return
+        for at, run in enumerate(runners):
+            if is_short:
+                run()
+            yield at
 
 
 def _relative(times: Sequence[float], to: Sequence[float]) -> float:
     """Round by round, so that the machine's drift cancels."""
-    return statistics.median(mine / max(other, 1e-9) for mine, other in zip(times, to, strict=True))
+    pairs = zip(times, to, strict=True)
+    return statistics.median(mine / other if other else 1.0 for mine, other in pairs)

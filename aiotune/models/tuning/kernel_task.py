@@ -20,6 +20,9 @@ from aiotune.tasks.task import Plan, Task, TaskOptions
 
 
 class KernelTask(Task):
+    model_sizes: str | None = None
+    """The open sizes of its model that were tuned for, as a user is told them."""
+
     def __init__(
         self,
         kernel: Kernel,
@@ -86,7 +89,7 @@ class KernelTask(Task):
     def _require_runnable(self) -> None:
         target, why_not = self.target, self.target.unsupported_reason
         if self._made_on != machine.cpu_name():  # As on a worker of a cluster.
-            from aiotune.models.codegen.abilities import unsupported_reason
+            from aiotune.models.backend.host_support import unsupported_reason
 
             why_not = unsupported_reason(target.spec)
         if why_not is not None:

@@ -8,12 +8,12 @@ from random import Random
 import numpy as np
 
 from aiotune.core.jsonvalue import Config, canonical
-from aiotune.models.templates.catalogue import BUILT_IN, Catalogue
+from aiotune.models.kernels.layer_algorithms import BUILT_IN, LayerAlgorithms
 from aiotune.search.protocols import Features
 
-_KNOBS = ("rows", "vectors", "blocks", "parts", "passes", "prefetch", "pixels", "parallel")
+_KNOBS = ("rows", "vectors", "blocks", "tiles", "parts", "passes", "prefetch", "pixels", "parallel")
 _ALGORITHMS = sorted(BUILT_IN)
-_USER_KNOBS = 8  # How many knobs of a user's template the model sees.
+_OTHER_KNOBS = 8  # How many more the model sees, such as those of a user's template.
 _HOPELESS = 2.0  # An algorithm estimated at this many times the best's cycles is not tried early.
 _NO_ESTIMATE = 1.2  # A config without an estimate is assumed to take this many times the best's.
 _NEAR_TRIES = 30  # A mutation is the most similar of this many random configs.
@@ -22,13 +22,13 @@ _NEAR_TRIES = 30  # A mutation is the most similar of this many random configs.
 class LayerSpace:
     """A `MultiTaskSpace` whose points index a list of all configs. Its prior is their cycles."""
 
-    def __init__(self, catalogue: Catalogue) -> None:
-        estimates = catalogue.estimates()
+    def __init__(self, algorithms: LayerAlgorithms) -> None:
+        estimates = algorithms.estimates()
         least = min(cycles for cycles, _ in estimates if cycles is not None)
         self._cycles = np.array([cycles or _NO_ESTIMATE * least for cycles, _ in estimates])
         self._configs = [config for _, config in estimates]
         self._points = {canonical(config): i for i, config in enumerate(self._configs)}
-        layer = catalogue.layer
+        layer = algorithms.layer.at(algorithms.sizes)
         self.work = max(layer.flops, float(layer.output.span))
         self._shape = [math.prod(layer.shape[:-1]), layer.shape[-1], layer.terms, least]
         best_of: dict[str, int] = {}
@@ -75,17 +75,17 @@ class LayerSpace:
 
     def _row(self, point: int) -> list[float]:
         config = self._configs[point]
-        name, *values = config.values()
+        name = config["algorithm"]
+        numbers = {knob: _number(value) for knob, value in config.items() if knob != "algorithm"}
         if name in BUILT_IN:
-            kind, user = _ALGORITHMS.index(name), []
-            knobs = [config.get(knob, math.nan) for knob in _KNOBS]
+            kind, knobs = _ALGORITHMS.index(name), [numbers.pop(k, math.nan) for k in _KNOBS]
         else:
             kind, knobs = -1 - zlib.crc32(name.encode()) % 1000, [math.nan] * len(_KNOBS)
-            user = [_number(value) for value in values[:_USER_KNOBS]]
-        rows, vectors, blocks, *_ = knobs
-        derived = [rows * vectors, self._shape[0] / blocks, self._cycles[point] / self._shape[-1]]
-        padding = [math.nan] * (_USER_KNOBS - len(user))
-        return [kind, *self._shape, *knobs, *derived, *user, *padding]
+        rows, vectors, blocks, tiles, *_ = knobs
+        block_rows = self._shape[0] / blocks if blocks > 0 else rows * tiles
+        derived = [rows * vectors, block_rows, self._cycles[point] / self._shape[-1]]
+        others = [*numbers.values(), *[math.nan] * _OTHER_KNOBS][:_OTHER_KNOBS]
+        return [kind, *self._shape, *knobs, *derived, *others]
 
 
 def _number(value: object) -> float:

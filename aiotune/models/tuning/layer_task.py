@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Unpack
 
 from aiotune.core.jsonvalue import Config
-from aiotune.models.templates.catalogue import BUILT_IN, WINOGRAD, Catalogue
+from aiotune.models.kernels.layer_algorithms import BUILT_IN, WINOGRAD, LayerAlgorithms
 from aiotune.models.tuning.board_harness import BoardLayerHarness
 from aiotune.models.tuning.kernel_task import KernelTask
 from aiotune.models.tuning.layer_harness import LayerHarness
@@ -18,33 +18,44 @@ from aiotune.tasks.task import Plan, TaskOptions
 
 class LayerTask(KernelTask):
     def __init__(
-        self, kernel: Kernel, target: Target, catalogue: Catalogue, **options: Unpack[TaskOptions]
+        self,
+        kernel: Kernel,
+        target: Target,
+        algorithms: LayerAlgorithms,
+        **options: Unpack[TaskOptions],
     ) -> None:
-        super().__init__(kernel, target, f"templates {TEMPLATES}", tuple(catalogue.own), **options)
+        if kernel.sizes:  # Two sizes of a layer can have tensors of equal shapes.
+            options["workload"] = {"sizes": kernel.sizes}
+        super().__init__(
+            kernel, target, f"templates {TEMPLATES}", tuple(algorithms.templates), **options
+        )
         self.default = kernel.default
-        self._catalogue = catalogue
+        self._algorithms = algorithms
 
     @property
     def conditions(self) -> dict[str, str]:
         return {"footprint": str(self.kernel.footprint)}
 
     def admits(self, config: Config) -> bool:
-        names = BUILT_IN if self._catalogue.winograd else BUILT_IN - WINOGRAD
-        return config.get("algorithm") in (*names, *(user.name for user in self._catalogue.own))
+        names = BUILT_IN if self._algorithms.winograd else BUILT_IN - WINOGRAD
+        return config.get("algorithm") in (
+            *names,
+            *(user.name for user in self._algorithms.templates),
+        )
 
     def space_digest(self) -> str:
-        return "" if self._catalogue.winograd else "without Winograd"
+        return "" if self._algorithms.winograd else "without Winograd"
 
     def search_space(self) -> Callable[[], SearchSpace]:
-        return functools.partial(LayerSpace, self._catalogue)
+        return functools.partial(LayerSpace, self._algorithms)
 
     def plan(self) -> Plan:
-        arguments = self._catalogue, self.kernel.footprint
+        arguments = self._algorithms, self.kernel.footprint
         harness = LayerHarness(*arguments)
         if self.target.board is not None:
             harness = BoardLayerHarness(*arguments).on(self.target, self.kernel.footprint)
         return self.plan_with(
             harness,
-            lambda linker: WorkerObject(layer_builder, linker, self._catalogue, self.target.spec),
+            lambda linker: WorkerObject(layer_builder, linker, self._algorithms, self.target),
             default=self.default,
         )

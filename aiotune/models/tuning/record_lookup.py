@@ -1,43 +1,23 @@
 """Finds, in the records, the configs that each of a model's tasks could be compiled with."""
 
 import logging
+import math
+import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from aiotune.core import machine
-from aiotune.core.jsonvalue import Config, canonical
+from aiotune.core.jsonvalue import canonical
 from aiotune.core.trial import Trial
 from aiotune.models.tuning.kernel_task import KernelTask
+from aiotune.models.tuning.ranked_trials import RankedTrials
 from aiotune.models.tvm.schedule_task import ScheduleTask
+from aiotune.models.types import Kernel
 from aiotune.records.formats import metaschedule
 from aiotune.records.record import IMPORTED, Record, TaskKey
 from aiotune.records.reducer import Reducer, TaskVersion
 
-_MAX_CANDIDATES = 4
-_CLOSE, _CLOSE_BY_ANOTHER_ALGORITHM = 1.15, 1.4
-"""How many times the winner's cost a config may have, and still be compared in the whole model."""
-
 _logger = logging.getLogger("aiotune")
-
-
-@dataclass(frozen=True)
-class RankedTrials:
-    trials: list[Trial]  # A task's working trials: the winner, then the others by cost.
-
-    def candidates(self) -> list[Config]:
-        """The winner; then the best of other algorithms, and the runners-up, if they are close."""
-        winner, *others = self.trials
-        if "algorithm" not in winner.config:
-            return [winner.config]
-        best_of = {trial.config["algorithm"]: trial for trial in reversed(self.trials)}
-        rivals = [trial for trial in others if trial is best_of[trial.config["algorithm"]]]
-        close = _within(rivals, winner, _CLOSE_BY_ANOTHER_ALGORITHM)
-        close += _within([trial for trial in others if trial not in rivals], winner, _CLOSE)
-        return [trial.config for trial in [winner, *close][:_MAX_CANDIDATES]]
-
-    def cost(self, config: Config) -> float | None:
-        return next((trial.cost for trial in self.trials if trial.config == config), None)
 
 
 class KernelRecords:
@@ -48,6 +28,17 @@ class KernelRecords:
         for version in Reducer(records).versions.values():
             self._versions.setdefault(version.key.fingerprint.get("source"), []).append(version)
 
+    @property
+    def has_schedules(self) -> bool:
+        """Whether any are of a generated space, and not of a layer's templates."""
+        versions = (version for versions in self._versions.values() for version in versions)
+        return any(
+            _is_imported(v) or "sketch" in v.trials[0].trial.config for v in versions if v.trials
+        )
+
+    def has_any(self, kernels: Iterable[Kernel]) -> bool:
+        return any(kernel.digest in self._versions for kernel in kernels)
+
     def match(self, tasks: Sequence[KernelTask]) -> dict[KernelTask, RankedTrials | str]:
         """Each task's ranked trials, or why it has none."""
         found: dict[KernelTask, RankedTrials | str] = {}
@@ -55,9 +46,12 @@ class KernelRecords:
         for task in tasks:
             device = task.device_name or machine.cpu_name()
             versions = list(filter(_any_works, self._versions.get(task.kernel.digest, ())))
-            if measured := _best_measured(task, device, versions):
+            sizes = task.workload.get("sizes")
+            same = [version for version in versions if version.key.workload.get("sizes") == sizes]
+            exact = _best_measured(task, device, same)
+            if measured := exact or (sizes and self._nearest(task, device)):
                 key, trials = measured
-                found[task] = RankedTrials(trials)
+                found[task] = RankedTrials(trials, borrowed=exact is None)
                 if key.device != device and task.target.unsupported_reason is None:
                     other_devices.add(key.device)
             else:
@@ -67,6 +61,36 @@ class KernelRecords:
             _logger.warning("Some records were measured on %s, not here.", names)
         self._warn_of_unused_imports(tasks)
         return found
+
+    def _nearest(self, task: KernelTask, device: str) -> tuple[TaskKey, list[Trial]] | None:
+        """The records of an open layer at other sizes; or else those of a layer of its kind and
+        weights, such as it was before `skip_padding`. Of those, the nearest in size."""
+        generator = {part: text for part, text in task.identity.items() if part != "source"}.items()
+        kernel, ours = task.kernel, task.workload["tensors"]
+        weights = [(at, ours[at]) for at, t in enumerate(kernel.tensors) if t.role == "weights"]
+
+        def is_like(key: TaskKey) -> bool:
+            operators = key.name.partition(" ")[0]
+            if not weights and not kernel.terms:
+                return operators == kernel.operators
+            theirs = enumerate(key.workload.get("tensors", ()))
+            return f"{operators}_".startswith(f"{kernel.family}_") and {*weights} <= {*theirs}
+
+        def order(version: TaskVersion) -> tuple[bool, bool, float]:
+            key = version.key
+            pairs = zip(_extents(ours), _extents(key.workload["tensors"]), strict=True)
+            distance = sum(abs(math.log((a + 1) / (b + 1))) for a, b in pairs)
+            return key.fingerprint["source"] != kernel.digest, key.device != device, distance
+
+        versions = [
+            version
+            for digest, versions in self._versions.items()
+            for version in versions
+            if generator <= version.key.fingerprint.items()
+            if digest == kernel.digest or is_like(version.key)
+        ]
+        ranked = ((version.key, _ranked(version, task)) for version in sorted(versions, key=order))
+        return next((pair for pair in ranked if pair[1]), None)
 
     def _warn_of_unused_imports(self, tasks: Sequence[KernelTask]) -> None:
         if all(isinstance(task, ScheduleTask) for task in tasks):
@@ -126,16 +150,18 @@ def _ranked(version: TaskVersion, task: KernelTask) -> list[Trial]:
     return [trial for trial in trials if task.admits(trial.config)]
 
 
+def _extents(tensors: Sequence[str]) -> tuple[int, int, int]:
+    """The rows and columns of a recorded layer's output, and the most elements that it reads."""
+    *read, output = ([*map(int, re.findall(r"\d+", t.partition("[")[2]))] for t in tensors)
+    return math.prod(output[:-1]), math.prod(output[-1:]), max(map(math.prod, read), default=0)
+
+
 def _any_works(version: TaskVersion) -> bool:
     return any(record.trial.cost is not None for record in version.trials)
 
 
 def _is_imported(version: TaskVersion) -> bool:
     return version.key.fingerprint.get(IMPORTED) == metaschedule.NAME
-
-
-def _within(trials: Sequence[Trial], winner: Trial, factor: float) -> list[Trial]:
-    return [trial for trial in trials if (trial.cost or 0) <= factor * (winner.cost or 0)]
 
 
 def _why_not(task: KernelTask, versions: Sequence[TaskVersion]) -> str:

@@ -1,17 +1,18 @@
-"""Objects of `codegen` that the host describes, and that only a worker constructs.
+"""Objects that the host describes, and that only a worker constructs.
 
-Importing `codegen` imports TVM's compiler, which takes a second and 150 MB. So the host pickles a
-loader: one of the functions below, which imports a class when the worker calls it.
+Their modules import TVM's compiler, which takes a second and 150 MB. So the host pickles a loader:
+one of the functions below, which imports a class when the worker calls it.
 """
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 if TYPE_CHECKING:
-    from aiotune.models.codegen.builder import LayerBuilder, ScheduleBuilder
-    from aiotune.models.codegen.database import DatabaseService
-    from aiotune.models.codegen.service import ModelService
-    from aiotune.models.codegen.space import ScheduleSpace
+    from aiotune.models.tuning.layer_builder import LayerBuilder
+    from aiotune.models.tuning.model_service import ModelService
+    from aiotune.models.tvm.compiler.builder import ScheduleBuilder
+    from aiotune.models.tvm.compiler.database import DatabaseService
+    from aiotune.models.tvm.compiler.space import ScheduleSpace
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,30 +34,30 @@ class WorkerObject:
 
 
 def model_service() -> "type[ModelService]":
-    from aiotune.models.codegen.service import ModelService
+    from aiotune.models.tuning.model_service import ModelService
 
     return ModelService
 
 
-def database_service() -> "Callable[[bytes], DatabaseService]":
-    from aiotune.models.codegen.database import extend
+def database_service() -> "type[DatabaseService]":
+    from aiotune.models.tvm.compiler.database import DatabaseService
 
-    return extend
+    return DatabaseService
 
 
 def layer_builder() -> "type[LayerBuilder]":
-    from aiotune.models.codegen.builder import LayerBuilder
+    from aiotune.models.tuning.layer_builder import LayerBuilder
 
     return LayerBuilder
 
 
 def schedule_builder() -> "type[ScheduleBuilder]":
-    from aiotune.models.codegen.builder import ScheduleBuilder
+    from aiotune.models.tvm.compiler.builder import ScheduleBuilder
 
     return ScheduleBuilder
 
 
 def schedule_space() -> "type[ScheduleSpace]":
-    from aiotune.models.codegen.space import ScheduleSpace
+    from aiotune.models.tvm.compiler.space import ScheduleSpace
 
     return ScheduleSpace

@@ -1,0 +1,181 @@
+"""Chooses one layer's configs: one packing of its weights, and a variant for each of its sizes."""
+
+import functools
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from aiotune.core.jsonvalue import Config, canonical
+from aiotune.models.graph.sizes import Sizes, evaluate
+from aiotune.models.kernels.layer_algorithms import LayerAlgorithms
+from aiotune.models.tuning.ranked_trials import RankedTrials
+from aiotune.models.tuning.size_clusters import distance
+from aiotune.models.types import task_key
+
+Choice = dict[str, Config]
+"""A config for each task, by its `Kernel.key`."""
+
+_UNMEASURED = 1.1  # A config that was only estimated counts as this much slower.
+_NOT_BORROWED = 1.25  # A borrowed winner is kept unless the estimate is this much against it.
+_CLOSE_PACKING = 1.1
+_SECONDS_PER_CYCLE = 1 / 3e9
+_FAR = math.log(1.9)  # A variant that was chosen for nearer extents than this is trusted.
+_WORTH_A_VARIANT, _MAX_EXTRA_VARIANTS = 1.2, 3
+_LEAST_GAIN_CYCLES = 2000
+
+
+@dataclass(frozen=True, eq=False)
+class SizedLayer:
+    """A layer at one of its sizes."""
+
+    algorithms: LayerAlgorithms
+    weight: float = 0.0  # How many calls at this size stand for those of an average inference.
+
+    @functools.cached_property
+    def key(self) -> str:
+        return task_key(self.algorithms.layer.digest, self.algorithms.sizes)
+
+    @functools.cached_property
+    def extents(self) -> tuple[int, ...]:
+        return tuple(
+            evaluate(side, self.algorithms.sizes) for side in self.algorithms.layer.extents
+        )
+
+    @functools.cached_property
+    def estimates(self) -> list[tuple[float, Config]]:
+        """The cycles of every config that has an estimate, the least first."""
+        known = [(c, config) for c, config in self.algorithms.estimates() if c is not None]
+        return sorted(known, key=lambda pair: pair[0])
+
+    @property
+    def default(self) -> Config:
+        return self.estimates[0][1]
+
+    def cycles(self, config: Config) -> float:
+        cycles = self.algorithms.algorithms[config["algorithm"]].cycles(config)
+        return cycles or self.estimates[0][0]
+
+
+@dataclass(frozen=True)
+class LayerVariants:
+    tuned: Sequence[SizedLayer]
+    """The sizes that are tasks. A layer of fixed shape has one."""
+    far: Sequence[Sizes] = ()
+    """Other sizes, which estimates must serve."""
+
+    @property
+    def algorithms(self) -> LayerAlgorithms:
+        return self.tuned[0].algorithms
+
+    def packing(self, choice: Choice) -> object:
+        return self.algorithms.packing(choice[self.tuned[0].key])
+
+    def defaults(self) -> Choice:
+        return self.candidates({})[0]
+
+    def candidates(self, recorded: Mapping[str, RankedTrials]) -> list[Choice]:
+        """The best choice by the records and the estimates, then those close to it."""
+        if not self.algorithms.layer.symbols:
+            (only,) = self.tuned
+            configs = recorded[only.key].candidates() if only.key in recorded else [only.default]
+            return [{only.key: config} for config in configs]
+        scale = self._seconds_per_cycle(recorded)
+        best_at = [self._by_packing(sized, recorded.get(sized.key), scale) for sized in self.tuned]
+        packings = dict.fromkeys(packing for best in best_at for packing in best)
+        totals = []
+        for packing in packings:
+            stand_in = next(best[packing][1] for best in best_at if packing in best)
+            picks = [
+                best.get(packing) or (sized.cycles(stand_in) * scale * _NOT_BORROWED, stand_in)
+                for sized, best in zip(self.tuned, best_at, strict=True)
+            ]
+            pairs = list(zip(self.tuned, picks, strict=True))
+            total = sum(sized.weight * seconds for sized, (seconds, _) in pairs)
+            totals.append((total, {sized.key: config for sized, (_, config) in pairs}))
+        totals.sort(key=lambda pair: pair[0])
+        is_recorded = any(sized.key in recorded for sized in self.tuned)
+        limit = _CLOSE_PACKING * totals[0][0]
+        return [choice for total, choice in totals[: 2 if is_recorded else 1] if total <= limit]
+
+    def variants(self, choice: Choice) -> list[tuple[SizedLayer, Config]]:
+        """The chosen configs; and for far sizes the best of those, or a clearly better one."""
+        found = [(sized, choice[sized.key]) for sized in self.tuned]
+        packing, added = self.packing(choice), 0
+        has_products = self.algorithms.layer.kind in ("dense", "conv2d", "matmul", "attention")
+        room = _MAX_EXTRA_VARIANTS if has_products else 1
+        for sized in self._far_layers:
+            configs = [config for _, config in found]
+            config = min(configs, key=sized.cycles)
+            alike = (c for c in sized.estimates if self.algorithms.packing(c[1]) == packing)
+            least, best = next(alike, (math.inf, config))
+            if (
+                added < room
+                and sized.cycles(config) > _WORTH_A_VARIANT * least + _LEAST_GAIN_CYCLES
+            ):
+                config, added = best, added + 1
+            found.append((sized, config))
+        is_varied = any(config != found[0][1] for _, config in found)
+        return found if is_varied else found[: len(self.tuned)]
+
+    @functools.cached_property
+    def _far_layers(self) -> list[SizedLayer]:
+        """The smallest and the largest come first, as they gain the most from a variant."""
+        kept = list(self.tuned)
+        layers = [SizedLayer(replace(self.algorithms, sizes=sizes)) for sizes in self.far]
+        layers.sort(key=lambda sized: math.prod(side + 1 for side in sized.extents))
+        for sized in layers[:1] + layers[-1:] + layers[1:-1]:
+            if all(distance(sized.extents, other.extents) > _FAR for other in kept):
+                kept.append(sized)
+        return kept[len(self.tuned) :]
+
+    def _seconds_per_cycle(self, recorded: Mapping[str, RankedTrials]) -> float:
+        ratios = [
+            (found.trials[0].cost or 0) / sized.cycles(found.trials[0].config)
+            for sized in self.tuned
+            if (found := recorded.get(sized.key)) and not found.borrowed
+        ]
+        return statistics.median(ratios or [_SECONDS_PER_CYCLE])
+
+    def _by_packing(
+        self, sized: SizedLayer, recorded: RankedTrials | None, scale: float
+    ) -> dict[object, tuple[float, Config]]:
+        """The seconds and the config of the best at one size, for each way to pack the weights."""
+        measured: list[tuple[float, Config]] = []
+        floor, penalty = 0.0, 1.0
+        if recorded is not None and recorded.borrowed:
+            measured, penalty = _adapted(sized, recorded, scale), _NOT_BORROWED
+        elif recorded is not None:
+            # The winner was raced, so no lucky timing of another config puts that ahead.
+            floor, penalty = recorded.trials[0].cost or 0, _UNMEASURED
+            scale = floor / sized.cycles(recorded.trials[0].config)
+            measured = [(max(trial.cost or 0, floor), trial.config) for trial in recorded.trials]
+        known = {canonical(config) for _, config in measured}
+        estimated = [
+            (max(cycles * scale, floor) * penalty, config)
+            for cycles, config in sized.estimates
+            if not known or canonical(config) not in known
+        ]
+        best: dict[object, tuple[float, Config]] = {}
+        for seconds, config in sorted(measured + estimated, key=lambda pair: pair[0]):
+            best.setdefault(sized.algorithms.packing(config), (seconds, config))
+        return best
+
+
+def _adapted(sized: SizedLayer, borrowed: RankedTrials, scale: float) -> list[tuple[float, Config]]:
+    """The close configs of another task, each as the best config here that shares its knobs.
+
+    Their seconds are the estimate of the first, times the ratios that were measured.
+    """
+    costs = {canonical(trial.config): trial.cost or 0 for trial in reversed(borrowed.trials)}
+    found = []
+    for theirs in borrowed.candidates():
+        for _, ours in sized.estimates:
+            if all(theirs.get(knob, value) == value for knob, value in ours.items()):
+                found.append((costs[canonical(theirs)], ours))
+                break
+    if not found:
+        return []
+    first_cost, first = found[0]
+    seconds = sized.cycles(first) * scale
+    return [(seconds * max(cost / (first_cost or 1), 1), config) for cost, config in found]

@@ -1,0 +1,41 @@
+"""Picks the few sizes that stand for many, by weighted k-medoids on their logarithms."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+_CLOSE_ENOUGH = math.log(1.35)
+"""The mean distance at which one more cluster is not worth its tuning. A config tuned at one size
+is within a few percent of the best at a size a third larger or smaller."""
+_MAX_MEDOID_CHOICES, _REFINEMENTS = 256, 4
+
+
+def distance(a: Sequence[int], b: Sequence[int]) -> float:
+    """The logarithm of the product of ratios by which the runtime picks a variant."""
+    return sum(abs(math.log((x + 1) / (y + 1))) for x, y in zip(a, b, strict=True))
+
+
+def cluster(
+    points: Sequence[Sequence[int]], weights: Sequence[float], most: int
+) -> dict[int, list[int]]:
+    """For the index of each medoid, the indices of the points that are nearest to it."""
+    logs = np.log1p(np.array(points, float).reshape(len(points), -1))
+    shares = np.array(weights, float) / sum(weights)
+    order = np.argsort(logs.sum(1), kind="stable")
+    choices = order[:: math.ceil(len(order) / _MAX_MEDOID_CHOICES)]
+    gaps = np.stack([np.abs(logs - logs[choice]).sum(1) for choice in choices])
+
+    def best_beside(others: list[int]) -> int:
+        nearest = gaps[others].min(0, initial=math.inf)
+        return int((np.minimum(gaps, nearest) @ shares).argmin())
+
+    medoids = [best_beside([])]
+    while len(medoids) < most and gaps[medoids].min(0) @ shares > _CLOSE_ENOUGH:
+        medoids.append(best_beside(medoids))
+        for _ in range(_REFINEMENTS * len(medoids)):
+            medoids = [*medoids[1:], best_beside(medoids[1:])]
+    medoids = sorted(set(medoids))
+    owners = gaps[medoids].argmin(0)
+    members = {int(choices[m]): np.flatnonzero(owners == at) for at, m in enumerate(medoids)}
+    return {medoid: found.tolist() for medoid, found in members.items() if found.size}
