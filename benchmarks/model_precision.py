@@ -35,7 +35,7 @@ from model_race import (
 CASES = [
     *(f"{kind}:minilm:minilm_int8" for kind in ("int8", "batches", "file")),
     *(f"file:{name}:{name}_qdq" for name in ("resnet18", "resnet50", "mobilenetv2")),
-    "decode:smollm2:smollm2_q4",
+    *(f"decode:{name}:{name}_q4" for name in ("smollm2", "smollm2_fused")),
 ]
 FLOAT, OUR_FLOAT = f"{ORT}'s float32", "our float32"
 OURS_AVX2, OPENVINO_AVX2 = f"{OURS} for AVX2", f"{OPENVINO} for AVX2"

@@ -31,7 +31,7 @@ from model_race import (
 CASES = [
     *("traffic:minilm", "batches:minilm", "fixed:minilm", "traffic:distilbert"),
     *("batches:distilbert", "traffic:resnet18_open", "fixed:resnet18_open"),
-    *("each:whisper_encoder", "each:smollm2"),
+    *("each:whisper_encoder", "each:smollm2", "each:smollm2_fused"),
 ]
 FIXED = "one size"
 COLUMNS = [
