@@ -1,11 +1,9 @@
 """c/aiotune.h for ctypes, and the loading of a library's code from memory."""
 
 import _ctypes
-import contextlib
 import ctypes
 import itertools
 import os
-import sys
 import tempfile
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p, py_object
 
@@ -53,6 +51,7 @@ class Options(ctypes.Structure):
 _SIGNATURES = {
     "aiotune_open_descriptor": (c_int, [c_int, c_char_p, c_void_p]),
     "aiotune_close": (None, [c_void_p]),
+    "aiotune_weights": (c_void_p, [c_void_p]),
     "aiotune_step_count": (c_size_t, [c_void_p]),
     "aiotune_output_shapes": (c_int, [c_void_p, c_char_p, c_void_p]),
     "aiotune_run": (c_int, [c_void_p, c_char_p, c_char_p, c_void_p]),
@@ -77,19 +76,28 @@ def load_code(code: bytes) -> ctypes.CDLL:
 
     Each copy has a name of its own, as the system hands back the old code of a name that it knows.
     """
-    if sys.platform == "linux":
-        # A system may forbid memory files, or have no /proc.
-        with contextlib.suppress(OSError, AttributeError):
-            with open(os.memfd_create("aiotune model"), "wb") as file:
-                file.write(code)
-                file.flush()
-                # Descriptors are reused, so the count is spelt in parts that lead nowhere.
-                count = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
-                return ctypes.CDLL(f"/proc/self/fd/{count}{file.fileno()}")
-    with tempfile.NamedTemporaryFile(suffix=f"-{next(_loads)}-model.so") as copy:
-        copy.write(code)
-        copy.flush()
-        return ctypes.CDLL(copy.name)
+    refusal = None
+    if hasattr(os, "memfd_create"):
+        try:
+            return _load_from_memory(code)
+        except OSError as error:  # A system may forbid memory files, or have no /proc.
+            refusal = OSError(str(error))
+    try:
+        with tempfile.NamedTemporaryFile(suffix=f"-{next(_loads)}-model.so") as copy:
+            copy.write(code)
+            copy.flush()
+            return ctypes.CDLL(copy.name)
+    except OSError as error:
+        raise refusal or error from None
+
+
+def _load_from_memory(code: bytes) -> ctypes.CDLL:
+    with open(os.memfd_create("aiotune model"), "wb") as file:
+        file.write(code)
+        file.flush()
+        # Descriptors are reused, so the name holds a count, in parts that do not change the path.
+        count = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
+        return ctypes.CDLL(f"/proc/self/fd/{count}{file.fileno()}")
 
 
 def unload(library: ctypes.CDLL) -> None:

@@ -1,7 +1,5 @@
 """What C calls back during a run: pieces for ONNX Runtime, and a tracer."""
 
-import ctypes
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +9,7 @@ from numpy.typing import NDArray
 
 from aiotune.models.runtime import c_interface
 from aiotune.models.runtime.fallback import FallbackPiece
+from aiotune.models.runtime.memory import array_at
 
 Visitor = Callable[[str, NDArray[Any]], object]
 
@@ -57,7 +56,7 @@ def trace_value(context: CallContext, pointer: Any) -> None:
         dtype, rank = np.dtype(value.dtype.decode()), value.tensor.rank
         shape, strides = value.tensor.shape[:rank], value.strides[:rank]
         span = 1 + sum((side - 1) * stride for side, stride in zip(shape, strides, strict=True))
-        flat = _array_at(value.tensor.data, [span if all(shape) else 0], dtype)
+        flat = array_at(value.tensor.data, [span if all(shape) else 0], dtype)
         steps = [stride * dtype.itemsize for stride in strides]
         array = np.lib.stride_tricks.as_strided(flat, shape, steps, writeable=False)
         if context.visit is not None and context.error is None:
@@ -67,15 +66,4 @@ def trace_value(context: CallContext, pointer: Any) -> None:
 
 
 def _view(tensor: c_interface.Tensor, port: dict[str, Any]) -> NDArray[Any]:
-    return _array_at(tensor.data, tensor.shape[: tensor.rank], np.dtype(port["dtype"]))
-
-
-def _array_at(address: int, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
-    size = math.prod(shape) * dtype.itemsize
-    return np.ndarray(shape, dtype, _memory_at(address, size, _WRITABLE) if size else None)
-
-
-_WRITABLE = 0x200
-_memory_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
+    return array_at(tensor.data, tensor.shape[: tensor.rank], np.dtype(port["dtype"]))

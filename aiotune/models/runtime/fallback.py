@@ -2,7 +2,6 @@
 
 import ctypes
 import importlib.util
-import mmap
 import os
 import weakref
 from collections.abc import Mapping, Sequence
@@ -15,7 +14,9 @@ from numpy.typing import NDArray
 from aiotune.core.errors import AiotuneError, InputError
 from aiotune.core.excerpt import shorten
 from aiotune.core.imports import MissingExtra, install_command
+from aiotune.models.runtime.memory import array_at
 
+_PROVIDERS = ["CPUExecutionProvider"]
 _FATAL_ONLY = 4
 _NODES_NAMED = 5
 
@@ -35,16 +36,16 @@ def require_onnx_runtime(path: Path, pieces: Sequence[Mapping[str, Any]]) -> Non
 
 
 class FallbackPiece:
-    """One entry of the manifest's `pieces`. Its offsets count from `start` in `file`."""
+    """One entry of the manifest's `pieces`. Its offsets count from the address `start`."""
 
-    def __init__(self, spec: Mapping[str, Any], file: mmap.mmap, start: int, threads: int) -> None:
+    def __init__(self, spec: Mapping[str, Any], start: int, threads: int) -> None:
         self.inputs: list[dict[str, Any]] = spec["inputs"]
         self.outputs: list[dict[str, Any]] = spec["outputs"]
         self._nodes, self._threads = describe_nodes(spec["nodes"]), threads
         offset, size = spec["model"]
-        self._model = file[start + offset : start + offset + size]
+        self._model = array_at(start + offset, [size], np.uint8)
         self._weights: dict[str, NDArray[Any]] = {
-            name: np.ndarray(shape, dtype, file, start + offset)
+            name: array_at(start + offset, shape, dtype)
             for name, (offset, shape, dtype) in spec["weights"].items()
         }
         self._opened: tuple[Any, list[Any]] | None = None
@@ -86,7 +87,7 @@ class FallbackPiece:
 
     def abandon_session(self) -> None:
         """A forked child lacks the session's threads, and would wait for them if it were freed."""
-        if self._opened is not None and self._threads > 1:
+        if self._opened is not None:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._opened))
             self._opened = None
 
@@ -102,7 +103,7 @@ class FallbackPiece:
             values = [*map(onnxruntime.OrtValue.ortvalue_from_numpy, self._weights.values())]
             if values:
                 options.add_external_initializers(list(self._weights), values)
-            session = onnxruntime.InferenceSession(self._model, options, ["CPUExecutionProvider"])
+            session = onnxruntime.InferenceSession(self._model.tobytes(), options, _PROVIDERS)
         except Exception as error:
             reason = shorten(str(error), 600)
             raise AiotuneError(f"ONNX Runtime cannot load {self._nodes}: {reason}") from None
@@ -117,4 +118,5 @@ def _after_fork() -> None:
         piece.abandon_session()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

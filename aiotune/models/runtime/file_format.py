@@ -103,7 +103,7 @@ class Writer:
 class Contents:
     manifest: dict[str, Any]
     code: bytes
-    """Verified, and as long as the offset of the weights. It is empty in a file of version 1."""
+    """It has been verified. It is empty in a file of version 1."""
 
 
 def not_a_library(path: Path, reason: str) -> InputError:

@@ -16,6 +16,12 @@ RECYCLED_BYTES = 64 << 10
 
 _CLASSES_PER_DOUBLING = 4
 _IDLE_CALLS = 8
+_LARGE_BYTES = 64 << 20
+
+_WRITABLE = 0x200
+_memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
 
 _Block = tuple[NDArray[Any], int]
 
@@ -32,6 +38,12 @@ def address(array: NDArray[Any]) -> int:
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):
         return array.ctypes.data
+
+
+def array_at(start: int, shape: Sequence[int], dtype: Any) -> NDArray[Any]:
+    """A view of memory that C owns. It must not outlive that memory."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    return np.ndarray(shape, dtype, _memory_view(start, size, _WRITABLE) if size else None)
 
 
 class _Lease:
@@ -75,9 +87,8 @@ class OutputPool:
         return np.asarray(_Lease(block, free, shape, dtype.str))
 
     def end_call(self) -> None:
-        """Give up the sizes that recent calls have not used."""
+        """Give up the sizes that recent calls have not used, and large ones that this has not."""
+        for size in self._free.copy():
+            if self._calls - self._last_used[size] > (_IDLE_CALLS if size < _LARGE_BYTES else 0):
+                self._free.pop(size, None)
         self._calls += 1
-        if self._calls % _IDLE_CALLS == 0:
-            for size in self._free.copy():
-                if self._last_used[size] < self._calls - _IDLE_CALLS:
-                    self._free.pop(size, None)

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import itertools
 import math
-import mmap
 import os
 import platform
 import struct
@@ -73,7 +72,7 @@ class NativeModel:
             self.manifest = manifest = contents.manifest
             self.threads: int = threads or manifest["target"]["threads"]
             self._open(file, path, contents)
-            self.pieces = self._open_pieces(file, path, len(contents.code))
+        self.pieces = self._open_pieces(path)
         self.inputs = {port["name"]: _tensor_of(port) for port in manifest["inputs"]}
         self.outputs: list[str] = [port["name"] for port in manifest["outputs"]]
         self.metadata: dict[str, Any] = manifest["metadata"]
@@ -219,13 +218,13 @@ class NativeModel:
         if status := library.aiotune_open_descriptor(file.fileno(), name, handle):
             raise c_interface.failure(library, status)
 
-    def _open_pieces(self, file: BinaryIO, path: Path, start: int) -> list[FallbackPiece]:
+    def _open_pieces(self, path: Path) -> list[FallbackPiece]:
         if not (specs := self.manifest["pieces"]):
             return []
         require_onnx_runtime(path, specs)
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        start = self._library.aiotune_weights(self._handle)
         threads = min(self.threads, machine.usable_cores())
-        pieces = [FallbackPiece(spec, mapped, start, threads) for spec in specs]
+        pieces = [FallbackPiece(spec, start, threads) for spec in specs]
         for piece in pieces:
             piece.open()
         return pieces
@@ -249,7 +248,7 @@ def _cannot_load(path: Path, target: Mapping[str, Any], reason: str) -> AiotuneE
         return InputError(f"{path} was compiled for {target['label']}, but this machine is {here}.")
     if fault := system_faults.explain(reason):
         return AiotuneError(f"Cannot load {path}: {fault}")
-    return file_format.not_a_library(path, reason.rpartition("model.so: ")[2])
+    return file_format.not_a_library(path, reason.partition(": ")[2] or reason)
 
 
 def _close(library: ctypes.CDLL, handle: ctypes.c_void_p) -> None:

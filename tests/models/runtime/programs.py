@@ -2,8 +2,10 @@
 
 import functools
 import hashlib
+import mmap
 import subprocess
 import tempfile
+import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,10 +15,11 @@ from aiotune import models
 from aiotune.models.backend import object_cache
 from aiotune.models.backend.library import Variant, write_library
 from aiotune.models.graph.layer import Layer
-from aiotune.models.graph.program import Buffer, LayerCall, Port, Program
+from aiotune.models.graph.program import Buffer, FallbackCall, LayerCall, Piece, Port, Program
 from aiotune.models.graph.sizes import product, symbol
 from aiotune.models.graph.strides import Strided
 from aiotune.models.types import Cpu, Target
+from tests.helpers import python, write
 
 N, M = symbol("n"), symbol("m")
 
@@ -109,3 +112,39 @@ def floats(count, seed=0):
 def assert_sums(model, count=1000, seed=0):
     a, b = floats(count, seed), floats(count, seed + 1)
     np.testing.assert_array_equal(model(a=a, b=b)[0], (a + b)[::-1] + a)
+
+
+def piece(text, nodes, outputs, **weights):
+    """A graph in ONNX's text, whose `weights` are external."""
+    import onnx
+
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 20]> piece {text}')
+    for name, array in weights.items():
+        tensor = onnx.numpy_helper.from_array(array, name)
+        onnx.external_data_helper.set_external_data(tensor, "weights")
+        tensor.ClearField("raw_data")
+        model.graph.initializer.append(tensor)
+    inputs = [value.name for value in model.graph.input]
+    return Piece(model.SerializeToString(), weights, inputs, outputs, nodes)
+
+
+def with_piece(table):
+    """y = 2 * table[ids], where ONNX Runtime looks the values up."""
+    builder = Builder()
+    ids, found = builder.input("ids", N, dtype="int64"), Buffer("float32", N)
+    text = "(int64[n] i) => (float[n] rows) { rows = Gather(table, i) }"
+    gather = piece(text, ["Gather /g"], [Port("rows", "float32", (N,))], table=table)
+    builder.program.calls.append(FallbackCall(gather, [(ids, (N,))], [found]))
+    return builder.output("y", builder.call("add", found, found))
+
+
+def in_new_process(code, *arguments):
+    """Run a script that has `models`, `np`, `os` and `sys`, and give what it prints."""
+    imports = "import os, sys\nimport numpy as np\nfrom aiotune import models\n"
+    done = python(write("script.py", imports + textwrap.dedent(code)), *arguments)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.strip()
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE

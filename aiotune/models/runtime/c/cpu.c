@@ -5,6 +5,8 @@
  */
 #include "internal.h"
 
+#define AIO_GOLDEN_RATIO 0x9e3779b97f4a7c15u
+
 #if defined(__x86_64__) || defined(__i386__)
 #include <cpuid.h>
 
@@ -107,10 +109,18 @@ bool aio_cpu_lacks(const char *feature) {
     return false;
 }
 
-size_t aio_usable_cores(void) {
+/* How many cores this thread may use. `digest` tells one set of them from another. */
+size_t aio_usable_cores(uint64_t *digest) {
+    *digest = 0;
 #ifdef __linux__
     cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return (size_t)CPU_COUNT(&allowed);
+    uint64_t words[sizeof allowed / sizeof *digest];
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
+        memcpy(words, &allowed, sizeof words);
+        for (size_t i = 0; i < sizeof words / sizeof *words; i++)
+            *digest = *digest * AIO_GOLDEN_RATIO + words[i];
+        return (size_t)CPU_COUNT(&allowed);
+    }
 #endif
     long online = sysconf(_SC_NPROCESSORS_ONLN);
     return online > 0 ? (size_t)online : 1;

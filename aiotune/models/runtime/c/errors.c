@@ -46,6 +46,11 @@ void aio_append_inputs(const aiotune_model *model, const aiotune_tensor *inputs,
     }
 }
 
+aiotune_status aio_cannot_read(const char *name) {
+    return aio_fail(errno == ENOMEM ? AIOTUNE_NO_MEMORY : AIOTUNE_BAD_FILE, "Cannot read %s: %s.",
+                    name, strerror(errno));
+}
+
 /* The caller ends the sentence. */
 aiotune_status aio_fail_with_fault(const aio_fault *fault) {
     if (fault->code == AIO_INDEX_FAULT)

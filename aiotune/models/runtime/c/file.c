@@ -5,6 +5,8 @@
 #define TRAILER_MAGIC "aiotune model"
 #define TRAILER_BYTES (2 * sizeof(uint64_t) + sizeof TRAILER_MAGIC - 1)
 #define DIRECTORY_MAGIC "sections"
+/* A smaller file is copied. Sharing it would save little, and cost a system call in each run. */
+#define SHARED_BYTES ((size_t)1 << 20)
 
 typedef struct {
     char magic[8];
@@ -12,13 +14,28 @@ typedef struct {
     uint64_t code_checksum, weights_checksum, program_checksum, manifest_checksum;
 } directory;
 
+typedef uint64_t word_pair __attribute__((vector_size(16), aligned(8)));
+
+/* The checksum of file_format.py. As in Fletcher's, a running sum of sums stands in for most
+ * multiplications: in each lane, `lines * sums - sums_of_sums` weighs each word by its line. */
 static uint64_t checksum(const aio_file *file, size_t begin, size_t end) {
+    enum { WORDS = AIO_LINE / 8, PAIRS = WORDS / 2, PREFETCH_BYTES = 2048 };
     const uint64_t *words = (const uint64_t *)(file->start + begin);
-    size_t count = (end - begin) / sizeof *words;
-    uint64_t sum = 0;
-#pragma GCC unroll 8
-    for (size_t i = 0; i < count; i++) sum += (words[i] ^ words[i] >> 32) * (2 * (uint64_t)i + 1);
-    return sum;
+    uint64_t count = (end - begin) / sizeof *words, lines = count / WORDS, total = 0;
+    word_pair sums[PAIRS] = {0}, sums_of_sums[PAIRS] = {0};
+    for (uint64_t line = 0; line < lines; line++) {
+        const word_pair *pairs = (const word_pair *)(words + line * WORDS);
+        __builtin_prefetch((const char *)pairs + PREFETCH_BYTES);
+#pragma GCC unroll 4
+        for (int i = 0; i < PAIRS; i++) sums_of_sums[i] += sums[i] += pairs[i] ^ pairs[i] >> 32;
+    }
+    for (uint64_t i = 0; i < WORDS; i++) {
+        uint64_t sum = sums[i / 2][i % 2], by_line = lines * sum - sums_of_sums[i / 2][i % 2];
+        total += (2 * i + 1) * sum + 2 * WORDS * by_line;
+    }
+    for (uint64_t i = lines * WORDS; i < count; i++)
+        total += (2 * i + 1) * (words[i] ^ words[i] >> 32);
+    return total;
 }
 
 static size_t modification_of(const struct stat *status) {
@@ -68,28 +85,43 @@ static aiotune_status verify(aio_file *file) {
     return AIOTUNE_OK;
 }
 
+static bool copy_file(aio_file *file, int descriptor) {
+    file->start = aio_map(file->size, PROT_READ | PROT_WRITE, -1);
+    for (size_t done = 0; file->start && done < file->size;) {
+        ssize_t count = pread(descriptor, file->start + done, file->size - done, (off_t)done);
+        if (count == 0) break; /* It has been cut short, which `verify` will find. */
+        if (count < 0 && errno != EINTR) return false;
+        done += (size_t)AIO_MAX_OF(count, 0);
+    }
+    return file->start;
+}
+
+static bool map_file(aio_file *file, int descriptor) {
+    if ((file->descriptor = fcntl(descriptor, F_DUPFD_CLOEXEC, 0)) < 0) return false;
+    if (!(file->start = aio_map(file->size, PROT_READ, descriptor))) return false;
+#ifdef MADV_POPULATE_READ
+    madvise(file->start, file->size, MADV_POPULATE_READ);
+#endif
+    return true;
+}
+
 /* `aio_file_close` must follow, even after a failure. */
 aiotune_status aio_file_open(aio_file *file, int descriptor, const char *name) {
     struct stat status;
-    file->descriptor = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
-    if (file->descriptor < 0 || !(file->name = strdup(name)) || fstat(descriptor, &status))
-        return aio_fail(AIOTUNE_BAD_FILE, "Cannot read %s: %s.", name, strerror(errno));
+    file->descriptor = -1;
+    if (!(file->name = strdup(name)) || fstat(descriptor, &status)) return aio_cannot_read(name);
     if (!S_ISREG(status.st_mode) || status.st_size < (off_t)TRAILER_BYTES)
         return refuse_file(file, "it is cut short, stripped, or of another kind");
     file->size = (size_t)status.st_size;
     file->modified = modification_of(&status);
-    if (!(file->start = aio_map(file->size, PROT_READ, descriptor)))
-        return aio_fail(AIOTUNE_NO_MEMORY, "Cannot map %s: %s.", name, strerror(errno));
-#ifdef MADV_POPULATE_READ
-    madvise(file->start, file->size, MADV_POPULATE_READ);
-#endif
-    return verify(file);
+    bool is_read = (file->size < SHARED_BYTES ? copy_file : map_file)(file, descriptor);
+    return is_read ? verify(file) : aio_cannot_read(name);
 }
 
 /* A rename leaves the mapping alone. Writing into the file, as `cp` does, changes the weights. */
 aiotune_status aio_file_require_unchanged(aio_file *file) {
     struct stat status;
-    if (fstat(file->descriptor, &status)) return AIOTUNE_OK;
+    if (file->descriptor < 0 || fstat(file->descriptor, &status)) return AIOTUNE_OK;
     size_t modified = modification_of(&status);
     if ((size_t)status.st_size == file->size) {
         if (modified == file->modified) return AIOTUNE_OK;

@@ -66,12 +66,13 @@ __attribute__((format(printf, 2, 3))) aiotune_status aio_fail(aiotune_status sta
 __attribute__((format(printf, 1, 2))) void aio_append(const char *format, ...);
 void aio_append_shape(const int64_t *shape, size_t rank);
 void aio_append_inputs(const aiotune_model *model, const aiotune_tensor *inputs, aio_list which);
+aiotune_status aio_cannot_read(const char *name);
 aiotune_status aio_fail_with_fault(const aio_fault *fault);
 
 /* cpu.c */
 
 bool aio_cpu_lacks(const char *feature);
-size_t aio_usable_cores(void);
+size_t aio_usable_cores(uint64_t *digest);
 double aio_seconds(void);
 
 /* pool.c. `aio_stage` is part of the interface between libraries. */
@@ -84,6 +85,7 @@ typedef struct {
     size_t scratch_stride, threads, cores;
     int64_t stage, items;
     aio_fault fault;
+    uint64_t affinity;
 } aio_stage;
 
 void aio_run_stage(aio_stage *stage);
@@ -104,6 +106,7 @@ int64_t aio_memory_limit(void);
 
 typedef struct {
     size_t threads, cores;
+    uint64_t affinity; /* A digest of the cores that the caller may use. */
 } aio_team;
 
 aio_team aio_team_of(size_t threads);
@@ -116,7 +119,7 @@ aio_fault aio_run_kernel(aio_kernel *kernel, const aio_kernel_plan *plan, void *
 
 typedef struct {
     char *name;
-    int descriptor;
+    int descriptor; /* -1 if the file was copied. */
     char *start;
     size_t size, weights, program, directory;
     uint64_t weights_checksum;

@@ -2,9 +2,12 @@
 #include "internal.h"
 
 aio_team aio_team_of(size_t threads) {
-    size_t cores = threads > 1 ? aio_usable_cores() : 1;
-    threads = AIO_MIN_OF(AIO_MIN_OF(threads, cores), AIO_MAX_THREADS);
-    return (aio_team){AIO_MAX_OF(threads, 1), cores};
+    aio_team team = {1, 1, 0};
+    if (threads > 1) {
+        team.cores = aio_usable_cores(&team.affinity);
+        team.threads = AIO_MIN_OF(AIO_MIN_OF(threads, team.cores), AIO_MAX_THREADS);
+    }
+    return team;
 }
 
 /* Returns the bytes of memory that the kernel needs, or -1 if they overflow. */
@@ -31,6 +34,7 @@ aio_fault aio_run_kernel(aio_kernel *kernel, const aio_kernel_plan *plan, void *
         .scratch_stride = (size_t)plan->scratch,
         .threads = team.threads,
         .cores = team.cores,
+        .affinity = team.affinity,
     };
     for (; stage.stage < plan->stage_count && !stage.fault.code; stage.stage++) {
         stage.items = plan->items[stage.stage];

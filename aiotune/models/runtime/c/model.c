@@ -4,6 +4,11 @@
 /* It lets one library's runtime run the kernels of another. */
 AIOTUNE_API const aio_code *aiotune_code(void) { return &aio_own_code; }
 
+/* It lets runtime/fallback.py find its pieces, which are stored among the weights. */
+AIOTUNE_API const char *aiotune_weights(const aiotune_model *model) {
+    return model->file.start + model->file.weights;
+}
+
 static bool describe_port(const aiotune_model *model, const aio_port *port, aiotune_port *shown) {
     int64_t *shape = calloc((size_t)port->shape.count + 1, sizeof *shape);
     const char **names = calloc((size_t)port->shape.count + 1, sizeof *names);
@@ -112,8 +117,7 @@ aiotune_status aiotune_open(const char *path, aiotune_model **model) {
         return aio_fail(AIOTUNE_BAD_FILE, "The library cannot find its own file. Give its path.");
     const char *name = path ? path : library.dli_fname;
     int descriptor = open(name, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (descriptor < 0)
-        return aio_fail(AIOTUNE_BAD_FILE, "Cannot read %s: %s.", name, strerror(errno));
+    if (descriptor < 0) return aio_cannot_read(name);
     aiotune_status status = open_model(descriptor, name, path, model);
     close(descriptor);
     return status;

@@ -28,6 +28,7 @@ typedef struct job {
     share *shares;
     size_t share_count;
     int64_t unit_count;
+    pthread_t caller;
     atomic_flag has_fault;
 } job;
 
@@ -42,6 +43,7 @@ static share taken;
 static worker workers[AIO_MAX_THREADS - 1];
 static _Atomic size_t worker_count, caller_count;
 static _Atomic bool is_growing;
+static _Atomic int waker_core;
 
 static void relax(unsigned spins) {
     if (spins % SPINS_BETWEEN_YIELDS == 0) sched_yield();
@@ -81,6 +83,15 @@ static void leave_core(int core) {
         sched_setaffinity(0, sizeof allowed, &allowed);
 #endif
     (void)core;
+}
+
+static void adopt_affinity(pthread_t thread) {
+#if defined(__linux__) && !defined(__ANDROID__)
+    cpu_set_t allowed;
+    if (pthread_getaffinity_np(thread, sizeof allowed, &allowed) == 0)
+        sched_setaffinity(0, sizeof allowed, &allowed);
+#endif
+    (void)thread;
 }
 
 static int64_t first_item(const job *job, int64_t unit) {
@@ -132,16 +143,16 @@ static bool await_offer(worker *self) {
     return false;
 }
 
-static _Atomic int waker_core = -1;
-
 static void *work(void *argument) {
     worker *self = argument;
     fesetenv(FE_DFL_ENV);
     leave_core(atomic_load(&waker_core));
-    for (;;) {
+    for (uint64_t affinity = 0;;) {
         if (await_offer(self)) leave_core(atomic_load(&waker_core));
         share *offer = atomic_load(&self->offer);
         if (!offer || !atomic_compare_exchange_strong(&self->offer, &offer, &taken)) continue;
+        if (affinity != offer->job->stage->affinity) adopt_affinity(offer->job->caller);
+        affinity = offer->job->stage->affinity;
         take_part(offer);
         /* The worker is idle before the caller goes on, so that it can take the next stage. */
         atomic_store(&self->offer, NULL);
@@ -225,7 +236,7 @@ __attribute__((used)) void aio_run_in_own_pool(aio_stage *stage) {
 
     share shares[count];
     size_t units = (size_t)AIO_MIN_OF(stage->items, count > 1 ? (int64_t)count * UNITS_PER_SHARE : 1);
-    job job = {stage, shares, count, (int64_t)units, ATOMIC_FLAG_INIT};
+    job job = {stage, shares, count, (int64_t)units, pthread_self(), ATOMIC_FLAG_INIT};
     for (size_t i = 0; i < count; i++) {
         uint32_t begin = (uint32_t)(units * i / count), end = (uint32_t)(units * (i + 1) / count);
         shares[i] = (share){begin | end << 16, false, &job, NULL};
