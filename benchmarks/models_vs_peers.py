@@ -30,6 +30,7 @@ RELEASE = "release"
 COLUMNS = [
     *("Model", "Threads", OURS, ORT, OPENVINO, f"Over {ORT}", "Over the faster", "Over release"),
     *("Over defaults", "Estimate over measured", f"Load, over {ORT}'s", "Fallback", "Error"),
+    "Tasks with records",
 ]
 
 
@@ -57,6 +58,7 @@ def compare(bench, model, threads):
         show(loads.get(OURS, np.nan) / loads.get(ORT, np.nan)),
         report.get("fallback", "-"),
         show(result.error(OURS, ORT, largest_error), ".0e"),
+        f"{report['tuned']} of {report['tuned'] + report['untuned']}" if report else "-",
     )
     return result.ratio(OURS, ORT, OPENVINO)
 

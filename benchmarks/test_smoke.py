@@ -38,7 +38,7 @@ TINY_RUNS = {
         "--zoo zoo --models conv --threads 1 --peer-seconds 1 --seconds 15 --rounds 1",
         r"Ratio \d",
     ),
-    "models_vs_peers": (f"{BRIEFLY} --models conv --seconds 2", r"1 of 1 models: \d"),
+    "models_vs_peers": (f"{BRIEFLY} --models conv", r"1 of 1 models: \d"),
     "overhead": ("--trials 20 --tasks 20 --rounds 1", r"400 trials: host peak \d"),
     "pace_opencl": ("--small --rounds 1", r"aiotune's pace: \d"),
     "pace_vs_kernel_tuner": ("--small --rounds 1", r"aiotune xgb: \d"),
