@@ -148,7 +148,7 @@ def _difference(model: "Model", ort: Runtime, feed: Arrays) -> float:
     if len(theirs) != len(model.outputs):
         return math.inf
     errors = [
-        compare(got, zero_masked(wanted, feed[masks[name]]) if name in masks else wanted).error
+        compare(got, zero_masked(wanted, feed, *masks[name]) if name in masks else wanted).error
         for name, got, wanted in zip(model.outputs, model(feed), theirs, strict=True)
     ]
     return max(errors)

@@ -17,6 +17,7 @@
 | `conv2d`, `max_pool`, `avg_pool` | An NCHW image | `Weighted` |
 | `packed_weights` | | The `Weighted` of a dense layer, whose panels it shows |
 | `matmul` | Two, of two axes or more | |
+| `attention` | Q, K, V, then masks | `attention.Attention` |
 | `fallback` | What the piece is fed | `Piece` |
 | `result` | A `fallback` | Which of the piece's outputs |
 """
@@ -76,6 +77,9 @@ class Graph:
     """With these met, no size is negative, no slice passes an end and every reshape fits."""
     counts: dict[str, str] = field(default_factory=dict)
     """Symbols that stand for how many elements of the named input are not zero."""
+    masked: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """Outputs that `skip_padding` makes zero: at masked positions, with their axes of rows and of
+    positions, which may be one; or in rows with no real token, with their axis of rows alone."""
 
     def nodes(self) -> list[Node]:
         return in_order(list(self.outputs.values()))

@@ -31,7 +31,8 @@ from aiotune.models.tuning.size_clusters import cluster
 from aiotune.models.types import Kernel, Target
 
 _SMALLEST_FOOTPRINT, _LARGEST_FOOTPRINT = 1 << 18, 1 << 28
-_MAX_SIZES, _MAX_SIZES_IF_LIGHT, _LIGHT_SHARE = 4, 2, 0.02
+_MAX_SIZES = {0.02: 4, 0.002: 2, 0.0: 1}
+"""How many sizes a layer may be tuned at, by the least share of the model's work that it has."""
 _MAX_DISTINCT_SAMPLES = 256
 _FLOPS_PER_ELEMENT, _FLOPS_PER_CALL = 16, 10_000
 """What reading a weight or writing an output, and what a call, costs in a core's arithmetic."""
@@ -54,6 +55,12 @@ class LoweredModel:
         _require_distinct(templates)
         self.target, self._cpu, self._symbols = target, target.cpu, dict(symbols or {})
         self._winograd, self._templates = winograd, tuple(templates)
+        self.masks = {
+            output: (mask, axes)
+            for output, axes in graph.masked.items()
+            for mask in graph.counts.values()
+        }
+        """For each output that `skip_padding` zeroes, the arguments of `zero_masked`."""
         self.program = program = lower(graph, target.cpu, share_tables=not templates)
         self.calls = [call for call in program.calls if isinstance(call, LayerCall)]
         ports = [port for port, _ in program.inputs]
@@ -89,17 +96,6 @@ class LoweredModel:
         """The nodes that run in ONNX Runtime."""
         calls = (call for call in self.program.calls if isinstance(call, FallbackCall))
         return [node for call in calls for node in call.piece.nodes]
-
-    @property
-    def masks(self) -> dict[str, str]:
-        """For each output whose masked positions are skipped, and so are zero, the mask's input."""
-        return {
-            port.name: mask
-            for port, _ in self.program.outputs
-            for mask in self.program.counts.values()
-            if (shape := self.input_sizes.ports[mask].shape)
-            if (port.shape or ())[: len(shape)] == shape
-        }
 
     @functools.cached_property
     def weight_bytes(self) -> int:
@@ -201,7 +197,7 @@ class LoweredModel:
         self._widths = dict.fromkeys(self.program.panel_widths, self._cpu.lanes)
         widths = {}
         for symbol, layer in self.program.panel_widths.items():
-            variants = LayerVariants(self._tuned_sizes(layer, self._usage(layer), _MAX_SIZES))
+            variants = LayerVariants(self._tuned_sizes(layer, self._usage(layer), 1))
             widths[symbol] = variants.algorithms.panel_width(
                 variants.defaults()[variants.tuned[0].key]
             )
@@ -210,10 +206,10 @@ class LoweredModel:
     def _layers(self) -> dict[str, LayerVariants]:
         usage = {layer: self._usage(layer) for layer in self._sizes_in_calls}
         work = {layer: sum(calls * w for _, calls, w in uses) for layer, uses in usage.items()}
-        light, far = _LIGHT_SHARE * sum(work.values()), self.input_sizes.far_from(self.usual)
+        total, far = sum(work.values()), self.input_sizes.far_from(self.usual)
         layers = {}
         for layer, uses in usage.items():
-            most = _MAX_SIZES_IF_LIGHT if work[layer] < light else _MAX_SIZES
+            most = max(count for share, count in _MAX_SIZES.items() if work[layer] >= share * total)
             others = [local for sizes in far for local, _ in self._local_sizes(layer, sizes)]
             layers[layer.digest] = LayerVariants(self._tuned_sizes(layer, uses, most), others)
         return layers

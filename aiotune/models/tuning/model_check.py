@@ -32,8 +32,8 @@ class ModelCheck:
     inputs: Sequence[CheckInput]
     layers: Mapping[str, str] = field(default_factory=dict)
     """The operators of the layer that computes each named value, if the library can be traced."""
-    masks: Mapping[str, str] = field(default_factory=dict)
-    """For each output whose masked positions are skipped, and so are zero, the mask's input."""
+    masks: Mapping[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)
+    """For each output whose masked positions are skipped, and so are zero, the mask and its axes."""
     warnings: list[str] = field(default_factory=list)
     expected: list[ReferenceOutputs] | None = None
 
@@ -67,7 +67,7 @@ class ModelCheck:
                 if name in random and isinstance(wanted, np.ndarray):
                     got, wanted = np.zeros_like(got), np.zeros_like(wanted)
                 if name in self.masks:
-                    wanted = zero_masked(wanted, case.feed[self.masks[name]])
+                    wanted = zero_masked(wanted, case.feed, *self.masks[name])
                 found = self._compare(got, wanted)
                 if found.problem is not None:
                     self._explain(library, case, name, found.problem, uses_winograd)

@@ -4,6 +4,7 @@ An element must be close against the array's largest value, and also against the
 those in its row, its column or its channel. So scores are not hidden by the boxes beside them.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,10 +51,14 @@ def compare(got: Any, wanted: Any, tolerance: float = FLOAT32_TOLERANCE) -> Comp
         return _compare_floats(got, wanted, differs, tolerance)
 
 
-def zero_masked(output: NDArray[Any], mask: NDArray[Any]) -> NDArray[Any]:
-    """An output as `skip_padding` makes it. Its leading axes are the mask's."""
-    is_real = (mask != 0).reshape(mask.shape + (1,) * (output.ndim - mask.ndim))
-    return np.where(is_real, output, np.zeros((), output.dtype))
+def zero_masked(
+    output: NDArray[Any], feed: Mapping[str, Any], mask: str, axes: Sequence[int]
+) -> NDArray[Any]:
+    """An output as `skip_padding` makes it. `Graph.masked` explains `axes`."""
+    is_real = np.asarray(feed[mask]) != 0
+    is_real = is_real.any(1) if len(axes) == 1 else is_real.T if axes[0] > axes[1] else is_real
+    shape = [side if axis in axes else 1 for axis, side in enumerate(output.shape)]
+    return np.where(is_real.reshape(shape), output, np.zeros((), output.dtype))
 
 
 def _compare_floats(

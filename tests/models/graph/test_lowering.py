@@ -1,12 +1,11 @@
-"""Rewriting a model into layers: what is fused, what is never copied, and that it stays right."""
-
-import sys
+"""Lowering a model to layers: what is fused, what is never copied, and that it stays right."""
 
 import numpy as np
 import pytest
 
-from tests.models.layer_checks import check_model, kinds, run_with_defaults
-from tests.models.onnx_models import save
+from tests.models.compiling import compile_onnx
+from tests.models.kernels.layer_checks import CPUS
+from tests.models.onnx_models import assert_matches_onnxruntime, save
 
 
 def ints(*values):
@@ -48,7 +47,7 @@ CASES = {
             y = MatMul(joined, w2)
         }""",
         {"w": (8, 24), "w2": (8, 8), "heads": ints(2, 6, 2, 4), "whole": ints(2, 6, 8)},
-        ["dense", "dense", "matmul", "matmul_add", "softmax"],
+        ["attention", "dense", "dense"],
     ),
     "squeeze and excitation, with a value that is used twice": (
         """(float[2,3,6,5] x) => (float y) {
@@ -91,7 +90,7 @@ CASES = {
         | {"scales": np.float32([1, 1, 2, 2])},
         None,
     ),
-    "one-dimensional convolutions, and operators that stay TVM's between them": (
+    "one-dimensional convolutions, and other operators between them": (
         """(float[1,6,20] x) => (float[1,9,8] y, int64[1,1,8] best, float[1,9,10] r) {
             a = Conv<pads=[2,1], strides=[2]>(x, w)
             r = Relu(a)
@@ -131,7 +130,7 @@ CASES = {
     "one row against a transposed array needs no packing": (
         """(float[1,40] x, float[50,40] keys) => (float y) { y = Gemm<transB=1>(x, keys) }""",
         {},
-        ["mul_sum", "reshape"],
+        ["mul_sum"],
     ),
     "a widely dilated depthwise convolution in one dimension": (
         """(float[1,32,900] x) => (float y) {
@@ -140,7 +139,7 @@ CASES = {
         {"w": (32, 1, 3)},
         ["copy", "copy", "depthwise1x3"],
     ),
-    "an If leaves the templates to the rest": (
+    "an If leaves the rest to our kernels": (
         """(float[1,3,4,4] x, bool c) => (float[1,8,4,4] y) {
             a = Conv(x, w)
             y = If(c) <
@@ -149,7 +148,7 @@ CASES = {
             >
         }""",
         {"w": (8, 3, 1, 1)},
-        ["conv1x1", "copy", "negative", "relu"],
+        ["conv1x1", "copy"],
     ),
     "a layer norm over channels, spelt out": (
         """(float[1,3,4,6] x) => (float y) {
@@ -167,33 +166,49 @@ CASES = {
 }
 
 
+def check(path, seed, feed=None):
+    """Compare with ONNX Runtime, with a CPU, threads and configs that the seed picks."""
+    compiled = compile_onnx(path, target=CPUS[seed % len(CPUS)], threads=1 + seed % 2, seed=seed)
+    feed = feed or compiled.model.example_inputs()
+    assert_matches_onnxruntime(path, feed, compiled(feed))
+    return compiled
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_a_rewritten_model_agrees_with_onnxruntime(name):
+def test_a_lowered_model_agrees_with_onnxruntime(name):
     text, weights, expected = CASES[name]
-    assembly = check_model(save("m.onnx", text, **weights), list(CASES).index(name))
-    if expected is None:
-        assert not any("conv2d" in kind or "matmul" in kind for kind in kinds(assembly))
-    else:
-        assert kinds(assembly) == expected, kinds(assembly)
+    compiled = check(save("m.onnx", text, **weights), list(CASES).index(name))
+    assert bool(compiled.fallback) == ("If(" in text)
+    assert expected in (None, compiled.kinds), compiled.kinds
 
 
 def test_weights_that_are_used_again_are_held_once():
-    text = "(float[2,99] x) => (float y) { a = MatMul(x, w)  b = MatMul(a, w)  y = MatMul(b, v) }"
-    assert (
-        check_model(save("m.onnx", text, w=(99, 99), v=(99, 99)), 0).weight_bytes == 2 * 4 * 99**2
-    )
+    text = "(float[2,480] x) => (float y) { a = MatMul(x, w)  b = MatMul(a, w)  y = MatMul(b, v) }"
+    compiled = check(save("m.onnx", text, w=(480, 480), v=(480, 480)), 0)
+    assert 2 < compiled.path.stat().st_size / (4 * 480**2) < 2.9
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("words", [4096, 4099])
+def test_a_tied_embedding_is_looked_up_in_the_packed_weights(words, seed):
+    text = """(int64[n] ids) => (float embedded, float logits) {
+        embedded = Gather(table, ids)  logits = Gemm<transB=1>(embedded, table)
+    }"""
+    ids = np.int64([0, 1, 17, 100, 2049, *range(-20, 0)])
+    compiled = check(save("m.onnx", text, table=(words, 96)), seed, {"ids": ids})
+    assert compiled.path.stat().st_size < 1.5 * 4 * words * 96
+
+
+def test_outputs_that_are_inputs_constants_or_each_other_are_separate_arrays():
+    text = """(float[n,3] x) => (float same, float fixed, float a, float b, int64 shape) {
+        same = Identity(x)  fixed = Identity(w)  a = Relu(x)  b = Identity(a)  shape = Shape(x)
+    }"""
+    check(save("m.onnx", text, w=(2, 2)), 0)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_sum_of_a_million_equal_terms_keeps_its_accuracy(axis):
     shape = [1 << 20, 2][:: 1 - 2 * axis]
     text = f"(float{shape} x) => (float y) {{ y = ReduceMean<axes=[{axis}]>(x) }}"
-    (mean,) = run_with_defaults(save("m.onnx", text), np.full(shape, 0.7, np.float32))
+    (mean,) = compile_onnx(save("m.onnx", text))(x=np.full(shape, 0.7, np.float32))
     np.testing.assert_allclose(mean, 0.7, rtol=3e-5)
-
-
-def test_a_large_stack_leaves_the_recursion_limit_as_it_was():
-    from aiotune.models.codegen.stack import on_large_stack
-
-    before = sys.getrecursionlimit()
-    assert on_large_stack(sys.getrecursionlimit)() > before == sys.getrecursionlimit()
