@@ -4,9 +4,11 @@ import itertools
 
 import numpy as np
 
+from aiotune.models.graph.block_weights import BlockFormat
 from aiotune.models.graph.operations import OPERATIONS
 from aiotune.models.graph.sizes import evaluate, symbols_of
 from aiotune.models.importers.source import Source
+from aiotune.models.kernels.reference import block_product
 
 
 class UnmetRequirement(Exception):
@@ -107,10 +109,14 @@ def _compute(node, inputs, shape, sizes):
             return x.max(detail, keepdims=True, initial=least)
         case "nonzero":
             return np.flatnonzero(x)
+        case "dense" if detail.weights.dtype == np.uint8:
+            return block_product(x, detail.weights, BlockFormat.of(detail.options))
         case "dense":
             return x.astype(node.dtype, copy=False) @ detail.weights.astype(node.dtype, copy=False)
         case "matmul":
             return x @ inputs[1]
+        case "attention":
+            return _attend(inputs, detail)
         case "conv2d":
             return _convolve(x.astype(node.dtype), detail, shape)
         case "max_pool":
@@ -120,6 +126,24 @@ def _compute(node, inputs, shape, sizes):
             counts = sum(tap for _, tap in _taps(ones, window, shape, window.counts_padding, 0))
             return sum(tap for _, tap in _taps(x, window, shape, 0)) / counts
     raise NotImplementedError(node.op)
+
+
+def _attend(inputs, detail):
+    (q, k, v, *operands), lines = inputs, []
+    for step in detail.scores:
+        used = [lines[at] for at in step.uses]
+        if step.op == "result":
+            value = q @ k.swapaxes(-1, -2)
+        elif step.op == "constant":
+            value = float(step.detail) if step.dtype == "float32" else int(step.detail)
+        elif step.op in ("extra", "take"):
+            value = operands[int(step.detail)][tuple(used)]
+        else:
+            value = OPERATIONS[step.op](*used)
+        lines.append(np.asarray(value).astype(step.dtype))
+    powers = np.exp(lines[-1] - lines[-1].max(-1, keepdims=True, initial=-np.inf))
+    shares = powers / powers.sum(-1, keepdims=True)
+    return np.where(np.isnan(shares) & detail.zeroes_nan, 0, shares) @ v
 
 
 def _taps(x, window, shape, padding, overhang=None):

@@ -65,11 +65,15 @@ class Layer:
     axis: int = 0
     """Along which `concat` joins."""
     weight_dtype: str = "float32"
-    """Before packing. With `int8`, the input is `uint8` and the result is their exact int32 sum."""
+    """Before packing. With `int8`, the input is `uint8` and the result is their exact int32 sum.
+    With `uint8`, the weights are the bytes that `block_weights` describes."""
     pad_value: int = 0
     """What the padding of an integer convolution holds: its input's zero point."""
     options: tuple[tuple[str, Any], ...] = ()
     """Names and plain values that only one kind of layer needs."""
+    scores: tuple[Step, ...] = ()
+    """What attention makes of each product of a query and a key, before the softmax. Its extras
+    are read here, and not by its epilogue, so they have the shape of the scores."""
 
     @classmethod
     def from_json(cls, text: str) -> Self:
@@ -77,7 +81,8 @@ class Layer:
         for name in ("inputs", "extras"):
             fields[name] = tuple(Strided(**layout) for layout in fields[name])
         fields["output"] = Strided(**fields["output"])
-        fields["epilogue"] = tuple(Step(*step) for step in fields["epilogue"])
+        for name in {"epilogue", "scores"} & fields.keys():
+            fields[name] = tuple(Step(*step) for step in fields[name])
         fields["window"] = fields["window"] and Window(**fields["window"])
         return cls(**fields)._map_sizes(sizes.parse)
 
@@ -125,6 +130,8 @@ class Layer:
     @property
     def terms(self) -> Any:
         """How many inputs make each element of the operator's result."""
+        if self.kind == "dense":
+            return self.inputs[0].shape[-1]
         if self.weights is not None:
             return product(self.weights[:-1])
         if self.window is not None:

@@ -16,6 +16,7 @@ from aiotune.models.graph.nodes import Node, Weighted
 from aiotune.models.graph.program import Buffer, FallbackCall, LayerCall
 from aiotune.models.graph.sizes import nominal, product, symbol
 from aiotune.models.graph.strides import POSITION, Shape, Strided, merge
+from aiotune.models.graph.views import order_after_reshape
 
 Order = Sequence[int]
 """Axes, from the outermost to the innermost."""
@@ -142,6 +143,8 @@ class Layout:
                 return self._reshape(node.inputs[0], node.shape)
             case "concat":
                 return self._concat(node)
+            case "attention":
+                return self._attention(node)
             case "cumsum" | "nonzero":
                 return self._scan(node)
         view = self.view(node.inputs[0])
@@ -171,7 +174,7 @@ class Layout:
         if anchor.op == "matmul":
             views = [self.view(used) for used in anchor.inputs]
             inputs = [view.layout.broadcast(shape[:-2] + view.layout.shape[-2:]) for view in views]
-            stored = order_wanted(last) if shape == group.shape else order
+            stored = tuple(order_after_reshape(last)) if shape == group.shape else order
         elif anchor.op == "dense":
             views = [self.view(anchor.inputs[0])]
             inputs = [views[0].layout]
@@ -261,6 +264,18 @@ class Layout:
             "concat", stored.shape, inputs, stored, (), steps, axis=order.index(node.detail)
         )
         return View(self.call(layer, views), output)
+
+    def _attention(self, node: Node) -> View:
+        views, scores = [self.view(used) for used in node.inputs], node.detail.scores
+        shape = (*node.shape[:-1], node.inputs[1].shape[-2])
+        for at in (3 + int(step.detail) for step in scores if step.op == TAKE):
+            table = self.packed(node.inputs[at], [0])
+            views[at] = table.seen_as(table.layout.sliced(0, 0, 1).broadcast(shape))
+        layouts = tuple(view.layout for view in views)
+        output = Strided.packed(node.shape, order_after_reshape(node))
+        options = (("zeroes_nan", True),) if node.detail.zeroes_nan else ()
+        layer = Layer("attention", node.shape, layouts[:3], output, layouts[3:], options=options)
+        return View(self.call(dataclasses.replace(layer, scores=scores), views), output)
 
     def _scan(self, node: Node) -> View:
         (used,), axis = node.inputs, node.detail or 0
@@ -366,15 +381,6 @@ class Layout:
         layout = view.layout.reshaped(shape)
         assert layout is not None
         return view.seen_as(layout)
-
-
-def order_wanted(node: Node) -> tuple[int, ...]:
-    """A product that is transposed next, as attention's heads are, is written that way at once."""
-    natural = tuple(range(len(node.shape)))
-    if len(node.users) == 1 and node.users[0].op == "permute" and node.shape[-1] != 1:
-        axes: tuple[int, ...] = node.users[0].detail
-        return axes if axes[-1] == natural[-1] else natural
-    return natural
 
 
 def _fresh(node: Node) -> View:

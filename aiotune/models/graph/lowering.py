@@ -1,9 +1,10 @@
 """From a graph to a program: the passes, in their order."""
 
+from aiotune.models.graph.attention import fuse_attention
 from aiotune.models.graph.folding import fold_scales, multiply_by_reciprocals
 from aiotune.models.graph.fusion import fuse
 from aiotune.models.graph.layout import Layout
-from aiotune.models.graph.nodes import Graph, Node, apply, reduce
+from aiotune.models.graph.nodes import Graph, Node, apply, permute, reduce, reshape
 from aiotune.models.graph.program import Buffer, Port, Program
 from aiotune.models.graph.tied_weights import share_tied_weights
 from aiotune.models.types import Cpu
@@ -14,7 +15,9 @@ def lower(graph: Graph, cpu: Cpu, *, share_tables: bool = True) -> Program:
     it must be if a user's template may pack its dense layer."""
     multiply_by_reciprocals(graph.nodes())
     fold_scales(graph.nodes())
+    fuse_attention(graph)
     graph.rewrite(_expand_softmax)
+    graph.rewrite(_sum_single_row)
     shared = share_tied_weights(graph, cpu.lanes) if share_tables else {}
     nodes, layout = graph.nodes(), Layout()
     groups = fuse(nodes)
@@ -38,6 +41,18 @@ def _expand_softmax(node: Node) -> Node | None:
     (x,), axes = node.inputs, [node.detail]
     powers = apply("exp", apply("subtract", x, reduce("max", x, axes)))
     return apply("divide", powers, reduce("sum", powers, axes))
+
+
+def _sum_single_row(node: Node) -> Node | None:
+    """For one row, packing a transposed operand would cost far more than the product."""
+    if node.op != "matmul" or node.shape[-2] != 1:
+        return None
+    left, right = node.inputs
+    rank = len(right.shape)
+    if right.op != "permute" or right.detail[-2] != rank - 1:
+        return None
+    lines = permute(right, (*range(rank - 2), rank - 1, rank - 2))
+    return reshape(reduce("sum", apply("multiply", lines, left), [-1]), node.shape)
 
 
 def _outputs(graph: Graph, layout: Layout, taken: set[Buffer]) -> list[tuple[Port, Buffer | None]]:

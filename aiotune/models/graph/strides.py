@@ -70,6 +70,8 @@ class Strided:
 
     def reshaped(self, shape: Shape) -> Self | None:
         """None if that takes a copy."""
+        if shape == self.shape:
+            return self
         strides = [0] * len(shape)
         for old, new in _matching_axes(self.shape, shape):
             part = self.permuted(old)
@@ -113,7 +115,7 @@ def _matching_axes(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int
         there: list[int] = []
         gap: Size = 0
         while (left or right) and (gap or not (here or there)):
-            if left and (not right or nominal(gap) <= 0):
+            if left and (not right or not here or (there and nominal(gap) <= 0)):
                 here.append(left.pop(0))
             else:
                 there.append(right.pop(0))

@@ -37,17 +37,13 @@ def matmul(op: Operator, left: Node, right: Node) -> Node:
         left = op.fit(left, (*left.shape[:-1], right.shape[-2]))
     right = op.fit(right, with_side(right.shape, len(right.shape) - 2, left.shape[-1]))
     left, right = op.align(left, right, skip=2)
-    batch, rank = broadcast_shapes(left.shape[:-2], right.shape[:-2]), len(right.shape)
+    batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     shape = (*batch, *rows, *columns)
     if left.shape[-1] == 0:
         return filled(0, shape)
     if (weights := constant_value(right)) is not None and product(right.shape[:-2]) == 1:
         detail = Weighted(weights.reshape(right.shape[-2:]))
         result = Node("dense", [left], (*left.shape[:-1], right.shape[-1]), detail)
-    elif left.shape[-2] == 1 and right.op == "permute" and right.detail[-2] == rank - 1:
-        # For one row, packing a transposed operand would cost far more than the product.
-        lines = permute(right, (*range(rank - 2), rank - 1, rank - 2))
-        result = reduce("sum", apply("multiply", lines, left), [-1])
     else:
         result = Node("matmul", [left, right], (*batch, left.shape[-2], right.shape[-1]))
     return reshape(result, shape)

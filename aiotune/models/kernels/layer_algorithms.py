@@ -13,13 +13,19 @@ from aiotune.models.backend.builder import KernelBuilder
 from aiotune.models.graph.layer import Layer
 from aiotune.models.graph.sizes import Sizes
 from aiotune.models.kernels.algorithm import Algorithm, KernelArgs
+from aiotune.models.kernels.attention import FlashAttention
+from aiotune.models.kernels.attention_decode import DecodeAttention
 from aiotune.models.kernels.batch_matmul import BatchMatmul
 from aiotune.models.kernels.concat import Concat
 from aiotune.models.kernels.conv_igemm import ConvIgemm, Stem
 from aiotune.models.kernels.dense import Dense
 from aiotune.models.kernels.depthwise import Depthwise
 from aiotune.models.kernels.epilogue import Epilogue
-from aiotune.models.kernels.pooling import AveragePool, Columnwise, MaxPool
+from aiotune.models.kernels.int8_amx import AmxGemm
+from aiotune.models.kernels.int8_depthwise import Int8Depthwise
+from aiotune.models.kernels.int8_gemm import Int8Gemm
+from aiotune.models.kernels.nbits import NBitsGemm
+from aiotune.models.kernels.pooling import AveragePool, ByteMaxPool, Columnwise, MaxPool
 from aiotune.models.kernels.rowwise import Rowwise
 from aiotune.models.kernels.scan import CumulativeSum, NonZero
 from aiotune.models.kernels.template import Template
@@ -30,6 +36,8 @@ from aiotune.models.types import Cpu
 _WINOGRAD: list[type[Algorithm]] = [Winograd2, Winograd4]
 _EXACT: list[type[Algorithm]] = [ConvIgemm, Stem, Depthwise, Dense, BatchMatmul]
 _EXACT += [MaxPool, AveragePool, Columnwise, Rowwise, Concat, CumulativeSum, NonZero]
+_EXACT += [FlashAttention, DecodeAttention]
+_EXACT += [Int8Gemm, AmxGemm, Int8Depthwise, ByteMaxPool, NBitsGemm]
 
 BUILT_IN = frozenset(kind.name for kind in _EXACT + _WINOGRAD)
 WINOGRAD = frozenset(kind.name for kind in _WINOGRAD)

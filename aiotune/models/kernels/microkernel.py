@@ -1,4 +1,4 @@
-"""The inner loop of every float32 GEMM: a tile of sums that stays in registers."""
+"""The inner loop of every GEMM: a tile of sums that stays in registers."""
 
 import heapq
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 
 from aiotune.core.jsonvalue import Config
 from aiotune.models.backend.builder import KernelBuilder, Memory, Register
+from aiotune.models.backend.values import Value
 from aiotune.models.graph.sizes import Size, ceil_div
 from aiotune.models.kernels.algorithm import L2_FLOATS
 from aiotune.models.kernels.panels import Panels
@@ -34,10 +35,37 @@ class Prefetch:
     """The largest that `step` may be."""
 
 
+class Arithmetic:
+    """How one step of a sum is made. Here it is a multiply-add of float32."""
+
+    kr = 1
+    """The terms that a step takes."""
+    input_dtype = word_dtype = sum_dtype = "float32"
+    """A word holds a step's weights of one column."""
+    cycles = 0.5
+    """Of one `multiply_add`."""
+    spare_registers = 0
+
+    def factor(self, row: Memory, at: Any, lanes: int) -> Value:
+        """A row's terms for one step, in every lane."""
+        return row.load(at, lanes, 0)
+
+    def weights(self, code: KernelBuilder, panel: Memory, at: Any, lanes: int) -> Value:
+        return panel.load(at, lanes)
+
+    def multiply_add(self, code: KernelBuilder, factor: Value, weights: Value, total: Value) -> Any:
+        return code.fma(factor, weights, total)
+
+
+FLOAT32 = Arithmetic()
+
+
 class Microkernel:
-    def __init__(self, code: KernelBuilder, rows: int, panels: Panels, dtype: str = "float32"):
-        self._code, self._panels = code, panels
-        zero = code.constant(0, panels.lanes, dtype)
+    def __init__(
+        self, code: KernelBuilder, rows: int, panels: Panels, arithmetic: Arithmetic = FLOAT32
+    ) -> None:
+        self._code, self._panels, self._arithmetic = code, panels, arithmetic
+        zero = code.constant(0, panels.lanes, arithmetic.sum_dtype)
         self.sums: list[list[Register]] = [
             [code.register(zero) for _ in range(panels.vectors)] for _ in range(rows)
         ]
@@ -52,9 +80,9 @@ class Microkernel:
     ) -> None:
         """Add `steps` terms: each row's next value, `stride` apart, times the panel's next line."""
         code, lanes, width = self._code, self._panels.lanes, self._panels.width
-        fixed = isinstance(steps, int)
+        fixed, arithmetic = isinstance(steps, int), self._arithmetic
         unroll = next(count for count in (4, 3, 2, 1) if steps % count == 0) if fixed else 1
-        for turn in code.loop(steps // unroll):
+        for turn in code.loop(steps // unroll if fixed else steps):
             if prefetch is not None:
                 start, span = turn * (unroll * prefetch.step), unroll * prefetch.step
                 lines = ceil_div(unroll * prefetch.most, LINE)
@@ -64,10 +92,16 @@ class Microkernel:
             values = [[register.get() for register in sums] for sums in self.sums]
             for step in range(unroll):
                 at = turn * unroll + step
-                weights = [panel.load(at * width + v, lanes) for v in range(0, width, lanes)]
+                weights = [
+                    arithmetic.weights(code, panel, at * width + start, lanes)
+                    for start in range(0, width, lanes)
+                ]
                 for row, sums in zip(rows, values, strict=True):
-                    factor = row.load(at * stride, lanes, 0)
-                    sums[:] = [code.fma(factor, *pair) for pair in zip(weights, sums, strict=True)]
+                    factor = arithmetic.factor(row, at * stride, lanes)
+                    sums[:] = [
+                        arithmetic.multiply_add(code, factor, *pair)
+                        for pair in zip(weights, sums, strict=True)
+                    ]
             for registers, sums in zip(self.sums, values, strict=True):
                 for register, value in zip(registers, sums, strict=True):
                     register.set(value)
@@ -95,7 +129,9 @@ def tile_heights(code: KernelBuilder, height: int, left: Any) -> Iterator[int]:
         below = rows
 
 
-def tile_shapes(rows: int, columns: Size, cpu: Cpu, *, is_open: bool = False) -> list[Config]:
+def tile_shapes(
+    rows: int, columns: Size, cpu: Cpu, *, is_open: bool = False, arithmetic: Arithmetic = FLOAT32
+) -> list[Config]:
     """The few that waste least on a matrix of this size. None spills a register.
 
     An open matrix has short microkernels for its last rows, so its tiles are as tall as will fit.
@@ -103,10 +139,11 @@ def tile_shapes(rows: int, columns: Size, cpu: Cpu, *, is_open: bool = False) ->
 
     def cycles(shape: tuple[int, int]) -> float:
         tiled = Panels.of(columns, cpu, shape[1])
-        return float(tiled.count * column_cycles(rows, shape[0], tiled, False, is_open=is_open))
+        each = column_cycles(rows, shape[0], tiled, False, is_open=is_open, arithmetic=arithmetic)
+        return float(tiled.count * each)
 
     def fits(height: int, width: int) -> bool:
-        used = height * width + (width if height > 1 else 0) + 1
+        used = height * width + (width if height > 1 else 0) + 1 + arithmetic.spare_registers
         return used <= cpu.registers and height <= _MAX_ROWS
 
     shapes = [
@@ -121,19 +158,25 @@ def tile_shapes(rows: int, columns: Size, cpu: Cpu, *, is_open: bool = False) ->
 
 
 def column_cycles(
-    rows: int, height: int, panels: Panels, panel_in_l1: bool, *, is_open: bool
+    rows: int,
+    height: int,
+    panels: Panels,
+    panel_in_l1: bool,
+    *,
+    is_open: bool,
+    arithmetic: Arithmetic = FLOAT32,
 ) -> float:
     """The cycles of one step of all the tiles that cover so many rows."""
     whole, left = divmod(rows, height)
     last = min(short for short in (*_SHORT_TILES, height) if short >= left) if is_open else height
-    total = whole * step_cycles(height, panels, panel_in_l1)
-    return total + (step_cycles(last, panels, panel_in_l1) if left else 0)
+    total = whole * step_cycles(height, panels, panel_in_l1, arithmetic)
+    return total + (step_cycles(last, panels, panel_in_l1, arithmetic) if left else 0)
 
 
-def step_cycles(rows: int, panels: Panels, panel_in_l1: bool) -> float:
-    """Two multiply-adds and two loads a cycle, and a little for each load in any case."""
+def step_cycles(rows: int, panels: Panels, panel_in_l1: bool, arithmetic: Arithmetic) -> float:
+    """The multiply-adds, or two loads a cycle, and a little for each load in any case."""
     loads = rows + panels.vectors + max(rows - _POINTERS, 0)
     from_l2 = 0 if panel_in_l1 else panels.width / L2_FLOATS
-    return max(rows * panels.vectors / 2, loads / 2, _FMA_LATENCY, from_l2) + (
+    return max(rows * panels.vectors * arithmetic.cycles, loads / 2, _FMA_LATENCY, from_l2) + (
         0.05 * loads + 0.06 * from_l2 + 0.1
     )

@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from aiotune.models.graph.block_weights import BlockFormat, unpack_codes
 from aiotune.models.graph.layer import CONSTANT, EXTRA, RESULT, TAKE, Layer
 from aiotune.models.graph.operations import OPERATIONS
 from aiotune.models.graph.strides import POSITION, Strided
@@ -17,6 +19,12 @@ Array = NDArray[Any]
 _NEED_POSITIVE = {"sqrt", "log", "log1p", "divide", "power"}
 _INTEGER_RANGES = ((0, 64), (1, 8), (0, 2), (1, 2), (0, 1))
 """Tried in turn, until a layer's indices are in range and its divisors are not 0."""
+_BYTE_PRODUCT = 147 * 74
+"""The root mean square of a random uint8 times a random int8."""
+_TIE = 2e-5
+"""How near to a half a value counts as a tie, as a share of the largest that is rounded with it."""
+_SCORES_AT_ONCE = 1 << 21
+_MASKED = -1000.0
 
 
 def make_arrays(layer: Layer, rng: np.random.Generator) -> tuple[list[Array | None], Array | None]:
@@ -32,14 +40,16 @@ def make_arrays(layer: Layer, rng: np.random.Generator) -> tuple[list[Array | No
         if dtype.startswith("float"):
             uniform = rng.random(shape, np.float32)
             return np.asarray(uniform + 0.5 if positive else 4 * uniform - 2, dtype)
-        if dtype == "bool":
+        if dtype == "bool" and layer.kind != "attention":  # A mask follows the integers' range.
             return np.asarray(rng.random(shape) < 0.5)
         if dtype in ("int8", "uint8") and layer.kind != "rows":
             integers = np.iinfo(dtype).min, np.iinfo(dtype).max + 1
         return rng.integers(*integers, shape).astype(dtype)
 
     weights = None
-    if layer.weights is not None:
+    if layer.weight_dtype == "uint8":
+        weights = _random_blocks(layer, rng)
+    elif layer.weights is not None:
         weights = values(layer.weight_dtype, layer.weights, (0, 1))
         weights *= scale if layer.weight_dtype == "float32" else 1
     for integers in _INTEGER_RANGES:
@@ -51,12 +61,22 @@ def make_arrays(layer: Layer, rng: np.random.Generator) -> tuple[list[Array | No
         ]
         if layer.kind == "matmul":
             arrays[1] *= scale  # type: ignore[operator]
+        elif layer.kind == "attention":
+            arrays[1] *= layer.inputs[1].shape[-1] ** -0.25
+
+        if layer.weight_dtype == "int8":
+            weights = _unsaturated(layer, arrays, weights, rng)
 
         def lengthen(at: int, needed: int) -> None:
             if len(arrays[at]) < needed:  # type: ignore[arg-type]  # noqa: B023
                 arrays[at] = values(arrays[at].dtype.name, needed, integers)  # type: ignore[union-attr]  # noqa: B023
 
         try:
+            if layer.extras and layer.kind == "attention":
+                # A query that sees no key gives NaN, or scores that are mostly rounding.
+                bests = [scores.max(-1).min() for scores in _scores(layer, arrays, lengthen)]
+                if min(bests, default=0) < _MASKED and integers != _INTEGER_RANGES[-1]:
+                    continue
             if any(
                 step.op in (TAKE, "index") or step.dtype != "float32" for step in layer.epilogue
             ):
@@ -67,9 +87,56 @@ def make_arrays(layer: Layer, rng: np.random.Generator) -> tuple[list[Array | No
     raise ValueError("no random input keeps this layer's indices in range")
 
 
-def compute(layer: Layer, arrays: Sequence[Array | None], weights: Array | None) -> Array:
-    """The flat output. `arrays` are the flat inputs, then the flat extras."""
-    result = _evaluate(layer, arrays, weights, lambda at, needed: None)
+def _random_blocks(layer: Layer, rng: np.random.Generator) -> Array:
+    assert layer.weights is not None
+    form, shape = BlockFormat.of(layer.options), (layer.weights[2], layer.weights[0])
+    codes = rng.integers(0, 256, (*shape, form.code_bytes), np.uint8)
+    scales = rng.uniform(-2, 2, shape) / form.middle / layer.terms**0.5
+    zeros = rng.uniform(0, 2 * form.middle, shape) if form.zero_dtype else None
+    return form.join(codes, scales, zeros)
+
+
+def _unsaturated(layer: Layer, arrays: list[Any], weights: Any, rng: np.random.Generator) -> Any:
+    """Shrink the array of scales, or else thin the weights, until the scaled sums spread over the
+    range of a byte if they are to be rounded, and otherwise lie near 1."""
+    steps, scales, factors = layer.epilogue, [], []
+    from_sum = {at for at, step in enumerate(steps) if step.op == RESULT}
+    for at, step in enumerate(steps):
+        if from_sum.intersection(step.uses):
+            from_sum.add(at)
+            if (step.op, step.dtype) == ("multiply", "float32"):
+                others = [steps[used] for used in step.uses]
+                factors += [abs(float(other.detail)) for other in others if other.op == CONSTANT]
+                scales += [int(other.detail) for other in others if other.op == EXTRA]
+    bounded = dict(layer.options).get("bounded_pairs", False)
+    wanted = 64 if any(step.op == "round" for step in steps) else 1
+    shrink = wanted / (_BYTE_PRODUCT * layer.terms**0.5 * (math.prod(factors) or 1))
+    if scales:
+        arrays[len(layer.inputs) + scales[0]] *= shrink
+    elif factors and shrink < 1:
+        weights = np.floor(weights * shrink + rng.random(weights.shape)).astype(np.int8)
+    return np.clip(weights, -64, 64) if bounded else weights
+
+
+def bounds_at_ties(
+    layer: Layer, arrays: Sequence[Array | None], weights: Array | None
+) -> tuple[Array, Array] | None:
+    """The least and the greatest right output, if the layer rounds. They differ only where a value
+    is so near a tie that the last bits of float32 decide which way it goes."""
+    if not any(step.op == "round" for step in layer.epilogue):
+        return None
+    down, up = (compute(layer, arrays, weights, ties) for ties in (-1, 1))
+    return np.minimum(down, up), np.maximum(down, up)
+
+
+def compute(
+    layer: Layer, arrays: Sequence[Array | None], weights: Array | None, ties: int = 0
+) -> Array:
+    """The flat output. `arrays` are the flat inputs, then the flat extras.
+
+    With `ties` of 1 or -1, what is very near a tie is rounded up or down.
+    """
+    result = _evaluate(layer, arrays, weights, lambda at, needed: None, ties)
     flat = np.zeros(layer.output.span, layer.output.dtype)
     _view(flat, layer.output)[...] = np.atleast_1d(result)[..., : layer.output.shape[-1]]
     return flat
@@ -80,6 +147,7 @@ def _evaluate(
     arrays: Sequence[Any],
     weights: Array | None,
     before_take: Callable[[int, int], None],
+    ties: int = 0,
 ) -> Any:
     """`before_take` is told which array is about to be looked up, and how long it must be."""
     layouts, values = layer.inputs + layer.extras, list[Any]()
@@ -88,7 +156,9 @@ def _evaluate(
         if step.op in ("divide", "remainder") and "int" in step.dtype and not np.all(operands[1]):
             raise ZeroDivisionError
         with np.errstate(all="ignore"):
-            if step.op == RESULT:
+            if step.op == RESULT and layer.kind == "attention":
+                value = _attend(layer, arrays)
+            elif step.op == RESULT:
                 inputs = [_view(*pair) for pair in zip(arrays, layer.inputs, strict=False)]
                 value = _operate(layer, inputs, weights)
             elif step.op in (EXTRA, TAKE):
@@ -96,6 +166,9 @@ def _evaluate(
                 value = _read(arrays, at, layouts[at], operands, before_take)
             elif step.op == CONSTANT:
                 value = np.array(step.detail).astype(int if step.dtype == "bool" else step.dtype)
+            elif step.op == "round" and ties:
+                largest = np.abs(operands[0]).max(initial=0, where=np.isfinite(operands[0]))
+                value = np.rint(operands[0] + ties * min(_TIE * largest, 0.1))
             elif step.op == "row_sum":
                 wide = np.float64 if step.dtype == "float32" else step.dtype
                 value = np.broadcast_to(operands[0], layer.shape).sum(-1, wide, keepdims=True)
@@ -105,6 +178,32 @@ def _evaluate(
                 value = OPERATIONS[step.op](*operands)
             values.append(np.asarray(value).astype(step.dtype, copy=False))
     return values[-1]
+
+
+def _scores(
+    layer: Layer, arrays: Sequence[Any], before_take: Callable[[int, int], None]
+) -> Iterator[Array]:
+    """Attention's scores, for a few queries at a time."""
+    (q, k, v), (*batch, queries, _) = layer.inputs, layer.shape
+    axis, step = len(batch), max(_SCORES_AT_ONCE // max(math.prod(batch) * layer.terms, 1), 1)
+    for top in range(0, queries if layer.terms else 0, step):
+        count = min(step, queries - top)
+        rows, *extras = (layout.sliced(axis, top, count) for layout in (q, *layer.extras))
+        inputs = rows, k.permuted([*range(axis), axis + 1, axis]), v
+        shape = (*batch, count, layer.terms)
+        product = Layer("matmul", shape, inputs, layer.output, tuple(extras), layer.scores)
+        yield _evaluate(product, arrays, None, before_take)
+
+
+def _attend(layer: Layer, arrays: Sequence[Any]) -> Array:
+    values, parts = np.ascontiguousarray(_view(arrays[2], layer.inputs[2])), []
+    for scores in _scores(layer, arrays, lambda at, needed: None):
+        powers = np.exp(scores - scores.max(-1, keepdims=True))
+        shares = powers / powers.sum(-1, keepdims=True)
+        if dict(layer.options).get("zeroes_nan"):
+            shares[np.isnan(shares)] = 0
+        parts.append(shares @ values)
+    return np.concatenate(parts, -2) if parts else np.zeros(layer.shape)
 
 
 def _read(
@@ -135,7 +234,11 @@ def _view(flat: Array, layout: Strided) -> Array:
 
 def _operate(layer: Layer, inputs: Sequence[Array], weights: Any) -> Any:
     data = inputs[0]
+    if layer.weight_dtype == "int8":  # These sums are exact in float64, which BLAS multiplies.
+        data, weights = data.astype(np.float64), weights.astype(np.float64)
     match layer.kind:
+        case "dense" if layer.weight_dtype == "uint8":
+            return block_product(data, weights, BlockFormat.of(layer.options))
         case "dense":
             return np.ascontiguousarray(data) @ weights
         case "matmul":
@@ -151,13 +254,30 @@ def _operate(layer: Layer, inputs: Sequence[Array], weights: Any) -> Any:
         case "reduce_max":
             return data.max(1)
         case "max_pool":
-            return functools.reduce(np.maximum, _taps(layer, data, -np.inf))
+            return functools.reduce(np.maximum, _taps(layer, data.astype(np.float32), -np.inf))
         case "avg_pool":
             assert layer.window is not None
             ones = np.ones_like(data[..., :1])
             return sum(_taps(layer, data, 0)) / sum(_taps(layer, ones, layer.window.counts_padding))
-    pairs = zip(_taps(layer, data, 0), weights.reshape(-1, *weights.shape[2:]), strict=True)
+    taps = _taps(layer, data, layer.pad_value)
+    pairs = zip(taps, weights.reshape(-1, *weights.shape[2:]), strict=True)
     return np.reshape(sum(_mix(tap, matrix, layer.groups) for tap, matrix in pairs), layer.shape)
+
+
+def block_product(data: Array, weights: Array, form: BlockFormat) -> Any:
+    """The result of a dense layer whose weights are quantised in blocks."""
+    codes, scales, zeros = form.split(weights)
+    centred = unpack_codes(codes, form.bits).astype(np.float32)
+    centred -= form.middle if zeros is None else zeros[..., None]
+    matrix = (centred * scales[..., None]).reshape(len(codes), -1).T
+    rows = data.reshape(-1, data.shape[-1])
+    rows = np.pad(rows, [(0, 0), (0, len(matrix) - data.shape[-1])])
+    if form.int8_activations:
+        blocks = rows.reshape(-1, form.block)
+        most = np.abs(blocks).max(-1, keepdims=True)
+        blocks = np.rint(blocks * (127 / np.where(most > 0, most, 1))) * (most / 127)
+        rows = blocks.reshape(rows.shape)
+    return (rows @ matrix).reshape(*data.shape[:-1], -1)
 
 
 def _mix(pixels: Array, matrix: Array, groups: int) -> Any:
