@@ -29,7 +29,7 @@ from aiotune.models.kernels.attention_parts import (
     normalise,
     transpose,
 )
-from aiotune.models.kernels.microkernel import LINE, Microkernel, step_cycles
+from aiotune.models.kernels.microkernel import FLOAT32, LINE, Microkernel, step_cycles
 from aiotune.models.kernels.panels import Panels
 from aiotune.models.types import Cpu
 
@@ -65,7 +65,7 @@ class FlashAttention(Algorithm):
         def block(vectors: int) -> float:
             panels, spills = Panels(vectors * lanes, lanes, vectors), rows * vectors + 10
             in_l1 = (depth + width + config["keys"]) * panels.width * 4 < self.cpu.l1
-            step = step_cycles(rows, panels, in_l1)
+            step = step_cycles(rows, panels, in_l1, FLOAT32)
             scores = ceil_div(keys, rows) * (depth * step + spills)
             softmax = keys * (vectors * EXP_CYCLES + max(4, vectors * len(layer.scores) / 2))
             values = width / rows * (keys * step + ceil_div(keys, config["keys"]) * 2 * spills)
