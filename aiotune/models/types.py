@@ -101,6 +101,12 @@ class ModelSettings:
     max_error: float
 
 
+AMX = "amx-int8"
+"""A feature of a CPU that is never part of a target's spec, since only one algorithm uses it."""
+AMX_REQUEST = 158, 0x1023, 18
+"""The system call by which a process on Linux asks for AMX: `arch_prctl`, with its arguments."""
+
+
 @dataclass(frozen=True)
 class Cpu:
     """What templates need to know of a CPU."""

@@ -143,6 +143,7 @@ class KernelBuilder(Instructions):
         super().__init__(symbols)
         self.cpu = cpu
         self._setup: list[str] = []
+        self._planning: list[str] = []
         self._globals: list[str] = []
         self._arrays = 0
         self._bytes: dict[str, Size] = {"shared": 0, "scratch": _LINE_BYTES}
@@ -151,7 +152,7 @@ class KernelBuilder(Instructions):
     def text(self) -> str:
         plan = [*self._bytes.values(), len(self._stages), *self._stages]
         body = self._lines
-        self._lines = planning = []
+        self._lines = planning = [*self._planning]
         for at, size in enumerate(plan):
             self._argument("shared", "int64").store(at, self.value(size))
         self._lines = body
@@ -167,6 +168,10 @@ class KernelBuilder(Instructions):
 
     def add(self, statement: str) -> None:
         self._lines.append(statement)
+
+    def add_to_plan(self, statement: str) -> None:
+        """It runs with the plan, and so before any stage does in the same process."""
+        self._planning.append(statement)
 
     def array(self, dtype: str) -> Memory:
         """The next of the kernel's arrays."""

@@ -4,6 +4,7 @@ A CPU's name does not tell what it can run: a virtual machine may mask some of i
 sets, or give it the model number of another CPU.
 """
 
+import ctypes
 import functools
 import platform
 import re
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from aiotune.models.backend.tvm_import import tvm
+from aiotune.models.types import AMX, AMX_REQUEST
 
 _X86 = """
     sse3 ssse3 sse4.1 sse4.2 sse4a popcnt lzcnt movbe bmi bmi2 tbm f16c fma fma4 xop gfni
@@ -30,7 +32,7 @@ _ARM_IN_CPUINFO = {
 }
 INSTRUCTION_SETS = frozenset([*_X86.split(), *_ARM_IN_CPUINFO])
 """Those beyond x86-64 and ARMv8 that LLVM may use for arithmetic. It uses others, such as AMX, SME
-and AES, only through intrinsics that no kernel calls."""
+and AES, only where a kernel names their instructions."""
 
 _WORTH_ADDING = {"avx", "avx2", "fma", "f16c", "avxvnni", "dotprod"}
 _WORTH_ADDING |= {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"}
@@ -72,6 +74,20 @@ def _reported_features() -> dict[str, bool]:
         if listed:
             reported |= {name: flag in listed[1].split() for name, flag in _ARM_IN_CPUINFO.items()}
     return reported
+
+
+def has_amx(spec: dict[str, Any], *, is_host: bool, runs_here: bool) -> bool:
+    """Whether a target's int8 kernels may use AMX. The host's name need not tell that it has it."""
+    if {f"-{AMX}", "-amx-tile"} & set(spec.get("mattr", ())) or "avx512bw" not in features_of(spec):
+        return False
+    is_named = AMX in map(str, tvm.target.codegen.llvm_get_cpu_features(tvm.target.Target(spec)))
+    return (is_host or is_named) and (not runs_here or _host_permits_amx())
+
+
+def _host_permits_amx() -> bool:
+    if platform.system() != "Linux" or not _reported_features().get(AMX):
+        return False
+    return bool(ctypes.CDLL(None).syscall(*map(ctypes.c_long, AMX_REQUEST)) == 0)
 
 
 def unsupported_reason(spec: dict[str, Any]) -> str | None:

@@ -3,7 +3,7 @@
 import json
 import platform
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,7 @@ from aiotune.models.graph.memory_plan import buffers_of
 from aiotune.models.graph.program import Buffer, FallbackCall, Port, Program
 from aiotune.models.graph.sizes import Expr, symbols_of
 from aiotune.models.runtime import file_format
-from aiotune.models.types import Target
+from aiotune.models.types import AMX, Target
 
 if TYPE_CHECKING:
     from aiotune.models.backend.objects import KernelObject
@@ -54,7 +54,10 @@ def write_library(
     Weights are packed and written one array at a time. The file is not written atomically.
     """
     choices = [{**variants, **changed} for changed in [{}, *alternatives]]
-    used = (variant for choice in choices for listed in choice.values() for variant in listed)
+    used = [variant for choice in choices for listed in choice.values() for variant in listed]
+    if target.cpu and not any(variant.config.get("algorithm") == "amx" for variant in used):
+        needed = tuple(name for name in target.cpu.features if name != AMX)
+        target = replace(target, cpu=replace(target.cpu, features=needed))
     kernels = {variant.kernel.symbol: variant.kernel for variant in used}
     identity = link.link_model(list(kernels.values()), linker, path)
     places = {symbol: place for place, symbol in enumerate(kernels)}

@@ -10,11 +10,12 @@ from aiotune.core.errors import InputError, did_you_mean
 from aiotune.models.backend.host_support import (
     architecture,
     features_of,
+    has_amx,
     host_spec,
     unsupported_reason,
 )
 from aiotune.models.backend.tvm_import import tvm
-from aiotune.models.types import Cpu, Target
+from aiotune.models.types import AMX, Cpu, Target
 
 _TRIPLES = ("x86_64-linux-gnu", "aarch64-linux-gnu")
 _CUDA_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}
@@ -55,7 +56,8 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def _cpu(spec: dict[str, Any], threads: int) -> Target:
-    if spec.get("mcpu") == "native" or not spec.keys() & {"mcpu", "mtriple"}:
+    is_host = spec.get("mcpu") == "native" or not spec.keys() & {"mcpu", "mtriple"}
+    if is_host:
         host = host_spec()
         if "mattr" in host:  # The user's flags come last, so they prevail.
             host["mattr"] += spec.get("mattr", ())
@@ -72,11 +74,13 @@ def _cpu(spec: dict[str, Any], threads: int) -> Target:
     threads = spec.setdefault("num-cores", threads)
     label = " ".join([spec.get("mcpu") or spec["mtriple"], *spec.get("mattr", ())])
     why_not = unsupported_reason(spec)
-    return Target(spec, label, threads, why_not, cpu=_describe(spec, runs_here=why_not is None))
+    cpu = _describe(spec, is_host=is_host, runs_here=why_not is None)
+    return Target(spec, label, threads, why_not, cpu=cpu)
 
 
-def _describe(spec: dict[str, Any], *, runs_here: bool) -> Cpu:
+def _describe(spec: dict[str, Any], *, is_host: bool, runs_here: bool) -> Cpu:
     features = features_of(spec)
+    features |= {AMX} if has_amx(spec, is_host=is_host, runs_here=runs_here) else set()
     lanes = 16 if "avx512f" in features else 8 if "avx" in features else 4
     registers = 32 if lanes == 16 or architecture(spec) == "aarch64" else 16
     caches = machine.cache_sizes() if runs_here else {}

@@ -11,12 +11,16 @@ from aiotune.models.graph import sizes
 from aiotune.models.graph.nodes import Node, constant
 from aiotune.models.graph.sizes import product
 from aiotune.models.importers import (
+    attention,
+    contrib,
     elementwise,
     indexing,
     inference,
+    nbits,
     products,
     reductions,
     resize,
+    rotary,
     size_tensors,
     views,
     windows,
@@ -34,10 +38,24 @@ from aiotune.models.importers.reader import (
 )
 from aiotune.models.importers.steps import Step, Values, live_steps
 
-READER_MODULES = elementwise, indexing, products, reductions, resize, views, windows
+READER_MODULES = (
+    attention,
+    contrib,
+    elementwise,
+    indexing,
+    nbits,
+    products,
+    reductions,
+    resize,
+    rotary,
+    views,
+    windows,
+)
 """Importing them registers their readers."""
+UNKNOWN_INPUT = "the shape of an input is not known"
 _LARGEST_FOLD = 1 << 22
 """In elements. A larger constant is made only from constants that are as large."""
+_LARGEST_COPY = 4096
 _MISFITS = (Decline, ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 """A malformed operator raises any of these in its reader. ONNX Runtime then says what is wrong."""
 
@@ -126,11 +144,11 @@ class Translation:
         if reader is None:
             raise Decline("it has no reader")
         if not all(name in self.values.nodes for name in step.inputs):
-            raise Decline("the shape of an input is not known")
+            raise Decline(UNKNOWN_INPUT)
         names = [value.name if value is not None else "" for value in step.source.inputs]
         while names and not names[-1]:
             names.pop()
-        inputs = [self.values.nodes[name] if name else None for name in names]
+        inputs = [self._operand(name) if name else None for name in names]
         if reader.dtypes is not None and not (inputs[0] and inputs[0].dtype in reader.dtypes):
             raise Decline(f"it works on {inputs[0] and inputs[0].dtype}")
         if any(node and node.dtype == OBJECT for node in inputs):
@@ -147,6 +165,14 @@ class Translation:
         if any(name in self._used and name not in named for name in step.outputs):
             raise Decline("one of its outputs is not read")
         return named
+
+    def _operand(self, name: str) -> Node:
+        """Each use of a small constant is a node, as in the layers that stored records know."""
+        node = self.values.nodes[name]
+        is_small = node.is_constant and node.detail.size <= _LARGEST_COPY
+        if is_small and node.dtype == "float32" and node not in self.context.notes:
+            return constant(node.detail)
+        return node
 
     def _evaluate_sizes(self, op: Operator, inputs: Sequence[Node | None]) -> Any:
         checkpoint = op.constraints.checkpoint()

@@ -34,7 +34,7 @@ class Algorithm(ABC):
     a config is right at every size. `configs` and `cycles` see `sized`, at the sizes to tune."""
 
     name: ClassVar[str]
-    packed_dtype: ClassVar[str] = "float32"
+    packed_dtype = "float32"
 
     def __init__(self, layer: Layer, cpu: Cpu, sizes: Sizes) -> None:
         self.layer, self.cpu, self.sized = layer, cpu, layer.at(sizes)

@@ -33,7 +33,7 @@ class ConvIgemm(Gemm):
 
     def rows_of(self, code: KernelBuilder, data: Memory) -> FindRow:
         image, window = self.layer.inputs[0], window_of(self.layer)
-        corners, stride = _corners(self.layer, image), self.terms.stride
+        corners, stride = window_corners(self.layer, image), self.terms.stride
         padded = any(window.before + window.after)
         zeros = self.padding(code) if padded else data
 
@@ -87,7 +87,7 @@ class Stem(Gemm):
 
     def rows_of(self, code: KernelBuilder, data: Memory) -> FindRow:
         layout, copy = self._copy(code, data)
-        corners = _corners(self.layer, layout)
+        corners = window_corners(self.layer, layout)
         down = window_of(self.layer).dilation[0] * layout.strides[1]
 
         def find(pixel: Any) -> Row:
@@ -144,7 +144,7 @@ def window_of(layer: Layer) -> Window:
     return layer.window
 
 
-def _corners(layer: Layer, image: Strided) -> Strided:
+def window_corners(layer: Layer, image: Strided) -> Strided:
     """Where each output pixel's window would start, were there no padding."""
     down, across = window_of(layer).strides
     strides = image.strides[0], image.strides[1] * down, image.strides[2] * across, 0

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from aiotune.models.backend import functions
+import numpy as np
+
+from aiotune.models.backend import functions, requantise
 from aiotune.models.backend.builder import KernelBuilder, Memory
 from aiotune.models.backend.values import Value
-from aiotune.models.graph.layer import CONSTANT, EXTRA, RESULT, TAKE, Layer
+from aiotune.models.graph.layer import CONSTANT, EXTRA, RESULT, TAKE, Layer, Step
 from aiotune.models.graph.strides import POSITION, Strided, merge
 
 _CYCLES = {"divide": 4, "sqrt": 6, "exp": 7, "sigmoid": 11, "erf": 11, "tanh": 10, "expm1": 10}
@@ -26,6 +28,15 @@ class Epilogue:
         layouts = (*self.layer.extras, self.layer.output)
         return EpilogueRow(self, [row_start(self.code, layout, row) for layout in layouts])
 
+    def of_columns(self, column: Any, lanes: int) -> dict[int, Value]:
+        """The extras that are the same in every row, by their steps, for `finish` to know."""
+        first, extras = self.of_row(0), self.layer.extras
+        return {
+            at: first.evaluate(at, column, lanes, {})
+            for at, step in enumerate(self.layer.epilogue)
+            if step.op == EXTRA and not any(extras[int(step.detail)].strides[:-1])
+        }
+
     def prefetch(self, row: Any, columns: Sequence[Any]) -> None:
         """Ask for what the epilogue will touch, while the sums are being made."""
         layer = self.layer
@@ -43,10 +54,17 @@ class EpilogueRow:
     starts: Sequence[Any]
     """Where the row starts in each extra, and in the output."""
 
-    def finish(self, column: Any, result: Value, mask: Value | None = None) -> None:
+    def finish(
+        self,
+        column: Any,
+        result: Value,
+        mask: Value | None = None,
+        known: Mapping[int, Value] | None = None,
+    ) -> None:
         """Store what becomes of the operator's `result`, a vector that starts at that column."""
         steps = self.epilogue.layer.epilogue
         given = {at: result for at, step in enumerate(steps) if step.op == RESULT}
+        given |= known or {}
         value = self.evaluate(len(steps) - 1, column, result.lanes, given, mask)
         self.store(column, self.epilogue.code.spread(value, result.lanes), mask)
 
@@ -65,7 +83,11 @@ class EpilogueRow:
         code, steps, values = self.epilogue.code, self.epilogue.layer.epilogue, dict(given)
 
         def value(at: int) -> Value:
-            if at not in values:
+            if at not in values and (tail := _requantising(steps, at)):
+                values[at] = requantise.to_bytes(code, value(tail[0]), *tail[1:], steps[at].dtype)
+            elif at not in values and (terms := _scaled_sum(self.epilogue.layer, at)):
+                values[at] = requantise.fused_multiply_add(code, *map(value, terms))
+            elif at not in values:
                 step, operands = steps[at], [value(used) for used in steps[at].uses]
                 if step.op == CONSTANT:
                     values[at] = code.constant(constant_of(step.detail), 1, step.dtype)
@@ -88,6 +110,36 @@ class EpilogueRow:
         if stride == 0:
             return memory.load(start + offset)
         return memory.load(start + offset, lanes, stride, mask)
+
+
+def _requantising(steps: Sequence[Step], at: int) -> tuple[int, float, float] | None:
+    """If a step casts to bytes what has been rounded and clamped: of which step, and the bounds."""
+    if steps[at].op != "cast" or steps[at].dtype not in ("uint8", "int8"):
+        return None
+    limits, found, (at,) = np.iinfo(steps[at].dtype), dict[str, float](), steps[at].uses
+    while (step := steps[at]).op not in found and step.dtype == "float32":
+        if step.op in ("minimum", "maximum") and steps[step.uses[1]].op == CONSTANT:
+            found[step.op] = float(steps[step.uses[1]].detail)
+        elif step.op == "round":
+            found[step.op] = 0.0
+        else:
+            break
+        at = step.uses[0]
+    if len(found) < 3 or not all(bound.is_integer() for bound in found.values()):
+        return None
+    low, high = found["maximum"], found["minimum"]
+    return (at, low, high) if limits.min <= low <= high <= limits.max else None
+
+
+def _scaled_sum(layer: Layer, at: int) -> tuple[int, ...] | None:
+    """The steps a, b and c, if this one is a * b + c in the epilogue of an integer sum."""
+    steps = layer.epilogue
+    if layer.weight_dtype != "int8" or (steps[at].op, steps[at].dtype) != ("add", "float32"):
+        return None
+    for product, other in (steps[at].uses, steps[at].uses[::-1]):
+        if steps[product].op == "multiply":
+            return (*steps[product].uses, other)
+    return None
 
 
 def constant_of(detail: str) -> float:

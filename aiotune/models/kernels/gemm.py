@@ -1,22 +1,25 @@
 """A blocked GEMM with packed weights. Dense layers and direct convolutions are this, and differ in
-where they find a row's values."""
+where they find a row's values and in their arithmetic."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aiotune.core.jsonvalue import Config
 from aiotune.models.backend.builder import KernelBuilder, Memory
+from aiotune.models.backend.values import Value, bits
 from aiotune.models.graph.sizes import Size, ceil_div, maximum, minimum, product
 from aiotune.models.kernels.algorithm import L3_FLOATS, MEMORY_FLOATS, Algorithm, KernelArgs, share
 from aiotune.models.kernels.epilogue import epilogue_cycles
 from aiotune.models.kernels.microkernel import (
+    FLOAT32,
     LINE,
+    Arithmetic,
     Microkernel,
     Prefetch,
     column_cycles,
@@ -42,15 +45,19 @@ _OPEN_TILES_IN_A_BLOCK = (16, 32, 8, 64, 4, 2, 1)
 
 @dataclass(frozen=True)
 class Terms:
-    """A row's values lie in `taps` runs, of `length` values that are `stride` apart."""
+    """A row's values lie in `taps` runs, of `length` steps that are `stride` apart."""
 
     taps: int
     length: int
     stride: Any
 
+    @property
+    def steps(self) -> int:
+        return self.taps * self.length
+
 
 @dataclass(frozen=True)
-class _Tile:
+class Tile:
     panel: Any
     turn: Any
     """Which pass over the sum."""
@@ -66,7 +73,7 @@ class Gemm(Algorithm):
     `parts` of the columns the threads take; in how many `passes` a sum is made, so that the weights
     of one stay in cache; and whether to `prefetch` what the epilogue will touch."""
 
-    sum_dtype: ClassVar[str] = "float32"
+    arithmetic: Arithmetic = FLOAT32
 
     @property
     @abstractmethod
@@ -84,23 +91,38 @@ class Gemm(Algorithm):
     def is_open(self) -> bool:
         return not isinstance(self.rows, int)
 
+    @property
+    def total_dtype(self) -> str:
+        """That of the operator's result."""
+        return self.arithmetic.sum_dtype
+
+    @property
+    def group_channels(self) -> int:
+        return int(self.layer.inputs[0].shape[-1] // self.layer.groups)
+
+    @property
+    def output_floats(self) -> float:
+        """The output's size, as a number of floats."""
+        return float(self.sized.output.span * bits(self.layer.output.dtype) / 32)
+
     def panels(self, config: Config) -> Panels:
         return Panels.of(self.layer.shape[-1] // self.layer.groups, self.cpu, config["vectors"])
 
     def configs(self) -> Iterator[Config]:
         rows, groups = math.prod(self.sized.shape[:-1]), self.layer.groups
         columns = self.layer.shape[-1] // groups
-        for shape in tile_shapes(rows, columns, self.cpu, is_open=self.is_open):
+        options: dict[str, Any] = {"is_open": self.is_open, "arithmetic": self.arithmetic}
+        for shape in tile_shapes(rows, columns, self.cpu, **options):
             panels, tiles = self.panels(shape), ceil_div(rows, shape["rows"])
             sizes = _OPEN_TILES_IN_A_BLOCK if self.is_open else None
             for passes in self._pass_counts(panels.width):
-                worth_prefetching = passes == 1 and self.sized.output.span > _SMALL_OUTPUT
+                worth_prefetching = passes == 1 and self.output_floats > _SMALL_OUTPUT
                 for split in splits(tiles, panels.count * groups, self.cpu, sizes):
                     for prefetch in [False, True] if worth_prefetching else [False]:
                         yield shape | split | {"passes": passes, "prefetch": prefetch}
 
     def pack(self, config: Config, weights: NDArray[Any]) -> NDArray[Any]:
-        matrix = weights.reshape(self.layer.terms, self.layer.groups, -1).swapaxes(0, 1)
+        matrix = weights.reshape(self.terms.steps, self.layer.groups, -1).swapaxes(0, 1)
         return np.ascontiguousarray(self.panels(config).pack(matrix).swapaxes(0, 1))
 
     def cycles(self, config: Config) -> float:
@@ -110,28 +132,40 @@ class Gemm(Algorithm):
         all_tiles = ceil_div(rows, height)
         blocks = block_count(config, all_tiles, cpu)
         tiles, mine = ceil_div(all_tiles, blocks), ceil_div(panels.count * layer.groups, parts)
-        stretch, in_l1 = layer.terms // passes * panels.width, tiles > 1
+        stretch, in_l1 = self.panel_floats(config) / passes, tiles > 1
         in_l1 &= stretch < cpu.l1 / 6
-        each = column_cycles(rows, height, panels, in_l1, is_open=self.is_open) / all_tiles
-        each *= layer.terms * (1.4 if self._rows_collide(min(height, rows)) else 1)
+        options: dict[str, Any] = {"is_open": self.is_open, "arithmetic": self.arithmetic}
+        each = column_cycles(rows, height, panels, in_l1, **options) / all_tiles
+        each += self.step_overhead(config)
+        each *= terms.steps * (1.4 if self._rows_collide(min(height, rows)) else 1)
         height = rows / all_tiles if self.is_open else height
         sums = height * panels.vectors
         each += max(terms.taps, passes) * (2 * height + 12) + (passes - 1) * (2 * sums + 20)
         each += sums * epilogue_cycles(layer) + 4 * height + 20
         streams = 1 + sum(any(extra.strides[:-1]) for extra in layer.extras)
-        late = overflow(streams * layer.output.span / cpu.threads, cpu) * panels.lanes / 4
+        late = overflow(streams * self.output_floats / cpu.threads, cpu) * panels.lanes / 4
+        late *= (size := self.output_floats / layer.output.span)
         each += sums * streams * (0.3 + late / 3 if config["prefetch"] else late)
-        weights = mine * layer.terms * panels.width
+        weights = mine * self.panel_floats(config)
         block = tiles * height * layer.inputs[0].span / rows
+        block *= bits(self.arithmetic.input_dtype) / 32
         turns = ceil_div(blocks * parts, cpu.threads)
         # What does not fit in L2 is fetched again: the weights for each block, the block for each
         # panel, and a stretch for each tile.
         again = weights * overflow(weights + block, cpu) * (turns - 1) / turns
         again += block * (mine - 1) * overflow(block / passes + 2 * stretch, cpu)
         again += weights * (tiles - 1) * overflow(2 * stretch, cpu)
-        traffic = (again + block + tiles * height * mine * panels.width) / L3_FLOATS
+        traffic = (again + block + tiles * height * mine * panels.width * size) / L3_FLOATS
         item = overlapped(tiles * mine * each, traffic, weights / MEMORY_FLOATS, turns)
         return self.shared(item * blocks * parts + stretch / MEMORY_FLOATS, blocks * parts)
+
+    def panel_floats(self, config: Config) -> float:
+        """The size of a panel's weights, as a number of floats."""
+        return self.terms.steps * self.panels(config).width * bits(self.arithmetic.word_dtype) / 32
+
+    def step_overhead(self, config: Config) -> float:
+        """The cycles of each step of a tile, beside those of its arithmetic."""
+        return 0.0
 
     def write(self, code: KernelBuilder, args: KernelArgs, config: Config) -> None:
         panels, height, passes = self.panels(config), config["rows"], config["passes"]
@@ -139,32 +173,66 @@ class Gemm(Algorithm):
         blocks = block_count(config, tiles, self.cpu)
         find = self.rows_of(code, args.inputs[0])
         slots = 1 if passes == 1 else config.get("tiles") or ceil_div(tiles, blocks)
-        partial = code.scratch(slots * height * panels.width, self.sum_dtype)
-        write_tile = self._write_open_tile if self.is_open else self._write_fixed_tile
-        for item in code.stage(blocks * config["parts"]):
+        partial = code.scratch(slots * height * panels.width, self.total_dtype)
+        for item in self.items(code, blocks * config["parts"]):
             part, block = code.divide(item, blocks)
             first, stop = share(code, tiles, blocks, block)
             count = stop - first if self.is_open else tiles // blocks
             mine = share(code, panels.count * self.layer.groups, config["parts"], part)
             for panel in code.loop(*mine):
+                prepared = self.prepare_panel(code, args, config, panel)
                 for turn in code.loop(passes):
                     for number in code.loop(first, stop):
-                        tile = _Tile(panel, turn, number * height, number - first, count)
+                        tile = Tile(panel, turn, number * height, number - first, count)
                         kept = partial.at(0 if passes == 1 else tile.slot * (height * panels.width))
-                        write_tile(code, args, config, find, tile, kept)
+                        self.write_tile(code, prepared, config, find, tile, kept)
 
-    def accumulate(
+    def items(self, code: KernelBuilder, count: Size) -> Iterator[Any]:
+        """The stage that multiplies."""
+        return code.stage(count)
+
+    def prepare_panel(
+        self, code: KernelBuilder, args: KernelArgs, config: Config, panel: Any
+    ) -> KernelArgs:
+        """What a block's tiles are given, after any work that they share."""
+        return args
+
+    def start_sums(
+        self, code: KernelBuilder, args: KernelArgs, config: Config, tile: Tile, sums: Microkernel
+    ) -> None:
+        """Set the sums, if they do not start from 0."""
+
+    def write_tile(
         self,
         code: KernelBuilder,
+        args: KernelArgs,
         config: Config,
-        sums: Microkernel,
-        rows: Sequence[Memory],
-        weights: Memory,
-        steps: int,
-        prefetch: Prefetch,
+        find: FindRow,
+        tile: Tile,
+        partial: Memory,
     ) -> None:
-        """Add one run of terms. A GEMM of another dtype replaces this."""
-        sums.accumulate(rows, self.terms.stride, weights, steps, prefetch)
+        write = self._write_open_tile if self.is_open else self._write_fixed_tile
+        write(code, args, config, find, tile, partial)
+
+    def finisher(
+        self, code: KernelBuilder, args: KernelArgs, config: Config, tile: Tile, partial: Memory
+    ) -> Callable[[Any, Any], None]:
+        """What finishes the row of a number from a row of `partial`. The epilogue of an integer
+        sum has several constants for each column, which are loaded now."""
+        panels, spans = self.panels(config), self._spans(code, config, tile)
+        hoists = self.total_dtype == "int32"
+        known = [
+            args.epilogue.of_columns(start, len(vectors) * panels.lanes) if hoists else {}
+            for start, vectors in spans
+        ]
+
+        def finish(number: Any, at: Any) -> None:
+            row = args.epilogue.of_row(number)
+            for (start, vectors), given in zip(spans, known, strict=True):
+                place = at * panels.width + vectors[0] * panels.lanes
+                row.finish(start, partial.load(place, len(vectors) * panels.lanes), known=given)
+
+        return finish
 
     def _write_fixed_tile(
         self,
@@ -172,20 +240,20 @@ class Gemm(Algorithm):
         args: KernelArgs,
         config: Config,
         find: FindRow,
-        tile: _Tile,
+        tile: Tile,
         partial: Memory,
     ) -> None:
         """The last tile overlaps the one before, as the last vector does."""
-        height, starts = config["rows"], self._starts(code, config, tile)
+        height, spans = config["rows"], self._spans(code, config, tile)
         numbers = [code.least(tile.top, self.rows - height) + row for row in range(height)]
-        sums = self._sums(code, args, config, find, tile, numbers, partial)
+        sums = self.sums_of(code, args, config, find, tile, numbers, partial)
         for _ in code.when(tile.turn < config["passes"] - 1):
             sums.spill(partial, 0)
         for _ in code.when(tile.turn >= config["passes"] - 1):
             for number, registers in zip(numbers, sums.sums, strict=True):
                 row = args.epilogue.of_row(number)
-                for start, register in zip(starts, registers, strict=True):
-                    row.finish(start, register.get())
+                for start, vectors in spans:
+                    row.finish(start, _joined(code, [registers[at].get() for at in vectors]))
 
     def _write_open_tile(
         self,
@@ -193,68 +261,80 @@ class Gemm(Algorithm):
         args: KernelArgs,
         config: Config,
         find: FindRow,
-        tile: _Tile,
+        tile: Tile,
         partial: Memory,
     ) -> None:
         """The last rows have a shorter microkernel, whose spare rows repeat the very last. All
         microkernels share one epilogue, which loops over the rows that there are."""
-        panels, left = self.panels(config), code.least(self.rows - tile.top, config["rows"])
+        left = code.least(self.rows - tile.top, config["rows"])
         for height in tile_heights(code, config["rows"], left):
             numbers = [
                 tile.top + code.least(row, left - 1) if row else tile.top for row in range(height)
             ]
-            self._sums(code, args, config, find, tile, numbers, partial).spill(partial, 0)
+            self.sums_of(code, args, config, find, tile, numbers, partial).spill(partial, 0)
         for _ in code.when(tile.turn >= config["passes"] - 1):
-            starts = self._starts(code, config, tile)
+            finish = self.finisher(code, args, config, tile, partial)
             for at in code.loop(left):
-                row = args.epilogue.of_row(tile.top + at)
-                for vector, start in enumerate(starts):
-                    place = at * panels.width + vector * panels.lanes
-                    row.finish(start, partial.load(place, panels.lanes))
+                finish(tile.top + at, at)
 
-    def _starts(self, code: KernelBuilder, config: Config, tile: _Tile) -> list[Any]:
+    def _spans(self, code: KernelBuilder, config: Config, tile: Tile) -> list[tuple[Any, range]]:
+        """The first column and the vectors of each part of a row that is finished at once.
+
+        Up to four vectors of sums make one of bytes, unless the last panel's vectors overlap.
+        """
+        panels, starts = self.panels(config), self.starts(code, config, tile)
+        joins = self.layer.output.dtype in ("uint8", "int8") and panels.columns % panels.width == 0
+        spans, first = [], 0
+        while (left := panels.vectors - first) > 0:
+            count = next(count for count in (4, 2, 1) if count <= left) if joins else 1
+            spans.append((starts[first], range(first, first + count)))
+            first += count
+        return spans
+
+    def starts(self, code: KernelBuilder, config: Config, tile: Tile) -> list[Any]:
         """The first column of each of a tile's vectors."""
         panels = self.panels(config)
         group, panel = code.divide(tile.panel, panels.count)
         first = group * panels.columns
         return [first + panels.start(code, panel, vector) for vector in range(panels.vectors)]
 
-    def _sums(
+    def sums_of(
         self,
         code: KernelBuilder,
         args: KernelArgs,
         config: Config,
         find: FindRow,
-        tile: _Tile,
+        tile: Tile,
         numbers: Sequence[Any],
         partial: Memory,
     ) -> Microkernel:
         """One pass over the sums of the rows with these numbers."""
         panels, terms, passes = self.panels(config), self.terms, config["passes"]
-        rows, sums = [*map(find, numbers)], Microkernel(code, len(numbers), panels, self.sum_dtype)
+        rows, sums = [*map(find, numbers)], Microkernel(code, len(numbers), panels, self.arithmetic)
+        self.start_sums(code, args, config, tile, sums)
         for _ in code.when(tile.turn > 0):
             sums.restore(partial, 0)
         if config["prefetch"]:
-            starts = self._starts(code, config, tile)[:: max(LINE // panels.lanes, 1)]
+            starts = self.starts(code, config, tile)[:: max(LINE // panels.lanes, 1)]
             for number in numbers:
                 args.epilogue.prefetch(number, starts)
-        steps = terms.taps * terms.length // passes
+        steps = terms.steps // passes
         run, group = min(steps, terms.length), code.divide(tile.panel, panels.count)[0]
         stretch = args.weights.at((tile.panel * passes + tile.turn) * (steps * panels.width))
         step, most = prefetch_step(code, panels.width, tile.tiles_in_block, len(rows), config)
         for piece in code.loop(steps // run):
             tap, at = code.divide(tile.turn * (steps // run) + piece, terms.length // run)
-            channel = group * terms.length + at * run
+            channel = group * self.group_channels + at * (run * self.arithmetic.kr)
             ahead = stretch.at(steps * panels.width + (tile.slot * steps + piece * run) * step)
             pointers = [row(tap, channel) for row in rows]
             weights = stretch.at(piece * (run * panels.width))
-            self.accumulate(code, config, sums, pointers, weights, run, Prefetch(ahead, step, most))
+            sums.accumulate(pointers, terms.stride, weights, run, Prefetch(ahead, step, most))
         return sums
 
     def _rows_collide(self, rows: int) -> bool:
         """Whether a tile's rows lie so far apart that they crowd one set of L1."""
         strides = self.sized.inputs[0].strides
-        apart = 4 * strides[-2] if len(strides) > 1 else 0
+        apart = bits(self.arithmetic.input_dtype) // 8 * strides[-2] if len(strides) > 1 else 0
         apart *= self.layer.window.strides[1] if self.layer.window else 1
         return rows * math.gcd(apart, _L1_WAY) > self.cpu.l1 - 2 * _L1_WAY
 
@@ -273,6 +353,11 @@ class Gemm(Algorithm):
             for limit in _STRETCH_FLOATS
         )
         return sorted(set(fewest))
+
+
+def _joined(code: KernelBuilder, vectors: Sequence[Value]) -> Value:
+    lanes = len(vectors) * vectors[0].lanes
+    return vectors[0] if len(vectors) == 1 else code.shuffle(vectors, range(lanes))
 
 
 def prefetch_step(

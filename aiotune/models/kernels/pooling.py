@@ -1,5 +1,6 @@
 """Pools over a window, and over whole images."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -28,15 +29,26 @@ class MaxPool(SlidingWindow):
         return code.most(total, value)
 
 
+class ByteMaxPool(MaxPool):
+    nothing = 0
+
+    @classmethod
+    def fits(cls, layer: Layer, cpu: Cpu) -> bool:
+        return layer.kind == "max_pool" and layer.inputs[0].dtype == "uint8"
+
+    @property
+    def channels(self) -> Panels:
+        """A vector holds four times as many bytes as floats."""
+        wide = dataclasses.replace(self.cpu, lanes=4 * self.cpu.lanes)
+        return Panels.of(self.layer.shape[-1], wide)
+
+
 class AveragePool(SlidingWindow):
     name = "avg_pool"
 
     @classmethod
     def fits(cls, layer: Layer, cpu: Cpu) -> bool:
         return layer.kind == "avg_pool"
-
-    def combine(self, code: KernelBuilder, total: Any, value: Any, weight: Any) -> Any:
-        return total + value
 
     def conclude(self, code: KernelBuilder, total: Any, y: Any, x: Any) -> Any:
         window, count = window_of(self.layer), 1

@@ -3,14 +3,15 @@
 import itertools
 
 from aiotune.core.jsonvalue import Config
-from aiotune.models.graph.layer import CONSTANT, Layer
+from aiotune.models.graph.block_weights import BlockFormat
+from aiotune.models.graph.layer import CONSTANT, TAKE, Layer
 from aiotune.models.graph.strides import POSITION
 from aiotune.models.kernels.layer_algorithms import LayerAlgorithms
 from aiotune.models.types import Kernel, Tensor
 
 _MAX_WORDS = 4
 _SHORT = {"subtract": "sub", "multiply": "mul", "divide": "div", "maximum": "max", "minimum": "min"}
-_SHORT |= {"row_sum": "sum", "row_max": "max"}
+_SHORT |= {"row_sum": "sum", "row_max": "max", TAKE: "lookup"}
 
 
 def describe_layer(
@@ -38,8 +39,13 @@ def describe_layer(
         footprint=footprint if layer.weights else 0,
         own=tuple(name for name in algorithms.algorithms if name in templates),
         sizes=dict(algorithms.sizes),
-        precision=layer.weight_dtype,
+        precision=_precision(layer),
     )
+
+
+def _precision(layer: Layer) -> str:
+    is_in_blocks = layer.weight_dtype == "uint8"
+    return f"int{BlockFormat.of(layer.options).bits}" if is_in_blocks else layer.weight_dtype
 
 
 def _stored(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
@@ -55,12 +61,13 @@ def _operator(layer: Layer) -> str:
 def operators_of(layer: Layer) -> str:
     """As in `conv3x3_add_relu`, `dense_add_gelu` or `softmax`."""
     steps = layer.epilogue
+    looks_up = any(step.op == TAKE for step in steps)  # The arithmetic of its indices is left out.
     words = [
         "relu"
         if step.op == "maximum" and steps[step.uses[1]][:3:2] == (CONSTANT, "0.0")
         else _SHORT.get(step.op, step.op)
         for step in steps
-        if step.uses
+        if step.uses and not (looks_up and step.dtype == "int64" and step.op != TAKE)
     ]
     text = "_".join(words)
     for pattern, name in _IDIOMS.items():

@@ -11,7 +11,7 @@ from threadpoolctl import ThreadpoolController
 
 from aiotune.core.jsonvalue import Config
 from aiotune.measure.arg_roles import out
-from aiotune.measure.check import Tolerance
+from aiotune.measure.check import ReferenceOutputs, Tolerance
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
 from aiotune.models.backend.link import runtime_library
 from aiotune.models.graph.strides import POSITION
@@ -38,7 +38,8 @@ class LayerHarness(KernelHarness):
     def __init__(self, algorithms: LayerAlgorithms, footprint: int) -> None:
         self.algorithms, self._footprint = algorithms, footprint
         self._packed: dict[object, NDArray[Any]] = {}
-        super().__init__(CheckSpec((), None, Tolerance(_RTOL)))
+        rtol = _RTOL if algorithms.layer.output.dtype.startswith("float") else 0.0
+        super().__init__(CheckSpec((), None, Tolerance(rtol)))
 
     def open(self) -> list[str]:
         layer = self.algorithms.layer.at(self.algorithms.sizes)
@@ -51,7 +52,21 @@ class LayerHarness(KernelHarness):
         )
         with _one_blas_thread():
             super().open()
+            self._ties = reference.bounds_at_ties(layer, arrays, self._weights)
         return []
+
+    def call_and_check(
+        self, candidate: Candidate, expected: ReferenceOutputs | None
+    ) -> tuple[float, Any]:
+        """A value at a tie may be rounded either way."""
+        seconds, returned = super().call_and_check(candidate, None)
+        if expected is not None:
+            if self._ties is not None:
+                output, at = self.arguments.values[-1], np.flatnonzero(np.less(*self._ties))
+                nearest = np.clip(output[at], *(bound[at] for bound in self._ties))
+                output[at] += expected.values[0][at] - nearest
+            expected.check(returned)
+        return seconds, returned
 
     def packed(self, config: Config) -> NDArray[Any] | None:
         if self._weights is None:

@@ -97,6 +97,8 @@ def check_layer(algorithms, config, spec, sizes, rng):
     wanted = reference.compute(layer, arrays, weights)
     got = run_layer(algorithms, config, spec, sizes, arrays, weights, rng)
     assert got.dtype == wanted.dtype
+    if bounds := reference.bounds_at_ties(layer, arrays, weights):
+        wanted = np.clip(got, *bounds)
     if wanted.dtype.kind == "f":
         scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
         np.testing.assert_allclose(got, wanted, 1e-3, 3e-5 * scale, err_msg=f"{layer} {config}")

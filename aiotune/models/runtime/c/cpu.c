@@ -9,10 +9,12 @@
 
 #if defined(__x86_64__) || defined(__i386__)
 #include <cpuid.h>
+#include <sys/syscall.h>
 
 enum { EAX, EBX, ECX, EDX };
 /* The bits of XCR0 that show that the system saves these registers. */
-enum { YMM = 0x6, ZMM = 0xe6, APX = 0x80000 };
+enum { YMM = 0x6, ZMM = 0xe6, TILES = 0x60000, APX = 0x80000 };
+enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
 #define EXTENDED 0x80000001
 #define OSXSAVE_BIT 27
 #define AVX10_LEAF 0x24
@@ -46,6 +48,7 @@ static const struct {
     {"avx512bitalg", 7, 0, ECX, 12, ZMM},
     {"avx512vpopcntdq", 7, 0, ECX, 14, ZMM},
     {"avx512fp16", 7, 0, EDX, 23, ZMM},
+    {"amx-int8", 7, 0, EDX, 25, TILES},
     {"avxvnni", 7, 1, EAX, 4, YMM},
     {"avxifma", 7, 1, EAX, 23, YMM},
     {"avxvnniint8", 7, 1, EDX, 4, YMM},
@@ -75,6 +78,8 @@ static unsigned cpuid(unsigned leaf, unsigned subleaf, unsigned word) {
 static bool has_feature(size_t i) {
     unsigned saved = 0, high;
     if (strcmp(features[i].name, "avx10.2") == 0 && (cpuid(AVX10_LEAF, 0, EBX) & 0xff) < 2)
+        return false;
+    if (features[i].state == TILES && syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) != 0)
         return false;
     if (features[i].state && cpuid(1, 0, ECX) >> OSXSAVE_BIT & 1)
         __asm__ volatile("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
