@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,13 +18,12 @@ class Compiled:
     lowered: LoweredModel
     path: Path
     model: models.Model | None
-    folder: tempfile.TemporaryDirectory
 
     def __call__(self, feed=None, /, **named):
         return self.model(feed, **named)
 
     def __del__(self):
-        self.folder.cleanup()
+        shutil.rmtree(self.path.parent, ignore_errors=True)
 
     @property
     def program(self):
@@ -59,8 +59,7 @@ def compile_graph(graph, *, target=None, threads=1, seed=None, linker=("cc",), *
     resolved = targets.resolve(target, threads)
     lowered = LoweredModel(graph, resolved, **options)
     choice = lowered.defaults() if seed is None else random_choice(lowered, random.Random(seed))
-    folder = tempfile.TemporaryDirectory()
-    compiled = Compiled(lowered, Path(folder.name, "model.so"), None, folder)
+    compiled = Compiled(lowered, Path(tempfile.mkdtemp(), "model.so"), None)
     lowered.write(compiled.path, [choice], list(linker), {})
     if resolved.unsupported_reason is None:
         compiled.model = models.load(compiled.path)

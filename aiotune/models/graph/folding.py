@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from aiotune.models.graph.nodes import Node, constant
+from aiotune.models.graph.nodes import Node, apply, constant, reshape
 from aiotune.models.graph.operations import COMPARISONS
 
 _STEPWISE = ("floor", "ceil", "round", "remainder", "cast", *COMPARISONS)
@@ -25,6 +25,21 @@ def multiply_by_reciprocals(nodes: Sequence[Node]) -> None:
             low, high = _SAFE_DIVISORS
             if ((abs(divisor := node.inputs[1].detail) > low) & (abs(divisor) < high)).all():
                 node.op, node.inputs = "multiply", [node.inputs[0], constant(1 / divisor)]
+
+
+def add_bias_after_reshape(node: Node) -> Node | None:
+    """A Gemm's rows are flattened, and what follows it fuses only if the reshape comes first.
+
+    A layer of fixed size is left as it is, so that its records still apply.
+    """
+    if node.op != "reshape" or (biased := node.inputs[0]).op != "add" or len(biased.users) != 1:
+        return None
+    dense, bias = biased.inputs
+    is_open = not all(isinstance(side, int) for side in node.shape)
+    is_bias = bias.is_constant and bias.shape == node.shape[-1:] == dense.shape[-1:]
+    if dense.op != "dense" or len(dense.users) != 1 or not is_open or not is_bias:
+        return None
+    return apply("add", reshape(dense, node.shape), bias)
 
 
 def fold_scales(nodes: Sequence[Node]) -> None:

@@ -1,7 +1,11 @@
 """From a graph to a program: the passes, in their order."""
 
 from aiotune.models.graph.attention import fuse_attention
-from aiotune.models.graph.folding import fold_scales, multiply_by_reciprocals
+from aiotune.models.graph.folding import (
+    add_bias_after_reshape,
+    fold_scales,
+    multiply_by_reciprocals,
+)
 from aiotune.models.graph.fusion import fuse
 from aiotune.models.graph.layout import Layout
 from aiotune.models.graph.nodes import Graph, Node, apply, permute, reduce, reshape
@@ -16,6 +20,7 @@ def lower(graph: Graph, cpu: Cpu, *, share_tables: bool = True) -> Program:
     multiply_by_reciprocals(graph.nodes())
     fold_scales(graph.nodes())
     fuse_attention(graph)
+    graph.rewrite(add_bias_after_reshape)
     graph.rewrite(_expand_softmax)
     graph.rewrite(_sum_single_row)
     shared = share_tied_weights(graph, cpu.lanes) if share_tables else {}

@@ -100,7 +100,14 @@ CASES = {
             best = ArgMax<axis=1>(y)
         }""",
         {"w": (9, 6, 4)},
-        ["argmax", "conv1x4_relu", *["copy"] * 4, "max_pool", "max_sub_exp_etc", "sin"],
+        [
+            "conv1x4_relu",
+            *["copy"] * 3,
+            "max_equal_where_etc",
+            "max_pool",
+            "max_sub_exp_etc",
+            "sin",
+        ],
     ),
     "padding whose amounts are computed, as PyTorch exports it": (
         """(float[1,3,6,6] x) => (float y) {
