@@ -91,6 +91,13 @@ def with_exported_database(code, stack):
     )
 
 
+def with_library(code, stack):
+    from tests.models.runtime.programs import reversed_sum
+
+    reversed_sum().write("service.so")
+    return code
+
+
 def with_recorded_space(code, stack):
     with gzip.open("convolution-A100.csv.gz", "wt") as file:
         file.writelines(["x,time_ms\n", *(f"{x},{1 + x % 7}\n" for x in range(80))])
@@ -103,6 +110,7 @@ SET_UPS = {
     '"add.cl"': with_opencl_kernel,
     'extract_tasks("model.onnx"': with_model,
     'work_dir="work_dir"': with_exported_database,
+    'load("service.so"': with_library,
     "convolution-A100.csv.gz": with_recorded_space,
 }
 """What provides each file or server that an example expects its reader to have."""

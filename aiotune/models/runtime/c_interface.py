@@ -6,6 +6,7 @@ import itertools
 import os
 import tempfile
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p, py_object
+from typing import Any
 
 from aiotune.core.errors import AiotuneError, InputError
 
@@ -48,7 +49,7 @@ class Options(ctypes.Structure):
     )
 
 
-_SIGNATURES = {
+_SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "aiotune_open_descriptor": (c_int, [c_int, c_char_p, c_void_p]),
     "aiotune_close": (None, [c_void_p]),
     "aiotune_weights": (c_void_p, [c_void_p]),

@@ -26,8 +26,7 @@ class CallContext:
     error: BaseException | None = None
 
 
-@c_interface.FallbackCallback
-def run_piece(context: CallContext, index: int, inputs: Any, outputs: Any) -> int:
+def _run_piece(context: CallContext, index: int, inputs: Any, outputs: Any) -> int:
     """A port with a `position` is the model's own, and passes straight to or from the caller."""
     try:
         piece = context.pieces[index]
@@ -49,8 +48,7 @@ def run_piece(context: CallContext, index: int, inputs: Any, outputs: Any) -> in
     return 0
 
 
-@c_interface.TraceCallback
-def trace_value(context: CallContext, pointer: Any) -> None:
+def _trace_value(context: CallContext, pointer: Any) -> None:
     try:
         value = pointer.contents
         dtype, rank = np.dtype(value.dtype.decode()), value.tensor.rank
@@ -67,3 +65,7 @@ def trace_value(context: CallContext, pointer: Any) -> None:
 
 def _view(tensor: c_interface.Tensor, port: dict[str, Any]) -> NDArray[Any]:
     return array_at(tensor.data, tensor.shape[: tensor.rank], np.dtype(port["dtype"]))
+
+
+run_piece = c_interface.FallbackCallback(_run_piece)
+trace_value = c_interface.TraceCallback(_trace_value)

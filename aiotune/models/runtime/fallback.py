@@ -26,6 +26,14 @@ def describe_nodes(nodes: Sequence[str]) -> str:
     return ", ".join(nodes[:_NODES_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
+def import_onnx_runtime() -> Any:
+    # Its telemetry starts a thread on import, for which a forked child waits for ever as it exits.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    return onnxruntime
+
+
 def require_onnx_runtime(path: Path, pieces: Sequence[Mapping[str, Any]]) -> None:
     if importlib.util.find_spec("onnxruntime") is None:
         nodes = describe_nodes([node for piece in pieces for node in piece["nodes"]])
@@ -93,8 +101,7 @@ class FallbackPiece:
 
     def _new_session(self) -> tuple[Any, list[Any]]:
         """The session, and the weights that must outlive it."""
-        import onnxruntime
-
+        onnxruntime = import_onnx_runtime()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = self._threads, _FATAL_ONLY
         # Its threads would spin on the cores that the kernels need next.

@@ -62,7 +62,7 @@ def test_a_newer_file_says_to_upgrade(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(file_format, "VERSION", 3)
         path = programs.reversed_sum().write()
-    with pytest.raises(InputError, match="compiled by a newer aiotune. Upgrade aiotune."):
+    with pytest.raises(InputError, match=r"compiled by a newer aiotune\. Upgrade aiotune\."):
         models.load(path)
 
 

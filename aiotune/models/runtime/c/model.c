@@ -36,7 +36,8 @@ static bool read_program(aiotune_model *model) {
 #undef TABLE
     for (const aio_step *step = model->steps; step < model->steps + header->steps.count; step++) {
         int64_t most = step->arrays.count + step->sizes.count + step->extents.count;
-        model->most_arguments = AIO_MAX_OF(model->most_arguments, (size_t)(most + step->shown.count));
+        most += step->shown.count;
+        model->most_arguments = AIO_MAX_OF(model->most_arguments, (size_t)most);
         if (step->piece >= 0 && !model->first_piece) model->first_piece = step;
     }
     int64_t inputs = header->inputs.count, count = inputs + header->outputs.count;
@@ -54,10 +55,11 @@ static aiotune_status require_features(const aiotune_model *model) {
     for (int64_t i = 0; i < needed.count; i++) {
         const char *feature = model->strings + model->words[needed.start + i];
         if (!aio_cpu_lacks(feature)) continue;
-        if (status) aio_append(", %s", feature);
+        if (status) aio_append(",");
         else
-            status = aio_fail(AIOTUNE_UNSUPPORTED_CPU, "%s was compiled for %s, but this CPU lacks %s",
-                              model->file.name, model->strings + model->header->target, feature);
+            status = aio_fail(AIOTUNE_UNSUPPORTED_CPU, "%s was compiled for %s, but this CPU lacks",
+                              model->file.name, model->strings + model->header->target);
+        aio_append(" %s", feature);
     }
     if (status) aio_append(".");
     return status;

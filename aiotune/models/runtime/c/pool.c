@@ -170,7 +170,8 @@ static void forget_workers(void) {
 /* Workers run this library's code for as long as the process lives. A forked child has none. */
 static void prepare_pool(void) {
     Dl_info library;
-    if (dladdr(workers, &library)) dlopen(library.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
+    if (dladdr(workers, &library))
+        dlopen(library.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
     pthread_atfork(NULL, NULL, forget_workers);
 }
 
@@ -235,7 +236,8 @@ __attribute__((used)) void aio_run_in_own_pool(aio_stage *stage) {
     if (atomic_load(&worker_count) < wanted) grow(wanted);
 
     share shares[count];
-    size_t units = (size_t)AIO_MIN_OF(stage->items, count > 1 ? (int64_t)count * UNITS_PER_SHARE : 1);
+    size_t units = count > 1 ? count * UNITS_PER_SHARE : 1;
+    if (stage->items < (int64_t)units) units = (size_t)stage->items;
     job job = {stage, shares, count, (int64_t)units, pthread_self(), ATOMIC_FLAG_INIT};
     for (size_t i = 0; i < count; i++) {
         uint32_t begin = (uint32_t)(units * i / count), end = (uint32_t)(units * (i + 1) / count);

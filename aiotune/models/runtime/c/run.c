@@ -45,7 +45,8 @@ static aiotune_status check_outputs(const model_call *call) {
     return AIOTUNE_OK;
 }
 
-static aiotune_status run_piece(const model_call *call, const aio_step *step, const int64_t *sizes) {
+static aiotune_status run_piece(const model_call *call, const aio_step *step,
+                                const int64_t *sizes) {
     aiotune_tensor *tensors = call->workspace->tensors;
     for (int64_t i = 0; i < step->arrays.count; i++) {
         size_t rank = (size_t)call->model->words[step->ranks.start + i];
@@ -130,7 +131,8 @@ aiotune_status aiotune_run(aiotune_model *model, const aiotune_tensor *inputs,
                         model->file.name, model->strings + model->first_piece->name);
     aiotune_status status = aio_file_require_unchanged(&model->file);
     if (status) return status;
-    aio_team team = aio_team_of(options->threads ? options->threads : (size_t)model->header->threads);
+    size_t threads = options->threads ? options->threads : (size_t)model->header->threads;
+    aio_team team = aio_team_of(threads);
     model_call call = {model, aio_workspace_take(model), inputs, outputs, options, team};
     if (!call.workspace) return no_workspace();
     /* Kernels run in the default mode on every thread, so results do not depend on the split. */
@@ -139,7 +141,8 @@ aiotune_status aiotune_run(aiotune_model *model, const aiotune_tensor *inputs,
     fesetenv(FE_DFL_ENV);
     status = aio_plan_sizes(model, call.workspace, inputs);
     if (!status) status = check_outputs(&call);
-    if (!status) status = aio_plan_steps(model, call.workspace, inputs, team.threads, options->choice);
+    if (!status)
+        status = aio_plan_steps(model, call.workspace, inputs, team.threads, options->choice);
     if (!status) status = run_steps(&call);
     fesetenv(&callers_mode);
     aio_workspace_return(model, call.workspace);
