@@ -46,6 +46,17 @@ int (*__TVMBackendFreeWorkspace)(int device, int id, void *memory);
 /* The server defines this. It is weak so that the linker does not look for it. */
 __attribute__((weak)) void TVMFFIErrorSetRaisedFromCStr(const char *kind, const char *message);
 
+#if defined(__x86_64__) && defined(__linux__)
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* Linux kills a process that uses AMX without having asked for its registers. */
+__attribute__((constructor)) static void request_amx(void) {
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+}
+#endif
+
 static void *allocate(int64_t bytes) {
     return __TVMBackendAllocWorkspace(1, 0, (uint64_t)bytes + ALIGNMENT, 1, 8);
 }

@@ -62,8 +62,8 @@ class RpcCluster:
         raise TimeoutError("the board did not register")
 
     async def tasks(self, path, **options):
-        where = {"rpc_tracker": self.address, "rpc_key": "board"}
-        return await models.extract_tasks(path, target="native", threads=1, **where | options)
+        where = {"rpc_tracker": self.address, "rpc_key": "board", "threads": 1}
+        return await models.extract_tasks(path, target="native", **where | options)
 
 
 def free_port():
@@ -91,32 +91,35 @@ def cluster():
             cluster.stop(role)
 
 
-def perceptron(then="Relu"):
-    text = f"(float[6,40] x) => (float[6,32] y) {{ p = MatMul(x, w)  y = {then}(p) }}"
+def perceptron():
+    text = "(float[6,40] x) => (float[6,32] y) { p = MatMul(x, w)  y = Relu(p) }"
     return save("mlp.onnx", text, w=(40, 32))
 
 
-def test_templates_and_generated_kernels_are_timed_on_the_board_and_compile(cluster):
-    model = perceptron("Sin"), "--target", "native", "--threads", 1
-    done = aiotune(
-        "tune",
-        *model,
-        "--rpc-tracker",
-        cluster.address,
-        "--rpc-key",
-        "board",
-        "--trials",
-        4,
-        "--json",
-    )
+@pytest.mark.parametrize("flags", [[], ["--no-templates"]])
+def test_our_kernels_and_generated_ones_are_timed_on_the_board_and_compile(cluster, flags):
+    model = perceptron(), "--target", "native", "--threads", 1, *flags
+    board = "--rpc-tracker", cluster.address, "--rpc-key", "board"
+    done = aiotune("tune", *model, *board, "--trials", 2, "--no-confirm", "--json")
     assert done.returncode == 0, done.stderr
-    results = json.loads(done.stdout)
-    assert [(task["device"], task["check"]) for task in results] == [
-        ("board, over RPC", "reference")
-    ] * 2
-    assert "2 of 2 tasks used a record" in aiotune("compile", *model).stdout
+    (task,) = json.loads(done.stdout)
+    assert (task["device"], task["check"]) == ("board, over RPC", "reference")
+    assert "1 of 1 task" in aiotune("compile", *model).stdout
     inputs = {"x": np.ones((6, 40), np.float32)}
     assert_matches_onnxruntime(model[0], inputs, models.load("mlp.so")(inputs))
+
+
+async def test_a_layer_of_open_sizes_runs_its_stages_on_the_boards_threads(cluster):
+    text = """(float[1,side,side,32] x) => (float[1,side,side,32] y) {
+        first = Transpose<perm=[0,3,1,2]>(x)
+        c = Conv<pads=[1,1,1,1]>(first, w)
+        y = Transpose<perm=[0,2,3,1]>(c)
+    }"""
+    samples = [{"x": np.ones((1, 21, 21, 32), np.float32)}]
+    path = save("conv.onnx", text, w=(32, 32, 3, 3))
+    tasks = await cluster.tasks(path, samples=samples, threads=2)
+    (result,) = (await at.tune(tasks, trials=3, confirm=False, workers=1)).values()
+    assert [trial.status for trial in result.trials] == ["ok"] * 3
 
 
 class Faulty(models.Template):
@@ -168,9 +171,10 @@ async def test_bad_board_options_are_refused_before_any_connection(options, mess
     platform.machine() != "x86_64" or not shutil.which("aarch64-linux-gnu-gcc"),
     reason="needs a cross-compiler",
 )
-async def test_a_model_is_cross_compiled():
+@pytest.mark.parametrize("templates", [True, False])
+async def test_a_model_is_cross_compiled(templates):
     options = {"target": "cortex-a76", "compiler": "aarch64-linux-gnu-gcc"}
-    report = await models.compile_model(perceptron("Sin"), "arm.so", **options)
+    report = await models.compile_model(perceptron(), "arm.so", templates=templates, **options)
     assert report.path.read_bytes()[18] == 183  # ELF's number for AArch64.
     with pytest.raises(at.InputError, match="compiled for cortex-a76, but this machine is x86_64"):
         models.load("arm.so")
