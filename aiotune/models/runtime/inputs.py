@@ -19,7 +19,7 @@ _EXAMPLE_SIZE = 2
 
 
 def make_input(
-    tensor: Tensor, rng: np.random.Generator, index_bound: int | None, *, positive: bool = False
+    tensor: Tensor, rng: "np.random.Generator", index_bound: int | None, *, positive: bool = False
 ) -> NDArray[Any]:
     """Random values: `positive` for roots and logarithms, or else of both signs, as for ReLU."""
     dtype = np.dtype(tensor.dtype)

@@ -142,9 +142,9 @@ def test_loading_needs_no_extra_and_no_temporary_folder():
         import tempfile
         tempfile.tempdir = "absent"
         extras = ["tvm", "tvm_ffi", "onnx", "onnx_ir", "onnxruntime"]
-        assert not sys.modules.keys() & extras
         sys.modules.update(dict.fromkeys(extras))
         print(models.load("m.so")(ids=np.array([7]))[0])
+        assert not sys.modules.keys() & {"asyncio", "aiotune.tasks", "aiotune.models.compile"}
         try:
             models.load("piece.so")
         except ImportError as error:

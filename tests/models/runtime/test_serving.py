@@ -159,6 +159,19 @@ def test_memory_follows_the_sizes_in_use():
         assert resident_bytes() - start < 8 << 20
 
 
+def test_the_workspaces_of_a_burst_are_given_up():
+    builder = with_large_workspace()
+    meeting = builder.input("meeting", 2, dtype="int64")
+    model = builder.output("met", builder.call("meet", meeting, sizes=[1])).load()
+    start, burst = resident_bytes(), rows(4 << 20) | {"meeting": np.array([0, 4])}
+    with ThreadPoolExecutor(4) as pool:
+        assert all(met for _, met in pool.map(model, [burst] * 4))
+    assert resident_bytes() - start > 56 << 20
+    for _ in range(600):
+        model(rows(1), meeting=np.array([0, 0]))
+    assert resident_bytes() - start < 8 << 20
+
+
 def test_the_memory_of_a_large_output_is_given_up():
     builder = Builder()
     builder.input("x", N, 0)
