@@ -12,6 +12,7 @@ REDUCTIONS = ("sum", "max")
 
 _MAX_STEPS = 32
 _LOOK_UPS = ("take", "index")
+_SCALING = ("add", "subtract", "multiply")
 
 
 @dataclass(frozen=True)
@@ -36,25 +37,51 @@ def fuse(nodes: Sequence[Node]) -> dict[Node, Group]:
             groups[group.members[-1]] = group
             taken.update(group.members)
     for node in nodes:
-        if node in groups and groups[node].members[0].op not in ANCHORS + REDUCTIONS:
+        if node in groups and groups[node].members[0].op not in REDUCTIONS:
+            groups[node] = _with_dequantising(groups[node], groups)
+    for node in nodes:
+        if node in groups and groups[node].members[0].op not in REDUCTIONS:
             groups[node] = _with_producers(groups[node], groups)
     return groups
 
 
+def _with_dequantising(group: Group, groups: dict[Node, Group]) -> Group:
+    """Take in the scaling of bytes that only this group uses, such as those of a residual."""
+    first, *rest = group.members
+    for used in [used for member in rest for used in _operands(member)]:
+        producer = groups.get(used)
+        if producer is None or used in (*first.inputs, *group.members) or used.shape != group.shape:
+            continue
+        widened, *scaled = producer.members
+        from_bytes = widened.op == "cast" and widened.inputs[0].dtype in ("uint8", "int8")
+        is_scaled = all(node.op in _SCALING and node.inputs[1].is_constant for node in scaled)
+        is_private = all(user in rest and used not in _tables(user) for user in used.users)
+        if from_bytes and is_scaled and is_private and widened.shape == group.shape:
+            rest = groups.pop(used).members + rest
+    return Group([first, *rest], group.shape, group.axis)
+
+
 def _with_producers(group: Group, groups: dict[Node, Group]) -> Group:
-    """Take in the look-ups and masks that only this group uses, as in a sum of embeddings."""
-    members = list(group.members)
+    """Take in the look-ups, masks and casts that only this group uses, as in a sum of embeddings or
+    with a quantised residual."""
+    members, anchors = list(group.members), [node for node in group.members if node.op in ANCHORS]
+    stored = [used for anchor in anchors for used in anchor.inputs]
     for used in [used for member in members for used in _operands(member)]:
         producer = groups.get(used)
-        if producer is None or used in members or used.shape != group.shape:
+        if producer is None or used in members + stored or used.shape != group.shape:
             continue
         ops = [member.op for member in producer.members]
-        is_cheap = "take" in ops or any(node.dtype != "float32" for node in producer.members)
+        is_cheap = "take" in ops or any(
+            node.dtype != "float32"
+            for member in producer.members
+            for node in (member, *member.inputs)
+        )
         is_private = all(user in members and used not in _tables(user) for user in used.users)
         fits = len(ops) + len(members) <= 2 * _MAX_STEPS and ELEMENTWISE.issuperset(ops)
-        if is_cheap and is_private and fits:
+        if is_cheap and is_private and fits and not (anchors and {*ops} & {*_LOOK_UPS}):
             members += groups.pop(used).members
-    return Group(sorted(members, key=lambda node: node.place), group.shape, group.axis)
+    members.sort(key=lambda node: (node not in anchors, node.place))
+    return Group(members, group.shape, group.axis)
 
 
 def _tables(node: Node) -> list[Node]:
@@ -91,13 +118,19 @@ def _grow(first: Node, taken: set[Node]) -> Group:
         members.append(node)
         for used in unmet.keys() & node.inputs:
             unmet[used] -= 1
-        best = best if any(unmet.values()) else len(members)
+        # The check must be able to see a model's codes, so they are not made floats again unseen.
+        hides_codes = node.dtype != "uint8" and any(_is_codes(member) for member in members)
+        best = best if any(unmet.values()) or hides_codes else len(members)
         unmet[node] = len(node.users)
         for user in node.users:
             heapq.heappush(waiting, (user.place, user))
     reduced = [node.detail[0] for node in members[:best] if node.op in REDUCTIONS]
     shape = shape if best > 1 or reduces else first.shape
     return Group(members[:best], shape, reduced[0] if reduced else None)
+
+
+def _is_codes(node: Node) -> bool:
+    return node.dtype == "uint8" and node.op == "cast" and node.inputs[0].op == "round"
 
 
 def _can_look_past_reshape(node: Node) -> bool:

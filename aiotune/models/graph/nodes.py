@@ -16,6 +16,7 @@
 | `dense` | One | `Weighted` |
 | `conv2d`, `max_pool`, `avg_pool` | An NCHW image | `Weighted` |
 | `packed_weights` | | The `Weighted` of a dense layer, whose panels it shows |
+| `quantise`, `dequantise` | One, until `fuse_quantised` | `Quantisation` |
 | `matmul` | Two, of two axes or more | |
 | `attention` | Q, K, V, then masks | `attention.Attention` |
 | `fallback` | What the piece is fed | `Piece` |

@@ -12,12 +12,13 @@ from onnx_ir.passes.common import InlinePass
 from aiotune.core.errors import InputError
 from aiotune.models.graph.nodes import Graph, fallback
 from aiotune.models.graph.program import Piece, Port, Requirement
+from aiotune.models.graph.quantised import fuse_quantised
 from aiotune.models.graph.sizes import symbol
 from aiotune.models.importers.float16 import widen
 from aiotune.models.importers.inputs import dtype_of, index_bounds, read_inputs
 from aiotune.models.importers.partition import Partition
 from aiotune.models.importers.source import Source, from_model, load_file
-from aiotune.models.importers.translation import Translation
+from aiotune.models.importers.translation import UNKNOWN_INPUT, Translation
 
 _HEAVY = ("Conv", "ConvTranspose", "DeformConv", "Einsum", "Gemm", "MatMul")
 
@@ -40,8 +41,9 @@ class Imported:
 
     @property
     def heavy_fallback(self) -> list[str]:
-        """The convolutions and matrix products among those."""
-        return [name for name in self.fallback if name.partition(" ")[0] in _HEAVY]
+        """The convolutions and matrix products that fit no kernel, though their shapes are known."""
+        unfit = [name for name, reason in self.declined.items() if reason != UNKNOWN_INPUT]
+        return [name for name in unfit if name.partition(" ")[0] in _HEAVY]
 
     @property
     def index_bounds(self) -> dict[str, int]:
@@ -103,6 +105,7 @@ def _read_source(source: Source, shapes: Mapping[str, Sequence[int]]) -> Importe
         declined = dict.fromkeys(names, str(error))
         return Imported(Graph(inputs, results), source, symbols, declined)
     graph = Graph(inputs, partition.outputs, translation.context.constraints.requirements)
+    fuse_quantised(graph, translation.context.weight_scales)
     known = {name for node in proto.graph.node for name in node.output}
     for node in graph.nodes():
         if node.name not in known and node.op not in ("input", "result"):
@@ -112,6 +115,7 @@ def _read_source(source: Source, shapes: Mapping[str, Sequence[int]]) -> Importe
 
 
 def _deserialise(proto: Any, source: Source) -> Any:
+    proto.graph.ClearField("value_info")  # Exporters often get these shapes wrong.
     try:
         model = ir.from_proto(proto)
     except Exception as error:

@@ -75,6 +75,8 @@ class Context:
     """The values of small tensors that follow from open sizes, as arrays of objects."""
     notes: dict[Node, Any] = field(default_factory=dict)
     """What one reader tells later ones about its result, such as that it is a padded image."""
+    weight_scales: list[NDArray[Any]] = field(default_factory=list)
+    """Those by which constants have been dequantised."""
 
 
 class Operator:
@@ -171,20 +173,25 @@ class Operator:
         """The operands, with sides that are equal or 1, but for their last `skip` axes."""
         aligned = list(operands)
         for back in range(skip + 1, max(len(node.shape) for node in operands) + 1):
-            long = [
-                at
-                for at, node in enumerate(aligned)
+            sides = {
+                at: node.shape[-back]
+                for at, node in enumerate(operands)
                 if len(node.shape) >= back and node.shape[-back] != 1
-            ]
-            if len({aligned[at].shape[-back] for at in long}) < 2:
+            }
+            if len(set(sides.values())) < 2:
                 continue
+            # A slice of one element has a side such as min(n, 1), and is meant to be repeated.
+            short = [at for at, side in sides.items() if side != 0 and sizes.at_most(side, 1)]
+            long = [at for at in sides if at not in short]
             long.sort(key=lambda at: -nominal(product(operands[at].shape)))
-            sides = [aligned[at].shape[-back] for at in long]
-            common, repeated = self._common_side(sides)
-            for at, side in zip(long, sides, strict=True):
-                step = sizes.minimum(sizes.maximum(side - 1, 0), 1) if side in repeated else 1
-                axis = len(aligned[at].shape) - back
-                aligned[at] = nodes.narrow(aligned[at], axis, 0, common, step)
+            common, repeated = self._common_side([sides[at] for at in long] or [1])
+            for at, side in sides.items():
+                node, axis = aligned[at], len(aligned[at].shape) - back
+                if at in short:
+                    aligned[at] = self.fit(node, with_side(node.shape, axis, 1))
+                else:
+                    step = _repeating_step(side) if side in repeated else 1
+                    aligned[at] = nodes.narrow(node, axis, 0, common, step)
         return aligned
 
     def _common_side(self, sides: list[Size]) -> tuple[Size, set[Size]]:
@@ -192,7 +199,7 @@ class Operator:
         joined = self.constraints.joined
         free = [side for side in sides if is_symbol(side) or side in joined]
         fixed = [side for side in sides if isinstance(side, int)]
-        if len(free) + len(fixed) < len(sides) or not all(fixed):
+        if len(free) + len(fixed) < len(sides) or not all(fixed) or len(set(sides)) == 1:
             common = (fixed or sides)[0]
             for side in sides:
                 self.require_equal(side, common)
@@ -226,8 +233,7 @@ class Operator:
         for axis, (side, wanted) in enumerate(zip(node.shape, tail, strict=True)):
             if side != wanted and is_symbol(side) and (is_symbol(wanted) or type(wanted) is int):
                 self.require((side - 1) * (side - wanted), "==", 0, f"{side} to be {wanted} or 1")
-                step = sizes.minimum(sizes.maximum(side - 1, 0), 1)
-                node = nodes.narrow(node, axis, 0, wanted, step)
+                node = nodes.narrow(node, axis, 0, wanted, _repeating_step(side))
         kept = [1 if side == 1 else wanted for side, wanted in zip(node.shape, tail, strict=True)]
         return nodes.broadcast(self.fit(node, kept), tuple(shape))
 
@@ -240,6 +246,10 @@ class Operator:
             if low >= 0:
                 return indices
         return nodes.apply("index", indices, side)
+
+
+def _repeating_step(side: Size) -> Size:
+    return sizes.minimum(sizes.maximum(side - 1, 0), 1)
 
 
 def constant_value(node: Node) -> NDArray[Any] | None:

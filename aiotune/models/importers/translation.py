@@ -18,9 +18,11 @@ from aiotune.models.importers import (
     inference,
     nbits,
     products,
+    quantised,
     reductions,
     resize,
     rotary,
+    scatter,
     size_tensors,
     views,
     windows,
@@ -45,9 +47,11 @@ READER_MODULES = (
     indexing,
     nbits,
     products,
+    quantised,
     reductions,
     resize,
     rotary,
+    scatter,
     views,
     windows,
 )
@@ -137,7 +141,7 @@ class Translation:
         self._read_graph(graph)
         for result, output in zip(graph.outputs, node.outputs, strict=True):
             if output.name:
-                self._read_step(identity(result.name, output.name))
+                self._read_step(_identity(result.name, output.name))
         return True
 
     def _read(self, step: Step, reader: Reader | None) -> dict[str, Node]:
@@ -196,7 +200,7 @@ class Translation:
         return bool(sum(product(node.shape) for node in computed) <= max(_LARGEST_FOLD, stored))
 
 
-def identity(source: str, result: str) -> Step:
+def _identity(source: str, result: str) -> Step:
     return Step(ir.node("Identity", [ir.Value(name=source)], outputs=[ir.Value(name=result)]))
 
 

@@ -12,11 +12,9 @@ from numpy.typing import NDArray
 from aiotune.models.backend.builder import KernelBuilder, Memory
 from aiotune.models.backend.values import Value
 from aiotune.models.graph.layer import Layer
+from aiotune.models.graph.quantised import MAX_TERMS
 from aiotune.models.kernels.microkernel import Arithmetic
 from aiotune.models.types import Cpu
-
-MAX_TERMS = 2**31 // (255 * 128)
-"""A longer sum of uint8 times int8 could overflow int32."""
 
 _LEAST_LANES = 4
 
@@ -87,12 +85,14 @@ class BoundedPairs(IntegerArithmetic):
 
 
 class Widened(IntegerArithmetic):
-    """Pairs of int16, on any CPU. The weights are widened as they are loaded."""
+    """Pairs of int16, on any CPU. Weights that are bytes are widened as they are loaded."""
 
     kr, cycles, spare_registers = 2, 2.0, 1
     input_dtype = word_dtype = "int16"
 
     def weights(self, code: KernelBuilder, panel: Memory, at: Any, lanes: int) -> Value:
+        if self.word_dtype == "int32":
+            return panel.load(at, lanes)
         narrow = panel.seen_as("int8").load(2 * at, 2 * lanes)
         return code.reinterpret(code.cast(narrow, "int16"), "int32")
 

@@ -12,6 +12,7 @@ from aiotune.models.runtime.model import load
 from aiotune.models.runtime.native import NativeModel
 from aiotune.models.tuning.check_inputs import CheckInput
 from aiotune.models.tuning.output_comparison import Comparison, compare, zero_masked
+from aiotune.models.tuning.quantised_check import QuantisedCheck, compare_loosely
 from aiotune.models.tuning.reference_model import ReferenceFailure, ReferenceModel
 from aiotune.models.tuning.samples import Feed
 from aiotune.models.types import REAL_INPUTS_HINT
@@ -57,18 +58,26 @@ class ModelCheck:
             self.warnings.append(
                 f"These outputs are random, so only their shapes and dtypes were checked: {names}."
             )
-        errors = []
+        errors, quantised = [], self.reference.quantised_check(library) if self.layers else None
+        # Packed tokens' codes cannot be fed to the padded model.
+        is_loose = quantised is not None and (quantised.has_unseen_codes or bool(self.masks))
         for case in expected:
             try:
                 outputs = model(case.feed)
             except InputError as error:
                 raise self._failure(f"it fails on {case.source.name}: {error}", case) from None
-            for name, got, wanted in zip(model.outputs, outputs, case.outputs, strict=True):
+            given = case.outputs
+            if quantised is not None and not is_loose:
+                given = self._outputs_from_our_codes(quantised, case)
+            for name, got, wanted in zip(model.outputs, outputs, given, strict=True):
                 if name in random and isinstance(wanted, np.ndarray):
                     got, wanted = np.zeros_like(got), np.zeros_like(wanted)
                 if name in self.masks:
                     wanted = zero_masked(wanted, case.feed, *self.masks[name])
-                found = self._compare(got, wanted)
+                found = (compare_loosely if is_loose else self._compare)(got, wanted)
+                if found.problem is not None and quantised is not None:
+                    text = f"on {case.source.name}, output {name!r} differs from that of "
+                    raise self._failure(f"{text}{self.reference.name} {found.problem}.", case)
                 if found.problem is not None:
                     self._explain(library, case, name, found.problem, uses_winograd)
                 elif name not in random and _has_content(wanted):
@@ -77,6 +86,16 @@ class ModelCheck:
             why = f"{self.reference.name} gives no finite value" if expected else self._refusal
             self.warnings.append(f"The outputs were not checked: {why}. {REAL_INPUTS_HINT}")
         return max(errors, default=None)
+
+    def _outputs_from_our_codes(self, check: QuantisedCheck, case: ReferenceOutputs) -> list[Any]:
+        outputs, differing = check.run(case.feed)
+        for value, how in differing:
+            text = (
+                f"on {case.source.name}, the first layer that differs from {self.reference.name} "
+            )
+            text += f"is {self.layers[value]}, which computes {value!r}. It differs {how}."
+            raise self._failure(text, case)
+        return outputs
 
     def _compare(self, got: Any, wanted: Any) -> Comparison:
         return compare(got, wanted, self.reference.tolerance)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -12,6 +13,7 @@ from aiotune.core.excerpt import shorten
 from aiotune.models.importers.source import Source
 from aiotune.models.importers.torch_file import TorchReference
 from aiotune.models.tuning.output_comparison import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE
+from aiotune.models.tuning.quantised_check import QuantisedCheck, quantises
 from aiotune.models.tuning.samples import Feed
 
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomUniform"}
@@ -59,6 +61,12 @@ class ReferenceModel:
             return dict(zip(found, session.run(None, feed), strict=True))
         except Exception:
             return {}
+
+    def quantised_check(self, library: Path) -> QuantisedCheck | None:
+        """None unless the model quantises its activations."""
+        if self._is_torch or self._source is None or not quantises(self._model):
+            return None
+        return QuantisedCheck(self._source, library)
 
     def close(self) -> None:
         self._session = None
