@@ -16,6 +16,9 @@ from pathlib import Path
 
 import numpy as np
 
+# ONNX Runtime would start a reporting thread when imported, here and in the workers.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 
 @dataclass(frozen=True)
 class Model:
