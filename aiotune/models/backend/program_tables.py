@@ -47,7 +47,7 @@ class _Encoder:
         self._strings, self._texts = bytearray(), dict[str, int]()
         self._lists: dict[tuple[int, ...], int] = {}
         self._buffers: dict[Buffer | int | None, int] = {}  # A constant is known by its offset.
-        self._origins = _origins(program)
+        self._origins, self._names = _origins(program), _names(program)
         self._digest = functools.cache(lambda layer: layer.digest)
 
     def encode(self, choices: Sequence[Choice], target: Target, identity: str) -> bytes:
@@ -141,7 +141,8 @@ class _Encoder:
 
     def _layer_step(self, call: LayerCall, choice: Choice) -> tuple[int, ...]:
         sizes, layer = self._sizes, call.layer
-        what = f"the layer {call.name!r}" if call.name else "a layer"
+        title = self._names[call]
+        what = f"the layer {title!r}" if title else "a layer"
         symbols = {
             name: sizes.require_natural(sizes.of(substitute(size, choice.panel_widths)), what)
             for name, size in call.sizes.items()
@@ -159,7 +160,7 @@ class _Encoder:
         shaping = frozenset[int]().union(*(sizes.inputs[node] for node in symbols.values()))
         return (
             -1,
-            self._text(call.name),
+            self._text(title),
             *self._arrays(call, choice),
             *self._list(symbols.values()),
             *_EMPTY,
@@ -202,6 +203,17 @@ class _Encoder:
             -1,
             *_EMPTY,
         )
+
+
+def _names(program: Program) -> dict[LayerCall, str]:
+    """For errors. A layer with no name takes that of the first named value that it leads to."""
+    names: dict[LayerCall, str] = {}
+    leads_to: dict[Buffer | None, str] = {}
+    for call in reversed(program.calls):
+        if isinstance(call, LayerCall):
+            names[call] = name = call.name or leads_to.get(call.arrays[-1], "")
+            leads_to |= dict.fromkeys(call.arrays[:-1] if name else (), name)
+    return names
 
 
 def _origins(program: Program) -> dict[Buffer | None, frozenset[int]]:

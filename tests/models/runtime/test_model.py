@@ -127,7 +127,7 @@ def test_an_index_out_of_range_names_its_layer_and_its_input(threads):
             "The index -6 is out of range for an axis of size 13, in the layer 'rows'. It comes "
             "from input 'divisors' of shape [50000]."
         )
-    with pytest.raises(InputError, match=r"divided by zero, in the layer 'divide'.*'divisors'"):
+    with pytest.raises(InputError, match=r"divided by zero, in the layer 'rows'.*'divisors'"):
         model(divisors=np.array([1, 0]), scale=table)
     assert model(divisors=np.array([4]), scale=table)[0] == 2 * table[3]
 
