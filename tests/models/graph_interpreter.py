@@ -141,6 +141,10 @@ def _attend(inputs, detail):
         else:
             value = OPERATIONS[step.op](*used)
         lines.append(np.asarray(value).astype(step.dtype))
+    if detail.segments is not None:
+        numbers = operands[detail.segments][..., 0]
+        runs = np.cumsum(np.diff(numbers, prepend=numbers[..., :1]) != 0, -1)
+        lines.append(np.where(runs[..., None] == runs[..., None, :], lines[-1], -np.inf))
     powers = np.exp(lines[-1] - lines[-1].max(-1, keepdims=True, initial=-np.inf))
     shares = powers / powers.sum(-1, keepdims=True)
     return np.where(np.isnan(shares) & detail.zeroes_nan, 0, shares) @ v

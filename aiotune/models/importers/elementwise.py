@@ -92,7 +92,7 @@ def _atanh(x: Node) -> Node:
 _FORMULAS: dict[str, Callable[[Node], Node]] = {
     **{
         name: functools.partial(apply, name.lower())
-        for name in "Sqrt Exp Log Sin Cos Tanh Sigmoid Erf Floor Ceil Round".split()  # noqa: SIM905
+        for name in "Sqrt Exp Expm1 Log Log1p Sin Cos Tanh Sigmoid Erf Floor Ceil Round".split()  # noqa: SIM905
     },
     "Reciprocal": lambda x: apply("divide", 1, x),
     "Tan": lambda x: apply("divide", apply("sin", x), apply("cos", x)),
@@ -171,7 +171,7 @@ def _mod(op: Operator, a: Node, b: Node) -> Node:
     rest = apply("remainder", a, b)
     if op.attribute("fmod", 0) or a.dtype[0] == "u":
         return rest
-    if a.dtype in FLOAT:
+    if a.dtype in FLOAT and op.opset < 28:
         raise Decline("floats need fmod")
     signs_differ = apply("xor", apply("less", rest, 0), apply("less", b, 0))
     wraps = apply("and", signs_differ, apply("not", apply("equal", rest, 0)))

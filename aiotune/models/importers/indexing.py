@@ -108,14 +108,14 @@ def _gather_nd(op: Operator, data: Node, indices: Node) -> Node:
     inner = data.shape[batch + depth :]
     follows: list[Node | int] = list(range(batch))
     for at in range(depth):
-        column = reshape(_column(indices, at), (*outer, *[1] * len(inner)))
+        column = reshape(index_column(indices, at), (*outer, *[1] * len(inner)))
         follows.append(op.index(column, data.shape[batch + at]))
     follows += range(len(outer), len(outer) + len(inner))
     return take(data, follows, (*outer, *inner))
 
 
-def _column(indices: Node, at: int) -> Node:
-    """Exporters join one array for each axis, which need then never be joined."""
+def index_column(indices: Node, at: int) -> Node:
+    """The indices for one axis. Exporters join such columns, which need then never be joined."""
     last = len(indices.shape) - 1
     if (
         indices.op == "concat"
@@ -124,34 +124,6 @@ def _column(indices: Node, at: int) -> Node:
     ):
         return indices.inputs[at]
     return narrow(indices, last, at, 1)
-
-
-@reads("ScatterND", dtypes=STORABLE)
-def _assign_slice(op: Operator, data: Node, indices: Node, updates: Node) -> Node:
-    op.expect(reduction="none")
-    rows = op.constant(indices).reshape(-1, indices.shape[-1])
-    depth = rows.shape[1]
-    if not rows.size or not is_fixed(data.shape[:depth]):
-        raise Decline("it is not an assignment to a slice")
-    rows = np.where(rows < 0, rows + data.shape[:depth], rows)
-    starts, sides = rows[0], rows[-1] - rows[0] + 1
-    fits = sides.min() > 0 and starts.min() >= 0 and (rows[-1] < data.shape[:depth]).all()
-    if not fits or sides.prod() != len(rows):
-        raise Decline("it is not an assignment to a slice")
-    if (np.indices(sides).reshape(depth, -1).T + starts != rows).any():
-        raise Decline("it is not an assignment to a slice")
-    updates = op.fit(updates, (*indices.shape[:-1], *data.shape[depth:]))
-    updates = reshape(updates, (*sides.tolist(), *data.shape[depth:]))
-
-    def assigned(part: Node, axis: int) -> Node:
-        if axis == depth:
-            return updates
-        start, end = int(starts[axis]), int(starts[axis] + sides[axis])
-        middle = assigned(narrow(part, axis, start, end - start), axis + 1)
-        after = narrow(part, axis, end, part.shape[axis] - end)
-        return concat([narrow(part, axis, 0, start), middle, after], axis)
-
-    return assigned(data, 0)
 
 
 def _from_front(op: Operator, index: Size, side: Size) -> Size:
@@ -185,11 +157,11 @@ def _slice(op: Operator, x: Node, *given: Node | None) -> Node:
 
 def _slice_range(op: Operator, side: Size, start: Size, end: Size, step: int) -> tuple[Size, Size]:
     """The first index and the length."""
-    if step == 1 and (start in (0, -1) and end == start + 1 != 0 or start == -1 and _is_end(end)):
-        # The first or last element. A length of min(side, 1) could not be broadcast.
-        if side != 0:
-            op.require(1, "<=", side, "an axis that is not empty")
-            return (0 if start == 0 else side - 1), 1
+    is_first, is_last = (start, end) == (0, 1), start == -1 and _is_end(end)
+    if step == 1 and side != 0 and (is_first or is_last):
+        # Later layers are simpler with a side of 1 than with one of min(side, 1).
+        op.require(1, "<=", side, "an axis that is not empty")
+        return (0 if is_first else side - 1), 1
     least, most = op.constraints.minimum, op.constraints.maximum
 
     def resolve(index: Size) -> Size:
@@ -212,6 +184,8 @@ def _is_end(index: Size) -> bool:
 
 
 def pad(x: Node, axis: int, before: Size, after: Size, value: Node) -> Node:
+    if (before, after) == (0, 0):
+        return x
     ends = [broadcast(value, with_side(x.shape, axis, side)) for side in (before, after)]
     if x.is_constant and value.is_constant and is_fixed([before, after]):
         ends = [constant(constant_value(end), x.dtype) for end in ends]
@@ -237,14 +211,14 @@ def _pad(
         before[axis], after[axis] = ends
         cut = [-end if op.constraints.at_most(end, 0) else 0 for end in ends]
         first, last = (end + removed for end, removed in zip(ends, cut, strict=True))
-        for side in (first, last, x.shape[axis] - sum(cut)):
+        for side in (first, last, x.shape[axis] + sum(ends)):
             op.require(0, "<=", side, "sides that are not negative")
-        x = narrow(x, axis, cut[0], x.shape[axis] - sum(cut))
-        if (first, last) == (0, 0):
-            continue
         if mode == "constant":
-            x = pad(x, axis, first, last, value)
-        else:
+            length = x.shape[axis] + sum(ends)
+            x = narrow(pad(x, axis, first, last, value), axis, cut[0], length)
+            continue
+        x = narrow(x, axis, cut[0], x.shape[axis] - sum(cut))
+        if (first, last) != (0, 0):
             x = take_along(x, _padding_indices(op, mode, x.shape[axis], first, last), axis)
     is_zero = mode == "constant" and value.is_constant and value.detail == 0
     if is_zero and x is not source and is_fixed(before + after) and min(before + after) >= 0:

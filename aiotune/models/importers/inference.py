@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from aiotune.core.errors import InputError
@@ -92,29 +93,44 @@ class ShapeInference:
         # It takes most of a second to import, and most models never need it.
         from onnx_shape_inference import infer_symbolic_shapes
 
-        inputs = {name: self._input(name) for name in step.inputs}
-        outputs = [ir.Value(name=name) for name in step.outputs]
         try:
-            graph = ir.Graph([*inputs.values()], [], nodes=[], name="step")
-            graph.opset_imports.update(self._values.model.opset_imports)
-            proto = ir.to_proto(graph)
-            proto.node.append(ir.to_proto(step.source))
-            graph = ir.from_proto(proto)
-            graph.opset_imports.update(self._values.model.opset_imports)
-            for value in graph.inputs:
-                value.const_value = inputs[value.name].const_value
-            for inner in graph.subgraphs():
-                for value in (*inner.inputs, *(out for node in inner for out in node.outputs)):
-                    value.shape = None
-            model = ir.Model(graph, ir_version=self._values.model.ir_version)
+            model = self._model_of(step)
             infer_symbolic_shapes(model, warn_on_missing=False, adopt_declared_symbols=False)
         except Exception:  # Nothing is then known, which is always safe.
-            return outputs
-        outputs = [value for value in graph[0].outputs if value.name]
-        if any(node.op_type == "Loop" for node in graph.all_nodes()):
-            for value in outputs:  # What a loop carries may change its shape in each turn.
+            return [ir.Value(name=name) for name in step.outputs]
+        outputs = [value for value in model.graph[-1].outputs if value.name]
+        if any(map(self._is_guessed, model.graph.all_nodes())):
+            for value in outputs:
                 value.shape = None
         return outputs
+
+    def _is_guessed(self, node: Any) -> bool:
+        """Whether the library assumes a shape that depends on values which it does not have."""
+        if node.op_type in ("Split", "Squeeze") or node.op_type.startswith("Reduce"):
+            given = [value for value in node.inputs[1:] if value is not None]
+            return any(ir.convenience.get_const_tensor(value) is None for value in given)
+        return bool(node.op_type == "Loop")  # What it carries may change its shape in each turn.
+
+    def _model_of(self, step: Step) -> Any:
+        """A copy of the step, with what is known of its inputs and no shape that the file gave."""
+        graph, constants = onnx.GraphProto(), {}
+        for name in step.inputs:
+            value, node = self._input(name), self._values.nodes.get(name)
+            if node and node.dtype == "int64" and len(node.shape) == 1 and self._elements(node):
+                # The library follows sizes only from a Shape operator.
+                value.name, value.shape = f"{name}/sides", self._ir_shape(self._elements(node))
+                graph.node.add(op_type="Shape", input=[value.name], output=[name])
+            constants[value.name] = value.const_value
+            graph.input.append(ir.to_proto(value))
+        graph.node.append(ir.to_proto(step.source))
+        copy = ir.from_proto(graph)
+        copy.opset_imports.update(self._values.model.opset_imports)
+        for value in copy.inputs:
+            value.const_value = constants[value.name]
+        for inner in copy.subgraphs():
+            for value in (*inner.inputs, *(out for node in inner for out in node.outputs)):
+                value.shape = None
+        return ir.Model(copy, ir_version=self._values.model.ir_version)
 
     def _input(self, name: str) -> Any:
         node = self._values.nodes.get(name)

@@ -7,12 +7,13 @@ across a heavy step of ours. A cheap step of ours between two steps of a piece i
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+from aiotune.core.errors import InputError
 from aiotune.models.graph.nodes import Node
 from aiotune.models.graph.program import Piece, Port
 from aiotune.models.importers.inputs import dtype_of
 from aiotune.models.importers.reader import STORABLE, constant_value
 from aiotune.models.importers.steps import Step, live_steps
-from aiotune.models.importers.translation import Translation, identity
+from aiotune.models.importers.translation import Translation
 
 _HEAVY = ("dense", "conv2d", "matmul", "attention")
 _Item = TypeVar("_Item")
@@ -31,23 +32,17 @@ class Partition:
         self.declined: list[Step] = []
         """The steps that no reader claimed and that the outputs need."""
         if any(step.declined for step in self._steps):
-            self._stages = self._assign_stages()
+            self._stages, self._heavy = self._assign_stages()
             self._make_pieces()
 
     def _output(self, name: str) -> Node:
-        node, producer = self._values.nodes.get(name), self._producers.get(name)
-        if node is not None and node.dtype in STORABLE:
-            return node
-        port = name
-        if producer is None or not producer.declined:
-            if producer is None:  # An input or an initializer keeps its name inside the piece.
-                step = identity(name, port := f"{name}/output")
-                self._steps.append(step)
-                self._producers[port] = producer = step
-            producer.declined = "its result is no tensor of numbers"
-            self._values.hidden.setdefault(port, self._declared[name])
-            self._values.nodes.pop(port, None)
-        return Node("result", [], (), None, dtype_of(self._declared[name]), port)
+        if self._can_be_fed(name):
+            return self._values.nodes[name]
+        if name not in self._producers:
+            raise InputError(f"its output {name!r} is no tensor of numbers, and is not computed.")
+        producer = self._producers[name]
+        producer.declined = producer.declined or "its result is no tensor of numbers"
+        return Node("result", [], (), None, dtype_of(self._declared[name]), name)
 
     def _sources(self, step: Step) -> list[Step]:
         """The steps whose results it waits for. Constants and sizes are there from the start."""
@@ -68,8 +63,8 @@ class Partition:
         made = _reachable(results, lambda node: [] if node in given else node.inputs) - given
         return any(node.op in _HEAVY for node in made)
 
-    def _assign_stages(self) -> dict[Step, int]:
-        """Stage 0 is for what needs no piece."""
+    def _assign_stages(self) -> tuple[dict[Step, int], set[Step]]:
+        """Each step's stage, which is 0 if it needs no piece; and the heavy steps that stay ours."""
         sources = {step: self._sources(step) for step in self._steps}
         # A hidden value cannot leave its piece, so its producer also waits for its users.
         for step in self._steps:
@@ -98,8 +93,7 @@ class Partition:
                 latest += bool(latest and step in heavy)
                 if latest > stages[step]:
                     stages[step], is_settled = latest, False
-        self._heavy = heavy
-        return stages
+        return stages, heavy
 
     def _make_pieces(self) -> None:
         """From the last to the first, so that each knows which of its results are used."""
@@ -115,14 +109,7 @@ class Partition:
             steps = self._members(stage, [self._producers[name] for name in results])
             names = [name for step in steps for name in step.outputs if name in results]
             source, inputs = self._values.extract(steps, names)
-            ports = [
-                Port(
-                    name,
-                    results[name].dtype,
-                    results[name].shape if name in self._values.nodes else None,
-                )
-                for name in names
-            ]
+            ports = [self._port(results[name]) for name in names]
             declined = [step for step in steps if step.declined]
             piece = Piece(source.model, dict(source.weights), inputs, ports, [*map(str, steps)])
             call = Node("fallback", [self._values.nodes[name] for name in inputs], (), piece)
@@ -132,13 +119,17 @@ class Partition:
             self.pieces.insert(0, piece)
             self.declined[:0] = declined
 
+    def _port(self, result: Node) -> Port:
+        shape = result.shape if self._can_be_fed(result.name) else None
+        return Port(result.name, result.dtype, shape)
+
     def _members(self, stage: int, last: Sequence[Step]) -> list[Step]:
         """The steps of a piece, in order: all of its stage that lie between its declined steps."""
         inside: set[Step] = set()
         for step in self._steps:
-            if self._stages[step] == stage and step not in self._heavy:
-                if step.declined or not inside.isdisjoint(self._sources(step)):
-                    inside.add(step)
+            may_join = self._stages[step] == stage and step not in self._heavy
+            if may_join and (step.declined or not inside.isdisjoint(self._sources(step))):
+                inside.add(step)
 
         def repeated(step: Step) -> list[Step]:
             return [

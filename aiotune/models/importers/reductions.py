@@ -241,7 +241,9 @@ def _mean_variance_norm(op: Operator, x: Node) -> Node:
     axes = {normal_axis(axis, len(x.shape)) for axis in op.attribute("axes", [0, 2, 3])}
     centred = apply("subtract", x, reduce("mean", x, [*axes]))
     variance = reduce("mean", apply("multiply", centred, centred), [*axes])
-    return apply("divide", centred, apply("add", apply("sqrt", variance), 1e-9))
+    return apply(
+        "divide", centred, apply("add", apply("sqrt", variance), op.attribute("epsilon", 1e-9))
+    )
 
 
 @reads("LRN")

@@ -5,6 +5,7 @@ another pixel. With fixed sizes, they fold to constants.
 """
 
 import functools
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -50,18 +51,20 @@ def _resize(op: Operator, x: Node, *given: Node | None) -> Node:
     axes = _read_axes(op, x, scales, sizes)
     if all(axis.old == axis.new for axis in axes.values()):
         return x
+    growth = _growth(axes.values())
     for at, axis in sorted(axes.items(), reverse=True):
         if axis.scale.is_constant and axis.scale.detail == 1:
             continue
         op.require(1, "<=", axis.old, "an image that is not empty")
-        places = _coordinates(axis, transform)
+        places, unmoved = _coordinates(axis, transform), cast(sequence(axis.new), "float32")
+        if growth is not None:  # ONNX Runtime copies an image that keeps its shape.
+            places = apply("where", apply("equal", _float(growth), 0), unmoved, places)
         if mode == "nearest":
             shrinks = apply("less", axis.scale, 1)
             nearest = _rounded(places, rounding)
             if is_old:
                 nearest = apply("where", shrinks, apply("ceil", places), apply("floor", places))
             if not axis.scale.is_constant:
-                unmoved = cast(sequence(axis.new), "float32")
                 nearest = apply("where", apply("equal", axis.scale, 1), unmoved, nearest)
             x = take_along(x, _index(nearest, axis), at)
             continue
@@ -108,6 +111,14 @@ def _read_axes(op: Operator, x: Node, scales: Node | None, sizes: Node | None) -
             for side in sides
         ]
     return dict(zip(listed, axes, strict=True))
+
+
+def _growth(axes: Collection[_Axis]) -> "Size | None":
+    """How much the sides grow in all, if scales just above 1 may leave open ones as they are."""
+    if not all(axis.scale.is_constant and 1 <= axis.scale.detail < 2 for axis in axes):
+        return None
+    growth = sum(axis.new - axis.old for axis in axes)
+    return None if isinstance(growth, int) else growth
 
 
 def _float(size: Size) -> Node:

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import numpy_helper
@@ -20,6 +19,7 @@ from onnx.external_data_helper import uses_external_data
 from aiotune.core.errors import InputError
 from aiotune.core.excerpt import shorten
 from aiotune.models.importers.reader import STORABLE
+from aiotune.models.runtime.fallback import import_onnx_runtime
 
 _LARGEST_PROTOBUF = 2 << 30
 _LEAST_WEIGHT = 4096
@@ -41,6 +41,7 @@ class Source:
         self, extra_outputs: Sequence[str] = (), threads: int = 1, optimise: bool = True
     ) -> Any:
         """The model in ONNX Runtime. The inner values that are named follow its own outputs."""
+        onnxruntime = import_onnx_runtime()
         options, model = onnxruntime.SessionOptions(), self.model
         options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
         if not optimise:

@@ -257,4 +257,5 @@ def _space_to_depth(op: Operator, x: Node) -> Node:
     rows, columns = height // block, width // block
     x = op.fit(x, (batch, channels, rows * block, columns * block))
     blocks = reshape(x, (batch, channels, rows, block, columns, block))
-    return reshape(permute(blocks, (0, 3, 5, 1, 2, 4)), (batch, channels * block**2, rows, columns))
+    order = {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[op.attribute("mode", "DCR")]
+    return reshape(permute(blocks, order), (batch, channels * block**2, rows, columns))

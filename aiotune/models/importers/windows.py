@@ -234,13 +234,23 @@ def pool(op: Operator, x: Node) -> Node:
     padding = window.before + window.after
     if not is_fixed(padding) or any(a >= b for a, b in zip(padding, window.size * 2, strict=True)):
         raise Decline("its padding is open, or as wide as its window")
-    if window.size == image.shape[2:] and not any(padding) and window.dilation == (1, 1):
+    if not any(padding) and _covers(window, image.shape[2:], ceil=ceil):
         return _with_rank(reduce("max" if is_max else "mean", image, [2, 3]), rank)
     if window.size[1] > _WIDEST:
         raise Decline("its window is too wide")
     shape = (*image.shape[:2], *output_sides(op, image.shape[2:], window, ceil=ceil))
     detail = Weighted(None, dataclasses.replace(window, counts_padding=counted))
     return _with_rank(Node("max_pool" if is_max else "avg_pool", [image], shape, detail), rank)
+
+
+def _covers(window: Window, sides: Shape, *, ceil: bool) -> bool:
+    """Whether it sees the whole image at once. Some models ask for that with a huge window."""
+    if window.dilation != (1, 1) or not is_fixed(sides) or 0 in sides:
+        return False
+    if ceil and window.size[1] > _WIDEST:
+        spare = [size - side for size, side in zip(window.size, sides, strict=True)]
+        return all(0 <= gap < step for gap, step in zip(spare, window.strides, strict=True))
+    return window.size == sides
 
 
 @reads("GlobalAveragePool", "GlobalMaxPool")
