@@ -158,5 +158,6 @@ def row_start(code: KernelBuilder, layout: Strided, row: Any) -> Any:
 
 
 def epilogue_cycles(layer: Layer) -> float:
-    """For one vector."""
-    return 1 + sum(_CYCLES.get(step.op, 0.5) for step in layer.epilogue if step.op != CONSTANT)
+    """For one vector. The plain steps after an integer sum mostly merge in pairs."""
+    plain = 0.3 if layer.weight_dtype == "int8" else 0.5
+    return 1 + sum(_CYCLES.get(step.op, plain) for step in layer.epilogue if step.op != CONSTANT)

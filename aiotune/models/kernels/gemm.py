@@ -116,10 +116,12 @@ class Gemm(Algorithm):
             panels, tiles = self.panels(shape), ceil_div(rows, shape["rows"])
             sizes = _OPEN_TILES_IN_A_BLOCK if self.is_open else None
             for passes in self._pass_counts(panels.width):
-                worth_prefetching = passes == 1 and self.output_floats > _SMALL_OUTPUT
                 for split in splits(tiles, panels.count * groups, self.cpu, sizes):
-                    for prefetch in [False, True] if worth_prefetching else [False]:
+                    for prefetch in self.prefetch_choices() if passes == 1 else [False]:
                         yield shape | split | {"passes": passes, "prefetch": prefetch}
+
+    def prefetch_choices(self) -> list[bool]:
+        return [False, True] if self.output_floats > _SMALL_OUTPUT else [False]
 
     def pack(self, config: Config, weights: NDArray[Any]) -> NDArray[Any]:
         matrix = weights.reshape(self.terms.steps, self.layer.groups, -1).swapaxes(0, 1)
@@ -298,6 +300,11 @@ class Gemm(Algorithm):
         first = group * panels.columns
         return [first + panels.start(code, panel, vector) for vector in range(panels.vectors)]
 
+    def lines(self, code: KernelBuilder, config: Config, tile: Tile) -> list[Any]:
+        """A column in each cache line of a tile's row of the output."""
+        in_line = LINE * 32 // bits(self.layer.output.dtype) // self.panels(config).lanes
+        return self.starts(code, config, tile)[:: max(in_line, 1)]
+
     def sums_of(
         self,
         code: KernelBuilder,
@@ -315,7 +322,7 @@ class Gemm(Algorithm):
         for _ in code.when(tile.turn > 0):
             sums.restore(partial, 0)
         if config["prefetch"]:
-            starts = self.starts(code, config, tile)[:: max(LINE // panels.lanes, 1)]
+            starts = self.lines(code, config, tile)
             for number in numbers:
                 args.epilogue.prefetch(number, starts)
         steps = terms.steps // passes

@@ -30,7 +30,7 @@ _ROWS, _BYTES = 16, 64
 _SUMS, _INPUTS, _WEIGHTS = ((0, 1), (2, 3)), (4, 5), (6, 7)
 _OPEN_TILES_IN_A_BLOCK = (8, 16, 4, 32, 2, 1)
 # Measured on Sapphire Rapids, with operands in L2.
-_PRODUCT_CYCLES, _LOAD_CYCLES, _STORE_CYCLES = 16, 22, 40
+_PRODUCT_CYCLES, _LOAD_CYCLES, _STORE_CYCLES = 16, 18, 24
 
 
 class TileArithmetic(Vnni):
@@ -73,7 +73,8 @@ class AmxGemm(Int8Gemm):
             shape = {"rows": 2 * _ROWS, "vectors": vectors, "passes": 1}
             panels = self.panels(shape).count * self.layer.groups
             for split in splits(tiles, panels, self.cpu, sizes):
-                yield shape | split
+                for prefetch in self.prefetch_choices():
+                    yield shape | split | {"prefetch": prefetch}
 
     def pack(self, config: Config, weights: NDArray[Any]) -> NDArray[Any]:
         """Each vector of a panel is one stream of whole registers."""
@@ -160,6 +161,8 @@ class AmxGemm(Int8Gemm):
         for at in code.loop(left):
             for number in self.source.output_of(code, tile.top + at):
                 finish(number, tile.top + at - tops[0])
+                if config["prefetch"]:
+                    args.epilogue.prefetch(number + 2 * _ROWS, self.lines(code, config, tile))
 
     @property
     def _height(self) -> Any:

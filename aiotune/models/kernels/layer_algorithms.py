@@ -24,6 +24,7 @@ from aiotune.models.kernels.epilogue import Epilogue
 from aiotune.models.kernels.int8_amx import AmxGemm
 from aiotune.models.kernels.int8_depthwise import Int8Depthwise
 from aiotune.models.kernels.int8_gemm import Int8Gemm
+from aiotune.models.kernels.int8_winograd import Int16Winograd
 from aiotune.models.kernels.nbits import NBitsGemm
 from aiotune.models.kernels.pooling import AveragePool, ByteMaxPool, Columnwise, MaxPool
 from aiotune.models.kernels.rowwise import Rowwise
@@ -37,7 +38,7 @@ _WINOGRAD: list[type[Algorithm]] = [Winograd2, Winograd4]
 _EXACT: list[type[Algorithm]] = [ConvIgemm, Stem, Depthwise, Dense, BatchMatmul]
 _EXACT += [MaxPool, AveragePool, Columnwise, Rowwise, Concat, CumulativeSum, NonZero]
 _EXACT += [FlashAttention, DecodeAttention]
-_EXACT += [Int8Gemm, AmxGemm, Int8Depthwise, ByteMaxPool, NBitsGemm]
+_EXACT += [Int8Gemm, AmxGemm, Int16Winograd, Int8Depthwise, ByteMaxPool, NBitsGemm]
 
 BUILT_IN = frozenset(kind.name for kind in _EXACT + _WINOGRAD)
 WINOGRAD = frozenset(kind.name for kind in _WINOGRAD)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from aiotune.core.jsonvalue import Config
 from aiotune.models.backend.builder import KernelBuilder, Memory
+from aiotune.models.backend.values import Value
 from aiotune.models.graph.layer import Layer
 from aiotune.models.graph.sizes import ceil_div, product
 from aiotune.models.kernels.algorithm import (
@@ -28,7 +29,9 @@ from aiotune.models.kernels.conv_igemm import is_float_conv, window_of
 from aiotune.models.kernels.epilogue import epilogue_cycles
 from aiotune.models.kernels.gemm import block_count, overflow, overlapped, prefetch_step, splits
 from aiotune.models.kernels.microkernel import (
+    FLOAT32,
     LINE,
+    Arithmetic,
     Microkernel,
     Prefetch,
     column_cycles,
@@ -55,6 +58,7 @@ class Winograd(Algorithm):
     """Of the outputs that one patch gives."""
     points: ClassVar[tuple[float, ...]]
     """Where the polynomials are evaluated, besides infinity."""
+    arithmetic: Arithmetic = FLOAT32
 
     @staticmethod
     @abstractmethod
@@ -66,7 +70,11 @@ class Winograd(Algorithm):
 
     @classmethod
     def fits(cls, layer: Layer, cpu: Cpu) -> bool:
-        if not is_float_conv(layer) or layer.groups > 1 or not layer.inputs[0].is_packed:
+        return is_float_conv(layer) and cls.fits_shape(layer)
+
+    @staticmethod
+    def fits_shape(layer: Layer) -> bool:
+        if layer.groups > 1 or not layer.inputs[0].is_packed:
             return False
         window = window_of(layer)
         plain = (window.size, window.strides, window.dilation) == ((3, 3), (1, 1), (1, 1))
@@ -88,7 +96,8 @@ class Winograd(Algorithm):
 
     @property
     def channels(self) -> int:
-        return int(self.layer.inputs[0].shape[-1])
+        """Counted in steps of the arithmetic."""
+        return int(self.layer.inputs[0].shape[-1] // self.arithmetic.kr)
 
     @property
     def planes(self) -> int:
@@ -99,7 +108,8 @@ class Winograd(Algorithm):
 
     def configs(self) -> Iterator[Config]:
         patches, sizes = self.sized_patches, _OPEN_TILES_IN_A_BLOCK if self.is_open else None
-        for shape in tile_shapes(patches, self.layer.shape[-1], self.cpu, is_open=self.is_open):
+        options: dict[str, Any] = {"is_open": self.is_open, "arithmetic": self.arithmetic}
+        for shape in tile_shapes(patches, self.layer.shape[-1], self.cpu, **options):
             tiles = ceil_div(patches, shape["rows"])
             for split in splits(tiles, self.panels(shape).count, self.cpu, sizes):
                 slots = (split.get("tiles") or ceil_div(tiles, split["blocks"])) * shape["rows"]
@@ -125,7 +135,9 @@ class Winograd(Algorithm):
         slots = tiles * count / all_tiles if self.is_open else tiles * rows
         stretch = channels * columns.width
         in_l1 = tiles > 1 and stretch < cpu.l1 / 6
-        each = column_cycles(count, rows, columns, in_l1, is_open=self.is_open)
+        each = column_cycles(
+            count, rows, columns, in_l1, is_open=self.is_open, arithmetic=self.arithmetic
+        )
         each *= channels / all_tiles
         compute = panels * planes * tiles * (each + 1.5 * rows * columns.vectors + 25)
         compute += slots * planes * (4.5 * Panels.of(channels, cpu).count + 3)
@@ -148,9 +160,10 @@ class Winograd(Algorithm):
         slots = (config.get("tiles") or ceil_div(tiles, blocks)) * height
         line, stretch = _apart(channels), channels * columns.width
         patch_plane, product_plane = _apart(slots * line), _apart(slots * columns.width)
-        zeros = code.table(np.zeros(channels, np.float32))
-        patches = code.scratch(self.planes * patch_plane)
-        products = code.scratch(self.planes * product_plane)
+        image = self.layer.inputs[0]
+        zeros = code.table(np.full(image.shape[-1], self.layer.pad_value, image.dtype))
+        patches = code.scratch(self.planes * patch_plane, self.arithmetic.sum_dtype)
+        products = code.scratch(self.planes * product_plane, self.arithmetic.sum_dtype)
         for item in code.stage(blocks * config["parts"]):
             part, block = code.divide(item, blocks)
             first, stop = share(code, tiles, blocks, block)
@@ -177,6 +190,14 @@ class Winograd(Algorithm):
                         column = columns.start(code, panel, vector)
                         self._write_backward(code, args, values, first * height + slot, column)
 
+    def load(self, code: KernelBuilder, pixel: Memory, at: Any, lanes: int) -> Value:
+        """A vector of a pixel's channels, to be transformed."""
+        return pixel.load(at, lanes)
+
+    def result(self, value: Value) -> Value:
+        """An output, from what the backward transform gives."""
+        return value
+
     def _write_products(
         self,
         code: KernelBuilder,
@@ -199,7 +220,7 @@ class Winograd(Algorithm):
             rows = [patches.at(slot * _apart(channels)) for slot in slots]
             step, most = prefetch_step(code, columns.width, in_block, height, config)
             ahead = weights.at(channels * columns.width + number * channels * step)
-            sums = Microkernel(code, height, columns)
+            sums = Microkernel(code, height, columns, self.arithmetic)
             sums.accumulate(rows, 1, weights, channels, Prefetch(ahead, step, most))
             sums.spill(products, 0)
 
@@ -232,12 +253,16 @@ class Winograd(Algorithm):
             at, lanes, span = channels.start(code, vector), channels.lanes, self.side + 2
             add = _adder(code)
             lines = [
-                self.forward(add, [pixel.load(at, lanes) for pixel in pixels[y : y + span]])
+                self.forward(
+                    add, [self.load(code, pixel, at, lanes) for pixel in pixels[y : y + span]]
+                )
                 for y in range(0, self.planes, span)
             ]
             for x, column in enumerate(zip(*lines, strict=True)):
                 for y, value in enumerate(self.forward(add, column)):
-                    patches.store(start + at + (y * span + x) * apart, value)
+                    patches.store(
+                        start + at + (y * span + x) * apart, code.reinterpret(value, patches.dtype)
+                    )
 
     def _write_backward(
         self, code: KernelBuilder, args: KernelArgs, values: Sequence[Any], patch: Any, column: Any
@@ -254,7 +279,7 @@ class Winograd(Algorithm):
                 )
                 for _ in code.when(inside):
                     row = (image * height + top + y) * width + left + x
-                    args.epilogue.of_row(row).finish(column, value)
+                    args.epilogue.of_row(row).finish(column, self.result(value))
 
     def _is_always_inside(self, at: int, length: Any) -> bool:
         """Whether even the last patch along an axis has this output."""

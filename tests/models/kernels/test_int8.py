@@ -83,6 +83,9 @@ def convolution(kind, rng, is_open):
     window = draw_window(rng)
     if kind == "pointwise":
         window = Window((1, 1), window.strides, (1, 1), (0, 0), (0, 0))
+    if kind == "winograd":
+        before, after = ((rng.randint(0, 2), rng.randint(0, 2)) for _ in range(2))
+        window, depth = Window((3, 3), (1, 1), (1, 1), before, after), rng.choice([8, 22, 64])
     weights = np.ones((*window.size, depth, outputs), np.int8)
     detail = Weighted(weights, window, groups, rng.randint(1, 255))
     conv, choices = windowed("conv2d", rng, is_open, groups * depth, outputs, detail)
@@ -91,7 +94,9 @@ def convolution(kind, rng, is_open):
 
 
 @cases
-@pytest.mark.parametrize("kind", ["direct", "pointwise", "stem", "grouped", "depthwise"])
+@pytest.mark.parametrize(
+    "kind", ["direct", "pointwise", "winograd", "stem", "grouped", "depthwise"]
+)
 def test_convolutions(kind, cpu, is_open, seed):
     rng = random.Random(f"{kind}{cpu}{seed}{is_open}")
     conv, choices = convolution(kind, rng, is_open)
@@ -163,6 +168,25 @@ def test_the_longest_sums_of_the_worst_values_are_exact(cpu, bounded):
         config, data = {"algorithm": name} | next(algorithm.configs()), np.full(2 * MAX_TERMS, 255)
         got = run_layer(found, config, target.spec, {}, [data.astype(np.uint8)], weights, random)
         assert got.tolist() == [255 * MAX_TERMS * end for end in ends] * 16
+
+
+def test_winograd_is_exact_on_the_worst_values():
+    target, depth = target_of("avx2"), MAX_TERMS // 36 // 2 * 2
+    weights = np.tile(np.array([-128, 127], np.int8), (3, 3, depth, 4))
+    detail = Weighted(weights, Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1)), pad_value=255)
+    x = nodes.permute(given("x", 1, 2, 2, depth, dtype="uint8"), (0, 3, 1, 2))
+    conv = Node("conv2d", [x], (1, 8, 2, 2), detail, "int32")
+    found = only_layer(nodes.permute(conv, (0, 2, 3, 1)), target)
+    config = next(c for _, c in found.estimates() if c["algorithm"] == "int16_winograd")
+    data = np.full(4 * depth, 255, np.uint8)
+    got = run_layer(found, config, target.spec, {}, [data], weights, random)
+    assert got.tolist() == [255 * 9 * depth * end for end in (-128, 127)] * 16
+
+
+def test_a_residual_is_dequantised_in_the_epilogue():
+    sums = dense(given("x", 5, 8, dtype="uint8"), np.ones((8, 16), np.int8))
+    layer = only_layer(requantised(sums, 16, residual=True), target_of("host")).layer
+    assert "uint8" in [extra.dtype for extra in layer.extras]
 
 
 def test_a_sum_that_could_overflow_fits_no_algorithm():
