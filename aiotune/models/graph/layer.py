@@ -16,6 +16,8 @@ RESULT, EXTRA, CONSTANT = "result", "extra", "constant"
 TAKE = "take"
 """Reads an extra, as many elements further on as the line that it uses says."""
 ROW_REDUCTIONS = ("row_sum", "row_max")
+USUAL_SEGMENT = 48
+"""The length that estimates and tuning assume of packed sequences: that of a long sentence."""
 
 
 class Step(NamedTuple):
@@ -74,6 +76,9 @@ class Layer:
     scores: tuple[Step, ...] = ()
     """What attention makes of each product of a query and a key, before the softmax. Its extras
     are read here, and not by its epilogue, so they have the shape of the scores."""
+    segments: int | None = None
+    """The extra that gives each query a number, if the queries and keys are sequences packed end to
+    end. Each run of equal numbers is a segment, and attends to itself alone."""
 
     @classmethod
     def from_json(cls, text: str) -> Self:
@@ -139,7 +144,8 @@ class Layer:
         if self.kind.startswith("reduce"):
             return self.inputs[0].shape[1]
         if self.kind == "attention":
-            return self.inputs[1].shape[-2]
+            keys = self.inputs[1].shape[-2]
+            return keys if self.segments is None else sizes.minimum(keys, USUAL_SEGMENT)
         return self.inputs[0].shape[-1] if self.kind == "matmul" else 0
 
     @property
@@ -157,6 +163,12 @@ _ALWAYS_HASHED = {
     Step: "op uses detail",
 }
 """The fields of version 0.1, in its order. Never add to them."""
+_DEFAULTS = {
+    kind: [
+        (name, field.default) for name, field in sorted(inspect.signature(kind).parameters.items())
+    ]
+    for kind in _ALWAYS_HASHED
+}
 
 
 def _identity(value: Any) -> Any:
@@ -165,8 +177,8 @@ def _identity(value: Any) -> Any:
     if kind not in _ALWAYS_HASHED:
         return [*map(_identity, value)] if isinstance(value, tuple) else value
     fields = {name: getattr(value, name) for name in _ALWAYS_HASHED[kind].split()}
-    for name, parameter in sorted(inspect.signature(kind).parameters.items()):
-        if name not in fields and getattr(value, name) != parameter.default:
+    for name, default in _DEFAULTS[kind]:
+        if name not in fields and getattr(value, name) != default:
             fields[name] = getattr(value, name)
     hashed = {name: _identity(field) for name, field in fields.items()}
     # A step is hashed as a list, as JSON writes a tuple. Its later fields keep their names.

@@ -94,7 +94,12 @@ class EpilogueRow:
                 elif step.op in (EXTRA, TAKE):
                     values[at] = self._read(int(step.detail), column, lanes, mask, *operands)
                 else:
-                    values[at] = functions.apply(code, step.op, operands, step.dtype, mask)
+                    result = functions.apply(code, step.op, operands, step.dtype, mask)
+                    if (step.op, step.dtype) == ("multiply", "float32") and _rounds_a_quotient(
+                        steps
+                    ):
+                        result = code.call("arithmetic.fence", step.dtype, result.lanes, result)
+                    values[at] = result
             return values[at]
 
         return value(wanted)
@@ -110,6 +115,11 @@ class EpilogueRow:
         if stride == 0:
             return memory.load(start + offset)
         return memory.load(start + offset, lanes, stride, mask)
+
+
+def _rounds_a_quotient(steps: Sequence[Step]) -> bool:
+    """If so, ties must fall as in ONNX Runtime, and LLVM may not fuse a product into a sum."""
+    return any(step.op == "round" and steps[step.uses[0]].op == "divide" for step in steps)
 
 
 def _requantising(steps: Sequence[Step], at: int) -> tuple[int, float, float] | None:
