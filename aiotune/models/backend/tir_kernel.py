@@ -1,7 +1,7 @@
 """Turns a scheduled TIR function into a kernel that needs none of TVM's runtime.
 
 TVM would call its thread pool for a parallel loop, and its allocator for a large buffer. Here the
-outermost parallel loops become the kernel's stages, and buffers lie in its shared or scratch memory.
+outermost parallel loops become the kernel's stages, and buffers lie in shared or scratch memory.
 """
 
 import math

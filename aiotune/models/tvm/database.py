@@ -11,7 +11,8 @@ from aiotune.core.errors import AiotuneError, TuningError
 from aiotune.models.extract import name_tasks
 from aiotune.models.runtime.extra import TVM_VERSION
 from aiotune.models.tuning.compiler_client import CompilerClient, ModelOptions, open_compiler
-from aiotune.models.tuning.record_lookup import KernelRecords, RankedTrials
+from aiotune.models.tuning.ranked_trials import RankedTrials
+from aiotune.models.tuning.record_lookup import KernelRecords
 from aiotune.models.tuning.worker_objects import WorkerObject, database_service
 from aiotune.process.payload import Payload
 from aiotune.records.formats import metaschedule
