@@ -39,6 +39,7 @@ TINY_RUNS = {
         r"Ratio \d",
     ),
     "models_vs_peers": (f"{BRIEFLY} --models conv", r"1 of 1 models: \d"),
+    "onnx_node_tests": ("--match ^test_(relu|top_k)$", r"Right: 2 of 2.*\n.*: 0\n.*kernels: 1"),
     "overhead": ("--trials 20 --tasks 20 --rounds 1", r"400 trials: host peak \d"),
     "pace_opencl": ("--small --rounds 1", r"aiotune's pace: \d"),
     "pace_vs_kernel_tuner": ("--small --rounds 1", r"aiotune xgb: \d"),

@@ -1,6 +1,16 @@
 """Readers of rotary position embeddings."""
 
-from aiotune.models.graph.nodes import Node, apply, cast, concat, narrow, positions, reshape
+from aiotune.models.graph import rotary
+from aiotune.models.graph.nodes import (
+    Node,
+    apply,
+    broadcast,
+    cast,
+    concat,
+    narrow,
+    positions,
+    reshape,
+)
 from aiotune.models.graph.sizes import product
 from aiotune.models.importers.indexing import gather
 from aiotune.models.importers.reader import MICROSOFT, Decline, Operator, reads
@@ -11,23 +21,31 @@ def rotate(op: Operator, x: Node, cos: Node, sin: Node, *, interleaved: bool, ax
 
     `x` has four axes, of which `axis` is the heads'.
     """
-    *outer, width = x.shape
     pairs = cos.shape[-1]
-    op.require(2 * pairs, "<=", width, "heads that are as wide as its tables")
-    cos, sin = (reshape(t, (*t.shape[:axis], 1, *t.shape[axis:])) for t in (cos, sin))
-    if interleaved:
-        first, second = (narrow(x, 3, start, pairs, 2) for start in (0, 1))
-    else:
-        first, second = (narrow(x, 3, start, pairs) for start in (0, pairs))
+    op.require(2 * pairs, "<=", x.shape[3], "heads that are as wide as its tables")
+    turned, rest = narrow(x, 3, 0, 2 * pairs), narrow(x, 3, 2 * pairs, x.shape[3] - 2 * pairs)
+
+    def fitted(table: Node) -> Node:
+        table = reshape(table, (*table.shape[:axis], 1, *table.shape[axis:]))
+        wanted = [side if side == 1 else x.shape[at] for at, side in enumerate(table.shape[:3])]
+        return op.fit(table, (*wanted, pairs))
+
+    cos, sin = fitted(cos), fitted(sin)
+    if not interleaved:
+        return concat([rotary.rotate(turned, _twice(cos), _twice(sin)), rest], 3)
+    first, second = (narrow(turned, 3, start, pairs, 2) for start in (0, 1))
     parts = [
-        apply("subtract", op.apply("multiply", first, cos), op.apply("multiply", second, sin)),
-        apply("add", op.apply("multiply", second, cos), op.apply("multiply", first, sin)),
+        apply("subtract", apply("multiply", first, cos), apply("multiply", second, sin)),
+        apply("add", apply("multiply", second, cos), apply("multiply", first, sin)),
     ]
-    parts = [op.fit(part, first.shape) for part in parts]
-    if interleaved:
-        joined = concat([reshape(part, (*part.shape, 1)) for part in parts], 4)
-        parts = [reshape(joined, (*outer, 2 * pairs))]
-    return concat([*parts, narrow(x, 3, 2 * pairs, width - 2 * pairs)], 3)
+    joined = concat([reshape(part, (*part.shape, 1)) for part in parts], 4)
+    return concat([reshape(joined, turned.shape), rest], 3)
+
+
+def _twice(table: Node) -> Node:
+    *outer, pairs = table.shape
+    repeated = broadcast(reshape(table, (*outer, 1, pairs)), (*outer, 2, pairs))
+    return reshape(repeated, (*outer, 2 * pairs))
 
 
 def _embed(op: Operator, x: Node, cos: Node, sin: Node, heads: int) -> Node:

@@ -26,6 +26,7 @@ def read_program(path: str | Path, input_shapes: Mapping[str, Sequence[int]]) ->
     outputs = [
         result.name for result in user_arguments(signature.output_specs) if not is_constant(result)
     ]
+    _unify_clamp_bounds(program)
     model = _convert(program)
     _name_ports(model.graph, list(inputs), outputs)
     model.meta["size_ranges"] = _name_open_sides(model.graph, inputs, program.range_constraints)
@@ -44,6 +45,15 @@ def _tensor_inputs(program: Any) -> dict[str, Any]:
                 f"its input {name!r} is not a tensor. Export it again with tensors alone."
             )
     return inputs
+
+
+def _unify_clamp_bounds(program: Any) -> None:
+    """The exporter fails on `clamp(0, 0.5)`, as it promotes only the bound that is an int."""
+    for node in program.graph.nodes:
+        is_clamp = str(node.target).startswith(("aten.clamp.", "aten.clamp_.", "aten.clip"))
+        if is_clamp and {*map(type, node.args[1:])} == {int, float}:
+            node.args = (node.args[0], *map(float, node.args[1:]))
+            program.graph_module.recompile()
 
 
 def _convert(program: Any) -> ir.Model:

@@ -259,6 +259,7 @@ def test_a_decoder_with_a_ragged_cache_at_open_sizes(tmp_path):
     }
     model = make_model(nodes, inputs, ["y", "key", "value"], weights)
     compiled = compile_graph(read(model, tmp_path))
+    assert [layer.kind for layer in compiled.layers].count("attention") == 1
     for new, past, lengths in [(19, 0, [19, 7]), (1, 19, [20, 8]), (5, 33, [38]), (1, 40, [9])]:
         feed = {
             "qkv": normal(len(lengths), new, 128),

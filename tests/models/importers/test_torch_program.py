@@ -125,7 +125,7 @@ def test_names_follow_the_signature_and_sizes_keep_their_range(export):
     for x in (torch.randn(1, 4), torch.randn(9, 4)):
         assert_same(compiled(x=x.numpy()), [x.relu(), x.relu(), x])
         assert_same(TorchReference(path).run({"x": x.numpy()}), [x.relu(), x.relu(), x])
-    with pytest.raises(InputError, match="at most 9"):
+    with pytest.raises(InputError, match="9 or less"):
         compiled(x=np.ones((10, 4), np.float32))
     assert read_model(path, {"x": [5, 4]}).graph.inputs["x"].shape == (5, 4)
 
