@@ -12,7 +12,6 @@ REDUCTIONS = ("sum", "max")
 
 _MAX_STEPS = 32
 _LOOK_UPS = ("take", "index")
-_SCALING = ("add", "subtract", "multiply")
 
 
 @dataclass(frozen=True)
@@ -38,27 +37,8 @@ def fuse(nodes: Sequence[Node]) -> dict[Node, Group]:
             taken.update(group.members)
     for node in nodes:
         if node in groups and groups[node].members[0].op not in REDUCTIONS:
-            groups[node] = _with_dequantising(groups[node], groups)
-    for node in nodes:
-        if node in groups and groups[node].members[0].op not in REDUCTIONS:
             groups[node] = _with_producers(groups[node], groups)
     return groups
-
-
-def _with_dequantising(group: Group, groups: dict[Node, Group]) -> Group:
-    """Take in the scaling of bytes that only this group uses, such as those of a residual."""
-    first, *rest = group.members
-    for used in [used for member in rest for used in _operands(member)]:
-        producer = groups.get(used)
-        if producer is None or used in (*first.inputs, *group.members) or used.shape != group.shape:
-            continue
-        widened, *scaled = producer.members
-        from_bytes = widened.op == "cast" and widened.inputs[0].dtype in ("uint8", "int8")
-        is_scaled = all(node.op in _SCALING and node.inputs[1].is_constant for node in scaled)
-        is_private = all(user in rest and used not in _tables(user) for user in used.users)
-        if from_bytes and is_scaled and is_private and widened.shape == group.shape:
-            rest = groups.pop(used).members + rest
-    return Group([first, *rest], group.shape, group.axis)
 
 
 def _with_producers(group: Group, groups: dict[Node, Group]) -> Group:

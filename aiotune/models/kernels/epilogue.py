@@ -119,7 +119,7 @@ class EpilogueRow:
 
 def _rounds_a_quotient(steps: Sequence[Step]) -> bool:
     """If so, ties must fall as in ONNX Runtime, and LLVM may not fuse a product into a sum."""
-    return any(step.op == "round" and steps[step.uses[0]].op == "divide" for step in steps)
+    return {"divide", "round"} <= {step.op for step in steps}
 
 
 def _requantising(steps: Sequence[Step], at: int) -> tuple[int, float, float] | None:

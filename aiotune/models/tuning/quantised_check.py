@@ -28,9 +28,7 @@ _UNSEEN_ROUNDING = 0.1
 
 
 def quantises(model: Any) -> bool:
-    return any(
-        _makes_codes(node) or node.op_type == "DynamicQuantizeMatMul" for node in model.graph.node
-    )
+    return any(_makes_codes(node) or _hides_codes(node) for node in model.graph.node)
 
 
 class QuantisedCheck:
@@ -39,7 +37,7 @@ class QuantisedCheck:
         self._model = onnx.ModelProto.FromString(source.model)
         nodes, outputs = self._model.graph.node, {value.name for value in self._model.graph.output}
         self._quantised = {node.output[0] for node in nodes if _makes_codes(node)} - outputs
-        self.has_unseen_codes = any(node.op_type == "DynamicQuantizeMatMul" for node in nodes)
+        self.has_unseen_codes = any(map(_hides_codes, nodes))
         self._sessions: dict[tuple[str, ...], Any] = {}
 
     def run(self, feed: Feed) -> tuple[list[Any], Iterator[tuple[str, str]]]:
@@ -103,6 +101,12 @@ def compare_loosely(got: Any, wanted: Any) -> Comparison:
     finite = np.isfinite(wanted)
     gap, size = (np.linalg.norm(values[finite]) for values in (got - wanted, wanted))
     return Comparison(found.error) if gap <= _UNSEEN_ROUNDING * size else found
+
+
+def _hides_codes(node: Any) -> bool:
+    """Whether it quantises its input within itself, as `MatMulNBits` does at accuracy level 4."""
+    levels = [attribute.i for attribute in node.attribute if attribute.name == "accuracy_level"]
+    return bool(node.op_type == "DynamicQuantizeMatMul" or levels == [4])
 
 
 def _makes_codes(node: Any) -> bool:
