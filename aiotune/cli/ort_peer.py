@@ -24,7 +24,9 @@ def start(
         raise InputError(f"ONNX Runtime is not installed. Run: {install_command('onnxruntime')}")
     if not path.exists():
         raise missing_file(path)
-    import onnxruntime
+    from aiotune.models.runtime.fallback import import_onnx_runtime
+
+    onnxruntime = import_onnx_runtime()
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY

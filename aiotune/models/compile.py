@@ -149,8 +149,8 @@ class _Job:
         recorded = {task.kernel.key: best for task, best in tuned.items()}
         names = {task.kernel.key: task.name for task in tasks}
         arguments = recorded, names, self.linker, self.source, self.inputs, self.check
-        await client.call("compiling", "build", *arguments)
-        chosen = await client.call("comparing the configs of", "compare", alone=True)
+        is_timed = await client.call("compiling", "build", *arguments)
+        chosen = await client.call("comparing the configs of", "compare", alone=is_timed)
         checked = await client.call("checking", "write", str(self.path))
         for warning in checked["warnings"]:
             _logger.warning("%s", warning)

@@ -214,7 +214,8 @@ async def test_every_reader_agrees_on_a_retraction_by_a_run_that_overlapped(retr
 
     assert pairs(at.Replay("r").plan().recorded.values()) == expected
 
-    kernel = Mock(identity={}, conditions={}, device_name=key.device, admits=task.admits)
+    kernel = Mock(identity={}, conditions={}, workload={}, device_name=key.device)
+    kernel.admits = task.admits
     kernel.kernel.digest = key.fingerprint["source"]
     to_compile = KernelRecords(log.read(Path("r"), pytest.fail)).match([kernel])[kernel]
     assert [trial.config["x"] for trial in to_compile.trials] == [2, 3]

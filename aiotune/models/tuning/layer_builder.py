@@ -6,7 +6,7 @@ from typing import Any
 
 from aiotune.core.jsonvalue import Config
 from aiotune.models.backend.link import link_kernel, runtime_library
-from aiotune.models.backend.objects import build_object
+from aiotune.models.backend.objects import build_object, remember
 from aiotune.models.kernels.layer_algorithms import LayerAlgorithms
 from aiotune.models.tuning.build_reply import build_reply
 from aiotune.models.tuning.large_stack import on_large_stack
@@ -27,6 +27,7 @@ class LayerBuilder:
     def build(self, config: Config, kinds: Any, folder: str) -> dict[str, Any]:
         def make(library: Path) -> None:
             kernel = build_object(self._algorithms, config, self._target.spec)
+            remember(self._algorithms, config, self._target.spec, kernel)
             if self._target.board is None:
                 link_kernel(kernel, self._linker, library)
                 library.with_suffix(SYMBOL_SUFFIX).write_text(kernel.symbol)

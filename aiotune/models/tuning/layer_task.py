@@ -1,11 +1,12 @@
 """A task whose space is that of the templates which fit one layer."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Unpack
 
 from aiotune.core.jsonvalue import Config
-from aiotune.models.kernels.layer_algorithms import BUILT_IN, WINOGRAD, LayerAlgorithms
+from aiotune.models.kernels.layer_algorithms import LayerAlgorithms
 from aiotune.models.tuning.board_harness import BoardLayerHarness
 from aiotune.models.tuning.kernel_task import KernelTask
 from aiotune.models.tuning.layer_harness import LayerHarness
@@ -30,14 +31,14 @@ class LayerTask(KernelTask):
             kernel, target, f"templates {TEMPLATES}", tuple(algorithms.templates), **options
         )
         self.default = kernel.default
-        self._algorithms = algorithms
+        self._algorithms, self._built_in = algorithms, dataclasses.replace(algorithms, templates=())
 
     @property
     def conditions(self) -> dict[str, str]:
         return {"footprint": str(self.kernel.footprint)}
 
     def admits(self, config: Config) -> bool:
-        names = BUILT_IN if self._algorithms.winograd else BUILT_IN - WINOGRAD
+        names = self._built_in.algorithms  # Two CPUs of one target may differ in these.
         return config.get("algorithm") in (
             *names,
             *(user.name for user in self._algorithms.templates),

@@ -87,7 +87,7 @@ class LayerVariants:
         for packing in packings:
             stand_in = next(best[packing][1] for best in best_at if packing in best)
             picks = [
-                best.get(packing) or (sized.cycles(stand_in) * scale * _NOT_BORROWED, stand_in)
+                best.get(packing) or _priced(sized, stand_in, best)
                 for sized, best in zip(self.tuned, best_at, strict=True)
             ]
             pairs = list(zip(self.tuned, picks, strict=True))
@@ -160,6 +160,14 @@ class LayerVariants:
         for seconds, config in sorted(measured + estimated, key=lambda pair: pair[0]):
             best.setdefault(sized.algorithms.packing(config), (seconds, config))
         return best
+
+
+def _priced(
+    sized: SizedLayer, config: Config, best: Mapping[object, tuple[float, Config]]
+) -> tuple[float, Config]:
+    """The seconds of a config that is listed only at other sizes, scaled from the best here."""
+    seconds, fastest = next(iter(best.values()))
+    return seconds * max(sized.cycles(config) / sized.cycles(fastest), 1) * _UNMEASURED, config
 
 
 def _adapted(sized: SizedLayer, borrowed: RankedTrials, scale: float) -> list[tuple[float, Config]]:

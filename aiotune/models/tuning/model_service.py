@@ -105,8 +105,11 @@ class ModelService:
         source: str | None,
         inputs: Sample | None,
         check: bool,
-    ) -> None:
-        """Write a library in the working folder. `recorded` and `names` are by `Kernel.key`."""
+    ) -> bool:
+        """Write a library in the working folder, and say whether `compare` will time it.
+
+        `recorded` and `names` are by `Kernel.key`.
+        """
         self._inputs, self._folder = inputs, Path(tempfile.mkdtemp())
         lowered = self._lowered
         if inputs is not None:
@@ -127,16 +130,20 @@ class ModelService:
                     write_header(self._folder / "model.h", lowered.program)
             if running is not None:
                 running.result()
-        self._is_all_measured = all(k in recorded and not recorded[k].borrowed for k in names)
+        self._is_timed = False
+        if lowered is not None and self._builder is not None:
+            has_estimate = names and all(k in recorded and not recorded[k].borrowed for k in names)
+            is_reported = self._check is not None and bool(has_estimate or lowered.fallback)
+            self._is_timed = self._builder.has_rivals or is_reported
+        return self._is_timed
 
     @on_large_stack
     def compare(self) -> dict[str, Any]:
-        """Settle each task's config. The host gives this step the CPU to itself."""
+        """Settle each task's config. If it times the model, it has the CPU to itself."""
         builder, lowered, timing = self._builder, self._lowered, None
         if builder is None or lowered is None:
             return {"choice": self._choice, "fallback": [], "timing": None}
-        is_worth_timing = self._check is not None and (self._is_all_measured or lowered.fallback)
-        if builder.has_rivals or is_worth_timing:
+        if self._is_timed:
             workload = builder.workload(self._index_bounds, self._inputs)
             if builder.has_rivals:
                 builder.select(workload)
