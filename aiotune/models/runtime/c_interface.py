@@ -14,14 +14,16 @@ TENSOR_FORMAT = "PPN"
 """`Tensor`, for `struct`, which fills an array of them faster than ctypes does."""
 
 _FALLBACK_FAILED = 5
-_loads = itertools.count(1)
+_DESCRIPTORS = "/proc/self/fd/"
+_loads = itertools.count()
+_descriptors: dict[str, int] = {}
 
 
 class Tensor(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("shape", POINTER(c_int64)), ("rank", c_size_t))
 
 
-class Timing(ctypes.Structure):
+class StepTiming(ctypes.Structure):
     _fields_ = (("task", c_char_p), ("seconds", c_double))
 
 
@@ -41,7 +43,7 @@ TraceCallback = ctypes.CFUNCTYPE(None, py_object, POINTER(Value))
 class Options(ctypes.Structure):
     _fields_ = (
         ("threads", c_size_t),
-        ("timings", POINTER(Timing)),
+        ("timings", POINTER(StepTiming)),
         ("fallback", FallbackCallback),
         ("trace", TraceCallback),
         ("context", py_object),
@@ -93,16 +95,26 @@ def load_code(code: bytes) -> ctypes.CDLL:
 
 
 def _load_from_memory(code: bytes) -> ctypes.CDLL:
+    """The descriptor stays open while the code is loaded. Backtraces, such as TVM's, read each
+    loaded library by its name, and crash if that has come to mean another file."""
     with open(os.memfd_create("aiotune model"), "wb") as file:
         file.write(code)
         file.flush()
-        # Descriptors are reused, so the name holds a count, in parts that do not change the path.
-        count = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
-        return ctypes.CDLL(f"/proc/self/fd/{count}{file.fileno()}")
+        descriptor = os.dup(file.fileno())
+    try:
+        return ctypes.CDLL(f"{_DESCRIPTORS}{descriptor}")
+    except OSError:
+        os.close(descriptor)
+        raise
 
 
 def unload(library: ctypes.CDLL) -> None:
     _ctypes.dlclose(library._handle)
+    if library._name.startswith(_DESCRIPTORS):
+        try:
+            _ctypes.dlclose(ctypes.CDLL(library._name, os.RTLD_NOLOAD)._handle)
+        except OSError:  # It is gone, as nothing else held it.
+            os.close(int(library._name.removeprefix(_DESCRIPTORS)))
 
 
 def failure(library: ctypes.CDLL, status: int) -> AiotuneError:

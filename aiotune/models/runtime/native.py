@@ -92,7 +92,7 @@ class NativeModel:
         return self._call(feed, None, None)
 
     def profile(self, feed: Mapping[str, Any]) -> list[tuple[str, float]]:
-        timings = (c_interface.Timing * self._library.aiotune_step_count(self._handle))()
+        timings = (c_interface.StepTiming * self._library.aiotune_step_count(self._handle))()
         self._call(feed, timings, None)
         return [(step.task.decode(), step.seconds) for step in timings if step.task is not None]
 

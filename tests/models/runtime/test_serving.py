@@ -199,6 +199,13 @@ def test_dropping_a_model_frees_it():
     assert resident_bytes() - resident < 4 << 20
 
 
+def test_the_name_of_loaded_code_leads_to_that_code_as_backtraces_need():
+    model = models.load(programs.look_up(floats(10)).write())
+    name = model._library._library._name
+    with open("other", "wb"):
+        assert Path(name).read_bytes().startswith(b"\x7fELF")
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the constant is x86's")
 def test_the_callers_rounding_neither_changes_nor_counts():
     builder, libm, upward = Builder(), ctypes.CDLL("libm.so.6"), 0x800
