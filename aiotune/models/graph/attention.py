@@ -35,6 +35,8 @@ class Attention:
     """From the product of a query and a key, its `result`, to what the softmax is given."""
     zeroes_nan: bool
     """Whether a query whose probabilities are NaN, as when all its scores are -inf, gives 0."""
+    segments: int | None = None
+    """As `Layer.segments`. That operand varies along the queries alone."""
 
 
 def fuse_attention(graph: Graph) -> None:

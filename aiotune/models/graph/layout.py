@@ -275,7 +275,8 @@ class Layout:
         output = Strided.packed(node.shape, order_after_reshape(node))
         options = (("zeroes_nan", True),) if node.detail.zeroes_nan else ()
         layer = Layer("attention", node.shape, layouts[:3], output, layouts[3:], options=options)
-        return View(self.call(dataclasses.replace(layer, scores=scores), views), output)
+        layer = dataclasses.replace(layer, scores=scores, segments=node.detail.segments)
+        return View(self.call(layer, views), output)
 
     def _scan(self, node: Node) -> View:
         (used,), axis = node.inputs, node.detail or 0

@@ -246,13 +246,9 @@ class _Packer:
         inputs = [self._pack(used, axes) for used in node.inputs[:3]]
         for at, operand in enumerate(self._whole[used] for used in operands):
             inputs.append(self._score_operand(operand, axes, scores) if at in extras else operand)
-        inputs += [
-            nodes.broadcast(_along(self._sequence, axis, rank), scores)
-            for axis in (rank - 2, rank - 1)
-        ]
-        detail = dataclasses.replace(
-            node.detail, scores=_within_rows(node.detail.scores, len(operands))
-        )
+        inputs.append(nodes.broadcast(_along(self._sequence, rank - 2, rank), scores))
+        steps = _level_spare_slots(node.detail.scores, len(operands))
+        detail = dataclasses.replace(node.detail, scores=steps, segments=len(operands))
         return _Packed(Node("attention", inputs, shape, detail), axes)
 
     def _score_operand(self, operand: Node, axes: _Axes, scores: Shape) -> Node:
@@ -361,21 +357,17 @@ class _Packer:
         )
 
 
-def _within_rows(steps: tuple[Step, ...], operands: int) -> tuple[Step, ...]:
-    """Hide the keys of other rows. Spare slots see each other, so that they hold no NaN."""
+def _level_spare_slots(steps: tuple[Step, ...], sequence: int) -> tuple[Step, ...]:
+    """Spare slots see each other, so that they hold no NaN. `sequence` is that operand."""
     score = len(steps) - 1
-    query, key, zero, is_spare, level, own, is_same, hidden = range(score + 1, score + 9)
+    query, zero, is_spare, level = range(score + 1, score + 5)
     return (
         *steps,
-        Step(EXTRA, (), str(operands), "int32"),
-        Step(EXTRA, (), str(operands + 1), "int32"),
+        Step(EXTRA, (), str(sequence), "int32"),
         Step(CONSTANT, (), "0", "int32"),
         Step("less", (query, zero), "", "bool"),
         Step(CONSTANT, (), "0.0"),
         Step("where", (is_spare, level, score)),
-        Step("equal", (query, key), "", "bool"),
-        Step(CONSTANT, (), str(-np.inf)),
-        Step("where", (is_same, own, hidden)),
     )
 
 

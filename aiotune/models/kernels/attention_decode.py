@@ -48,7 +48,7 @@ class DecodeAttention(Algorithm):
 
     @classmethod
     def fits(cls, layer: Layer, cpu: Cpu) -> bool:
-        return layer.kind == "attention"
+        return layer.kind == "attention" and layer.segments is None
 
     def configs(self) -> Iterator[Config]:
         sharing = math.prod(self.sized.shape[_first_shared_axis(self.layer) : -1])

@@ -15,6 +15,7 @@ from aiotune.models.backend.builder import KernelBuilder, Memory
 from aiotune.models.backend.values import Value
 from aiotune.models.graph.sizes import ceil_div, product
 from aiotune.models.graph.strides import Strided
+from aiotune.models.kernels.attention_blocks import Block, QueryBlocks
 from aiotune.models.kernels.attention_parts import (
     QueryScores,
     ScoreProgram,
@@ -42,16 +43,13 @@ class Visible:
 
 
 class MaskSummary:
-    """Writes the stage that summarises the mask, for blocks of so many `vectors` of queries."""
+    """Writes the stage that summarises the mask for each block of queries."""
 
     def __init__(
-        self, program: ScoreProgram, epilogue: Epilogue, vectors: int, parallel: bool
+        self, program: ScoreProgram, epilogue: Epilogue, blocks: QueryBlocks, parallel: bool
     ) -> None:
         code, layer = epilogue.code, program.layer
-        self._code, self._program, self._epilogue = code, program, epilogue
-        self._vectors, self._height = vectors, vectors * code.cpu.lanes
-        self._queries, self._keys = layer.shape[-2], layer.terms
-        self._blocks = ceil_div(self._queries, self._height)
+        self._code, self._program, self._epilogue, self._blocks = code, program, epilogue, blocks
         own = [
             axis
             for axis in range(len(layer.shape) - 2)
@@ -59,33 +57,32 @@ class MaskSummary:
         ]
         sides = [side if axis in own else 1 for axis, side in enumerate(layer.shape[:-2])]
         self._numbers = Strided.packed((*sides, 1, 1)).broadcast(layer.shape)
-        count = product(sides) * self._blocks
-        self._ranges, self._limits = code.shared(3 * count, "int64"), code.shared(count)
-        self._peaks = code.scratch(self._keys)
-        for item in code.stage(count, None if parallel else 1):
-            mask, block = code.divide(item, self._blocks)
+        slots = product(sides) * blocks.slots
+        self._ranges, self._limits = code.shared(3 * slots, "int64"), code.shared(slots)
+        self._peaks = code.scratch(layer.inputs[1].shape[-2])
+        for item in code.stage(product(sides) * blocks.items, None if parallel else 1):
+            mask, number = code.divide(item, blocks.items)
             extras = (layout.permuted([*own, -2, -1]) for layout in layer.extras)
             starts = [matrix_start(code, layout, mask) for layout in extras]
-            self._summarise(item, starts, block * self._height)
+            for block in blocks.of(number):
+                self._summarise(mask * blocks.slots + block.slot, starts, block)
 
-    def of(self, matrix: Any, block: Any) -> Visible:
-        item = matrix_start(self._code, self._numbers, matrix) * self._blocks + block
-        first, stop, uniform_stop = (self._ranges.load(3 * item + at) for at in range(3))
-        return Visible(first, stop, uniform_stop, self._limits.load(item))
+    def of(self, matrix: Any, block: Block) -> Visible:
+        slot = matrix_start(self._code, self._numbers, matrix) * self._blocks.slots + block.slot
+        first, stop, uniform_stop = (self._ranges.load(3 * slot + at) for at in range(3))
+        return Visible(first, stop, uniform_stop, self._limits.load(slot))
 
-    def _summarise(self, item: Any, starts: list[Any], top: Any) -> None:
-        code, lanes = self._code, self._code.cpu.lanes
-        first, stop = code.register(self._keys), code.register(0)
+    def _summarise(self, slot: Any, starts: list[Any], block: Block) -> None:
+        code, lanes, keys = self._code, self._code.cpu.lanes, (block.first_key, block.key_stop)
+        first, stop = code.register(block.key_stop), code.register(0)
         gap, uniform_stop = code.register(code.constant(math.inf)), code.register(0)
-        for _ in code.when(code.compare("lt", 0, self._keys)):
+        for _ in code.when(code.compare("lt", *keys)):
             # A short block repeats its last vector.
-            last = code.divide(self._queries - 1, lanes)[0] * lanes
-            vectors = [
-                QueryScores(self._program, self._epilogue, starts, code.least(top + at, last))
-                for at in range(0, self._height, lanes)
-            ]
-            floor = self._find_peaks(vectors)
-            for key in code.loop(self._keys):
+            last, end = code.divide(block.count - 1, lanes)[0] * lanes, block.top + block.count
+            tops = (block.top + code.least(at, last) for at in range(0, self._blocks.height, lanes))
+            vectors = [QueryScores(self._program, self._epilogue, starts, top, end) for top in tops]
+            floor = self._find_peaks(vectors, keys)
+            for key in code.loop(*keys):
                 below = floor - self._peaks.load(key)
                 hidden = below > _HIDDEN
                 gap.set(code.select(hidden, code.least(gap.get(), below), gap.get()))
@@ -93,17 +90,17 @@ class MaskSummary:
                 stop.set(code.select(hidden, stop.get(), key + 1))
             uniform_stop.set(self._end_of_uniform(vectors, first.get(), stop.get()))
         for at, register in enumerate((first, stop, uniform_stop)):
-            self._ranges.store(3 * item + at, register.get())
+            self._ranges.store(3 * slot + at, register.get())
         # The best score may fall by as much as a hidden one rises. The limit stays finite, so
         # that it also rules out products that overflow.
         limit = (gap.get() - _EXP_UNDERFLOW) / (2 * self._program.slope)
-        self._limits.store(item, code.least(limit, 1e37))
+        self._limits.store(slot, code.least(limit, 1e37))
 
-    def _find_peaks(self, vectors: list[QueryScores]) -> Any:
+    def _find_peaks(self, vectors: list[QueryScores], keys: tuple[Any, Any]) -> Any:
         """Store each key's highest score, and give the lowest of the queries' best scores."""
         code, lanes = self._code, self._code.cpu.lanes
         best = [code.register(code.constant(-math.inf, lanes)) for _ in vectors]
-        for key in code.loop(self._keys):
+        for key in code.loop(*keys):
             peaks = []
             for queries, register in zip(vectors, best, strict=True):
                 score = queries.score(key, code.constant(0, lanes))

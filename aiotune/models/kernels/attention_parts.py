@@ -149,11 +149,16 @@ class ScoreProgram:
 class QueryScores:
     """Runs the score program on a vector of queries, one key at a time.
 
-    `starts` says where their matrix starts in each extra. Lanes past the last query read nothing.
+    `starts` says where their matrix starts in each extra. Lanes from `stop` on read nothing.
     """
 
     def __init__(
-        self, program: ScoreProgram, epilogue: Epilogue, starts: Sequence[Any], query: Any
+        self,
+        program: ScoreProgram,
+        epilogue: Epilogue,
+        starts: Sequence[Any],
+        query: Any,
+        stop: Any,
     ) -> None:
         code, layer, rank = epilogue.code, program.layer, len(program.layer.shape)
         swapped = (*range(rank - 2), rank - 1, rank - 2)
@@ -164,7 +169,8 @@ class QueryScores:
         self._program, self._starts, self._query = program, starts, query
         self._lanes, queries = code.cpu.lanes, layer.shape[-2]
         is_whole = isinstance(queries, int) and queries % self._lanes == 0
-        self.inside = None if is_whole else code.first_lanes(queries - query, self._lanes)
+        is_whole = is_whole and layer.segments is None
+        self.inside = None if is_whole else code.first_lanes(stop - query, self._lanes)
         self._known: dict[int, Value] = {}
         for at in program.same_for_all_keys:
             self._known[at] = self.step(at, 0)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiotune.models.graph.block_weights import BlockFormat, unpack_codes
-from aiotune.models.graph.layer import CONSTANT, EXTRA, RESULT, TAKE, Layer
+from aiotune.models.graph.layer import CONSTANT, EXTRA, RESULT, TAKE, USUAL_SEGMENT, Layer
 from aiotune.models.graph.operations import OPERATIONS
 from aiotune.models.graph.strides import POSITION, Strided
 
@@ -63,6 +63,9 @@ def make_arrays(layer: Layer, rng: np.random.Generator) -> tuple[list[Array | No
             arrays[1] *= scale  # type: ignore[operator]
         elif layer.kind == "attention":
             arrays[1] *= layer.inputs[1].shape[-1] ** -0.25
+        if layer.segments is not None:
+            numbers: Any = arrays[3 + layer.segments]
+            numbers[:] = np.cumsum(rng.random(len(numbers)) < 1 / USUAL_SEGMENT)
 
         if layer.weight_dtype == "int8":
             weights = _unsaturated(layer, arrays, weights, rng)
@@ -74,7 +77,7 @@ def make_arrays(layer: Layer, rng: np.random.Generator) -> tuple[list[Array | No
         try:
             if layer.extras and layer.kind == "attention":
                 # A query that sees no key gives NaN, or scores that are mostly rounding.
-                bests = [scores.max(-1).min() for scores in _scores(layer, arrays, lengthen)]
+                bests = [part.max(-1).min() for part, _ in _scores(layer, arrays, lengthen)]
                 if min(bests, default=0) < _MASKED and integers != _INTEGER_RANGES[-1]:
                     continue
             if any(
@@ -182,27 +185,35 @@ def _evaluate(
 
 def _scores(
     layer: Layer, arrays: Sequence[Any], before_take: Callable[[int, int], None]
-) -> Iterator[Array]:
-    """Attention's scores, for a few queries at a time."""
-    (q, k, v), (*batch, queries, _) = layer.inputs, layer.shape
-    axis, step = len(batch), max(_SCORES_AT_ONCE // max(math.prod(batch) * layer.terms, 1), 1)
-    for top in range(0, queries if layer.terms else 0, step):
-        count = min(step, queries - top)
-        rows, *extras = (layout.sliced(axis, top, count) for layout in (q, *layer.extras))
-        inputs = rows, k.permuted([*range(axis), axis + 1, axis]), v
-        shape = (*batch, count, layer.terms)
-        product = Layer("matmul", shape, inputs, layer.output, tuple(extras), layer.scores)
-        yield _evaluate(product, arrays, None, before_take)
+) -> Iterator[tuple[Array, slice]]:
+    """Attention's scores, for a few queries at a time, and the keys that they are for."""
+    (q, k, v), (*batch, queries, _), axis = layer.inputs, layer.shape, len(layer.shape) - 2
+    spans = [(0, queries, k.shape[axis])] if k.shape[axis] else []
+    if layer.segments is not None:
+        numbers = _view(arrays[3 + layer.segments], layer.extras[layer.segments])
+        borders = [0, *np.flatnonzero(np.diff(numbers[(0,) * axis][:, 0])) + 1, queries]
+        spans = [(first, stop, stop - first) for first, stop in itertools.pairwise(borders)]
+    for first, stop, keys in spans:
+        step = max(_SCORES_AT_ONCE // (math.prod(batch) * keys), 1)
+        columns = k.sliced(axis, first, keys).permuted([*range(axis), axis + 1, axis])
+        for top in range(first, stop, step):
+            count = min(step, stop - top)
+            inputs = q.sliced(axis, top, count), columns, v
+            extras = (
+                x.sliced(axis, top, count).sliced(axis + 1, first, keys) for x in layer.extras
+            )
+            product = Layer("matmul", (*batch, count, keys), inputs, v, (*extras,), layer.scores)
+            yield _evaluate(product, arrays, None, before_take), slice(first, first + keys)
 
 
 def _attend(layer: Layer, arrays: Sequence[Any]) -> Array:
     values, parts = np.ascontiguousarray(_view(arrays[2], layer.inputs[2])), []
-    for scores in _scores(layer, arrays, lambda at, needed: None):
+    for scores, keys in _scores(layer, arrays, lambda at, needed: None):
         powers = np.exp(scores - scores.max(-1, keepdims=True))
         shares = powers / powers.sum(-1, keepdims=True)
         if dict(layer.options).get("zeroes_nan"):
             shares[np.isnan(shares)] = 0
-        parts.append(shares @ values)
+        parts.append(shares @ values[..., keys, :])
     return np.concatenate(parts, -2) if parts else np.zeros(layer.shape)
 
 

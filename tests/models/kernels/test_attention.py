@@ -1,5 +1,6 @@
 """Both algorithms for attention, between guard pages, against the unfused graph in NumPy."""
 
+import dataclasses
 import random
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from aiotune.models.backend import targets
 from aiotune.models.graph import nodes
+from aiotune.models.graph.attention import fuse_attention
 from aiotune.models.graph.layer import Layer
 from aiotune.models.graph.lowering import lower
 from aiotune.models.graph.nodes import Node, apply, permute, positions, reshape
@@ -174,6 +176,25 @@ def test_a_fixed_layer_equals_the_unfused_graph(algorithm, seed):
     kernel = Kernel(lambda: attention(shape, change), algorithm, seed, values)
     for _ in range(3):
         kernel.check(values, kernel.feed(values))
+
+
+@pytest.mark.parametrize(("seed", "change"), [(0, "causal"), (1, "plain")])
+def test_packed_sequences_attend_to_themselves_alone(seed, change):
+    def make():
+        graph = attention((1, 2, 1, KEYS, KEYS, 16, 16), CHANGES[change])
+        fuse_attention(graph)
+        (node,) = (node for node in graph.nodes() if node.op == "attention")
+        node.detail = dataclasses.replace(node.detail, segments=len(node.inputs) - 3)
+        node.inputs.append(nodes.broadcast(given("rows", KEYS, 1, dtype="int32"), (2, KEYS, KEYS)))
+        return graph_of(*graph.outputs.values())
+
+    kernel, rng = Kernel(make, "flash", seed, {"keys": 200}), np.random.default_rng(seed)
+    for lengths in ([1], [1, 1, 2], [130], *rng.integers(1, 110, (5, 4))):
+        values = {"keys": int(sum(lengths))}
+        rows = np.repeat(np.arange(len(lengths), dtype=np.int32) % 2, lengths)
+        kernel.check(values, kernel.feed(values) | {"rows": rows[:, None]})
+    sizes = sizes_of(kernel.program.calls[-1], {"keys": 300})
+    check_layer(kernel.layers[-1], kernel.configs[-1], kernel.target.spec, sizes, kernel.rng)
 
 
 @pytest.mark.parametrize("amount", [-1e4, LOWEST])
