@@ -203,7 +203,7 @@ class _Rescaling:
                 break
             code = np.rint(x.inputs[1].detail.item() / scale) + zero
             bounds[x.op], x = float(np.clip(code, *bounds.values())), x.inputs[0]
-        form = self._affine(x).times(1 / scale.astype(float))
+        form = self._with_one_unstored(self._affine(x)).times(1 / scale.astype(float))
         if node.detail.is_exact and _may_often_tie(form):
             steps = apply("divide", x, constant(scale))
             steps = apply("add", apply("round", steps), constant(zero)) if zero.any() else steps
@@ -213,6 +213,17 @@ class _Rescaling:
         if [(user.op, len(user.users)) for user in node.users] == [("dequantise", 1)]:
             self._unstored.add(codes)
         return codes
+
+    def _with_one_unstored(self, form: _Affine) -> _Affine:
+        """Only one layer's epilogue can hold a sum, so other layers store their codes. That one's
+        term comes last, which makes it the first to be fused."""
+        codes = {node.inputs[0]: node for node in self._unstored if node.op == "cast"}
+        kept = next((node for node, _ in form.terms if node in codes), None)
+        terms = [
+            (cast(codes[node], "float32") if node in codes and node is not kept else node, factor)
+            for node, factor in form.terms
+        ]
+        return _Affine(sorted(terms, key=lambda term: term[0] is kept), form.offset)
 
     def _affine(self, x: Node) -> _Affine:
         if x.is_constant:

@@ -31,6 +31,8 @@ _SUMS, _INPUTS, _WEIGHTS = ((0, 1), (2, 3)), (4, 5), (6, 7)
 _OPEN_TILES_IN_A_BLOCK = (8, 16, 4, 32, 2, 1)
 # Measured on Sapphire Rapids, with operands in L2.
 _PRODUCT_CYCLES, _LOAD_CYCLES, _STORE_CYCLES = 16, 18, 24
+_UNFETCHED_CYCLES = 1.5
+"""What a vector of outputs waits, on average, if its lines have not been prefetched."""
 
 
 class TileArithmetic(Vnni):
@@ -104,6 +106,8 @@ class AmxGemm(Int8Gemm):
                 compute += count * (steps * step + tall * wide * _STORE_CYCLES + 60)
         outputs = layer.output.span / layer.shape[-1]
         compute += outputs * (panels.vectors * epilogue_cycles(layer) + 4)
+        if not config["prefetch"] and True in self.prefetch_choices():
+            compute += outputs * panels.vectors * _UNFETCHED_CYCLES
         weights, block = mine * panels.vectors * self._stream, layer.inputs[0].span / 4 / blocks
         turns = ceil_div(blocks * parts, cpu.threads)
         again = weights * overflow(weights + block, cpu) * (turns - 1) / turns
