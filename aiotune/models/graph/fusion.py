@@ -38,7 +38,19 @@ def fuse(nodes: Sequence[Node]) -> dict[Node, Group]:
     for node in nodes:
         if node in groups and groups[node].members[0].op not in REDUCTIONS:
             groups[node] = _with_producers(groups[node], groups)
-    return groups
+    return {last: _with_concat(group) for last, group in groups.items()}
+
+
+def _with_concat(group: Group) -> Group:
+    """Entries that are written into a growing cache are chosen while that is copied."""
+    last = group.members[-1]
+    if last.op != "where" or not ELEMENTWISE.issuperset(node.op for node in group.members):
+        return group
+    kept = last.inputs[1]
+    if kept.op != "concat" or kept.users != [last] or kept.shape != group.shape:
+        return group
+    grows = not isinstance(kept.shape[kept.detail], int)
+    return Group([kept, *group.members], group.shape) if grows else group
 
 
 def _with_producers(group: Group, groups: dict[Node, Group]) -> Group:

@@ -65,6 +65,8 @@ class Layout:
             self.views[last] = _fresh(last)
         elif first.op in ANCHORS:
             self.views[last] = self._anchored(group)
+        elif first.op == "concat":
+            self.views[last] = self._concat(group)
         elif first.op in REDUCTIONS and _is_lone(group):
             self.views[last] = self._pooled(group)
         else:
@@ -142,7 +144,7 @@ class Layout:
             case "reshape":
                 return self._reshape(node.inputs[0], node.shape)
             case "concat":
-                return self._concat(node)
+                return self._concat(Group([node], node.shape))
             case "attention":
                 return self._attention(node)
             case "cumsum" | "nonzero":
@@ -252,18 +254,20 @@ class Layout:
         )
         return self.call(Layer("rows", shape + tail, (), written, tuple(read), steps), extras)
 
-    def _concat(self, node: Node) -> View:
+    def _concat(self, group: Group) -> View:
+        node, last = group.members[0], group.members[-1]
         order = self._order_of(node.inputs, node.shape)
-        if any(user.op == "output" for user in node.users):  # So that a cache is copied once.
+        if any(user.op == "output" for user in last.users):  # So that a cache is copied once.
             order = tuple(range(len(node.shape)))
         views = [self.view(used, order) for used in node.inputs]
         inputs = tuple(view.layout.permuted(order) for view in views)
         output = Strided.packed(node.shape, order, node.dtype)
-        stored, steps = output.permuted(order), (Step(RESULT, dtype=node.dtype),)
+        steps, extras = self._epilogue(group, order, node)
+        stored, read = output.permuted(order), tuple(view.layout for view in extras)
         layer = Layer(
-            "concat", stored.shape, inputs, stored, (), steps, axis=order.index(node.detail)
+            "concat", stored.shape, inputs, stored, read, steps, axis=order.index(node.detail)
         )
-        return View(self.call(layer, views), output)
+        return View(self.call(layer, views + extras), output)
 
     def _attention(self, node: Node) -> View:
         views, scores = [self.view(used) for used in node.inputs], node.detail.scores

@@ -13,7 +13,6 @@ import numpy as np
 
 from aiotune.models.graph.nodes import (
     Node,
-    Operand,
     apply,
     broadcast,
     cast,
@@ -341,18 +340,13 @@ def _group_query_attention(
 
 
 def _write_cache(op: Operator, past: Node | None, new: Node, cached: Node, total: Size) -> Node:
-    """Each row's `cached` old entries, then its new ones, then zeros, in one pass over the cache."""
+    """Each row's `cached` old entries, then its new ones, then zeros. A cache never shrinks."""
+    old, length = past or new, new.shape[2]
+    added = op.constraints.maximum(total - old.shape[2], 0)
+    grown = _after(op, old, filled(0, with_side(new.shape, 2, added)))
     if past is None:
-        return _after(op, new, filled(0, with_side(new.shape, 2, total - new.shape[2])))
-    capacity, length = past.shape[2], new.shape[2]
-    past = op.fit(past, with_side(new.shape, 2, capacity))
-
-    def entries(start: Size, count: Size, old: Operand) -> Node:
-        at = apply("subtract", along(positions(count, start), 2, 4), cached)
-        nearest = clip(at, 0, scalar(length - 1, "int64"))
-        found = take(new, [0, 1, nearest, 3], with_side(new.shape, 2, count))
-        fresh = apply("where", apply("less", at, length), found, 0)
-        return apply("where", apply("less", at, 0), old, fresh)
-
-    added = op.constraints.maximum(total - capacity, 0)
-    return concat([entries(0, capacity, past), entries(capacity, added, 0)], 2)
+        return grown
+    at = apply("subtract", along(positions(grown.shape[2]), 2, 4), cached)
+    found = take(new, [0, 1, clip(at, 0, length - 1), 3], grown.shape)
+    fresh = apply("where", apply("less", at, length), found, 0)
+    return apply("where", apply("less", at, 0), grown, fresh)

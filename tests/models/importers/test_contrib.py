@@ -248,7 +248,7 @@ def test_a_decoder_with_a_ragged_cache_at_open_sizes(tmp_path):
             do_rotary=1,
         ),
     ]
-    floats, cache = np.dtype("f4"), ["batch", 2, "past", 16]
+    floats, cache = np.dtype("f4"), ["batch", 2, "past", "width"]
     inputs = {"qkv": (floats, ["batch", "new", 128]), "mask": (np.dtype("i8"), ["batch", "all"])}
     inputs |= {"old_key": (floats, cache), "old_value": (floats, cache)}
     weights = {
@@ -259,7 +259,9 @@ def test_a_decoder_with_a_ragged_cache_at_open_sizes(tmp_path):
     }
     model = make_model(nodes, inputs, ["y", "key", "value"], weights)
     compiled = compile_graph(read(model, tmp_path))
-    assert [layer.kind for layer in compiled.layers].count("attention") == 1
+    kinds = [layer.kind for layer in compiled.layers]
+    assert kinds.count("attention") == 1
+    assert [bool(layer.extras) for layer in compiled.layers if layer.kind == "concat"] == [True] * 2
     for new, past, lengths in [(19, 0, [19, 7]), (1, 19, [20, 8]), (5, 33, [38]), (1, 40, [9])]:
         feed = {
             "qkv": normal(len(lengths), new, 128),
