@@ -1,7 +1,8 @@
 """The weights of a dense layer in 2, 4 or 8 bits, with a scale for each block of a column.
 
 `Weighted.weights` is then uint8 [block, byte, column]. A block's bytes are its codes, the first in
-the lowest bits; its scale; and its zero point, if it has its own. A weight is (code - zero) * scale.
+the lowest bits; its scale; and its zero point, if it has its own. A weight is
+(code - zero) * scale.
 """
 
 import dataclasses

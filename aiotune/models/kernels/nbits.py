@@ -84,7 +84,7 @@ class NBitsGemm(Gemm):
         return np.concatenate([line.reshape(panels.count, self._blocks, -1) for line in lines], -1)
 
     def panel_floats(self, config: Config) -> float:
-        return self._blocks * self._block_bytes * self.panels(config).width / 4
+        return float(self._blocks * self._block_bytes * self.panels(config).width / 4)
 
     def step_overhead(self, config: Config) -> float:
         """Unpacking the codes, and a share of scaling the block."""

@@ -4,22 +4,28 @@ import dataclasses
 import functools
 import os
 import random
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from aiotune.models.backend import targets
+from aiotune.models.backend.library import write_header
 from aiotune.models.graph import nodes
 from aiotune.models.graph.block_weights import BlockFormat
 from aiotune.models.graph.layer import Window
 from aiotune.models.graph.lowering import lower
 from aiotune.models.graph.nodes import Node, Weighted, apply, cast, constant
+from aiotune.models.graph.quantised import Quantisation, dequantise, fuse_quantised, quantise
 from aiotune.models.graph.sizes import evaluate
 from aiotune.models.kernels import reference
 from aiotune.models.kernels.int8_instructions import MAX_TERMS
 from aiotune.models.kernels.layer_algorithms import LayerAlgorithms
+from aiotune.models.tuning.lowered_model import LoweredModel
 from tests.models.kernels.layer_checks import check_layer, given, graph_of, run_layer
 from tests.models.kernels.test_kernels import draw_sides, draw_window, windowed
+from tests.models.runtime.test_c_interface import EXAMPLE, needs, run
 
 TARGETS = {
     "host": None,
@@ -189,6 +195,16 @@ def test_a_residual_is_dequantised_in_the_epilogue():
     assert "uint8" in [extra.dtype for extra in layer.extras]
 
 
+def test_of_two_layers_that_are_added_one_stores_bytes_and_the_other_adds_them():
+    x, form = given("x", 5, 8, dtype="uint8"), Quantisation(np.float32(0.0371), np.array(128))
+    sums = (cast(dense(x, np.full((8, 16), value, np.int8)), "float32") for value in (1, 2))
+    parts = [dequantise(quantise(apply("multiply", part, 0.0013), form), form) for part in sums]
+    wider = Quantisation(np.float32(0.0613), np.array(128))
+    fuse_quantised(graph := graph_of(quantise(apply("add", *parts), wider)), [])
+    layers = [call.layer for call in lower(graph, target_of("host").cpu).calls]
+    assert [(layer.kind, layer.output.dtype) for layer in layers] == [("dense", "uint8")] * 2
+
+
 def test_a_sum_that_could_overflow_fits_no_algorithm():
     x, weights = given("x", 2, MAX_TERMS + 1, dtype="uint8"), np.ones((MAX_TERMS + 1, 16), np.int8)
     assert not only_layer(dense(x, weights), target_of("host")).algorithms
@@ -226,3 +242,17 @@ def test_amx_is_offered_only_where_the_target_has_it():
     cpu = targets.resolve("cascadelake", 1).cpu
     cpu = dataclasses.replace(cpu, features=(*cpu.features, "amx-int8"))
     assert LayerAlgorithms(layer, cpu).default()["algorithm"] == "amx"
+
+
+@needs("qemu-x86_64")
+@pytest.mark.parametrize("columns", [32, 8], ids=["uses AMX", "too narrow for AMX"])
+def test_a_library_asks_for_amx_only_if_a_kernel_uses_it(columns):
+    x, weights = given("x", 40, 64, dtype="uint8"), np.ones((64, columns), np.int8)
+    target = targets.resolve("cascadelake", 1)
+    cpu = dataclasses.replace(target.cpu, features=(*target.cpu.features, "amx-int8"))
+    lowered = LoweredModel(graph_of(dense(x, weights)), dataclasses.replace(target, cpu=cpu))
+    lowered.write(Path("model.so"), [lowered.defaults()], ["cc"], {})
+    write_header(Path("model.h"), lowered.program)
+    subprocess.run(["cc", "-I.", EXAMPLE, "./model.so", "-o", "program"], check=True)
+    refusal = run("qemu-x86_64", "-cpu", "Nehalem", "./program")
+    assert "avx512vnni" in refusal and ("amx-int8" in refusal) == (columns == 32)
