@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from aiotune.cli.console import Line, print_result, run_async, show_warnings
 from aiotune.cli.flags import DEFAULT_RECORDS, add_model_flags
 from aiotune.cli.run import fallback_line
+from aiotune.cli.trade_off import trade_off_lines
 from aiotune.ui import text
 
 if TYPE_CHECKING:
@@ -66,7 +67,11 @@ def _lines(report: "CompileReport", output: str, flags: Namespace) -> Iterator[L
         yield [(f"The whole model takes {text.duration(report.latency)}{mean}.", "")]
     if report.fallback:
         yield fallback_line(report.fallback, report.fallback_share)
-    if report.error is not None:
+    if report.trade_off is not None:
+        yield from trade_off_lines(report.trade_off)
+    if report.error is not None and report.trade_off and report.trade_off.int8_layers:
+        yield [(f"In float32, its outputs match those of {report.checked_against}.", "")]
+    elif report.error is not None:
         within = f"within {report.error:.1e} of the largest"
         yield [(f"Outputs match those of {report.checked_against}, {within}.", "")]
     header = f" and {Path(output).with_suffix('.h')}" if flags.standalone else ""

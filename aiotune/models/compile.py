@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from aiotune.core.errors import AiotuneError, InputError
 from aiotune.core.jsonvalue import Config
 from aiotune.models.extract import name_tasks
+from aiotune.models.mixed_precision import choose_mix, keep_for_report
 from aiotune.models.tuning.compiler_client import CompilerClient, ModelOptions, open_compiler
 from aiotune.models.tuning.kernel_task import KernelTask
 from aiotune.models.tuning.ranked_trials import RankedTrials
@@ -18,6 +19,7 @@ from aiotune.models.tuning.record_lookup import KernelRecords
 from aiotune.models.types import Kernel, Target
 from aiotune.process.offload import offload
 from aiotune.records import log
+from aiotune.records.trade_off import TradeOff
 from aiotune.tasks.c import toolchain
 
 if TYPE_CHECKING:
@@ -57,6 +59,8 @@ class CompileReport:
     """What each task computes in."""
     sizes: str | None = None
     """The open sizes that the configs were chosen for, in words."""
+    trade_off: TradeOff | None = None
+    """With `precision="int8"`: the error, and each layer's precision, time saved and error added."""
 
 
 async def compile_model(
@@ -108,6 +112,7 @@ class _Job:
     inputs: "Sample | None"
     linker: Sequence[str]
     check: bool
+    folder: Path | None
 
     @classmethod
     def of(
@@ -134,13 +139,16 @@ class _Job:
             None if compiler is None else [os.fspath(compiler)], cplusplus=False
         )
         given = as_sample("the feed given as inputs", inputs) if inputs else None
-        return cls(path, _source(model, path), records, given, linker.command, check)
+        return cls(path, _source(model, path), records, given, linker.command, check, stored)
 
     async def run(
         self, client: CompilerClient, kernels: list[Kernel], target: Target, options: ModelOptions
     ) -> CompileReport:
         tasks = name_tasks(kernels, target, options)
         found = await offload((self.records or KernelRecords(())).match, tasks)
+        if options.get("precision") == "int8":
+            found = await choose_mix(client, found, target, options, self.linker)
+            tasks = list(found)
         tuned = {task: best for task, best in found.items() if isinstance(best, RankedTrials)}
         untuned = {task.name: why for task, why in found.items() if isinstance(why, str)}
         if self.records is not None:
@@ -160,6 +168,9 @@ class _Job:
         estimate = None if untuned or not tasks else _weighted_seconds(tuned, choice)
         if estimate is not None and timing:
             estimate += max(timing["latency"] - timing["in_layers"], 0)
+        trade_off = checked["trade_off"] and TradeOff.of(checked["trade_off"])
+        if trade_off and self.folder is not None:
+            await offload(keep_for_report, trade_off, self.folder, self.path)
         return CompileReport(
             path=self.path,
             tuned=[task.name for task in tuned],
@@ -173,6 +184,7 @@ class _Job:
             fallback_share=timing and timing["fallback_share"],
             precision={task.name: task.kernel.precision for task in tasks},
             sizes=client.sizes,
+            trade_off=trade_off,
         )
 
 

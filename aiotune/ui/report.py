@@ -1,5 +1,6 @@
 """Renders a records folder as one self-contained HTML page, which assets/report.js draws."""
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 from aiotune.records import log
 from aiotune.records.record import TRIAL
 from aiotune.records.reducer import Reducer, TaskVersion
+from aiotune.records.trade_off import read_trade_offs
 from aiotune.search.importance import importance
 from aiotune.ui.page import Page
 from aiotune.ui.view_model import TaskView, WinnerSummary, title_of, trial_rows, view_model
@@ -41,6 +43,7 @@ class History:
             self._add_run(reducer, file, warn)
         self.versions = list(reducer.versions.values())
         self.current_versions = set(reducer.current_versions())
+        self.trade_offs = read_trade_offs(path, warn)
 
     def _add_run(self, reducer: Reducer, file: Path, warn: log.Warn) -> None:
         run = None
@@ -73,6 +76,10 @@ def render(history: History, title: str, warnings: Sequence[str]) -> str:
         runs = (_run_json(run, set(members)) for run in reversed(history.runs))
         groups.append(group | {"runs": [run for run in runs if run is not None]})
     blocks["report"] = {"title": title, "warnings": warnings, "groups": groups}
+    blocks["trade-offs"] = [
+        dataclasses.asdict(trade_off) | {"name": name}
+        for name, trade_off in history.trade_offs.items()
+    ]
     return Page.of("report.js").html(f"{title} · aiotune", blocks)
 
 

@@ -14,13 +14,18 @@ from aiotune.models.graph.tied_weights import share_tied_weights
 from aiotune.models.types import Cpu
 
 
-def lower(graph: Graph, cpu: Cpu, *, share_tables: bool = True) -> Program:
-    """The graph is changed on the way. Without `share_tables`, a tied embedding is held twice, as
-    it must be if a user's template may pack its dense layer."""
+def simplify(graph: Graph) -> None:
+    """The passes that settle each layer's weights. They may be run again."""
     multiply_by_reciprocals(graph.nodes())
     fold_scales(graph.nodes())
     fuse_attention(graph)
     graph.rewrite(add_bias_after_reshape)
+
+
+def lower(graph: Graph, cpu: Cpu, *, share_tables: bool = True) -> Program:
+    """The graph is changed on the way. Without `share_tables`, a tied embedding is held twice, as
+    it must be if a user's template may pack its dense layer."""
+    simplify(graph)
     graph.rewrite(_expand_softmax)
     graph.rewrite(_sum_single_row)
     shared = share_tied_weights(graph, cpu.lanes) if share_tables else {}

@@ -49,7 +49,7 @@ def pick_by_layer(
     """`library` holds the `whole_choices`, and `digests` has the layer of each task's name."""
     model, count = NativeModel(library, None), len(whole_choices(candidates))
     times: dict[str, list[list[float]]] = {d: [[] for _ in range(count)] for d in candidates}
-    for at in _turns([_runner(model, at, workload) for at in range(count)], _PICK_SECONDS):
+    for at in turns([runner(model, at, workload) for at in range(count)], _PICK_SECONDS):
         model.choose(at)
         totals: dict[str | None, float] = defaultdict(float)
         for feed, weight in workload:
@@ -69,9 +69,9 @@ def pick_by_layer(
 def race(entries: Sequence[tuple[Path, int]], workload: Workload) -> int:
     """Which of these choices of libraries is fastest. The first wins a tie."""
     models = {library: NativeModel(library, None) for library in dict(entries)}
-    runners = [_runner(models[library], at, workload) for library, at in entries]
+    runners = [runner(models[library], at, workload) for library, at in entries]
     times: list[list[float]] = [[] for _ in entries]
-    for at in _turns(runners, _RACE_SECONDS):
+    for at in turns(runners, _RACE_SECONDS):
         times[at].append(runners[at]())
     ratio, best = min((_relative(series, times[0]), at) for at, series in enumerate(times))
     return best if ratio < _CLEAR_GAIN else 0
@@ -94,7 +94,7 @@ def measure(library: Path, workload: Workload, tasks: Mapping[str, str]) -> Timi
     return Timing(*map(statistics.median, zip(*samples[1:] or samples, strict=True)))
 
 
-def _runner(model: NativeModel, choice: int, workload: Workload) -> Callable[[], float]:
+def runner(model: NativeModel, choice: int, workload: Workload) -> Callable[[], float]:
     def run() -> float:
         model.choose(choice)
         return _seconds(model.run, workload)
@@ -111,7 +111,7 @@ def _seconds(call: Callable[[Feed], object], workload: Workload) -> float:
     return total
 
 
-def _turns(runners: Sequence[Callable[[], float]], seconds: float) -> Iterator[int]:
+def turns(runners: Sequence[Callable[[], float]], seconds: float) -> Iterator[int]:
     """Each in turn, with its pages mapped, and the caches as its own last run would leave them."""
     end = time.perf_counter() + seconds
     is_short = min(run() for run in runners) < _SHORT_SECONDS

@@ -19,7 +19,7 @@ Choice = dict[str, Config]
 _UNMEASURED = 1.1  # A config that was only estimated counts as this much slower.
 _NOT_BORROWED = 1.25  # A borrowed winner is kept unless the estimate is this much against it.
 _CLOSE_PACKING = 1.1
-_SECONDS_PER_CYCLE = 1 / 3e9
+SECONDS_PER_CYCLE = 1 / 3e9
 _FAR = math.log(1.9)  # A variant that was chosen for nearer extents than this is trusted.
 _WORTH_A_VARIANT, _MAX_EXTRA_VARIANTS = 1.2, 3
 _LEAST_GAIN_CYCLES = 2000
@@ -135,7 +135,7 @@ class LayerVariants:
             for sized in self.tuned
             if (found := recorded.get(sized.key)) and not found.borrowed
         ]
-        return statistics.median(ratios or [_SECONDS_PER_CYCLE])
+        return statistics.median(ratios or [SECONDS_PER_CYCLE])
 
     def _by_packing(
         self, sized: SizedLayer, recorded: RankedTrials | None, scale: float

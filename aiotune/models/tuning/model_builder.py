@@ -21,6 +21,26 @@ _SHARE_OF_MEMORY, _MAX_REPACKED_BYTES = 0.02, 1 << 28
 """Above either, weights are too large to hold in a second packing for the comparison's sake."""
 
 
+def workload_of(
+    lowered: LoweredModel, index_bounds: Mapping[str, int], given: Sample | None
+) -> selection.Workload:
+    """A few inputs that stand for the traffic."""
+    work = [lowered.work(sizes) for sizes, _ in lowered.traffic]
+    totals = [share * each for (_, share), each in zip(lowered.traffic, work, strict=True)]
+    samples = {tuple(sorted(sizes.items())): s for s, sizes in lowered.samples.items()}
+    if given is not None:
+        samples.setdefault(tuple(sorted(lowered.input_sizes.of_sample(given).items())), given)
+    workload = []
+    for medoid, members in cluster([[int(w)] for w in work], totals, _MAX_TIMED_INPUTS).items():
+        sizes = lowered.traffic[medoid][0]
+        sample = samples.get(tuple(sorted(sizes.items())))
+        if sample is None and not lowered.input_sizes.are_numbers:
+            continue
+        feed = sample.feed() if sample else made_up(lowered.input_sizes, sizes, index_bounds)
+        workload.append((feed, sum(totals[at] for at in members) / work[medoid]))
+    return workload
+
+
 class ModelBuilder:
     def __init__(
         self,
@@ -44,24 +64,6 @@ class ModelBuilder:
     @property
     def has_rivals(self) -> bool:
         return len(self._wholes) > 1
-
-    def workload(self, index_bounds: Mapping[str, int], given: Sample | None) -> selection.Workload:
-        """A few inputs that stand for the traffic."""
-        lowered = self._lowered
-        work = [lowered.work(sizes) for sizes, _ in lowered.traffic]
-        totals = [share * each for (_, share), each in zip(lowered.traffic, work, strict=True)]
-        samples = {tuple(sorted(sizes.items())): s for s, sizes in lowered.samples.items()}
-        if given is not None:
-            samples.setdefault(tuple(sorted(lowered.input_sizes.of_sample(given).items())), given)
-        workload = []
-        for medoid, members in cluster([[int(w)] for w in work], totals, _MAX_TIMED_INPUTS).items():
-            sizes = lowered.traffic[medoid][0]
-            sample = samples.get(tuple(sorted(sizes.items())))
-            if sample is None and not lowered.input_sizes.are_numbers:
-                continue
-            feed = sample.feed() if sample else made_up(lowered.input_sizes, sizes, index_bounds)
-            workload.append((feed, sum(totals[at] for at in members) / work[medoid]))
-        return workload
 
     def select(self, workload: selection.Workload) -> None:
         """Pick each layer's config, then race that choice against the records' and the defaults,

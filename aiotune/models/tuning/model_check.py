@@ -87,6 +87,19 @@ class ModelCheck:
             self.warnings.append(f"The outputs were not checked: {why}. {REAL_INPUTS_HINT}")
         return max(errors, default=None)
 
+    def distance(self, library: Path) -> float | None:
+        """The largest error of a library whose outputs are meant to differ, as with int8."""
+        model, errors = load(library), []
+        for case in self.run_reference():
+            for name, got, wanted in zip(
+                model.outputs, model(case.feed), case.outputs, strict=True
+            ):
+                if name in self.masks:
+                    wanted = zero_masked(wanted, case.feed, *self.masks[name])
+                if case.source.is_given and name not in self.reference.random_values:
+                    errors.append(self._compare(got, wanted).error)
+        return max(filter(np.isfinite, errors), default=None)
+
     def _outputs_from_our_codes(self, check: QuantisedCheck, case: ReferenceOutputs) -> list[Any]:
         outputs, differing = check.run(case.feed)
         for value, how in differing:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from aiotune.core.atomic import atomic_write
 from aiotune.core.errors import AiotuneError, InputError
 from aiotune.core.excerpt import shorten
+from aiotune.measure.meters import return_freed_memory
 from aiotune.models.backend import targets
 from aiotune.models.backend.library import write_header
 from aiotune.models.graph.nodes import Graph
@@ -27,8 +28,9 @@ from aiotune.models.tuning.input_sizes import InputSizes
 from aiotune.models.tuning.large_stack import on_large_stack
 from aiotune.models.tuning.layer_variants import Choice
 from aiotune.models.tuning.lowered_model import LoweredModel
-from aiotune.models.tuning.model_builder import ModelBuilder
+from aiotune.models.tuning.model_builder import ModelBuilder, workload_of
 from aiotune.models.tuning.model_check import ModelCheck
+from aiotune.models.tuning.precision.search import PrecisionSearch
 from aiotune.models.tuning.ranked_trials import RankedTrials
 from aiotune.models.tuning.reference_model import ReferenceModel
 from aiotune.models.tuning.samples import Sample
@@ -45,7 +47,7 @@ _MAX_OVERLAPPED_BYTES = 1 << 27
 
 class ModelService:
     """The host calls `extract`, and perhaps `extract_generated`. To compile, it then calls
-    `build`, `compare` and `write`."""
+    `build`, `compare` and `write`; for int8, after `calibrate` and the three that follow it."""
 
     relax: "RelaxModel"
 
@@ -56,6 +58,7 @@ class ModelService:
         self._builder: ModelBuilder | None = None
         self._check: ModelCheck | None = None
         self._index_bounds: dict[str, int] = {}
+        self._precision: PrecisionSearch | None = None
 
     @on_large_stack
     def extract(self) -> dict[str, Any]:
@@ -66,20 +69,26 @@ class ModelService:
         imported = read_model(settings.path, settings.shapes)
         self._reference = ReferenceModel(settings.path, imported.source, imported.fallback)
         self._index_bounds, heavy_fallback = imported.index_bounds, imported.heavy_fallback
-        self._lowered = lowered = LoweredModel(
-            self._transformed(imported.graph),
-            self._target,
-            settings.samples,
-            winograd=settings.winograd,
-            templates=settings.templates,
-            symbols=imported.symbols,
-        )
+        graph = self._transformed(imported.graph)
+        if settings.precision == "int8":
+            self._precision = PrecisionSearch(graph, self._target, settings, imported.symbols)
+            self._lowered = lowered = self._precision.float32
+        else:
+            self._lowered = lowered = LoweredModel(
+                graph,
+                self._target,
+                settings.samples,
+                winograd=settings.winograd,
+                templates=settings.templates,
+                symbols=imported.symbols,
+            )
         if settings.standalone and lowered.fallback:
             raise _not_standalone(lowered.fallback)
         ours = sum(call.layer.kind in _HEAVY_KINDS for call in lowered.calls)
         suits_relax = not lowered.input_sizes.roles and not self._options_relax_lacks()
         prefers_generated = suits_relax and len(heavy_fallback) > ours
-        return self._reply(lowered.kernels, lowered.describe_sizes(), prefers_generated)
+        kernels = (self._precision or lowered).kernels
+        return self._reply(kernels, lowered.describe_sizes(), prefers_generated)
 
     @on_large_stack
     def extract_generated(self) -> dict[str, Any]:
@@ -97,6 +106,29 @@ class ModelService:
         return self._reply(self.relax.kernels, None, False)
 
     @on_large_stack
+    def calibrate(self, recorded: Mapping[str, RankedTrials], linker: Sequence[str]) -> None:
+        assert self._precision is not None and self._reference is not None
+        self._precision.calibrate(recorded, linker, self._reference.random_values)
+
+    @on_large_stack
+    def time_layers(self) -> None:
+        assert self._precision is not None
+        self._precision.time_layers()
+
+    @on_large_stack
+    def try_mixes(self) -> None:
+        assert self._precision is not None
+        self._precision.try_mixes()
+
+    @on_large_stack
+    def settle_mix(self) -> dict[str, Any]:
+        """The tasks of the model that `build` will write, and whose records some of them use."""
+        assert self._precision is not None
+        self._lowered = lowered = self._precision.settle()
+        kernels = [dataclasses.asdict(kernel) for kernel in lowered.kernels.values()]
+        return {"kernels": kernels, "stand_ins": self._precision.lenders(lowered)}
+
+    @on_large_stack
     def build(
         self,
         recorded: Mapping[str, RankedTrials],
@@ -112,6 +144,8 @@ class ModelService:
         """
         self._inputs, self._folder = inputs, Path(tempfile.mkdtemp())
         lowered = self._lowered
+        if self._precision is not None and lowered is not None:
+            recorded = self._precision.records_of(lowered)
         if inputs is not None:
             (lowered.input_sizes if lowered else self._relax_sizes).of_sample(inputs)
         if check and self._target.unsupported_reason is None:
@@ -144,7 +178,7 @@ class ModelService:
         if builder is None or lowered is None:
             return {"choice": self._choice, "fallback": [], "timing": None}
         if self._is_timed:
-            workload = builder.workload(self._index_bounds, self._inputs)
+            workload = workload_of(lowered, self._index_bounds, self._inputs)
             if builder.has_rivals:
                 builder.select(workload)
             with contextlib.suppress(InputError):  # Made-up inputs may not suit the model.
@@ -162,10 +196,14 @@ class ModelService:
         """Check the library, and move it to `output` if it passes."""
         self._builder = self._lowered = None
         gc.collect()  # The graph's nodes refer to each other, and hold the weights.
+        return_freed_memory()
         check, error = self._check, None
+        float32 = self._precision.float32_library if self._precision else None
         if check is not None:
             used = {config.get("algorithm") for config in self._choice.values()}
-            error = check.run(self._library, uses_winograd=bool(used & WINOGRAD))
+            error = check.run(float32 or self._library, uses_winograd=bool(used & WINOGRAD))
+            error = check.distance(self._library) if float32 and error is not None else error
+        trade_off = self._precision.verify(self._library) if self._precision else None
         with _written(Path(output)) as temporary:
             shutil.move(self._library, temporary)
             if self._settings.standalone:
@@ -175,10 +213,11 @@ class ModelService:
             "error": error,
             "checked_against": check.reference.name if check and error is not None else None,
             "warnings": check.warnings if check else [],
+            "trade_off": trade_off and dataclasses.asdict(trade_off),
         }
 
     def _transformed(self, graph: Graph) -> Graph:
-        """The graph as `skip_padding` and `precision` ask for it."""
+        """The graph as `skip_padding` asks for it."""
         if self._settings.skip_padding:
             from aiotune.models.graph.padding import skip_padding
 
@@ -192,7 +231,8 @@ class ModelService:
         return " with ".join(name for name, is_given in given.items() if is_given)
 
     def _new_check(self) -> ModelCheck:
-        settings, lowered = self._settings, self._lowered
+        settings = self._settings
+        lowered = self._precision.float32 if self._precision else self._lowered
         if self._reference is None:
             source = None if settings.path.endswith(".pt2") else load_file(settings.path)
             self._reference = ReferenceModel(settings.path, source)
@@ -201,10 +241,10 @@ class ModelService:
             if bound := self.relax.index_bound:  # TVM's look-ups have no bounds check.
                 bounds = dict.fromkeys(self._relax_sizes.ports, min(bound, _FEW_INDICES))
             samples: dict[Sample, dict[str, int]] = {sample: {} for sample in settings.samples}
-            inputs = check_inputs(self._relax_sizes, samples, {}, bounds, self._inputs)
+            inputs = check_inputs(self._relax_sizes, samples, [{}], bounds, self._inputs)
             return ModelCheck(self._reference, inputs)
-        sizes = lowered.input_sizes
-        inputs = check_inputs(sizes, lowered.samples, lowered.usual, bounds, self._inputs)
+        sizes, usual = lowered.input_sizes, [sizes for sizes, _ in lowered.traffic]
+        inputs = check_inputs(sizes, lowered.samples, usual, bounds, self._inputs)
         layers = {call.name: operators_of(call.layer) for call in lowered.calls if call.name}
         return ModelCheck(self._reference, inputs, layers, lowered.masks)
 

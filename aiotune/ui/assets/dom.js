@@ -1,6 +1,9 @@
 // A minimal virtual DOM. Views describe elements with `h`, and `render` patches what differs, so
 // focus, scroll, typed text and open details survive. Strings always become text, never markup.
 
+const SVG = "http://www.w3.org/2000/svg";
+const SVG_TAGS = new Set(["svg", "path", "circle", "text", "title"]);
+
 const rendered = new WeakMap();
 
 /** Describes an element: `h("td.number", { title }, ...children)`. A `key` lets it be reordered. */
@@ -55,7 +58,7 @@ function patchText(node, text) {
 }
 
 function patchElement(node, { selector, tag, key, props, children }) {
-  node ??= document.createElement(tag);
+  node ??= SVG_TAGS.has(tag) ? document.createElementNS(SVG, tag) : document.createElement(tag);
   const before = rendered.get(node)?.props ?? {};
   for (const name of Object.keys({ ...before, ...props })) {
     const value = props[name];

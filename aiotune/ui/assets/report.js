@@ -4,11 +4,13 @@ import { empty, navItem, notice, pageHeader } from "./components.js";
 import { h, render } from "./dom.js";
 import { clock, dateTime, integer } from "./format.js";
 import { TaskGroupView } from "./task_group.js";
+import { tradeOffCard } from "./trade_off.js";
 import { Trials } from "./trials.js";
 
 const readJson = (id) => JSON.parse(document.getElementById(id).textContent);
 
 const { title, warnings, groups } = readJson("report");
+const tradeOffs = readJson("trade-offs");
 const groupView = new TaskGroupView(draw);
 const parsed = new Map();
 let shown = 0;
@@ -76,6 +78,7 @@ function draw() {
       h(
         "main",
         warnings.map((warning) => notice(warning)),
+        tradeOffs.map(tradeOffCard),
         content,
       ),
     ),
