@@ -27,12 +27,17 @@ _POLL_SECONDS = 0.001
 _ENERGY_SECONDS = 0.1  # Energy counters step about once a millisecond, and a GPU's far less often.
 
 
+def return_freed_memory() -> None:
+    """Give the system what the C allocator has kept of freed blocks."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
 def peak_memory(prepare: Callable[[], None], call: Callable[[], object]) -> float:
     """The most bytes that one call holds, beyond what was held before it."""
     prepare()
     gc.collect()
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)  # Or a call could reuse, unseen, what an earlier one freed.
+    return_freed_memory()  # Or a call could reuse, unseen, what an earlier one freed.
     # Python's and NumPy's allocations are traced exactly. C's are seen only as resident pages.
     resident = (_linux_rss_growth if sys.platform == "linux" else _polled_rss_growth)(call)
     prepare()

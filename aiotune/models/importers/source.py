@@ -46,6 +46,9 @@ class Source:
         options.intra_op_num_threads, options.log_severity_level = threads, _FATAL_ONLY
         if not optimise:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            if all(array.dtype.itemsize > 1 for array in self.weights.values()):
+                # Packing would hold the weights again. Quantised kernels differ without it.
+                options.add_session_config_entry("session.disable_prepacking", "1")
         if extra_outputs:
             proto = onnx.ModelProto.FromString(model)
             inner = {name for node in proto.graph.node for name in node.output}
@@ -54,7 +57,7 @@ class Source:
                 if name in inner:
                     proto.graph.output.add(name=name)
             model = proto.SerializeToString()
-        arrays = [np.require(array, requirements="CA") for array in self.weights.values()]
+        arrays = [np.require(array, requirements=["C", "A"]) for array in self.weights.values()]
         values = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in arrays]
         if values:
             options.add_external_initializers(list(self.weights), values)

@@ -1,6 +1,7 @@
 """A blocked GEMM with packed weights. Dense layers and direct convolutions are this, and differ in
 where they find a row's values and in their arithmetic."""
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -83,7 +84,7 @@ class Gemm(Algorithm):
     def rows_of(self, code: KernelBuilder, data: Memory) -> FindRow:
         """Prepare the input, in stages of its own, and give what finds the row of a number."""
 
-    @property
+    @functools.cached_property
     def rows(self) -> Any:
         return product(self.layer.shape[:-1])
 

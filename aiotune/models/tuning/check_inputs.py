@@ -24,18 +24,19 @@ class CheckInput:
 def check_inputs(
     input_sizes: InputSizes,
     samples: Mapping[Sample, Sizes],
-    usual: Sizes,
+    usual: Sequence[Sizes],
     index_bounds: Mapping[str, int],
     inputs: Sample | None = None,
 ) -> list[CheckInput]:
-    """`inputs`, and samples from the smallest to the largest; then odd sizes, and the least."""
+    """`inputs`, and samples from the smallest to the largest, or else random inputs of the
+    `usual` sizes; then odd sizes, and the least."""
     ordered = sorted(samples, key=lambda sample: np.prod([*samples[sample].values()], dtype=float))
     places = np.linspace(0, len(ordered) - 1, min(len(ordered), _MAX_SAMPLES)).round().astype(int)
     given = [*filter(None, [inputs]), *(ordered[place] for place in places)]
     found = [CheckInput(sample.name, [sample.feed], is_given=True) for sample in given]
     if not input_sizes.are_numbers:
         return found
-    for sizes in ([] if given else [usual]) + input_sizes.awkward(usual):
+    for sizes in [*(() if given else usual), *input_sizes.awkward(usual[0])]:
         at = f" at {show_sizes([sizes])}" if sizes else ""
         if given:
             cut = functools.partial(resized, input_sizes, given[-1], sizes)

@@ -10,7 +10,8 @@ from onnx import numpy_helper
 
 from aiotune.core.errors import InputError
 from aiotune.core.excerpt import shorten
-from aiotune.models.importers.source import Source
+from aiotune.measure.meters import return_freed_memory
+from aiotune.models.importers.source import Source, load_file
 from aiotune.models.importers.torch_file import TorchReference
 from aiotune.models.tuning.output_comparison import FLOAT16_TOLERANCE, FLOAT32_TOLERANCE
 from aiotune.models.tuning.quantised_check import QuantisedCheck, quantises
@@ -35,7 +36,7 @@ class ReferenceModel:
         """`source` may be None for a PyTorch program. `fallback` names the nodes that the library
         itself runs in ONNX Runtime."""
         self._model = onnx.ModelProto.FromString(source.model if source else b"")
-        self._path, self._source, self._is_torch = path, source, path.endswith(".pt2")
+        self._path, self._loaded, self._is_torch = path, source, path.endswith(".pt2")
         self._fallback = {node.partition(" ")[0] for node in fallback}
         self.name = "PyTorch" if self._is_torch else "ONNX Runtime"
         self._session: Any = None
@@ -64,12 +65,22 @@ class ReferenceModel:
 
     def quantised_check(self, library: Path) -> QuantisedCheck | None:
         """None unless the model quantises its activations."""
-        if self._is_torch or self._source is None or not quantises(self._model):
+        if self._is_torch or not quantises(self._model) or self._source is None:
             return None
         return QuantisedCheck(self._source, library)
 
     def close(self) -> None:
+        """Free the session, and an ONNX file's weights, which can be read again."""
         self._session = None
+        if not self._is_torch:
+            self._loaded = None
+        return_freed_memory()
+
+    @property
+    def _source(self) -> Source | None:
+        if self._loaded is None and not self._is_torch:
+            self._loaded = load_file(self._path)
+        return self._loaded
 
     @functools.cached_property
     def tolerance(self) -> float:
