@@ -61,7 +61,8 @@ class RandomGraph:
         self.nodes, self.weights, self.inputs, self.values = [], [], {}, []
         self.sizes = [{}]
         if self.rng.random() < 0.6:
-            self.sizes = [{name: self.side(2) for name in "nhw"} for _ in range(4)]
+            drawn = {name: self.rng.sample(SIDES[1:], 4) for name in "nhw"}
+            self.sizes = [{name: drawn[name][run] for name in drawn} for run in range(4)]
             self.sizes[2] = dict.fromkeys("nhw", 1)
             self.sizes[3][self.rng.choice("nhw")] = 0
         shape = self._first_shape()
@@ -106,8 +107,8 @@ class RandomGraph:
     def chance(self, probability=0.5):
         return self.rng.random() < probability
 
-    def side(self, least=1):
-        return self.rng.choice([side for side in SIDES if side >= least])
+    def side(self):
+        return self.rng.choice(SIDES)
 
     def axis(self, x):
         need(x.rank)
@@ -134,14 +135,7 @@ class RandomGraph:
 
     def partner(self, x):
         """A value or a constant of its dtype, which broadcasts with it."""
-        fitting = [
-            other
-            for other in self.values
-            if all(
-                a == b or 1 in (a, b)
-                for a, b in zip(x.sides[::-1], other.sides[::-1], strict=False)
-            )
-        ]
+        fitting = [other for other in self.values if _broadcast(x.sides, other.sides)]
         if self.chance(0.6):
             return self.cast(self.rng.choice(fitting or [x]), x.dtype)
         shape = [side if isinstance(side, int) and self.chance() else 1 for side in x.sides]
@@ -183,6 +177,11 @@ class RandomGraph:
         need(result.arrays[0].size or op_type == "Shape")
         self.nodes.append(node)
         return result
+
+
+def _broadcast(sides, others):
+    """Whether they do at every size, and not only because an open side happens to be 1."""
+    return all(a == b or 1 in (a, b) for a, b in zip(sides[::-1], others[::-1], strict=False))
 
 
 def _declared(name, dtype, shape):
@@ -285,6 +284,7 @@ def _swapped(g, x):
 def product(g, x):
     x, other = g.cast(x), g.cast(g.pick())
     operands = g.rng.choice([(x, other), (x, _swapped(g, other)), (_swapped(g, x), other)])
+    need(_broadcast(x.sides[:-2], other.sides[:-2]))
     return g("Mul", g("MatMul", *operands), np.float32(0.2))
 
 
@@ -382,7 +382,8 @@ def pad(g, x):
 def repeat(g, x):
     if g.chance():
         return g("Tile", x, np.int64([g.rng.choice([1, 1, 2]) for _ in range(x.rank)]))
-    return g("Expand", x, g("Shape", g.pick()))
+    need(_broadcast(x.sides, (other := g.pick()).sides))
+    return g("Expand", x, g("Shape", other))
 
 
 def look_up(g, x):
