@@ -147,7 +147,8 @@ def _attend(inputs, detail):
         lines.append(np.where(runs[..., None] == runs[..., None, :], lines[-1], -np.inf))
     powers = np.exp(lines[-1] - lines[-1].max(-1, keepdims=True, initial=-np.inf))
     shares = powers / powers.sum(-1, keepdims=True)
-    return np.where(np.isnan(shares) & detail.zeroes_nan, 0, shares) @ v
+    zeroed = {"nan": np.isnan(shares), "blind": (lines[-1] == -np.inf).all(-1, keepdims=True)}
+    return np.where(zeroed.get(detail.guard, False), 0, shares) @ v
 
 
 def _taps(x, window, shape, padding, overhang=None):

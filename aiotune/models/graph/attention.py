@@ -4,8 +4,10 @@ The `attention` node's inputs are Q, K and V, with the same leading axes and the
 then the operands of its score program. An operand has the shape of the scores, or is a flat table.
 """
 
+import math
 from dataclasses import dataclass, replace
 
+from aiotune.models.graph import nodes
 from aiotune.models.graph.layer import CONSTANT, EXTRA, RESULT, TAKE, Step
 from aiotune.models.graph.nodes import (
     ELEMENTWISE,
@@ -16,6 +18,7 @@ from aiotune.models.graph.nodes import (
     constant,
     permute,
     positions,
+    reduce,
     reshape,
 )
 from aiotune.models.graph.operations import OPERATIONS
@@ -26,15 +29,16 @@ from aiotune.models.graph.views import flatten, split_axes, unmerged
 
 _VIEWS = ("reshape", "permute", "broadcast", "slice")
 _CALLS_LIBM = ("log", "power", "sin", "cos", "remainder")
-_MAX_STEPS = 64
+_MAX_INLINED = 48
 
 
 @dataclass(frozen=True)
 class Attention:
     scores: tuple[Step, ...]
     """From the product of a query and a key, its `result`, to what the softmax is given."""
-    zeroes_nan: bool
-    """Whether a query whose probabilities are NaN, as when all its scores are -inf, gives 0."""
+    guard: str = ""
+    """Which queries give 0 in place of NaN: none; the `blind` ones, whose scores are all -inf; or
+    with `nan`, any whose probabilities are NaN."""
     segments: int | None = None
     """As `Layer.segments`. That operand varies along the queries alone."""
 
@@ -55,8 +59,8 @@ def _join_reshapes(node: Node) -> Node | None:
 def _fuse(second: Node) -> Node | None:
     if second.op != "matmul" or (found := _softmax_before(second)) is None:
         return None
-    softmax, zeroes_nan = found
-    if (members := _score_nodes(softmax)) is None:
+    softmax, guard, readers = found
+    if (members := _score_nodes(softmax, readers)) is None:
         return None
     first, keys = members[0], softmax.shape[-1]
     depth, width = first.inputs[0].shape[-1], second.shape[-1]
@@ -76,15 +80,15 @@ def _fuse(second: Node) -> Node | None:
 
     # The leading axes are split as finely as any input's are, so that none has to be copied.
     batch = q.shape[:-2]
-    for node in (*inputs, *program.views()):
-        node = reshape(node, (*_lead(node, queries), queries, keys)) if node not in inputs else node
+    views = [reshape(node, (*_lead(node, queries), queries, keys)) for node in program.views()]
+    for node in (*inputs, *views):
         factors = split_axes(node.shape, unmerged(node).shape)[:-2]
         batch = flatten(split_axes(batch, flatten(factors)))
     for node in (*members, second):
         batch = flatten(split_axes(batch, _lead(node, queries)))
     inputs = [reshape(unmerged(node), (*batch, *node.shape[-2:])) for node in inputs]
     inputs += program.operands((*batch, queries, keys))
-    detail = Attention(tuple(program.steps), zeroes_nan)
+    detail = Attention(tuple(program.steps), guard)
     return reshape(Node("attention", inputs, (*batch, queries, width), detail), second.shape)
 
 
@@ -99,21 +103,43 @@ def _for_each(matrix: Node, matmul: Node, queries: Size) -> Node:
     return broadcast(spaced, (*_lead(matmul, queries), *matrix.shape[-2:]))
 
 
-def _softmax_before(matmul: Node) -> tuple[Node, bool] | None:
-    """The softmax that only this product uses, and whether its NaNs are replaced by 0."""
-    node, users, zeroes_nan = matmul.inputs[0], {matmul}, False
+def _softmax_before(matmul: Node) -> tuple[Node, str, set[Node]] | None:
+    """The softmax that only this product uses, its guard, and the nodes that read its scores."""
+    node, users, guard, readers = matmul.inputs[0], {matmul}, "", set[Node]()
     if node is matmul.inputs[1] or product(node.shape[:-1]) != product(matmul.shape[:-1]):
         return None
     while {*node.users} == users and node.shape[-1:] == matmul.inputs[0].shape[-1:]:
         if node.op == "softmax":
-            return (node, zeroes_nan) if node.detail == len(node.shape) - 1 else None
+            return (node, guard, {node, *readers}) if node.detail == len(node.shape) - 1 else None
         if node.op == "reshape":
             node, users = node.inputs[0], {node}
         elif (guarded := _nan_guard(node)) is not None:
-            (node, users), zeroes_nan = guarded, True
+            (node, users), guard = guarded, "nan"
+        elif (reader := _blind_guard(node)) is not None:
+            node, users, guard, readers = node.inputs[2], {node}, guard or "blind", {reader}
         else:
             break
     return None
+
+
+def softmax_or_zeros(scores: Node) -> Node:
+    """A softmax along the last axis that gives 0 for a row of -inf, in the form that is fused."""
+    is_blind = apply("equal", reduce("max", scores, [-1]), -math.inf)
+    return apply("where", is_blind, 0, nodes.softmax(scores, -1))
+
+
+def _blind_guard(node: Node) -> Node | None:
+    """If this is `softmax_or_zeros`, the node beside the softmax that reads the scores."""
+    if node.op != "where" or [used.op for used in node.inputs[::2]] != ["equal", "softmax"]:
+        return None
+    test, zero, softmax = node.inputs
+    (best, bound), (scores,) = test.inputs, softmax.inputs
+    if _uniform(zero) != 0 or _uniform(bound) != -math.inf or len(test.users) != 1:
+        return None
+    if best is scores and scores.shape[-1] == 1:
+        return test
+    is_best = best.op == "max" and best.inputs == [scores] and best.detail == (softmax.detail,)
+    return best if is_best and len(best.users) == 1 else None
 
 
 def _nan_guard(node: Node) -> tuple[Node, set[Node]] | None:
@@ -127,8 +153,8 @@ def _nan_guard(node: Node) -> tuple[Node, set[Node]] | None:
     return (kept, {node, test}) if is_test and _uniform(zero) == 0 else None
 
 
-def _score_nodes(softmax: Node) -> list[Node] | None:
-    """A product and all that is made of it up to the softmax, if nothing else uses any of them."""
+def _score_nodes(softmax: Node, readers: set[Node]) -> list[Node] | None:
+    """A product and all that is made of it up to the softmax, if only `readers` also use them."""
     count, keys = product(softmax.shape), softmax.shape[-1]
     found: set[Node] = set()
     waiting = list(softmax.inputs)
@@ -144,7 +170,7 @@ def _score_nodes(softmax: Node) -> list[Node] | None:
         for node in ordered:
             if node.op != "matmul" and any(used in members for used in node.inputs):
                 members.append(node)
-        if all(user in members or user is softmax for node in members for user in node.users):
+        if all(user in members or user in readers for node in members for user in node.users):
             return members
     return None
 
@@ -212,6 +238,7 @@ class _ScoreProgram:
         self._operands: list[tuple[Node, bool]] = []
         """Each with whether it is a table."""
         self._inlined: dict[tuple[object, ...], int] = {}
+        self._budget = _MAX_INLINED
         lines = {members[0]: self._line(RESULT)}
         if scale != 1:
             lines[members[0]] = self._line("multiply", (0, self._line(CONSTANT, (), scale)))
@@ -255,11 +282,12 @@ class _ScoreProgram:
         if (value := _uniform(node)) is not None:
             return self._line(CONSTANT, (), value + 0, node.dtype)
         is_square = None not in seen.axes and node.op in ELEMENTWISE
-        if not is_square or _is_costly(node) or len(self.steps) > _MAX_STEPS:
+        if not is_square or not self._budget or _is_costly(node):
             for view in seen.views:
                 node = replace(view, inputs=[node], dtype=node.dtype, name="")
             self._operands.append((node, False))
             return self._line(EXTRA, (), len(self._operands) - 1, node.dtype)
+        self._budget -= 1
         if node.op == "take":
             offset = self._inline(broadcast(_offsets(node), node.shape), seen)
             table = node.inputs[0]
@@ -270,7 +298,7 @@ class _ScoreProgram:
 
 
 def _is_costly(node: Node) -> bool:
-    """Whether it is better computed once for all heads and layers, as T5's look-up of buckets is."""
+    """Whether it is better computed once for all heads and layers, as T5's biases are."""
     waiting, found = node.inputs[1:] if node.op == "take" else [], {node}
     while waiting:
         used = waiting.pop()

@@ -49,6 +49,7 @@ class Layout:
         self.calls: list[LayerCall | FallbackCall] = []
         self.views: dict[Node, View] = {}
         self._copies: dict[tuple[Node, Strided], View] = {}
+        self._biases: dict[View, View] = {}
         self._constants: dict[object, Buffer] = {}
         self._fallbacks: dict[Node, FallbackCall] = {}
 
@@ -275,12 +276,29 @@ class Layout:
         for at in (3 + int(step.detail) for step in scores if step.op == TAKE):
             table = self.packed(node.inputs[at], [0])
             views[at] = table.seen_as(table.layout.sliced(0, 0, 1).broadcast(shape))
+        views[3:] = map(self._gatherless, views[3:])
         layouts = tuple(view.layout for view in views)
         output = Strided.packed(node.shape, order_after_reshape(node))
-        options = (("zeroes_nan", True),) if node.detail.zeroes_nan else ()
+        options = (("guard", node.detail.guard),) if node.detail.guard else ()
         layer = Layer("attention", node.shape, layouts[:3], output, layouts[3:], options=options)
         layer = dataclasses.replace(layer, scores=scores, segments=node.detail.segments)
         return View(self.call(layer, views), output)
+
+    def _gatherless(self, view: View) -> View:
+        """A bias that is scattered along both queries and keys is copied, once for all layers."""
+        layout = view.layout
+        if view.buffer is None or {0, 1} & {*layout.strides[-2:]}:
+            return view
+        if view not in self._biases:
+            pairs = zip(layout.shape, layout.strides, strict=True)
+            held = dataclasses.replace(layout, shape=tuple(n if step else 1 for n, step in pairs))
+            *batch, queries, keys = range(len(layout.shape))
+            order, steps = (*batch, keys, queries), (Step(EXTRA, (), "0", layout.dtype),)
+            wanted = Strided.packed(held.shape, order, layout.dtype)
+            source = view.seen_as(held.permuted(order))
+            buffer = self._call_rows(steps, [source], wanted.permuted(order))
+            self._biases[view] = View(buffer, wanted.broadcast(layout.shape))
+        return self._biases[view]
 
     def _scan(self, node: Node) -> View:
         (used,), axis = node.inputs, node.detail or 0

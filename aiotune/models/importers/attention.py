@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from aiotune.models.graph.attention import softmax_or_zeros
 from aiotune.models.graph.nodes import (
     Node,
     apply,
@@ -20,7 +21,6 @@ from aiotune.models.graph.nodes import (
     narrow,
     permute,
     positions,
-    reduce,
     reshape,
     scalar,
     softmax,
@@ -171,11 +171,12 @@ def _attention(
     else:
         bias = _hide(op, visible, mask)
     stages.append(_add_to(op, scores, bias))
-    stages.append(softmax(stages[2], 3))
-    result = _mix(op, stages[3], value)
     if bias is not None and (mask is not None or key_counts is not None or before >= 0):
-        is_blind = apply("less_equal", reduce("max", bias, [-1]), _LOWEST)
-        result, stages[3] = (op.apply("where", is_blind, 0, x) for x in (result, stages[3]))
+        bias = apply("where", apply("less_equal", bias, _LOWEST), -math.inf, bias)
+        stages.append(softmax_or_zeros(_add_to(op, scores, bias)))
+    else:
+        stages.append(softmax(stages[2], 3))
+    result = _mix(op, stages[3], value)
     shown = stages[op.attribute("qk_matmul_output_mode", 0)]
     return [_merge_heads(result) if is_merged else result, key, value, shown]
 
@@ -331,11 +332,9 @@ def _group_query_attention(
         raise Decline("its window is empty")
     visible = _window(scores, cached, window - 1, 0)
     visible.append(apply("less_equal", positions(total), last))
-    scores = _add_to(op, _add_to(op, scores, score_bias), _hide(op, visible))
-    result = _mix(op, softmax(scores, 3), narrow(value, 2, 0, total))
-    if window > 0:  # The window of a padding token may hold padding alone.
-        starts = apply("add", cached, along(positions(length, 1 - window), 2, 4))
-        result = apply("where", apply("less", last, starts), 0, result)
+    scores = _add_to(op, _add_to(op, scores, score_bias), _hide(op, visible, amount=-math.inf))
+    # The window of a padding token may hold padding alone.
+    result = _mix(op, softmax_or_zeros(scores), narrow(value, 2, 0, total))
     return [_merge_heads(result), key, value]
 
 

@@ -151,7 +151,7 @@ class _Kernel:
         for item in code.stage(items, None if config["parallel"] else 1):
             matrix, number = code.divide(item, blocks.items)
             for block in blocks.of(number):
-                self._write_block(matrix, block, summary and summary.of(matrix, block))
+                self._write_block(matrix, block, summary.of(matrix, block) if summary else None)
 
     def _write_block(self, matrix: Any, block: Block, visible: Visible | None) -> None:
         code, layer = self._code, self._layer

@@ -2,7 +2,8 @@
 
 Reading the cache is the whole cost, so the queries of all the heads that share keys and values go
 through them together. Threads may split the keys, and a second stage then joins their partial
-softmaxes (Flash-Decoding). Nothing is skipped: showing that a hidden key is harmless means reading it.
+softmaxes (Flash-Decoding). Nothing is skipped, since to show that a hidden key is harmless means
+reading it.
 """
 
 import dataclasses

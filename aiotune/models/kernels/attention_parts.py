@@ -39,10 +39,13 @@ def exp_of_negative(code: KernelBuilder, x: Value) -> Any:
 def normalise(code: KernelBuilder, layer: Layer, sums: Iterable[Value], total: Value) -> list[Any]:
     """Divide weighted sums of values by the `total` of their weights. With no keys they are 0."""
     factor = 1.0 / total
-    if dict(layer.options).get("zeroes_nan"):
-        counts = total > 0.0
-    else:
-        counts = code.compare("lt", 0, layer.terms)
+    match dict(layer.options).get("guard"):
+        case "nan":
+            counts = total > 0.0
+        case "blind":
+            counts = code.negate(code.compare("eq", total, 0.0))
+        case _:
+            counts = code.compare("lt", 0, layer.terms)
     return [code.select(counts, value * factor, 0.0) for value in sums]
 
 
@@ -177,8 +180,7 @@ class QueryScores:
 
     def step(self, at: int, key: Any, given: Mapping[int, Value] | None = None) -> Value:
         known = {**self._known, **(given or {})}
-        value = self._row(key).evaluate(at, self._query, self._lanes, known, self.inside)
-        return value
+        return self._row(key).evaluate(at, self._query, self._lanes, known, self.inside)
 
     def score(self, key: Any, product: Value, masks: Mapping[int, Value] | None = None) -> Value:
         """`masks` are the values of `ScoreProgram.masks`, if they are known."""

@@ -44,7 +44,7 @@ def make_arrays(layer: Layer, rng: np.random.Generator) -> tuple[list[Array | No
             return np.asarray(rng.random(shape) < 0.5)
         if dtype in ("int8", "uint8") and layer.kind != "rows":
             integers = np.iinfo(dtype).min, np.iinfo(dtype).max + 1
-        return rng.integers(*integers, shape).astype(dtype)
+        return np.asarray(rng.integers(*integers, shape), dtype)
 
     weights = None
     if layer.weight_dtype == "uint8":
@@ -59,10 +59,9 @@ def make_arrays(layer: Layer, rng: np.random.Generator) -> tuple[list[Array | No
             else values(layout.dtype, max(layout.span, 0), integers)
             for layout in layer.inputs + layer.extras
         ]
-        if layer.kind == "matmul":
-            arrays[1] *= scale  # type: ignore[operator]
-        elif layer.kind == "attention":
-            arrays[1] *= layer.inputs[1].shape[-1] ** -0.25
+        if layer.kind in ("matmul", "attention"):
+            right: Any = arrays[1]
+            right *= scale if layer.kind == "matmul" else layer.inputs[1].shape[-1] ** -0.25
         if layer.segments is not None:
             numbers: Any = arrays[3 + layer.segments]
             numbers[:] = np.cumsum(rng.random(len(numbers)) < 1 / USUAL_SEGMENT)
@@ -211,8 +210,8 @@ def _attend(layer: Layer, arrays: Sequence[Any]) -> Array:
     for scores, keys in _scores(layer, arrays, lambda at, needed: None):
         powers = np.exp(scores - scores.max(-1, keepdims=True))
         shares = powers / powers.sum(-1, keepdims=True)
-        if dict(layer.options).get("zeroes_nan"):
-            shares[np.isnan(shares)] = 0
+        if (guard := dict(layer.options).get("guard")) is not None:
+            shares[np.isnan(shares) if guard == "nan" else np.isneginf(scores).all(-1)] = 0
         parts.append(shares @ values[..., keys, :])
     return np.concatenate(parts, -2) if parts else np.zeros(layer.shape)
 

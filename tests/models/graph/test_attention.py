@@ -54,7 +54,8 @@ def turned(name, source):
     return f"""
         total = Shape<start=2, end=3>({source})
         flat = Concat<axis=0>(im1, total, i8)  whole = Concat<axis=0>(b, i4, i8, total)
-        k3 = Reshape({source}, flat)  k3t = Transpose<perm=[0,2,1]>(k3)  {name} = Reshape(k3t, whole)
+        k3 = Reshape({source}, flat)  k3t = Transpose<perm=[0,2,1]>(k3)
+        {name} = Reshape(k3t, whole)
     """
 
 
@@ -134,10 +135,10 @@ LLAMA = f"""(
 }}"""
 
 
-def model(tmp_path, body, outputs="float y", sizes="batch,sequence"):
+def model(tmp_path, body, outputs="float y", sizes="batch,sequence", opset=17):
     inputs = ", ".join(f"float[{sizes},32] {name}" for name in "xuw")
     text = f"({inputs}, int64[{sizes}] mask) => ({outputs}) {{ {SPLIT} {body} }}"
-    return save(tmp_path / "model.onnx", text, **CONSTANTS)
+    return save(tmp_path / "model.onnx", text, opset, **CONSTANTS)
 
 
 def feed_for(session, **sizes):
@@ -159,7 +160,7 @@ def session_of(path):
 
 
 def check(path, *size_choices):
-    """Run each layer in NumPy, and compare with ONNX Runtime. Gives the layers at the last sizes."""
+    """Run each layer in NumPy, and compare with ONNX Runtime. Gives the last sizes' layers."""
     graph, session = read_model(path, {}).graph, session_of(path)
     program = lower(graph, targets.resolve(None, 1).cpu)
     for choice in size_choices:
@@ -192,6 +193,30 @@ def test_a_spelling_is_one_layer_with_nothing_large_beside_it(tmp_path, name):
 def test_fixed_sizes_are_fused_too(tmp_path, name, sizes):
     layers = check(model(tmp_path, SPELLINGS[name], sizes=sizes), {})
     assert layers[-1].kind == "attention" and "copy" not in map(operators_of, layers)
+
+
+@pytest.mark.parametrize("sizes", ["batch,sequence", "3,1"])
+def test_the_operator_of_opset_23_is_one_layer(tmp_path, sizes):
+    body = """
+        square = Concat<axis=0>(b, i1, s, s)  seen = Expand(kept, square)
+        y = Attention<q_num_heads=4, kv_num_heads=4, is_causal=1>(x, u, w, seen)"""
+    *others, last = check(
+        model(tmp_path, body, sizes=sizes, opset=23), {"batch": 3, "sequence": 21}
+    )
+    assert last.kind == "attention" and all(layer.output.span <= 3 * 21 for layer in others)
+
+
+def test_a_costly_bias_is_computed_once_for_all_layers(tmp_path):
+    body = """
+        apart = Sub(places, rows)  far = Abs(apart)  real = Cast<to=1>(far)  more = Add(real, unit)
+        scaled = Log(more)  bucket = Cast<to=7>(scaled)  found = Gather(table, bucket)
+        bias = Transpose<perm=[2,0,1]>(found)
+        raw0 = MatMul(q, kt)  scores0 = Add(raw0, bias)  p0 = Softmax(scores0)  q1 = MatMul(p0, v)
+        raw = MatMul(q1, kt)  scores = Add(raw, bias)
+    """
+    layers = check(model(tmp_path, body + PLAIN), {"batch": 3, "sequence": 5})
+    assert [*map(operators_of, layers[-3:])] == ["copy", "attention", "attention"]
+    assert layers[-1].extras[0].strides[-2] == 1
 
 
 @pytest.mark.parametrize("shown", ["raw", "scores", "p", "bad"])

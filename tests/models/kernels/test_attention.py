@@ -8,7 +8,7 @@ import pytest
 
 from aiotune.models.backend import targets
 from aiotune.models.graph import nodes
-from aiotune.models.graph.attention import fuse_attention
+from aiotune.models.graph.attention import fuse_attention, softmax_or_zeros
 from aiotune.models.graph.layer import Layer
 from aiotune.models.graph.lowering import lower
 from aiotune.models.graph.nodes import Node, apply, permute, positions, reshape
@@ -22,7 +22,7 @@ ALGORITHMS = "flash", "decode"
 BATCH, QUERIES, KEYS = map(symbol, ("batch", "queries", "keys"))
 
 
-def attention(shape, change=lambda scores: scores, *, zeroes_nan=False, keys_last=False):
+def attention(shape, change=lambda scores: scores, *, guard="", keys_last=False):
     """`shape` is the batch, the groups, a group's heads, the queries, the keys and two widths."""
     batch, groups, heads, queries, keys, depth, width = shape
     q = permute(given("q", batch, queries, groups, heads, depth), (0, 2, 3, 1, 4))
@@ -33,8 +33,9 @@ def attention(shape, change=lambda scores: scores, *, zeroes_nan=False, keys_las
         k = permute(given("k", batch, keys, groups, 1, depth), (0, 2, 3, 4, 1))
         v = given("v", batch, groups, 1, keys, width)
     scores = Node("matmul", [q, k], (batch, groups, heads, queries, keys))
-    shares = nodes.softmax(change(apply("multiply", scores, depth**-0.5)), -1)
-    if zeroes_nan:
+    scores = change(apply("multiply", scores, depth**-0.5))
+    shares = softmax_or_zeros(scores) if guard == "blind" else nodes.softmax(scores, -1)
+    if guard == "nan":
         shares = apply("where", apply("not", apply("equal", shares, shares)), 0, shares)
     mixed = Node("matmul", [shares, v], (batch, groups, heads, queries, width))
     return graph_of(permute(mixed, (0, 3, 1, 2, 4)))
@@ -96,7 +97,7 @@ CHANGES = {
 
 
 class Kernel:
-    """A graph that lowers to attention, with a config that the seed picks, after any small masks."""
+    """A graph that lowers to attention, after any small masks. The seed picks its config."""
 
     def __init__(self, make, algorithm, seed, tuned):
         self.rng = rng = random.Random(seed)
@@ -151,7 +152,10 @@ def test_an_open_layer_equals_the_unfused_graph_at_any_size(algorithm, seed, cha
     rng = random.Random(seed)
     depth, width = rng.choice([(32, 32), (16, 5), (21, 40), (1, 17)])
     shape = BATCH, rng.randint(1, 2), rng.randint(1, 3), QUERIES, KEYS, depth, width
-    options = {"zeroes_nan": seed % 2 == 1, "keys_last": change == "capped"}
+    options = {
+        "guard": {"infinite": "nan", "flagged": "blind"}.get(change, ""),
+        "keys_last": change == "capped",
+    }
     make = lambda: attention(shape, CHANGES[change], **options)  # noqa: E731
     kernel = Kernel(make, algorithm, seed, random_sizes(rng))
     call = kernel.program.calls[-1]
@@ -197,12 +201,19 @@ def test_packed_sequences_attend_to_themselves_alone(seed, change):
     check_layer(kernel.layers[-1], kernel.configs[-1], kernel.target.spec, sizes, kernel.rng)
 
 
-@pytest.mark.parametrize("amount", [-1e4, LOWEST])
-def test_hidden_keys_still_count_where_they_would_in_the_unfused_graph(amount):
+@pytest.mark.parametrize(("amount", "guard"), [(-1e4, ""), (LOWEST, "blind")])
+def test_hidden_keys_still_count_where_they_would_in_the_unfused_graph(amount, guard):
     values = {"batch": 1, "queries": 20, "keys": 150}
-    make = lambda: attention((1, 1, 1, 20, 150, 4, 4), adding(amount, causal=False))  # noqa: E731
-    kernel = Kernel(make, "flash", 0, values)
-    for name, value in (("k", 3e4), ("k", np.inf), ("k", np.nan), ("v", np.nan), ("v", np.inf)):
+    shape, change = (1, 1, 1, 20, 150, 4, 4), adding(amount, causal=False)
+    kernel = Kernel(lambda: attention(shape, change, guard=guard), "flash", 0, values)
+    for name, value in (
+        ("q", np.nan),
+        ("k", 3e4),
+        ("k", np.inf),
+        ("k", np.nan),
+        ("v", np.nan),
+        ("v", np.inf),
+    ):
         feed = kernel.feed(values) | {"kept": np.arange(150).reshape(1, 1, 1, 1, -1) < 9}
-        feed[name].reshape(150, 4)[140, 0] = value
+        feed[name].reshape(-1, 4)[-10, 0] = value
         kernel.check(values, feed)
