@@ -1,6 +1,6 @@
 """Readers of the operators that choose elements: slices, gathers, pads and masks."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,8 +50,8 @@ def take_along(data: Node, indices: Node, axis: int) -> Node:
         return constant(data.detail.take(indices.detail, axis), data.dtype)
     later, rank = len(data.shape) - 1 - axis, len(indices.shape)
     spread = reshape(indices, (*indices.shape, *[1] * later))
-    follows = [*range(axis), spread, *range(axis + rank, axis + rank + later)]
-    return take(data, follows, with_side(data.shape, axis, *indices.shape))  # type: ignore[arg-type]
+    follows: list[Node | int] = [*range(axis), spread, *range(axis + rank, axis + rank + later)]
+    return take(data, follows, with_side(data.shape, axis, *indices.shape))
 
 
 def flip(x: Node, axis: int) -> Node:
@@ -143,9 +143,9 @@ def _slice(op: Operator, x: Node, *given: Node | None) -> Node:
             None if node is None else op.sizes(node) for node in (*given, None, None)[:4]
         )
     axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
-    if not is_fixed([*axes, *steps]) or 0 in steps:
-        raise Decline("its axes or steps are not known")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        if not isinstance(axis, int) or not isinstance(step, int) or step == 0:
+            raise Decline("its axes or steps are not known")
         axis = normal_axis(axis, len(x.shape))
         start, length = _slice_range(op, x.shape[axis], start, end, step)
         if step > 0 or length in (0, 1):
@@ -206,7 +206,8 @@ def _pad(
         value = constant(op.attribute("value", 0), x.dtype)
     value = op.reshape(value, ())
     listed = range(rank) if axes is None else [normal_axis(at, rank) for at in op.integers(axes)]
-    before, after = [0] * rank, [0] * rank
+    before: list[Any] = [0] * rank
+    after = list(before)
     for axis, *ends in zip(listed, pads[: len(listed)], pads[len(listed) :], strict=True):
         before[axis], after[axis] = ends
         cut = [-end if op.constraints.at_most(end, 0) else 0 for end in ends]

@@ -64,7 +64,7 @@ class ShapeInference:
         self._names: dict[Size, str] = {}
 
     def infer(self, step: Step) -> None:
-        """Enter each output in the values: as a `result` node if its shape is known, else hidden."""
+        """Enter each output in the values: a `result` node if its shape is known, else hidden."""
         inferred = self._inferred(step)
         shapes = {value.name: self._shape(value) for value in inferred}
         known = {

@@ -39,8 +39,10 @@ def read_inputs(
     symbols: dict[str, str] = {}
 
     def size(side: int | str, name: str, axis: int) -> Size:
-        if isinstance(side, int) or side in fixed:
-            return fixed.get(side, side)  # type: ignore[arg-type,return-value]
+        if isinstance(side, int):
+            return side
+        if side in fixed:
+            return fixed[side]
         if side not in symbols.values() or side == _UNNAMED:
             identifier = _identifier(f"{name}_{axis}" if side == _UNNAMED else side)
             while identifier in symbols:

@@ -41,7 +41,7 @@ class Imported:
 
     @property
     def heavy_fallback(self) -> list[str]:
-        """The convolutions and matrix products that fit no kernel, though their shapes are known."""
+        """The convolutions and matrix products of known shape that fit no kernel."""
         unfit = [name for name, reason in self.declined.items() if reason != UNKNOWN_INPUT]
         return [name for name in unfit if name.partition(" ")[0] in _HEAVY]
 

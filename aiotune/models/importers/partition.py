@@ -56,22 +56,27 @@ class Partition:
         node = self._values.nodes.get(name)
         return node is not None and (node in self._sizes or constant_value(node) is not None)
 
-    def _is_heavy(self, step: Step) -> bool:
-        nodes = self._values.nodes
-        given = {nodes[name] for name in step.inputs}
-        results = [nodes[name] for name in step.outputs if name in nodes]
-        made = _reachable(results, lambda node: [] if node in given else node.inputs) - given
-        return any(node.op in _HEAVY for node in made)
+    def _heavy_steps(self) -> set[Step]:
+        """Those whose readers made a convolution or a product."""
+        nodes, heavy = self._values.nodes, set()
+        earlier: set[Node] = set()
+        for step in self._steps:
+            results = {nodes[name] for name in step.outputs if name in nodes} - earlier
+            made = _reachable(results, lambda node: set(node.inputs) - earlier)
+            earlier |= made
+            if not step.declined and any(node.op in _HEAVY for node in made):
+                heavy.add(step)
+        return heavy
 
     def _assign_stages(self) -> tuple[dict[Step, int], set[Step]]:
-        """Each step's stage, which is 0 if it needs no piece; and the heavy steps that stay ours."""
+        """Each step's stage, 0 if it needs no piece; and the heavy steps that stay ours."""
         sources = {step: self._sources(step) for step in self._steps}
         # A hidden value cannot leave its piece, so its producer also waits for its users.
         for step in self._steps:
             for name in step.inputs:
                 if name not in self._values.nodes and name in self._producers:
                     sources[self._producers[name]].append(step)
-        heavy = {step for step in self._steps if not step.declined and self._is_heavy(step)}
+        heavy = self._heavy_steps()
         users: dict[Step, list[Step]] = {step: [] for step in self._steps}
         for step, waited in sources.items():
             for source in waited:

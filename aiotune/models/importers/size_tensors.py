@@ -30,8 +30,8 @@ from aiotune.models.importers.reader import (
 
 _MOST_ELEMENTS = 64
 _SIZE_TYPES = ("int64", "int32", "float32", "float64", "bool")
-_MOVES = ("Gather", "Slice", "Concat", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Split")
-_MOVES += ("Flatten", "Expand", "Tile", "Identity")  # type: ignore[assignment]
+_MOVES = {"Gather", "Slice", "Concat", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Split"}
+_MOVES |= {"Flatten", "Expand", "Tile", "Identity"}
 _TESTED_SIZES = 1 << 18
 """A formula for a rounded float is compared with float arithmetic at all sizes below this."""
 _LEAST_RANGE = 1 << 14
@@ -158,7 +158,8 @@ def evaluate(op: Operator, inputs: Sequence[Node | None]) -> list[Node] | None:
     if dtype not in _SIZE_TYPES:
         return None
     function = functools.partial(_compute, op, dtype)
-    result = np.array(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
+    computed: Any = np.frompyfunc(function, len(arrays), 1)(*arrays)
+    result: NDArray[Any] = np.array(computed, object)
     if not any(isinstance(element, _Real) for element in result.flat):
         return [from_sizes(op, result, dtype)]
     node = READERS["", op.type].read(op, *inputs)

@@ -1,5 +1,6 @@
 """Goes through an ONNX graph in order, and gives each operator to its reader."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,6 @@ import onnx_ir as ir
 from aiotune.core.errors import InputError
 from aiotune.models.graph import sizes
 from aiotune.models.graph.nodes import Node, constant
-from aiotune.models.graph.sizes import product
 from aiotune.models.importers import (
     attention,
     contrib,
@@ -109,9 +109,10 @@ class Translation:
         except _MISFITS as error:
             constraints.restore(checkpoint)
             step.declined = str(error) if isinstance(error, Decline) else repr(error)
-        if (results is None or (reader and reader.folds)) and self._should_fold(step, results):
-            if folded := inference.fold(step, self.values):
-                results, step.declined = dict(zip(step.outputs, folded, strict=True)), None
+        may_fold = results is None or reader is None or reader.folds
+        should_fold = may_fold and self._should_fold(step, results)
+        if should_fold and (folded := inference.fold(step, self.values)):
+            results, step.declined = dict(zip(step.outputs, folded, strict=True)), None
         self.steps.append(step)
         if results is None:
             self._inference.infer(step)
@@ -197,7 +198,7 @@ class Translation:
         if not computed or any(node.dtype not in STORABLE for node in computed):
             return False
         stored = sum(node.detail.size for node in inputs if node and node.is_constant)
-        return bool(sum(product(node.shape) for node in computed) <= max(_LARGEST_FOLD, stored))
+        return bool(sum(math.prod(node.shape) for node in computed) <= max(_LARGEST_FOLD, stored))
 
 
 def _identity(source: str, result: str) -> Step:

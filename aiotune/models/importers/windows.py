@@ -48,8 +48,8 @@ def _given_window(op: Operator, size: Sequence[int]) -> Window:
     op.expect(kernel_shape=list(size))
     if min(*size, *strides, *dilation) < 1 or min(pads) < 0:
         raise Decline("its window is not positive")
-    steps = (_pair(values, rank, 1) for values in (size, strides, dilation))
-    return Window(*steps, _pair(pads[:rank], rank, 0), _pair(pads[rank:], rank, 0))
+    sides, steps, gaps = (_pair(values, rank, 1) for values in (size, strides, dilation))
+    return Window(sides, steps, gaps, _pair(pads[:rank], rank, 0), _pair(pads[rank:], rank, 0))
 
 
 def _spans(window: Window) -> list[int]:
@@ -70,9 +70,7 @@ def read_window(op: Operator, sides: Shape, size: Sequence[int]) -> Window:
     for total, step, span in zip(totals, window.strides, _spans(window), strict=True):
         if mode != "VALID" and span >= step:
             op.constraints.assume(total)
-        elif (
-            isinstance(total, int) and total < -1 or not isinstance(total, int) and step > span + 1
-        ):
+        elif total < -1 if isinstance(total, int) else step > span + 1:
             raise Decline("its stride is longer than its window")  # ONNX Runtime then crops.
     totals = [op.constraints.maximum(total, 0) for total in totals]
     less, more = tuple(total // 2 for total in totals), tuple(t - t // 2 for t in totals)

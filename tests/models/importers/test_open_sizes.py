@@ -69,7 +69,11 @@ def test_a_cache_may_be_empty_and_its_mask_must_match():
     ],
 )
 def test_a_sequence_longer_than_the_position_table_is_refused(rows):
-    text = f"(float[b,n,4] x) => (y) {{ length = Shape<start=1,end=2>(x)\n {rows}\n y = Add(x, rows) }}"
+    text = f"""(float[b,n,4] x) => (y) {{
+        length = Shape<start=1,end=2>(x)
+        {rows}
+        y = Add(x, rows)
+    }}"""
     model = parse(text, table=normal(8, 4), all_ids=np.arange(8), start=0, step=1, **NUMBERS)
     graph = check(model, {"x": normal(2, 8, 4)}, {"x": normal(1, 1, 4)}).graph
     with pytest.raises(UnmetRequirement, match="n to be at most 8: the sequence is too long"):
@@ -158,7 +162,10 @@ def test_a_window_must_fit_its_image():
 
 
 def test_the_files_own_shapes_are_not_trusted():
-    text = "(float[n] x) => (float[n] y) <float[n] both> { both = Concat<axis=0>(x, x)\n y = Asin(both) }"
+    text = """(float[n] x) => (float[n] y) <float[n] both> {
+        both = Concat<axis=0>(x, x)
+        y = Asin(both)
+    }"""
     graph = read(parse(text)).graph
     assert interpret(graph, {"x": np.zeros(3, np.float32)})[0].shape == (6,)
 

@@ -1,5 +1,4 @@
 import numpy as np
-import onnx
 import pytest
 from onnx import helper, numpy_helper
 
@@ -26,6 +25,20 @@ def test_cheap_nodes_between_two_declined_ones_join_their_piece():
     imported = check(parse(text), X, pieces=1)
     assert imported.fallback == ["Atan a", "Add b", "Asinh c"]
     assert list(imported.declined) == ["Atan a", "Asinh c"]
+
+
+def test_views_after_a_heavy_node_are_cheap():
+    text = """(float[3,4] x) => (y) {
+        product = MatMul(x, w)
+        flat = Reshape(product, row)
+        a = Atan(product)
+        square = Reshape(flat, shape)
+        b = Add(a, square)
+        again = Reshape(b, row)
+        back = Reshape(again, shape)
+        y = Atan(back)
+    }"""
+    check(parse(text, w=W, row=[12], shape=[3, 4]), X, pieces=1)
 
 
 def test_a_heavy_node_parts_two_pieces_and_parallel_nodes_share_one():
@@ -93,7 +106,10 @@ def test_shapes_after_a_piece_follow_computed_sizes():
 
 
 BRANCHES = """y = If(condition) <
-    then_branch = a () => (float[n,4] out) { inner = MatMul(outer, w)\n out = Relu(inner) },
+    then_branch = a () => (float[n,4] out) <float[1] bias = {0.5}> {
+        inner = MatMul(outer, w)
+        out = Add(inner, bias)
+    },
     else_branch = b () => (float[n,4] out) { out = Neg(outer) }
 >"""
 
@@ -118,7 +134,8 @@ def test_a_branch_that_the_shapes_decide_is_read_in_place():
 
 def test_what_a_loop_carries_may_grow():
     text = """(float[3,4] x, int64 turns) => (y) {
-        grown = Loop(turns, , x) <body = b (int64 i, bool go, float[n,4] rows) => (bool on, float[m,4] more) {
+        grown = Loop(turns, , x) <
+            body = b (int64 i, bool go, float[n,4] rows) => (bool on, float[m,4] more) {
             on = Identity(go)
             more = Concat<axis=0>(rows, x)
         }>
@@ -129,7 +146,10 @@ def test_what_a_loop_carries_may_grow():
 
 def test_functions_are_inlined():
     function = """<domain: "local", opset_import: ["": 18]>
-        Twice <slope: float = 0.5> (a) => (c) { b = LeakyRelu<alpha: float = @slope>(a)\n c = Add(b, b) }"""
+        Twice <slope: float = 0.5> (a) => (c) {
+            b = LeakyRelu<alpha: float = @slope>(a)
+            c = Add(b, b)
+        }"""
     text = "(float[n,4] x) => (y) { t = local.Twice(x)\n y = local.Twice<slope=0.25>(t) }"
     imported = check(parse(text, functions=function), X)
     assert {node.name for node in imported.graph.nodes()} <= {"", "x", "t", "y"}
@@ -211,6 +231,6 @@ def test_float16_is_summed_in_float32_also_inside_pieces():
 
 
 def test_a_cast_to_float16_rounds_in_a_float32_model():
-    text = f"(float[3,4] x) => (y) {{ h = Cast<to={onnx.TensorProto.FLOAT16}>(x)\n y = Cast<to=1>(h) }}"
+    text = "(float[3,4] x) => (y) { half = Cast<to=10>(x)\n y = Cast<to=1>(half) }"
     (got,) = interpret(read(parse(text)).graph, X)
     np.testing.assert_array_equal(got, X["x"].astype(np.float16))
