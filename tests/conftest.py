@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.util
+import os
 import sys
 import tempfile
 
@@ -12,6 +13,9 @@ from aiotune.core.advice import ORIGIN
 
 if importlib.util.find_spec("tvm") is None:  # As on Windows, where the extra is not installed.
     collect_ignore = ["models"]
+
+# ONNX Runtime's telemetry starts a thread on import, for which a forked child waits as it exits.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 settings.register_profile(
     "quick",

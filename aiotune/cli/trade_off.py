@@ -6,8 +6,6 @@ from aiotune.cli.console import Line
 from aiotune.records.trade_off import LayerTrade, TradeOff
 from aiotune.ui import text
 
-_NAME_WIDTH = 56
-
 
 def trade_off_lines(trade_off: TradeOff) -> Iterator[Line]:
     layers, limit = trade_off.layers, f"{trade_off.max_error:g}"
@@ -34,7 +32,11 @@ def trade_off_lines(trade_off: TradeOff) -> Iterator[Line]:
 
 
 def _cells(layer: LayerTrade) -> tuple[str, str, str, str]:
-    name = layer.name if len(layer.name) <= _NAME_WIDTH else f"{layer.name[: _NAME_WIDTH - 3]}..."
     precision = f"int8, {layer.activations}" if layer.precision == "int8" else layer.precision
     saved = text.duration(layer.seconds_saved) if layer.seconds_saved > 0 else "nothing"
-    return name, precision, saved, "-" if layer.error_added is None else f"{layer.error_added:.2g}"
+    return (
+        layer.name,
+        precision,
+        saved,
+        "-" if layer.error_added is None else f"{layer.error_added:.2g}",
+    )

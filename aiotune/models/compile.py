@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 
+_SLIGHT_SHARE = 0.002
+
 _logger = logging.getLogger("aiotune")
 
 
@@ -40,7 +42,7 @@ class CompileReport:
     configs: dict[str, Config]
     """What each task was compiled with, unless its schedule was guessed."""
     estimated_latency: float | None
-    """The weighted sum of the recorded seconds, if every config has a record. If the model was
+    """The weighted sum of the recorded seconds, if every task has a record of its own. If the model was
     timed, its time outside those layers is added."""
     latency: float | None
     """The whole model's seconds, if it was timed. With open sizes, both are means over those."""
@@ -60,7 +62,7 @@ class CompileReport:
     sizes: str | None = None
     """The open sizes that the configs were chosen for, in words."""
     trade_off: TradeOff | None = None
-    """With `precision="int8"`: the error, and each layer's precision, time saved and error added."""
+    """With `precision="int8"`: the error, and each layer's time saved and error added."""
 
 
 async def compile_model(
@@ -152,8 +154,9 @@ class _Job:
         tuned = {task: best for task, best in found.items() if isinstance(best, RankedTrials)}
         untuned = {task.name: why for task, why in found.items() if isinstance(why, str)}
         if self.records is not None:
-            for name, why in untuned.items():
-                _logger.warning("%s is not tuned: %s.", name, why)
+            for task in _worth_a_warning(tasks, options):
+                if task.name in untuned:
+                    _logger.warning("%s is not tuned: %s.", task.name, untuned[task.name])
         recorded = {task.kernel.key: best for task, best in tuned.items()}
         names = {task.kernel.key: task.name for task in tasks}
         arguments = recorded, names, self.linker, self.source, self.inputs, self.check
@@ -191,9 +194,20 @@ class _Job:
 def _weighted_seconds(
     tuned: Mapping[KernelTask, RankedTrials], choice: Mapping[str, Config]
 ) -> float | None:
-    costs = {task: best.cost(choice[task.kernel.key]) for task, best in tuned.items()}
-    seconds = sum(task.weight * (cost or 0) for task, cost in costs.items())
-    return None if None in costs.values() else seconds
+    """A config that was chosen with no record of its own counts as its task's winner."""
+    if any(best.borrowed for best in tuned.values()):
+        return None
+    return sum(
+        task.weight * (best.cost(choice[task.kernel.key]) or best.trials[0].cost or 0)
+        for task, best in tuned.items()
+    )
+
+
+def _worth_a_warning(tasks: Sequence[KernelTask], options: ModelOptions) -> list[KernelTask]:
+    """`skip_padding` adds slight layers, which records that were tuned without it must lack."""
+    work = {task: task.weight * (task.flops or 0) for task in tasks}
+    least = _SLIGHT_SHARE * sum(work.values()) if options.get("skip_padding") else 0
+    return [task for task in tasks if work[task] >= least]
 
 
 def _source(model: Any, library: Path) -> str | None:

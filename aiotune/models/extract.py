@@ -67,7 +67,7 @@ async def extract_tasks(
 def name_tasks(
     kernels: Sequence[Kernel], target: Target, options: ModelOptions, taken: Sequence[str] = ()
 ) -> list[KernelTask]:
-    """A task for each kernel, the heaviest first, each under a distinct name that is not `taken`."""
+    """A task for each kernel, the heaviest first, under a distinct name that is not `taken`."""
     ordered = sorted(kernels, key=lambda k: (-k.calls * k.flops, k.operators, k.key))
     short = Counter(kernel.name(1) for kernel in ordered)
     used = Counter(name.partition(" #")[0] for name in taken)

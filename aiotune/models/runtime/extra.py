@@ -1,6 +1,7 @@
 """Checks that the `models` extra is installed, without importing it."""
 
 import functools
+import importlib.util
 from importlib import metadata
 
 from aiotune.core.imports import missing_extra
@@ -20,3 +21,5 @@ def require_extra() -> None:
         if found is None or wanted not in (None, found):
             lack = "is not installed" if found is None else f"is {found}, not {wanted}"
             raise missing_extra("A model", "models", f"{package} {lack}")
+    if importlib.util.find_spec("onnxruntime") is None:  # Its metadata can outlive its files.
+        raise missing_extra("A model", "models", "onnxruntime cannot be imported")

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -54,6 +55,7 @@ def made_up(
     """Seeded values. With a `caution` of 1, floats are positive, for roots and logarithms, and
     integers are 0 or 1. With 2, floats are also below 1, and integers are 1."""
     rng, feed = np.random.default_rng(0), {}
+    values: Any
     for name, port in input_sizes.ports.items():
         shape, kind = input_sizes.shape(name, sizes), np.dtype(port.dtype).kind
         if name in input_sizes.counts.values() or ("mask" in name.lower() and len(shape) == 2):

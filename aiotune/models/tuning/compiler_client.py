@@ -110,7 +110,7 @@ async def open_compiler(model: Any, options: ModelOptions) -> AsyncIterator[Comp
     require_amount("timeout", timeout := options.get("timeout", 600.0))
     folder = await offload(ScratchFolder)
     scratch = folder.path
-    environment = ONE_THREAD | {"TMPDIR": str(scratch)}
+    environment = ONE_THREAD | {"TMPDIR": str(scratch), "ORT_DISABLE_TELEMETRY": "1"}
     pool = Pool(1, WorkerSpec(scratch, environment, machine.usable_memory()))
 
     async def close() -> None:

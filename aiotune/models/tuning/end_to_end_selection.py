@@ -29,7 +29,7 @@ _SHORT_SECONDS = 0.01  # A longer run replaces what the caches hold, so it needs
 
 
 @dataclass(frozen=True)
-class Timing:
+class ModelTiming:
     latency: float
     in_layers: float  # The seconds of it that our kernels take.
     fallback_share: float
@@ -77,7 +77,7 @@ def race(entries: Sequence[tuple[Path, int]], workload: Workload) -> int:
     return best if ratio < _CLEAR_GAIN else 0
 
 
-def measure(library: Path, workload: Workload, tasks: Mapping[str, str]) -> Timing:
+def measure(library: Path, workload: Workload, tasks: Mapping[str, str]) -> ModelTiming:
     """Time it as a user calls it. A step whose name is not among `tasks` is ONNX Runtime's."""
     model, end = load(library), time.perf_counter() + _MEASURE_SECONDS
     samples: list[tuple[float, float, float]] = []
@@ -91,7 +91,7 @@ def measure(library: Path, workload: Workload, tasks: Mapping[str, str]) -> Timi
         if len(samples) == 1 and in_steps < _MAX_WARM_UP_SECONDS:
             end = time.perf_counter() + _MEASURE_SECONDS
     # The first run maps the weights' pages.
-    return Timing(*map(statistics.median, zip(*samples[1:] or samples, strict=True)))
+    return ModelTiming(*map(statistics.median, zip(*samples[1:] or samples, strict=True)))
 
 
 def runner(model: NativeModel, choice: int, workload: Workload) -> Callable[[], float]:

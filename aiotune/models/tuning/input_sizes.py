@@ -40,7 +40,8 @@ class InputSizes:
     ) -> None:
         self.ports = {port.name: port for port in ports}
         self.counts = dict(counts or {})
-        self.roles = _roles(self.ports.values()) | dict.fromkeys(self.counts, "count")
+        self.roles = _roles(self.ports.values())
+        self.roles.update(dict.fromkeys(self.counts, "count"))
         known = self.roles.keys()
         self._requirements = [r for r in requirements if known >= {*symbols_of(r.left, r.right)}]
 

@@ -159,7 +159,8 @@ class LoweredModel:
         algorithms = {digest: layer.algorithms for digest, layer in self.layers.items()}
         if (others or self._packed) and self.weight_bytes < _MAX_CACHED_PACKING:
             algorithms = {d: _PackedOnce.of(a, self._packed) for d, a in algorithms.items()}
-        metadata = {"source": source, "index_bound": self.index_bound, "example_sizes": self.usual}
+        metadata: dict[str, Any] = {"source": source, "index_bound": self.index_bound}
+        metadata |= {"example_sizes": self.usual}
         metadata |= {"fallback": self.fallback, "masks": self.masks, "symbols": self._symbols}
         arguments = self.program, first, algorithms, self.target, linker, metadata
         write_library(path, *arguments, alternatives=others)

@@ -34,7 +34,7 @@ class ModelCheck:
     layers: Mapping[str, str] = field(default_factory=dict)
     """The operators of the layer that computes each named value, if the library can be traced."""
     masks: Mapping[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)
-    """For each output whose masked positions are skipped, and so are zero, the mask and its axes."""
+    """For each output whose masked positions are skipped, and so zero, the mask and its axes."""
     warnings: list[str] = field(default_factory=list)
     expected: list[ReferenceOutputs] | None = None
 

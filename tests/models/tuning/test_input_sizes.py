@@ -46,7 +46,7 @@ def test_every_size_that_is_made_up_meets_the_requirements():
     assert len({each["h"] for each in found}) > 2
     assert all(s["h"] % 32 == 0 and s["w"] == 2 * s["h"] and s["h"] >= 64 for s in found), found
     assert assumed(TEXT, [Requirement(N, "<=", 77, "")])[0] == {"b": 1, "n": 77}
-    with pytest.raises(at.InputError, match="no values of b, n were found.*--samples"):
+    with pytest.raises(at.InputError, match=r"no values of b, n were found.*--samples"):
         assumed(TEXT, [Requirement(N + 1, "<=", N // 2, "")])
 
 

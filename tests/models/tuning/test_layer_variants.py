@@ -62,7 +62,7 @@ async def test_an_estimate_fills_the_gap_where_a_packing_was_not_measured(no_com
     report = await models.compile_model(dense(), "m.so", records="r", check=False, **options)
     assert report.configs[large.name] == wide[large]
     assert report.configs[small.name]["vectors"] == wide[large]["vectors"]
-    assert report.estimated_latency is None
+    assert report.estimated_latency == pytest.approx(large.weight * 1e-3, rel=1e-3)
 
 
 @pytest.mark.parametrize("tuned", [{}, {"rows": 60}, {"rows": 60, "activation": "Tanh"}])

@@ -1,7 +1,7 @@
 """The check of a written library: what it catches, and what it says."""
 
 import dataclasses
-import importlib.metadata
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -67,7 +67,7 @@ async def test_a_sample_that_onnx_runtime_refuses_is_named():
     ]
     with pytest.raises(at.InputError, match=r"samples\[1\] does not fit: ONNX Runtime fails"):
         await models.compile_model(text_model(), "m.so", samples=feeds)
-    with pytest.raises(at.InputError, match="given as inputs does not fit.*has dtype float64"):
+    with pytest.raises(at.InputError, match=r"given as inputs does not fit.*has dtype float64"):
         await models.compile_model(text_model(), "m.so", inputs=feeds[0] | {"ids": np.ones((1, 6))})
 
 
@@ -120,10 +120,7 @@ async def test_float16_sums_are_accurate_and_integers_may_be_scaled_and_divided_
 
 
 async def test_without_onnx_runtime_the_extra_is_missing(monkeypatch):
-    def version(package, find=importlib.metadata.version):
-        return find("no-such-package" if package == "onnxruntime" else package)
-
-    monkeypatch.setattr(importlib.metadata, "version", version)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
     extra.require_extra.cache_clear()
     with pytest.raises(at.InputError, match=r"onnxruntime.*pip install .*aiotune\[models\]"):
         await models.compile_model(text_model(), "m.so")
