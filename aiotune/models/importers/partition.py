@@ -63,7 +63,7 @@ class Partition:
         for step in self._steps:
             results = {nodes[name] for name in step.outputs if name in nodes} - earlier
             made = _reachable(results, lambda node: set(node.inputs) - earlier)
-            earlier |= made
+            earlier.update(made)
             if not step.declined and any(node.op in _HEAVY for node in made):
                 heavy.add(step)
         return heavy

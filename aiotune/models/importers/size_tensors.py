@@ -159,7 +159,7 @@ def evaluate(op: Operator, inputs: Sequence[Node | None]) -> list[Node] | None:
         return None
     function = functools.partial(_compute, op, dtype)
     computed: Any = np.frompyfunc(function, len(arrays), 1)(*arrays)
-    result: NDArray[Any] = np.array(computed, object)
+    result = np.array(computed, np.object_)
     if not any(isinstance(element, _Real) for element in result.flat):
         return [from_sizes(op, result, dtype)]
     node = READERS["", op.type].read(op, *inputs)
