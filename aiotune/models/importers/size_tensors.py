@@ -159,7 +159,7 @@ def evaluate(op: Operator, inputs: Sequence[Node | None]) -> list[Node] | None:
         return None
     function = functools.partial(_compute, op, dtype)
     computed: Any = np.frompyfunc(function, len(arrays), 1)(*arrays)
-    result = np.array(computed, np.object_)
+    result = np.array(computed, object)
     if not any(isinstance(element, _Real) for element in result.flat):
         return [from_sizes(op, result, dtype)]
     node = READERS["", op.type].read(op, *inputs)
@@ -192,7 +192,7 @@ def _move(op: Operator, inputs: Sequence[Node | None]) -> list[Node]:
     for node in moved if isinstance(moved, list) else [moved]:
         if (chosen := constant_value(node)) is None or chosen.size > _MOST_ELEMENTS:
             raise Decline("its result is no tensor of sizes")
-        results.append(from_sizes(op, np.array(pool, object)[chosen], data[0].dtype))
+        results.append(from_sizes(op, np.array(pool, np.object_)[chosen], data[0].dtype))
     return results
 
 
