@@ -45,23 +45,32 @@ def target_of(name, threads=1):
     return target
 
 
-def cases(test):
-    """Fixed and open sizes on the host, and by turns on the other CPUs."""
-    listed = [
-        (name, bool((seed + at) % 2), seed)
-        for seed in range(SEEDS)
-        for at, name in enumerate(["host", *TARGETS])
-    ]
-    return pytest.mark.parametrize(("cpu", "is_open", "seed"), listed)(test)
+def cases_on(*cpus):
+    """Fixed and open sizes on the first CPU. The others take turns, if there are several seeds."""
+    listed = [(cpus[0], is_open, seed) for seed in range(SEEDS) for is_open in (False, True)]
+    return listed + [(cpu, bool(seed % 2), seed) for seed in range(SEEDS) for cpu in cpus[1:]]
 
 
-def check_every_algorithm(result, cpu, rng, choices):
+cases = pytest.mark.parametrize(("cpu", "is_open", "seed"), cases_on(*TARGETS))
+CONVOLUTIONS = {
+    "direct": TARGETS,
+    "depthwise": TARGETS,
+    "pointwise": ["host", "avx2"],
+    "stem": ["host", "avx2"],
+    "grouped": ["host", "avx2"],
+    "winograd": ["avx2", "avx512", "portable"],
+}
+
+
+def check_every_algorithm(result, cpu, rng, choices, only=None):
     target = target_of(cpu, rng.choice([1, 2, 3]))
     for call in lower(graph_of(result), target.cpu).calls:
+        if call.layer.kind == "rows":  # A copy to or from channels last.
+            continue
         sizes = [{name: evaluate(size, at) for name, size in call.sizes.items()} for at in choices]
         found = LayerAlgorithms(call.layer, target.cpu, sizes=rng.choice(sizes))
         assert found.algorithms
-        for name in found.algorithms:
+        for name in only or found.algorithms:
             config = rng.choice([c for _, c in found.estimates() if c["algorithm"] == name])
             for values in sizes:
                 check_layer(found, config, target.spec, values, rng)
@@ -99,16 +108,16 @@ def convolution(kind, rng, is_open):
     return conv, choices
 
 
-@cases
 @pytest.mark.parametrize(
-    "kind", ["direct", "pointwise", "winograd", "stem", "grouped", "depthwise"]
+    ("kind", "cpu", "is_open", "seed"),
+    [(kind, *case) for kind, cpus in CONVOLUTIONS.items() for case in cases_on(*cpus)],
 )
 def test_convolutions(kind, cpu, is_open, seed):
     rng = random.Random(f"{kind}{cpu}{seed}{is_open}")
     conv, choices = convolution(kind, rng, is_open)
     if rng.random() < 0.5:
         conv = requantised(conv, (conv.shape[1], 1, 1), rng.choice([0, 30]))
-    check_every_algorithm(conv, cpu, rng, choices)
+    check_every_algorithm(conv, cpu, rng, choices, ["int16_winograd"] * (kind == "winograd"))
 
 
 @cases

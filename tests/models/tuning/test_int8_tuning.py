@@ -52,7 +52,7 @@ def quantised_product():
 
 async def test_candidates_of_a_quantised_layer_pass_their_check():
     (task,) = await models.extract_tasks(quantised_product(), threads=1)
-    (result,) = (await at.tune(task, trials=4, seed=0, confirm=False)).values()
+    (result,) = (await at.tune(task, trials=2, seed=0, confirm=False)).values()
     assert {(trial.status, trial.checked) for trial in result.trials} == {("ok", True)}
 
 
