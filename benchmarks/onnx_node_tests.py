@@ -17,7 +17,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 from common import print_machine
 from onnx.backend.test.case.node import collect_testcases
 
@@ -25,6 +24,7 @@ from aiotune import models
 from aiotune.core import machine
 from aiotune.models.backend import targets
 from aiotune.models.importers.model import read_model
+from aiotune.models.runtime.fallback import import_onnx_runtime
 from aiotune.models.tuning.lowered_model import LoweredModel
 
 OURS, WITH_FALLBACK, WRONG, REFUSED, FAILED = "ours", "with fallback", "wrong", "refused", "failed"
@@ -51,6 +51,7 @@ def assert_passes(case, run):
 
 
 def passes_in_onnx_runtime(case):
+    onnxruntime = import_onnx_runtime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     try:

@@ -1,8 +1,5 @@
 """Programs of `torch.export`, against PyTorch. Exporting is slow, so cases share programs."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
@@ -170,7 +167,7 @@ def test_an_encoder_of_transformers_with_open_sizes(export):
         assert_same(outputs, bert(**given).to_tuple())
 
 
-def test_a_decoder_with_a_cache_loads_where_its_classes_are_unknown(tmp_path):
+def test_a_decoder_with_a_cache_loads_where_its_classes_are_unknown(tmp_path, monkeypatch):
     transformers = pytest.importorskip("transformers")
     from transformers.integrations.executorch import register_dynamic_cache_export_support
 
@@ -186,9 +183,9 @@ def test_a_decoder_with_a_cache_loads_where_its_classes_are_unknown(tmp_path):
         return {"input_ids": ids[:, 5:], "past_key_values": cache, "use_cache": True}
 
     torch.export.save(torch.export.export(llama, (), arguments()), path := tmp_path / "llama.pt2")
-    script = "import sys; from aiotune.models.importers.torch_file import load_program as load\n"
-    script += "sys.modules['transformers'] = None; load(sys.argv[1])"
-    subprocess.run([sys.executable, "-c", script, path], check=True)
+    known_classes = torch.utils._pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE
+    for name in [name for name in known_classes if name.startswith("transformers")]:
+        monkeypatch.delitem(known_classes, name)
     compiled, given = compile_onnx(path), arguments()
     layer = given["past_key_values"].layers[0]
     arrays = [x.numpy() for x in (given["input_ids"], layer.keys, layer.values)]
