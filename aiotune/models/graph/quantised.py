@@ -202,7 +202,10 @@ class _Rescaling:
             ):
                 break
             code = np.rint(x.inputs[1].detail.item() / scale) + zero
-            bounds[x.op], x = float(np.clip(code, *bounds.values())), x.inputs[0]
+            bounds[x.op], x = (
+                float(min(max(code, bounds["maximum"]), bounds["minimum"])),
+                x.inputs[0],
+            )
         form = self._with_one_unstored(self._affine(x)).times(1 / scale.astype(float))
         if node.detail.is_exact and _may_often_tie(form):
             steps = apply("divide", x, constant(scale))
