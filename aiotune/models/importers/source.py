@@ -49,18 +49,20 @@ class Source:
             if all(array.dtype.itemsize > 1 for array in self.weights.values()):
                 # Packing would hold the weights again. Quantised kernels differ without it.
                 options.add_session_config_entry("session.disable_prepacking", "1")
+        proto = onnx.ModelProto.FromString(model)
+        # ONNX Runtime drops an initializer that nothing uses, and then refuses its value.
+        weights = {name: self.weights[name] for name in _used_names(proto.graph) & {*self.weights}}
         if extra_outputs:
-            proto = onnx.ModelProto.FromString(model)
             inner = {name for node in proto.graph.node for name in node.output}
             inner -= {output.name for output in proto.graph.output}
             for name in dict.fromkeys(extra_outputs):
                 if name in inner:
                     proto.graph.output.add(name=name)
             model = proto.SerializeToString()
-        arrays = [np.require(array, requirements=["C", "A"]) for array in self.weights.values()]
+        arrays = [np.require(array, requirements=["C", "A"]) for array in weights.values()]
         values = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in arrays]
         if values:
-            options.add_external_initializers(list(self.weights), values)
+            options.add_external_initializers(list(weights), values)
         try:
             session = onnxruntime.InferenceSession(
                 model, options, ["CPUExecutionProvider"], enable_fallback=False
@@ -136,6 +138,14 @@ def _parse(path: str) -> Any:
         if model.graph.output and model.opset_import:
             return model
     raise InputError("it is not an ONNX model, or it is cut short.")
+
+
+def _used_names(graph: Any) -> set[str]:
+    """The values that a graph or its subgraphs read or give."""
+    names = {value.name for value in graph.output}
+    for node in graph.node:
+        names.update(node.input, *(_used_names(a.g) for a in node.attribute if a.HasField("g")))
+    return names
 
 
 def _inner_tensors(graph: Any) -> Iterator[Any]:

@@ -96,3 +96,10 @@ def test_an_input_of_unknown_rank_needs_a_shape():
     with pytest.raises(InputError, match=r"'x' does not say how many axes.*--input-shapes"):
         read_model("model.onnx")
     assert read_model("model.onnx", {"x": [2, 3]}).graph.outputs["y"].shape == (2, 3)
+
+
+@pytest.mark.parametrize("inputs", ["float[2] x", "float[2] x, float[64,64] spare"])
+def test_a_model_with_a_large_weight_that_nothing_uses_still_has_a_reference(inputs):
+    path = save("m.onnx", f"({inputs}) => (float[2] y) {{ y = Neg(x) }}", spare=(64, 64))
+    (y,) = read_model(path).session(optimise=False).run(None, {"x": np.float32([1, 2])})
+    assert y.tolist() == [-1, -2]
