@@ -6,6 +6,7 @@ import pytest
 
 from aiotune.core.errors import InputError
 from aiotune.models.importers.model import read_model
+from tests.models import onnx_models
 from tests.models.graph_interpreter import interpret
 from tests.models.importers.support import assert_same, normal, parse
 
@@ -100,6 +101,8 @@ def test_an_input_of_unknown_rank_needs_a_shape():
 
 @pytest.mark.parametrize("inputs", ["float[2] x", "float[2] x, float[64,64] spare"])
 def test_a_model_with_a_large_weight_that_nothing_uses_still_has_a_reference(inputs):
-    path = save("m.onnx", f"({inputs}) => (float[2] y) {{ y = Neg(x) }}", spare=(64, 64))
+    path = onnx_models.save(
+        "m.onnx", f"({inputs}) => (float[2] y) {{ y = Neg(x) }}", spare=(64, 64)
+    )
     (y,) = read_model(path).session(optimise=False).run(None, {"x": np.float32([1, 2])})
     assert y.tolist() == [-1, -2]
