@@ -50,8 +50,9 @@ class Source:
                 # Packing would hold the weights again. Quantised kernels differ without it.
                 options.add_session_config_entry("session.disable_prepacking", "1")
         proto = onnx.ModelProto.FromString(model)
-        # ONNX Runtime drops an initializer that nothing uses, and then refuses its value.
-        weights = {name: self.weights[name] for name in _used_names(proto.graph) & {*self.weights}}
+        # ONNX Runtime drops an initializer that nothing uses or lists, and then refuses its value.
+        kept = _used_names(proto.graph) | {value.name for value in proto.graph.input}
+        weights = {name: array for name, array in self.weights.items() if name in kept}
         if extra_outputs:
             inner = {name for node in proto.graph.node for name in node.output}
             inner -= {output.name for output in proto.graph.output}
