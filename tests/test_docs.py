@@ -72,7 +72,7 @@ def with_opencl_kernel(code, stack):
 def with_model(code, stack):
     from tests.models.onnx_models import save
 
-    text = "(float[n,3,224,224] image) => (float[n,3,224,224] y) { y = Relu(image) }"
+    text = "(float[n,3,h,w] image) => (float[n,3,h,w] y) { y = Relu(image) }"
     save("model.onnx", text)
     return code.replace("seconds=120", "trials=2")
 

@@ -1,6 +1,5 @@
 """`compile_model`: its options, its report, and which pipeline it takes."""
 
-import importlib.util
 import platform
 import random
 from pathlib import Path
@@ -10,7 +9,6 @@ import pytest
 
 import aiotune as at
 from aiotune import models
-from tests.helpers import python, write
 from tests.models import onnx_models
 from tests.models.made_records import record
 from tests.models.onnx_models import assert_matches_onnxruntime, save
@@ -138,20 +136,11 @@ async def test_a_model_tunes_and_runs_on_a_gpu():
     assert_matches_onnxruntime(path, {"image": IMAGE}, models.load("m.so")(image=IMAGE))
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
-def test_a_torch_export_program():
-    script = """
-        import asyncio, numpy as np, torch, aiotune as at
-        from aiotune import models
-        net = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU()).eval()
-        x = torch.randn(4, 16)
-        program = torch.export.export(net, (x,))
-        async def main():
-            await at.tune(await models.extract_tasks(program), trials=3, records="r")
-            print((await models.compile_model(program, "m.so", records="r")).untuned)
-        asyncio.run(main())
-        (y,) = models.load("m.so")(input=x.numpy())
-        print(np.allclose(y, net(x).detach().numpy(), atol=1e-5))
-    """
-    done = python(write("script.py", script))
-    assert done.stdout == "{}\nTrue\n", done.stderr
+async def test_a_torch_export_program_is_checked_against_pytorch():
+    torch = pytest.importorskip("torch")
+    net = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU()).eval()
+    x = torch.randn(4, 16)
+    report = await models.compile_model(torch.export.export(net, (x,)), "m.so")
+    assert (report.checked_against, report.error < 1e-5) == ("PyTorch", True)
+    (y,) = models.load("m.so")(input=x.numpy())
+    assert np.allclose(y, net(x).detach().numpy(), atol=1e-5)

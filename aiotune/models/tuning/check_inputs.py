@@ -52,8 +52,8 @@ def check_inputs(
 def made_up(
     input_sizes: InputSizes, sizes: Sizes, index_bounds: Mapping[str, int], caution: int = 0
 ) -> Feed:
-    """Seeded values. With a `caution` of 1, floats are positive, for roots and logarithms, and
-    integers are 0 or 1. With 2, floats are also below 1, and integers are 1."""
+    """Seeded values. With a `caution` of 1, floats are positive, for roots and logarithms,
+    integers are 0 or 1, and nothing is masked. With 2, floats are also below 1, and integers are 1."""
     rng, feed = np.random.default_rng(0), {}
     values: Any
     for name, port in input_sizes.ports.items():
@@ -62,6 +62,7 @@ def made_up(
             # Every row has a real token, and most have padding after theirs.
             length = max(shape[-1], 1)
             values = np.arange(shape[-1]) <= rng.integers(length // 2, length, (*shape[:-1], 1))
+            values |= caution > 0
         elif kind == "b":
             values = rng.random(shape) < 0.5
         elif kind in "iu":

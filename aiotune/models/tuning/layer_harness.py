@@ -17,6 +17,7 @@ from aiotune.models.backend.link import runtime_library
 from aiotune.models.graph.strides import POSITION
 from aiotune.models.kernels import reference
 from aiotune.models.kernels.layer_algorithms import LayerAlgorithms
+from aiotune.models.kernels.random_arrays import make_arrays
 from aiotune.models.runtime.kernel_call import KernelCall
 from aiotune.models.runtime.memory import aligned
 from aiotune.tasks.c import toolchain
@@ -43,7 +44,7 @@ class LayerHarness(KernelHarness):
 
     def open(self) -> list[str]:
         layer = self.algorithms.layer.at(self.algorithms.sizes)
-        arrays, self._weights = reference.make_arrays(layer, np.random.default_rng(0))
+        arrays, self._weights = make_arrays(layer, np.random.default_rng(0))
         given = [array for array in arrays if array is not None]
         self._check_spec = dataclasses.replace(
             self._check_spec,

@@ -49,8 +49,10 @@ class LoweredModel:
         winograd: bool = True,
         templates: Sequence[Template] = (),
         symbols: Mapping[str, str] | None = None,
+        objects: dict[tuple[str, str], KernelObject] | None = None,
     ) -> None:
-        """`symbols` has what the user's file calls each open size."""
+        """`symbols` has what the user's file calls each open size. Models for one target may
+        share `objects`, the kernels that have been built."""
         assert target.cpu is not None
         _require_distinct(templates)
         self.target, self._cpu, self._symbols = target, target.cpu, dict(symbols or {})
@@ -77,7 +79,7 @@ class LoweredModel:
         """By digest."""
         self.digests_by_name: dict[str, str] = {}
         """The layer of each variant that has been written, by the name that a profile gives it."""
-        self._objects: dict[tuple[str, str], KernelObject] = {}
+        self._objects = {} if objects is None else objects
         self._packed: dict[object, Any] = {}
 
     @functools.cached_property

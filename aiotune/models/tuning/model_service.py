@@ -66,7 +66,7 @@ class ModelService:
         self._target = targets.resolve(settings.target, settings.threads)
         if settings.templates is None or self._target.cpu is None:
             return self.extract_generated()
-        imported = read_model(settings.path, settings.shapes)
+        imported = read_model(settings.path, settings.shapes, has_mask=settings.skip_padding)
         self._reference = ReferenceModel(settings.path, imported.source, imported.fallback)
         self._index_bounds, heavy_fallback = imported.index_bounds, imported.heavy_fallback
         graph = self._transformed(imported.graph)

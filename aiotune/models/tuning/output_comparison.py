@@ -16,6 +16,7 @@ FLOAT32_TOLERANCE, FLOAT16_TOLERANCE = 1e-3, 2e-2
 
 _LOCAL_FACTOR = 3  # How many times that tolerance is allowed against like values.
 _NOISE_FACTOR = 0.005  # This part of it is what long sums and Winograd leave in every element.
+_LARGE_SHARE = 0.1
 _FEWEST_ALIKE = 8  # Fewer values may all be small by chance.
 _INTEGERS_THAT_MAY_DIFFER = 0.01  # An argmax between near equals may go either way.
 
@@ -75,7 +76,9 @@ def _compare_floats(
         )
     # A huge value that is exact, such as a mask's, says nothing of how much sums are rounded.
     rounded = min(largest, max(float(sizes[differs].max()), 1.0))
-    noise = _NOISE_FACTOR * tolerance * rounded
+    # A deep model's rounding can be far more, and then it shows in the large values too.
+    seen = float(gaps[sizes >= _LARGE_SHARE * largest].max(initial=0))
+    noise = max(_NOISE_FACTOR * tolerance * rounded, 2 * seen)
     if gaps.max() > noise:
         wrong = gaps > noise + _LOCAL_FACTOR * tolerance * np.maximum(sizes, _typical(sizes))
         if wrong.any():

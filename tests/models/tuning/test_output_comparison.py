@@ -22,6 +22,11 @@ def test_a_wrong_score_is_not_hidden_by_the_boxes(rows, scores):
     assert f"small values: at [0, {3 + scores}]" in compare(got, wanted).problem
 
 
+def test_noise_that_the_large_values_share_is_no_fault_in_the_small_ones():
+    wanted = (RNG.normal(size=(50, 64)) * np.geomspace(0.01, 30, 64)).astype("f4")
+    assert compare(wanted + RNG.normal(0, 0.005, (50, 64)).astype("f4"), wanted).problem is None
+
+
 def test_a_masks_huge_value_hides_nothing():
     wanted = np.where(RNG.random((40, 40)) < 0.7, -3e38, RNG.normal(size=(40, 40))).astype("f4")
     wanted[0] = RNG.normal(size=40)
