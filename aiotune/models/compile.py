@@ -49,7 +49,8 @@ class CompileReport:
     error: float | None
     """The outputs' distance from those of `checked_against`, relative to their largest value.
 
-    None if nothing could be checked, as when the target cannot run here.
+    None if nothing could be checked, as when the target cannot run here. It is not the measure
+    that `max_error` limits: see `trade_off`.
     """
     checked_against: str | None
     """`ONNX Runtime`, or `PyTorch` for its programs."""

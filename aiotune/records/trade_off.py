@@ -28,7 +28,7 @@ class LayerTrade:
     error_added: float | None
     """The model's error if only the layers that read this one's input are in int8.
 
-    Errors add up in their squares. It is None if it was not finite, or int8 is slower.
+    Errors add up in their squares. It is None if it was not finite, or the input was always zero.
     """
 
 

@@ -1,6 +1,6 @@
 """Makes copies of a float32 graph in which chosen layers compute in int8.
 
-Every scale is a vector, and so is data and not code: like layers stay one task, whatever the samples.
+Every scale is a vector, and so is data and not code: like layers are one task, with any samples.
 """
 
 import dataclasses
@@ -21,7 +21,16 @@ from aiotune.models.graph.calibration import (
     quantise_weights,
 )
 from aiotune.models.graph.lowering import simplify
-from aiotune.models.graph.nodes import Graph, Node, apply, cast, constant, narrow, reduce, reshape
+from aiotune.models.graph.nodes import (
+    ELEMENTWISE,
+    Graph,
+    Node,
+    apply,
+    cast,
+    constant,
+    reduce,
+    reshape,
+)
 from aiotune.models.graph.quantised import (
     Quantisation,
     dequantise,
@@ -37,8 +46,13 @@ Option = tuple[Site, str]
 Mix = Mapping[Site, str]
 """The sites that are in int8."""
 
-SWITCHES = "int8 switches"
-"""The input of `Quantiser.switched` that has a bool for each option."""
+
+def switched_on(chosen: int, count: int) -> dict[str, NDArray[np.bool_]]:
+    """The further inputs of `Quantiser.switched` that put one of its options in int8.
+
+    Each option has its own, since an offset into one array would make like layers differ.
+    """
+    return {f"int8 switch {at}": np.array([at == chosen]) for at in range(count)}
 
 
 class _Parameters(NamedTuple):
@@ -61,11 +75,11 @@ class Quantiser:
 
     def switched(self, options: Sequence[Option]) -> Graph:
         """Computes each option beside float32, so that one library can show any option's error."""
-        switches = Node("input", [], (len(options),), SWITCHES, "bool")
-        graph = self._copy(
-            {option: narrow(switches, 0, at, 1) for at, option in enumerate(options)}
-        )
-        return dataclasses.replace(graph, inputs=graph.inputs | {SWITCHES: switches})
+        switches = {
+            name: Node("input", [], (1,), name, "bool") for name in switched_on(0, len(options))
+        }
+        graph = self._copy(dict(zip(options, switches.values(), strict=True)))
+        return dataclasses.replace(graph, inputs=graph.inputs | switches)
 
     def observed(self) -> Graph:
         """In float32. A trace shows each site's activation, under its number, and nothing else."""
@@ -74,9 +88,11 @@ class Quantiser:
         for node in self._nodes:
             copies[node] = copy = _copy_of(node, copies)
             copy.name = ""
-            if node in first_layers:  # No kernel writes a view or an input, so none could show it.
-                copy.inputs = [apply("multiply", copy.inputs[0], 1)]
-                copy.inputs[0].name = first_layers[node]
+            if node in first_layers:
+                (used,) = copy.inputs
+                if used.op not in ELEMENTWISE or used.name:  # No kernel would show a view.
+                    copy.inputs = [used := apply("multiply", used, 1)]
+                used.name = first_layers[node]
         return self._graph_of(copies)
 
     def weights_of(self, site: Site, mode: str | None) -> list[NDArray[Any]]:

@@ -21,7 +21,9 @@ LEAST_SAMPLES = 4
 
 _UNSEEN_FACTOR = 1.15
 """On unseen inputs, the error is to stay within so many times the limit."""
-_USUAL_QUANTILE = 0.9
+_DEVIATIONS = 3.0  # How far above their mean the error of a single input may be expected.
+_LEAST_NORM = 0.5
+"""Of the usual. An output that happens to be near zero says nothing by its own relative error."""
 _LEAST_MARGIN = 1.02  # Other configs of the float layers round otherwise, which flips some codes.
 
 
@@ -60,6 +62,8 @@ class Errors:
 
     differences: NDArray[np.float64]
     norms: NDArray[np.float64]
+    sizes: NDArray[np.float64]
+    """How many elements each sum has."""
 
     @property
     def by_output(self) -> NDArray[np.float64]:
@@ -82,10 +86,10 @@ class Errors:
         )
         left_out = np.where(np.isfinite(left_out), left_out, overall)
         upper = overall + (2 + 4 / max(count - 1, 1)) * left_out.std(0) * math.sqrt(count - 1)
-        # A sample whose output is all zero has no relative error of its own.
-        each = np.where(self.norms > 0, _relative(self.differences, self.norms), 0)
-        usual = np.quantile(each, _USUAL_QUANTILE, axis=0) / _UNSEEN_FACTOR
-        return float(max(upper.max(), usual.max(), self.largest * _LEAST_MARGIN))
+        usual = self.norms.sum(0) / np.maximum(self.sizes.sum(0), 1) * self.sizes
+        each = _relative(self.differences, np.maximum(self.norms, _LEAST_NORM**2 * usual))
+        worst = np.maximum(each.max(0), each.mean(0) + _DEVIATIONS * each.std(0)) / _UNSEEN_FACTOR
+        return float(max(upper.max(), worst.max(), self.largest * _LEAST_MARGIN))
 
 
 class Judge:
@@ -97,6 +101,8 @@ class Judge:
         self.feeds = [sample.feed() for sample in samples]
         self._kept = [at for at, name in enumerate(model.outputs) if name not in ignored]
         self._wanted = _on_all_cores(lambda sample: run_sample(model.run, sample), samples)
+        sizes = [[getattr(outputs[at], "size", 1) for at in self._kept] for outputs in self._wanted]
+        self._sizes = np.array(sizes, float)
 
     def errors(self, library: Path) -> Errors:
         return self.errors_with(library, [{}])[0]
@@ -116,7 +122,7 @@ class Judge:
         jobs = [(extra, sample) for extra in further for sample in range(len(self.feeds))]
         shape = len(further), len(self.feeds), len(self._kept), 2
         table = np.reshape(_on_all_cores(squares, jobs), shape)
-        return [Errors(part[..., 0], part[..., 1]) for part in table]
+        return [Errors(part[..., 0], part[..., 1], self._sizes) for part in table]
 
 
 def run_sample(run: Callable[[Feed], Any], sample: Sample) -> Any:

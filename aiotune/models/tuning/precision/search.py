@@ -12,18 +12,17 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from aiotune.core.errors import AiotuneError, InputError
 from aiotune.models.backend import targets
+from aiotune.models.backend.objects import KernelObject
 from aiotune.models.graph.calibration import CALIBRATED, Statistics
 from aiotune.models.graph.nodes import Graph
-from aiotune.models.graph.quantiser import SWITCHES, Mix, Option, Quantiser, usual_mode
+from aiotune.models.graph.quantiser import Mix, Option, Quantiser, switched_on, usual_mode
 from aiotune.models.graph.sites import Site
 from aiotune.models.runtime.native import NativeModel
 from aiotune.models.tuning.check_inputs import resized
 from aiotune.models.tuning.end_to_end_selection import race
-from aiotune.models.tuning.layer_variants import LayerVariants
+from aiotune.models.tuning.layer_variants import Choice, LayerVariants
 from aiotune.models.tuning.lowered_model import LoweredModel
 from aiotune.models.tuning.model_builder import workload_of
 from aiotune.models.tuning.precision import knapsack, summary
@@ -36,7 +35,7 @@ from aiotune.models.tuning.precision.site_times import (
 )
 from aiotune.models.tuning.precision.stand_ins import find_stand_ins
 from aiotune.models.tuning.ranked_trials import RankedTrials
-from aiotune.models.tuning.samples import Feed, Sample
+from aiotune.models.tuning.samples import Sample
 from aiotune.models.types import Kernel, ModelSettings, Target
 from aiotune.records.trade_off import TradeOff
 from aiotune.tasks.c import toolchain
@@ -62,13 +61,15 @@ class _Trial:
 
 
 class PrecisionSearch:
-    """To compile, call `calibrate`, `time_layers`, `try_mixes` and `settle`; and at last `verify`."""
+    """To compile, call `calibrate`, `time_layers`, `try_mixes`, `settle` and `verify`."""
 
     def __init__(
         self, graph: Graph, target: Target, settings: ModelSettings, symbols: Mapping[str, str]
     ) -> None:
         self._target, self._settings, self._symbols = target, settings, symbols
         self._runs_here = target.unsupported_reason is None
+        self._objects: dict[tuple[str, str], KernelObject] = {}
+        """Built for this CPU."""
         self._quantiser = quantiser = Quantiser(graph)
         self.float32 = self._lower({})
         self._calibrating, self._judging = split_samples(settings.samples)
@@ -127,9 +128,12 @@ class PrecisionSearch:
     def settle(self) -> LoweredModel:
         """The model to write. It is float32 unless the mix is clearly faster."""
         self._latency = self._before.total - knapsack.seconds_saved(self._chosen)
-        if (best := self._best) is not None and self._workload:
-            if not race([(self._plain.path, 0), (best.build.path, 0)], self._workload):
-                self._best, self._latency = None, self._before.total
+        if self._best is not None and self._workload:
+            entries = [None, self._best, *self._rivals()]
+            paths = [entry.build.path if entry else self._plain.path for entry in entries]
+            self._best = best = entries[race([(path, 0) for path in paths], self._workload)]
+            if best is None:
+                self._latency = self._before.total
             elif profiles := profile_calls([self._plain, best.build], self._workload):
                 self._latency = self._before.total * sum(profiles[1]) / sum(profiles[0])
         return self._best.build.lowered if self._best else self.float32
@@ -180,6 +184,15 @@ class PrecisionSearch:
     def _chosen(self) -> Sequence[Offer]:
         return self._best.offers if self._best else ()
 
+    def _rivals(self) -> list[_Trial]:
+        """The mix of all layers, if it is within the limit. A layer that is no faster in int8 may
+        still spare its neighbours the writing of floats."""
+        offers = [offer for offer in self._offers if offer.mode == usual_mode(offer.group)]
+        limit = self._settings.max_error
+        if knapsack.summed_error(offers) > limit or (whole := self._try(offers)) is self._best:
+            return []
+        return [whole] if whole.errors.with_margin <= limit else []
+
     def _lower(self, mix: Mix) -> LoweredModel:
         settings = self._settings
         return LoweredModel(
@@ -189,23 +202,24 @@ class PrecisionSearch:
             winograd=settings.winograd,
             templates=settings.templates or (),
             symbols=self._symbols,
+            objects=self._objects if self._runs_here else None,
         )
 
     def _build(self, mix: Mix, lowered: LoweredModel | None = None) -> Build:
         """For another CPU, the library is this one's: integer sums are the same on all."""
         lowered = lowered or self._lower(mix)
         recorded = self.records_of(lowered)
-        best = (layer.candidates(recorded)[0] for layer in lowered.layers.values())
-        choice = {key: config for own in best for key, config in own.items()}
+        choice = _best_choice(lowered, recorded)
         if self._runs_here:
             lowered.write(path := next(self._paths), [choice], self._linker, {})
         else:
-            path = self._write_for_host(self._quantiser.mixed(mix), self._judging[0].feed())
+            path = self._write_for_host(self._quantiser.mixed(mix), self._judging[:1])
         return Build(mix, lowered, choice, recorded, path)
 
-    def _write_for_host(self, graph: Graph, feed: Feed) -> Path:
-        """Quickly: with the default configs at one size."""
-        lowered = LoweredModel(graph, self._host, [Sample("a sample", feed)])
+    def _write_for_host(self, graph: Graph, samples: Sequence[Sample]) -> Path:
+        """Quickly: with no kernels for other sizes than those of the samples."""
+        winograd = self._settings.winograd
+        lowered = LoweredModel(graph, self._host, samples, winograd=winograd, objects=self._objects)
         lowered.layers = {d: LayerVariants(layer.tuned) for d, layer in lowered.layers.items()}
         lowered.write(path := next(self._paths), [lowered.defaults()], self._linker, {})
         return path
@@ -219,7 +233,9 @@ class PrecisionSearch:
 
     def _observe(self) -> None:
         quantiser, samples = self._quantiser, self._calibrating
-        library = self._write_for_host(quantiser.observed(), samples[0].feed())
+        library = self._write_for_host(
+            quantiser.observed(), self._settings.samples if self._runs_here else samples[:1]
+        )
         model, seen = (
             NativeModel(library, None),
             [Statistics(s, len(samples)) for s in quantiser.sites],
@@ -232,7 +248,7 @@ class PrecisionSearch:
         library.unlink()
 
     def _measure_offers(self) -> list[Offer]:
-        """Every option that saves time, with the error that it alone gives."""
+        """Every option, with the time that it saves and the error that it alone gives."""
         saved: dict[Option, float] = {}
         for site, mode in self._whole.mix.items():
             before, after = (
@@ -241,15 +257,14 @@ class PrecisionSearch:
             saved[site, mode] = before - after
             if (scales := self._after.of_row_scales.get(site, 0)) > _WORTH_CALIBRATING * after:
                 saved[site, CALIBRATED] = before - after + scales
-        if not (options := [option for option, seconds in saved.items() if seconds > 0]):
+        if not (options := list(saved)):
             return []
         judge = Judge(
             self._plain.path, self._few_samples(_SWITCHED_WORK / len(options)), self._random
         )
-        switches = [{SWITCHES: row} for row in np.eye(len(options), dtype=bool)]
-        library = self._write_for_host(
-            self._quantiser.switched(options), judge.feeds[0] | switches[0]
-        )
+        switches = [switched_on(at, len(options)) for at in range(len(options))]
+        example = Sample("a sample", judge.feeds[0] | switches[0])
+        library = self._write_for_host(self._quantiser.switched(options), [example])
         errors = judge.errors_with(library, switches)
         library.unlink()
         pairs = zip(options, errors, strict=True)
@@ -282,3 +297,8 @@ class PrecisionSearch:
         build = self._whole if mix == self._whole.mix else self._build(mix)
         self._trials.append(trial := _Trial(offers, build, self._judge.errors(build.path)))
         return trial
+
+
+def _best_choice(lowered: LoweredModel, recorded: Mapping[str, RankedTrials]) -> Choice:
+    best = (layer.candidates(recorded)[0] for layer in lowered.layers.values())
+    return {key: config for own in best for key, config in own.items()}

@@ -42,14 +42,26 @@ class SiteTimes:
 def profile_calls(builds: Sequence[Build], workload: Workload) -> list[list[float]] | None:
     """The seconds of each call of each program; or None if the workload leaves some out."""
     models = [NativeModel(build.path, None) for build in builds]
-    rounds: list[list[list[float]]] = [[] for _ in builds]
+    least = [np.full((len(workload), len(b.lowered.program.calls)), np.inf) for b in builds]
     for at in turns([runner(model, 0, workload) for model in models], _PROFILE_SECONDS):
         profiles = [[seconds for _, seconds in models[at].profile(feed)] for feed, _ in workload]
-        if {*map(len, profiles)} != {len(builds[at].lowered.program.calls)}:
+        if {*map(len, profiles)} != {least[at].shape[1]}:
             return None
-        rounds[at].append(np.dot([weight for _, weight in workload], profiles).tolist())
-    # The lower quartile leaves out the calls that another process interrupted.
-    return [np.quantile(own, 0.25, axis=0).tolist() for own in rounds]
+        least[at] = np.minimum(least[at], profiles)  # Another process can only add to a time.
+    weights = [weight for _, weight in workload]
+    return [_pooled(build, weights @ own) for build, own in zip(builds, least, strict=True)]
+
+
+def _pooled(build: Build, seconds: Sequence[float]) -> list[float]:
+    """Like calls get their median, so that noise does not treat them differently."""
+    keys = [
+        (call.layer, *call.sizes.values()) if isinstance(call, LayerCall) else call
+        for call in build.lowered.program.calls
+    ]
+    alike: dict[object, list[float]] = defaultdict(list)
+    for key, spent in zip(keys, seconds, strict=True):
+        alike[key].append(float(spent))
+    return [statistics.median(alike[key]) for key in keys]
 
 
 def estimate_calls(build: Build) -> list[float]:

@@ -23,7 +23,8 @@ def mix_points(
 ) -> list[MixPoint]:
     """Times are the sums of the layers', scaled so that the chosen mix has its own `latency`."""
     steps = list(knapsack.greedy_steps(offers))
-    scale = (float32_latency - latency) / knapsack.seconds_saved(chosen) if chosen else 1.0
+    predicted = knapsack.seconds_saved(chosen)
+    scale = (float32_latency - latency) / predicted if predicted > 0 else 1.0
 
     def point(taken: Sequence[Offer], error: float, is_measured: bool) -> MixPoint:
         seconds = max(float32_latency - scale * knapsack.seconds_saved(taken), 0)
