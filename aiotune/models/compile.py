@@ -42,8 +42,8 @@ class CompileReport:
     configs: dict[str, Config]
     """What each task was compiled with, unless its schedule was guessed."""
     estimated_latency: float | None
-    """The weighted sum of the recorded seconds, if every task has a record of its own. If the model was
-    timed, its time outside those layers is added."""
+    """The weighted sum of the recorded seconds, if every task has a record of its own. If the model
+    was timed, its time outside those layers is added."""
     latency: float | None
     """The whole model's seconds, if it was timed. With open sizes, both are means over those."""
     error: float | None

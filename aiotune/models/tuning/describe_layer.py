@@ -82,4 +82,6 @@ _IDIOMS = {
     "sum_mul_sub_mul_sum_mul_add_sqrt_div_mul_add": "layernorm",
     "mul_erf_add_mul_mul": "gelu",
     "mul_erf_mul_add_mul": "gelu",
+    "sub_mul_mul_max_max_max": "rowscale",
+    "div_mul_mul_mul_sub_add_relu_min_round_cast": "quantise",
 }

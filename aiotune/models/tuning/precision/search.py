@@ -128,12 +128,13 @@ class PrecisionSearch:
     def settle(self) -> LoweredModel:
         """The model to write. It is float32 unless the mix is clearly faster."""
         self._latency = self._before.total - knapsack.seconds_saved(self._chosen)
-        if self._best is not None and self._workload:
-            entries = [None, self._best, *self._rivals()]
-            paths = [entry.build.path if entry else self._plain.path for entry in entries]
-            self._best = best = entries[race([(path, 0) for path in paths], self._workload)]
-            if best is None:
-                self._latency = self._before.total
+        if (best := self._best) is not None and self._workload:
+            if rivals := self._rivals():  # The first wins a tie.
+                pair = sorted([best, *rivals], key=lambda trial: trial.errors.largest)
+                best = pair[race([(trial.build.path, 0) for trial in pair], self._workload)]
+                self._best = best
+            if not race([(self._plain.path, 0), (best.build.path, 0)], self._workload):
+                self._best, self._latency = None, self._before.total
             elif profiles := profile_calls([self._plain, best.build], self._workload):
                 self._latency = self._before.total * sum(profiles[1]) / sum(profiles[0])
         return self._best.build.lowered if self._best else self.float32
