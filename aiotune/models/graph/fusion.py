@@ -70,7 +70,12 @@ def _with_producers(group: Group, groups: dict[Node, Group]) -> Group:
         )
         is_private = all(user in members and used not in _tables(user) for user in used.users)
         fits = len(ops) + len(members) <= 2 * _MAX_STEPS and ELEMENTWISE.issuperset(ops)
-        if is_cheap and is_private and fits and not (anchors and {*ops} & {*_LOOK_UPS}):
+        joins = all(
+            member.op not in _LOOK_UPS and _can_be_read(member, anchor, group.shape)
+            for anchor in anchors
+            for member in producer.members
+        )
+        if is_cheap and is_private and fits and joins:
             members += groups.pop(used).members
     members.sort(key=lambda node: (node not in anchors, node.place))
     return Group(members, group.shape, group.axis)
@@ -133,6 +138,12 @@ def _can_look_past_reshape(node: Node) -> bool:
     return node.op == "dense" or before == after
 
 
+def _can_be_read(node: Node, first: Node, shape: Shape) -> bool:
+    """Whether its operands, repeated to `shape`, still have strides in the shape of `first`."""
+    layouts = (Strided.packed(used.shape).broadcast(shape) for used in _operands(node))
+    return all(layout.reshaped(first.shape) for layout in layouts)
+
+
 def _joins(node: Node, first: Node, shape: Shape, axes: Shape | None) -> bool:
     if node.op in REDUCTIONS:
         along_rows = len(node.detail) == 1 and node.inputs[0].shape == shape
@@ -140,8 +151,7 @@ def _joins(node: Node, first: Node, shape: Shape, axes: Shape | None) -> bool:
     if node.op not in ELEMENTWISE or (node.op in _LOOK_UPS and first.op in ANCHORS):
         return False
     if axes is None:
-        operands = (Strided.packed(used.shape).broadcast(shape) for used in _operands(node))
-        return node.shape == shape and all(layout.reshaped(first.shape) for layout in operands)
+        return node.shape == shape and _can_be_read(node, first, shape)
     if len(axes) > 1:  # A global pool takes only the factor that makes it a mean.
         is_scalar = node.inputs[-1].is_constant and not node.inputs[-1].shape
         return node.inputs[0] is first and is_scalar and node.shape == first.shape

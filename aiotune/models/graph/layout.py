@@ -7,50 +7,29 @@ only where ONNX Runtime, or the model's user, needs the original one.
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from aiotune.models.graph.epilogues import write_epilogue
 from aiotune.models.graph.fusion import ANCHORS, REDUCTIONS, Group
-from aiotune.models.graph.layer import CONSTANT, EXTRA, RESULT, TAKE, Layer, Step
+from aiotune.models.graph.layer import EXTRA, RESULT, TAKE, Layer, Step
 from aiotune.models.graph.nodes import Node, Weighted
+from aiotune.models.graph.placement import Placement, View
 from aiotune.models.graph.program import Buffer, FallbackCall, LayerCall
-from aiotune.models.graph.sizes import nominal, product, symbol
-from aiotune.models.graph.strides import POSITION, Shape, Strided, merge
+from aiotune.models.graph.sizes import nominal, product
+from aiotune.models.graph.strides import POSITION, Shape, Strided
 from aiotune.models.graph.views import order_after_reshape
-
-Order = Sequence[int]
-"""Axes, from the outermost to the innermost."""
 
 _CHANNELS_LAST = 0, 2, 3, 1
 _READ_AS_THEY_LIE = 4
 """A convolution of so few channels does not need them last."""
 
 
-@dataclass(frozen=True)
-class View:
-    """An array, as it lies in a buffer. Positions have none."""
-
-    buffer: Buffer | None
-    layout: Strided
-
-    def seen_as(self, layout: Strided) -> "View":
-        return View(self.buffer, layout)
-
-    @property
-    def fills_buffer(self) -> bool:
-        whole = self.buffer is not None and self.buffer.elements == product(self.layout.shape)
-        return whole and self.layout.is_packed
-
-
-class Layout:
+class Layout(Placement):
     """Is given the nodes in order, and collects the calls that compute them."""
 
     def __init__(self) -> None:
-        self.calls: list[LayerCall | FallbackCall] = []
-        self.views: dict[Node, View] = {}
-        self._copies: dict[tuple[Node, Strided], View] = {}
+        super().__init__()
         self._biases: dict[View, View] = {}
-        self._constants: dict[object, Buffer] = {}
         self._fallbacks: dict[Node, FallbackCall] = {}
 
     def place(self, node: Node) -> None:
@@ -75,60 +54,6 @@ class Layout:
         if len(self.calls) > before and isinstance(call := self.calls[-1], LayerCall):
             call.name, call.shown = last.name, self.views[last].layout
 
-    def view(self, node: Node, order: Order | None = None) -> View:
-        """A constant is stored in the order that it will be read in."""
-        if not node.is_constant:
-            return self.views[node]
-        missing = 0 if order is None else len(order) - len(node.shape)
-        axes = [axis - missing for axis in order or range(len(node.shape)) if axis >= missing]
-        stored = Buffer(node.dtype, node.detail.size, node.detail.transpose(axes))
-        buffer = self._constants.setdefault((node, *axes), stored)
-        return View(buffer, Strided.packed(node.shape, axes, node.dtype))
-
-    def packed(self, node: Node, order: Order) -> View:
-        """All of a buffer, in that order. It is copied if it lies otherwise."""
-        view, wanted = self.view(node, order), Strided.packed(node.shape, order, node.dtype)
-        if view.seen_as(view.layout.permuted(order)).fills_buffer:
-            return view
-        if (node, wanted) not in self._copies:
-            self._copies[node, wanted] = self.copy(node, order)
-        return self._copies[node, wanted]
-
-    def copy(self, node: Node, order: Order) -> View:
-        view, wanted = self.view(node, order), Strided.packed(node.shape, order, node.dtype)
-        steps, source = (Step(EXTRA, (), "0", node.dtype),), view.layout.permuted(order)
-        buffer = self._call_rows(steps, [view.seen_as(source)], wanted.permuted(order))
-        return View(buffer, wanted)
-
-    def call(self, layer: Layer, views: Sequence[View], detail: Weighted | None = None) -> Buffer:
-        """Add a call, and give its output. `views` are the inputs and the extras."""
-        names = {name: f"s{at}" for at, name in enumerate(layer.symbols)}
-        output = Buffer(layer.output.dtype, product(layer.output.shape))
-        layer = layer.at({old: symbol(new) for old, new in names.items()})
-        arrays = [view.buffer for view in views]
-        if detail is not None and detail.weights is not None:
-            arrays.insert(len(layer.inputs), self._weights(detail, layer))
-        if output.elements != 0:
-            sizes: dict[str, Any] = {new: symbol(old) for old, new in names.items()}
-            self.calls.append(LayerCall(layer, sizes, [*arrays, output]))
-        return output
-
-    def layer_of(self, detail: Weighted) -> Layer:
-        """The layer that these weights are packed for."""
-        layer = self._constants[id(detail)].packed_for
-        assert layer is not None
-        return layer
-
-    def _weights(self, detail: Weighted, layer: Layer | None) -> Buffer:
-        """A table that shares these weights asks before their layer is known."""
-        assert detail.weights is not None
-        new = Buffer(detail.weights.dtype.name, detail.weights.size, detail.weights)
-        buffer = self._constants.setdefault(id(detail), new)
-        if layer is not None:
-            buffer = buffer if buffer.packed_for in (None, layer) else new
-            buffer.packed_for = layer
-        return buffer
-
     def _placed(self, node: Node) -> View:
         if node.op == "input" or (0 in node.shape and node.op != "result"):
             return _fresh(node)
@@ -138,12 +63,12 @@ class Layout:
                 strides = tuple(step * (side != 1) for side in node.shape)
                 return View(None, Strided(node.shape, strides, start, POSITION))
             case "packed_weights":
-                return View(self._weights(node.detail, None), Strided.packed(node.shape))
+                return View(self.weights(node.detail, None), Strided.packed(node.shape))
             case "result":
                 buffer = self._fallbacks[node.inputs[0]].outputs[node.detail]
                 return View(buffer, Strided.packed(node.shape, dtype=node.dtype))
             case "reshape":
-                return self._reshape(node.inputs[0], node.shape)
+                return self.reshape(node.inputs[0], node.shape)
             case "concat":
                 return self._concat(Group([node], node.shape))
             case "attention":
@@ -185,20 +110,11 @@ class Layout:
             image, order, stored = anchor.inputs[0], _CHANNELS_LAST, _CHANNELS_LAST
             views = [self.view(image) if _reads_any_layout(anchor) else self.packed(image, order)]
             inputs = [views[0].layout.permuted(order)]
-        steps, extras = self._epilogue(group, order, anchor)
+        steps, extras = write_epilogue(self, group, order, anchor)
         output = Strided.packed(shape, stored, last.dtype)
         written, read = output.permuted(order), tuple(view.layout for view in extras)
         layer = Layer(anchor.op, written.shape, tuple(inputs), written, read, steps)
-        if detail is not None:
-            fields = {
-                name: getattr(detail, name) for name in ("window", "groups", "pad_value", "options")
-            }
-            if detail.weights is not None:
-                fields |= {
-                    "weights": detail.weights.shape,
-                    "weight_dtype": detail.weights.dtype.name,
-                }
-            layer = dataclasses.replace(layer, **fields)
+        layer = layer if detail is None else _with_detail(layer, detail)
         result = output.reshaped(group.shape)
         assert result is not None
         return View(self.call(layer, views + extras, detail), result)
@@ -214,7 +130,7 @@ class Layout:
         order += [axis for part in parts for axis in part]
         outer, count, width = (product(shape[axis] for axis in part) for part in parts)
         data = self.packed(first.inputs[0], order)
-        steps, _ = self._epilogue(group, order, first)
+        steps, _ = write_epilogue(self, group, order, first)
         output = Strided.packed((outer, width), dtype=last.dtype)
         if width != 1:
             given = (Strided.packed((outer, count, width), dtype=first.dtype),)
@@ -229,31 +145,14 @@ class Layout:
 
     def _rows(self, group: Group) -> View:
         last = group.members[-1]
-        order = self._order_of(
-            [used for node in group.members for used in node.inputs], group.shape
-        )
+        inputs = [used for node in group.members for used in node.inputs]
+        order = self._order_of(inputs, group.shape)
         if group.axis is not None:
             order = (*(axis for axis in order if axis != group.axis), group.axis)
-        steps, extras = self._epilogue(group, order, None)
+        steps, extras = write_epilogue(self, group, order, None)
         output = Strided.packed(last.shape, order, last.dtype)
         reduced = None if group.axis is None else group.shape[group.axis]
-        return View(self._call_rows(steps, extras, output.permuted(order), reduced), output)
-
-    def _call_rows(
-        self, steps: tuple[Step, ...], extras: Sequence[View], output: Strided, reduced: Any = None
-    ) -> Buffer:
-        """`reduced` is the length of the last axis, if some steps reduce along it."""
-        tail = () if reduced is None else (reduced,)
-        kept = len(output.shape) - len(tail)
-        layouts = [*(view.layout for view in extras), output]
-        shape, strides = merge(output.shape[:kept], [layout.strides[:kept] for layout in layouts])
-        *read, written = (
-            dataclasses.replace(
-                layout, shape=shape + layout.shape[kept:], strides=merged + layout.strides[kept:]
-            )
-            for layout, merged in zip(layouts, strides, strict=True)
-        )
-        return self.call(Layer("rows", shape + tail, (), written, tuple(read), steps), extras)
+        return View(self.call_rows(steps, extras, output.permuted(order), reduced), output)
 
     def _concat(self, group: Group) -> View:
         node, last = group.members[0], group.members[-1]
@@ -263,11 +162,10 @@ class Layout:
         views = [self.view(used, order) for used in node.inputs]
         inputs = tuple(view.layout.permuted(order) for view in views)
         output = Strided.packed(node.shape, order, node.dtype)
-        steps, extras = self._epilogue(group, order, node)
+        steps, extras = write_epilogue(self, group, order, node)
         stored, read = output.permuted(order), tuple(view.layout for view in extras)
-        layer = Layer(
-            "concat", stored.shape, inputs, stored, read, steps, axis=order.index(node.detail)
-        )
+        axis = order.index(node.detail)
+        layer = Layer("concat", stored.shape, inputs, stored, read, steps, axis=axis)
         return View(self.call(layer, views + extras), output)
 
     def _attention(self, node: Node) -> View:
@@ -296,7 +194,7 @@ class Layout:
             order, steps = (*batch, keys, queries), (Step(EXTRA, (), "0", layout.dtype),)
             wanted = Strided.packed(held.shape, order, layout.dtype)
             source = view.seen_as(held.permuted(order))
-            buffer = self._call_rows(steps, [source], wanted.permuted(order))
+            buffer = self.call_rows(steps, [source], wanted.permuted(order))
             self._biases[view] = View(buffer, wanted.broadcast(layout.shape))
         return self._biases[view]
 
@@ -306,78 +204,10 @@ class Layout:
         rows = () if node.op == "nonzero" else (product(node.shape[at] for at in order[:-1]),)
         given = Strided.packed((*rows, used.shape[axis]), dtype=used.dtype)
         output = Strided.packed((*rows, node.shape[axis]), dtype=node.dtype)
-        layer = Layer(
-            node.op, output.shape, (given,), output, (), (Step(RESULT, dtype=node.dtype),)
-        )
+        steps = (Step(RESULT, dtype=node.dtype),)
+        layer = Layer(node.op, output.shape, (given,), output, (), steps)
         buffer = self.call(layer, [self.packed(used, order)])
         return View(buffer, Strided.packed(node.shape, order, node.dtype))
-
-    def _epilogue(
-        self, group: Group, order: Order, anchor: Node | None
-    ) -> tuple[tuple[Step, ...], list[View]]:
-        steps: list[Step] = []
-        lines: dict[Node, int] = {}
-        extras: list[View] = []
-
-        def line(op: str, uses: Sequence[int], detail: object, dtype: str) -> int:
-            steps.append(Step(op, tuple(uses), str(detail), dtype))
-            return len(steps) - 1
-
-        def read(op: str, uses: Sequence[int], view: View, dtype: str) -> int:
-            extras.append(view)
-            return line(op, uses, len(extras) - 1, dtype)
-
-        def operand(node: Node) -> int:
-            if node not in lines and node.is_constant and node.detail.size == 1:
-                value = node.detail.item()
-                lines[node] = line(
-                    CONSTANT, (), value + 0 if node.dtype == "bool" else value, node.dtype
-                )
-            elif node not in lines:
-                view = self._extra(node, group.shape, anchor, order)
-                lines[node] = read(EXTRA, (), view, node.dtype)
-            return lines[node]
-
-        def take(node: Node) -> int:
-            """The axes that follow the result's are strides, and the indices sum to an offset."""
-            data, indices = self.view(node.inputs[0]), iter(node.inputs[1:])
-            strides: list[Any] = [0] * len(node.shape)
-            offset = line(CONSTANT, (), 0, "int64")
-            for follows, stride in zip(node.detail, data.layout.strides, strict=True):
-                if follows is not None:
-                    strides[follows] += stride * (node.shape[follows] != 1)
-                    continue
-                size = View(None, Strided(group.shape, (0,) * len(order), stride, POSITION))
-                if isinstance(stride, int):
-                    factor = line(CONSTANT, (), stride, "int64")
-                else:
-                    factor = read(EXTRA, (), size.seen_as(size.layout.permuted(order)), "int64")
-                term = line("multiply", (operand(next(indices)), factor), "", "int64")
-                offset = line("add", (offset, term), "", "int64")
-            layout = dataclasses.replace(data.layout, shape=node.shape, strides=tuple(strides))
-            table = data.seen_as(layout.broadcast(group.shape).permuted(order))
-            return read(TAKE, (offset,), table, node.dtype)
-
-        for member in group.members:
-            if member is anchor:
-                lines[member] = line(RESULT, (), "", member.dtype)
-            elif member.op == "reshape":
-                lines[member] = lines[member.inputs[0]]
-            elif member.op == "take":
-                lines[member] = take(member)
-            else:
-                op = f"row_{member.op}" if member.op in REDUCTIONS else member.op
-                lines[member] = line(op, [*map(operand, member.inputs)], "", member.dtype)
-        return tuple(steps), extras
-
-    def _extra(self, node: Node, shape: Shape, anchor: Node | None, order: Order) -> View:
-        inner = shape if anchor is None else anchor.shape
-        view = self.view(node, order if inner == shape else None)
-        if view.layout.broadcast(shape).reshaped(inner) is None:
-            view = self.packed(node, range(len(node.shape)))
-        layout = view.layout.broadcast(shape).reshaped(inner)
-        assert layout is not None
-        return view.seen_as(layout.permuted(order))
 
     def _order_of(self, nodes: Sequence[Node], shape: Shape) -> tuple[int, ...]:
         """That of the largest of them; of equals, the one that says most about it."""
@@ -387,28 +217,28 @@ class Layout:
             return nominal(product(side for side, stride in pairs if stride)), not layout.is_packed
 
         layouts = [self.views[node].layout for node in nodes if node in self.views]
-        best = max(
-            (item for item in layouts if len(item.shape) == len(shape)), key=weight, default=None
-        )
+        layouts = [layout for layout in layouts if len(layout.shape) == len(shape)]
+        best, natural = max(layouts, key=weight, default=None), tuple(range(len(shape)))
         if best is None or best.is_packed:
-            return tuple(range(len(shape)))
-        repeats = any(
-            not stride and side != 1 for stride, side in zip(best.strides, shape, strict=True)
-        )
-        return tuple(range(len(shape))) if repeats else best.order
-
-    def _reshape(self, node: Node, shape: Shape) -> View:
-        view = self.view(node)
-        if view.layout.reshaped(shape) is None:
-            view = self.packed(node, view.layout.order_for_reshape(shape))
-        layout = view.layout.reshaped(shape)
-        assert layout is not None
-        return view.seen_as(layout)
+            return natural
+        strides = [stride for stride, side in zip(best.strides, shape, strict=True) if side != 1]
+        return best.order if all(strides) else natural
 
 
 def _fresh(node: Node) -> View:
-    return View(
-        Buffer(node.dtype, product(node.shape)), Strided.packed(node.shape, dtype=node.dtype)
+    buffer = Buffer(node.dtype, product(node.shape))
+    return View(buffer, Strided.packed(node.shape, dtype=node.dtype))
+
+
+def _with_detail(layer: Layer, detail: Weighted) -> Layer:
+    if (weights := detail.weights) is not None:
+        layer = dataclasses.replace(layer, weights=weights.shape, weight_dtype=weights.dtype.name)
+    return dataclasses.replace(
+        layer,
+        window=detail.window,
+        groups=detail.groups,
+        pad_value=detail.pad_value,
+        options=detail.options,
     )
 
 
@@ -421,12 +251,8 @@ def _reads_any_layout(anchor: Node) -> bool:
 
 def _is_lone(group: Group) -> bool:
     """Whether it is a reduction, with at most constants applied to its result."""
-    inside = set(group.members)
-    return all(
-        member.op not in (*REDUCTIONS, "take")
-        and member.shape == group.members[0].shape
-        and all(
-            used in inside or (used.is_constant and used.detail.size == 1) for used in member.inputs
-        )
-        for member in group.members[1:]
-    )
+    first, *later = group.members
+    if any(node.op in (*REDUCTIONS, "take") or node.shape != first.shape for node in later):
+        return False
+    operands = {used for node in later for used in node.inputs} - set(group.members)
+    return all(used.is_constant and used.detail.size == 1 for used in operands)

@@ -30,9 +30,7 @@ class MaskProbe:
         self.mask, self._name = mask, name
         sides = [side for node in graph.inputs.values() for side in node.shape]
         self._sizes = dict.fromkeys(symbols_of(*sides), _POSITIONS)
-        self._sizes |= {
-            str(s): n for s, n in zip(graph.inputs[name].shape, mask.shape, strict=True)
-        }
+        self._sizes.update(zip(map(str, graph.inputs[name].shape), mask.shape, strict=True))
         self._values: dict[Node, NDArray[Any]] = {}
 
     @classmethod
@@ -62,33 +60,36 @@ class MaskProbe:
                     raise NotOfTheMask from None
         return self._values[root]
 
-    def hides_masked_keys(self, attention: Node, batch: int | None, queries: NDArray[Any]) -> bool:
+    def hides_masked_keys(self, attention: Node, batch: int | None, queries: Node) -> bool:
         """Whether these queries, flagged as in the mask, give no weight to any masked key."""
-        operands = [_without_repeats(self.value(node)) for node in attention.inputs[3:]]
-        values: list[Any] = []
+        scores = self._scores(attention)
+        rank = len(attention.shape)
+        real = self.along(self.mask, batch, rank - 1, rank)
+        best_real, best_masked = (
+            np.where(keys, scores, -np.inf).astype(float).max(-1, keepdims=True)
+            for keys in (real, ~real)
+        )
+        is_hidden = best_masked < best_real - _HIDING_GAP
+        return bool((is_hidden | ~self.along(self.value(queries), batch, rank - 2, rank)).all())
+
+    def _scores(self, attention: Node) -> NDArray[Any]:
+        """What the softmax is given where every product of a query and a key is 0."""
+        operands = [self.value(node) for node in attention.inputs[3:]]
+        values: list[NDArray[Any]] = []
         for step in attention.detail.scores:
             used = [values[at] for at in step.uses]
-            if step.op in (EXTRA, TAKE):
-                value = operands[int(step.detail)]
-                value = (
-                    self.value(attention.inputs[3 + int(step.detail)])[used[0]] if used else value
-                )
+            if step.op == EXTRA:
+                value = _without_repeats(operands[int(step.detail)])
+            elif step.op == TAKE:
+                value = operands[int(step.detail)][used[0]]
             elif step.op in (RESULT, CONSTANT):
-                value = np.array(step.detail or "0").astype(
-                    int if step.dtype == "bool" else step.dtype
-                )
+                dtype = "int64" if step.dtype == "bool" else step.dtype
+                value = np.array(step.detail or "0").astype(dtype)
             else:
                 with np.errstate(all="ignore"):
                     value = OPERATIONS[step.op](*used)
             values.append(np.asarray(value).astype(step.dtype))
-        rank = len(attention.shape)
-        real = self.along(self.mask, batch, rank - 1, rank)
-        best_real, best_masked = (
-            np.where(keys, values[-1], -np.inf).astype(float).max(-1, keepdims=True)
-            for keys in (real, ~real)
-        )
-        is_hidden = best_masked < best_real - _HIDING_GAP
-        return bool((is_hidden | ~self.along(queries, batch, rank - 2, rank)).all())
+        return values[-1]
 
     @staticmethod
     def along(flags: NDArray[Any], batch: int | None, position: int, rank: int) -> NDArray[Any]:

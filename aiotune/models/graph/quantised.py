@@ -122,11 +122,11 @@ def _quantise_early(node: Node) -> Node | None:
         return used.inputs[0]
     if used.op not in (*_VIEWS, "concat") or used.op == "slice" or len(used.users) != 1:
         return None
-    parts = [quantise(part, node.detail) for part in used.inputs]
-    parts = [
-        (_quantise_early(part) if len(part.inputs[0].users) == 1 else None) or part
-        for part in parts
-    ]
+    parts = []
+    for part in used.inputs:
+        codes = quantise(part, node.detail)
+        earlier = _quantise_early(codes) if len(part.users) == 1 else None
+        parts.append(earlier or codes)
     return dataclasses.replace(used, inputs=parts, dtype="uint8", name="")
 
 
@@ -194,13 +194,7 @@ class _Rescaling:
             return None
         (x,), scale, zero = node.inputs, node.detail.scale, node.detail.zero
         bounds = {"maximum": 0.0, "minimum": 255.0}
-        while node.detail.is_per_tensor and x.op in bounds and len(x.users) == 1:
-            if (
-                not x.inputs[1].is_constant
-                or x.inputs[1].detail.size != 1
-                or x.shape != x.inputs[0].shape
-            ):
-                break
+        while node.detail.is_per_tensor and _is_clamp(x):
             code = np.rint(x.inputs[1].detail.item() / scale) + zero
             bounds[x.op], x = (
                 float(min(max(code, bounds["maximum"]), bounds["minimum"])),
@@ -236,7 +230,8 @@ class _Rescaling:
             is_unstored = codes in self._unstored and codes.op == "cast"
             whole = codes.inputs[0] if is_unstored else cast(codes, "float32")
             return _Affine([(whole, 1.0)], -form.zero.astype(float)).times(form.scale.astype(float))
-        if len(x.users) == 1 and x.op in ("add", "subtract", "multiply"):
+        is_arithmetic = x.op in ("add", "subtract", "multiply") and x.inputs[0] is not x.inputs[1]
+        if is_arithmetic and len(x.users) == 1:
             left, right = map(self._affine, x.inputs)
             if x.op != "multiply":
                 right = right.times(1 if x.op == "add" else -1)
@@ -244,6 +239,14 @@ class _Rescaling:
             if not left.terms or not right.terms:
                 return right.times(left.offset) if right.terms else left.times(right.offset)
         return _Affine([(x, 1.0)], 0.0)
+
+
+def _is_clamp(x: Node) -> bool:
+    """Whether it holds its input to one constant bound, and has a single user."""
+    if x.op not in ("maximum", "minimum") or len(x.users) != 1:
+        return False
+    used, bound = x.inputs
+    return bound.is_constant and bound.detail.size == 1 and used.shape == x.shape
 
 
 def _may_often_tie(form: _Affine) -> bool:

@@ -158,7 +158,8 @@ def fold(size: Size, leaf: Callable[[str], Any], calls: Mapping[str, Callable[..
     for monomial, term in _terms(size).items():
         for atom in monomial:
             if isinstance(atom, Call):
-                term = term * calls[atom.op](*(fold(side, leaf, calls) for side in atom[1:]))  # type: ignore[arg-type]
+                left, right = fold(atom.left, leaf, calls), fold(atom.right, leaf, calls)
+                term = term * calls[atom.op](left, right)
             else:
                 term = term * leaf(atom)
         total = total + term

@@ -25,7 +25,7 @@ def dtype_of(value: Any) -> str:
 
 
 def read_inputs(
-    graph: Any, shapes: Mapping[str, Sequence[int]]
+    graph: Any, shapes: Mapping[str, Sequence[int]], *, has_mask: bool = False
 ) -> tuple[dict[str, Node], dict[str, str]]:
     """The graph's inputs, and for each of their symbols, what the file calls it."""
     declared = {value.name: value for value in graph.inputs if value.name not in graph.initializers}
@@ -35,6 +35,8 @@ def read_inputs(
             f"Its inputs are: {', '.join(declared)}."
         )
     sides = {name: _sides(value, shapes.get(name)) for name, value in declared.items()}
+    if has_mask:
+        _name_token_sides_alike(sides, declared)
     fixed = _fixed_sides(sides, shapes)
     symbols: dict[str, str] = {}
 
@@ -70,6 +72,23 @@ def _sides(value: Any, given: Sequence[int] | None) -> list[int | str]:
             f'--input-shapes "{value.name}:[1,128]" (in Python, input_shapes=).'
         )
     return list(given or ())
+
+
+def _name_token_sides_alike(sides: dict[str, list[int | str]], declared: Mapping[str, Any]) -> None:
+    """Some exporters name each axis of each input apart, which hides what a mask belongs to."""
+    tokens = [
+        own
+        for name, own in sides.items()
+        if len(own) == 2 and (dtype_of(declared[name]) in INTEGERS or "mask" in name.lower())
+    ]
+    named = [own[1] for own in tokens if own[1] != _UNNAMED]
+    if len(set(named)) < len(named):
+        return
+    for axis, usual in enumerate(("batch", "sequence")):
+        first = next((own[axis] for own in tokens if own[axis] != _UNNAMED), usual)
+        for own in tokens:
+            if isinstance(own[axis], str):
+                own[axis] = first
 
 
 def _fixed_sides(

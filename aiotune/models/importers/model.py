@@ -57,9 +57,15 @@ class Imported:
 
 
 def read_model(
-    path: str | os.PathLike[str], input_shapes: Mapping[str, Sequence[int]] | None = None
+    path: str | os.PathLike[str],
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    *,
+    has_mask: bool = False,
 ) -> Imported:
-    """Sizes that `input_shapes` does not fix stay open."""
+    """Sizes that `input_shapes` does not fix stay open.
+
+    With `has_mask`, an ONNX model's tokens and their mask have one shape, whatever it is called.
+    """
     path, shapes = os.fspath(path), input_shapes or {}
     if path.endswith(".pt2"):
         from aiotune.models.importers.torch_program import read_program
@@ -68,7 +74,7 @@ def read_model(
         imported = _read_source(from_model(model), shapes)
         imported.graph.requirements[:0] = _range_requirements(model.meta["size_ranges"], imported)
         return imported
-    return _read_source(load_file(path), shapes)
+    return _read_source(load_file(path), shapes, has_mask=has_mask)
 
 
 def _range_requirements(
@@ -86,10 +92,12 @@ def _range_requirements(
     return requirements
 
 
-def _read_source(source: Source, shapes: Mapping[str, Sequence[int]]) -> Imported:
+def _read_source(
+    source: Source, shapes: Mapping[str, Sequence[int]], *, has_mask: bool = False
+) -> Imported:
     proto = onnx.ModelProto.FromString(source.model)
     model = _deserialise(proto, source)
-    inputs, symbols = read_inputs(model.graph, shapes)
+    inputs, symbols = read_inputs(model.graph, shapes, has_mask=has_mask)
     outputs = [Port(value.name, dtype_of(value), None) for value in model.graph.outputs]
     try:
         _prepare(model, proto)

@@ -2,7 +2,7 @@
 nodes, which `graph.quantised` then makes an integer layer; or an integer layer from the start."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -117,6 +117,11 @@ def _dequantize_linear(op: Operator, x: Node, scale: Node, zero: Node | None = N
     return dequantise(op, x, scale, zero, op.attribute("axis", 1))
 
 
+def _with_none(inputs: Sequence[Any], count: int) -> list[Any]:
+    """The inputs, and None for the last ones if those are left out."""
+    return [*inputs, *[None] * (count - len(inputs))]
+
+
 def _requantised(op: Operator, y: Node, scale: Node, zero: Node | None, like: Node) -> Node:
     return quantise(op, y, scale, zero, (zero or like).dtype)
 
@@ -144,13 +149,12 @@ def _q_linear_matmul(op: Operator, *inputs: Any) -> Node:
 
 @reads("QGemm", domain=MICROSOFT, dtypes=_BYTES)
 def _q_gemm(op: Operator, *inputs: Any) -> Node:
-    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero = (*inputs, None, None, None)[:9]
+    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero = _with_none(inputs, 9)
     left = dequantise(op, a, a_scale, a_zero)
     right = dequantise(op, b, b_scale, b_zero, 0 if op.attribute("transB", 0) else 1)
     left = nodes.permute(left, (1, 0)) if op.attribute("transA", 0) else left
-    y = products.matmul(
-        op, left, nodes.permute(right, (1, 0)) if op.attribute("transB", 0) else right
-    )
+    right = nodes.permute(right, (1, 0)) if op.attribute("transB", 0) else right
+    y = products.matmul(op, left, right)
     y = y if bias is None else op.apply("add", y, _bias(op, bias, a_scale, b_scale))
     y = y if (alpha := op.attribute("alpha", 1.0)) == 1 else apply("multiply", y, alpha)
     return y if scale is None else _requantised(op, y, scale, zero, a)
@@ -158,7 +162,7 @@ def _q_gemm(op: Operator, *inputs: Any) -> Node:
 
 @reads("QLinearAdd", "QLinearMul", domain=MICROSOFT, dtypes=_BYTES)
 def _q_linear_arithmetic(op: Operator, *inputs: Any) -> Node:
-    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = (*inputs, None)[:8]
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = _with_none(inputs, 8)
     operands = dequantise(op, a, a_scale, a_zero), dequantise(op, b, b_scale, b_zero)
     y = op.apply("add" if op.type == "QLinearAdd" else "multiply", *operands)
     return _requantised(op, y, scale, zero, a)
@@ -170,7 +174,7 @@ def _q_linear_arithmetic(op: Operator, *inputs: Any) -> Node:
     dtypes=_BYTES,
 )
 def _q_linear_unary(op: Operator, *inputs: Any) -> Node:
-    x, x_scale, x_zero, scale, zero = (*inputs, None)[:5]
+    x, x_scale, x_zero, scale, zero = _with_none(inputs, 5)
     op.expect(channels_last=0)
     op.type = op.type.removeprefix("QLinear")
     y = READERS["", op.type].read(op, dequantise(op, x, x_scale, x_zero))
@@ -179,7 +183,8 @@ def _q_linear_unary(op: Operator, *inputs: Any) -> Node:
 
 @reads("QLinearConcat", domain=MICROSOFT)
 def _q_linear_concat(op: Operator, scale: Node, zero: Node, *inputs: Node) -> Node:
-    parts = [dequantise(op, *inputs[at : at + 3]) for at in range(0, len(inputs), 3)]  # type: ignore[arg-type]
+    triples = zip(inputs[::3], inputs[1::3], inputs[2::3], strict=True)
+    parts = [dequantise(op, *triple) for triple in triples]
     return _requantised(op, READERS["", "Concat"].read(op, *parts), scale, zero, zero)
 
 
@@ -249,7 +254,7 @@ def _conv_integer(
 
 @reads("MatMulIntegerToFloat", domain=MICROSOFT, dtypes=_BYTES)
 def _matmul_integer_to_float(op: Operator, *inputs: Any) -> Node:
-    a, b, a_scale, b_scale, a_zero, b_zero, bias = (*inputs, None, None, None)[:7]
+    a, b, a_scale, b_scale, a_zero, b_zero, bias = _with_none(inputs, 7)
     if any(side != 1 for side in a_scale.shape) or a_scale.dtype != "float32":
         raise Decline("its input has several scales")
     total = cast(_matmul_integer(op, a, b, a_zero, b_zero), "float32")

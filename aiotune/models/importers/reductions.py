@@ -1,7 +1,7 @@
 """Readers of reductions, softmax and normalisations."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from aiotune.models.graph.nodes import (
 )
 from aiotune.models.graph.sizes import product
 from aiotune.models.importers.elementwise import negative
-from aiotune.models.importers.indexing import flip
+from aiotune.models.importers.indexing import flip, sequence
 from aiotune.models.importers.reader import (
     FLOAT,
     Decline,
@@ -84,7 +84,7 @@ def _sum_of_squares(x: Node, axes: Sequence[int]) -> Node:
     return reduce("sum", apply("multiply", x, x), axes)
 
 
-_REDUCTIONS = {
+_REDUCTIONS: dict[str, tuple[Callable[[Node, Sequence[int]], Node], frozenset[str]]] = {
     "ReduceSum": (functools.partial(reduce, "sum"), _SUMMABLE),
     "ReduceMean": (functools.partial(reduce, "mean"), FLOAT),
     "ReduceMax": (_extreme, _ORDERED),
@@ -107,7 +107,7 @@ def _reduction(op: Operator, x: Node, given: Node | None = None) -> Node:
     axes = sorted({normal_axis(axis, len(x.shape)) for axis in listed})
     if not op.attribute("noop_with_empty_axes", 0) and not axes:
         axes = list(range(len(x.shape)))
-    result: Node = function(x, axes)  # type: ignore[operator]
+    result = function(x, axes)
     if op.type == "ReduceMean":
         count = product(x.shape[axis] for axis in axes)
         op.require(1, "<=", count, "something to average")
@@ -124,11 +124,12 @@ def _position_of_extreme(op: Operator, x: Node, axis: int, *, largest: bool, las
     side = x.shape[axis]
     op.require(1, "<=", side, "an axis that is not empty")
     found = apply("equal", x, _extreme(x, [axis], largest=largest))
-    places = along(positions(side), axis, len(x.shape))
     if last:
+        places = along(positions(side), axis, len(x.shape))
         return reduce("max", apply("where", found, places, 0), [axis])
     # With NaN nothing is found, and the remainder then gives 0.
-    from_end = reduce("max", apply("where", found, apply("subtract", side, places), 0), [axis])
+    distances = along(apply("subtract", side, sequence(side)), axis, len(x.shape))
+    from_end = reduce("max", apply("where", found, distances, 0), [axis])
     return apply("remainder", apply("subtract", side, from_end), side)
 
 
@@ -232,7 +233,7 @@ def _group_norm(op: Operator, x: Node, scale: Node, shift: Node) -> Node:
 def _lp_norm(op: Operator, x: Node) -> Node:
     axes = [normal_axis(op.attribute("axis", -1), len(x.shape))]
     function, _ = _REDUCTIONS[f"ReduceL{op.attribute('p', 2)}"]
-    norm = function(x, axes)  # type: ignore[operator]
+    norm = function(x, axes)
     return apply("where", apply("equal", norm, 0), 0, apply("divide", x, norm))
 
 

@@ -179,7 +179,8 @@ def _elements(op: Operator, node: Node) -> NDArray[Any]:
 
 def _move(op: Operator, inputs: Sequence[Node | None]) -> list[Node]:
     """The operator's own reader moves numbers that stand for the elements."""
-    count, pool = len(inputs) if op.type == "Concat" else 1, []  # type: ignore[var-annotated]
+    count = len(inputs) if op.type == "Concat" else 1
+    pool: list[Any] = []
     data, numbered = [node for node in inputs[:count] if node is not None], []
     for node in data:
         numbers = np.arange(len(pool), len(pool) + (elements := _elements(op, node)).size)
@@ -206,11 +207,8 @@ def _compute(op: Operator, dtype: str, *operands: Any) -> Any:
         return _compute_real(op.type, dtype, *operands)
     if is_whole:
         return _compute_size(op, dtype, *operands)
-    is_cast = op.type.startswith("Cast")
-    if is_cast and dtype.startswith("int"):
-        rounding = np.trunc
-    else:
-        rounding = {"Floor": np.floor, "Ceil": np.ceil}[op.type]  # type: ignore[assignment]
+    is_cast = op.type.startswith("Cast") and dtype.startswith("int")
+    rounding: Any = np.trunc if is_cast else {"Floor": np.floor, "Ceil": np.ceil}[op.type]
     (real,) = operands
     return real.rounded(op, rounding) if isinstance(real, _Real) else int(rounding(real))
 

@@ -10,114 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiotune.models.graph.block_weights import BlockFormat, unpack_codes
-from aiotune.models.graph.layer import CONSTANT, EXTRA, RESULT, TAKE, USUAL_SEGMENT, Layer
+from aiotune.models.graph.layer import CONSTANT, EXTRA, RESULT, TAKE, Layer
 from aiotune.models.graph.operations import OPERATIONS
 from aiotune.models.graph.strides import POSITION, Strided
 
 Array = NDArray[Any]
 
-_NEED_POSITIVE = {"sqrt", "log", "log1p", "divide", "power"}
-_INTEGER_RANGES = ((0, 64), (1, 8), (0, 2), (1, 2), (0, 1))
-"""Tried in turn, until a layer's indices are in range and its divisors are not 0."""
-_BYTE_PRODUCT = 147 * 74
-"""The root mean square of a random uint8 times a random int8."""
 _TIE = 2e-5
 """How near to a half a value counts as a tie, as a share of the largest that is rounded with it."""
 _SCORES_AT_ONCE = 1 << 21
-_MASKED = -1000.0
-
-
-def make_arrays(layer: Layer, rng: np.random.Generator) -> tuple[list[Array | None], Array | None]:
-    """Random inputs and extras for a layer of fixed sizes, and its weights.
-
-    Positions have None. A table that is looked up is only as long as these indices need.
-    """
-    positive = any(step.op in _NEED_POSITIVE for step in layer.epilogue)
-    # Sums stay near 1, where a sigmoid after them hides no error.
-    scale = max(layer.terms, 1) ** (-1 if positive else -0.5)
-
-    def values(dtype: str, shape: Any, integers: tuple[int, int]) -> Array:
-        if dtype.startswith("float"):
-            uniform = rng.random(shape, np.float32)
-            return np.asarray(uniform + 0.5 if positive else 4 * uniform - 2, dtype)
-        if dtype == "bool" and layer.kind != "attention":  # A mask follows the integers' range.
-            return np.asarray(rng.random(shape) < 0.5)
-        if dtype in ("int8", "uint8") and layer.kind != "rows":
-            integers = np.iinfo(dtype).min, np.iinfo(dtype).max + 1
-        return np.asarray(rng.integers(*integers, shape), dtype)
-
-    weights = None
-    if layer.weight_dtype == "uint8":
-        weights = _random_blocks(layer, rng)
-    elif layer.weights is not None:
-        weights = values(layer.weight_dtype, layer.weights, (0, 1))
-        weights *= scale if layer.weight_dtype == "float32" else 1
-    for integers in _INTEGER_RANGES:
-        arrays = [
-            None
-            if layout.dtype == POSITION
-            else values(layout.dtype, max(layout.span, 0), integers)
-            for layout in layer.inputs + layer.extras
-        ]
-        if layer.kind in ("matmul", "attention"):
-            right: Any = arrays[1]
-            right *= scale if layer.kind == "matmul" else layer.inputs[1].shape[-1] ** -0.25
-        if layer.segments is not None:
-            numbers: Any = arrays[3 + layer.segments]
-            numbers[:] = np.cumsum(rng.random(len(numbers)) < 1 / USUAL_SEGMENT)
-
-        if layer.weight_dtype == "int8":
-            weights = _unsaturated(layer, arrays, weights, rng)
-
-        def lengthen(at: int, needed: int) -> None:
-            if len(arrays[at]) < needed:  # type: ignore[arg-type]  # noqa: B023
-                arrays[at] = values(arrays[at].dtype.name, needed, integers)  # type: ignore[union-attr]  # noqa: B023
-
-        try:
-            if layer.extras and layer.kind == "attention":
-                # A query that sees no key gives NaN, or scores that are mostly rounding.
-                bests = [part.max(-1).min() for part, _ in _scores(layer, arrays, lengthen)]
-                if min(bests, default=0) < _MASKED and integers != _INTEGER_RANGES[-1]:
-                    continue
-            if any(
-                step.op in (TAKE, "index") or step.dtype != "float32" for step in layer.epilogue
-            ):
-                _evaluate(layer, arrays, weights, lengthen)
-        except (IndexError, ZeroDivisionError):
-            continue
-        return arrays, weights
-    raise ValueError("no random input keeps this layer's indices in range")
-
-
-def _random_blocks(layer: Layer, rng: np.random.Generator) -> Array:
-    assert layer.weights is not None
-    form, shape = BlockFormat.of(layer.options), (layer.weights[2], layer.weights[0])
-    codes = rng.integers(0, 256, (*shape, form.code_bytes), np.uint8)
-    scales = rng.uniform(-2, 2, shape) / form.middle / layer.terms**0.5
-    zeros = rng.uniform(0, 2 * form.middle, shape) if form.zero_dtype else None
-    return form.join(codes, scales, zeros)
-
-
-def _unsaturated(layer: Layer, arrays: list[Any], weights: Any, rng: np.random.Generator) -> Any:
-    """Shrink the array of scales, or else thin the weights, until the scaled sums spread over the
-    range of a byte if they are to be rounded, and otherwise lie near 1."""
-    steps, scales, factors = layer.epilogue, [], []
-    from_sum = {at for at, step in enumerate(steps) if step.op == RESULT}
-    for at, step in enumerate(steps):
-        if from_sum.intersection(step.uses):
-            from_sum.add(at)
-            if (step.op, step.dtype) == ("multiply", "float32"):
-                others = [steps[used] for used in step.uses]
-                factors += [abs(float(other.detail)) for other in others if other.op == CONSTANT]
-                scales += [int(other.detail) for other in others if other.op == EXTRA]
-    bounded = dict(layer.options).get("bounded_pairs", False)
-    wanted = 64 if any(step.op == "round" for step in steps) else 1
-    shrink = wanted / (_BYTE_PRODUCT * layer.terms**0.5 * (math.prod(factors) or 1))
-    if scales:
-        arrays[len(layer.inputs) + scales[0]] *= shrink
-    elif factors and shrink < 1:
-        weights = np.floor(weights * shrink + rng.random(weights.shape)).astype(np.int8)
-    return np.clip(weights, -64, 64) if bounded else weights
 
 
 def bounds_at_ties(
@@ -138,13 +39,13 @@ def compute(
 
     With `ties` of 1 or -1, what is very near a tie is rounded up or down.
     """
-    result = _evaluate(layer, arrays, weights, lambda at, needed: None, ties)
+    result = evaluate(layer, arrays, weights, lambda at, needed: None, ties)
     flat = np.zeros(layer.output.span, layer.output.dtype)
     _view(flat, layer.output)[...] = np.atleast_1d(result)[..., : layer.output.shape[-1]]
     return flat
 
 
-def _evaluate(
+def evaluate(
     layer: Layer,
     arrays: Sequence[Any],
     weights: Array | None,
@@ -182,7 +83,7 @@ def _evaluate(
     return values[-1]
 
 
-def _scores(
+def attention_scores(
     layer: Layer, arrays: Sequence[Any], before_take: Callable[[int, int], None]
 ) -> Iterator[tuple[Array, slice]]:
     """Attention's scores, for a few queries at a time, and the keys that they are for."""
@@ -202,12 +103,12 @@ def _scores(
                 x.sliced(axis, top, count).sliced(axis + 1, first, keys) for x in layer.extras
             )
             product = Layer("matmul", (*batch, count, keys), inputs, v, (*extras,), layer.scores)
-            yield _evaluate(product, arrays, None, before_take), slice(first, first + keys)
+            yield evaluate(product, arrays, None, before_take), slice(first, first + keys)
 
 
 def _attend(layer: Layer, arrays: Sequence[Any]) -> Array:
     values, parts = np.ascontiguousarray(_view(arrays[2], layer.inputs[2])), []
-    for scores, keys in _scores(layer, arrays, lambda at, needed: None):
+    for scores, keys in attention_scores(layer, arrays, lambda at, needed: None):
         powers = np.exp(scores - scores.max(-1, keepdims=True))
         shares = powers / powers.sum(-1, keepdims=True)
         if (guard := dict(layer.options).get("guard")) is not None:

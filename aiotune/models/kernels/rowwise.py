@@ -49,10 +49,11 @@ class Rowwise(Algorithm):
         parts = self._parts(layer) if config["parallel"] else 1
         panels = Panels.of(layer.shape[-1], self.cpu, config["vectors"])
         reduced = [step.uses[0] for step in steps if step.op in ROW_REDUCTIONS]
+        costly = _costly(steps)
         room = {
             at: code.scratch(panels.columns + panels.width, steps[at].dtype)
             for at in reduced
-            if _is_costly(steps, at)
+            if at in costly
         }
         chunks: Any = 4 * self.cpu.threads if config["parallel"] else 1
         if config["parallel"] and layer.symbols:
@@ -71,11 +72,13 @@ class Rowwise(Algorithm):
         return self.cpu.threads if rows < 8 * self.cpu.threads else 1
 
 
-def _is_costly(steps: tuple[Step, ...], at: int) -> bool:
-    """Whether a reduced step is better kept than computed again. Sums of look-ups are."""
-    step = steps[at]
-    summed = step.op == "add" and any(_is_costly(steps, used) for used in step.uses)
-    return step.op in _WORTH_KEEPING or summed
+def _costly(steps: tuple[Step, ...]) -> set[int]:
+    """The steps that are better kept than computed again. Sums of look-ups are among them."""
+    found: set[int] = set()
+    for at, step in enumerate(steps):
+        if step.op in _WORTH_KEEPING or (step.op == "add" and found.intersection(step.uses)):
+            found.add(at)
+    return found
 
 
 class _Row:

@@ -219,3 +219,17 @@ def test_a_sum_of_a_million_equal_terms_keeps_its_accuracy(axis):
     text = f"(float{shape} x) => (float y) {{ y = ReduceMean<axes=[{axis}]>(x) }}"
     (mean,) = compile_onnx(save("m.onnx", text))(x=np.full(shape, 0.7, np.float32))
     np.testing.assert_allclose(mean, 0.7, rtol=3e-5)
+
+
+def test_a_cast_that_repeats_along_merged_rows_stays_out_of_the_dense_layer():
+    text = """(float[6,4] x, int32[2,3,5] codes, float[2,1,5] gain) => (float y) {
+        flat = MatMul(x, w)  rows = Reshape(flat, shape)
+        real = Cast<to=1>(codes)  scaled = Mul(real, gain)  y = Add(rows, scaled)
+    }"""
+    check(save("m.onnx", text, w=(4, 5), shape=ints(2, 3, 5)), 0)
+
+
+def test_values_that_are_used_twice_in_a_long_chain_are_compiled_in_linear_time():
+    sums = " ".join(f"v{at + 1} = Add(v{at}, v{at})" for at in range(30))
+    text = f"(float[2,8] v0) => (float y) {{ {sums} y = ReduceSum(v30, last) }}"
+    check(save("m.onnx", text, last=ints(1)), 0)

@@ -30,21 +30,33 @@ MEAN = """
     safe = Max(count, scale)  y = Div(total, safe)
 """
 FIRST_TOKEN = "token = Gather<axis=1>(states, origin)  y = MatMul(token, output)"
+BY_ID = """
+    is_plain = Equal(ids, origin)  real = Cast<to=1>(is_plain)  wide = Unsqueeze(real, last)
+    counted = Mul(states, wide)  y = ReduceSum<keepdims=0>(counted, second)
+"""
+POSITIONS_FIRST = """
+    turned = Transpose<perm=[1,0,2]>(states)  flat = Flatten<axis=2>(turned)  shape = Shape(turned)
+    mapped = Gemm(flat, output, gain)  back = Reshape(mapped, shape)
+    y = Transpose<perm=[1,0,2]>(back)
+"""
 
 
-def encoder(head="y = Identity(states)", between="", visible="kept", sides="batch,sequence"):
-    text = f"""(int64[{sides}] ids, int64[{sides}] attention_mask) => (float y) {{
+def encoder(
+    head="y = Identity(states)", between="", visible="kept", sides="batch,sequence", mask_sides=None
+):
+    text = f"""(int64[{sides}] ids, int64[{mask_sides or sides}] attention_mask) => (float y) {{
         embedded = Gather(words, ids)
         {ATTENTION.format(between=between, keys="k", values="v", visible=visible)}
         {head}
     }}"""
     indices = {"origin": np.int64(0), "unit": np.int64(1), "second": np.int64([1])}
     more = indices | {"last": np.int64([-1]), "filter": (4, WIDTH, 3), "yes": np.array([True])}
+    more["pairs"] = ~np.eye(9, k=2, dtype=bool)
     return save("m.onnx", text, **weights(50, WIDTH), **more)
 
 
 def compile_skipping(path):
-    return compile_graph(skip_padding(read_model(path, {}).graph))
+    return compile_graph(skip_padding(read_model(path, {}, has_mask=True).graph))
 
 
 def padded(path, feed):
@@ -58,7 +70,14 @@ def feed_for(mask):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"between": CAUSAL, "visible": "seen"}, {"sides": "5,9"}, {"sides": "1,9"}]
+    "options",
+    [
+        {},
+        {"between": CAUSAL, "visible": "seen"},
+        {"sides": "5,9"},
+        {"sides": "1,9"},
+        {"head": POSITIONS_FIRST, "mask_sides": "rows,?"},
+    ],
 )
 def test_real_tokens_keep_their_outputs_and_masked_ones_are_zero(options):
     path = encoder(**options)
@@ -71,12 +90,22 @@ def test_real_tokens_keep_their_outputs_and_masked_ones_are_zero(options):
         np.testing.assert_allclose(got[mask == 1], wanted[mask == 1], atol=1e-5)
         assert not got[mask == 0].any()
     calls = [call for call in model.program.calls if call.layer.kind in ("dense", "attention")]
-    assert len(calls) == 5 and all("real_tokens" in str(call.sizes) for call in calls)
+    assert len(calls) == 5 + ("head" in options)
+    assert all("real_tokens" in str(call.sizes) for call in calls)
 
 
-@pytest.mark.parametrize("head", [MEAN, FIRST_TOKEN], ids=["mean", "first token"])
-def test_pooled_outputs_equal_the_padded_models_in_every_row_with_a_token(head):
-    path = encoder(head)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"head": MEAN},
+        {"head": FIRST_TOKEN},
+        {"head": FIRST_TOKEN, "between": "seen = And(kept, pairs)", "visible": "seen"}
+        | {"sides": "5,9"},
+    ],
+    ids=["mean", "first token", "first token, with a stored mask for each pair"],
+)
+def test_pooled_outputs_equal_the_padded_models_in_every_row_with_a_token(options):
+    path = encoder(**options)
     (got,), wanted = compile_skipping(path)(feed := feed_for(MASKS)), padded(path, feed)
     has_tokens = MASKS.any(1)
     np.testing.assert_allclose(got[has_tokens], wanted[has_tokens], atol=1e-5)
@@ -92,6 +121,7 @@ def test_pooled_outputs_equal_the_padded_models_in_every_row_with_a_token(head):
         ),
         ({"between": "wrong = Not(kept)", "visible": "wrong"}, "attends to positions where"),
         ({"head": "y = ReduceMean<axes=[1]>(states)"}, "the sum at 'y' combines positions"),
+        ({"head": BY_ID}, "the sum at '.*' combines positions"),
         ({"head": "t = Transpose<perm=[0,2,1]>(states)  y = Conv(t, filter)"}, "conv2d at 'y'"),
         ({"head": "y = Gather<axis=1>(states, ids)"}, "picks positions that may be masked"),
         ({"head": "y = Asinh(states)"}, "Asinh.* runs in ONNX Runtime"),

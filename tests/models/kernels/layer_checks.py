@@ -19,6 +19,7 @@ from aiotune.models.graph.nodes import Graph, Node
 from aiotune.models.graph.sizes import evaluate
 from aiotune.models.kernels import reference
 from aiotune.models.kernels.layer_algorithms import LayerAlgorithms
+from aiotune.models.kernels.random_arrays import make_arrays
 
 _OTHERS = ["haswell", "x86-64-v2"] if platform.machine() == "x86_64" else []
 CPUS = [None, *(cpu for cpu in _OTHERS if not unsupported_reason({"kind": "llvm", "mcpu": cpu}))]
@@ -93,7 +94,7 @@ def check_layer(algorithms, config, spec, sizes, rng):
     layer = algorithms.layer.at(sizes)
     if 0 in layer.output.shape:
         return
-    arrays, weights = reference.make_arrays(layer, np.random.default_rng(rng.randrange(1000)))
+    arrays, weights = make_arrays(layer, np.random.default_rng(rng.randrange(1000)))
     wanted = reference.compute(layer, arrays, weights)
     got = run_layer(algorithms, config, spec, sizes, arrays, weights, rng)
     assert got.dtype == wanted.dtype

@@ -22,6 +22,7 @@ from aiotune.models.graph.sizes import evaluate
 from aiotune.models.kernels import reference
 from aiotune.models.kernels.int8_instructions import MAX_TERMS
 from aiotune.models.kernels.layer_algorithms import LayerAlgorithms
+from aiotune.models.kernels.random_arrays import make_arrays
 from aiotune.models.tuning.lowered_model import LoweredModel
 from tests.models.kernels.layer_checks import check_layer, given, graph_of, run_layer
 from tests.models.kernels.test_kernels import draw_sides, draw_window, windowed
@@ -237,7 +238,7 @@ def test_random_arrays_leave_most_outputs_unsaturated_and_few_near_ties(columns)
     scaled = apply("multiply", cast(sums, "float32"), constant(np.full(columns, 0.002)))
     clamped = apply("minimum", apply("maximum", apply("add", scaled, 128.0), 0), 255)
     layer = only_layer(cast(apply("round", clamped), "uint8"), target_of("host")).layer
-    arrays, weights = reference.make_arrays(layer, np.random.default_rng(0))
+    arrays, weights = make_arrays(layer, np.random.default_rng(0))
     low, high = reference.bounds_at_ties(layer, arrays, weights)
     assert np.isin(low, [0, 255]).mean() < 0.3 and len(np.unique(low)) > 200
     assert (high - low).max() == 1 and (high != low).mean() < 0.02

@@ -7,6 +7,7 @@ import aiotune as at
 from aiotune import models
 from aiotune.measure.check import Failure
 from aiotune.models.kernels import reference
+from aiotune.models.kernels.random_arrays import make_arrays
 from aiotune.models.tuning.layer_harness import LayerHarness
 from tests.models.kernels.layer_checks import given
 from tests.models.kernels.test_int8 import dense, only_layer, requantised, target_of
@@ -29,7 +30,7 @@ def test_an_output_may_be_one_step_off_only_at_a_tie():
     found = only_layer(requantised(sums, 64), target_of("host"))
     harness = GivenOutput(found, 0)
     harness.open()
-    arrays = reference.make_arrays(found.layer, np.random.default_rng(0))
+    arrays = make_arrays(found.layer, np.random.default_rng(0))
     low, high = reference.bounds_at_ties(found.layer, *arrays)
     for right in (low, high):
         harness.call_and_check(right, harness.expected)
