@@ -12,6 +12,7 @@ from aiotune.models.tuning.input_sizes import InputSizes, show_sizes
 from aiotune.models.tuning.samples import Feed, Sample
 
 _MAX_SAMPLES = 4
+_CACHE_SCALE = 0.1  # With random keys and values of size 1, a decoder magnifies every rounding.
 _SMALL_INTEGERS = 1, 8  # For those that are not known to be indices. A divisor must not be 0.
 
 
@@ -37,7 +38,9 @@ def check_inputs(
     found = [CheckInput(sample.name, [sample.feed], is_given=True) for sample in given]
     if not input_sizes.are_numbers:
         return found
-    for sizes in [*(() if given else usual), *input_sizes.awkward(usual[0])]:
+    for sizes in map(
+        input_sizes.as_prompt, [*(() if given else usual), *input_sizes.awkward(usual[0])]
+    ):
         at = f" at {show_sizes([sizes])}" if sizes else ""
         if given:
             cut = functools.partial(resized, input_sizes, given[-1], sizes)
@@ -53,7 +56,7 @@ def made_up(
     input_sizes: InputSizes, sizes: Sizes, index_bounds: Mapping[str, int], caution: int = 0
 ) -> Feed:
     """Seeded values. With a `caution` of 1, floats are positive, for roots and logarithms,
-    integers are 0 or 1, and nothing is masked. With 2, floats are also below 1, and integers are 1."""
+    integers are 0 or 1, and nothing is masked. With 2, floats are below 1, and integers are 1."""
     rng, feed = np.random.default_rng(0), {}
     values: Any
     for name, port in input_sizes.ports.items():
@@ -72,6 +75,8 @@ def made_up(
         else:
             values = rng.standard_normal(shape, np.float32)
             values = [values, np.abs(values) + 0.1, 0.5 + 0.4 * np.tanh(values)][caution]
+            if any(input_sizes.roles.get(str(side)) == "cache" for side in port.shape or ()):
+                values *= _CACHE_SCALE
         feed[name] = np.asarray(values, port.dtype)
     return feed
 

@@ -109,6 +109,12 @@ class InputSizes:
         ]
         return _distinct(self._near(usual, change) for change in changes)
 
+    def as_prompt(self, sizes: Sizes) -> Sizes:
+        """With an empty cache in place of one token's. A decoder's attention rests on its first
+        token, so a made-up one would magnify rounding a hundred times."""
+        is_prompt = any(sizes[name] == 1 for name, role in self.roles.items() if role == "cache")
+        return (self._near(sizes, {"cache": 0}) if is_prompt else None) or sizes
+
     def awkward(self, usual: Sizes) -> list[dict[str, int]]:
         """The allowed sizes nearest to odd ones and to 1, at which a kernel's tails show."""
         odd = self._with(usual, _ODD)

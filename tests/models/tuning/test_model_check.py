@@ -124,3 +124,8 @@ async def test_without_onnx_runtime_the_extra_is_missing(monkeypatch):
     extra.require_extra.cache_clear()
     with pytest.raises(at.InputError, match=r"onnxruntime.*pip install .*aiotune\[models\]"):
         await models.compile_model(text_model(), "m.so")
+
+
+async def test_a_model_with_an_unused_weight_is_checked():
+    path = save("m.onnx", "(float[8] x) => (float[8] y) { y = Neg(x) }", unused=(64, 64))
+    assert (await models.compile_model(path, "m.so")).error == 0
