@@ -37,7 +37,9 @@ async def choose_mix(
     mixed: Found = {
         task: best for task, best in found.items() if kernels.pop(task.kernel.key, None)
     }
-    for task in name_tasks([*kernels.values()], target, options, [task.name for task in found]):
+    # A pass that only this mix needs was never a task, so the user is not told to tune it.
+    new = [k for k in kernels.values() if k.family != "rows" or k.key in reply["stand_ins"]]
+    for task in name_tasks(new, target, options, [task.name for task in found]):
         mixed[task] = "it has no record"
     for task in mixed:
         if lender := reply["stand_ins"].get(task.kernel.key):

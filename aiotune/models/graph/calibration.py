@@ -86,7 +86,7 @@ class Statistics:
     @property
     def is_usable(self) -> bool:
         """Whether the activation was seen, was finite, and was not always zero."""
-        return 0 < np.maximum(-self.low, self.high).max() < np.inf
+        return bool(0 < np.maximum(-self.low, self.high).max() < np.inf)
 
 
 def choose_coding(site: Site, mode: str, statistics: Statistics) -> Coding:
