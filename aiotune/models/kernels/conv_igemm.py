@@ -73,7 +73,8 @@ class Stem(Gemm):
     def fits(cls, layer: Layer, cpu: Cpu) -> bool:
         if not is_float_conv(layer) or layer.groups > 1:
             return False
-        return layer.inputs[0].shape[-1] <= _FEW_CHANNELS and window_of(layer).dilation[1] == 1
+        channels, gap = layer.inputs[0].shape[-1], window_of(layer).dilation[1]
+        return bool(channels <= _FEW_CHANNELS and gap == 1)
 
     @property
     def terms(self) -> Terms:
