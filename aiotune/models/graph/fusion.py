@@ -41,6 +41,20 @@ def fuse(nodes: Sequence[Node]) -> dict[Node, Group]:
     return {last: _with_concat(group) for last, group in groups.items()}
 
 
+def split_reductions(group: Group) -> list[Group]:
+    """The same work with each reduction by itself, for an axis that is not the innermost."""
+    outside = {user for member in group.members for user in member.users} - {*group.members}
+    groups: list[Group] = []
+    reductions = {member for member in group.members if member.op in REDUCTIONS}
+    for member in group.members:
+        if member in reductions:
+            groups.append(Group([member], member.inputs[0].shape, member.detail[0]))
+        elif not any(member in earlier.members for earlier in groups):
+            taken = {node for earlier in groups for node in earlier.members}
+            groups.append(_grow(member, outside | reductions | taken))
+    return sorted(groups, key=lambda part: part.members[-1].place)
+
+
 def _with_concat(group: Group) -> Group:
     """Entries that are written into a growing cache are chosen while that is copied."""
     last = group.members[-1]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from aiotune.models.graph.epilogues import write_epilogue
-from aiotune.models.graph.fusion import ANCHORS, REDUCTIONS, Group
+from aiotune.models.graph.fusion import ANCHORS, REDUCTIONS, Group, split_reductions
 from aiotune.models.graph.layer import EXTRA, RESULT, TAKE, Layer, Step
 from aiotune.models.graph.nodes import Node, Weighted
 from aiotune.models.graph.placement import Placement, View
@@ -19,6 +19,8 @@ from aiotune.models.graph.sizes import nominal, product
 from aiotune.models.graph.strides import POSITION, Shape, Strided
 from aiotune.models.graph.views import order_after_reshape
 
+_WIDE_ROW, _LARGE_ARRAY = 16, 1 << 17
+"""In elements: a vector or more, and more than L2 holds beside the output."""
 _CHANNELS_LAST = 0, 2, 3, 1
 _READ_AS_THEY_LIE = 4
 """A convolution of so few channels does not need them last."""
@@ -41,6 +43,10 @@ class Layout(Placement):
 
     def place_group(self, group: Group) -> None:
         first, last, before = group.members[0], group.members[-1], len(self.calls)
+        if self._reduces_across_rows(group):
+            for part in split_reductions(group):
+                self.place_group(part)
+            return
         if 0 in last.shape:
             self.views[last] = _fresh(last)
         elif first.op in ANCHORS:
@@ -142,6 +148,15 @@ class Layout(Placement):
             given = (Strided.packed((outer, count), dtype=first.dtype),)
             layer = Layer("rows", (outer, count), (), output, given, steps)
         return View(self.call(layer, [data]), Strided.packed(first.shape, order, last.dtype))
+
+    def _reduces_across_rows(self, group: Group) -> bool:
+        """Whether a fused reduction would gather each vector from all over a large array."""
+        if group.axis is None or (group.members[0].op in REDUCTIONS and _is_lone(group)):
+            return False
+        inputs = [used for node in group.members for used in node.inputs]
+        order = self._order_of(inputs, group.shape)
+        inner = product(group.shape[axis] for axis in order[order.index(group.axis) + 1 :])
+        return nominal(inner) >= _WIDE_ROW and nominal(product(group.shape)) >= _LARGE_ARRAY
 
     def _rows(self, group: Group) -> View:
         last = group.members[-1]

@@ -18,6 +18,7 @@ LINE = 16
 
 _MAX_ROWS, _MAX_VECTORS, _SHAPES_KEPT = 14, 8, 9
 _FMA_LATENCY = 4
+_MAX_STREAMS = 8
 _POINTERS = 10
 """Row pointers that x86 can keep in registers. The others are loaded again at each step."""
 _SHORT_TILES = (1, 2, 3, 4, 6, 8, 11)
@@ -33,6 +34,20 @@ class Prefetch:
     """Elements for each step of the sum."""
     most: int
     """The largest that `step` may be."""
+
+    def issue(self, code: KernelBuilder, turn: Any, turns: Any, steps: int) -> None:
+        """Fetch the part for one of so many turns, each of so many steps.
+
+        The share is read in several streams at once, since the CPU has few requests in flight for
+        each page: four streams deliver half as much again as one.
+        """
+        lines = ceil_div(steps * self.most, LINE)
+        streams = max(count for count in range(1, _MAX_STREAMS + 1) if lines % count == 0)
+        apart = code.divide(steps * self.step + (lines - 1), lines)[0]
+        advance = apart * (lines // streams)
+        for line in range(lines):
+            within, stream = divmod(line, streams)
+            self.weights.prefetch((stream * turns + turn) * advance + within * apart)
 
 
 class Arithmetic:
@@ -82,13 +97,10 @@ class Microkernel:
         code, lanes, width = self._code, self._panels.lanes, self._panels.width
         fixed, arithmetic = isinstance(steps, int), self._arithmetic
         unroll = next(count for count in (4, 3, 2, 1) if steps % count == 0) if fixed else 1
-        for turn in code.loop(steps // unroll if fixed else steps):
+        turns = steps // unroll if fixed else steps
+        for turn in code.loop(turns):
             if prefetch is not None:
-                start, span = turn * (unroll * prefetch.step), unroll * prefetch.step
-                lines = ceil_div(unroll * prefetch.most, LINE)
-                apart = LINE if isinstance(span, int) else code.divide(span, lines)[0]
-                for line in range(lines):
-                    prefetch.weights.prefetch(start + line * apart)
+                prefetch.issue(code, turn, turns, unroll)
             values = [[register.get() for register in sums] for sums in self.sums]
             for step in range(unroll):
                 at = turn * unroll + step

@@ -157,6 +157,13 @@ CASES = {
         {"w": (8, 3, 1, 1)},
         ["conv1x1", "copy"],
     ),
+    "a large instance norm after a convolution sums whole vectors of channels": (
+        """(float[1,2,4200] x) => (float y) {
+            a = Conv(x, w)  n = InstanceNormalization(a, g, h)  y = Conv(n, w2)
+        }""",
+        {"w": (32, 2, 3), "w2": (1, 32, 1), "g": (32,), "h": (32,)},
+        None,
+    ),
     "a layer norm over channels, spelt out": (
         """(float[1,3,4,6] x) => (float y) {
             a = Conv<strides=[2,2]>(x, w)
@@ -233,3 +240,10 @@ def test_values_that_are_used_twice_in_a_long_chain_are_compiled_in_linear_time(
     sums = " ".join(f"v{at + 1} = Add(v{at}, v{at})" for at in range(30))
     text = f"(float[2,8] v0) => (float y) {{ {sums} y = ReduceSum(v30, last) }}"
     check(save("m.onnx", text, last=ints(1)), 0)
+
+
+def test_no_large_reduction_gathers_its_vectors():
+    text, weights, _ = next(case for name, case in CASES.items() if "large instance norm" in name)
+    layers = compile_onnx(save("m.onnx", text, **weights)).layers
+    assert [layer.kind for layer in layers].count("reduce_sum") == 2
+    assert all(extra.strides[-1] in (0, 1) for layer in layers for extra in layer.extras)
