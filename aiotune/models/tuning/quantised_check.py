@@ -22,7 +22,7 @@ from aiotune.models.tuning.samples import Feed
 _QUANTISING = ("QuantizeLinear", "DynamicQuantizeLinear", "QGemm")
 _SHARE_THAT_MAY_DIFFER, _ALWAYS_ALLOWED = 0.01, 2
 _MOST_STEPS = 8
-"""A layer may round twice, as before a residual sum, and its first step may be several of its last."""
+"""A layer may round twice, as before a residual sum, and its first step may be the larger."""
 _UNSEEN_ROUNDING = 0.1
 """The relative L2 error allowed after codes that only one side shows."""
 
@@ -62,7 +62,7 @@ class QuantisedCheck:
         return values[:count], ((name, how) for name, how in found if how)
 
     def _open(self, names: Sequence[str]) -> tuple[Any, dict[str, str]]:
-        """A session in which each of these is an input, and what the model makes of it an output."""
+        """A session that takes each of these as an input, and gives its own value of it."""
         kinds = {
             value.name: value.type
             for value in self._source.session(names, optimise=False).get_outputs()
@@ -89,8 +89,8 @@ def compare_codes(got: NDArray[Any], wanted: NDArray[Any]) -> Comparison:
     count, most = np.count_nonzero(steps), int(steps.max(initial=0))
     if count <= max(_SHARE_THAT_MAY_DIFFER * steps.size, _ALWAYS_ALLOWED) and most <= _MOST_STEPS:
         return Comparison(most / 255)
-    how = f"in {count / steps.size:.1%} of its quantised values, by up to {most} step{'s' * (most > 1)}"
-    return Comparison(most / 255, how)
+    where = f"in {count / steps.size:.1%} of its quantised values"
+    return Comparison(most / 255, f"{where}, by up to {most} step{'s' * (most > 1)}")
 
 
 def compare_loosely(got: Any, wanted: Any) -> Comparison:

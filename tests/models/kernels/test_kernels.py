@@ -145,7 +145,7 @@ def test_concatenation(is_open, seed):
     rng = random.Random(f"{seed}{is_open}")
     (past, new), choices = draw_sides(rng, is_open, p=(0 if is_open else 1, 40), n=(1, 20))
     dtype, axis = rng.choice(["float32", "int64", "uint8", "bool"]), seed % 3
-    old, fresh = ([3, 2, 7][:axis] + [side] + [3, 2, 7][axis + 1 :] for side in (past, new))
+    old, fresh = ([*(3, 2, 7)[:axis], side, *(3, 2, 7)[axis + 1 :]] for side in (past, new))
     turned = nodes.permute(given("new", *reversed(fresh), dtype=dtype), (2, 1, 0))
     check_kernels(
         graph_of(nodes.concat([given("old", *old, dtype=dtype), turned], axis)), seed, choices
