@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from aiotune.cli.console import Line, print_result, run_async, show_warnings
 from aiotune.cli.flags import DEFAULT_RECORDS, add_model_flags
 from aiotune.cli.run import fallback_line
-from aiotune.cli.trade_off import trade_off_lines
 from aiotune.ui import text
 
 if TYPE_CHECKING:
@@ -52,6 +51,8 @@ def run(flags: Namespace) -> int:
 
 
 def _lines(report: "CompileReport", output: str, flags: Namespace) -> Iterator[Line]:
+    from aiotune.cli.trade_off import trade_off_lines
+
     if report.sizes is not None:
         yield [(f"Open sizes: any that the model allows; fastest at {report.sizes}.", "")]
     tasks = text.count(len(report.tuned) + len(report.untuned), "task")
