@@ -5,14 +5,19 @@ import os
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from aiotune.core import machine
-from aiotune.core.errors import InputError
+from aiotune.core.errors import InputError, did_you_mean, require_count
 from aiotune.core.jsonvalue import Config, canonical, show, to_json
+from aiotune.records import log
 from aiotune.records.index import RecordIndex
-from aiotune.records.record import REPLAY_OF, Record
+from aiotune.records.record import REPLAY_OF, Record, without_replays
+from aiotune.records.reducer import Reducer
 from aiotune.records.workload_distance import UNLIKE, workload_distance
+
+if TYPE_CHECKING:
+    from aiotune.records.dispatch import Dispatch
 
 T = TypeVar("T")
 Nearest = bool | Container[Config] | Mapping[str, Iterable[Any]] | Callable[[Config], object]
@@ -48,6 +53,8 @@ class Best:
         self._winners: dict[str, dict[str, Winner]] = {}
         self._warned: set[tuple[str, str]] = set()
         self._keys: dict[str, str] = {}  # The canonical text of workloads, by their `repr`.
+        self._dispatchers: dict[str, Dispatch] = {}  # Those of a dispatcher's file.
+        self._source: tuple[Path, str] | None = None  # The records, and the device asked for.
         for winner in winners:
             self._winners.setdefault(winner.name, {})[canonical(winner.workload)] = winner
 
@@ -59,7 +66,7 @@ class Best:
         device: str | None = None,
         missing_ok: bool = False,
     ) -> "Best":
-        """Read a records folder, one file of it, or the winners that `aiotune export` wrote.
+        """Read a records folder, one file of it, or the JSON of winners or of a dispatcher.
 
         Each task's winner is that of its latest source, flags and arguments. Records from `device`
         (by default this machine's CPU) come first; another device's are used with a warning.
@@ -69,6 +76,8 @@ class Best:
             if missing_ok:
                 return cls()
             raise InputError(f"There are no records at {path}: it does not exist.")
+        if log.holds_dispatchers(path):
+            return cls._of_dispatchers(path, device)
         replay_device = wanted if wanted.startswith(REPLAY_OF) else None
         reducer = RecordIndex(path).reduce_all(_logger.warning, replay_device)
         found = reducer.winners(wanted)
@@ -79,7 +88,56 @@ class Best:
             _logger.warning("Using winners that were not tuned on %s: %s.", wanted, names)
         if names := _tasks_and_devices(filter(reducer.on_other_devices, gpus)):
             _logger.warning("Of several devices, using %s. Pass device= to choose.", names)
-        return cls(map(winner_of, found))
+        best = cls(map(winner_of, found))
+        best._source = path.absolute(), wanted
+        return best
+
+    @classmethod
+    def _of_dispatchers(cls, path: Path, device: str | None) -> "Best":
+        from aiotune.records import dispatch_file
+
+        best = cls()
+        best._dispatchers = {dispatch.name: dispatch for dispatch in dispatch_file.read(path)}
+        for name, dispatch in best._dispatchers.items():
+            if device is not None and dispatch.device != device:
+                _logger.warning("%s was tuned on %s, not on %s.", name, dispatch.device, device)
+        return best
+
+    def dispatch(self, name: str, variants: int | None = None) -> "Dispatch":
+        """At most `variants` configs, by default 6, and a rule that picks one for any workload.
+
+        From records, this reads them again and fits the rule, which takes a second or two. From a
+        dispatcher's file, it gives the dispatcher as it was written.
+        """
+        if self._dispatchers:
+            return self._stored_dispatch(name, variants)
+        if self._source is None:
+            raise InputError(f"There are no records of {name!r} to fit a dispatcher to.")
+        from aiotune.records.dispatch_fit import DEFAULT_VARIANTS, fit_dispatch
+        from aiotune.records.dispatch_tables import tables_of
+
+        path, device = self._source
+        records = without_replays(log.read(path, lambda _: None), keep=device)  # `load` has warned.
+        reducer = Reducer(record for record in records if record.task_key.name == name)
+        if not reducer.versions:
+            raise InputError(f"{path} has no task {name!r}.{did_you_mean(name, self._winners)}")
+        tables = tables_of(reducer, name, device)
+        dispatch = fit_dispatch(tables, DEFAULT_VARIANTS if variants is None else variants)
+        dispatch.records = path if path.is_dir() else path.parent
+        return dispatch
+
+    def _stored_dispatch(self, name: str, variants: int | None) -> "Dispatch":
+        if (dispatch := self._dispatchers.get(name)) is None:
+            hint = did_you_mean(name, self._dispatchers)
+            raise InputError(f"The file has no dispatcher for {name!r}.{hint}")
+        if variants is not None:
+            require_count("variants", variants, 1)
+            if variants < (count := len(dispatch.rule.configs)):
+                raise InputError(
+                    f"The file's dispatcher for {name} has {count} variants. To have {variants}, "
+                    "load the records that it was fitted to."
+                )
+        return dispatch
 
     @overload
     def get(
@@ -104,7 +162,13 @@ class Best:
         *,
         nearest: Nearest = False,
     ) -> Any:
-        """A copy of the winning config, or `default`. The arguments are those of `winner`."""
+        """A copy of the winning config, or `default`. The arguments are those of `winner`.
+
+        From a dispatcher's file, it is the variant that the rule picks, for any workload.
+        """
+        if self._dispatchers and name in self._dispatchers:
+            dispatch = self._dispatchers[name]
+            return dispatch.get({} if workload is None else workload)
         winner = self.winner(name, workload, nearest=nearest)
         return default if winner is None else copy_json(winner.config)
 
@@ -168,6 +232,9 @@ class Best:
 
     def __iter__(self) -> Iterator[Winner]:
         return (winner for winners in self._winners.values() for winner in winners.values())
+
+    def __bool__(self) -> bool:
+        return bool(self._winners or self._dispatchers)
 
     def __len__(self) -> int:
         return sum(map(len, self._winners.values()))

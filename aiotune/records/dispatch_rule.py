@@ -18,7 +18,6 @@ from aiotune.space.expression import Expression
 Workload = dict[str, Any]
 Valid = Callable[[Config, Workload], bool]
 
-MAX_DEPTH = 32  # Of a tree that is read from a file. Fitted trees are far shallower.
 MAX_PENALTY = 1 << 20
 _LARGEST_SIZE = 2**63
 

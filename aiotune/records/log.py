@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,10 +19,12 @@ from aiotune.records.record import HeadCache, NewerFormat, Record, newer_format,
 Warn = Callable[[str], None]
 
 MAX_LINE = 16 << 20
+DISPATCH_MARK = "aiotune_dispatch"
 
 _ENDINGS = ".jsonl", ".jsonl.gz"
 _ANY_SIZE = 1 << 62  # A log is read a line at a time.
 _SNIFFED_CHARACTERS = 4096
+_DISPATCH_START = re.compile(rf'"{DISPATCH_MARK}"\s*+:')
 
 
 class LogWriter:
@@ -155,8 +158,14 @@ def read_files(paths: Iterable[Path], warn: Warn) -> Iterator[Record]:
     for path in paths:
         if not path.name.endswith(_ENDINGS) and winners_file.matches(_start_of(path)):
             yield from winners_file.read(textfile.read_text(path), path)
+        elif holds_dispatchers(path):
+            raise InputError(f"{path} holds a dispatcher, and no records. Best.load reads it.")
         else:
             yield from _read_file(path, warn, heads)
+
+
+def holds_dispatchers(path: Path) -> bool:
+    return not path.name.endswith(_ENDINGS) and bool(_DISPATCH_START.search(_start_of(path)))
 
 
 def _start_of(path: Path) -> str:

@@ -1,0 +1,296 @@
+"""Fits a dispatcher to the trials of one task's workloads. All of this blocks.
+
+1. The cost model estimates each candidate on each tuned workload where it was not timed.
+2. `select_variants` picks the variants, and each workload's best variant is checked there.
+3. The model is distilled into trees. Tuned workloads that they would misdirect get exact entries.
+4. Steps 1 to 3 are repeated without a fold of the workloads, to find the loss on unseen ones.
+"""
+
+import functools
+import logging
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aiotune.core.errors import InputError, require_count
+from aiotune.core.jsonvalue import Config, show
+from aiotune.core.trial import Trial
+from aiotune.records.dispatch import Dispatch, Loss
+from aiotune.records.dispatch_evidence import Evidence
+from aiotune.records.dispatch_rule import Rule, Valid, Workload, is_number
+from aiotune.records.dispatch_tables import Table
+from aiotune.records.dispatch_trees import Floats, fit_trees, made_up_workloads
+from aiotune.search.surrogate.workload_model import WorkloadModel
+from aiotune.search.variants import select_variants
+
+Measure = Callable[[list[tuple[Workload, Config]]], Sequence[Trial]]
+
+DEFAULT_VARIANTS, MAX_VARIANTS = 6, 256
+
+_MADE_UP, _MADE_UP_IN_A_FOLD = 1500, 500
+_FOLDS, _ENOUGH_HELD_OUT = 5, 100
+_SELECTIONS = 3  # How often the variants are selected, with checks in between.
+_UNMEASURED = 0.01  # Added to an estimated regret, so that an equal measured one is preferred.
+_TIMING_NOISE = 0.01  # An exact entry must save more than this.
+_LARGEST_GAP = 0.5  # The trees need not tell how much worse a variant is than this.
+_OUTWEIGHS = 100.0  # A regret that outweighs all real ones.
+_LAST_RESORT = 100_000  # A penalty that outweighs those of the fitted trees.
+_CURVE_VARIANTS = 8
+
+_logger = logging.getLogger("aiotune")
+
+
+@dataclass(frozen=True)
+class Served:
+    """How a dispatcher serves one tuned workload."""
+
+    workload: Workload
+    variant: int | None
+    loss: float | None
+    """Against the workload's best known config. It is an estimate unless `checked`."""
+    checked: bool
+
+
+@dataclass(frozen=True)
+class Summary:
+    dispatch: Dispatch
+    served: list[Served]
+    """In the order of the tables."""
+    curve: list[tuple[int, Loss, Loss]]
+    """A number of variants, then its loss on the tuned workloads, and on unseen ones."""
+
+
+def fit_dispatch(
+    tables: Sequence[Table],
+    variants: int = DEFAULT_VARIANTS,
+    *,
+    valid: Valid | None = None,
+    measure: Measure | None = None,
+) -> Dispatch:
+    """`valid` overrides the recorded constraints. `measure` gives a trial for each pair."""
+    _check_count(variants)
+    fit = _Fit(Evidence(tables, valid), can_measure=measure is not None)
+    chosen = fit.select(variants) if measure is None else fit.select_and_check(variants, measure)
+    dispatch = fit.dispatch(chosen, fit.unseen_loss(variants), valid)
+    if dispatch.unchecked:
+        _logger.warning(
+            "%s: no variant has been run on %d of its %d tuned workloads, such as (%s). Tune for "
+            "longer, ask for more variants, or use the result's dispatch(), which checks them.",
+            *(dispatch.name, len(dispatch.unchecked), len(tables), show(dispatch.unchecked[0])),
+        )
+    return dispatch
+
+
+def summarise(tables: Sequence[Table], variants: int = DEFAULT_VARIANTS) -> Summary:
+    """What `fit_dispatch` gives without `measure`, and how its loss falls as variants are added."""
+    _check_count(variants)
+    fit = _Fit(Evidence(tables, None), can_measure=False)
+    curve = []
+    for count in range(1, max(_CURVE_VARIANTS, variants) + 1):
+        if count > _CURVE_VARIANTS and count != variants:
+            continue
+        curve.append((count, fit.tuned_loss(selected := fit.select(count)), fit.unseen_loss(count)))
+        if len(selected) < count:  # More would gain nothing.
+            break
+    unseen = next((loss for count, _, loss in curve if count == variants), None)
+    chosen = fit.select(variants)
+    dispatch = fit.dispatch(chosen, unseen or fit.unseen_loss(variants), None)
+    served = fit.served(chosen, dispatch.rule)
+    return Summary(dispatch, [served[at] for at in np.argsort(fit.evidence.order)], curve)
+
+
+def _check_count(variants: int) -> None:
+    require_count("variants", variants, 1)
+    if variants > MAX_VARIANTS:
+        raise InputError(f"variants can be at most {MAX_VARIANTS}, not {variants}.")
+
+
+class _Fit:
+    """A fit to the workloads in `among`, by default all. Its arrays have a row for each of them."""
+
+    def __init__(
+        self, evidence: Evidence, *, can_measure: bool, among: NDArray[np.intp] | None = None
+    ) -> None:
+        self.evidence, self._can_measure = evidence, can_measure
+        self._among = np.arange(len(evidence.keys)) if among is None else among
+        self._made_up_count = _MADE_UP if among is None else _MADE_UP_IN_A_FOLD
+        self._workloads = [evidence.workloads[at] for at in self._among]
+        self._weights = evidence.weights[self._among] / evidence.weights[self._among].sum()
+        self._learn()
+
+    def _learn(self) -> None:
+        evidence, among = self.evidence, self._among
+        self._model = WorkloadModel(0)
+        self._model.fit(self._workloads, evidence.rows(among.tolist()))
+        self._predicted = self._model.predict(self._workloads, evidence.configs)
+        self._read_evidence()
+
+    def _read_evidence(self) -> None:
+        evidence, among = self.evidence, self._among
+        self._passed = ~np.isnan(evidence.regret[among])
+        estimated = np.maximum(self._predicted, 0) + _UNMEASURED
+        usable = (evidence.allowed & ~evidence.failed & evidence.works[:, None])[among]
+        self._regret = np.where(self._passed, evidence.regret[among], estimated)
+        """Measured where it is known, and infinite where a candidate cannot serve."""
+        self._regret[~usable] = np.inf
+        self._suspect = evidence.faulted[among].any(axis=0)
+        """A config that failed on one workload may fail on an unseen one too."""
+
+    def select(self, count: int) -> list[int]:
+        """The candidates to ship. Without measuring, a set that has passed everywhere wins."""
+        rows, weights = [self._regret], [self._weights]
+        if count > 1:
+            # One more row asks for a variant to fall back on, allowed as widely as any.
+            reach = np.where(self._suspect, -1, self.evidence.reach)
+            rows.append(np.where(reach == reach.max(), 0, _OUTWEIGHS)[None])
+            weights.append(np.ones(1))
+        if not self._can_measure:
+            checked = np.where(self._passed, self._regret, np.inf)
+            shares = np.concatenate([*weights, self._weights])
+            chosen = select_variants(np.vstack([*rows, checked]), shares, count)
+            if (self._passed[:, chosen].any(axis=1) == self._passed.any(axis=1)).all():
+                return chosen
+        return select_variants(np.vstack(rows), np.concatenate(weights), count)
+
+    def select_and_check(self, count: int, measure: Measure) -> list[int]:
+        """Ends when each workload's best variant has passed there, or all have failed."""
+        chosen, selections, has_measured = self.select(count), 1, False
+        while pairs := self._to_check(chosen):
+            evidence = self.evidence
+            asked = [(evidence.workloads[at], evidence.configs[column]) for at, column in pairs]
+            trials = zip(pairs, asked, measure(asked), strict=True)
+            evidence.add([(at, replace(t, config=config)) for (at, _), (_, config), t in trials])
+            has_measured = True
+            self._read_evidence()
+            any_failed = any(evidence.failed[pair] for pair in pairs)
+            if selections < _SELECTIONS or any_failed:
+                chosen, selections = self.select(count), selections + 1
+        if has_measured:
+            self._learn()
+        return chosen
+
+    def _to_check(self, chosen: list[int]) -> list[tuple[int, int]]:
+        if not chosen:
+            return []
+        best = np.array(chosen)[self._regret[:, chosen].argmin(axis=1)].tolist()
+        return [
+            (at, column)
+            for at, column in enumerate(best)
+            if not self._passed[at, column] and np.isfinite(self._regret[at, column])
+        ]
+
+    def _serving_regret(self, chosen: list[int]) -> Floats:
+        """As `_regret`, but only variants that passed serve a workload where there are any."""
+        passed = self._passed[:, chosen]
+        can_serve = passed | ~passed.any(axis=1, keepdims=True)
+        return np.where(can_serve, self._regret[:, chosen], np.inf)
+
+    @functools.cached_property
+    def _made_up(self) -> list[Workload]:
+        return made_up_workloads(self._workloads, self._weights, self._made_up_count)
+
+    def _rule(self, chosen: list[int]) -> Rule:
+        """A rule without exact entries."""
+        evidence = self.evidence
+        configs = tuple(evidence.configs[column] for column in chosen)
+        keys = tuple(self._workloads[0])
+        numbers = tuple(k for k in keys if all(is_number(w[k]) for w in evidence.workloads))
+        trees = []
+        if len(chosen) > 1:
+            made_up, tuned = self._made_up, self._regret[:, chosen]
+            regret = np.vstack([self._model.predict(made_up, configs), tuned])
+            allowed = np.vstack([evidence.allowed_on(made_up, configs), np.isfinite(tuned)])
+            # The constraints deal with forbidden variants, so their regret only has to be smooth.
+            regret[len(made_up) :][np.isinf(tuned)] = self._predicted[:, chosen][np.isinf(tuned)]
+            least = regret.min(axis=1, where=allowed, initial=_OUTWEIGHS, keepdims=True)
+            gaps = np.clip(regret - least, 0, _LARGEST_GAP)
+            weights = np.concatenate([np.full(len(made_up), 4 / len(made_up)), self._weights])
+            trees = fit_trees([*made_up, *self._workloads], weights, gaps, configs)
+            if self._suspect[chosen].any():
+                trees.append(tuple(_LAST_RESORT * flag for flag in self._suspect[chosen].tolist()))
+        return Rule(keys, numbers, configs, tuple(trees), (), evidence.constraints)
+
+    def dispatch(self, chosen: list[int], loss: Loss, valid: Valid | None) -> Dispatch:
+        first = self.evidence.keys[0]
+        if not chosen:
+            raise InputError(
+                f"The constraints of {first.name} forbid every config that has worked."
+            )
+        rule, regret = self._rule(chosen), self._serving_regret(chosen)
+        tolerance = _TIMING_NOISE if first.timed else 0
+        exact, unchecked = [], []
+        for at, workload in enumerate(self._workloads):
+            best = int(regret[at].argmin()) if np.isfinite(regret[at]).any() else None
+            given = _choice(rule, workload)
+            if given is None or best is None:
+                needs_entry = given != best or rule.constraints is None
+            else:
+                needs_entry = regret[at, given] > regret[at, best] + tolerance
+            if needs_entry:
+                exact.append((workload, best))
+            if best is not None and not self._passed[at, chosen[best]]:
+                unchecked.append(workload)
+        rule = replace(rule, exact=tuple(exact))
+        tasks = [self.evidence.keys[at] for at in np.argsort(self.evidence.order)]
+        return Dispatch(
+            first.name, rule, loss, first.device, unchecked=unchecked, tasks=tasks, valid=valid
+        )
+
+    def served(self, chosen: list[int], rule: Rule) -> list[Served]:
+        found = []
+        for at, workload in enumerate(self._workloads):
+            if (variant := _choice(rule, workload)) is None:
+                found.append(Served(workload, None, None, checked=False))
+            else:
+                pair = at, chosen[variant]
+                loss = math.expm1(self._regret[pair]) if self.evidence.has_ratios else None
+                found.append(Served(workload, variant, loss, bool(self._passed[pair])))
+        return found
+
+    def tuned_loss(self, chosen: list[int]) -> Loss:
+        return self._loss(self._serving_regret(chosen).min(axis=1, initial=np.inf))
+
+    def unseen_loss(self, count: int) -> Loss:
+        """A held-out workload judges its variant by a trial, or else by the full model."""
+        regret = np.full(len(self._workloads), np.inf)
+        for held_out, fold in self._folds:
+            if chosen := fold.select(count):
+                rule = fold._rule(chosen)
+                for at in held_out.tolist():
+                    ranked = (chosen[variant] for variant in rule.ranking(self._workloads[at]))
+                    usable = (c for c in ranked if np.isfinite(self._regret[at, c]))
+                    if (column := next(usable, None)) is not None:
+                        regret[at] = self._regret[at, column]
+        return self._loss(regret)
+
+    @functools.cached_property
+    def _folds(self) -> list[tuple[NDArray[np.intp], "_Fit"]]:
+        """Some workloads, and a fit without them. Large tasks need no more than a fold or two."""
+        working = np.random.default_rng(0).permutation(np.flatnonzero(self.evidence.works))
+        if len(working) < 2 or not self.evidence.has_ratios:
+            return []
+        parts = np.array_split(working, min(_FOLDS, len(working)))
+        return [
+            (part, _Fit(self.evidence, can_measure=self._can_measure, among=among))
+            for part in parts[: math.ceil(_ENOUGH_HELD_OUT / len(parts[0]))]
+            for among in [np.setdiff1d(working, part)]
+        ]
+
+    def _loss(self, regret: Floats) -> Loss:
+        def mean(logs: Floats) -> float | None:
+            known = np.isfinite(logs)
+            if not known.any() or not self.evidence.has_ratios:
+                return None
+            return math.expm1(np.average(logs[known], weights=self._weights[known]))
+
+        return Loss(mean(regret), mean(regret - self.evidence.default_regret))
+
+
+def _choice(rule: Rule, workload: Workload) -> int | None:
+    try:
+        return rule.choose("", workload)
+    except InputError:
+        return None
