@@ -38,7 +38,7 @@ _TIMING_NOISE = 0.01  # An exact entry must save more than this.
 _LARGEST_GAP = 0.5  # The trees need not tell how much worse a variant is than this.
 _OUTWEIGHS = 100.0  # A regret that outweighs all real ones.
 _LAST_RESORT = 100_000  # A penalty that outweighs those of the fitted trees.
-_CURVE_VARIANTS = 8
+_MOST_STEPS = 8
 
 _logger = logging.getLogger("aiotune")
 
@@ -55,12 +55,15 @@ class Served:
 
 
 @dataclass(frozen=True)
-class Summary:
-    dispatch: Dispatch
+class Step:
+    """What one number of variants achieves."""
+
+    count: int
+    configs: list[Config]
     served: list[Served]
     """In the order of the tables."""
-    curve: list[tuple[int, Loss, Loss]]
-    """A number of variants, then its loss on the tuned workloads, and on unseen ones."""
+    tuned: Loss
+    unseen: Loss
 
 
 def fit_dispatch(
@@ -71,7 +74,9 @@ def fit_dispatch(
     measure: Measure | None = None,
 ) -> Dispatch:
     """`valid` overrides the recorded constraints. `measure` gives a trial for each pair."""
-    _check_count(variants)
+    require_count("variants", variants, 1)
+    if variants > MAX_VARIANTS:
+        raise InputError(f"variants can be at most {MAX_VARIANTS}, not {variants}.")
     fit = _Fit(Evidence(tables, valid), can_measure=measure is not None)
     chosen = fit.select(variants) if measure is None else fit.select_and_check(variants, measure)
     dispatch = fit.dispatch(chosen, fit.unseen_loss(variants), valid)
@@ -84,28 +89,20 @@ def fit_dispatch(
     return dispatch
 
 
-def summarise(tables: Sequence[Table], variants: int = DEFAULT_VARIANTS) -> Summary:
-    """What `fit_dispatch` gives without `measure`, and how its loss falls as variants are added."""
-    _check_count(variants)
+def summarise(tables: Sequence[Table]) -> list[Step]:
+    """The variants that `fit_dispatch` picks without `measure`: one, two, and on while more gain.
+
+    A workload is shown with its best variant. A rule may give another that is within 1% of it.
+    """
     fit = _Fit(Evidence(tables, None), can_measure=False)
-    curve = []
-    for count in range(1, max(_CURVE_VARIANTS, variants) + 1):
-        if count > _CURVE_VARIANTS and count != variants:
-            continue
-        curve.append((count, fit.tuned_loss(selected := fit.select(count)), fit.unseen_loss(count)))
-        if len(selected) < count:  # More would gain nothing.
+    steps = []
+    for count in range(1, _MOST_STEPS + 1):
+        if len(chosen := fit.select(count)) < count:
             break
-    unseen = next((loss for count, _, loss in curve if count == variants), None)
-    chosen = fit.select(variants)
-    dispatch = fit.dispatch(chosen, unseen or fit.unseen_loss(variants), None)
-    served = fit.served(chosen, dispatch.rule)
-    return Summary(dispatch, [served[at] for at in np.argsort(fit.evidence.order)], curve)
-
-
-def _check_count(variants: int) -> None:
-    require_count("variants", variants, 1)
-    if variants > MAX_VARIANTS:
-        raise InputError(f"variants can be at most {MAX_VARIANTS}, not {variants}.")
+        configs = [fit.evidence.configs[column] for column in chosen]
+        losses = fit.tuned_loss(chosen), fit.unseen_loss(count)
+        steps.append(Step(count, configs, fit.served(chosen), *losses))
+    return steps
 
 
 class _Fit:
@@ -239,15 +236,17 @@ class _Fit:
             first.name, rule, loss, first.device, unchecked=unchecked, tasks=tasks, valid=valid
         )
 
-    def served(self, chosen: list[int], rule: Rule) -> list[Served]:
-        found = []
-        for at, workload in enumerate(self._workloads):
-            if (variant := _choice(rule, workload)) is None:
+    def served(self, chosen: list[int]) -> list[Served]:
+        regret, found = self._serving_regret(chosen), []
+        for at in np.argsort(self.evidence.order).tolist():
+            workload, variant = self._workloads[at], int(regret[at].argmin())
+            if np.isinf(least := regret[at, variant]):
                 found.append(Served(workload, None, None, checked=False))
             else:
-                pair = at, chosen[variant]
-                loss = math.expm1(self._regret[pair]) if self.evidence.has_ratios else None
-                found.append(Served(workload, variant, loss, bool(self._passed[pair])))
+                loss = math.expm1(least) if self.evidence.has_ratios else None
+                found.append(
+                    Served(workload, variant, loss, bool(self._passed[at, chosen[variant]]))
+                )
         return found
 
     def tuned_loss(self, chosen: list[int]) -> Loss:
