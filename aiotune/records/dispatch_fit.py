@@ -6,14 +6,17 @@
 4. Steps 1 to 3 are repeated without a fold of the workloads, to find the loss on unseen ones.
 """
 
+import contextlib
 import functools
 import logging
 import math
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
 from aiotune.core.errors import InputError, require_count
 from aiotune.core.jsonvalue import Config, show
@@ -41,6 +44,7 @@ _LAST_RESORT = 100_000  # A penalty that outweighs those of the fitted trees.
 _MOST_STEPS = 8
 
 _logger = logging.getLogger("aiotune")
+_fitting = threading.Lock()  # Two fits at once would restore each other's limit of BLAS threads.
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,13 @@ class Step:
     unseen: Loss
 
 
+@contextlib.contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """The matrices are small, and on a busy machine more threads take ten times as long."""
+    with _fitting, threadpool_limits(1, "blas"):
+        yield
+
+
 def fit_dispatch(
     tables: Sequence[Table],
     variants: int = DEFAULT_VARIANTS,
@@ -77,9 +88,11 @@ def fit_dispatch(
     require_count("variants", variants, 1)
     if variants > MAX_VARIANTS:
         raise InputError(f"variants can be at most {MAX_VARIANTS}, not {variants}.")
-    fit = _Fit(Evidence(tables, valid), can_measure=measure is not None)
+    with _one_blas_thread():
+        fit = _Fit(Evidence(tables, valid), can_measure=measure is not None)
     chosen = fit.select(variants) if measure is None else fit.select_and_check(variants, measure)
-    dispatch = fit.dispatch(chosen, fit.unseen_loss(variants), valid)
+    with _one_blas_thread():
+        dispatch = fit.dispatch(chosen, fit.unseen_loss(variants), valid)
     if dispatch.unchecked:
         _logger.warning(
             "%s: no variant has been run on %d of its %d tuned workloads, such as (%s). Tune for "
@@ -89,6 +102,7 @@ def fit_dispatch(
     return dispatch
 
 
+@_one_blas_thread()
 def summarise(tables: Sequence[Table]) -> list[Step]:
     """The variants that `fit_dispatch` picks without `measure`: one, two, and on while more gain.
 
@@ -166,7 +180,8 @@ class _Fit:
             if selections < _SELECTIONS or any_failed:
                 chosen, selections = self.select(count), selections + 1
         if has_measured:
-            self._learn()
+            with _one_blas_thread():
+                self._learn()
         return chosen
 
     def _to_check(self, chosen: list[int]) -> list[tuple[int, int]]:
