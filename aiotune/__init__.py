@@ -8,10 +8,11 @@ __version__ = "0.1.0"
 
 TYPE_CHECKING = False  # `typing` is slow to import.
 if TYPE_CHECKING:
-    from aiotune.api import tune
+    from aiotune.api import tune, tune_sync
     from aiotune.core.errors import AiotuneError, EngineBusy, InputError, InvalidConfig, TuningError
     from aiotune.core.timing import Timing
     from aiotune.core.trial import Status, Trial
+    from aiotune.decorator.autotune import autotune
     from aiotune.engine.engine import Engine
     from aiotune.engine.events import (
         Event,
@@ -70,6 +71,7 @@ __all__ = [
     "TrialFinished",
     "TuningError",
     "Winner",
+    "autotune",
     "divisors",
     "inout",
     "out",
@@ -77,14 +79,16 @@ __all__ = [
     "pow2",
     "split",
     "tune",
+    "tune_sync",
     "when",
 ]
 
 _MODULES = {
-    "api": "tune",
+    "api": "tune tune_sync",
     "core.errors": "AiotuneError EngineBusy InputError InvalidConfig TuningError",
     "core.timing": "Timing",
     "core.trial": "Status Trial",
+    "decorator.autotune": "autotune",
     "engine.engine": "Engine",
     "engine.events": "Event Notice RaceFinished RaceStarted RunFinished RunStarted TrialFinished",
     "engine.result": "Result TaskResult",

@@ -1,16 +1,19 @@
-"""`tune`, which opens an engine for a single run."""
+"""`tune` and `tune_sync`, which open an engine for a single run."""
 
 import contextlib
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable
 from typing import Any, Unpack
 
 from aiotune.core.errors import InputError
+from aiotune.engine.blocking import run_blocking
 from aiotune.engine.engine import Engine
 from aiotune.engine.events import Event, Notice
-from aiotune.engine.options import Options, RunOptions, as_tasks
+from aiotune.engine.options import Options, RunOptions, as_tasks, list_tasks
 from aiotune.engine.result import Result
+from aiotune.process.offload import HEAVY, offload
 from aiotune.runners.dask.runner import DaskRunner
 from aiotune.tasks.task import Task
 from aiotune.ui.progress import ProgressState, create_display, in_notebook
@@ -29,8 +32,9 @@ async def tune(
 ) -> Result:
     """Find the best config of each task.
 
-    The budget is `trials` (distinct configs over all tasks, recorded ones included), `seconds` (of
-    the whole call) and `early_stopping` (trials in a row with no new best), whichever ends first.
+    The budget is `trials` (pairs of config and workload over all tasks, recorded ones included),
+    `seconds` (of the whole call) and `early_stopping` (trials in a row with no new best), whichever
+    ends first. Tasks of one name are the workloads of one task, and are tuned together.
     `strategy` is `xgb`, `ga`, `sa`, `descent`, `random`, `grid` or a `Strategy` of your own, and
     `seed` seeds it. `sharing`, `gain` or `round-robin`, shares the budget among the tasks.
     `build_timeout` and `run_timeout` are seconds per candidate, `memory_limit` is bytes or text
@@ -50,7 +54,9 @@ async def tune(
     """
     if on_event is not None and not callable(on_event):
         raise InputError(f"on_event must be a function, not {on_event!r}.")
-    tasks = as_tasks(tasks)
+    tasks = list_tasks(tasks)
+    has_members = any(task.workloads for task in tasks)
+    tasks = await offload(as_tasks, tasks, executor=HEAVY) if has_members else as_tasks(tasks)
     show_progress = in_notebook() if progress is None else progress
     display = create_display(ProgressState(tasks, Options.of(options))) if show_progress else None
     engine = Engine(records, runner=runner, workers=workers, memory_limit=memory_limit, nice=0)
@@ -64,3 +70,33 @@ async def tune(
                     if on_event is not None and inspect.isawaitable(answer := on_event(event)):
                         await answer
         return await run.result()
+
+
+def tune_sync(
+    tasks: Task | Iterable[Task],
+    *,
+    records: str | os.PathLike[str] | None = None,
+    runner: DaskRunner | Any = None,
+    workers: int | None = None,
+    memory_limit: float | str | None = None,
+    on_event: Callable[[Event], object] | None = None,
+    progress: bool | None = None,
+    **options: Unpack[RunOptions],
+) -> Result:
+    """`tune`, for synchronous code. Inside a running event loop it works too, and blocks that loop.
+
+    The run has a thread of its own, in which `on_event` is called. Ctrl-C ends the workers and
+    keeps the records.
+    """
+    call = functools.partial(
+        tune,
+        list_tasks(tasks),
+        records=records,
+        runner=runner,
+        workers=workers,
+        memory_limit=memory_limit,
+        on_event=on_event,
+        progress=progress,
+        **options,
+    )
+    return run_blocking(call)

@@ -15,6 +15,7 @@ from aiotune.core.trial import RaceStats, Trial
 from aiotune.engine.job import Job
 from aiotune.engine.task_claim import TaskClaim
 from aiotune.process.child import Child
+from aiotune.records.record import TaskKey
 from aiotune.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class EngineControl:
 
 
 class TaskProgress(NamedTuple):
-    """One task on one model of device. Until the task is prepared, it has no device."""
+    """One workload of a task on one model of device. Until it is prepared, it has no device."""
 
     task: Task
     device: str | None = None
@@ -57,6 +58,7 @@ class TaskProgress(NamedTuple):
     leader: Trial | None = None
     race_stats: RaceStats | None = None
     default_cost: float | None = None
+    task_key: TaskKey | None = None
 
 
 class RunControl:
@@ -76,12 +78,12 @@ class RunControl:
 
     def progress(self) -> list[TaskProgress]:
         """The tasks in order, then again for each further device, so that no entry ever moves."""
-        first, further = {task.name: TaskProgress(task) for task in self.tasks}, []
+        first, further = {task.key: TaskProgress(task) for task in self.tasks}, []
         for state in self._job.states:
             results = state.trials, state.leader, state.race_stats, state.default_cost()
-            progress = TaskProgress(state.task, state.task_key.device, *results)
-            if first[state.task.name].device is None:
-                first[state.task.name] = progress
+            progress = TaskProgress(state.task, state.task_key.device, *results, state.task_key)
+            if first[state.plan.key].device is None:
+                first[state.plan.key] = progress
             else:
                 further.append(progress)
         return [*first.values(), *further]

@@ -1,6 +1,7 @@
 """Finds out whether a default, which outputs are checked against, may itself be the wrong one."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 
 import anyio
@@ -12,6 +13,7 @@ from aiotune.engine.task_state import TaskState
 from aiotune.runners.protocol import MeasureOptions, Runner
 
 _MAX_COMPARED = 16  # Each is built again, so a larger number is sampled evenly.
+_MAX_WORKLOADS = 3  # Of one task. A default that is wrong on more is most likely so for one reason.
 
 
 class DefaultCheck:
@@ -29,12 +31,14 @@ class DefaultCheck:
             await self.run()
 
     async def run(self) -> None:
+        suspects = Counter[str]()
         for state, options in self._options.items():
             wrong = _all_others_if_wrong(state)
             if len(wrong) < 2 or state.task.default is None:
                 continue
             compared = wrong[:: math.ceil(len(wrong) / _MAX_COMPARED)]
-            if compared == self._agreed.get(state):
+            suspects[state.task.name] += 1
+            if compared == self._agreed.get(state) or suspects[state.task.name] > _MAX_WORKLOADS:
                 continue
             # The default comes last and must fail, or these were wrong only by chance.
             configs, agreeing = [*compared, state.task.default], 0

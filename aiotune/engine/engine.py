@@ -1,8 +1,9 @@
 """`Engine`, which owns the workers, starts runs, and chooses where each of them measures."""
 
 import asyncio
+import functools
 import os
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -10,6 +11,7 @@ from aiotune.core import machine, system_faults
 from aiotune.core.errors import AiotuneError, InputError, require_count
 from aiotune.core.jsonvalue import Config
 from aiotune.core.machine import parse_bytes
+from aiotune.engine.dispatching import Request, measure_requests
 from aiotune.engine.job import Job, SharedResources
 from aiotune.engine.options import Options, RunOptions, as_tasks
 from aiotune.engine.run import Run, RunQueue
@@ -80,6 +82,8 @@ class Engine:
         self._serving = Serving(self._record_index, self._run_queue, self.start, background)
         self._closers: list[Callable[[], Awaitable[None]]] = []  # Awaited once the runs have ended.
         self._runner: LocalRunner | None = None
+        limits = {"workers": workers, "memory_limit": memory_limit, "cores": cores, "nice": nice}
+        self._settings = {"records": self._records, "runner": self._dask, **limits}
 
     async def __aenter__(self) -> Self:
         if self._runner is not None:
@@ -113,13 +117,16 @@ class Engine:
         live = [task for task in tasks if not isinstance(task, Replay)]
         return self._run_queue.add(job, TaskClaim(self._records, live))
 
-    async def best(self, task: Task, **options: Unpack[RunOptions]) -> Config | None:
+    async def best(
+        self, task: Task, workload: Mapping[str, Any] | None = None, **options: Unpack[RunOptions]
+    ) -> Config | None:
         """The task's winner, or else its default, without waiting for any tuning.
 
-        If there is no winner, one run begins in the background, with these options.
+        If there is no winner, one run begins in the background, with these options. A task with
+        `workloads` needs a `workload`, which may be any: an untuned one is dispatched.
         """
         self._opened()
-        return await self._serving.best(task, options)
+        return await self._serving.best(task, workload, options)
 
     async def tuned(self, task: Task, **options: Unpack[RunOptions]) -> Callable[..., Any]:
         """As `best`, but gives `task.tuned(config)`, which is built off the loop and kept."""
@@ -154,7 +161,8 @@ class Engine:
         scratch, workers = self._scratch.path, int(self._workers or cores)
         searchers = Pool(1, WorkerSpec(scratch, ONE_THREAD, machine.usable_memory() // 2, quota))
         is_shared = self._run_queue.is_shared
-        self._shared = SharedResources(self._record_index, searchers, cores, is_shared)
+        later = functools.partial(_measure_in_new_engine, self._settings)
+        self._shared = SharedResources(self._record_index, searchers, cores, is_shared, later)
         self._runner = LocalRunner(device, workers, scratch, locks, self._memory_limit, quota)
 
     async def _close(self, runner: LocalRunner) -> None:
@@ -168,6 +176,15 @@ class Engine:
             pools = self._shared.searchers, *runner.pools
             await asyncio.gather(*(pool.aclose() for pool in pools))
             await offload(self._scratch.remove)
+
+
+async def _measure_in_new_engine(
+    settings: Mapping[str, Any], requests: Sequence[Request], options: Options
+) -> None:
+    """A result outlives its engine, and may be asked to measure from that engine's own loop."""
+    async with Engine(**settings) as engine:
+        provider = engine._provider([request.task for request in requests], options)
+        await measure_requests(requests, options, provider, engine._shared.cores, engine._records)
 
 
 def _inspect_machine() -> tuple[str, int, Path, ScratchFolder]:

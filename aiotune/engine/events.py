@@ -44,6 +44,10 @@ class RunStarted(Event):
     """For each task, how many records of like tasks guide its search."""
     devices: dict[str, str] = field(default_factory=dict)
     """For each task, the device that the counts above are for."""
+    workloads: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    """The workloads of each task that has several. Its counts are sums, and its `best` is None."""
+    workload_best: dict[str, list[float | None]] = field(default_factory=dict)
+    """For each of those workloads, the best cost in the records."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,9 +57,10 @@ class TrialFinished(Event):
     task: str
     trial: Trial
     best: float | None
-    """The task's best cost, this trial included."""
+    """The task's best cost on this workload, this trial included."""
     device: str = ""
     """The model of device that it was measured on."""
+    workload: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +70,7 @@ class RaceStarted(Event):
     task: str
     finalists: list[Config]
     device: str = ""
+    workload: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +83,7 @@ class RaceFinished(Event):
     interval: tuple[float, float]
     tie: bool
     device: str = ""
+    workload: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

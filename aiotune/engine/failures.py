@@ -36,7 +36,9 @@ def summaries(groups: Sequence[Sequence[Trial]]) -> list[str]:
 
 
 def explain(state: TaskState, reason: str, *, gave_up: bool, command: str | None) -> str:
-    name, groups, total = state.task.name, group_by_cause(state.trials), len(state.trials)
+    if state.error is not None:
+        return str(state.error)
+    name, groups, total = state.label, group_by_cause(state.trials), len(state.trials)
     if not groups and not state.baseline_failure:
         endings = {
             "seconds": "within the time budget",

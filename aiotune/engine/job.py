@@ -5,24 +5,27 @@ A `Job` has a `DeviceSession` for each model of device. Only a cluster has more 
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import anyio
 
-from aiotune.core.errors import AiotuneError, TuningError, first_leaf
+from aiotune.core.errors import AiotuneError, InputError, TuningError, first_leaf
 from aiotune.core.trial import ONE_INPUT_ONLY
 from aiotune.engine import failures
 from aiotune.engine.default_check import DefaultCheck
+from aiotune.engine.dispatching import Dispatcher, Measure, measuring_options
 from aiotune.engine.events import EventLog, RunStarted
-from aiotune.engine.options import Options
+from aiotune.engine.group_messages import Message, label_of, merge
+from aiotune.engine.options import Options, groups_of
 from aiotune.engine.preparation import Prepared, prepare
 from aiotune.engine.race.confirmation import Confirmation
 from aiotune.engine.record_writer import RecordWriter
 from aiotune.engine.result import Result, TaskResult, from_state, warnings_of, without_trials
 from aiotune.engine.search_client import SearchClient
 from aiotune.engine.task_state import TaskState
-from aiotune.engine.tuning_loop import TuningLoop
+from aiotune.engine.tuning_loop import Search, TuningLoop
 from aiotune.engine.user_strategy import UserStrategyClient, is_strategy_object
 from aiotune.process.child import ChildDied, RemoteError
 from aiotune.process.offload import HEAVY, offload
@@ -32,6 +35,7 @@ from aiotune.runners.protocol import Placement, RunCallbacks, Runner, RunnerProv
 from aiotune.tasks.task import Task
 
 _FIND_COMMANDS_SECONDS = 1.0
+_COMMANDS_PER_TASK = 5  # Each leaves a folder behind, so not every failed workload gets one.
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class SharedResources:
     searchers: Pool
     cores: int  # How many a candidate may use.
     is_shared: Callable[[], bool]  # Whether the engine serves more than this one run.
+    measure_later: Measure  # It opens another engine like this one.
 
 
 class Job:
@@ -52,6 +57,7 @@ class Job:
     ) -> None:
         self.tasks = tasks
         self.options = options
+        self._groups = groups_of(tasks)
         self.events = EventLog()
         self.writer = RecordWriter(shared.records.folder if shared.records else None, self.events)
         self._provider = provider
@@ -71,37 +77,65 @@ class Job:
             self._deadline = anyio.current_time() + seconds - wind_down
         with anyio.CancelScope(deadline=self._deadline):
             await self._run_sessions()
-        if self.options.confirm and seconds is not None:
+        if self.options.confirm:
             for session in self._sessions:
-                session.confirmation.report_skipped_races()
+                session.confirmation.report_skipped_races(had_deadline=seconds is not None)
         for session in self._sessions:
             session.default_check.warn()
-        for state in self.states:
-            for warning in warnings_of(state):
-                message = f"{state.task.name}: about the winner: {warning}"
-                self.writer.notify(message, warn=not warning.startswith(ONE_INPUT_ONLY))
+        about = "about the winner: "
+        warnings = [(state, text) for state in self.states for text in warnings_of(state)]
+        for notice in merge(state.about(about + text) for state, text in warnings):
+            self.writer.notify(notice, warn=about + ONE_INPUT_ONLY not in notice)
         return self._sessions[0].reason if self._sessions else "seconds"
 
     async def conclude(self, reason: str) -> Result:
         """Gather the results. Raises `TuningError` if no task has a winner, unless cancelled."""
-        results, cancelled = [], reason == "cancelled"
+        found: dict[str, list[TaskResult]] = {task.key: [] for task in self.tasks}
+        cancelled, refused = reason == "cancelled", dict[str, Message]()
         for session in self._sessions:
             if not cancelled:
                 await session.find_commands(self._deadline)  # If the deadline cut it short.
             ending = reason if cancelled else session.reason
-            results += [session.result(state, ending) for state in session.states]
-        begun = {result.name for result in results}
-        results += [
-            without_trials(task, f"{task.name}: the run ended while {self._provider.starting}.")
-            for task in self.tasks
-            if task.name not in begun
-        ]
-        order = {task.name: index for index, task in enumerate(self.tasks)}
-        results.sort(key=lambda result: order[result.name])
-        if not cancelled and all(result.config is None for result in results):
-            raise TuningError("\n\n".join(dict.fromkeys(str(result.error) for result in results)))
+            refused |= session.prepared.planned.refused
+            for state in session.states:
+                found[state.task.key].append(session.result(state, ending))
+        errors: list[Message] = []  # Of the tasks that have no winner on any device.
+        for task, results in zip(self.tasks, found.values(), strict=True):
+            label = label_of(task, in_group=task.name in self._groups)
+            if not results:
+                unstarted = f"the run ended while {self._provider.starting}."
+                why = refused[task.key].text if task.key in refused else unstarted
+                results.append(without_trials(task, f"{label}: {why}"))
+            if all(result.config is None for result in results):
+                texts = (str(result.error).removeprefix(f"{label}: ") for result in results)
+                errors += [Message(task.name, label, text) for text in texts]
+        everything = [result for results in found.values() for result in results]
+        if not cancelled:
+            if all(result.config is None for result in everything):
+                is_input = self.states and all(state.error for state in self.states)
+                raise (InputError if is_input else TuningError)("\n\n".join(merge(errors)))
+            self._report_failed_workloads(errors)
         virtual = self._provider.virtual_time()
-        return Result(results, reason, self.events.elapsed if virtual is None else virtual)
+        seconds = self.events.elapsed if virtual is None else virtual
+        return Result(everything, reason, seconds, self._dispatcher())
+
+    def _report_failed_workloads(self, errors: list[Message]) -> None:
+        by_task: dict[str, dict[str, Message]] = {}
+        for error in errors:
+            by_task.setdefault(error.task, {}).setdefault(error.label, error)
+        for name in filter(self._groups.__contains__, by_task):
+            first, count = next(iter(by_task[name].values())), len(by_task[name])
+            self.writer.notify(
+                f"{name}: no winner for {count:,} of its {len(self._groups[name]):,} workloads. "
+                f"Each one's result has an `error`. The first is {first.label}: {first.text}"
+            )
+
+    def _dispatcher(self) -> Dispatcher:
+        shared, options = self._shared, measuring_options(self.options)
+        records = None if shared.records is None else shared.records.folder
+        sources = self._sessions[0].prepared.sources if self._sessions else {}
+        measure = shared.measure_later if self._groups else None
+        return Dispatcher(self._groups, options, measure, records, sources)
 
     async def _run_sessions(self) -> None:
         arrived: list[Placement] = []
@@ -132,10 +166,10 @@ class Job:
 
     async def _prepare(self, placement: Placement) -> "DeviceSession":
         (runner, plans), shared = placement, self._shared
-        tasks = [task for task in self.tasks if plans is None or task.name in plans]
-        arguments = tasks, self.options, runner, shared.records, shared.cores, plans
-        prepared = await offload(prepare, *arguments, executor=HEAVY)
-        self._sessions.append(DeviceSession(prepared, self.options, runner, shared, self.writer))
+        arguments = self.options, runner, shared.records, shared.cores, plans
+        prepared = await offload(prepare, self.tasks, self._groups, *arguments, executor=HEAVY)
+        parts = self.options, runner, shared, self.writer, self._provider.virtual_time
+        self._sessions.append(DeviceSession(prepared, *parts))
         return self._sessions[-1]
 
     def _admits(self, placement: Placement) -> bool:
@@ -153,12 +187,25 @@ class Job:
     def _announce_start(self) -> None:
         firsts: dict[str, TaskState] = {}
         for state in self.states:
-            firsts.setdefault(state.task.name, state)
-        resumed = {name: len(state.trials) for name, state in firsts.items()}
-        best = {name: state.best_cost() for name, state in firsts.items()}
-        guides = {name: sum(map(len, state.hints)) for name, state in firsts.items()}
-        devices = {name: state.task_key.device for name, state in firsts.items()}
-        self.events.emit(RunStarted, resumed, best, guides, devices)
+            firsts.setdefault(state.task.key, state)
+        resumed, guides = Counter[str](), Counter[str]()
+        best, devices = dict[str, float | None](), dict[str, str]()
+        several = {name: group for name, group in self._groups.items() if len(group) > 1}
+        for state in firsts.values():
+            name = state.task.name
+            resumed[name] += len(state.trials)
+            guides[name] += sum(map(len, state.hints))
+            if state.group and name not in best:
+                guides[name] += sum(len(recorded.losses) for recorded in state.group.recorded)
+            best[name] = None if name in several else state.best_cost()
+            devices.setdefault(name, state.task_key.device)
+        workloads = {name: [task.workload for task in group] for name, group in several.items()}
+        workload_best = {
+            name: [firsts[task.key].best_cost() if task.key in firsts else None for task in group]
+            for name, group in several.items()
+        }
+        counts = dict(resumed), best, dict(guides)
+        self.events.emit(RunStarted, *counts, devices, workloads, workload_best)
 
     def _wake_loops(self) -> None:
         for session in self._sessions:
@@ -174,14 +221,15 @@ class DeviceSession:
     runner: Runner
     shared: SharedResources
     writer: RecordWriter
+    virtual_time: Callable[[], float | None]
     reason = "seconds"  # Why the search ended. It stays so if the deadline cancels it.
 
     def __post_init__(self) -> None:
         prepared, runner, writer = self.prepared, self.runner, self.writer
-        self.states, searchers = prepared.states, self.shared.searchers
-        runner.set_environment(prepared.environment)
-        searchers.set_environment(prepared.environment)
-        search: SearchClient | UserStrategyClient
+        self.states, searchers = prepared.planned.states, self.shared.searchers
+        runner.set_environment(prepared.planned.environment)
+        searchers.set_environment(prepared.planned.environment)
+        search: Search
         if isinstance(strategy := self.options.strategy, str):
             search = SearchClient(searchers, prepared.searcher, strategy, writer.notify)
         else:
@@ -196,7 +244,7 @@ class DeviceSession:
             self.writer.notify(notice)
         for record in self.prepared.corrections:
             self.writer.add(record)
-        budget = self.options.seconds if self.options.confirm else None
+        budget, start = self.options.seconds if self.options.confirm else None, anyio.current_time()
         async with anyio.create_task_group() as group:
             search = group.cancel_scope
             group.start_soon(self.default_check.run_halfway, deadline)
@@ -204,21 +252,32 @@ class DeviceSession:
             def leave_time_to_race(*changed: TaskState) -> None:
                 if budget is not None:
                     reserve = self.confirmation.seconds_to_reserve(budget, changed)
-                    search.deadline = deadline - reserve
+                    search.deadline = deadline - (reserve if self.loop.has_tried_all else 0)
+
+            def time_spent() -> float:
+                if (now := self.virtual_time()) is not None:
+                    return now / (self.options.seconds or math.inf)
+                spent, left = anyio.current_time() - start, min(search.deadline, deadline) - start
+                return spent / left if left > spent else 1.0
 
             leave_time_to_race(*self.states)
-            self.reason = await self.loop.run(after_trial=leave_time_to_race)
+            self.reason = await self.loop.run(leave_time_to_race, time_spent)
             search.cancel()
         if self.options.confirm:
-            await self.confirmation.run(deadline, apart=self.shared.is_shared())
+            apart, only_races = self.shared.is_shared(), self.options.trials == 0
+            await self.confirmation.run(deadline, apart=apart, only_races=only_races)
         await self.default_check.run()
         await self.find_commands(deadline)
 
     async def find_commands(self, deadline: float) -> None:
         """For each task where nothing works, get a shell command that shows a failure again."""
         limit = min(anyio.current_time(), deadline) + _FIND_COMMANDS_SECONDS
+        failed = Counter[str]()
         for state in self.states:
-            if state.best is not None or state in self._commands:
+            if state.best is not None or state.error is not None:
+                continue
+            failed[state.task.name] += 1
+            if state in self._commands or failed[state.task.name] > _COMMANDS_PER_TASK:
                 continue
             if groups := failures.group_by_cause(state.trials):
                 # The failures matter more than the command, so nothing here may hide them.

@@ -2,7 +2,6 @@
 
 import difflib
 import os
-from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
@@ -12,7 +11,8 @@ from aiotune.core.timing import Timing
 from aiotune.engine.task_scheduler import SHARINGS
 from aiotune.engine.user_strategy import UserStrategy, is_strategy_object
 from aiotune.search.registry import STRATEGIES
-from aiotune.tasks.task import Task
+from aiotune.tasks.task import KnobTask, Task
+from aiotune.tasks.workloads import members, parent_of, require_alike
 
 DEFAULT_PATIENCE = 1000
 _SERVICE_TRIALS = 200
@@ -36,7 +36,7 @@ class RunOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    trials: int | None = None  # Distinct configs over all tasks, recorded ones included.
+    trials: int | None = None  # Pairs of config and workload in all tasks, recorded ones included.
     seconds: float | None = None  # The wall time of the whole run.
     early_stopping: int | None = None  # A task stops after so many trials with no new best.
     strategy: str | UserStrategy = "xgb"
@@ -99,6 +99,28 @@ def _require_choice(name: str, choice: object, choices: Collection[str], more: s
 
 
 def as_tasks(given: Any) -> list[Task]:
+    """A run's tasks, where one that has `workloads` is replaced by its members."""
+    tasks = [member for task in list_tasks(given) for member in members(task)]
+    for name, group in by_name(tasks).items():
+        if len(group) > 1:
+            _require_one_task(name, group)
+    return tasks
+
+
+def by_name(tasks: Iterable[Task]) -> dict[str, list[Task]]:
+    named: dict[str, list[Task]] = {}
+    for task in tasks:
+        named.setdefault(task.name, []).append(task)
+    return named
+
+
+def groups_of(tasks: Iterable[Task]) -> dict[str, list[Task]]:
+    """By name, the members that share one, or that come from a task's `workloads`."""
+    named = by_name(tasks).items()
+    return {name: group for name, group in named if group[1:] or parent_of(group[0]).workloads}
+
+
+def list_tasks(given: Any) -> list[Task]:
     several = isinstance(given, Iterable) and not isinstance(given, str | dict)
     tasks: list[Task] = list(given) if several else [given]
     for task in tasks:
@@ -108,9 +130,20 @@ def as_tasks(given: Any) -> list[Task]:
             )
     if not tasks:
         raise InputError("There is nothing to tune: tasks is empty.")
-    for name, count in Counter(task.name for task in tasks).items():
-        if count > 1:
-            raise InputError(
-                f"Duplicate task name {name!r}: {count} tasks have it. Give each its own name=."
-            )
     return tasks
+
+
+def _require_one_task(name: str, group: list[Task]) -> None:
+    """Refuse tasks of one name unless they can be one task's workloads."""
+    if not any(task.workload for task in group):
+        raise InputError(
+            f"Duplicate task name {name!r}: {len(group)} tasks have it. Give each its own name=, "
+            "or its own workload=."
+        )
+    knobs = {knob for task in group if isinstance(task, KnobTask) for knob in task.space.knobs}
+    require_alike(name, [task.workload for task in group], knobs)
+    if len({(task.maximize, task.timed) for task in group}) > 1:
+        raise InputError(
+            f"{name}: tasks of one name must have one kind of cost, but only some of these are "
+            "timed, or maximised. Give those another name=."
+        )

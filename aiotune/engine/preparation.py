@@ -4,16 +4,21 @@ This blocks, so it runs in a thread.
 """
 
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from aiotune.core import machine
 from aiotune.core.errors import InputError
+from aiotune.core.kernel_source import KernelSource
 from aiotune.core.trial import Status
-from aiotune.engine.options import Options
+from aiotune.engine.group_messages import Message, label_of, merge
+from aiotune.engine.kernel_sources import keep_sources
+from aiotune.engine.options import Options, by_name
+from aiotune.engine.search_client import search_id
 from aiotune.engine.task_state import TaskState
-from aiotune.engine.warm_start import add_hints
+from aiotune.engine.warm_start import add_hints, recorded_workloads
+from aiotune.engine.workload_group import WorkloadGroup
 from aiotune.process.environment import WorkerEnvironment
 from aiotune.process.gil import yielding_gil
 from aiotune.process.payload import Payload
@@ -23,8 +28,9 @@ from aiotune.records.index import RecordIndex
 from aiotune.records.record import WINNER, Record, TaskId, TaskKey
 from aiotune.records.reducer import Reducer, TaskVersion
 from aiotune.runners.protocol import Runner
+from aiotune.search.protocols import SearchSpace
 from aiotune.search.worker import SearchWorker
-from aiotune.tasks.task import Plan, Task
+from aiotune.tasks.task import KnobTask, Plan, Task
 
 _PARTS = {
     "arguments": "other arguments (random ones need a fixed seed)",
@@ -36,22 +42,38 @@ _PARTS = {
 }
 """How a notice says that a part of the fingerprint differs."""
 
+_MIN_RECORDED = 4  # With fewer workloads in the records, a single one is searched on its own.
+
+
+@dataclass
+class Planned:
+    """A run's tasks on one device, before any records are read."""
+
+    states: list[TaskState] = field(default_factory=list)
+    spaces: dict[TaskState, Callable[[], SearchSpace]] = field(default_factory=dict)
+    groups: dict[WorkloadGroup, list[TaskState]] = field(default_factory=dict)
+    refused: dict[str, Message] = field(default_factory=dict)
+    """By `Task.key`, why a workload cannot be tuned, while others of its task can."""
+    environment: WorkerEnvironment = field(default_factory=WorkerEnvironment.now)
+
 
 @dataclass
 class Prepared:
     """What a run starts from on one device."""
 
-    states: list[TaskState]
+    planned: Planned
     searcher: Payload
     """The search worker, with every task's space."""
-    environment: WorkerEnvironment = field(default_factory=WorkerEnvironment.now)
-    notices: list[str] = field(default_factory=list)
-    corrections: list[Record] = field(default_factory=list)
+    notices: list[str]
+    corrections: list[Record]
     """The `winner` records to write, so that `Best` agrees with the resumed states."""
+    sources: Mapping[str, KernelSource]
+    """By name, what it takes to write a dispatcher as C."""
 
 
 def prepare(
     tasks: Sequence[Task],
+    groups: Container[str],
     options: Options,
     runner: Runner,
     records: RecordIndex | None,
@@ -59,29 +81,66 @@ def prepare(
     plans: Mapping[str, Plan] | None,
 ) -> Prepared:
     """Plan the tasks, resume them and find their hints. A cluster's workers supply `plans`."""
-    states, spaces = [], {}
-    for task in tasks:
-        try:
-            spaces[task.name] = task.search_space()
-            plan = task.plan() if plans is None else plans[task.name]
-            states.append(_new_state(task, plan, options, runner, cores))
-        except InputError as error:
-            raise InputError(f"{task.name}: {error}") from error.__cause__
+    planned = plan_tasks(tasks, groups, options, runner, cores, plans)
+    states = planned.states
     seed = secrets.randbits(64) if options.seed is None else int(options.seed)
-    prepared = Prepared(states, Payload.of(SearchWorker(spaces, seed), "A space"))
-    prepared.notices += [
-        f"{state.task.name}: {note}" for state in states for note in state.plan.notes
-    ]
-    if records is not None:
-        prepared.corrections = _resume(records, states, prepared.notices.append)
+    spaces = {search_id(state): space for state, space in planned.spaces.items()}
+    searcher = Payload.of(SearchWorker(spaces, seed), "A space")
+    notices = merge(planned.refused.values())
+    notices += merge(state.about(note) for state in states for note in state.plan.notes)
+    corrections = [] if records is None else _resume(records, states, notices.append)
+    sources = keep_sources(states, None if records is None else records.folder, notices.append)
+    for group, members in planned.groups.items():
+        if options.strategy == "xgb" and all(isinstance(s.task, KnobTask) for s in members):
+            _join(group, members, records if options.warm_start else None)
     if options.warm_start:
         offered: Iterable[Record] = ()
         if not isinstance(options.warm_start, bool):
-            offered = read_any(Path(options.warm_start).expanduser(), prepared.notices.append)
+            offered = read_any(Path(options.warm_start).expanduser(), notices.append)
         add_hints(states, records, offered)
         if options.warm_start is not True and not any(state.hints for state in states):
-            prepared.notices.append(f"{options.warm_start} has no records of a like task.")
-    return prepared
+            notices.append(f"{options.warm_start} has no records of a like task.")
+    return Prepared(planned, searcher, notices, corrections, sources)
+
+
+def plan_tasks(
+    tasks: Sequence[Task],
+    groups: Container[str],
+    options: Options,
+    runner: Runner,
+    cores: int,
+    plans: Mapping[str, Plan] | None,
+) -> Planned:
+    """`groups` are the names whose tasks are workloads. It raises if all of one name's fail."""
+    planned = Planned()
+    for name, named in by_name(tasks).items():
+        states, refused, cause = [], {}, None
+        for task in yielding_gil(named):
+            if plans is not None and task.key not in plans:
+                continue
+            try:
+                space = task.search_space()
+                plan = task.plan() if plans is None else plans[task.key]
+                states.append(_new_state(task, plan, options, runner, cores))
+                planned.spaces[states[-1]] = space
+            except InputError as error:
+                label = label_of(task, in_group=name in groups)
+                refused[task.key] = Message(name, label, str(error))
+                cause = cause or error.__cause__
+        if refused and not states:
+            raise InputError("\n\n".join(merge(refused.values()))) from cause
+        if states and name in groups:
+            planned.groups[WorkloadGroup(states)] = states
+        planned.states += states
+        planned.refused |= refused
+    return planned
+
+
+def _join(group: WorkloadGroup, members: list[TaskState], records: RecordIndex | None) -> None:
+    """Search the members as one, if they or the records have enough workloads to learn from."""
+    recorded = [] if records is None else recorded_workloads(members, records)
+    if len(members) > 1 or len(recorded) >= _MIN_RECORDED:
+        group.is_joint, group.recorded = True, recorded
 
 
 def _new_state(task: Task, plan: Plan, options: Options, runner: Runner, cores: int) -> TaskState:
@@ -90,7 +149,8 @@ def _new_state(task: Task, plan: Plan, options: Options, runner: Runner, cores: 
         fingerprint.setdefault("threads", machine.thread_limits(cores))
         fingerprint["caches"] = "cold" if options.timing.flush_cache else "warm"
     traits = task.maximize, task.timed, task.flops, task.space_digest(), task.weight, task.default
-    key = TaskKey(task.name, task.workload, plan.device or runner.device, fingerprint, *traits)
+    device, constraints = plan.device or runner.device, task.workload_constraints()
+    key = TaskKey(task.name, task.workload, device, fingerprint, *traits, constraints)
     limits = options.build_timeout, options.run_timeout, runner.memory_limit(plan)
     return TaskState(task, plan, key, tuple(map(float, limits)))
 
@@ -106,12 +166,12 @@ def _resume(index: RecordIndex, states: Sequence[TaskState], warn: log.Warn) -> 
         reducer.add(record)
         if record.task_key.version != keys[record.task_key.task].version:
             outdated[record.task_key.task] = record.task_key
-    corrections = []
+    corrections, notices = [], []
     for state in states:
         key = state.task_key
         version = reducer.versions.get(key.version) or TaskVersion(key)
         if not version.trials and key.task in outdated:
-            warn(_explain_outdated(key, outdated[key.task]))
+            notices.append(state.about(_explain_outdated(key, outdated[key.task])))
         _restore_trials(state, version)
         _restore_race(state, version.leader)
         served = reducer.winner(key.task, key.device)
@@ -121,6 +181,8 @@ def _resume(index: RecordIndex, states: Sequence[TaskState], warn: log.Warn) -> 
             corrections.append(Record(key, state.best, WINNER))
             if state.race_stats is not None and state.leader is not None:
                 corrections.append(Record(key, state.leader, WINNER, race_stats=state.race_stats))
+    for notice in merge(notices):
+        warn(notice)
     return corrections
 
 
@@ -156,4 +218,4 @@ def _explain_outdated(now: TaskKey, then: TaskKey) -> str:
     parts = [part for part, value in now.fingerprint.items() if then.fingerprint.get(part) != value]
     reasons = [_PARTS.get(part, f"other {part}") for part in parts] or ["another kind of task"]
     why = f"on {then.device}" if then.device != now.device else f"with {' and '.join(reasons)}"
-    return f"{now.name}: earlier records are not reused, as they were measured {why}."
+    return f"earlier records are not reused, as they were measured {why}."

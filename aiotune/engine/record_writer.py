@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +26,13 @@ class RecordWriter:
         self._held_events: list[tuple[Any, ...]] = []
         self._in_write = False
         self._writing: asyncio.Task[None] | None = None
-        self._notices: set[str] = set()
+        self._notices: set[Hashable] = set()
         self._behind = False  # Whether the last write failed, and left records to write again.
 
-    def notify(self, message: str, *, warn: bool = True) -> None:
-        """Emit and log a `Notice`, unless the run has had the same one before."""
-        if message not in self._notices:
-            self._notices.add(message)
+    def notify(self, message: str, *, warn: bool = True, topic: Hashable = None) -> None:
+        """Emit and log a `Notice`, unless the run has had the same one, or one on this topic."""
+        if (topic or message) not in self._notices:
+            self._notices.add(topic or message)
             self._events.emit(Notice, message)
             _logger.log(logging.WARNING if warn else logging.INFO, "%s", message)
 

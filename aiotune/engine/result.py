@@ -3,17 +3,20 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from aiotune.core import machine
-from aiotune.core.errors import did_you_mean
+from aiotune.core.errors import InputError, did_you_mean
 from aiotune.core.imports import MissingExtra, install_command
-from aiotune.core.jsonvalue import Config
+from aiotune.core.jsonvalue import Config, canonical, show, to_json
 from aiotune.core.peak_speed import beyond_peak, cores_if_alone
 from aiotune.core.trial import Metrics, Trial
+from aiotune.engine.dispatching import Dispatcher
+from aiotune.engine.options import Options
 from aiotune.engine.task_state import TaskState
+from aiotune.records.dispatch_tables import table_of
 from aiotune.records.record import TaskKey
 from aiotune.records.trial_table import TrialTable
 from aiotune.search.importance import importance
@@ -21,6 +24,8 @@ from aiotune.tasks.task import KnobTask, Task
 
 if TYPE_CHECKING:
     import pandas
+
+    from aiotune.records.dispatch import Dispatch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +63,7 @@ class TaskResult:
     _outsider: Trial | None = field(default=None, repr=False, compare=False)
     """A default that lies outside the space, and so says nothing of its knobs."""
     _subject: TaskKey | None = field(default=None, repr=False, compare=False)
+    _winner: Trial | None = field(default=None, repr=False, compare=False)
 
     @property
     def by_device(self) -> dict[str, "TaskResult"]:
@@ -80,43 +86,124 @@ class TaskResult:
         return _as_html([self])
 
 
-class Result(Mapping[str, TaskResult]):
-    """A `TaskResult` by each task's name."""
+class _HashableWorkload(dict[str, Any]):
+    """A workload in one of a `Result`'s keys."""
 
-    def __init__(self, tasks: Sequence[TaskResult], reason: str, seconds: float) -> None:
-        """Of the results that share a name, the first with a winner stands for the rest."""
-        self._tasks: dict[str, TaskResult] = {}
-        named: dict[str, list[TaskResult]] = {}
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(canonical(self))
+
+
+class _WorkloadError(KeyError, InputError):
+    """A name and a workload do not pick out one result."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])  # `KeyError` would put it in quotes.
+
+
+class Result(Mapping[Any, TaskResult]):
+    """A `TaskResult` by a task's name and workload, or by the name alone if it has one workload."""
+
+    def __init__(
+        self,
+        tasks: Sequence[TaskResult],
+        reason: str,
+        seconds: float,
+        dispatcher: Dispatcher | None = None,
+    ) -> None:
+        """Of a workload's results on several devices, the first with a winner stands for all."""
+        on_devices: dict[tuple[str, str], list[TaskResult]] = {}
         for task in tasks:
-            named.setdefault(task.name, []).append(task)
-        for name, results in named.items():
+            on_devices.setdefault((task.name, canonical(task.workload)), []).append(task)
+        self._tasks: dict[str, dict[str, TaskResult]] = {}  # By name, then by canonical workload.
+        for (name, workload), results in on_devices.items():
             first, *others = sorted(results, key=lambda result: result.config is None)
-            self._tasks[name] = dataclasses.replace(first, _others=tuple(others))
+            merged = dataclasses.replace(first, _others=tuple(others))
+            self._tasks.setdefault(name, {})[workload] = merged
         self.reason = reason
         """Why the search ended, as in `RunFinished`."""
         self.seconds = seconds
+        self._dispatcher = dispatcher or Dispatcher({}, Options(), None, None, {})
 
-    def __getitem__(self, name: str) -> TaskResult:
-        if name not in self._tasks:
+    def dispatch(self, name: str, variants: int = 6) -> "Dispatch":
+        """At most so many configs for a task, and a rule that picks one for any workload.
+
+        A variant is checked on each tuned workload that the rule sends to it. Where it has no trial
+        yet, it is measured now, and recorded. This blocks: `asyncio.to_thread` keeps a loop free.
+        """
+        results = self._named(name).values()
+        device = next((result.device for result in results if result.config is not None), None)
+        if device is None:
+            raise InputError(f"No config of {name} has worked, so there is nothing to dispatch to.")
+        tables = [
+            table_of(result._subject, result.trials, result._winner)
+            for result in _on_every_device(results)
+            if result._subject and result.device == device
+        ]
+        return self._dispatcher.fit(name, tables, variants)
+
+    def __getitem__(self, key: str | tuple[str, Mapping[str, Any]]) -> TaskResult:
+        if isinstance(key, tuple) and len(key) == 2:
+            return self._for_workload(*key)
+        first, *others = self._named(key).values()
+        if others:
+            raise _WorkloadError(
+                f"{key} has {len(others) + 1:,} workloads. Say which, as in "
+                f"result[{key!r}, {first.workload!r}], or use result.dispatch({key!r})."
+            )
+        return first
+
+    def __iter__(self) -> Iterator[Any]:
+        for name, results in self._tasks.items():
+            for result in results.values():
+                yield name if len(results) == 1 else (name, _HashableWorkload(result.workload))
+
+    def __len__(self) -> int:
+        return sum(map(len, self._tasks.values()))
+
+    def __repr__(self) -> str:
+        shown = [
+            repr(*results.values()) if len(results) == 1 else _summary(name, results.values())
+            for name, results in self._tasks.items()
+        ]
+        return f"Result([{', '.join(shown)}], reason={self.reason!r})"
+
+    def _named(self, name: object) -> dict[str, TaskResult]:
+        if not isinstance(name, str) or name not in self._tasks:
             hint = did_you_mean(str(name), self._tasks) or f" The tasks are {[*self._tasks]}."
             raise KeyError(f"There is no task {name!r}.{hint}")
         return self._tasks[name]
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tasks)
-
-    def __len__(self) -> int:
-        return len(self._tasks)
-
-    def __repr__(self) -> str:
-        return f"Result({[*self._tasks.values()]}, reason={self.reason!r})"
+    def _for_workload(self, name: str, given: Mapping[str, Any]) -> TaskResult:
+        results = self._named(name)
+        if not isinstance(given, Mapping):
+            raise _WorkloadError(f"{name}: a workload is a dict, not {given!r}.")
+        workload = to_json(given, f"{name}: the workload")
+        if (found := results.get(canonical(workload))) is not None:
+            return found
+        keys = next(iter(results.values())).workload
+        problems = [f"lacks the key {key!r}" for key in keys if key not in workload]
+        problems += [f"has the unknown key {key!r}" for key in workload if key not in keys]
+        if problems:
+            raise _WorkloadError(
+                f"{name}: the workload ({show(workload)}) {' and '.join(problems)}. The keys are "
+                f"{[*keys]}."
+            )
+        raise _WorkloadError(
+            f"{name}: the workload ({show(workload)}) was not tuned in this run. "
+            f"result.dispatch({name!r}).get(workload) gives a config for any workload."
+        )
 
     def to_dataframe(self) -> "pandas.DataFrame":
         """A row for each trial of each task. It needs pandas."""
-        return _as_dataframe(self._tasks.values())
+        return _as_dataframe(self.values())
 
     def _repr_html_(self) -> str:
-        return _as_html(self._tasks.values())
+        return _as_html(self.values())
+
+
+def _summary(name: str, results: Collection[TaskResult]) -> str:
+    winners = sum(result.config is not None for result in results)
+    return f"<{name!r}: {len(results):,} workloads, {winners:,} with a winner>"
 
 
 def without_trials(task: Task, error: str) -> TaskResult:
@@ -151,6 +238,7 @@ def from_state(state: TaskState, error: str | None) -> TaskResult:
         device=state.task_key.device,
         _outsider=None if default_in_space else state.default,
         _subject=state.task_key,
+        _winner=winner,
     )
 
 
@@ -176,7 +264,9 @@ def _as_dataframe(results: Iterable[TaskResult]) -> "pandas.DataFrame":
         raise MissingExtra(f"A DataFrame needs pandas. Run: {install_command('pandas')}") from None
     tasks = _on_every_device(results)
     keys = [task._subject or TaskKey(task.name, task.workload, task.device, {}) for task in tasks]
-    table = TrialTable([(key, task.trials) for key, task in zip(keys, tasks, strict=True)])
+    table = TrialTable(
+        [(key, task.trials) for key, task in zip(keys, tasks, strict=True)], entries=True
+    )
     frame = pandas.DataFrame(copy.deepcopy([*table.rows()]), columns=table.heading)
     return frame.astype({"cost": float, "time_ms": float})
 

@@ -1,12 +1,15 @@
-"""The state of one task in one run: what has been tried, what is pending, and what is best."""
+"""The state of a task, or of one of its workloads, in a run: its trials, and which is best."""
 
 import dataclasses
 import hashlib
 from collections import deque
 
+from aiotune.core.errors import AiotuneError
 from aiotune.core.jsonvalue import Config, canonical
 from aiotune.core.trial import RaceStats, Status, Trial, cause_of
+from aiotune.engine.group_messages import Message, label_of
 from aiotune.engine.race.drift import Drift
+from aiotune.engine.workload_group import WorkloadGroup
 from aiotune.records.record import TaskKey
 from aiotune.tasks.task import Plan, Task
 
@@ -26,11 +29,14 @@ class TaskState:
         self.plan = plan
         self.task_key = task_key
         self.limits = limits  # On a candidate's build time, run time and memory.
+        self.group: WorkloadGroup | None = None
+        self.position = 0  # Among its group's members.
         self.trials: list[Trial] = []
         self.pending: dict[str, Config] = {}  # The configs being measured, by key.
         self.known_keys: set[str] = set()  # Those of the trials and of the pending configs.
         self.default: Trial | None = None
         self.best: Trial | None = None  # By the search's own measurements.
+        self.runner_up: Trial | None = None  # Among those with samples of their own.
         self.leader: Trial | None = None  # `best`, or a race's winner until there is a new best.
         self.race_stats: RaceStats | None = None  # What the race showed, if `leader` won one.
         self.drift = Drift()
@@ -45,6 +51,7 @@ class TaskState:
         self.same_cause_failures = 0  # Zero once a trial has worked, or failed for another cause.
         self.exhausted = False
         self.baseline_failure: Trial | None = None
+        self.error: AiotuneError | None = None  # What stopped it, while its group went on.
         self.default_warning: str | None = None  # Why the default may be the wrong one.
         self.needs_winner_record = False
         """Whether the records' winner has left the space, and nothing has yet taken its place."""
@@ -66,6 +73,9 @@ class TaskState:
         del self.pending[key]
         self.measured += 1
         self.restore(key, trial)
+        if self.group is not None:
+            self.group.measured += 1
+            self.group.seconds += max(trial.seconds, _MIN_TRIAL_SECONDS)
         if self.drift.level != 1:
             self._drift_levels[id(trial)] = self.drift.level
 
@@ -73,11 +83,15 @@ class TaskState:
         """Add a trial. One recorded for another space does not count towards stopping."""
         self.known_keys.add(key)
         self.trials.append(trial)
+        if self.group is not None:
+            self.group.trials.append((self.position, trial))
         self.since_best += same_space
         self.seconds += max(trial.seconds, _MIN_TRIAL_SECONDS)
         if key == self._default_key:
             self.default = trial
-        if self.task_key.prefers(trial, self.best):
+        is_best = self.task_key.prefers(trial, self.best)
+        self._offer_runner_up(self.best if is_best else trial)
+        if is_best:
             self.best, self.since_best, self.same_cause_failures = trial, 0, 0
             self.leader, self.race_stats, self.seconds_at_best = trial, None, self.seconds
         elif self.best is None and same_space and trial.status is not Status.INVALID:
@@ -85,6 +99,10 @@ class TaskState:
             self.same_cause_failures = self.same_cause_failures + 1 if len(self._causes) == 1 else 0
         if (cost := self.best_cost()) is not None:
             self.recent.append((self.seconds, cost))
+
+    def _offer_runner_up(self, trial: Trial | None) -> None:
+        if trial and trial.samples and self.task_key.prefers(trial, self.runner_up):
+            self.runner_up = trial
 
     def set_winner(self, winner: Trial, race_stats: RaceStats) -> None:
         self.leader, self.race_stats = winner, race_stats
@@ -98,8 +116,25 @@ class TaskState:
         self.trials[:] = [failures.get(id(old), old) for old in self.trials]
         self.default = failures.get(id(self.default), self.default)
         self.best = min(self.working(), key=lambda kept: self.loss(kept) or 0.0, default=None)
-        self.leader, self.race_stats = self.best, None
+        self.leader, self.race_stats, self.runner_up = self.best, None, None
+        for kept in self.trials:
+            self._offer_runner_up(None if kept is self.best else kept)
         return list(failures.values())
+
+    @property
+    def label(self) -> str:
+        return label_of(self.task, in_group=self.group is not None)
+
+    def about(self, text: str) -> Message:
+        return Message(self.task.name, self.label, text)
+
+    @property
+    def large_group(self) -> WorkloadGroup | None:
+        return self.group if self.group and self.group.is_large else None
+
+    @property
+    def joint_group(self) -> WorkloadGroup | None:
+        return self.group if self.group and self.group.is_joint else None
 
     @property
     def started(self) -> int:

@@ -42,8 +42,8 @@ def is_strategy_object(given: object) -> bool:
 def require_usable(given: UserStrategy, tasks: Sequence[Task]) -> None:
     if is_strategy_object(given) and len(tasks) > 1:
         raise InputError(
-            "One strategy object cannot search several tasks. Give a function, or a class, that "
-            "makes one from a space."
+            "One strategy object cannot search several tasks or workloads. Give a function, or a "
+            "class, that makes one from a space."
         )
     for task in tasks:
         if not isinstance(task, KnobTask):
@@ -61,11 +61,11 @@ class _UserSearch:
 
 
 class UserStrategyClient:
-    """As `SearchClient`. Whatever is proposed, no config is measured twice, nor an invalid one."""
+    """A `Search`. Whatever is proposed, no config is measured twice, nor an invalid one."""
 
     waits_for_results = True
 
-    def __init__(self, given: UserStrategy, notify: Callable[[str], None]) -> None:
+    def __init__(self, given: UserStrategy, notify: Callable[..., None]) -> None:
         self._given = given
         self._notify = notify
         self._searches: dict[TaskState, _UserSearch] = {}
@@ -89,8 +89,9 @@ class UserStrategyClient:
                 return config
         if not state.pending:
             self._notify(
-                f"{state.task.name}: the strategy proposed {_MAX_REJECTED:,} configs in a row that "
-                "were repeats or outside the space, so its search has ended."
+                f"{state.label}: the strategy proposed {_MAX_REJECTED:,} configs in a row that "
+                "were repeats or outside the space, so its search has ended.",
+                topic=(state.task.name, "rejected"),
             )
         return None
 
@@ -157,5 +158,5 @@ async def _call(state: TaskState, method: Callable[[Any], Any], argument: Any) -
         answer = await offload(method, argument, executor=DAEMON)
         return await answer if inspect.isawaitable(answer) else answer
     except Exception as error:
-        name = state.task.name
+        name = state.label
         raise TuningError(f"{name}: the strategy raised {type(error).__name__}: {error}") from error

@@ -1,18 +1,20 @@
 """Finds the records that cannot stand for a task's trials, but can guide its search. This blocks.
 
 A *source* of hints is one version of a related task. Sources are ranked by a distance that is
-measured in doublings of a workload's size, and each task gets the nearest few.
+measured in doublings of a workload's size, and each task gets the nearest few. A joint search
+gets, instead, the recorded workloads of its name as they are.
 """
 
 import heapq
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
 from aiotune.core.jsonvalue import Config
 from aiotune.engine.task_state import TaskState
+from aiotune.engine.workload_group import RecordedWorkload
 from aiotune.process.gil import yielding_gil
 from aiotune.records.index import RecordIndex
 from aiotune.records.neighbours import (
@@ -23,12 +25,13 @@ from aiotune.records.neighbours import (
     decode_fingerprint,
     groups_for,
 )
-from aiotune.records.record import Record, VersionId
+from aiotune.records.record import Record, TaskKey, VersionId
 from aiotune.records.reducer import Reducer
 from aiotune.records.workload_distance import workload_distance
 from aiotune.tasks.task import KnobTask
 
 _MAX_SOURCES, _MAX_HINTS = 4, 2000  # Sources for each task, and hints from each source.
+_MAX_RECORDED = 1000  # Workloads from the records in one joint search.
 
 _Hint = tuple[Config, float | None]  # A config and its loss, which is None for a failure.
 
@@ -36,13 +39,39 @@ _Hint = tuple[Config, float | None]  # A config and its loss, which is None for 
 class _HintSource(NamedTuple):
     entry: IndexEntry
     hints: list[_Hint]
+    key: TaskKey
+
+
+def recorded_workloads(members: Sequence[TaskState], index: RecordIndex) -> list[RecordedWorkload]:
+    """Other workloads of the members' name, from around each of them, with their keys and knobs."""
+    first, own = members[0], {state.task_key.task for state in members}
+    versions: dict[str, dict[VersionId, IndexEntry]] = {}  # By workload, the latest first.
+    for state in yielding_gil(members):
+        for entry in index.near([("name", first.task.name)], state.task_key.workload):
+            if entry.version[:2] not in own:
+                versions.setdefault(entry.workload, {})[entry.version] = entry
+    wanted = []
+    for workload, entries in yielding_gil(versions.items()):
+        usable = [entry for entry in entries.values() if _has_a_knob_in_common(first, entry)]
+        if usable and json.loads(workload).keys() == first.task.workload.keys():
+            wanted.append(min(usable, key=lambda entry: _distance(first, entry)).version)
+    wanted = wanted[:: math.ceil(len(wanted) / _MAX_RECORDED) or 1]
+    kind = first.task.maximize, first.task.timed
+    return [
+        RecordedWorkload(source.key, source.hints)
+        for source in _sources(index.read_versions(set(wanted))).values()
+        if (source.key.maximize, source.key.timed) == kind
+    ]
 
 
 def add_hints(
     states: Sequence[TaskState], index: RecordIndex | None, offered: Iterable[Record]
 ) -> None:
     """Set each state's `hints`, from the run's own records and from those that the user offered."""
-    nearest = [_nearest(state, index) if index else [] for state in yielding_gil(states)]
+    told = {state.task_key.version for state in states if state.joint_group}
+    for group in {state.joint_group for state in states}:
+        told |= {recorded.key.version for recorded in group.recorded} if group else set()
+    nearest = [_nearest(state, index, told) if index else [] for state in yielding_gil(states)]
     # Only these are read and held, however many workloads a service has tuned.
     own = _sources(index.read_versions(set(chain(*nearest))) if index else ())
     others, neighbours = _sources(_related(states, offered)), Neighbours(offered=True)
@@ -52,15 +81,23 @@ def add_hints(
         sources = [others[version] for version in _nearest(state, neighbours)]
         sources += [own[version] for version in versions if version in own]
         sources.sort(key=lambda source: _distance(state, source.entry))
-        state.hints = [list(source.hints) for source in sources[:_MAX_SOURCES]]
+        state.hints = [list(source.hints) for source in sources[: _source_count(state)]]
 
 
-def _nearest(state: TaskState, known: RecordIndex | Neighbours) -> list[VersionId]:
-    """Among equals, the latest comes first."""
+def _source_count(state: TaskState) -> int:
+    return 1 if state.joint_group else _MAX_SOURCES  # There, each member's source serves them all.
+
+
+def _nearest(
+    state: TaskState, known: RecordIndex | Neighbours, told: Container[VersionId] = ()
+) -> list[VersionId]:
+    """Among equals, the latest comes first. A joint search needs no hints of what it is `told`."""
     resumed = state.task_key.version if isinstance(known, RecordIndex) else None
     around = known.near(_groups(state), state.task_key.workload)
+    if state.joint_group:
+        around = [entry for entry in around if entry.version not in told]
     related = [e for e in around if e.version != resumed and _has_a_knob_in_common(state, e)]
-    nearest = heapq.nsmallest(_MAX_SOURCES, related, key=lambda entry: _distance(state, entry))
+    nearest = heapq.nsmallest(_source_count(state), related, key=lambda e: _distance(state, e))
     return [entry.version for entry in nearest]
 
 
@@ -94,7 +131,7 @@ def _sources(records: Iterable[Record]) -> dict[VersionId, _HintSource]:
         hints = [(t.config, None if t.cost is None else sign * t.cost) for t in trials]
         if any(loss is not None for _, loss in hints):
             entry = IndexEntry.of(version.trials[0])._replace(trials=len(hints))
-            sources[version_id] = _HintSource(entry, _thinned(hints))
+            sources[version_id] = _HintSource(entry, _thinned(hints), version.key)
     return sources
 
 

@@ -63,6 +63,8 @@ class TaskKey:
     weight: float = 1.0
     default: Config | None = None
     """`weight` and `default` are for reports, and do not bear on reuse either."""
+    constraints: tuple[str, ...] | None = ()
+    """For dispatch: those that name a workload's entries, or None if one has no expression."""
 
     @cached_property
     def task(self) -> TaskId:
@@ -85,7 +87,7 @@ class TaskKey:
     def encoded(self) -> str:
         """The JSON of a line's `task` field."""
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        for name, usual in (("weight", 1.0), ("default", None)):
+        for name, usual in (("weight", 1.0), ("default", None), ("constraints", ())):
             if fields[name] == usual:
                 del fields[name]
         return _encode(fields)
@@ -192,7 +194,15 @@ def _head(fields: dict[str, Any]) -> tuple[str, TaskKey]:
         _typed(task, "space", str),
         _typed(task, "weight", int | float | None) or 1.0,
         _typed(task, "default", dict | None),
+        _constraints(task) if "constraints" in task else (),
     )
+
+
+def _constraints(task: dict[str, Any]) -> tuple[str, ...] | None:
+    texts = _typed(task, "constraints", list | None)
+    if not all(isinstance(text, str) for text in texts or ()):
+        raise ValueError("its 'constraints' is wrong")
+    return None if texts is None else tuple(texts)
 
 
 def _record(fields: dict[str, Any], kind: str, key: TaskKey) -> Record:

@@ -8,20 +8,23 @@ import dataclasses
 import functools
 import heapq
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, chain
 
 import anyio
 
 from aiotune.core.errors import AiotuneError, TuningError
-from aiotune.core.jsonvalue import show
+from aiotune.core.jsonvalue import canonical, show
 from aiotune.core.messages import summary_of
 from aiotune.core.trial import MAX_FINALISTS, RaceStats, Status, Trial, exceeded_a_limit
 from aiotune.engine.events import RaceFinished, RaceStarted
+from aiotune.engine.group_messages import merge
 from aiotune.engine.race.limits import RaceMetrics
 from aiotune.engine.race.race import MAX_SAMPLES, MIN_ROUNDS, Race
 from aiotune.engine.record_writer import RecordWriter
 from aiotune.engine.task_state import TaskState
+from aiotune.engine.workload_group import WorkloadGroup
 from aiotune.records.record import RETRACTED, WINNER, Record
 from aiotune.runners.protocol import BaselineFailed, MeasureOptions, Runner, WorkerLost
 
@@ -30,6 +33,9 @@ from aiotune.runners.protocol import BaselineFailed, MeasureOptions, Runner, Wor
 _EXTRA_SHARE, _MIN_EXTRA_SECONDS, _LARGEST_SHARE = 0.05, 0.5, 0.4
 # Without one, a race gets this share of its task's search, or its part of these seconds if more.
 _SHARE_OF_SEARCH, _MIN_SECONDS = 0.1, 3.0
+# A large group's races get, between them, this share of a budget of seconds. Without one they get
+# the usual share of its search, or these seconds if more.
+_GROUP_SHARE, _MIN_GROUP_SECONDS = 0.05, 1.0
 _OWN_WORKER_SECONDS = 2.0  # Shorter races share a worker, which has run nothing but finalists.
 _CHECK_SECONDS, _CHECK_CALLS = 0.4, 30  # About what the repeated checks and the probes take.
 _MAX_LOST_WORKERS = 4
@@ -52,8 +58,9 @@ class Confirmation:
         self._writer = writer
         self._states = [state for state in options if state.task.noisy]
         self._has_raced = False
-        self._reserved: dict[TaskState, tuple[float, float]] = {}
-        self._least = self._most = 0.0  # The sums of those.
+        self._reserved: dict[TaskState, tuple[float, float]] = {}  # The least and the most.
+        self._group_needs: defaultdict[WorkloadGroup, float] = defaultdict(float)
+        self._least = self._most = 0.0  # The sums over tasks and large groups.
 
     def seconds_to_reserve(self, budget: float, changed: Iterable[TaskState]) -> float:
         """The part of a budget of seconds that the search must leave for the races.
@@ -61,20 +68,43 @@ class Confirmation:
         Only the tasks that have `changed` since the last call are estimated again.
         """
         for state in changed:
-            least, most = self._reserved.pop(state, (0.0, 0.0))
-            self._least, self._most = self._least - least, self._most - most
-            if state.task.noisy and state.best:
-                least, most = _seconds_needed(state, self._runner)
-                if least <= _LARGEST_SHARE * budget:
-                    self._reserved[state] = least, most
-                    self._least, self._most = self._least + least, self._most + most
+            old = self._reserved.pop(state, (0.0, 0.0))
+            new = _seconds_needed(state, self._runner) if _is_contested(state) else (0.0, 0.0)
+            limit = (_GROUP_SHARE if state.large_group else _LARGEST_SHARE) * budget
+            self._reserved[state] = new = new if new[0] <= limit else (0.0, 0.0)
+            least, most = new[0] - old[0], new[1] - old[1]
+            if group := state.large_group:
+                before = self._group_needs[group]
+                self._group_needs[group] += least
+                least = most = min(before + least, limit) - min(before, limit)
+            self._least, self._most = self._least + least, self._most + most
         usual = self._least + max(_EXTRA_SHARE * budget, _MIN_EXTRA_SECONDS)
         return min(usual, self._most, _LARGEST_SHARE * budget)
 
-    async def run(self, deadline: float, *, apart: bool) -> None:
-        """Race each unconfirmed task. Those that weigh most go first, in case time runs out."""
-        waiting = [state for state in self._states if state.best and not state.is_confirmed]
-        waiting.sort(key=lambda state: state.task.weight * abs(state.best_cost() or 0))
+    async def run(self, deadline: float, *, apart: bool, only_races: bool) -> None:
+        """Race the unconfirmed tasks: first those with something to decide, as time may run out.
+
+        Few members of a large group are raced, unless the run is for `only_races`.
+        """
+        contested, uncontested = list[TaskState](), list[TaskState]()
+        groups: defaultdict[WorkloadGroup, list[TaskState]] = defaultdict(list)
+        for state in self._states:
+            if state.best is None or state.is_confirmed:
+                continue
+            if only_races or not state.large_group:
+                (contested if _is_contested(state) else uncontested).append(state)
+            elif state.large_group.measured and _is_contested(state):
+                groups[state.large_group].append(state)
+        others = sum(_seconds_needed(state, self._runner)[0] for state in contested)
+        for group, members in groups.items():
+            seconds = max(_MIN_GROUP_SECONDS / len(groups), _SHARE_OF_SEARCH * group.seconds)
+            await self._race_some(members, seconds, deadline - others, apart)
+        for states in (contested, uncontested):
+            await self._race_all(states, deadline, apart)
+
+    async def _race_all(self, states: Sequence[TaskState], deadline: float, apart: bool) -> None:
+        """Those that weigh most go first."""
+        waiting = sorted(states, key=lambda state: state.task.weight * abs(state.best_cost() or 0))
         needs = [_seconds_needed(state, self._runner)[0] for state in waiting]
         totals = list(accumulate(needs))
         while waiting:
@@ -83,22 +113,54 @@ class Confirmation:
             if deadline == math.inf:
                 usual = max(_MIN_SECONDS / len(self._states), _SHARE_OF_SEARCH * state.seconds)
                 seconds = max(usual, _seconds_for_two(state, self._runner))
-            try:
-                await self._confirm(state, seconds, deadline, apart)
-            except* (AiotuneError, BaselineFailed) as errors:
-                self._writer.notify(
-                    f"{state.task.name}: the winner is not confirmed: {errors.exceptions[0]}"
+            await self._try_to_confirm(state, seconds, deadline, apart)
+
+    async def _race_some(
+        self, members: Sequence[TaskState], seconds: float, deadline: float, apart: bool
+    ) -> None:
+        """Hold the races that fit in `seconds`: the heavy, close and quick ones first."""
+        end = min(anyio.current_time() + seconds, deadline)
+
+        def priority(state: TaskState) -> float:
+            return state.task.weight / (_lead(state) * _seconds_needed(state, self._runner)[0])
+
+        for held, state in enumerate(sorted(members, key=priority, reverse=True)):
+            left, needed = end - anyio.current_time(), _seconds_for_two(state, self._runner)
+            if needed <= left:
+                await self._try_to_confirm(
+                    state, max(needed, left / (len(members) - held)), deadline, apart
                 )
 
-    def report_skipped_races(self) -> None:
-        for state in self._states:
-            if state.best is not None and state.race_stats is None:
-                self._writer.notify(
-                    f"{state.task.name}: the winner is not confirmed, as a race needs about "
-                    f"{_seconds_for_two(state, self._runner):.1f} s. A run with trials=0 "
-                    "(--trials 0) and the same records holds it.",
-                    warn=False,
-                )
+    def report_skipped_races(self, *, had_deadline: bool) -> None:
+        how = "A run with trials=0 (--trials 0) and the same records holds"
+        skipped = [state for state in self._states if state.best and state.race_stats is None]
+        notices = merge(
+            state.about(
+                "the winner is not confirmed, as a race needs about "
+                f"{_seconds_for_two(state, self._runner):.1f} s. {how} it."
+            )
+            for state in skipped
+            if had_deadline and not state.large_group
+        )
+        notices += [
+            f"{group.name}: the winners of {count:,} of its {group.size:,} workloads are not "
+            f"confirmed, as races get only a small share of the time. {how} them all."
+            for group, count in Counter(state.large_group for state in skipped).items()
+            if group is not None
+        ]
+        for notice in notices:
+            self._writer.notify(notice, warn=False)
+
+    async def _try_to_confirm(
+        self, state: TaskState, seconds: float, deadline: float, apart: bool
+    ) -> None:
+        try:
+            await self._confirm(state, seconds, deadline, apart)
+        except* (AiotuneError, BaselineFailed) as errors:
+            self._writer.notify(
+                f"{state.label}: the winner is not confirmed: {errors.exceptions[0]}",
+                topic=state.group and (state.group.name, "unconfirmed"),
+            )
 
     async def _confirm(
         self, state: TaskState, seconds: float, deadline: float, apart: bool
@@ -109,7 +171,8 @@ class Confirmation:
         options = dataclasses.replace(self._options[state], apart=apart)
         while finalists := _choose_finalists(state, self._runner, seconds):
             configs = [trial.config for trial in finalists]
-            self._writer.announce(RaceStarted, state.task.name, configs, state.task_key.device)
+            where = state.task_key.device, state.task.workload
+            self._writer.announce(RaceStarted, state.task.name, configs, *where)
             racing, comparable = RaceRunner(state, finalists, self._runner, options, retract), True
             fresh, self._has_raced = not self._has_raced or seconds > _OWN_WORKER_SECONDS, True
             try:
@@ -132,8 +195,9 @@ class Confirmation:
     def _retract(self, state: TaskState, trial: Trial, failure: Trial) -> None:
         cause = summary_of(failure)
         self._writer.notify(
-            f"{state.task.name}: {show(trial.config)} worked at first, but not when it was run "
-            f"again, so it is out ({failure.status}): {cause}"
+            f"{state.label}: {show(trial.config)} worked at first, but not when it was run "
+            f"again, so it is out ({failure.status}): {cause}",
+            topic=state.group and (state.group.name, canonical(trial.config), failure.status),
         )
         limits = state.limits if exceeded_a_limit(failure) else None
         for retracted in state.retract(trial, failure):
@@ -163,7 +227,7 @@ class Confirmation:
         state.set_winner(winner, stats)
         self._writer.add(Record(state.task_key, winner, WINNER, race_stats=stats))
         fields = state.task.name, winner, result.interval, bool(tied), state.task_key.device
-        self._writer.announce(RaceFinished, *fields)
+        self._writer.announce(RaceFinished, *fields, state.task.workload)
 
 
 @dataclasses.dataclass
@@ -269,6 +333,18 @@ class RaceRunner:
         for index, failure in failures.items():
             self.race.remove(index)
             self.retract(self.finalists[index], failure)
+
+
+def _lead(state: TaskState) -> float:
+    """How many times slower than the best its runner-up is. 1 where costs are not times."""
+    best, second = state.best_cost(), state.runner_up and state.runner_up.cost
+    return second / best if state.task.timed and best and second else 1.0
+
+
+def _is_contested(state: TaskState) -> bool:
+    """Whether a race has something to decide. In a large group, the rival must be close too."""
+    has_rival = state.task.noisy and state.runner_up is not None
+    return has_rival and (not state.large_group or _lead(state) <= _SLOWEST_FINALIST)
 
 
 def _choose_finalists(state: TaskState, runner: Runner, seconds: float) -> list[Trial]:

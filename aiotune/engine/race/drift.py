@@ -15,6 +15,7 @@ from aiotune.runners.protocol import BaselineFailed, MeasureOptions, Runner
 
 if TYPE_CHECKING:
     from aiotune.engine.task_state import TaskState
+    from aiotune.engine.workload_group import WorkloadGroup
 
 _NOTABLE_RATIO = 1.25  # From this `Drift.ratio` on, the user gets a notice.
 _SIGNIFICANT_SPREADS = 5  # A change is drift if it is this many times the spread in a re-timing.
@@ -65,23 +66,24 @@ class DriftMonitor:
     """Decides when one task's best config is re-timed, and feeds the costs to its `Drift`."""
 
     state: "TaskState"
+    search: "TaskState | WorkloadGroup"  # Whose trials set the pace.
     runner: Runner
     options: MeasureOptions
     writer: RecordWriter
     _retiming = _announced = False
-    _last_trial = 0  # `state.measured` at the last re-timing.
-    _due = 0.0  # `state.seconds` at which the next is due.
+    _last_trial = 0  # `search.measured` at the last re-timing.
+    _due = 0.0  # `search.seconds` at which the next is due.
 
     async def retime_if_due(self) -> None:
-        state = self.state
-        if state.measured < self._last_trial + _MIN_TRIALS_BETWEEN or state.best is None:
+        state, search = self.state, self.search
+        if search.measured < self._last_trial + _MIN_TRIALS_BETWEEN or state.best is None:
             return
-        if state.seconds >= (self._due or 2 * _SAMPLES * state.sample_seconds(state.best)):
+        if search.seconds >= (self._due or 2 * _SAMPLES * state.sample_seconds(state.best)):
             await self._retime()
 
     async def retime_at_end(self) -> None:
-        state = self.state
-        if state.drift.reference_config is not None and state.measured > self._last_trial:
+        has_new_trials = self.search.measured > self._last_trial
+        if self.state.drift.reference_config is not None and has_new_trials:
             await self._retime()
 
     async def _retime(self) -> None:
@@ -102,12 +104,14 @@ class DriftMonitor:
             pass  # The race deals with a failing config; the next candidate, with a failing task.
         # Most of the wall time may have been a wait for the CPU, which is no reason to back off.
         at_most = 3 * len(configs) * _SAMPLES * state.sample_seconds(state.best)
-        self._due = state.seconds + _SEARCH_PER_RETIMING * min(time.perf_counter() - start, at_most)
-        self._last_trial, self._retiming = state.measured, False
+        spent = min(time.perf_counter() - start, at_most)
+        self._due = self.search.seconds + _SEARCH_PER_RETIMING * spent
+        self._last_trial, self._retiming = self.search.measured, False
         if drift.is_notable and not self._announced:
             self._announced = True
             self.writer.notify(
                 f"{state.task.name}: costs drift. One config's has changed {drift.ratio:.2f}-fold "
                 "during the search, so only the final race can tell close rivals apart.",
                 warn=False,
+                topic=state.group and (state.group.name, "drift"),
             )
