@@ -23,13 +23,28 @@ def digest(
 
     `counted` are packages whose versions are in another part of the fingerprint.
     """
+    return survey(value, inputs, counted)[0]
+
+
+def survey(
+    value: object,
+    inputs: Mapping[str, Sequence[object]] | None = None,
+    counted: Collection[str] = (),
+    *,
+    portable: bool = False,
+) -> tuple[str, Reach]:
+    """A value's `digest`, and all that the value reaches.
+
+    A `portable` digest never falls back on the hash of version 0.1, which changes when an instance
+    of one of the user's classes is pickled.
+    """
     walk = ValueWalk().add(value)
     reach = Reach(walk, inputs or {}, counted)
     watched_files.update(reach.dependencies.all_files())
     parts = reach.dependencies.parts()
-    if not parts and not reach.hidden:
-        return walk.hexdigest()
-    return ValueWalk(reach.relocate).add((value, reach.hidden, parts)).hexdigest()
+    if not parts and not reach.hidden and not portable:
+        return walk.hexdigest(), reach
+    return ValueWalk(reach.relocate).add((value, reach.hidden, parts)).hexdigest(), reach
 
 
 def dependencies_of(

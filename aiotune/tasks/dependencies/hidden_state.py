@@ -10,6 +10,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from aiotune.process.closure_vars import closure_of, globals_of
+from aiotune.process.torch_compiled import compile_arguments
 from aiotune.tasks.dependencies.value_walk import (
     is_library,
     is_users_function,
@@ -27,6 +28,8 @@ _MAX_DEPTH = 3
 
 def hidden_state(value: Any, walked: Container[object]) -> Sequence[object]:
     kind = type(value)
+    if compile_arguments(value):
+        return []
     if isinstance(value, types.FunctionType):
         # A decorator made with `wrapt` passes for the function that it wraps.
         proxied = [] if kind is types.FunctionType else [getattr(value, "_self_wrapper", None)]

@@ -68,6 +68,11 @@ class Reach:
             if hashed or top in counted:
                 del found.versions[name]
 
+    @property
+    def values(self) -> Sequence[Any]:
+        """Every live value that was met."""
+        return self._walk.values
+
     def relocate(self, text: str) -> str:
         """A path in the project as a relative one, so that the project may move."""
         found = self.dependencies

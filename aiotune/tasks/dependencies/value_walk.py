@@ -20,6 +20,7 @@ from typing import Any, TypeGuard, cast
 from aiotune.measure.arg_roles import without_tensor
 from aiotune.process.closure_vars import closure_of, codes_in, globals_of
 from aiotune.process.environment import is_installed
+from aiotune.process.torch_compiled import compile_arguments
 from aiotune.tasks.released_names import released_name
 
 ATOMS = (type(None), bool, int, float, complex, str, range, slice, type(...))
@@ -124,6 +125,9 @@ class ValueWalk:
         return sorted(digests)
 
     def _function_parts(self, function: types.FunctionType) -> Iterator[object]:
+        if arguments := compile_arguments(function):  # Its state differs in every process.
+            yield "torch.compile", declared_version("torch"), arguments
+            return
         variables = closure_of(function)
         if is_library(module := function.__globals__.get("__name__")):
             if self._relocate and module == "functools":

@@ -9,7 +9,8 @@ import functools
 import gc
 import os
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Collection
 from itertools import islice, repeat
 from typing import Any, TypeVar
 
@@ -19,7 +20,7 @@ from aiotune.core.jsonvalue import Config
 from aiotune.core.peak_speed import cores_if_alone
 from aiotune.core.trial import Failure, Status
 from aiotune.measure.arg_roles import is_tensor
-from aiotune.measure.arguments import changed_input
+from aiotune.measure.arguments import Arguments, changed_input
 from aiotune.measure.buffers import Buffer, extent, is_buffer, overlap
 from aiotune.measure.check import ReferenceOutputs, flatten
 from aiotune.measure.dtypes import to_numpy
@@ -28,9 +29,11 @@ from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
 from aiotune.measure.probes import Prober
 from aiotune.process import float_mode
 from aiotune.tasks.device.device import DEVICE_VARIABLE
+from aiotune.tasks.python import jit
 from aiotune.tasks.python.leftovers import Leftovers, poisoned_allocations
 
 _MAX_WATCHED = 32  # The parts of a result in which arrays are looked for.
+_JIT_VARIABLES = ("CUDA_VISIBLE_DEVICES", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _T = TypeVar("_T")
 
 
@@ -47,14 +50,36 @@ class _Grade(enum.IntEnum):
 class FunctionHarness(KernelHarness):
     compiled = False
 
-    def __init__(self, function: Callable[..., Any], spec: CheckSpec) -> None:
+    def __init__(
+        self, function: Callable[..., Any], spec: CheckSpec, jits: Collection[str] = ()
+    ) -> None:
         super().__init__(spec)
-        self.function = function
+        self.function, self._jits = function, jits
         self._returned_extents: list[tuple[int, int]] = []
         self._changed_by_reference: set[str] = set()
         self._is_form_chosen = self._gives_arrays = False
         """Whether `inout` tensors are given as such, or as the arrays that version 0.1 gave."""
         self._right_on_tensors: Candidate | None = None
+
+    def open(self) -> Any:
+        """With a JIT, returns the settings that a builder needs to fill this worker's caches."""
+        jit.prepare(self._jits)
+        super().open()
+        if not self._jits:
+            return None
+        uses_inductor = jit.INDUCTOR in self._jits
+        return {
+            "temporary": tempfile.gettempdir(),
+            "variables": {name: os.environ[name] for name in _JIT_VARIABLES if name in os.environ},
+            "torch_threads": sys.modules["torch"].get_num_threads() if uses_inductor else None,
+            "has_device": DEVICE_VARIABLE in os.environ,
+        }
+
+    def open_for_builds(self, torch_threads: int | None) -> None:
+        """Make only the arguments, as nothing is checked."""
+        if torch_threads is not None:
+            sys.modules["torch"].set_num_threads(torch_threads)
+        self.arguments = Arguments(self.make_arguments(0), row_major=False)
 
     @property
     def note(self) -> str | None:
@@ -77,7 +102,7 @@ class FunctionHarness(KernelHarness):
         arrays = [*filter(is_buffer, islice(flatten(returned), _MAX_WATCHED))]
         self._leftovers.note(arrays)
         self._returned_extents = [*map(extent, arrays)]
-        return _to_numpy(returned)
+        return to_numpy_within(returned)
 
     def clock(self, candidate: Candidate, calls: int) -> tuple[float, Any]:
         if "torch" in sys.modules:
@@ -237,7 +262,7 @@ class FunctionHarness(KernelHarness):
                 _synchronise()
             return returned
 
-        return call
+        return call if artifact is None else jit.with_artifact(call, artifact)
 
 
 def _result(outcome: _T | Exception) -> _T:
@@ -268,7 +293,7 @@ def _synchronise() -> None:
             raise DeviceFault(shorten(f"an error: {error}", 1000)) from None
 
 
-def _to_numpy(value: Any) -> Any:
+def to_numpy_within(value: Any) -> Any:
     """Replace the tensors in a value, at any depth, by NumPy arrays."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch is None and cupy is None:
@@ -276,9 +301,9 @@ def _to_numpy(value: Any) -> Any:
     if is_tensor(value) or (cupy is not None and isinstance(value, cupy.ndarray)):
         return to_numpy(value)
     if isinstance(value, dict):
-        return {key: _to_numpy(part) for key, part in value.items()}
+        return {key: to_numpy_within(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_to_numpy, value))
+        return (list if isinstance(value, list) else tuple)(map(to_numpy_within, value))
     return value
 
 

@@ -4,15 +4,18 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from aiotune.core.errors import InputError
+from aiotune.core.jsonvalue import Config
 from aiotune.process.payload import Payload
 from aiotune.space.space import Space
 from aiotune.tasks.c.source import string_values
 from aiotune.tasks.device import discovery
-from aiotune.tasks.fingerprint import digest, python_version
-from aiotune.tasks.python import triton_kernels
+from aiotune.tasks.dispatched_call import DispatchedCall, Dispatcher, is_dispatched
+from aiotune.tasks.fingerprint import digest, python_version, survey
+from aiotune.tasks.python import jit, triton_kernels
+from aiotune.tasks.python.builder import FunctionBuilder
 from aiotune.tasks.python.objective_harness import ObjectiveHarness
 from aiotune.tasks.task import (
     Args,
@@ -30,6 +33,7 @@ class Function(CheckedTask):
     """Times `fn(*args, **config)`, and checks its outputs or else its return value.
 
     A candidate's first call is checked but never timed, so a JIT's compile time is not counted.
+    Numba, Triton and `torch.compile` compile in the build workers, under `build_timeout`.
     Work that it queues on a GPU through PyTorch, Triton or CuPy is waited for. `device` says which
     CUDA devices it is to use.
     """
@@ -47,20 +51,23 @@ class Function(CheckedTask):
         **options: Unpack[KernelOptions],
     ) -> None:
         super().__init__(space, _name_of(fn), args, reference, **options)
-        deferred = (inspect.iscoroutinefunction, inspect.isgeneratorfunction)
-        if any(test(fn) for test in (*deferred, inspect.isasyncgenfunction)):
-            raise InputError(
-                f"{self.name} is async or a generator, so calling it does none of its work. Wrap "
-                "it in a plain function that runs it to the end."
-            )
+        require_plain_function(fn, self.name)
         require_parameters(fn, self.name, None if callable(args) else len(args), self.space.knobs)
         self._function = fn
         self._device = discovery.require_selector(device)
         triton_kernels.make_picklable()
 
-    def tuned(self, config: Mapping[str, Any]) -> Callable[..., Any]:
-        """`fn` with its knobs set to `config`, so that it takes only its arguments."""
-        return functools.partial(self._function, **self._require_valid(config))
+    def tuned(self, config: Mapping[str, Any] | Dispatcher) -> Callable[..., Any]:
+        """`fn` with its knobs set to `config`, so that it takes only its arguments.
+
+        Given a `Dispatch`, each call gets the variant for the workload that its arguments show.
+        """
+        if is_dispatched(self, config):
+            names: list[str] = []
+            with contextlib.suppress(TypeError, ValueError):  # A built-in may have no signature.
+                names += inspect.signature(self._function).parameters
+            return DispatchedCall(self, config, Function.tuned, names)
+        return functools.partial(self._function, **self._require_valid(cast(Config, config)))
 
     def _how_to_add_outputs(self) -> str:
         return f"return a result, or {super()._how_to_add_outputs()},"
@@ -68,11 +75,24 @@ class Function(CheckedTask):
     def plan(self) -> Plan:
         from aiotune.tasks.python.function_harness import FunctionHarness
 
-        harness = Payload.of(FunctionHarness(self._function, self._check_spec()), "The task")
-        source = digest(self._function, self._inputs())
-        fingerprint = {"source": source, "toolchain": python_version()}
-        plan = Plan(self.name, fingerprint | self._fingerprint(), harness, baseline=self._baseline)
-        return discovery.with_cuda_devices(plan, self._device)
+        def survey_source() -> tuple[str, list[str]]:
+            source, reach = survey(self._function, self._inputs())
+            return source, jit.jits_of(reach)
+
+        source, jits = self._once("source and JITs", survey_source)
+        harness = Payload.of(FunctionHarness(self._function, self._check_spec(), jits), "The task")
+        fingerprint = {"source": source, "toolchain": python_version()} | self._fingerprint()
+        return self._plan_with_jits(fingerprint, harness, jits)
+
+    def _plan_with_jits(
+        self, fingerprint: dict[str, str], harness: Payload, jits: list[str]
+    ) -> Plan:
+        """Only a function that uses a JIT has anything to build."""
+        fields: dict[str, Any] = {"baseline": self._baseline}
+        if jits:
+            builder = FunctionBuilder(harness.pickled, jits, fingerprint["source"])
+            fields |= {"builder": Payload.of(builder, "The task"), "by_binary": False}
+        return discovery.with_cuda_devices(self._plan(fingerprint, harness, **fields), self._device)
 
     def _inputs(self) -> dict[str, Sequence[object]]:
         inputs: dict[str, Sequence[object]] = {}
@@ -80,7 +100,7 @@ class Function(CheckedTask):
             with contextlib.suppress(TypeError, ValueError):  # A built-in may have no signature.
                 names = inspect.signature(self._function).parameters
                 inputs |= zip(names, zip(self._args), strict=False)
-        return inputs | _knob_texts(self.space)
+        return inputs | knob_texts(self.space)
 
 
 class Objective(KnobTask):
@@ -88,7 +108,8 @@ class Objective(KnobTask):
 
     It is called once per config, several at a time. With `noisy=True` it is sampled like a timing
     instead: alone, and the more often the closer it is to the best. `fn` may return a dict of
-    metrics, with `objective` saying how the cost follows from them.
+    metrics, with `objective` saying how the cost follows from them. It also gets the entries of its
+    workload that it names.
     """
 
     timed = measures_time = False
@@ -102,9 +123,14 @@ class Objective(KnobTask):
         **options: Unpack[KnobOptions],
     ) -> None:
         super().__init__(space, _name_of(fn), **options)
-        require_parameters(fn, self.name, 0, self.space.knobs)
         self._function = fn
         self.noisy = bool(noisy)
+        require_parameters(self._bound_function, self.name, 0, self.space.knobs)
+
+    @property
+    def _bound_function(self) -> Callable[..., Any]:
+        entries = self._entries.without(self.space.knobs)
+        return entries.bind(self._function, "all if none is named")
 
     def plan(self) -> Plan:
         # Local, so that it is pickled by value and a worker need not import this module.
@@ -113,22 +139,33 @@ class Objective(KnobTask):
 
             return asyncio.run(coroutine)
 
+        function = self._bound_function
         harness = ObjectiveHarness(
-            self._scoring, self.maximize, self.noisy, self._function, run_coroutine
+            self._scoring, self.maximize, self.noisy, function, run_coroutine
         )
+        options = self.maximize, self.noisy
         fingerprint = {
-            "source": digest(self._function, self._inputs()),
-            "options": digest((self.maximize, self.noisy)),
+            "source": self._digest_of("source", function, self._inputs()),
+            "options": self._once("options", lambda: digest(options)),
             "toolchain": python_version(),
             **self._scoring_fingerprint(),
         }
-        return Plan(self.name, fingerprint, Payload.of(harness, "The task"), alone=self.noisy)
+        return self._plan(fingerprint, Payload.of(harness, "The task"), alone=self.noisy)
 
     def _inputs(self) -> dict[str, Sequence[object]]:
-        return _knob_texts(self.space)
+        return knob_texts(self.space)
 
 
-def _knob_texts(space: Space) -> dict[str, Sequence[object]]:
+def require_plain_function(function: object, name: str) -> None:
+    deferred = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    if any(test(function) for test in deferred):
+        raise InputError(
+            f"{name} is async or a generator, so calling it does none of its work. Wrap it in a "
+            "plain function that runs it to the end."
+        )
+
+
+def knob_texts(space: Space) -> dict[str, Sequence[object]]:
     return {name: string_values(knob) for name, knob in space.knobs.items()}
 
 

@@ -1,4 +1,4 @@
-"""Pickles `@triton.jit` kernels for a worker, though they hold locks and compiled code."""
+"""Recognises `@triton.jit` kernels, and pickles them though they hold locks and compiled code."""
 
 import copyreg
 import linecache
@@ -6,6 +6,18 @@ import sys
 from typing import Any
 
 _OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+
+
+def is_kernel(value: object) -> bool:
+    """Whether it is launched on a grid: a kernel, compiled or interpreted, or its heuristics."""
+    return isinstance(value, getattr(sys.modules.get("triton.runtime.jit"), "KernelInterface", ()))
+
+
+def python_function(value: Any) -> Any:
+    """The function that a kernel was made from. Anything else is returned as it is."""
+    while is_kernel(value):
+        value = value.fn
+    return value
 
 
 def make_picklable() -> None:

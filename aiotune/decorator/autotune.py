@@ -1,0 +1,294 @@
+"""`autotune`, and the wrapper that it puts around a function."""
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+import types
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Generic, TypeVar, Unpack, cast
+
+import cloudpickle
+
+from aiotune.core.errors import InputError
+from aiotune.core.jsonvalue import Config
+from aiotune.decorator.call_key import (
+    Args,
+    CallForm,
+    Key,
+    Keywords,
+    ReadKey,
+    require_arguments,
+    require_key,
+)
+from aiotune.decorator.config_list import as_space_or_list
+from aiotune.decorator.tuner import Settings, Tuner, default_of
+from aiotune.engine.options import Options, RunOptions
+from aiotune.process.payload import is_importable
+from aiotune.space.space import Space, require_config
+from aiotune.tasks.device.discovery import DeviceSelector, require_selector
+from aiotune.tasks.python import triton_kernels
+from aiotune.tasks.python.task import require_plain_function
+from aiotune.tasks.task import SpaceLike, require_parameters
+
+R = TypeVar("R")
+
+_DEFAULT_BUDGET: RunOptions = {"trials": 100, "seconds": 30.0}
+"""For each key, if no budget is given. It is small, since a caller may be waiting."""
+
+
+def autotune(
+    space: SpaceLike | Sequence[Any],
+    *,
+    key: Key,
+    records: str | os.PathLike[str] | None = None,
+    background: bool = False,
+    name: str | None = None,
+    default: Mapping[str, Any] | Callable[..., Mapping[str, Any]] | None = None,
+    reference: Callable[..., Any] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    scratch: Collection[str] = (),
+    device: DeviceSelector = None,
+    workers: int | None = None,
+    memory_limit: float | str | None = None,
+    **options: Unpack[RunOptions],
+) -> "Callable[[Callable[..., R]], Autotuned[R]]":
+    """Give a function its knobs as keywords, tuned at its first call with each key.
+
+    `space` may also be a list of configs, which are dicts or `triton.Config`s. `key` names
+    arguments, or is a function of them that gives a dict. That is the call's workload, whose
+    entries constraints may name. With `records`, later processes look winners up there by the key
+    and the code.
+
+    Tuning is done in workers, on copies of the arguments. The call waits for it, unless
+    `background` is set: it then gets a guess from the keys that are tuned, or else the default.
+    With `AIOTUNE_BACKGROUND=0` in the environment nothing is tuned.
+
+    A candidate must return the same as the default does, or as `reference` does, and leave the same
+    in every argument but those that `scratch` names. The other options are those of `Function` and
+    `tune`. The budget is for each key, and is 100 trials or 30 seconds unless one is given.
+    """
+    if callable(space):
+        raise InputError("autotune needs a space, as in @autotune({'block': [8, 16]}, key=['n']).")
+    if records == "" or not isinstance(records, str | os.PathLike | None):
+        raise InputError(f"records must be the path of a folder, not {records!r}.")
+    if isinstance(scratch, str):
+        raise InputError(f"scratch is a list of argument names, such as [{scratch!r}].")
+    Options.of(options)
+    if all(options.get(budget) is None for budget in ("trials", "seconds", "early_stopping")):
+        options |= _DEFAULT_BUDGET
+    knobs = as_space_or_list(space)
+    folder = None if records is None else Path(records).expanduser().absolute()
+    engine = {"workers": workers, "memory_limit": memory_limit}
+    task = {"space": knobs, "reference": reference, "rtol": rtol, "atol": atol}
+    task |= {"scratch": scratch, "device": require_selector(device)}
+
+    def decorate(function: Callable[..., R]) -> Autotuned[R]:
+        is_kernel = triton_kernels.is_kernel(function)
+        if isinstance(function, staticmethod | classmethod):
+            raise InputError(f"Put @{type(function).__name__} above @autotune, not below it.")
+        if not is_kernel and not callable(function):
+            raise InputError(f"autotune decorates a function, not {function!r}.")
+        inner = triton_kernels.python_function(function)
+        label = name or _name_of(inner)
+        parameters = _signature(function).parameters
+        require_plain_function(inner, label)
+        if not is_kernel:  # A launch takes options too, such as `num_warps`.
+            require_parameters(inner, label, None, knobs.knobs)
+        if reference is not None and not callable(reference):
+            raise InputError(f"{label}: reference must be a function, not {reference!r}.")
+        require_arguments(f"{label}: scratch", scratch, parameters)
+        given = default or _own_defaults(parameters, knobs)
+        if given is not None and not callable(given):
+            require_config(knobs, given, f"{label}: default", any_workload=True)
+        own = task | {"name": label, "default": given}
+        settings = Settings(folder, bool(background), own, engine, options)
+        kind = AutotunedKernel if is_kernel else Autotuned
+        return kind(function, require_key(label, key, parameters, knobs.knobs), settings)
+
+    return decorate
+
+
+class Autotuned(Generic[R]):
+    """A function whose knobs are chosen by the key of each call. A caller may also set some."""
+
+    # Fingerprints read a wrapper's `__dict__`, and must not see what it has cached.
+    __slots__ = ("_configs", "_forms", "_function", "_key", "_owner", "_pinned", "_readers")
+    __slots__ += ("_settings", "_tuner", "__dict__", "__weakref__")
+    __wrapped__: Any
+
+    def __init__(self, function: Any, key: Key, settings: Settings) -> None:
+        functools.update_wrapper(self, triton_kernels.python_function(function), updated=())
+        self._start(function, key, settings, None)
+
+    def _start(self, function: Any, key: Key, settings: Settings, owner: type | None) -> None:
+        self._function = self.__wrapped__ = function
+        self._key, self._settings, self._owner = key, settings, owner
+        self._tuner = Tuner(settings)
+        self._configs = self._tuner.configs
+        self._forms: dict[Hashable, CallForm] = {}
+        self._readers: dict[Hashable, ReadKey] = {}
+        """For each form of call that sets no knob."""
+        self._pinned: Config | None = None
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> R:
+        try:
+            read = self._readers[(len(args), *keywords) if keywords else len(args)]
+            config = self._configs[read(args, keywords)]
+        except Exception:  # If the key is at fault, what follows will say how.
+            pass
+        else:
+            return self._function(*args, **keywords, **config)  # type: ignore[no-any-return]
+        return cast(R, self._function(*args, **keywords, **self._look_up(args, keywords, None)))
+
+    def _look_up(self, args: Args, keywords: Keywords, grid: Any) -> Config:
+        """The knobs that a call leaves open, if `_readers` and `_configs` do not give them."""
+        form_id = (len(args), *keywords) if keywords else len(args)
+        knobs = self._settings.task["space"].knobs
+        if (form := self._forms.get(form_id)) is None:
+            given = self._settings.task["name"], _signature(self._function), self._key, knobs
+            is_launch = isinstance(self, AutotunedKernel)
+            form = CallForm(*given, len(args), [*keywords], is_launch=is_launch)
+            self._forms[form_id] = form
+        if len(form.given_knobs) == len(knobs):
+            return {}
+        read = form.reader()
+        if not form.given_knobs:
+            self._readers[form_id] = read
+        try:
+            config = self._configs.get(key := read(args, keywords))
+        except (AttributeError, TypeError):
+            form.workload(args, keywords)  # It says what is wrong with the key.
+            raise
+        if config is None:
+            config = self._resolve(key, form, args, keywords, grid)
+        return {knob: value for knob, value in config.items() if knob not in form.given_knobs}
+
+    def _resolve(
+        self, key: Hashable, form: CallForm, args: Args, keywords: Keywords, grid: Any
+    ) -> Config:
+        from aiotune.tasks.python.call_harness import Call
+
+        code = self._function, self._owner
+        workload, types_ = form.workload(args, keywords), form.argument_types(args, keywords)
+        task = self._tuner.task_for(code, workload, types_)
+        if (pinned := self._pinned) is not None:
+            config = self._configs[key] = pinned if task.admits(pinned) else default_of(task)
+            return config
+        given = dict(zip(form.names, (*args, *keywords.values()), strict=True))
+        # What follows a knob that was given by position has to be given by name.
+        count = min([len(args), *map(form.names.index, form.given_knobs)])
+        names = [name for name in form.names if name not in form.given_knobs]
+        call = Call(self, [given[name] for name in names], names, names[count:], grid)
+        return self._tuner.resolve(key, task, call)
+
+    def _pin(self, config: Config) -> contextlib.AbstractContextManager[None]:
+        """For a worker: within this block, the function's calls of itself get `config` too."""
+        return _Pin(self, config)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._owner = owner  # A method's code includes the other methods that it may call.
+
+    def __repr__(self) -> str:
+        return f"<autotuned {self._settings.task['name']}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return self._global_name() or self._by_value()
+
+    def _global_name(self) -> str | None:
+        name = str(vars(self).get("__qualname__"))
+        found: object = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else None
+
+    def _by_value(self) -> tuple[Any, ...]:
+        """The function goes in the state, as it may refer to this wrapper."""
+        triton_kernels.make_picklable()
+        names = {name: vars(self).get(name) for name in ("__name__", "__qualname__", "__module__")}
+        state = names, (self._function, self._key, self._settings, self._owner)
+        return object.__new__, (type(self),), state
+
+    def __setstate__(self, state: tuple[dict[str, Any], tuple[Any, ...]]) -> None:
+        vars(self).update(state[0])
+        self._start(*state[1])
+
+
+class AutotunedKernel(Autotuned[R]):
+    """A Triton kernel, which is launched as `kernel[grid](...)`."""
+
+    __slots__ = ()
+    __iter__ = None
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        def launch(*args: Any, **keywords: Any) -> Any:
+            try:
+                read = self._readers[(len(args), *keywords) if keywords else len(args)]
+                config: Config | None = self._configs[read(args, keywords)]
+            except Exception:
+                config = None
+            if config is None:
+                config = self._look_up(args, keywords, grid)
+            return self._function[grid](*args, **keywords, **config)
+
+        return launch
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> R:
+        name = self._settings.task["name"]
+        raise TypeError(f"{name} is a kernel, so it is launched as {name}[grid](...).")
+
+
+class _Pin(contextlib.AbstractContextManager[None]):
+    def __init__(self, wrapper: Autotuned[Any], config: Config) -> None:
+        self._wrapper, self._config = wrapper, config
+        self._configs: dict[Hashable, Config] = {}
+
+    def __enter__(self) -> None:
+        self._wrapper._pinned, self._wrapper._configs = self._config, self._configs
+
+    def __exit__(self, *_: object) -> None:
+        self._wrapper._pinned, self._wrapper._configs = None, self._wrapper._tuner.configs
+
+
+def _reduce_for_cloudpickle(wrapper: Autotuned[Any]) -> str | tuple[Any, ...]:
+    """As cloudpickle does for a function: by name, only if another process can import it."""
+    top = str(wrapper.__module__).partition(".")[0]
+    by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    importable = top not in by_value and top in sys.modules and is_importable(sys.modules[top])
+    return wrapper.__reduce__() if importable else wrapper._by_value()
+
+
+cloudpickle.Pickler.dispatch_table.update(
+    dict.fromkeys((Autotuned, AutotunedKernel), _reduce_for_cloudpickle)
+)
+
+
+def _signature(function: Any) -> inspect.Signature:
+    try:
+        return inspect.signature(triton_kernels.python_function(function))
+    except (TypeError, ValueError):  # A built-in may have no signature.
+        return inspect.signature(lambda *args, **keywords: None)
+
+
+def _name_of(function: Any) -> str:
+    """A method's name includes its class's."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__qualname__", type(function).__name__)
+    return str(name).rpartition("<locals>.")[2]
+
+
+def _own_defaults(parameters: Mapping[str, inspect.Parameter], space: Space) -> Config | None:
+    """The function's defaults for its knobs, if it has one for each, and they make a config."""
+    own = {name: item.default for name, item in parameters.items() if name in space.knobs}
+    with contextlib.suppress(InputError):
+        config = require_config(space, own, "default", any_workload=True)
+        if all(config[name] in knob for name, knob in space.knobs.items()):
+            return config
+    return None

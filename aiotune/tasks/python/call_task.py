@@ -1,0 +1,111 @@
+"""The task behind `autotune`: one function, whose arguments come from a call of it."""
+
+import copy
+import functools
+import pickle
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from aiotune.core import machine
+from aiotune.core.jsonvalue import Config
+from aiotune.process.payload import Payload
+from aiotune.search.protocols import SearchSpace
+from aiotune.tasks.device import discovery
+from aiotune.tasks.fingerprint import digest, python_version, survey
+from aiotune.tasks.python import jit
+from aiotune.tasks.python.task import Function, knob_texts
+from aiotune.tasks.task import KernelOptions, Plan, SpaceLike
+from aiotune.tasks.workloads import parent_of
+
+if TYPE_CHECKING:
+    from aiotune.tasks.python.call_harness import Call
+
+
+class CallTask(Function):
+    """Its fingerprint holds its code, and nothing of its arguments' values.
+
+    The digests are taken once, so a global that the function changes does not outdate its records.
+    """
+
+    def __init__(
+        self,
+        code: object,
+        space: SpaceLike,
+        *,
+        reference: Callable[..., Any] | None = None,
+        scratch: Collection[str] = (),
+        device: discovery.DeviceSelector = None,
+        **options: Unpack[KernelOptions],
+    ) -> None:
+        """`code` is all that its results depend on."""
+        super().__init__(lambda **config: None, space, device=device, **options)
+        self._unboxed_reference, self._scratch = reference, sorted(scratch)
+        source, reach = survey(code, knob_texts(self.space), portable=True)
+        self._jits = jit.jits_of(reach)
+        check = reference, options.get("default"), self._rtol, self._atol, self._scratch
+        self._code_parts = {
+            "source": source,
+            "check": survey(check, portable=True)[0],
+            "space": self.space_digest(),
+        }
+        self.argument_types = ""
+        """Calls that differ in this are tuned apart, though they have one workload."""
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """The parts of a fingerprint that a recorded winner must match to be served."""
+        return self._code_parts | {"arguments": digest(self.argument_types)}
+
+    @property
+    def device_name(self) -> str:
+        if self._device is None:
+            return machine.cpu_name()
+        return discovery.find("cuda", self._device)[0].name
+
+    def for_call(self, call: "Call") -> Self:
+        """A task that holds a copy of the call's arguments as they are now.
+
+        All is pickled here. In another thread, that would wait for the import of the user's module,
+        which may be the very thing that waits for this call.
+        """
+        from aiotune.tasks.python.call_harness import Callee, CallHarness
+
+        task = copy.copy(self)
+        task._args = call.boxes()
+        task._reference = self._unboxed_reference and Callee(self._unboxed_reference, call.keywords)
+        harness = CallHarness(call, self._scratch, task._check_spec(), self._jits)
+        task._harness = Payload.of(harness, f"The call of {self.name}")
+        task._args = ()
+        task._pickled_space = Payload.of(super().search_space(), "The space").pickled
+        return task
+
+    def with_default(self, default: Config) -> Self:
+        task = copy.copy(self)
+        task.default = default
+        return task
+
+    _harness: Payload
+    _pickled_space: bytes
+
+    def plan(self) -> Plan:
+        fingerprint = self.identity | {"toolchain": python_version()}
+        return self._plan_with_jits(fingerprint, self._harness, self._jits)
+
+    def search_space(self) -> Callable[[], SearchSpace]:
+        return functools.partial(_load_space, self._pickled_space)
+
+    def require_valid_config(self) -> None:
+        """Raise, naming the constraints, if the workload allows no config."""
+        super().search_space()
+
+    def space_digest(self) -> str:
+        parts = getattr(parent_of(self), "_code_parts", {})
+        return parts.get("space") or super().space_digest()
+
+    def how_to_check(self) -> str:
+        return "return a result, or write it into an argument,"
+
+
+def _load_space(pickled: bytes) -> SearchSpace:
+    space: SearchSpace = pickle.loads(pickled)()
+    return space
