@@ -1,4 +1,4 @@
-"""`aiotune export`: writes the winners or the trials of a records folder in another format."""
+"""`aiotune export`: writes the winners, the trials or a dispatcher from a records folder."""
 
 import re
 from argparse import ArgumentParser, Namespace
@@ -23,6 +23,12 @@ def add_flags(command: ArgumentParser) -> None:
     add = command.add_argument
     add("-o", "--output", metavar="FILE", required=True, help="a file; for metaschedule, a folder")
     add("--format", choices=[*_WRITERS], help="by default from FILE: .json (best), .csv, .t4.json")
+    add(
+        "--variants",
+        type=int,
+        metavar="N",
+        help="write a dispatcher of so many configs: .c or .json",
+    )
     add("--task", metavar="NAME", help="export only this task (a T4 file holds just one)")
     add("--device", metavar="NAME", help="export only what was measured on this device")
     add("--model", dest="file", metavar="MODEL", help="for metaschedule: the model that was tuned")
@@ -42,6 +48,10 @@ def run(flags: Namespace) -> int:
         if flags.file:
             raise InputError("--model is for --format metaschedule alone.")
         refuse_model_flags(flags, f"--format {kind}")
+    if kind == "dispatch":
+        return _export_dispatch(folder, output, flags)
+    if flags.variants is not None:
+        raise InputError(f"--variants writes a dispatcher, so it does not go with --format {kind}.")
     tasks, count = _WRITERS[kind](_select_records(folder, flags), output, flags)
     noun = "winner" if kind == "best" else "trial"
     document = {"path": str(output), "format": kind, "tasks": tasks, f"{noun}s": count}
@@ -52,6 +62,8 @@ def run(flags: Namespace) -> int:
 
 def _format_of(output: Path, flags: Namespace) -> str:
     name = Path(output.name.lower().removesuffix(".gz"))
+    if flags.variants is not None or name.suffix in (".c", ".cpp", ".cc", ".cxx"):
+        return "dispatch"
     if flags.file or output.is_dir():
         return "metaschedule"
     if "t4" in re.split("[^a-z0-9]", name.name) and name.suffix != ".csv":
@@ -60,7 +72,7 @@ def _format_of(output: Path, flags: Namespace) -> str:
         return "best" if name.suffix == ".json" else "csv"
     raise InputError(
         f"The name {output.name} does not tell the format. End it in .json (the best configs), "
-        f".csv or .t4.json, or give --format, one of {', '.join(_WRITERS)}."
+        f".csv, .t4.json or .c, or give --format, one of {', '.join(_WRITERS)}."
     )
 
 
@@ -109,6 +121,46 @@ def _write_best(records: Iterable["Record"], output: Path, flags: Namespace) -> 
     winners = [record for last in latest for record in (*reducer.on_other_devices(last), last)]
     write_text(output, winners_file.write(winners))
     return len(latest), len(winners)
+
+
+def _export_dispatch(folder: Path, output: Path, flags: Namespace) -> int:
+    """A C file holds one task's dispatcher, and a JSON file those of all that have workloads."""
+    from aiotune.core import machine
+    from aiotune.core.textfile import write_text
+    from aiotune.records import dispatch_file
+    from aiotune.records.dispatch_fit import DEFAULT_VARIANTS, fit_dispatch
+    from aiotune.records.dispatch_tables import tables_of
+    from aiotune.records.reducer import Reducer
+
+    reducer = Reducer(_select_records(folder, flags))
+    if not (keys := [record.task_key for record in reducer.winners("")]):
+        raise TuningError(f"{flags.records} has no record of a working candidate.")
+    names = sorted({key.name for key in keys if key.workload})
+    is_json = output.suffix.lower() == ".json"
+    if not names:
+        raise InputError(f"A dispatcher needs workloads, and no task chosen in {folder} has any.")
+    if len(names) > 1 and not is_json:
+        raise InputError(f"A C file holds one task. Choose it with --task{_listed(names)}")
+    variants = DEFAULT_VARIANTS if flags.variants is None else flags.variants
+    device = flags.device or machine.cpu_name()
+    dispatchers = [fit_dispatch(tables_of(reducer, name, device), variants) for name in names]
+    if is_json:
+        write_text(output, dispatch_file.write(dispatchers))
+    else:
+        dispatchers[0].records = folder
+        dispatchers[0].write(output)
+    count = sum(len(dispatch.configs) for dispatch in dispatchers)
+    contents = f", with {text.count(count, 'variant')} of {text.count(len(names), 'task')}."
+    lines = [[(f"Wrote {output}", "bold green"), (contents, "")]]
+    for dispatch in dispatchers:
+        lines.append([(f"{dispatch.name}: expected loss on unseen workloads: {dispatch.loss}", "")])
+        if dispatch.unchecked:
+            unchecked = text.count(len(dispatch.unchecked), "tuned workload")
+            print_warning(f"{dispatch.name}: on {unchecked}, no variant has run. Tune for longer.")
+    document = {"path": str(output), "format": "dispatch", "tasks": len(names), "variants": count}
+    losses = {dispatch.name: vars(dispatch.loss) for dispatch in dispatchers}
+    print_result(flags, document | {"loss": losses}, lines)
+    return 0
 
 
 def _current_versions(records: Iterable["Record"]) -> list["TaskVersion"]:

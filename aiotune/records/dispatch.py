@@ -10,6 +10,7 @@ from typing import Any
 from aiotune.core import textfile
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config, show
+from aiotune.core.kernel_source import KernelSource
 from aiotune.records.dispatch_rule import Rule, Valid, Workload
 from aiotune.records.record import TaskKey
 
@@ -56,6 +57,8 @@ class Dispatch:
         """The key of each tuned workload. A file does not keep these."""
         self.records: Path | None = None
         """The records folder that it was fitted to, if any."""
+        self.source: KernelSource | None = None
+        """What a `CKernel` was built from. If it is None, `write` looks in `records`."""
         self._valid = valid
 
     @property
@@ -78,8 +81,17 @@ class Dispatch:
         target = Path(path).expanduser()
         if target.suffix.lower() == ".json":
             textfile.write_text(target, dispatch_file.write([self]))
-        else:
+            return
+        from aiotune.records.c_file import writer
+
+        if target.suffix not in writer.SUFFIXES:
             raise InputError(f"Cannot write {target}: a dispatcher's file ends in .json or .c.")
+        try:
+            source = writer.find_source(self.tasks, self.records, self.source)
+            text = writer.write(self.rule, self.tasks, source, target)
+        except InputError as error:
+            raise InputError(f"Cannot write {self.name} as C: {error}") from None
+        textfile.write_text(target, [text])
 
     def __repr__(self) -> str:
         count = len(self.rule.configs)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -13,6 +14,13 @@ from aiotune.process.offload import offload
 from aiotune.records.record import TaskId
 
 _POLL_SECONDS = 0.25
+_BACKGROUND_VARIABLE = "AIOTUNE_BACKGROUND"
+
+
+def may_tune() -> bool:
+    """Whether the environment lets a program start runs that it did not ask for."""
+    switch = os.environ.get(_BACKGROUND_VARIABLE, "").strip().lower()
+    return switch not in ("0", "off", "false", "no")
 
 
 class TuningLock:

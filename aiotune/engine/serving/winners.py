@@ -9,24 +9,23 @@ import contextlib
 import functools
 import logging
 import math
-import os
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any
 
 from aiotune.core import machine
-from aiotune.core.errors import AiotuneError, EngineBusy, InputError
-from aiotune.core.jsonvalue import Config, canonical
+from aiotune.core.errors import AiotuneError, InputError
+from aiotune.core.jsonvalue import Config
 from aiotune.engine.control import RunControl
 from aiotune.engine.events import UNFINISHED
 from aiotune.engine.options import Options, RunOptions, with_default_budget
 from aiotune.engine.result import Result
 from aiotune.engine.run import Run, RunQueue
-from aiotune.engine.serving.tuning_lock import TuningLock
-from aiotune.engine.task_claim import TaskClaim
+from aiotune.engine.serving.background import Background, judge_stored, task_id_of, wait_for
+from aiotune.engine.serving.groups import GroupServing
+from aiotune.engine.serving.tuning_lock import may_tune
 from aiotune.process.offload import DAEMON, HEAVY, HEAVY_URGENT, offload
 from aiotune.records.best import copy_json
 from aiotune.records.index import RecordIndex
@@ -34,13 +33,7 @@ from aiotune.records.record import Record, TaskId, without_replays
 from aiotune.records.reducer import Reducer
 from aiotune.tasks.task import Task
 
-T = TypeVar("T")
-_Trust = Literal["ignore", "serve", "final"]
-"""What to do with a stored winner: tune without it, serve it while tuning, or only serve it."""
-
-_BACKGROUND_VARIABLE = "AIOTUNE_BACKGROUND"
 _MAX_UNASKED = 100
-_RETRY_AFTER_BUSY_SECONDS, _RETRY_AFTER_FAILURE_SECONDS = 1.0, 300.0
 _logger = logging.getLogger("aiotune")
 
 
@@ -80,10 +73,8 @@ class Serving:
         background: bool,
     ) -> None:
         self._index = index
-        self._run_queue = run_queue
-        self._start = start
-        switch = os.environ.get(_BACKGROUND_VARIABLE, "").strip().lower()
-        self._background = bool(background) and switch not in ("0", "off", "false", "no")
+        self._background = Background(index, run_queue, start, bool(background) and may_tune())
+        self._groups = GroupServing(self._background)
         self._entries: dict[TaskId, _WinnerEntry] = {}
         self._unasked: dict[TaskId, None] = {}
         """The entries that a run has made but nobody has asked for, the oldest first."""
@@ -92,34 +83,41 @@ class Serving:
         """The one reading of all the winners in the records."""
         self._reread: dict[TaskId, Record] | None = None
         """Once a winner has been dropped, which `_stored` may lack: those read since."""
-        self._background_tasks: set[asyncio.Task[Any]] = set()
         run_queue.on_result = self._take_winners
 
-    async def best(self, task: Task, options: RunOptions) -> Config | None:
-        config = (await self._look_up(task, options)).config
+    async def best(
+        self, task: Task, workload: Mapping[str, Any] | None, options: RunOptions
+    ) -> Config | None:
+        if isinstance(task, Task) and task.workloads is not None:
+            config = await self._groups.best(task, workload, options)
+        elif workload is None or workload == getattr(task, "workload", workload):
+            config = (await self._look_up(task, options)).config
+        else:
+            raise InputError(f"{task.name} has no workloads=, so it cannot serve {workload!r}.")
         return None if config is None else copy_json(config)
 
     async def tuned(self, task: Task, options: RunOptions) -> Callable[..., Any]:
         if not hasattr(task, "tuned"):
             raise InputError(f"Only a CKernel or a Function can be called, not {task!r}.")
+        if task.workloads is not None:
+            return await self._groups.tuned(task, options)
         loaded = await self._look_up(task, options)
         if loaded.config is None:
             raise InputError(f"{task.name} has no winner yet, and no default= to serve until then.")
         is_stale = loaded.built_config is not loaded.config
         if is_stale and (not loaded.building or loaded.building.done()):
-            loaded.building = self._spawn(self._build(task, loaded, loaded.config))
+            loaded.building = self._background.spawn(self._build(task, loaded, loaded.config))
         if loaded.function is None and loaded.building:
-            await _wait_for(loaded.building)
+            await wait_for(loaded.building)
         assert loaded.function is not None
         return loaded.function
 
     def stop(self) -> None:
-        for background_task in self._background_tasks:
-            background_task.cancel()
+        self._background.stop()
 
     async def aclose(self) -> None:
-        if self._background_tasks:
-            await asyncio.wait(self._background_tasks)
+        await self._background.wait()
+        self._groups.clear()
         self._entries.clear()
         self._unasked.clear()
         self._loaded.clear()
@@ -135,9 +133,9 @@ class Serving:
             loaded.last_checked = entry.config
             if entry.config is not None and task.admits(entry.config):
                 loaded.config = entry.config
-        if self._background and entry.next_run_at <= time.monotonic():
+        if self._background.may_tune and entry.next_run_at <= time.monotonic():
             entry.next_run_at = math.inf
-            self._spawn(self._tune_in_background(task, entry, options))
+            self._background.spawn(self._tune_in_background(task, entry, options))
         return loaded
 
     async def _load(self, task: Task, options: RunOptions) -> _LoadedTask:
@@ -145,20 +143,26 @@ class Serving:
         if not isinstance(task, Task):
             raise InputError(f"Give one task, not {task!r}.")
         Options.of(options)  # Bad options are the caller's error, not the background run's.
-        entry = self._entries.setdefault(_task_id(task), _WinnerEntry())
-        self._unasked.pop(_task_id(task), None)
+        entry = self._entries.setdefault(task_id_of(task), _WinnerEntry())
+        self._unasked.pop(task_id_of(task), None)
         if self._index is not None and (entry.config is None or entry.loading):
             if entry.loading is None:
-                stored = self._read_stored(self._index, _task_id(task))
-                entry.loading = self._spawn(self._use_stored(task, entry, options, stored))
-            await _wait_for(entry.loading)
+                stored = self._read_stored(self._index, task_id_of(task))
+                entry.loading = self._background.spawn(
+                    self._use_stored(task, entry, options, stored)
+                )
+            await wait_for(entry.loading)
         return self._loaded.setdefault(task, _LoadedTask(entry, task.default))
 
     def _read_stored(self, index: RecordIndex, task_id: TaskId) -> Awaitable[dict[TaskId, Record]]:
         if (known := self._reread) is not None:  # Runs have filled the index by now.
-            return self._spawn(offload(_reread, index, task_id, known, executor=HEAVY_URGENT))
+            return self._background.spawn(
+                offload(_reread, index, task_id, known, executor=HEAVY_URGENT)
+            )
         if self._stored is None:
-            self._stored = self._spawn(offload(_read_all_winners, index, executor=HEAVY_URGENT))
+            self._stored = self._background.spawn(
+                offload(_read_all_winners, index, executor=HEAVY_URGENT)
+            )
         return self._stored
 
     async def _use_stored(
@@ -170,11 +174,11 @@ class Serving:
     ) -> bool:
         """Serve the records' winner if it may be. Returns whether there is no need to tune."""
         assert self._index is not None
-        winner, before = (await winners).get(_task_id(task)), entry.config
+        winner, before = (await winners).get(task_id_of(task)), entry.config
         if winner is None:
             return False
-        flags = {"can_tune": self._background, "confirm": options.get("confirm", True)}
-        work = functools.partial(_judge_stored, task, winner, self._index.folder, **flags)
+        flags = {"can_tune": self._background.may_tune, "confirm": options.get("confirm", True)}
+        work = functools.partial(judge_stored, task, winner, self._index.folder, **flags)
         trust = await offload(work, executor=HEAVY_URGENT)  # A request may be waiting.
         if trust != "ignore" and entry.config is before:  # Or a run was quicker.
             entry.config, entry.cost = winner.trial.config, winner.trial.cost
@@ -185,51 +189,40 @@ class Serving:
     async def _tune_in_background(
         self, task: Task, entry: _WinnerEntry, options: RunOptions
     ) -> None:
-        """Tune the task, unless a run under way, here or in another process, finds its winner."""
-        try:
-            before, task_id, runs = entry.config, _task_id(task), self._run_queue.runs
-            for run in [run for run in runs if task_id in map(_task_id, runs[run].tasks)]:
-                with contextlib.suppress(AiotuneError):
-                    await run.result()
-            if entry.config is not before:
-                return
-            if self._index is None:
-                await self._tune(task, options)
-                return
-            lock = TuningLock(self._index.folder, task_id)
-            async with lock.held():
-                await TaskClaim(self._index.folder, [task]).wait_until_free()
-                # Another process may have tuned it since we read the records.
-                winners = offload(_read_winners, self._index, {task_id}, executor=HEAVY)
-                if not await self._use_stored(task, entry, options, winners):
-                    self._run_queue.require_room()
-                    await lock.mark(unfinished=True)
-                    if await self._tune(task, options):
-                        await lock.mark(unfinished=False)
-        except EngineBusy:
-            entry.next_run_at = time.monotonic() + _RETRY_AFTER_BUSY_SECONDS
-        except Exception as error:
-            entry.next_run_at = time.monotonic() + _RETRY_AFTER_FAILURE_SECONDS
-            _logger.warning("%s was not tuned in the background: %s", task.name, error)
+        before, task_id = entry.config, task_id_of(task)
+
+        async def use_stored() -> bool:
+            assert self._index is not None
+            winners = offload(_read_winners, self._index, {task_id}, executor=HEAVY)
+            return await self._use_stored(task, entry, options, winners)
+
+        entry.next_run_at = await self._background.tune_once(
+            task_id,
+            [task],
+            has_changed=lambda: entry.config is not before,
+            use_stored=use_stored,
+            run=functools.partial(self._tune, task, options),
+        )
 
     async def _tune(self, task: Task, options: RunOptions) -> bool:
         """Run the search, then the race if time ran out first. Returns whether it finished."""
-        result = await self._start(task, **with_default_budget(options)).result()
+        result = await self._background.start(task, **with_default_budget(options)).result()
         unraced = task.noisy and options.get("confirm", True) and not result[task.name].interval
         if unraced and result.reason == "seconds" and self._index is not None:
             race_only: RunOptions = {"trials": 0, "seconds": None}
-            result = await self._start(task, **options | race_only).result()
+            result = await self._background.start(task, **options | race_only).result()
         return result.reason not in UNFINISHED
 
     def _take_winners(self, control: RunControl, result: Result) -> None:
         """Take in any run's winners. A leader that was to be raced, but was not, is not one yet."""
+        self._groups.take_result(control, result)
         for task in control.tasks:
-            found = result[task.name]
+            found = result[task.name, task.workload]
             to_race = task.noisy and control.options.confirm and self._index is not None
             unconfirmed = found.interval is None and (to_race or result.reason in UNFINISHED)
             if found.cost is None or unconfirmed:
                 continue
-            entry = self._entries.get(task_id := _task_id(task)) or self._add_unasked(task_id)
+            entry = self._entries.get(task_id := task_id_of(task)) or self._add_unasked(task_id)
             sign = -1 if task.maximize else 1
             # With records, a run knows all that earlier ones did. Without, it may know less.
             if self._index or entry.cost is None or sign * found.cost < sign * entry.cost:
@@ -256,26 +249,6 @@ class Serving:
                 raise
             _logger.warning("%s goes on with its earlier config: %s", task.name, error)
         loaded.built_config = config
-
-    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Work gets a task of its own, so that a cancelled caller takes nothing from the others."""
-        background_task = asyncio.create_task(work)
-        self._background_tasks.add(background_task)
-        background_task.add_done_callback(self._background_tasks.discard)
-        return background_task
-
-
-def _task_id(task: Task) -> TaskId:
-    return task.name, canonical(task.workload)
-
-
-async def _wait_for(background_task: asyncio.Task[Any]) -> None:
-    """Wait and raise what it raised. Cancelling the caller does not cancel it."""
-    if not background_task.done():
-        await asyncio.wait([background_task])
-    if background_task.cancelled():
-        raise AiotuneError("The Engine was closed.")
-    background_task.result()
 
 
 # What follows reads the records. It blocks, so it runs in a thread.
@@ -310,26 +283,3 @@ def _read_winners(index: RecordIndex, tasks: set[TaskId]) -> dict[TaskId, Record
 
 def _by_task(reducer: Reducer) -> dict[TaskId, Record]:
     return {winner.task_key.task: winner for winner in reducer.winners(machine.cpu_name())}
-
-
-def _judge_stored(
-    task: Task, winner: Record, records: Path, *, can_tune: bool, confirm: bool
-) -> _Trust:
-    """Decide how far to trust the records' winner, by the table in docs/services.md."""
-    if not task.admits(winner.trial.config):
-        return "ignore"
-    last_resort: _Trust = "serve" if task.default is None else "ignore"
-    if winner.race_stats is None and TuningLock(records, _task_id(task)).is_unfinished():
-        return last_resort
-    if not can_tune:
-        return "final"
-    try:
-        plan = task.plan()
-    except AiotuneError:  # No compiler here, perhaps, and so no way to find a better one.
-        return "final"
-    recorded = winner.task_key.fingerprint
-    if any(plan.fingerprint.get(part) != recorded.get(part) for part in ("source", "flags")):
-        return last_resort  # Its answers were never checked with this code.
-    from_here = winner.task_key.device == (plan.device or machine.cpu_name())
-    unraced = confirm and task.noisy and winner.race_stats is None
-    return "final" if from_here and not unraced else "serve"

@@ -11,6 +11,7 @@ from aiotune.core.errors import InputError
 from aiotune.tasks.c import toolchain
 from aiotune.tasks.c.builder import CBuilder, c_header
 from aiotune.tasks.c.source import CSource, heavy_prelude, read_words, require_macros
+from aiotune.tasks.dispatched_call import DispatchedCall, Dispatcher, is_dispatched
 from aiotune.tasks.fingerprint import digest
 from aiotune.tasks.task import Args, CheckedTask, KernelOptions, Plan, SpaceLike
 
@@ -57,20 +58,29 @@ class CKernel(CheckedTask):
         self._language = language
 
     def tuned(
-        self, config: Mapping[str, Any], *, align: int = 64, any_shape: bool = False
+        self, config: Mapping[str, Any] | Dispatcher, *, align: int = 64, any_shape: bool = False
     ) -> Callable[..., Any]:
         """Build `config` and load it into this process. It blocks while the compiler runs.
 
         The callable takes all the arguments, or only those that are not `out`. It returns the
         outputs. Shapes and integers must be as they were in tuning, unless `any_shape`; types must
         always be. An array that is not contiguous, or not aligned to `align` bytes, is copied.
+
+        Given a `Dispatch`, each call gets the variant for its workload, which may be an untuned
+        one. Its shapes and integers must be those that `args` gives for that workload.
         """
         from aiotune.tasks.c.tuned_kernel import TunedKernel
 
-        config = self._require_valid(config)
         builder, fingerprint, _ = self._builder()
-        build_key = digest(fingerprint)
-        return TunedKernel(self.name, builder, build_key, config, self._args, align, any_shape)
+        build = self.name, builder, digest(fingerprint)
+
+        def load(task: CKernel, given: Any) -> TunedKernel:
+            valid, which = task._require_valid(given), task.workload if task is not self else None
+            return TunedKernel(*build, valid, task._bound_args, align, any_shape, which)
+
+        if is_dispatched(self, config):
+            return DispatchedCall(self, config, load)
+        return load(self, config)
 
     def header(self, config: Mapping[str, Any]) -> str:
         """`config` as a C header, with the macros that it was built with.
@@ -87,6 +97,9 @@ class CKernel(CheckedTask):
         return c_header(self.name, config, clash, cplusplus=builder.cplusplus)
 
     def files(self) -> list[Path]:
+        return self._once("files", self._find_files)
+
+    def _find_files(self) -> list[Path]:
         cplusplus = self._is_cplusplus(self._source.read())
         try:
             compiler = toolchain.find(self._compiler, cplusplus=cplusplus)
@@ -98,11 +111,17 @@ class CKernel(CheckedTask):
     def plan(self) -> Plan:
         from aiotune.tasks.c.harness import CHarness
 
-        builder, fingerprint, notes = self._builder()
+        builder, built_from, notes = self._once("sources", self._builder)
+        build_key = self._once("build key", lambda: digest((builder, built_from)))
         harness = CHarness(self._check_spec(), os.path.dirname(builder.compiler[0]))
-        fingerprint |= self._fingerprint()
         return self._plan_with_builder(
-            fingerprint, harness, builder, shell_build=True, baseline=self._baseline, notes=notes
+            built_from | self._fingerprint(),
+            harness,
+            builder,
+            build_key,
+            shell_build=True,
+            baseline=self._baseline,
+            notes=notes,
         )
 
     def _is_cplusplus(self, text: bytes) -> bool:

@@ -4,7 +4,7 @@ import ctypes
 import math
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from aiotune.tasks.c.arguments import arg_type_of, arg_types_of, packed
 from aiotune.tasks.c.builder import CBuilder
 from aiotune.tasks.c.harness import EntryPoint, add_dll_directories, load_entry_point
 from aiotune.tasks.task import Args
+
+_AS_TUNED = "it was tuned with"
 
 _loaded: dict[str, EntryPoint] = {}
 """A library can never be unloaded safely, so none is loaded twice."""
@@ -37,11 +39,22 @@ class TunedKernel:
         args: Args,
         align: int,
         any_shape: bool,
+        workload: Mapping[str, Any] | None = None,
     ) -> None:
+        """`workload` is given if it was read from a call, and so may never have been tuned."""
         require_count("align", align, 1)
         self._name, self.config = name, config
         self._align, self._any_shape = int(align), any_shape
-        examples = args(np.random.default_rng(0)) if callable(args) else args
+        self._expectation = f"({show(workload)}) needs" if workload else _AS_TUNED
+        try:
+            examples = args(np.random.default_rng(0)) if callable(args) else args
+        except Exception as error:
+            if not workload:
+                raise
+            raise InputError(
+                f"{name}: args fails for ({show(workload)}), so the shapes that it needs are not "
+                f"known: {type(error).__name__}: {error}"
+            ) from error
         arg_types = arg_types_of(examples)
         self._params = [
             _ArrayParam(example) if arg_type == "pointer" else _ScalarParam(example, arg_type)
@@ -61,6 +74,7 @@ class TunedKernel:
         values = self._with_outputs(given)
         for i, (param, value) in enumerate(zip(self._params, values, strict=True)):
             if problem := param.problem(value, self._any_shape):
+                problem = problem.replace(_AS_TUNED, self._expectation)
                 raise InputError(f"{self._name}: args[{i}] {problem}.")
         arrays = [self._prepare(i, values) for i in range(len(values))]
         self._entry(self._address_array(*(array.ctypes.data for array in arrays)), 1)
@@ -123,7 +137,7 @@ class _ArrayParam:
         if value.dtype != self.dtype:
             return f"must hold {self.dtype}, not {value.dtype}"
         if value.ndim != len(self.shape) or (value.shape != self.shape and not any_shape):
-            return f"has the shape {value.shape}, but it was tuned with {self.shape}"
+            return f"has the shape {value.shape}, but {_AS_TUNED} {self.shape}"
         return "is read-only" if self.is_written and not value.flags.writeable else None
 
 
@@ -146,7 +160,7 @@ class _ScalarParam:
         if not is_int or not limits.min <= int(value) <= limits.max:
             return f"must be an integer that fits {self.arg_type}, not {value!r}"
         if not any_shape and value != self._example:  # It may be the size of an array.
-            return f"is {value}, but it was tuned with {self._example}"
+            return f"is {value}, but {_AS_TUNED} {self._example}"
         return None
 
     def _struct_problem(self, value: Any, any_shape: bool) -> str | None:
@@ -156,7 +170,7 @@ class _ScalarParam:
         tuned = dict(_integer_fields(self._example))
         for name, number in () if any_shape else _integer_fields(value):
             if number != tuned[name]:  # It may be the size of an array.
-                return f"has {name} = {number}, but it was tuned with {tuned[name]}"
+                return f"has {name} = {number}, but {_AS_TUNED} {tuned[name]}"
         return None
 
 

@@ -1,0 +1,46 @@
+"""What a C dispatcher is written from. A task makes it, and the records keep it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from aiotune.core.jsonvalue import Config
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    """A `CKernel`'s code as it was tuned, so that a later edit cannot get into its variants."""
+
+    function: str
+    cplusplus: bool
+    text: str
+    """The source, with an `#include` line for each file that its flags add."""
+    path: str
+    """Where `text` is, for its quoted includes."""
+    headers: dict[str, str]
+    """The text of each of the user's other files, by its real path."""
+    folders: list[str]
+    """The user's include folders."""
+    settings: list[str]
+    """The `#define` and `#undef` lines that its flags stand for."""
+    compiler: str
+    flags: list[str]
+    """The flags that the fields above do not stand for."""
+    arguments: list[tuple[dict[str, Any], list[int | float | None]]]
+    """Workloads, each with the numbers among its arguments. Any other argument is None."""
+
+
+def macros(config: Config) -> Iterator[tuple[str, str]]:
+    """A list defines `NAME` as `a,b` and `NAME_0`, `NAME_1`. None leaves the name undefined."""
+    for name, value in config.items():
+        if value is not None:
+            yield name, _literal(value)
+        if isinstance(value, list | dict):
+            parts = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from macros({f"{name}_{key}": item for key, item in parts})
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, list | dict):
+        return ",".join(map(_literal, value.values() if isinstance(value, dict) else value))
+    return str(int(value) if isinstance(value, bool) else value)
