@@ -20,8 +20,8 @@ from aiotune.records.dispatch_rule import Feature, Leaf, Split, Workload, flatte
 Floats = NDArray[np.float64]
 
 # The C dispatcher makes at most _TREES * _DEPTH comparisons.
-_TREES, _DEPTH = 3, 5
-_LEAST_GAIN = 1e-4  # A split must lower the mean squared error of the log costs by this much.
+_TREES, _DEPTH = 2, 7
+_LEAST_GAIN = 3e-5  # A split must lower the mean squared error of the log costs by this much.
 _UNITS = 1000  # A penalty of 1 is a cost of 0.1%.
 _THRESHOLDS = 16  # For each feature.
 _MAX_SIZES, _MAX_TILES, _MAX_VALUES, _LARGEST_TILE = 12, 12, 32, 1 << 20

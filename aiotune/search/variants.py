@@ -3,6 +3,8 @@
 This is the k-medians problem. It is solved greedily, and then improved by swaps (Teitz and Bart).
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -23,7 +25,19 @@ def select_variants(regret: ArrayLike, weights: ArrayLike, count: int) -> list[i
     weighted = np.where(usable, table - table[usable].min(), 0) * shares[:, None]
     weighted /= weighted.max(axis=1).sum() or 1
     costs = np.where(usable, weighted, 2.0)  # One unserved workload outweighs all the regret.
-    chosen = _greedy(costs, count)
+    starts: list[list[int]] = [[]]
+    if not usable.all():
+        # The first pick is a config that serves everywhere, however poor, and no one swap can drop
+        # it. So a second start counts an unserved workload as no worse than a badly served one.
+        lenient = np.where(usable, weighted, weighted.max(axis=1, keepdims=True))
+        starts.append(_swapped(lenient, _greedy(lenient, count)))
+    found = (_swapped(costs, _greedy(costs, count, start)) for start in starts)
+    chosen = sorted(min(found, key=lambda columns: costs[:, columns].min(axis=1).sum()))
+    return [chosen[position] for position in _greedy(costs[:, chosen], count)]
+
+
+def _swapped(costs: NDArray[np.float64], chosen: list[int]) -> list[int]:
+    """Replace one config at a time by the best other, until that gains nothing."""
     improved = len(chosen) > 1
     while improved:
         improved = False
@@ -31,13 +45,12 @@ def select_variants(regret: ArrayLike, weights: ArrayLike, count: int) -> list[i
             totals = _totals(costs, chosen[:position] + chosen[position + 1 :])
             if totals.min() < totals[chosen[position]] - _NO_GAIN:
                 chosen[position], improved = int(totals.argmin()), True
-    chosen.sort()
-    return [chosen[position] for position in _greedy(costs[:, chosen], count)]
+    return chosen
 
 
-def _greedy(costs: NDArray[np.float64], count: int) -> list[int]:
-    chosen: list[int] = []
-    total = np.inf
+def _greedy(costs: NDArray[np.float64], count: int, start: Sequence[int] = ()) -> list[int]:
+    chosen = list(start)
+    total = costs[:, chosen].min(axis=1, initial=np.inf).sum()
     while len(chosen) < count and (totals := _totals(costs, chosen)).min() < total - _NO_GAIN:
         chosen.append(int(totals.argmin()))
         total = totals.min()

@@ -12,6 +12,7 @@ from aiotune.models.kernels.layer_algorithms import LayerAlgorithms
 from aiotune.models.tuning.ranked_trials import RankedTrials
 from aiotune.models.tuning.size_clusters import distance
 from aiotune.models.types import task_key
+from aiotune.search.variants import select_variants
 
 Choice = dict[str, Config]
 """A config for each task, by its `Kernel.key`."""
@@ -101,26 +102,33 @@ class LayerVariants:
     def variants(self, choice: Choice) -> list[tuple[SizedLayer, Config]]:
         """The chosen configs; and for far sizes the best of those, or a clearly better one."""
         found = [(sized, choice[sized.key]) for sized in self.tuned]
-        packing, added = self.packing(choice), 0
-        has_products = self.algorithms.layer.kind in ("dense", "conv2d", "matmul", "attention")
-        room = _MAX_EXTRA_VARIANTS if has_products else 1
-        for sized in self._far_layers:
-            configs = [config for _, config in found]
-            config = min(configs, key=sized.cycles)
-            alike = (c for c in sized.estimates if self.algorithms.packing(c[1]) == packing)
-            least, best = next(alike, (math.inf, config))
-            if (
-                added < room
-                and sized.cycles(config) > _WORTH_A_VARIANT * least + _LEAST_GAIN_CYCLES
-            ):
-                config, added = best, added + 1
-            found.append((sized, config))
+        configs = [config for _, config in found]
+        configs += self._extra_variants(configs, self.packing(choice))
+        found += [(sized, min(configs, key=sized.cycles)) for sized in self._far_layers]
         is_varied = any(config != found[0][1] for _, config in found)
         return found if is_varied else found[: len(self.tuned)]
 
+    def _extra_variants(self, chosen: list[Config], packing: object) -> list[Config]:
+        """A few more configs of that packing, for the far sizes that the chosen serve badly."""
+        ill_served, candidates = [], []
+        for sized in self._far_layers:
+            alike = (c for c in sized.estimates if self.algorithms.packing(c[1]) == packing)
+            least, best = next(alike, (math.inf, {}))
+            cycles = min(map(sized.cycles, chosen))
+            if cycles > _WORTH_A_VARIANT * least + _LEAST_GAIN_CYCLES:
+                ill_served.append((sized, cycles))
+                candidates.append(best)
+        regret = [
+            [math.log(min(sized.cycles(config) / cycles, 1)) for config in candidates]
+            for sized, cycles in ill_served
+        ]
+        has_products = self.algorithms.layer.kind in ("dense", "conv2d", "matmul", "attention")
+        room = _MAX_EXTRA_VARIANTS if has_products else 1
+        return [candidates[at] for at in select_variants(regret, [1] * len(regret), room)]
+
     @functools.cached_property
     def _far_layers(self) -> list[SizedLayer]:
-        """The smallest and the largest come first, as they gain the most from a variant."""
+        """Sizes that are well apart. The smallest and the largest have the first claim."""
         kept = list(self.tuned)
         layers = [SizedLayer(replace(self.algorithms, sizes=sizes)) for sizes in self.far]
         layers.sort(key=lambda sized: math.prod(side + 1 for side in sized.extents))

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from aiotune.search.variants import select_variants
+
 _CLOSE_ENOUGH = math.log(1.35)
 """The mean distance at which one more cluster is not worth its tuning. A config tuned at one size
 is within a few percent of the best at a size a third larger or smaller."""
-_MAX_MEDOID_CHOICES, _REFINEMENTS = 256, 4
+_MAX_MEDOID_CHOICES = 256
 
 
 def distance(a: Sequence[int], b: Sequence[int]) -> float:
@@ -26,16 +28,10 @@ def cluster(
     choices = order[:: math.ceil(len(order) / _MAX_MEDOID_CHOICES)]
     gaps = np.stack([np.abs(logs - logs[choice]).sum(1) for choice in choices])
 
-    def best_beside(others: list[int]) -> int:
-        nearest = gaps[others].min(0, initial=math.inf)
-        return int((np.minimum(gaps, nearest) @ shares).argmin())
-
-    medoids = [best_beside([])]
-    while len(medoids) < most and gaps[medoids].min(0) @ shares > _CLOSE_ENOUGH:
-        medoids.append(best_beside(medoids))
-        for _ in range(_REFINEMENTS * len(medoids)):
-            medoids = [*medoids[1:], best_beside(medoids[1:])]
-    medoids = sorted(set(medoids))
+    for count in range(1, most + 1):
+        medoids = sorted(select_variants(gaps.T, shares, count))
+        if gaps[medoids].min(0) @ shares <= _CLOSE_ENOUGH:
+            break
     owners = gaps[medoids].argmin(0)
     members = {int(choices[m]): np.flatnonzero(owners == at) for at, m in enumerate(medoids)}
     return {medoid: found.tolist() for medoid, found in members.items() if found.size}
