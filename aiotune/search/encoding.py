@@ -99,7 +99,7 @@ class FeatureEncoder:
         first, second = self._pairs
         products = numbers[:, first] * numbers[:, second]
         numbers = np.hstack([numbers, products]).clip(-_MAX_FEATURE, _MAX_FEATURE)
-        pow2 = _pow2_factor(numbers)
+        pow2 = pow2_factor(numbers)
         user = self._user.rows(points) if self._user else np.empty((len(points), 0), np.float32)
         columns = [user, numbers, pow2, numbers / pow2, *gather("categories")]
         coordinates = np.concatenate(gather("coordinates"), axis=1)
@@ -199,9 +199,9 @@ class KnobEncoder:
                 log = (np.log(filled.clip(levels[0] / 2)) - logs[0]) / np.ptp(logs)
                 axes = [(rank, 0.3 * _SIZE_WEIGHT), (log, 0.7 * _SIZE_WEIGHT)]
         if self._detailed and _are_positive_integers(seen) and not _is_pow2(seen).all():
-            most = max(np.log2(_pow2_factor(levels).max()), 1)
+            most = max(np.log2(pow2_factor(levels).max()), 1)
             weight = _DETAIL_WEIGHT * self._pow2_weight
-            axes += [(np.log2(_pow2_factor(filled)) / most, weight), (_is_pow2(filled), weight)]
+            axes += [(np.log2(pow2_factor(filled)) / most, weight), (_is_pow2(filled), weight)]
         return axes
 
     def _identity(self, positions: Sequence[int]) -> NDArray[Any]:
@@ -255,14 +255,14 @@ class UserFeatures:
         return [float(max(-limit, min(named[key], limit))) for key in self._keys]
 
 
-def _pow2_factor(numbers: NDArray[Any]) -> NDArray[np.int64]:
+def pow2_factor(numbers: NDArray[Any]) -> NDArray[np.int64]:
     """The largest power of two that divides each number."""
     whole = numbers.clip(-_MAX_EXACT, _MAX_EXACT).astype(np.int64)
     return np.asarray(np.maximum(whole & -whole, 1))
 
 
 def _is_pow2(numbers: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray(_pow2_factor(numbers) == numbers, float)
+    return np.asarray(pow2_factor(numbers) == numbers, float)
 
 
 def _are_positive_integers(numbers: NDArray[Any]) -> bool:

@@ -15,7 +15,7 @@ from aiotune.space.solver.components import Component, Positions, TooSparse, com
 from aiotune.space.space import PATIENCE, Space
 
 if TYPE_CHECKING:
-    from aiotune.search.encoding import FeatureEncoder
+    from aiotune.search.encoding import FeatureEncoder, UserFeatures
 
 KnobPoint = tuple[int, ...]
 """For each knob, the position of its value among that knob's values."""
@@ -42,11 +42,16 @@ class KnobSpace:
 
     @functools.cached_property
     def encoder(self) -> "FeatureEncoder":
-        from aiotune.search.encoding import FeatureEncoder, UserFeatures  # Brings in NumPy.
+        from aiotune.search.encoding import FeatureEncoder  # Brings in NumPy.
+
+        return FeatureEncoder(list(self.knobs.values()), self.user_features)
+
+    @functools.cached_property
+    def user_features(self) -> "UserFeatures | None":
+        from aiotune.search.encoding import UserFeatures  # Brings in NumPy.
 
         function = self._user_features
-        user_features = None if function is None else UserFeatures(function, self.to_config)
-        return FeatureEncoder(list(self.knobs.values()), user_features)
+        return None if function is None else UserFeatures(function, self.to_config)
 
     def sample(self, n: int, rng: Random) -> list[KnobPoint]:
         points: list[KnobPoint] = []

@@ -29,10 +29,7 @@ def adapt_hints(space: SearchSpace, sources: HintedConfigs, rng: Random) -> Warm
     """Each source's hints as valid points, the best first. Unusable ones are left out."""
     adapted = []
     for source in sources:
-        usable = [
-            (config, _finite_loss(loss)) for config, loss in source if isinstance(config, Mapping)
-        ]
-        usable.sort(key=lambda hint: math.inf if hint[1] is None else hint[1])
+        usable = usable_hints(source)
         if isinstance(space, MultiTaskSpace):
             usable = usable[:_MAX_VALIDATED]
         nearest = _NearestPoint(space, rng) if isinstance(space, KnobSpace) else None
@@ -44,6 +41,16 @@ def adapt_hints(space: SearchSpace, sources: HintedConfigs, rng: Random) -> Warm
         if any(loss is not None for loss in losses.values()):
             adapted.append(list(losses.items()))
     return adapted
+
+
+def usable_hints(
+    source: Sequence[tuple[Config, float | None]],
+) -> list[tuple[Config, float | None]]:
+    """The well-formed hints of one source, the best first."""
+    usable = [
+        (config, _finite_loss(loss)) for config, loss in source if isinstance(config, Mapping)
+    ]
+    return sorted(usable, key=lambda hint: math.inf if hint[1] is None else hint[1])
 
 
 def best_hints(hints: WarmStart, n: int) -> list[Point]:

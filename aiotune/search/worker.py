@@ -1,8 +1,8 @@
-"""The search worker's object: a strategy for each task of one run."""
+"""The search worker's object: a strategy for each task of one run, or for each group of them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from random import Random
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aiotune.core.jsonvalue import Config
 from aiotune.search.protocols import MultiTaskSpace, SearchSpace, SearchStrategy
@@ -10,6 +10,7 @@ from aiotune.search.registry import STRATEGIES
 from aiotune.search.warm_start import HintedConfigs, adapt_hints
 
 if TYPE_CHECKING:
+    from aiotune.search.joint.search import JointSearch
     from aiotune.search.strategies.evolutionary import SharedModel
 
 
@@ -21,6 +22,7 @@ class SearchWorker:
         self._seed = seed
         self._shared: dict[type, SharedModel] = {}  # Each kind of space has its own features.
         self._searches: dict[str, tuple[SearchSpace, SearchStrategy]] = {}
+        self._groups: dict[str, JointSearch] = {}
 
     def start(
         self, task: str, strategy: str, pending: Sequence[Config], hints: HintedConfigs = ()
@@ -50,3 +52,32 @@ class SearchWorker:
         observations = [(space.to_point(config), loss) for config, loss in results]
         search.tell([(point, loss) for point, loss in observations if point is not None])
         return [space.to_config(point) for point in search.ask(wanted)]
+
+    def start_group(self, name: str, members: Sequence[Mapping[str, Any]]) -> None:
+        """Begin the joint search of a group afresh.
+
+        Each member has the `id` of its space, and its `workload`, `weight`, `pending` and `hints`.
+        One whose `id` is None is not tuned, and has its recorded trials as `hints[0]`.
+        """
+        from aiotune.search.joint.search import JointSearch  # Brings in NumPy.
+
+        self._groups[name] = JointSearch(members, self._spaces, self._seed)
+
+    def exchange_group(
+        self,
+        name: str,
+        results: Sequence[tuple[int, Config, float | None, float | None]],
+        closed: Sequence[int],
+        wanted: int,
+        progress: float | None,
+    ) -> list[tuple[int, Config]]:
+        """Tell some results, then ask for `wanted` more pairs of a member's index and a config.
+
+        A result has an index, a config, its loss, and its seconds if seconds are the budget.
+        `closed` are members that want no more trials. `progress` is the share of the budget spent.
+        """
+        search = self._groups[name]
+        for result in results:
+            search.tell(*result)
+        search.close(closed)
+        return search.ask(wanted, progress or 0.0)

@@ -1,5 +1,6 @@
 """The XGBoost model that ranks unmeasured points."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ _PARAMETERS = {
     "nthread": 1,  # Beside busy compilers, two threads fit four times slower than one.
     "verbosity": 0,
 }
+_MULTI_TASK_PARAMETERS = {"rounds": 40, "eta": 0.2, "min_child_weight": 1}
+_OFFSET_SHRINKAGE = 1.0  # Pseudo-observations that draw each task's offset towards 0.
 
 
 class CostModel:
@@ -34,12 +37,48 @@ class CostModel:
         target: NDArray[Any],
         seed: int,
         weights: NDArray[Any] | None = None,
+        gradient: Callable[[NDArray[Any]], NDArray[Any]] | None = None,
         **parameters: Any,
     ) -> None:
-        """Fit a target that is centred on zero."""
+        """Fit a target that is centred on zero.
+
+        `gradient` maps the errors of the trees so far to those that the next should correct.
+        """
         data = xgboost.DMatrix(rows, target, weight=weights, nthread=1)
         rounds = parameters.pop("rounds", _ROUNDS)
-        self._booster = xgboost.train(_PARAMETERS | parameters | {"seed": seed}, data, rounds)
+        hessian = np.ones(len(target)) if weights is None else weights
+
+        def objective(predicted: NDArray[Any], _: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+            assert gradient is not None
+            return hessian * gradient(predicted - target), hessian
+
+        parameters = _PARAMETERS | parameters | {"seed": seed}
+        self._booster = xgboost.train(parameters, data, rounds, obj=objective if gradient else None)
 
     def predict(self, rows: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(self._booster.inplace_predict(rows, validate_features=False))
+
+
+class MultiTaskTrees(CostModel):
+    """Trees over the results of several tasks, such as layers or the workloads of a kernel.
+
+    Only the order within a task matters. So each task has an offset (a random effect), which is
+    estimated anew before each tree, and which predictions leave out.
+    """
+
+    def __init__(
+        self,
+        tasks: NDArray[Any],
+        rows: NDArray[Any],
+        target: NDArray[Any],
+        seed: int,
+        weights: NDArray[Any] | None = None,
+    ) -> None:
+        shares = np.ones(len(target)) if weights is None else weights
+        totals = np.bincount(tasks, shares) + _OFFSET_SHRINKAGE
+
+        def less_offsets(errors: NDArray[Any]) -> NDArray[Any]:
+            return np.asarray(errors - (np.bincount(tasks, shares * errors) / totals)[tasks])
+
+        centred = target - np.average(target, weights=shares)
+        super().__init__(rows, centred, seed, weights, less_offsets, **_MULTI_TASK_PARAMETERS)
