@@ -82,7 +82,8 @@ class CallForm:
         self.names = [labels.get(at, f"args[{at}]") for at in range(count + len(keywords))]
         """A label for each argument, the positional ones first."""
         self.given_knobs = frozenset(knob for knob in knobs if knob in places)
-        self._places, self._parameters, self._knobs = places, parameters, knobs
+        self._places = {name: at for at, name in enumerate(self.names)}
+        self._count, self._parameters, self._knobs = count, parameters, knobs
         self._select = self._selector(key) if not callable(key) else None
         self._entries = self._entries_by(key)
 
@@ -148,14 +149,12 @@ class CallForm:
 
     def _arguments_for(self, own: Sequence[inspect.Parameter]) -> dict[str, str]:
         """The argument for each of a key function's parameters: by name, or else by position."""
-        theirs = [name for name in self._parameters if name not in self._knobs]
-        if any(item.kind is item.VAR_POSITIONAL for item in self._parameters.values()):
-            theirs = [name for name in self.names if name not in self._knobs]
-            self._places = {name: at for at, name in enumerate(self.names)} | self._places
+        declared = [name for name, item in self._parameters.items() if item.kind not in _VARIADIC]
+        in_order = dict.fromkeys([*self.names[: self._count], *declared, *self.names])
+        theirs = [name for name in in_order if name not in self._knobs]
         required = [item.name for item in own if item.default is item.empty]
-        known = {*theirs, *self._places} - {*self._knobs}
-        if known.issuperset(required):
-            return {item.name: item.name for item in own if item.name in known}
+        if {*required} <= {*theirs}:
+            return {item.name: item.name for item in own if item.name in theirs}
         if len(required) > len(theirs):
             raise InputError(
                 f"{self._name}: key takes ({', '.join(item.name for item in own)}), but the "

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from aiotune.core.errors import InputError, TuningError
 from aiotune.core.jsonvalue import Config, canonical, show
 from aiotune.decorator import recorded
-from aiotune.decorator.tuning_thread import TuningThread
+from aiotune.engine.blocking import LoopThread, run_blocking
 from aiotune.engine.options import RunOptions
 from aiotune.engine.serving.tuning_lock import TuningLock, may_tune
 from aiotune.process import worker_main
@@ -130,7 +130,7 @@ class Tuner:
         with _process.blocking:  # One at a time, as each has workers on every core.
             if (config := self._settled.get(_name_of(task))) is None:
                 with_arguments = task.for_call(call)
-                config = TuningThread(lambda: self._tune(with_arguments)).run_and_wait()
+                config = run_blocking(lambda: self._tune(with_arguments))
                 self._settled[_name_of(task)] = config
         return config
 
@@ -261,7 +261,7 @@ class _Process:
             self._jobs.append(job)
             if not self._is_working:
                 self._is_working = True
-                TuningThread(self._work).start()
+                LoopThread(self._work).start()
 
     async def _work(self) -> None:
         while True:

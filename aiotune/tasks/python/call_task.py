@@ -54,7 +54,7 @@ class CallTask(Function):
     @property
     def identity(self) -> dict[str, str]:
         """The parts of a fingerprint that a recorded winner must match to be served."""
-        return self._code_parts | {"arguments": digest(self.argument_types)}
+        return self._code_parts | {"dtypes": digest(self.argument_types)}
 
     @property
     def device_name(self) -> str:
