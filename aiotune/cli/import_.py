@@ -104,7 +104,9 @@ def _lines(reports: list[dict[str, Any]], folder: str) -> Iterator[Line]:
     from aiotune.core.machine import shell_line
 
     for report in reports:
-        tasks = report["names"][0] if report["tasks"] == 1 else text.count(report["tasks"], "task")
+        names = report["names"]
+        tasks = names[0] if len(names) == 1 else text.count(len(names), "task")
+        tasks += f" at {report['tasks']:,} workloads" if report["tasks"] > len(names) else ""
         counts = f"{text.count(report['trials'], 'trial')} of {tasks}"
         counts += f", {report['failed']:,} failed" if report["failed"] else ""
         known = report["trials"] - report["added"]

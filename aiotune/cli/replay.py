@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
-from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import aiotune as at
 from aiotune.cli.console import Line, print_result, run_async, show_warnings
 from aiotune.core.errors import InputError, TuningError, require_count
-from aiotune.core.jsonvalue import show
+from aiotune.core.jsonvalue import canonical, show
 from aiotune.ui import text
 
 if TYPE_CHECKING:
     from aiotune.engine.options import RunOptions
 
-_DEFAULT_TRIALS = 200
+_DEFAULT_TRIALS, _TRIALS_PER_WORKLOAD = 200, 10
 _CHECKPOINTS = (25, 50, 100, 200, 400, 1000, 2000, 5000, 10_000)  # The table's columns, in trials.
 
 
@@ -25,7 +25,12 @@ def add_flags(command: ArgumentParser) -> None:
     add("file", metavar="FILE", help="records, a CSV of knobs and time_ms, or any importable file")
     add("--task", metavar="NAME", help="the task to replay, if the file has several")
     add("--strategy", default="xgb", metavar="NAMES", help="as in xgb,ga or all (default: xgb)")
-    add("--trials", type=int, metavar="N", help="trials in each replay (default: 200)")
+    add(
+        "--trials",
+        type=int,
+        metavar="N",
+        help="trials in each replay (default: 200, or 10 a workload)",
+    )
     add("--seconds", type=float, metavar="S", help="simulated time for each replay")
     add("--seed", type=int, default=0, metavar="N", help="the first random seed (default: 0)")
     add("--seeds", type=int, default=1, metavar="N", help="average over N seeds (default: 1)")
@@ -35,7 +40,7 @@ def add_flags(command: ArgumentParser) -> None:
 
 
 def run(flags: Namespace) -> int:
-    from aiotune.engine.options import Options
+    from aiotune.engine.options import Options, as_tasks
     from aiotune.search.registry import STRATEGIES
 
     show_warnings()
@@ -43,8 +48,7 @@ def run(flags: Namespace) -> int:
     names = list(STRATEGIES) if flags.strategy == "all" else flags.strategy.split(",")
     if flags.records and len(names) * flags.seeds > 1:
         raise InputError("--records is for one replay: each later one would resume the first.")
-    trials = _DEFAULT_TRIALS if flags.trials is None and flags.seconds is None else flags.trials
-    options: RunOptions = {"trials": trials, "seconds": flags.seconds}
+    options: RunOptions = {"trials": flags.trials, "seconds": flags.seconds}
     jobs = [
         options | {"strategy": name.strip(), "seed": seed, "warm_start": flags.warm_start or True}
         for name in names
@@ -53,65 +57,109 @@ def run(flags: Namespace) -> int:
     for job in jobs:
         Options.of(job)
     task = at.Replay(flags.file, task=flags.task)
-    results = run_async(_replay(at.Engine(flags.records, workers=flags.workers), task, jobs))
-    reports = [_report(task, job, result) for job, result in zip(jobs, results, strict=True)]
-    print_result(flags, reports, _lines(task, reports))
+    members = cast("list[at.Replay]", as_tasks(task))
+    if flags.trials is None and flags.seconds is None:
+        trials = max(_DEFAULT_TRIALS, _TRIALS_PER_WORKLOAD * len(members))
+        jobs = [job | {"trials": trials} for job in jobs]
+    reports = run_async(_replay(at.Engine(flags.records, workers=flags.workers), members, jobs))
+    print_result(flags, reports, _lines(members, reports))
     return 0
 
 
-async def _replay(engine: at.Engine, task: at.Replay, jobs: list[RunOptions]) -> list[at.Result]:
+async def _replay(
+    engine: at.Engine, members: list[at.Replay], jobs: list[RunOptions]
+) -> list[dict[str, Any]]:
     async with engine:
-        return [await _result_of(engine.start(task, **job), task) for job in jobs]
+        return [await _report(engine.start(members, **job), members, job) for job in jobs]
 
 
-async def _result_of(run: at.Run, task: at.Replay) -> at.Result:
+async def _report(run: at.Run, members: list[at.Replay], job: RunOptions) -> dict[str, Any]:
     """Await a replay. One that meets only failures scores nothing, and the others still count."""
+    measured = [event async for event in run.events() if isinstance(event, at.TrialFinished)]
+    first, is_group = members[0], len(members) > 1
+    trials = [(canonical(event.workload), event.trial) for event in measured]
     try:
-        return await run.result()
+        result = await run.result()
     except TuningError:
-        events = [event async for event in run.events()]
-        trials = [event.trial for event in events if isinstance(event, at.TrialFinished)]
-        if task.optimum is None or not trials or any(trial.cost is not None for trial in trials):
+        if _optimum(members) is None or not trials or any(t.cost is not None for _, t in trials):
             raise
-        empty = at.TaskResult(name=task.name, workload=task.workload, trials=trials)
-        return at.Result([empty], "trials", sum(trial.seconds for trial in trials))
-
-
-def _report(task: at.Replay, job: RunOptions, result: at.Result) -> dict[str, Any]:
-    found = result[task.name]
-
-    def better(best: float | None, cost: float | None) -> float | None:
-        costs = [value for value in (best, cost) if value is not None]
-        return (max if task.maximize else min)(costs, default=None)
-
-    return {
-        "name": task.name,
-        "workload": task.workload,
+        config, seconds = None, sum(trial.seconds for _, trial in trials)
+    else:
+        config, seconds = None if is_group else result[first.name].config, result.seconds
+        counts = Counter(key for key, _ in trials)
+        trials[:0] = [  # Those that the records supplied.
+            (key, trial)
+            for found in result.values()
+            for key in [canonical(found.workload)]
+            for trial in found.trials[: len(found.trials) - counts[key]]
+        ]
+    best_so_far = _best_so_far(members, trials)
+    cost = best_so_far[-1] if best_so_far else None
+    report = {
+        "name": first.name,
+        "workload": {} if is_group else first.workload,
         "strategy": job["strategy"],
         "seed": job["seed"],
-        "config": found.config,
-        "cost": found.cost,
-        "optimum": task.optimum,
-        "fraction": _fraction(task, found.cost),
-        "trials": len(found.trials),
-        "seconds": result.seconds,
-        "best_so_far": list(accumulate((trial.cost for trial in found.trials), better)),
+        "config": config,
+        "cost": cost,
+        "optimum": (optimum := _optimum(members)),
+        "fraction": _fraction(optimum, cost, first.maximize),
+        "trials": len(trials),
+        "seconds": seconds,
+        "best_so_far": best_so_far,
     }
+    return report | ({"workloads": len(members)} if is_group else {})
 
 
-def _fraction(task: at.Replay, cost: float | None) -> float | None:
+def _best_so_far(
+    members: Sequence[at.Replay], trials: Sequence[tuple[str, at.Trial]]
+) -> list[float | None]:
+    """After each trial, the best cost or the workloads' mean. None until each has a best."""
+    tasks = {canonical(task.workload): task for task in members if task.optimum is not None}
+    bests: dict[str, float] = {}
+    mean, means = None, []
+    for key, trial in trials:
+        better = max if members[0].maximize else min
+        if (cost := trial.cost) is not None and better(cost, bests.get(key, cost)) == cost:
+            bests[key] = cost
+            if len(bests) == len(tasks):
+                mean = _mean([(task, bests[other]) for other, task in tasks.items()])
+        means.append(mean)
+    return means
+
+
+def _optimum(members: Sequence[at.Replay]) -> float | None:
+    return _mean([(task, task.optimum) for task in members if task.optimum is not None])
+
+
+def _mean(costs: Sequence[tuple[at.Replay, float]]) -> float | None:
+    from aiotune.ui.workload_figures import MeanCost, WorkloadBest
+
+    if len(costs) < 2:
+        return costs[0][1] if costs else None
+    return MeanCost.of([WorkloadBest(task.weight, cost) for task, cost in costs]).cost
+
+
+def _fraction(optimum: float | None, cost: float | None, maximize: bool) -> float | None:
     """The fraction of the optimum that `cost` reaches; None unless the optimum is positive."""
-    if task.optimum is None or task.optimum <= 0:
+    if optimum is None or optimum <= 0:
         return None
     if cost is None:
         return 0.0
-    return max(cost, 0) / task.optimum if task.maximize else task.optimum / cost
+    return max(cost, 0) / optimum if maximize else optimum / cost
 
 
-def _lines(task: at.Replay, reports: list[dict[str, Any]]) -> Iterator[Line]:
-    optimum = text.score(task.optimum or 0, timed=task.timed, flops=task.flops)
-    configs = text.count(task.config_count, "config")
-    yield [(task.name, "bold"), (f": {configs}, best {optimum}", "")]
+def _lines(members: Sequence[at.Replay], reports: list[dict[str, Any]]) -> Iterator[Line]:
+    task, is_group = members[0], len(members) > 1
+    optimum = text.score(
+        reports[0]["optimum"] or 0, timed=task.timed, flops=None if is_group else task.flops
+    )
+    if is_group:
+        pairs = text.count(sum(member.config_count for member in members), "recorded trial")
+        size = f"{len(members):,} workloads, {pairs}, mean best"
+    else:
+        size = f"{text.count(task.config_count, 'config')}, best"
+    yield [(task.name, "bold"), (f": {size} {optimum}", "")]
     by_strategy: dict[str, list[dict[str, Any]]] = {}
     for report in reports:
         by_strategy.setdefault(report["strategy"], []).append(report)
@@ -119,13 +167,14 @@ def _lines(task: at.Replay, reports: list[dict[str, Any]]) -> Iterator[Line]:
     checkpoints = [*(n for n in _CHECKPOINTS if n < longest), longest][-7:]
     seeds = len(reports) // len(by_strategy)
     what = "Best cost" if reports[0]["fraction"] is None else "Fraction of the optimum"
+    what += " over the workloads" if is_group else ""
     yield [(what + (f", the mean of {seeds} seeds:" if seeds > 1 else ":"), "dim")]
     yield [(f"{'trials':10}" + "".join(f"{n:>9,}" for n in checkpoints) + "  virtual time", "dim")]
     for strategy, per_seed in by_strategy.items():
         cells = "".join(f"{_mean_after(task, per_seed, n):>9}" for n in checkpoints)
         clock = text.clock(sum(report["seconds"] for report in per_seed) / len(per_seed))
         yield [(f"{strategy:10}", "bold"), (cells, "green"), (f"{clock:>14}", "")]
-    if len(reports) == 1 and reports[0]["cost"] is not None:
+    if len(reports) == 1 and reports[0]["config"] is not None:
         cost = text.score(reports[0]["cost"], timed=task.timed, flops=task.flops)
         yield [(f"Found {cost} at ", ""), (show(reports[0]["config"]), "cyan")]
 
@@ -133,5 +182,6 @@ def _lines(task: at.Replay, reports: list[dict[str, Any]]) -> Iterator[Line]:
 def _mean_after(task: at.Replay, reports: list[dict[str, Any]], trials: int) -> str:
     costs = [report["best_so_far"][:trials][-1] for report in reports]
     if reports[0]["fraction"] is not None:
-        return f"{sum(_fraction(task, cost) or 0.0 for cost in costs) / len(costs):.3f}"
+        fractions = [_fraction(reports[0]["optimum"], cost, task.maximize) for cost in costs]
+        return f"{sum(fraction or 0.0 for fraction in fractions) / len(costs):.3f}"
     return "-" if None in costs else f"{sum(costs) / len(costs):.3g}"

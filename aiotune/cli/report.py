@@ -33,13 +33,16 @@ def run(flags: Namespace) -> int:
     history = History(records, warnings.append)
     for warning in warnings:
         print_warning(warning)
+    tasks = len({version.key.task for version in history.versions})
+    names = len({version.key.name for version in history.versions})
     if len(history.versions) >= _MANY_TASKS:
-        print(f"Weighing the knobs of {len(history.versions):,} tasks...", file=sys.stderr)
+        what = "workloads" if tasks > names else "tasks"
+        print(f"Weighing the knobs of {len(history.versions):,} {what}...", file=sys.stderr)
     os.environ.update(ONE_THREAD)  # More BLAS threads slow small matrices on a busy machine.
     write_text(output, [render(history, records.resolve().name, warnings)])
-    tasks = len({version.key.task for version in history.versions})
     trials = sum(len(version.trials) for version in history.versions)
     document = {"path": str(output), "tasks": tasks, "trials": trials}
-    contents = f", with {text.count(trials, 'trial')} of {text.count(tasks, 'task')}."
+    workloads = f" at {tasks:,} workloads" if tasks > names else ""
+    contents = f", with {text.count(trials, 'trial')} of {text.count(names, 'task')}{workloads}."
     print_result(flags, document, [[(f"Wrote {output}", "bold green"), (contents, "")]])
     return 0

@@ -2,6 +2,7 @@
 
 import math
 from argparse import ArgumentParser, Namespace
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import aiotune as at
@@ -17,28 +18,36 @@ def add_flags(command: ArgumentParser) -> None:
 
 def run(flags: Namespace) -> int:
     from aiotune.cli.inputs import load_tasks
+    from aiotune.engine.options import as_tasks
 
     task_file = load_tasks(flags, runnable=False)
     if task_file.unsupported_reason is not None:
         print_warning(str(task_file.unsupported_reason))
+    tasks = as_tasks(task_file.tasks)
     fields = ("name", "weight", "workload")
     document = [
-        {key: getattr(task, key) for key in fields} | {"flops": task.flops or 0}
-        for task in task_file.tasks
+        {key: getattr(task, key) for key in fields} | {"flops": task.flops or 0} for task in tasks
     ]
-    print_result(flags, document, _lines(task_file.tasks))
+    print_result(flags, document, _lines(tasks))
     return 0
 
 
 def _lines(tasks: Sequence["at.Task"]) -> Iterator[Line]:
     yield [(f"{'':>3}  {'weight':>6}  {'MFLOP':>8}  task", "dim")]
+    workloads = Counter(task.name for task in tasks)
+    sizes_shown: dict[str, str] = {}
     for number, task in enumerate(tasks):
         flops = text.figure(task.flops / 1e6) if task.flops else "-"
         figures = f"{number:>3}  {task.weight:>6g}  {flops:>8}  "
-        yield [(figures, ""), (task.name, "bold"), (_space_size(task), "dim")]
+        workload = text.with_workload("", task.workload if workloads[task.name] > 1 else {})
+        size = _space_size(task)
+        shown = "" if sizes_shown.get(task.name) == size else size
+        sizes_shown[task.name] = size
+        yield [(figures, ""), (task.name, "bold"), (workload, ""), (shown, "dim")]
     total = sum(task.weight * (task.flops or 0) for task in tasks)
     work = f", {text.figure(total / 1e6)} MFLOP in all" if total else ""
-    yield [(f"{text.count(len(tasks), 'task')}{work}", "dim")]
+    members = f", {len(tasks):,} workloads" if len(tasks) > len(workloads) else ""
+    yield [(f"{text.count(len(workloads), 'task')}{members}{work}", "dim")]
     if sizes := getattr(tasks[0], "model_sizes", None):
         yield [(f"Open sizes: {sizes}. A weight is the calls in an average inference.", "dim")]
 

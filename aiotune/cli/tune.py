@@ -40,7 +40,7 @@ def add_flags(command: ArgumentParser) -> None:
     add("--no-records", action="store_true", help="neither read nor write records")
 
     add = command.add_argument_group("budget (whichever ends first)").add_argument
-    add("--trials", type=int, metavar="N", help="configs to try in all, recorded ones included")
+    add("--trials", type=int, metavar="N", help="trials to make in all, recorded ones included")
     add("--seconds", type=float, metavar="S", help="wall time of the whole run")
     add("--early-stopping", type=int, metavar="N", help="end a task after N trials with no gain")
 
@@ -98,7 +98,7 @@ def run(flags: Namespace) -> int:
 
     from aiotune.cli.inputs import load_tasks
     from aiotune.cli.summary import summarise
-    from aiotune.engine.options import Options
+    from aiotune.engine.options import Options, as_tasks
     from aiotune.engine.result import without_trials
     from aiotune.ui.progress import ProgressState
 
@@ -108,7 +108,7 @@ def run(flags: Namespace) -> int:
     limits = {"workers": flags.workers, "memory_limit": flags.memory_limit}
     engine = at.Engine(records, runner=_runner(flags), nice=0, **limits)
     task_file = load_tasks(flags)
-    tasks = select_tasks(task_file.tasks, flags.tasks)
+    tasks = select_tasks(as_tasks(task_file.tasks), flags.tasks)
     keywords = _keywords(flags, task_file.options)
     state = ProgressState(tasks, Options.of(keywords))
     with stdout_to_stderr():

@@ -3,19 +3,20 @@
 import asyncio
 import html
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Self
 
 from aiotune.core.excerpt import shorten
-from aiotune.core.jsonvalue import show
+from aiotune.core.jsonvalue import canonical, show
 from aiotune.engine.events import Event, RunFinished
 from aiotune.engine.failures import group_by_cause, summaries
 from aiotune.engine.result import TaskResult
 from aiotune.records.record import TaskKey
 from aiotune.ui import svg, text
 from aiotune.ui.progress import ProgressDisplay, ProgressRow
-from aiotune.ui.view_model import Fact, Latency, WinnerSummary, trials_fact
+from aiotune.ui.view_model import Fact, WinnerSummary, overview, trials_fact
 
 KeyedResult = tuple[TaskResult, TaskKey | None]
 
@@ -77,7 +78,7 @@ class NotebookProgress(ProgressDisplay):
 def _progress_cells(row: ProgressRow) -> tuple[str, ...]:
     config = show(row.config) if row.config else ""
     counts = f"{row.trials:,}", f"{row.failures:,}"
-    return row.label, *counts, row.format_cost(row.best), config, row.race_status
+    return row.label, *counts, row.format_best(), config, row.race_status
 
 
 def as_html(tasks: Sequence[KeyedResult]) -> str:
@@ -114,17 +115,31 @@ def _task_details(result: TaskResult, task_key: TaskKey | None) -> str:
 
 def _task_table(tasks: Sequence[KeyedResult], device: str) -> str:
     winners = [_summarize(*task) for task in tasks]
-    latency = Latency.of(winners)
-    shares: Sequence[float | None] = latency.shares() if latency else [None] * len(tasks)
     results = [result for result, _ in tasks]
-    rows = sorted(zip(results, winners, shares, strict=True), key=lambda row: -(row[2] or 0))
-    note = "Show one of them, as result[name], for its trials, knobs and failures."
-    if len(rows) > _ROWS_SHOWN:
-        note = f"{len(rows) - _ROWS_SHOWN:,} more tasks are left out. {note}"
-    facts = [*(latency.facts() if latency else ()), Fact("Tasks", f"{len(rows):,}")]
-    table = _table([_task_cells(*row) for row in rows[:_ROWS_SHOWN]])
+    facts, shares = overview(
+        [(result.name, canonical(result.workload)) for result in results], winners
+    )
+    order = sorted(range(len(tasks)), key=lambda index: -(shares[index] or 0))
+    # Rows are given to the names in turns, so that one with many workloads hides no other.
+    counts: Counter[str] = Counter()
+    turns = {}
+    for index in order:
+        counts[results[index].name] += 1
+        turns[index] = counts[results[index].name]
+    shown = set(sorted(order, key=turns.__getitem__)[:_ROWS_SHOWN])
+    rows = [
+        _task_cells(results[index], winners[index], shares[index], counts[results[index].name] > 1)
+        for index in order
+        if index in shown
+    ]
+    key, noun = ("name, workload", "workload") if len(counts) < len(tasks) else ("name", "task")
+    note = f"Show one of them, as result[{key}], for its trials, knobs and failures."
+    if len(tasks) > _ROWS_SHOWN:
+        note = f"{len(tasks) - _ROWS_SHOWN:,} more {noun}s are left out. {note}"
+    if len(counts) < len(tasks):
+        note += " result.dispatch(name, variants=6) picks a few configs to serve every workload."
     heading = _div(_escape(device), _MUTED) + _facts([*facts, _trials_fact(results)])
-    return heading + table + _div(note, _MUTED)
+    return heading + _table(rows) + _div(note, _MUTED)
 
 
 def _summarize(result: TaskResult, task_key: TaskKey | None) -> WinnerSummary | None:
@@ -150,9 +165,11 @@ def _trials_fact(results: Iterable[TaskResult]) -> Fact:
 
 
 def _task_cells(
-    result: TaskResult, winner: WinnerSummary | None, share: float | None
+    result: TaskResult, winner: WinnerSummary | None, share: float | None, in_group: bool
 ) -> dict[str, str]:
-    row = {"Task": _escape(result.name, _LONGEST_CELL), "Best": "none worked"}
+    row = {"Task": _escape(result.name, _LONGEST_CELL)}
+    row["Workload"] = _escape(show(result.workload), _LONGEST_CELL) if in_group else ""
+    row["Best"] = "none worked" if result.trials else "not run"
     row |= dict.fromkeys(("Speed-up", "GFLOP/s", "Weight", "Share", "Trials", "Race", "Config"), "")
     row["Trials"] = f"{len(result.trials):,}"
     if winner is not None:

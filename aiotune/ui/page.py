@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
-_STYLES = ("base.css", "layout.css", "tasks.css", "chart.css")
+_STYLES = ("base.css", "layout.css", "tasks.css", "chart.css", "variants.css")
 _IMPORT = re.compile(r'^import (\{[^}]*\}) from "\./([\w.]+)";$', re.MULTILINE)
 _EXPORT = re.compile(r"^export ((?:async )?(?:function|class|const) (\w+))", re.MULTILINE)
 

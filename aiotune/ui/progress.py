@@ -4,48 +4,86 @@ import math
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from aiotune.core.jsonvalue import Config
-from aiotune.core.trial import Trial
+from aiotune.core.jsonvalue import Config, canonical
 from aiotune.engine.events import Event, RaceFinished, RaceStarted, RunStarted, TrialFinished
 from aiotune.engine.options import Options
 from aiotune.tasks.task import Task
 from aiotune.ui import text
+from aiotune.ui.workload_figures import MeanCost, WorkloadBest
+
+TaskEvent = TrialFinished | RaceStarted | RaceFinished
 
 _MAX_COUNTED_CONFIGS = 10**6  # A larger space is not expected to be exhausted.
 
 
 @dataclass
 class ProgressRow:
-    task: Task
+    """One task, with all of its workloads, on one model of device."""
+
+    members: Mapping[str, Task]
+    """By each workload's canonical text."""
     device: str = ""
     """Empty unless the task is tuned on several models of device, which have a row each."""
     trials: int = 0
     failures: int = 0
-    latest: Trial | None = None
-    best: float | None = None
+    latest: TrialFinished | None = None
     config: Config | None = None
-    """The best config, if this run measured it."""
+    """The best config, if this run measured it and there is one workload."""
     race_status: str = ""
+    races: int = 0
+
+    def __post_init__(self) -> None:
+        self.task = next(iter(self.members.values()))
+        self.is_group = len(self.members) > 1
+        self.bests: dict[str, float | None] = dict.fromkeys(self.members)
 
     @property
     def label(self) -> str:
-        return text.on_device(self.task.name, self.device)
+        workloads = f" ({len(self.members):,} workloads)" if self.is_group else ""
+        return text.on_device(self.task.name + workloads, self.device)
 
-    def format_cost(self, cost: float | None) -> str:
-        if cost is None:
+    def label_at(self, event: TaskEvent) -> str:
+        workload = event.workload if self.is_group else {}
+        return text.on_device(text.with_workload(self.task.name, workload), self.device)
+
+    def key_of(self, event: TaskEvent) -> str:
+        return canonical(event.workload) if self.is_group else next(iter(self.members))
+
+    def format_trial(self, event: TrialFinished) -> str:
+        task, cost = self.members[self.key_of(event)], event.trial.cost
+        return "-" if cost is None else text.score(cost, timed=task.timed, flops=task.flops)
+
+    def format_best(self, *, brief: bool = False) -> str:
+        """For several workloads, their mean. If `brief`, it fits a column of the live table."""
+        found = [
+            WorkloadBest(task.weight, best, task.flops)
+            for key, task in self.members.items()
+            if (best := self.bests[key]) is not None
+        ]
+        if not found:
             return "-"
-        return text.score(cost, timed=self.task.timed, flops=self.task.flops)
+        if not self.is_group:
+            return text.score(found[0].cost, timed=self.task.timed, flops=self.task.flops)
+        mean, count = MeanCost.of(found), f"{len(found):,} of {len(self.members):,}"
+        shown, is_whole = mean.show(timed=self.task.timed), len(found) == len(self.members)
+        if brief:
+            cost = text.score(mean.cost, timed=self.task.timed, flops=None)
+            return f"mean {shown}" if is_whole else f"mean {cost}, {count}"
+        return f"{mean.kind} {shown}" + ("" if is_whole else f" on {count}")
 
 
 class ProgressState:
-    """Folds a run's events into a row for each task, and estimates the time left."""
+    """Folds a run's events into a row for each task's name, and estimates the time left."""
 
     def __init__(self, tasks: Sequence[Task], options: Options) -> None:
-        self.rows = {task.name: ProgressRow(task) for task in tasks}
+        named: dict[str, dict[str, Task]] = {}
+        for task in tasks:
+            named.setdefault(task.name, {})[canonical(task.workload)] = task
+        self.rows = {name: ProgressRow(members) for name, members in named.items()}
         self._first_devices: dict[str, str] = {}
         """Each task's first device, whose row has the task's name alone as its key."""
         self.resumed = self.measured = 0
@@ -59,33 +97,45 @@ class ProgressState:
             self._first_devices = event.devices
             self.resumed = sum(event.resumed.values())
             for name, row in self.rows.items():
-                row.trials, row.best = event.resumed[name], event.best[name]
+                row.trials = event.resumed[name]
+                if row.is_group:
+                    keys = map(canonical, event.workloads.get(name, ()))
+                    row.bests.update(zip(keys, event.workload_best.get(name, ()), strict=True))
+                else:
+                    row.bests = dict.fromkeys(row.members, event.best[name])
         elif isinstance(event, TrialFinished):
             row = self.row_for(event)
             self.measured += 1
             row.trials += 1
             row.failures += event.trial.cost is None
-            if self.is_new_best(event):
+            if self.is_new_best(event) and not row.is_group:
                 row.config = event.trial.config
-            row.latest, row.best = event.trial, event.best
+            row.latest, row.bests[row.key_of(event)] = event, event.best
         elif isinstance(event, RaceStarted):
-            self.row_for(event).race_status = f"racing {len(event.finalists)}"
+            row = self.row_for(event)
+            row.races += 1
+            row.race_status = "racing" if row.is_group else f"racing {len(event.finalists)}"
         elif isinstance(event, RaceFinished):
             row = self.row_for(event)
-            row.best, row.config = event.winner.cost, event.winner.config
-            row.race_status = "a tie" if event.tie else "confirmed"
+            row.bests[row.key_of(event)] = event.winner.cost
+            if row.is_group:
+                row.race_status = f"{row.races:,} raced"
+            else:
+                row.config = event.winner.config
+                row.race_status = "a tie" if event.tie else "confirmed"
 
     def is_new_best(self, event: TrialFinished) -> bool:
         """Ask before the event is applied, since that updates the best."""
-        return event.best == event.trial.cost and event.best != self.row_for(event).best
+        row = self.row_for(event)
+        return event.best == event.trial.cost and event.best != row.bests[row.key_of(event)]
 
-    def row_for(self, event: TrialFinished | RaceStarted | RaceFinished) -> ProgressRow:
+    def row_for(self, event: TaskEvent) -> ProgressRow:
         first, device = self.rows[event.task], self._first_devices.get(event.task, event.device)
         if event.device == device:
             return first
         if (key := f"{event.task}\0{event.device}") not in self.rows:
             # A new dict, since another thread may be drawing the old one.
-            self.rows = self.rows | {key: ProgressRow(first.task, event.device)}
+            self.rows = self.rows | {key: ProgressRow(first.members, event.device)}
             first.device, self._limit = device, None
         return self.rows[key]
 
@@ -94,9 +144,11 @@ class ProgressState:
         rows = self.rows.values()
         if len(rows) < 2 or not all(row.task.timed and not row.device for row in rows):
             return None
-        if missing := sum(row.best is None for row in rows):
+        if missing := sum(None in row.bests.values() for row in rows):
             return f"estimated latency: after {text.count(missing, 'more task')}"
-        total = sum(row.task.weight * (row.best or 0) for row in rows)
+        total = sum(
+            task.weight * (row.bests[key] or 0) for row in rows for key, task in row.members.items()
+        )
         return f"estimated latency {text.duration(total)}"
 
     def seconds_left(self, elapsed: float) -> float | None:

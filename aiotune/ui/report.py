@@ -2,23 +2,25 @@
 
 import dataclasses
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from aiotune.records import log
-from aiotune.records.record import TRIAL
+from aiotune.records.record import TRIAL, TaskId
 from aiotune.records.reducer import Reducer, TaskVersion
 from aiotune.records.trade_off import read_trade_offs
 from aiotune.search.importance import importance
 from aiotune.ui.page import Page
+from aiotune.ui.variant_map import variant_map
 from aiotune.ui.view_model import TaskView, WinnerSummary, title_of, trial_rows, view_model
 
 _MESSAGE_BUDGET = 4_000_000  # Characters of failure messages, shared equally among the tasks.
 
 Versions = list[TaskVersion]  # The versions of one task on one device, oldest first.
+_OnDevice = tuple[TaskId, str]
 
 
 @dataclass
@@ -38,7 +40,7 @@ class History:
         self.runs: list[PastRun] = []
         self.resumed_at: dict[TaskVersion, list[int]] = defaultdict(list)
         """The indices in each version's `trials` at which a later run resumed it."""
-        reducer = Reducer()
+        self.reducer = reducer = Reducer()
         for file in log.files(path):
             self._add_run(reducer, file, warn)
         self.versions = list(reducer.versions.values())
@@ -71,9 +73,15 @@ def render(history: History, title: str, warnings: Sequence[str]) -> str:
             blocks[f"task-{len(groups)}-{index}"] = _details_json(history, version, budget)
         views = [view for versions in tasks for view in _task_views(history, versions)]
         group = view_model(views, together=together)
+        names = Counter(versions[0].key.name for versions in tasks)
+        for name in (name for name, workloads in names.items() if workloads > 1):
+            first = next(index for index, view in enumerate(views) if view.task_key.name == name)
+            found = variant_map(history.reducer, name, members[0].key.device)
+            blocks[f"task-{len(groups)}-{first}"]["variants"] = found
         group["title"] = title_of(version.key.name for version in members)
         group["device"] = members[0].key.device
-        runs = (_run_json(run, set(members)) for run in reversed(history.runs))
+        own = set(members)
+        runs = (_run_json(run, own) for run in reversed(history.runs))
         groups.append(group | {"runs": [run for run in runs if run is not None]})
     blocks["report"] = {"title": title, "warnings": warnings, "groups": groups}
     blocks["trade-offs"] = [
@@ -84,30 +92,51 @@ def render(history: History, title: str, warnings: Sequence[str]) -> str:
 
 
 def _group_tasks(history: History) -> Iterator[tuple[list[Versions], bool]]:
-    """Yield each group of tasks, and whether they were tuned together, as a model's are.
+    """Yield each group of tasks, and whether their times add up, as a model's do.
 
-    Tasks that shared a run and a device are joined by union-find. The rest are grouped by device.
+    Tasks that shared a run and a device are joined, and so are the workloads of a name that only
+    ever had runs to itself. The rest are grouped by device.
     """
-    tasks: dict[object, Versions] = defaultdict(list)
+    tasks: dict[_OnDevice, Versions] = defaultdict(list)
     for version in history.versions:
         tasks[version.key.task, version.key.device].append(version)
     components = {key: {key} for key in tasks}
-    for run in history.runs:
-        first_on_device: dict[str, object] = {}
-        for version in run.positions:
-            key = version.key.task, version.key.device
-            joined = components[first_on_device.setdefault(version.key.device, key)]
+
+    def join(keys: Sequence[_OnDevice]) -> None:
+        joined = max((components[key] for key in keys), key=len)
+        for key in keys:
             if (other := components[key]) is not joined:
                 joined |= other
                 components.update(dict.fromkeys(other, joined))
-    together: dict[int, list[Versions]] = defaultdict(list)
+
+    added_up: set[_OnDevice] = set()  # Those of a name that had several workloads in one run.
+    for run in history.runs:
+        on_device: dict[str, list[_OnDevice]] = defaultdict(list)
+        for task, device in {(v.key.task, v.key.device) for v in run.positions}:
+            on_device[device].append((task, device))
+        for keys in on_device.values():
+            join(keys)
+            names = Counter(name for (name, _), _ in keys)
+            if len(names) > 1:
+                added_up.update(key for key in keys if names[key[0][0]] > 1)
+    of_one_name: dict[tuple[str, str], list[_OnDevice]] = defaultdict(list)
+    for component in {id(component): component for component in components.values()}.values():
+        if len(names_on_device := {(name, device) for (name, _), device in component}) == 1:
+            of_one_name[names_on_device.pop()] += component
+    for keys in of_one_name.values():
+        join(keys)
+    together: dict[int, list[_OnDevice]] = defaultdict(list)
     alone: dict[str, list[Versions]] = defaultdict(list)
-    for task, versions in tasks.items():
-        if len(components[task]) > 1:
-            together[id(components[task])].append(versions)
+    for key, versions in tasks.items():
+        if len(components[key]) > 1:
+            together[id(components[key])].append(key)
         else:
             alone[versions[0].key.device].append(versions)
-    yield from ((group, True) for group in together.values())
+    for keys in together.values():
+        # A name's workloads that came in separate runs are alternatives, whose times do not add up.
+        names = Counter(name for (name, _), _ in keys)
+        additive = all(names[key[0][0]] == 1 or key in added_up for key in keys)
+        yield [tasks[key] for key in keys], additive
     yield from ((group, False) for group in alone.values())
 
 

@@ -59,11 +59,12 @@ class LiveProgress(ProgressDisplay):
         latency = self._state.latency()
         rows = list(self._state.rows.values())
         # A narrow terminal leaves out the current trial, so that long names stay whole. The other
-        # columns take 66 characters with it, and 41 without.
-        wide = max(len(row.label) for row in rows) + 66 <= self._console.width
+        # columns take 66 characters with it, and 41 without, and a mean takes 5 more.
+        width = self._console.width - 5 * any(row.is_group for row in rows)
+        wide = max(len(row.label) for row in rows) + 66 <= width
         columns = ["trials", "failed", *(["current"] if wide else []), "best"]
         table = Table(box=None, pad_edge=False, header_style="dim")
-        table.add_column("task", no_wrap=True, max_width=max(12, self._console.width - 41))
+        table.add_column("task", no_wrap=True, max_width=max(12, width - 41))
         for column in columns:
             table.add_column(column, justify="right", no_wrap=True)
         room = max(self._console.height - 5, 1)
@@ -77,25 +78,30 @@ class LiveProgress(ProgressDisplay):
 
 def _cells(row: ProgressRow) -> dict[str, Text]:
     latest = row.latest
-    failure = latest.status if latest and latest.cost is None and not row.race_status else ""
-    current = row.race_status or failure or row.format_cost(latest.cost if latest else None)
+    failed = latest and latest.trial.cost is None and not row.race_status
+    failure = latest.trial.status if latest and failed else ""
+    current = row.race_status or failure or (row.format_trial(latest) if latest else "-")
     width = 22 if row.task.flops else 12  # Fixed, so that the columns do not jump about.
     return {
         "task": Text(text.printable(row.label), "bold"),
         "trials": Text(f"{row.trials:,}"),
         "failed": Text(f"{row.failures:,}", "red" if row.failures else ""),
         "current": Text(current.rjust(width), "red" if failure else ""),
-        "best": Text(row.format_cost(row.best).rjust(width), "green"),
+        "best": Text(row.format_best(brief=True).rjust(width + 5 * row.is_group), "green"),
     }
 
 
 class PlainProgress(ProgressDisplay):
-    """Prints a line for each new best and each new cause of failure, and the status at times."""
+    """Prints a line for each new best and each new cause of failure, and the status at times.
+
+    A task with several workloads has too many bests for that, so its mean goes with the status.
+    """
 
     def __init__(self, state: ProgressState) -> None:
         super().__init__(state)
         self._causes: dict[object, Trial] = {}  # The first failure of each.
         self._last_status = 0.0
+        self._improved: dict[str, ProgressRow] = {}  # Groups, since the last status, by label.
 
     def handle_event(self, event: Event) -> None:
         improved = isinstance(event, TrialFinished) and self._state.is_new_best(event)
@@ -108,19 +114,30 @@ class PlainProgress(ProgressDisplay):
             if guides := sum(event.guides.values()):
                 self._print(event, f"guided by {text.count(guides, 'record')} of like tasks")
         elif isinstance(event, RaceStarted):
-            finalists = text.count(len(event.finalists), "finalist")
-            self._print(event, f"{self._state.row_for(event).label}: racing {finalists}")
+            row, finalists = (
+                self._state.row_for(event),
+                text.count(len(event.finalists), "finalist"),
+            )
+            if row.races == 1 or not row.is_group:
+                racing = "the finalists" if row.is_group else finalists
+                self._print(event, f"{row.label}: racing {racing}")
         elif isinstance(event, TrialFinished):
             self._print_trial(event, improved=improved)
             if event.elapsed - self._last_status >= _HEARTBEAT_SECONDS:
                 self._last_status = event.elapsed
+                for row in self._improved.values():
+                    self._print(event, f"{row.label}: {row.format_best()}")
+                self._improved.clear()
                 parts = self._state.status(event.elapsed), self._state.latency()
                 self._print(event, ", ".join(filter(None, parts)))
 
     def _print_trial(self, event: TrialFinished, *, improved: bool) -> None:
         row, trial = self._state.row_for(event), event.trial
+        if improved and row.is_group:
+            self._improved[row.label] = row
+            return
         if improved:
-            message = f"best {row.format_cost(event.best)} at {show(trial.config)}"
+            message = f"best {row.format_trial(event)} at {show(trial.config)}"
         elif trial.error is not None and len(self._causes) < _MAX_CAUSES:
             if (cause := (event.task, message_key(trial))) in self._causes:
                 return
@@ -129,7 +146,7 @@ class PlainProgress(ProgressDisplay):
             message = f"{trial.status} at {show(trial.config)}: {summary}"
         else:
             return
-        self._print(event, f"{row.label} trial {row.trials}: {message}")
+        self._print(event, f"{row.label_at(event)} trial {row.trials}: {message}")
 
     def _print(self, event: Event, line: str) -> None:
         with contextlib.suppress(OSError):  # A lost reader or a full disk must not end the run.

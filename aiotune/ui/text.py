@@ -1,6 +1,10 @@
 """Formats numbers, times and users' text for display."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
+
+from aiotune.core.jsonvalue import show
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -35,6 +39,19 @@ def score(cost: float, *, timed: bool, flops: float | None) -> str:
     if not flops or cost <= 0:
         return duration(cost)
     return f"{duration(cost)} ({figure(flops / cost / 1e9)} GFLOP/s)"
+
+
+def with_workload(name: str, workload: Mapping[str, Any]) -> str:
+    return f"{name} ({show(workload)})" if workload else name
+
+
+def sort_key(value: Any) -> tuple[int, Any]:
+    """Orders JSON values of any type, with numbers by size, as a reader would list them."""
+    if isinstance(value, dict):
+        return 3, [sort_key(value[key]) for key in sorted(value)]
+    if isinstance(value, list):
+        return 2, [sort_key(item) for item in value]
+    return (0, value) if isinstance(value, int | float) else (1, str(value))
 
 
 def on_device(name: str, device: str) -> str:

@@ -12,8 +12,9 @@ from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config, show
 from aiotune.core.messages import MessageKey, message_key, summary_of
 from aiotune.core.trial import Metrics, Trial
-from aiotune.records.record import TaskKey
+from aiotune.records.record import TaskId, TaskKey
 from aiotune.ui import text
+from aiotune.ui.workload_figures import MeanCost, WorkloadBest
 
 _SHORTENED_MESSAGE, _LONGEST_MESSAGE = 200, 8000
 _CAUSES_COMPARED = 5  # A summary says what sets its message apart from so many of the first.
@@ -167,16 +168,60 @@ def view_model(views: Sequence[TaskView], *, together: bool = True) -> dict[str,
     """Make the JSON of a group of tasks. If they were tuned `together`, their times add up."""
     current = {index: view for index, view in enumerate(views) if not view.superseded}
     keys = [view.task_key for view in current.values()]
-    one_device = len({key.device for key in keys}) == 1
-    additive = together and one_device and len({key.name for key in keys}) == len(keys)
-    latency = Latency.of([view.winner for view in current.values()]) if additive else None
-    shares = dict(zip(current, latency.shares(), strict=True)) if latency else {}
-    tasks = Fact("Tasks", f"{len({key.task for key in keys}):,}")
+    facts, shares = overview(
+        [key.task for key in keys],
+        [view.winner for view in current.values()],
+        comparable=len({key.device for key in keys}) == 1,
+        additive=together,
+    )
+    share_of = dict(zip(current, shares, strict=True))
     trials = trials_fact(sum(view.trials for view in views), sum(view.failures for view in views))
     return {
-        "facts": [*(latency.facts() if latency else ()), tasks, trials],
-        "tasks": [_task_json(view, shares.get(index)) for index, view in enumerate(views)],
+        "facts": [*facts, trials],
+        "tasks": [_task_json(view, share_of.get(index)) for index, view in enumerate(views)],
     }
+
+
+def overview(
+    tasks: Sequence[TaskId],
+    winners: Sequence[WinnerSummary | None],
+    *,
+    comparable: bool = True,
+    additive: bool = True,
+) -> tuple[list[Fact], list[float | None]]:
+    """The headline figures of several tasks, and each one's share of their latency.
+
+    The workloads of one name are alternatives, so alone they have a mean and not a latency.
+    """
+    names, workloads = len({name for name, _ in tasks}), len(set(tasks))
+    counts = [Fact("Tasks", f"{names:,}")] if names > 1 or workloads == names else []
+    if workloads > names:
+        lacking = sum(winner is None for winner in winners) if comparable else 0
+        note = f"{lacking:,} with no winner" if lacking else ""
+        counts.append(Fact("Workloads", f"{workloads:,}", note))
+    if comparable and additive and names > 1 and (latency := Latency.of(winners)):
+        return [*latency.facts(), *counts], latency.shares()
+    known = [winner for winner in winners if winner]
+    means = _mean_facts(known) if comparable and known and workloads > names == 1 else []
+    return [*means, *counts], [None] * len(tasks)
+
+
+def _mean_facts(winners: Sequence[WinnerSummary]) -> list[Fact]:
+    timed = all(best.task_key.timed for best in winners)
+    mean = MeanCost.of(
+        [
+            WorkloadBest(best.task_key.weight, best.cost, best.task_key.flops, best.default_cost)
+            for best in winners
+        ]
+    )
+    shown = text.score(mean.cost, timed=timed, flops=None)
+    facts = [Fact("Best time" if timed else "Best value", shown, f"the {mean.kind}")]
+    if timed and mean.speedup:
+        some = f", on {mean.with_default:,}" if mean.with_default < len(winners) else ""
+        facts.append(Fact("Speed-up", f"{mean.speedup:.2f}x", f"over the default{some}"))
+    if timed and mean.flops:
+        facts.append(Fact("GFLOP/s", text.figure(mean.flops / mean.cost / 1e9)))
+    return facts
 
 
 def title_of(names: Iterable[str]) -> str:

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from aiotune.core.errors import InputError, did_you_mean
 from aiotune.core.jsonvalue import canonical
 from aiotune.engine.control import EngineControl
-from aiotune.engine.options import Options, RunOptions, as_tasks, with_default_budget
+from aiotune.engine.options import Options, RunOptions, as_tasks, list_tasks, with_default_budget
 from aiotune.process.offload import DAEMON, offload
 from aiotune.tasks.task import KnobTask, Task
 from aiotune.web.responses import encode, explain
@@ -113,9 +113,17 @@ def _same_job(
                 return run
         elif tasks is not None:
             ids = {(task["name"], canonical(task["workload"])) for task in run["tasks"]}
-            if ids == {(task.name, canonical(task.workload)) for task in tasks}:
+            if ids == _task_ids(tasks):
                 return run
     return None
+
+
+def _task_ids(tasks: Iterable[Task]) -> set[tuple[str, str]]:
+    return {(task.name, canonical(workload)) for task in tasks for workload in _workloads(task)}
+
+
+def _workloads(task: Task) -> list[dict[str, Any]]:
+    return task.workloads or [task.workload]
 
 
 def _unordered(choices: Iterable[TaskChoice]) -> list[str]:
@@ -126,31 +134,45 @@ class Catalog:
     """The tasks that clients may name: ready ones, and factories that make them from parameters."""
 
     def __init__(self, tasks: TaskOrFactory | Iterable[TaskOrFactory]) -> None:
-        self._entries: dict[str, Task | Factory] = {}
+        self._entries: dict[str, list[Task] | Factory] = {}
+        """By name: a factory, or the tasks as given, from which each run makes its members anew."""
         for given in tasks if isinstance(tasks, Iterable) else [tasks]:
-            entry = Factory(given) if callable(given) else as_tasks([given])[0]
-            if self._entries.setdefault(entry.name, entry) is not entry:
-                raise InputError(f"Two tasks are called {entry.name!r}. Give each its own name.")
+            factory = Factory(given) if callable(given) else None
+            name = factory.name if factory else list_tasks([given])[0].name
+            known = self._entries.setdefault(name, factory or [])
+            if isinstance(known, list) and isinstance(given, Task):
+                known.append(given)
+            elif known is not factory:
+                raise InputError(f"Two tasks are called {name!r}. Give each its own name.")
+        for entry in self._entries.values():
+            if isinstance(entry, list) and len(entry) > 1:
+                as_tasks(entry)  # It refuses workloads that repeat, or have unlike keys.
 
     def describe(self) -> Iterator[dict[str, Any]]:
         for name, entry in self._entries.items():
-            ready = entry if isinstance(entry, Task) else None
+            tasks = entry if isinstance(entry, list) else []
+            ready = tasks[0] if tasks else None
+            workloads = [workload for task in tasks for workload in _workloads(task)]
+            alike = all(task.default == tasks[0].default for task in tasks)
             yield {
                 "name": name,
                 "kind": type(ready).__name__ if ready else "factory",
-                "workload": ready and ready.workload,
+                "workload": workloads[0] if len(workloads) == 1 else None,
+                "workloads": workloads if len(workloads) > 1 else None,
                 "knobs": [*ready.space.knobs] if isinstance(ready, KnobTask) else None,
-                "default": ready and ready.default,
+                "default": ready.default if ready and alike else None,
                 "parameters": entry.schema if isinstance(entry, Factory) else None,
             }
 
-    def holds(self, task: Task) -> bool:
-        entry = self._entries.get(task.name)
-        return isinstance(entry, Task) and entry.workload == task.workload
+    def holds(self, tasks: Sequence[Task]) -> bool:
+        """Whether a request for these tasks' names would tune just these tasks."""
+        entries = [self._entries.get(name) for name in {task.name for task in tasks}]
+        named = [task for entry in entries if isinstance(entry, list) for task in entry]
+        return _task_ids(named) == _task_ids(tasks)
 
     def ready(self) -> list[TaskChoice]:
         entries = self._entries.items()
-        return [TaskChoice(name=name) for name, entry in entries if isinstance(entry, Task)]
+        return [TaskChoice(name=name) for name, entry in entries if isinstance(entry, list)]
 
     async def make(self, choices: Sequence[TaskChoice]) -> list[Task]:
         if not choices:
@@ -170,7 +192,7 @@ class Catalog:
             elif choice.parameters:
                 raise InputError(f"{choice.name} takes no parameters.")
             else:
-                tasks.append(entry)
+                tasks += entry
         return tasks
 
 
@@ -211,7 +233,8 @@ class Factory:
         keywords = {name: getattr(model, f"field_{name}") for name in self._names}
         try:
             made = await offload(lambda: self._function(**keywords), executor=DAEMON)
-            return as_tasks(await made if inspect.isawaitable(made) else made)
+            made = await made if inspect.isawaitable(made) else made
+            return await offload(as_tasks, made, executor=DAEMON)  # It may make many members.
         except ValueError as error:
             raise InputError(f"{self.name}: {error}") from None
 

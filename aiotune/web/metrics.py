@@ -1,5 +1,6 @@
 """Prometheus metrics. Each app has a registry of its own, so none clashes with its host's."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any, get_args
 
@@ -15,6 +16,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _COST_LABELS = ("task", "workload", "device")
 _MAX_COST_SERIES = 200
+_MAX_SERIES_OF_TASK = 50  # In one run, so that a task's many workloads push out no other task.
 
 
 class Metrics:
@@ -54,8 +56,10 @@ class Metrics:
 
     def _set_costs(self, summary: Summary) -> None:
         """Clients choose the workloads, so only the latest series of `best_cost` are kept."""
+        workloads: collections.Counter[tuple[str, str]] = collections.Counter()
         for task in summary["tasks"]:
-            if task["cost"] is not None:
+            workloads[key := (task["name"], task["device"])] += 1
+            if task["cost"] is not None and workloads[key] <= _MAX_SERIES_OF_TASK:
                 texts = task["name"], canonical(task["workload"]), task["device"]
                 labels = tuple(text.encode(errors="replace").decode() for text in texts)
                 self._costs.labels(*labels).set(task["cost"])

@@ -30,6 +30,7 @@ from aiotune.web.run_store import Summary, is_under_way
 from aiotune.web.runs import TRAITS, TaskTrials
 
 Device = Annotated[str | None, Query(description="On a cluster. By default, a task's first.")]
+Workload = Annotated[str | None, Query(description="A JSON object.")]
 Index = Annotated[int, Path(ge=0)]
 
 _MAX_NUMBER = 2**53
@@ -148,16 +149,22 @@ async def list_trials(
     request: Request,
     run_id: str,
     task: Annotated[str | None, Query(description="Needed if the run has several.")] = None,
+    workload: Workload = None,
     device: Device = None,
     after: Annotated[int, Query(ge=0, le=_MAX_NUMBER)] = 0,
     limit: Annotated[int, Query(ge=0, le=_MAX_TRIALS)] = _MAX_TRIALS,
 ) -> Response:
     """A task's trials in the order measured, those that the records supplied first."""
     runs = request.app.state.runs
-    chosen = _select(await runs.trials(run_id), task, device)
+    chosen = _select(await runs.trials(run_id), task, workload, device)
     if len(chosen) > 1:
         raise InputError("The run has several tasks, so give one as task=.")
-    ((_, trials),) = chosen.values()
+    (((first, trials), *others),) = chosen.values()
+    if others:
+        raise InputError(
+            f"{first['name']} has {len(others) + 1:,} workloads in this run, so give one, as in "
+            f"workload={canonical(first['workload'])}."
+        )
     total, page = len(trials), trials[after : after + limit]
     encoded = await runs.in_reader(encode_all, map(to_plain_json, page))
     return Json(b'{"total":%d,"trials":%b}' % (total, encoded))
@@ -169,26 +176,30 @@ async def list_trials(
     responses=_problems(404),
 )
 async def knob_importance(
-    request: Request, run_id: str, task: str | None = None, device: Device = None
+    request: Request,
+    run_id: str,
+    task: str | None = None,
+    workload: Workload = None,
+    device: Device = None,
 ) -> Response:
-    """For each task, each knob's share in the differences between its trials."""
+    """For each task, each knob's share in the differences between its trials.
+
+    For a task with several workloads, that is over all of them, unless `workload` names one.
+    """
     state = request.app.state
-    chosen = _select(await state.runs.trials(run_id), task, device)
+    chosen = _select(await state.runs.trials(run_id), task, workload, device)
     importance = state.queries.importance
-    return Json({name: await importance(run_id, *entry) for name, entry in chosen.items()})
+    return Json({name: await importance(run_id, members) for name, members in chosen.items()})
 
 
 @router.get("/best", response_model=list[Winner])
 async def best(
     request: Request,
     task: str | None = None,
-    workload: Annotated[str | None, Query(description="A JSON object.")] = None,
+    workload: Workload = None,
 ) -> Response:
     """The leading config of each task and workload in the records. A raced one has an interval."""
-    try:
-        wanted = None if workload is None else canonical(json.loads(workload))
-    except (ValueError, RecursionError):
-        raise InputError('workload must be JSON, such as {"n":512}.') from None
+    wanted = _parse_workload(workload)
     winners = await request.app.state.runs.in_reader(request.app.state.queries.winners)
     named = [winner for winner in winners if task in (None, winner["name"])]
     return Json([winner for winner in named if wanted in (None, canonical(winner["workload"]))])
@@ -208,19 +219,36 @@ def _created(request: Request, summary: Summary) -> Response:
     return Json(summary, 201, {"Location": f"{parent}/{summary['id']}"})
 
 
-def _select(tasks: list[TaskTrials], task: str | None, device: str | None) -> dict[str, TaskTrials]:
-    """The tasks that a query names, by name. With no `device`, each is on its first."""
-    by_task: dict[str, TaskTrials] = {}
+def _parse_workload(workload: str | None) -> str | None:
+    try:
+        return None if workload is None else canonical(json.loads(workload))
+    except (ValueError, RecursionError):
+        raise InputError('workload must be JSON, such as {"n":512}.') from None
+
+
+def _select(
+    tasks: list[TaskTrials], task: str | None, workload: str | None, device: str | None
+) -> dict[str, list[TaskTrials]]:
+    """The workloads that a query names, by their task. With no `device`, each is on its first."""
+    wanted = _parse_workload(workload)
+    by_task: dict[str, dict[str, TaskTrials]] = {}
     for summary, trials in tasks:
         if device in (None, summary["device"]):
-            by_task.setdefault(summary["name"], (summary, trials))
+            members = by_task.setdefault(summary["name"], {})
+            members.setdefault(canonical(summary["workload"]), (summary, trials))
     if device is not None and not by_task:
         used = [*dict.fromkeys(summary["device"] for summary, _ in tasks if summary["device"])]
         raise HTTPException(404, f"The run has no device {device[:100]!r}. It has {used}.")
     if task is not None and task not in by_task:
         hint = did_you_mean(task[:100], by_task)
         raise HTTPException(404, f"The run has no task {task[:100]!r}.{hint}")
-    return by_task if task is None else {task: by_task[task]}
+    named = by_task if task is None else {task: by_task[task]}
+    if wanted is None:
+        return {name: [*members.values()] for name, members in named.items()}
+    chosen = {name: [members[wanted]] for name, members in named.items() if wanted in members}
+    if not chosen:
+        raise HTTPException(404, f"{task or 'The run'} has no workload {wanted[:200]}.")
+    return chosen
 
 
 # The dashboard's page, and the runs in the shape that it draws. These routes are not public.
@@ -260,8 +288,20 @@ async def dashboard_trials(
 
 @dashboard_router.get("/dashboard/runs/{run_id}/tasks/{index}/importance")
 async def dashboard_importance(request: Request, run_id: str, index: Index) -> Response:
-    task, trials = await _task(request, run_id, index)
-    return Json(await request.app.state.queries.importance(run_id, task, trials))
+    members = [await _task(request, run_id, index)]
+    return Json(await request.app.state.queries.importance(run_id, members))
+
+
+@dashboard_router.get("/dashboard/runs/{run_id}/tasks/{index}/variants")
+async def dashboard_variants(request: Request, run_id: str, index: Index) -> Response:
+    runs, queries = request.app.state.runs, request.app.state.queries
+    chosen, _ = await _task(request, run_id, index)
+    members = [
+        task
+        for task in (await runs.describe(run_id))["tasks"]
+        if (task["name"], task["device"]) == (chosen["name"], chosen["device"])
+    ]
+    return Json(await runs.in_reader(encode, await queries.variants(run_id, members)))
 
 
 async def _task(request: Request, run_id: str, index: int) -> TaskTrials:
@@ -275,8 +315,10 @@ def _list_entry(summary: Summary) -> dict[str, Any]:
     asked = summary["request"] or summary  # A factory's name says more than those of its tasks.
     options = dict(summary["options"])
     if "trials" in options:  # On a cluster, each model of device has the whole budget.
-        names = collections.Counter(task["name"] for task in summary["tasks"])
-        options["trials"] *= max(names.values())
+        devices = {(task["name"], task["device"]) for task in summary["tasks"] if task["device"]}
+        options["trials"] *= max(
+            collections.Counter(name for name, _ in devices).values(), default=1
+        )
     return {name: summary[name] for name in _LISTED_FIELDS} | {
         "options": options,
         "title": title_of(task["name"] for task in asked["tasks"]),

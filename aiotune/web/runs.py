@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import anyio
 from starlette.exceptions import HTTPException
 
+from aiotune.core.jsonvalue import canonical
 from aiotune.core.trial import Trial
 from aiotune.engine.control import EngineControl, RunControl
 from aiotune.engine.events import (
@@ -60,7 +61,7 @@ class Runs:
     def __init__(
         self,
         control: EngineControl,
-        in_catalog: Callable[[Task], bool],
+        in_catalog: Callable[[Sequence[Task]], bool],
         metrics: Metrics,
         history: int,
     ) -> None:
@@ -172,8 +173,8 @@ class Runs:
 
     def _follow(self, control: RunControl) -> None:
         recorder = Recorder(self._new_id(), control, self._store)
-        if all(map(self._in_catalog, control.tasks)) and "strategy" in recorder.options:
-            tasks = [{"name": task.name} for task in control.tasks]
+        if self._in_catalog(control.tasks) and "strategy" in recorder.options:
+            tasks = [{"name": name} for name in dict.fromkeys(task.name for task in control.tasks)]
             recorder.request = {"tasks": tasks, **recorder.options}
         self.live[recorder.id] = recorder
         self._recordings[recorder.id] = asyncio.create_task(self._record(recorder))
@@ -241,8 +242,8 @@ class Recorder:
         self.is_saved = True
         self.trials: dict[int, list[Trial]] = collections.defaultdict(list)  # By task index.
         self._failures: collections.Counter[int] = collections.Counter()
-        self._measured: dict[tuple[str, str | None], tuple[int, Sequence[Trial]]] = {}
-        """By name and device: a task's index, and the engine's own list of its trials."""
+        self._measured: dict[tuple[str, str, str | None], tuple[int, Sequence[Trial]]] = {}
+        """By name, workload and device: a task's index, and the engine's own list of its trials."""
         self._created = time.time()
         self._notices: collections.deque[str] = collections.deque(maxlen=_NOTICES_SHOWN)
         self._last_event: dict[str, Any] | None = None
@@ -305,12 +306,13 @@ class Recorder:
         self, events: Sequence[Event], *, every_task: bool, last: bool
     ) -> list[_NewTrials]:
         """Bring `trials` up to date. Retracted trials are looked for only at the run's end."""
-        changed = {(e.task, e.device): None for e in events if isinstance(e, TrialFinished)}
+        finished = (event for event in events if isinstance(event, TrialFinished))
+        changed = dict.fromkeys((e.task, canonical(e.workload), e.device) for e in finished)
         every_task |= not self._measured or any(isinstance(e, RunStarted) for e in events)
         if every_task or any(key not in self._measured for key in changed):
             self._measured = {
-                (progress.task.name, progress.device): (index, progress.trials)
-                for index, progress in enumerate(self.control.progress())
+                (task.name, canonical(task.workload), device): (index, trials)
+                for index, (task, device, trials, *_) in enumerate(self.control.progress())
             }
             every_task = True
         batches = []

@@ -67,6 +67,9 @@ class TaskInfo(_NamedByTitle, title="Offer"):
     name: str
     kind: str = Field(description="The task's class, or `factory`.")
     workload: dict[str, Any] | None
+    workloads: list[dict[str, Any]] | None = Field(
+        default=None, description="In place of `workload`, if it has several."
+    )
     knobs: list[str] | None
     default: Config | None
     parameters: dict[str, Any] | None = Field(description="A factory's, as a JSON Schema.")
@@ -118,7 +121,7 @@ class RunState(BaseModel):
     request: dict[str, Any] | None = Field(description="What would start it again.")
     options: dict[str, Any]
     notices: list[str] = Field(description="The latest.")
-    tasks: list[TaskSummary] = Field(description="One for each task and model of device.")
+    tasks: list[TaskSummary] = Field(description="One for each task, workload and model of device.")
 
 
 class TrialInfo(_NamedByTitle, title="Trial"):

@@ -6,7 +6,7 @@ import { badge, empty, notice, pageHeader } from "./components.js";
 import { h, render } from "./dom.js";
 import { isActive, runHeading, runList } from "./runs.js";
 import { StartDialog } from "./start_dialog.js";
-import { TaskGroupView } from "./task_group.js";
+import { TaskGroupView, workloadsOf } from "./task_group.js";
 import { TaskLoader } from "./task_loader.js";
 
 const ACTIVE_POLL_MS = 700;
@@ -27,7 +27,7 @@ const state = {
   runLimit: INITIAL_RUN_LIMIT,
   more: false,
   chosenId: null,
-  /** The `task` and `device` that the address names, until they are shown. */
+  /** The `task`, `workload` and `device` that the address names, until they are shown. */
   wantedTask: null,
   /** The run on show. Its `sheet` is its group of tasks, from `view_model` in view_model.py. */
   run: null,
@@ -62,26 +62,33 @@ function choose(id) {
   if (id !== state.chosenId) location.hash = hashOf({ run: id });
 }
 
-/** The address names a device only for a task's second or later one. */
+/** The address names a workload only if there are several, and a device only after the first. */
 function writeLocationHash(index) {
   const { id, sheet } = state.run;
   if (id !== state.chosenId) return;
-  const { name, device } = sheet.tasks[index];
-  const isFirst = sheet.tasks.findIndex((task) => task.name === name) === index;
+  const { name, workload, device } = sheet.tasks[index];
+  const named = sheet.tasks.filter((task) => task.name === name);
+  const alike = named.filter((task) => task.workload === workload);
   state.wantedTask = null;
-  replaceHash({ run: id, task: name, device: !isFirst && device });
+  replaceHash({
+    run: id,
+    task: name,
+    workload: alike.length < named.length && workload,
+    device: alike[0] !== sheet.tasks[index] && device,
+  });
 }
 
 function readLocationHash() {
   // A token may hold a bare "+" or "&", so only an "&" before a field's name separates fields.
   const text = location.hash.slice(1).replaceAll("+", "%2B");
-  const fields = new URLSearchParams(text.replace(/&(?!(token|run|task|device)=)/g, "%26"));
-  const { token, run, task, device } = Object.fromEntries(fields);
+  const fields = new URLSearchParams(text.replace(/&(?!(token|run|task|workload|device)=)/g, "%26"));
+  const { token, run, task, workload, device } = Object.fromEntries(fields);
+  const wantedTask = { task, workload, device };
   if (token) {
     setToken(token);
-    replaceHash({ run, task, device });
+    replaceHash({ run, ...wantedTask });
   }
-  Object.assign(state, { chosenId: run || null, actionError: null, wantedTask: { task, device } });
+  Object.assign(state, { chosenId: run || null, actionError: null, wantedTask });
   refresh();
 }
 
@@ -89,10 +96,13 @@ function showWantedTask() {
   const { run, wantedTask: wanted } = state;
   if (!wanted || run.id !== state.chosenId) return;
   const index = run.sheet.tasks.findIndex(
-    ({ name, device }) => name === wanted.task && (!wanted.device || device === wanted.device),
+    (task) =>
+      task.name === wanted.task &&
+      ["workload", "device"].every((field) => !wanted[field] || task[field] === wanted[field]),
   );
   if (index < 0 && wanted.device && isActive(run)) return; // That device may yet join.
-  if (index < 0 && wanted.task) state.actionError = `The run has no task "${wanted.task}".`;
+  const where = wanted.workload ? ` at ${wanted.workload}` : "";
+  if (index < 0 && wanted.task) state.actionError = `The run has no task "${wanted.task}"${where}.`;
   groupView.show(run.id, run.sheet, index);
   writeLocationHash(groupView.chosen(run.id, run.sheet));
 }
@@ -121,6 +131,9 @@ async function poll() {
   const isShown = () => state.chosenId === id && chosen() === index;
   await loader.updateTrials(run.sheet.tasks[index], isActive(run), isShown);
   loader.updateImportance(isActive(run));
+  const own = workloadsOf(run.sheet.tasks, index);
+  const trials = own.reduce((sum, at) => sum + run.sheet.tasks[at].trials, 0);
+  if (own.length) loaderFor(own[0]).updateVariants(trials, isActive(run));
 }
 
 async function load(id) {

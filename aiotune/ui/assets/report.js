@@ -18,9 +18,10 @@ let shown = 0;
 function details(index) {
   const id = `task-${shown}-${index}`;
   if (!parsed.has(id)) {
-    const { trials, resumedAt, importance } = readJson(id);
+    const { trials, resumedAt, importance, variants } = readJson(id);
     const { maximize } = groups[shown].tasks[index];
-    parsed.set(id, { trials: new Trials(maximize, resumedAt).append(trials), importance });
+    const all = new Trials(maximize, resumedAt).append(trials);
+    parsed.set(id, { trials: all, importance, variants });
   }
   return parsed.get(id);
 }

@@ -3,7 +3,7 @@
 import { errorMessage, get, isUnanswered, post } from "./api.js";
 import { notice } from "./components.js";
 import { h, render } from "./dom.js";
-import { integer, joinWithDots } from "./format.js";
+import { count, integer, joinWithDots } from "./format.js";
 
 export class StartDialog {
   node = document.createElement("dialog");
@@ -79,7 +79,7 @@ export class StartDialog {
     }
   }
 
-  #taskChoice({ name, kind, workload, parameters }) {
+  #taskChoice({ name, kind, workload, workloads, parameters }) {
     const onchange = ({ target }) => {
       this.#chosen[target.checked ? "add" : "delete"](name);
       this.#draw();
@@ -87,6 +87,7 @@ export class StartDialog {
     const shape = Object.entries(workload ?? {}).map(
       ([key, value]) => `${key}=${JSON.stringify(value)}`,
     );
+    const size = workloads ? count(workloads.length, "workload") : shape.join(", ");
     return h(
       "li",
       { key: name },
@@ -94,7 +95,7 @@ export class StartDialog {
         "label.choice",
         h("input", { type: "checkbox", value: name, onchange }),
         h("b.clip", { title: name }, name),
-        h("span.muted.clip", joinWithDots(!parameters && kind, shape.join(", "))),
+        h("span.muted.clip", joinWithDots(!parameters && kind, size)),
       ),
       parameters && this.#chosen.has(name) && h("div.fields", parameterFields(parameters)),
     );

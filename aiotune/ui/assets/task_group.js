@@ -4,6 +4,7 @@ import { badge, facts, shareBar } from "./components.js";
 import { h } from "./dom.js";
 import { figure, integer, joinWithDots } from "./format.js";
 import { TaskPanel } from "./task.js";
+import { VariantsCard } from "./variants.js";
 
 const MIN_TASKS_TO_FILTER = 12;
 
@@ -18,9 +19,18 @@ const COLUMNS = [
   { title: "Failed", value: (task) => task.failures, show: integer, neutral: 0 },
   { title: "Race", value: (task) => task.winner?.standing || null, show: (text) => badge(text) },
 ];
-const NAME = { title: "Task", value: (task) => task.name };
+const NAME = { title: "Task", value: (task) => joinWithDots(task.name, task.workload) };
 const SHARE = COLUMNS[1];
 const collator = new Intl.Collator("en", { numeric: true });
+
+/** The indices of the rows with one row's name and device, if it has several workloads there. */
+export function workloadsOf(tasks, index) {
+  const { name, device } = tasks[index];
+  const own = [...tasks.keys()].filter((at) => tasks[at].name === name && tasks[at].device === device);
+  return own.some((at) => tasks[at].workload !== tasks[index].workload) ? own : [];
+}
+
+const haveOneName = (tasks) => tasks.every(({ name }) => name === tasks[0].name);
 
 export class TaskGroupView {
   #key;
@@ -32,6 +42,7 @@ export class TaskGroupView {
     this.onChoose = onChoose;
     this.table = new TaskTable(onChange);
     this.task = new TaskPanel(onChange);
+    this.variants = new VariantsCard(onChange);
   }
 
   /** Returns the index of the task on show: at first, that with the largest latency share. */
@@ -49,7 +60,10 @@ export class TaskGroupView {
     this.#chosen = index >= 0 ? index : (this.table.order(group.tasks)[0] ?? 0);
   }
 
-  /** `details` gives the `trials` and `importance` of the task with a given index. */
+  /**
+   * `details` gives the `trials` and `importance` of the task with a given index. For the first of
+   * a name's workloads it also gives their `variants`.
+   */
   view(key, group, details) {
     const { tasks } = group;
     const chosen = this.chosen(key, group);
@@ -58,7 +72,19 @@ export class TaskGroupView {
       this.onChoose(index);
       this.onChange();
     };
+    if (!tasks.length) return [];
+    const own = workloadsOf(tasks, chosen);
+    const chooseWorkload = (text) => {
+      const index = own.find((at) => tasks[at].workload === text && !tasks[at].superseded);
+      if (index !== undefined) choose(index);
+    };
+    const variants =
+      own.length > 0 &&
+      this.variants.view(`${key} ${own[0]}`, tasks[chosen], details(own[0]).variants, chooseWorkload);
+    // Among several names the card comes and goes with the choice, and must not move the table.
+    const leads = haveOneName(tasks);
     return [
+      leads && variants,
       tasks.length > 1 &&
         h(
           "section.card.overview",
@@ -66,7 +92,8 @@ export class TaskGroupView {
           facts(group.facts),
           this.table.view(tasks, chosen, choose),
         ),
-      tasks.length > 0 && this.task.view(`${key} ${chosen}`, tasks[chosen], details(chosen)),
+      this.task.view(`${key} ${chosen}`, tasks[chosen], details(chosen)),
+      !leads && variants,
     ];
   }
 }
@@ -99,9 +126,11 @@ class TaskTable {
     const mixedDevices = tasks.some((task) => task.device !== tasks[0].device);
     const indices = this.order(tasks);
     const tabStop = indices.includes(chosen) ? chosen : indices[0];
+    const byWorkload = haveOneName(tasks) && workloadsOf(tasks, 0).length > 0;
     const row = (index) => {
       const task = tasks[index];
-      const about = joinWithDots(task.version, mixedDevices && task.device, task.workload);
+      const [label, workload] = byWorkload ? [task.workload || task.name] : [task.name, task.workload];
+      const about = joinWithDots(task.version, mixedDevices && task.device, workload);
       const props = {
         "aria-current": String(index === chosen),
         tabindex: index === tabStop ? 0 : -1,
@@ -111,8 +140,8 @@ class TaskTable {
         { key: index, class: task.superseded && "superseded", onclick: () => choose(index) },
         h(
           "th",
-          { scope: "row", title: joinWithDots(task.name, about) },
-          h("button.clip", props, h("b", task.name), h("span.muted", about)),
+          { scope: "row", title: joinWithDots(label, about) },
+          h("button.clip", props, h("b", label), h("span.muted", about)),
         ),
         columns.map(({ value, show }) =>
           h("td", value(task) == null ? "–" : show(value(task), task)),
@@ -139,7 +168,7 @@ class TaskTable {
             "thead",
             h(
               "tr",
-              [NAME, ...columns].map((column) => this.#heading(column)),
+              [NAME, ...columns].map((column) => this.#heading(column, byWorkload)),
             ),
           ),
           h("tbody", { onkeydown: moveWithArrows }, indices.map(row)),
@@ -149,14 +178,15 @@ class TaskTable {
     ];
   }
 
-  #heading(column) {
+  #heading(column, byWorkload) {
     const sorted = column === this.#column;
     const onclick = () => {
       [this.#column, this.#descending] = [column, sorted ? !this.#descending : column !== NAME];
       this.onChange();
     };
     const order = sorted && (this.#descending ? "descending" : "ascending");
-    return h("th", { scope: "col", "aria-sort": order }, h("button", { onclick }, column.title));
+    const title = byWorkload && column === NAME ? "Workload" : column.title;
+    return h("th", { scope: "col", "aria-sort": order }, h("button", { onclick }, title));
   }
 
   #compare(task, other) {

@@ -1,16 +1,20 @@
-// Fetches the trials and the knob importance of one task of one run, and keeps them up to date.
+// Fetches the trials, knob importance and variants of one task of one run, and keeps them current.
 
 import { get } from "./api.js";
 import { Trials } from "./trials.js";
 
-const IMPORTANCE_MS = 5000;
-const IMPORTANCE_GROWTH = 1.1;
+// By how much an active run's trials must grow, and how many milliseconds must pass.
+const SELDOM = {
+  importance: { growth: 1.1, pause: 5000 },
+  variants: { growth: 1.5, pause: 15_000 },
+};
 
 export class TaskLoader {
   trials;
   importance;
+  variants;
   #complete = false;
-  #lastImportance = { trials: -1, time: -Infinity, busy: false };
+  #asked = {};
 
   constructor(runId, index, onChange) {
     this.path = `dashboard/runs/${encodeURIComponent(runId)}/tasks/${index}`;
@@ -32,21 +36,33 @@ export class TaskLoader {
     this.#complete = !active;
   }
 
-  /** Importance is costly for the service, so an active run asks for it seldom. */
-  async updateImportance(active) {
-    const { trials, time, busy } = this.#lastImportance;
-    const length = this.trials?.all.length;
-    const due = length > trials * IMPORTANCE_GROWTH && performance.now() > time + IMPORTANCE_MS;
-    if (busy || !length || length === trials || (active && !due)) return;
-    this.#lastImportance = { trials, time: performance.now(), busy: true };
+  updateImportance(active) {
+    return this.#updateSeldom("importance", this.trials?.all.length, active);
+  }
+
+  /** `trials` counts those of all the workloads with this task's name. */
+  updateVariants(trials, active) {
+    if (!trials && !active) this.variants = { problem: "There are no trials." };
+    return this.#updateSeldom("variants", trials, active);
+  }
+
+  /** These are costly for the service, and hold up its timings, so an active run asks seldom. */
+  async #updateSeldom(what, trials, active) {
+    const last = (this.#asked[what] ??= { trials: -1, time: -Infinity });
+    const { growth, pause } = SELDOM[what];
+    const due = trials > last.trials * growth && performance.now() > last.time + pause;
+    // A run's races change its winners, and add no trials.
+    const isCurrent = trials === last.trials && active === last.active;
+    if (last.busy || !trials || isCurrent || (active && !due)) return;
+    Object.assign(last, { time: performance.now(), busy: true });
     try {
-      this.importance = await get(`${this.path}/importance`);
-      this.#lastImportance.trials = length;
+      this[what] = await get(`${this.path}/${what}`);
+      Object.assign(last, { trials, active });
       this.onChange();
     } catch {
       // The next poll asks again, and reports a service that has gone.
     } finally {
-      this.#lastImportance.busy = false;
+      last.busy = false;
     }
   }
 }

@@ -3,6 +3,7 @@
 import { badge, facts } from "./components.js";
 import { h } from "./dom.js";
 import { count, integer, score } from "./format.js";
+import { roundAxis } from "./round_axis.js";
 
 const [WIDTH, HEIGHT] = [760, 270];
 const [LEFT, RIGHT, TOP, BOTTOM] = [72, 744, 22, 222];
@@ -48,22 +49,12 @@ function legend() {
   );
 }
 
-/** An axis from 0 to at least `most`, with round ticks. */
-function axis(most, start, end) {
-  const rough = (most > 0 ? most : 1) / 5;
-  const power = 10 ** Math.floor(Math.log10(rough));
-  const step = power * ([1, 2, 5].find((factor) => factor * power >= rough) ?? 10);
-  const steps = Math.min(Math.ceil((rough * 5) / step), 10);
-  const ticks = Array.from({ length: steps + 1 }, (_, index) => index * step);
-  return { ticks, at: (value) => start + ((end - start) * value) / ticks.at(-1) };
-}
-
 function plot(trade, quantised) {
   const { mixes } = trade;
   const largest = Math.max(trade.error, ...mixes.map((mix) => mix.error));
   const showsLimit = !largest || trade.max_error <= FAR_LIMIT * largest;
-  const x = axis(Math.max(largest, showsLimit ? trade.max_error : 0), LEFT, RIGHT);
-  const y = axis(Math.max(trade.float32_latency, trade.latency), BOTTOM, TOP);
+  const x = roundAxis(Math.max(largest, showsLimit ? trade.max_error : 0), LEFT, RIGHT);
+  const y = roundAxis(Math.max(trade.float32_latency, trade.latency), BOTTOM, TOP);
   const label = (left, top, anchor, text) =>
     h("text", { x: left, y: top, "text-anchor": anchor }, text);
   const dot = (mark, r, { layers, latency, error }) =>
