@@ -2,40 +2,75 @@
 
 import graphlib
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from aiotune.core.errors import InputError, did_you_mean
 from aiotune.core.jsonvalue import show
-from aiotune.space.expression import Expression
+from aiotune.space.entries import Entries
+from aiotune.space.expression import BoundExpression, Expression
 from aiotune.space.knobs import Condition, Conditional, Knob
+
+_NO_ENTRIES = Entries()
 
 
 class Constraint:
     """An expression or a function that must hold. It can be tested once its `names` have values."""
 
-    def __init__(self, given: Condition, knobs: Mapping[str, Knob]) -> None:
+    # Fingerprints hash an instance's attributes, so these two are set only where they hold some.
+    entries: Mapping[str, Any] = {}
+    """The entries of its workload that it reads."""
+    unbound: Sequence[str] = ()
+    """The names in it that are no knobs, and that no workload has given a value yet."""
+
+    def __init__(
+        self, given: Condition, knobs: Mapping[str, Knob], entries: Entries = _NO_ENTRIES
+    ) -> None:
         self.test: Callable[[Mapping[str, Any]], Any]
         if isinstance(given, str):
-            self.test = expression = Expression(given)
+            expression, values = Expression(given), entries.values
+            if read := {name: values[name] for name in expression.names if name in values}:
+                expression, self.entries = BoundExpression(given, read), read
+            self.test = expression
             self.names, self.label = expression.names, repr(expression.text)
             named = self.names
         elif callable(given):
-            self.test = call = Call(given, knobs)
+            self.test = call = Call(given, knobs, entries)
             self.names, self.label = call.names, call.label
+            if call.entries:
+                self.entries = call.entries
             named = call.named
         else:
             raise InputError(
                 f"A constraint is a string, such as 'a <= b', or a function, not {given!r}."
             )
-        for name in self.names:
-            if name not in knobs:
-                raise InputError(
-                    f"Constraint {self.label} uses {name!r}, which is not a knob."
-                    f"{did_you_mean(name, knobs)} The knobs are {', '.join(knobs)}."
-                )
-        self.guards = [name for name in named if isinstance(knobs[name], Conditional)]
+        if unbound := [name for name in self.names if name not in knobs]:
+            self.unbound, self.names = unbound, [name for name in self.names if name in knobs]
+        self.guards = [name for name in named if isinstance(knobs.get(name), Conditional)]
         """The conditional knobs that must be active for the constraint to apply."""
+
+    @property
+    def given(self) -> Condition:
+        """The expression's text or the function, as the user wrote it."""
+        assert isinstance(self.test, Expression | Call)
+        return self.test.text if isinstance(self.test, Expression) else self.test.function
+
+    def bind(self, knobs: Mapping[str, Knob], entries: Entries) -> "Constraint":
+        """This constraint for one workload."""
+        if isinstance(self.test, Expression) and not (self.unbound or self.entries):
+            return self
+        bound = Constraint(self.given, knobs, entries)
+        return bound if bound.entries or self.entries else self
+
+    def require_known(self, knobs: Collection[str], keys: Collection[str] = ()) -> None:
+        """Refuse a name that is neither one of `knobs` nor one of a workload's `keys`."""
+        for name in (name for name in self.unbound if name not in keys):
+            known = f"The knobs are {', '.join(knobs)}"
+            known += f", and the workload's entries are {', '.join(keys)}" if keys else ""
+            raise InputError(
+                f"Constraint {self.label} uses {name!r}, which is not a knob."
+                f"{did_you_mean(name, [*knobs, *keys])} {known}."
+            )
 
     def applies(self, config: Mapping[str, Any]) -> bool:
         return all(config[name] is not None for name in self.guards)
@@ -52,7 +87,7 @@ class Constraint:
         except ZeroDivisionError:
             return False  # `n % tile == 0` is not true of a tile of 0.
         except Exception as error:
-            values = show({name: config[name] for name in self.names})
+            values = show({**{name: config[name] for name in self.names}, **self.entries})
             where = f" at {values}" if values else ""
             raise InputError(
                 f"Constraint {self.label} failed{where}: {type(error).__name__}: {error}"
@@ -60,19 +95,31 @@ class Constraint:
 
 
 class Call:
-    """Calls a constraint's function with the knobs that its parameters name."""
+    """Calls a constraint's function with the knobs and the entries that its parameters name."""
 
-    def __init__(self, function: Callable[..., Any], knobs: Collection[str]) -> None:
+    entries: Mapping[str, Any] = {}
+
+    def __init__(
+        self, function: Callable[..., Any], knobs: Collection[str], entries: Entries
+    ) -> None:
         self.function = function
         try:
             parameters = list(inspect.signature(function).parameters.values())
         except (TypeError, ValueError):
             raise InputError(f"Constraint {function!r} does not name its parameters.") from None
+        if read := {
+            item.name: entries.values[item.name] for item in parameters if entries.fills(item)
+        }:
+            self.entries = read
         named = [
             parameter
             for parameter in parameters
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            and (parameter.name in knobs or parameter.default is parameter.empty)
+            and (
+                parameter.name in knobs
+                or parameter.name in read
+                or parameter.default is parameter.empty
+            )
         ]
         self.named = [item.name for item in named]
         self._positional = [item.name for item in named if item.kind is item.POSITIONAL_ONLY]
@@ -80,9 +127,10 @@ class Call:
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             self._keywords += [name for name in knobs if name not in self._keywords]
             self._keywords = [name for name in self._keywords if name not in self._positional]
-        self.names = self._positional + self._keywords
+        passed = self._positional + self._keywords
+        self.names = [name for name in passed if name not in read]
         title = getattr(function, "__name__", type(function).__name__).strip("<>")
-        self.label = f"{title}({', '.join(self.names)})"
+        self.label = f"{title}({', '.join(passed)})"
         if code := getattr(function, "__code__", None):
             self.label += f" on line {code.co_firstlineno}"
 
@@ -90,6 +138,8 @@ class Call:
         return self.pass_to(self.function, config)
 
     def pass_to(self, function: Callable[..., Any], config: Mapping[str, Any]) -> Any:
+        if self.entries:
+            config = {**config, **self.entries}
         return function(
             *[config[name] for name in self._positional],
             **{name: config[name] for name in self._keywords},
@@ -107,6 +157,21 @@ class Activation(Constraint):
         self.guards = []
         self.condition_label = " and ".join(condition.label for condition in conditions)
         self.label = f"{name} existing only when {self.condition_label}"
+        if read := {key: value for test in conditions for key, value in test.entries.items()}:
+            self.entries = read
+        if unbound := [name for test in conditions for name in test.unbound]:
+            self.unbound = unbound
+
+    def bind(self, knobs: Mapping[str, Knob], entries: Entries) -> "Activation":
+        conditions = [condition.bind(knobs, entries) for condition in self.conditions]
+        return self if conditions == self.conditions else Activation(self.knob, conditions)
+
+    def require_known(self, knobs: Collection[str], keys: Collection[str] = ()) -> None:
+        try:
+            for condition in self.conditions:
+                condition.require_known(knobs, keys)
+        except InputError as error:
+            raise InputError(f"The condition of knob {self.knob!r}: {error}") from None
 
     def holds(self, config: Mapping[str, Any]) -> bool:
         return bool(self.test(config))

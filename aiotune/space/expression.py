@@ -5,6 +5,7 @@ an expression from a stranger's file can neither reach the interpreter nor run f
 """
 
 import ast
+import copy
 import inspect
 import operator
 import re
@@ -13,6 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from aiotune.core.errors import InputError, did_you_mean
+from aiotune.space.entries import Entries
 from aiotune.space.operations import FUNCTIONS, OPERATORS
 
 MAX_LENGTH = 10_000
@@ -62,7 +64,7 @@ class Expression:
     def __call__(self, config: Mapping[str, Any]) -> Any:
         return self.evaluate(config)
 
-    def __reduce__(self) -> tuple[type["Expression"], tuple[str]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.text,)
 
     def _explain(self, error: Exception) -> str:
@@ -133,6 +135,48 @@ class Expression:
         raise TranslationError(f"`{ast.unparse(node)}` is not allowed.{self.remedy}")
 
 
+class BoundExpression(Expression):
+    """An expression in which a workload's entries are constants, so that `names` lacks them.
+
+    >>> BoundExpression("tile <= n", {"n": 8}).names
+    ['tile']
+    """
+
+    def __init__(self, text: str, entries: Mapping[str, Any]) -> None:
+        self.entries = entries
+        super().__init__(text)
+        self.tree = _Substitution(entries).visit(self.tree)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.text, self.entries)
+
+    def _translate(self, node: ast.expr, depth: int) -> Evaluator:
+        if isinstance(node, ast.Name) and node.id in self.entries:
+            value = self.entries[node.id]
+            self._reads += (
+                1  # A value that is too large fails in its own workload, when it is used.
+            )
+            return lambda config: value
+        return super()._translate(node, depth)
+
+
+class _Substitution(ast.NodeTransformer):
+    """Replaces names by their values in a tree, which the solver reads."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return _literal(self._values[node.id]) if node.id in self._values else node
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        return ast.Call(node.func, [*map(self.visit, node.args)], [])
+
+
+def _literal(value: Any) -> ast.expr:
+    return ast.List([*map(_literal, value)]) if isinstance(value, list) else ast.Constant(value)
+
+
 def _may_be_huge(node: ast.expr) -> bool:
     match node:
         case ast.BinOp(op=ast.Pow() | ast.LShift()) | ast.Call(func=ast.Name(id="pow" | "range")):
@@ -185,6 +229,9 @@ def _chain(tests: list[Callable[..., Any]], sides: list[Evaluator]) -> Evaluator
 class Formula:
     """A value computed from named ones, by an expression or by a function that names them."""
 
+    entries: Mapping[str, Any] = {}
+    """Those of a workload that it names. It is unset if there are none, as it would be hashed."""
+
     def __init__(self, given: FormulaLike, what: str) -> None:
         self.source: Expression | Callable[..., Any]
         if isinstance(given, str):
@@ -202,7 +249,18 @@ class Formula:
         else:
             raise InputError(f"{what} is an expression or a function, not {given!r}.")
 
+    def bind(self, entries: Entries) -> "Formula":
+        """This formula for one workload. A value that it is called with comes before an entry."""
+        names = [*self.names, *self.entries]
+        if not (named := {name: entries.values[name] for name in names if name in entries.values}):
+            return self
+        bound = copy.copy(self)
+        bound.names, bound.entries = [name for name in names if name not in named], named
+        return bound
+
     def __call__(self, values: Mapping[str, Any]) -> Any:
+        if self.entries:
+            values = {**self.entries, **values}
         if isinstance(self.source, Expression):
             return self.source(values)
-        return self.source(**{name: values[name] for name in self.names})
+        return self.source(**{name: values[name] for name in (*self.names, *self.entries)})

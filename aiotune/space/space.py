@@ -1,14 +1,16 @@
 """`Space`, the configs that a task may take, and the checks of a space and of a config."""
 
+import copy
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from random import Random
 from typing import Any
 
 from aiotune.core.errors import InputError, did_you_mean
 from aiotune.core.jsonvalue import Config, to_json
 from aiotune.space.constraint import Activation, Constraint, activations
+from aiotune.space.entries import Entries
 from aiotune.space.knobs import Condition, Conditional, Knob, as_knob
 from aiotune.space.solver.components import components, walk
 
@@ -20,6 +22,8 @@ PATIENCE = 10.0
 
 class Space:
     """Named knobs, and constraints on them. The product is never listed.
+
+    A constraint may also name the entries of a task's workloads.
 
     >>> space = Space({"a": [1, 2], "b": range(3)}, where=["a <= b"])
     >>> space.size
@@ -46,9 +50,7 @@ class Space:
             *activations(self.knobs),
             *(Constraint(condition, self.knobs) for condition in conditions),
         ]
-        for constraint in self.constraints:
-            if not constraint.names and not constraint.holds({}):
-                raise InputError(f"The space is unsatisfiable: {constraint.label} is never true.")
+        _require_constants(self)
 
     @property
     def size(self) -> int:
@@ -56,6 +58,7 @@ class Space:
         return math.prod(knob.size for knob in self.knobs.values())
 
     def __contains__(self, config: object) -> bool:
+        require_known(self)
         return (
             isinstance(config, Mapping)
             and config.keys() == self.knobs.keys()
@@ -65,6 +68,9 @@ class Space:
 
     def __iter__(self) -> Iterator[Config]:
         """Each valid config once, made as it is asked for."""
+        require_known(self)
+        if _false_constant(self) is not None:
+            return
         for positions in walk(components(self.knobs, self.constraints), PATIENCE):
             yield {name: knob.value(positions[name]) for name, knob in self.knobs.items()}
 
@@ -77,12 +83,49 @@ def as_space(given: Space | Mapping[str, Iterable[Any]]) -> Space:
     return given if isinstance(given, Space) else Space(given)
 
 
+def bind_space(space: Space, entries: Entries) -> Space:
+    """The space of one workload, which may be empty. It is `space` if that names no entry."""
+    knobs, entries = space.knobs, entries.without(space.knobs)
+    if entries.values:
+        constraints = [rule.bind(knobs, entries) for rule in space.constraints]
+        if any(rule.entries for rule in constraints):
+            space = copy.copy(space)
+            space.constraints = constraints
+    require_known(space, entries.values)
+    return space
+
+
+def named_entries(space: Space) -> dict[str, Any]:
+    """The entries that the constraints of a bound space read."""
+    return {name: value for rule in space.constraints for name, value in rule.entries.items()}
+
+
+def require_known(space: Space, keys: Collection[str] = ()) -> None:
+    """Refuse a space that names what is neither a knob nor one of a workload's `keys`."""
+    for constraint in space.constraints:
+        if constraint.unbound:
+            constraint.require_known(space.knobs, keys)
+
+
+def _false_constant(space: Space) -> Constraint | None:
+    """A constraint that names no knob, and does not hold."""
+    constants = (rule for rule in space.constraints if not rule.names and not rule.unbound)
+    return next((rule for rule in constants if not rule.holds({})), None)
+
+
+def _require_constants(space: Space) -> None:
+    if (constraint := _false_constant(space)) is not None:
+        raise InputError(f"The space is unsatisfiable: {constraint.label} is never true.")
+
+
 def require_satisfiable(space: Space, seconds: float) -> None:
     """Raise if a search of about `seconds` proves the space empty, or finds no sign of a point.
 
     Naming the constraints takes up to half a second more. A space that is only slow to test, or
     small enough to try in full, is left to the search worker.
     """
+    require_known(space)
+    _require_constants(space)
     deadline = time.monotonic() + seconds
     rng = Random(0)
     waiting = components(space.knobs, space.constraints)
@@ -98,10 +141,10 @@ def require_satisfiable(space: Space, seconds: float) -> None:
             raise part.too_sparse(seconds)
 
 
-def require_config(space: Space, given: Any, what: str) -> Config:
+def require_config(space: Space, given: Any, what: str, *, any_workload: bool = False) -> Config:
     """`given` with its knobs in order. A value may lie outside its knob; a constraint must hold.
 
-    An inactive knob may be left out.
+    An inactive knob may be left out. With `any_workload`, constraints on entries need not hold.
     """
     if not isinstance(given, Mapping):
         raise InputError(f"{what} is a dict from knob names to values, not {given!r}.")
@@ -117,6 +160,8 @@ def require_config(space: Space, given: Any, what: str) -> Config:
     if missing := [name for name in space.knobs if name not in config]:
         raise InputError(f"{what} gives no value for {', '.join(missing)}.")
     for constraint in space.constraints:
+        if constraint.unbound or (any_workload and constraint.entries):
+            continue
         if not constraint.holds(config):
             raise InputError(f"{what} {_describe_violation(constraint, config)}.")
     return {name: config[name] for name in space.knobs}

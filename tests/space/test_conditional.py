@@ -83,7 +83,7 @@ def test_a_default_may_leave_out_only_inactive_knobs():
 )
 def test_bad_conditions_are_named(make, message):
     with pytest.raises(at.InputError, match=message):
-        at.Space(make())
+        list(at.Space(make()))
 
 
 def test_repair_switches_dependent_knobs_on_and_off():

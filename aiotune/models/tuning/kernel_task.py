@@ -35,7 +35,8 @@ class KernelTask(Task):
         workload: dict[str, Any] = {"tensors": tensors, "target": target.label}
         if not target.is_gpu:
             workload["threads"] = target.threads
-        options["workload"] = workload | dict(options.get("workload") or {})
+        if options.get("workloads") is None:
+            options["workload"] = workload | dict(options.get("workload") or {})
         options.setdefault("flops", kernel.flops)
         super().__init__(kernel.operators, **options)
         self.family = kernel.family
@@ -75,11 +76,10 @@ class KernelTask(Task):
             self._require_runnable()
         compiler = [board.compiler] if board and board.compiler else None
         linker = toolchain.find(compiler, cplusplus=False).command
-        return Plan(
-            self.name,
+        return self._plan(
             self.identity | self.conditions,
             Payload.of(harness, "The task"),
-            Payload.of(builder(linker), "The task"),
+            builder=Payload.of(builder(linker), "The task"),
             device=self.device_name,
             devices=discovery.cuda_devices_named(name) if (name := self.target.gpu_name) else (),
             reserves=board is not None,

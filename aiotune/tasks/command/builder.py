@@ -5,7 +5,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ Word = str | Path
 
 
 class Placeholders:
-    """Puts a config's values into the words, variables and templates of a command.
+    """Puts the values of knobs and entries into the words, variables and templates of a command.
 
     `{name}` is a value, `{name[1]}` a part of one, and `{{name}}` the text `{name}`.
     Any other brace stays as it is, so that code and JSON need no escaping.
@@ -35,20 +35,24 @@ class Placeholders:
         """With `any_word`, every identifier in braces matches, so that a misspelling is found."""
         choices = [*map(re.escape, names), *([r"(?<!\$\{)[^\W\d]\w*"] if any_word else [])]
         # In a match, group 3 is the name and group 4 its subscripts. An escape has neither.
-        field = rf"({'|'.join(choices)})((?:\[\w+\])*)"
-        self._pattern = re.compile(rf"\{{\{{{field}\}}\}}|\{{{field}\}}")
+        inside = rf"({'|'.join(choices)})((?:\[\w+\])*)"
+        self._pattern = re.compile(rf"\{{\{{{inside}\}}\}}|\{{{inside}\}}")
 
     def names_in(self, text: str) -> list[str]:
         return [match[3] for match in self._pattern.finditer(text) if match[3] is not None]
 
     def fill(self, text: str, values: Mapping[str, Any]) -> str:
+        """A placeholder that `values` lacks stays as it is."""
+
         def replace(match: re.Match[str]) -> str:
-            return match[0][1:-1] if match[3] is None else _format(_look_up(match, values))
+            if match[3] is None:
+                return match[0][1:-1]
+            return _format(_look_up(match, values)) if match[3] in values else match[0]
 
         return self._pattern.sub(replace, text)
 
     def refers_to_none(self, text: str, values: Mapping[str, Any]) -> bool:
-        found = [match for match in self._pattern.finditer(text) if match[3] is not None]
+        found = [match for match in self._pattern.finditer(text) if match[3] in values]
         return any(_look_up(match, values) is None for match in found)
 
 
@@ -59,6 +63,10 @@ class FileCopy:
     modified: int
     """The modification time in nanoseconds, which is kept because `make` goes by it."""
 
+    def write(self, path: Path) -> None:
+        _write(path, self.content, executable=self.executable)
+        os.utime(path, ns=(self.modified, self.modified))
+
 
 @dataclass(frozen=True)
 class Invocation:
@@ -67,6 +75,7 @@ class Invocation:
     words: Sequence[Word]
     variables: Mapping[str, str]
     home: Path
+    entries: Mapping[str, Any] = field(default_factory=dict)
 
     def words_for(self, config: Config) -> list[str]:
         return [word for word in self._fill(self.words, config) if word is not None]
@@ -76,7 +85,7 @@ class Invocation:
 
     def _fill(self, words: Iterable[Word], config: Config) -> Iterator[str | None]:
         """A word that refers to a value that is None becomes None, and so is left out."""
-        values = {HERE: str(self.home)} | config
+        values = {**self.entries, HERE: str(self.home), **config}
         placeholders = Placeholders(values, any_word=True)
         for word in words:
             if isinstance(word, Path):
@@ -94,6 +103,8 @@ class CommandBuilder:
     copies: Mapping[str, FileCopy]
     templates: Mapping[str, str]
     """These and `copies` are as they were when tuning began, by name in the candidate's folder."""
+    entries: Mapping[str, Any] = field(default_factory=dict)
+    """Those of the workload that the templates get."""
 
     def open(self) -> None:
         """There is nothing to prepare, since builds share nothing."""
@@ -119,9 +130,8 @@ class CommandBuilder:
     def _fill_folder(self, work: Path, config: Config) -> None:
         work.mkdir(parents=True)
         for name, copy in self.copies.items():
-            _write(work / name, copy.content, executable=copy.executable)
-            os.utime(work / name, ns=(copy.modified, copy.modified))
-        values = {HERE: str(self.run.home)} | config
+            copy.write(work / name)
+        values = {**self.entries, HERE: str(self.run.home), **config}
         for name, text in self.templates.items():
             filled = Placeholders(values).fill(text, values).encode(errors="surrogateescape")
             _write(work / name, filled, executable=filled.startswith(b"#!"))

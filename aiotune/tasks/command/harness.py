@@ -1,8 +1,10 @@
 """Checks and measures a command's candidate in a run worker, in the folder that its build left."""
 
+import hashlib
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,7 +19,7 @@ from aiotune.measure.sampling import SamplingBudget, TimingSampler
 from aiotune.measure.scoring import OUTPUT, as_number
 from aiotune.process import filelock
 from aiotune.tasks.command import program
-from aiotune.tasks.command.builder import Invocation
+from aiotune.tasks.command.builder import FileCopy, Invocation
 from aiotune.tasks.command.output_parser import COST, OutputCheck, OutputParser
 from aiotune.tasks.command.program import ProcessResult
 
@@ -34,6 +36,8 @@ class CommandHarness(ValueHarness):
     """What is checked: `STDOUT`, or a file's name."""
     expected: OutputCheck | None
     tolerances: tuple[float, float]
+    inputs: Mapping[str, FileCopy] = field(default_factory=dict)
+    """The files that only its workload names, which a build shared with others does not hold."""
     _peak_memories: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -46,7 +50,9 @@ class CommandHarness(ValueHarness):
     def run_baseline(self, config: Config, artifact: str | None) -> Measurement:
         """Workers share the default's folder, so the first runs it and leaves the answer there."""
         assert artifact is not None
-        answer = Path(artifact).with_name("answer")
+        # Other workloads and tasks may share the folder, and have other answers.
+        asked = canonical([dict(self.run.entries), self.output, repr(self.parser)])
+        answer = Path(artifact).with_name(f"answer-{hashlib.sha256(asked.encode()).hexdigest()}")
         lock = filelock.open_lock(answer.with_suffix(".lock"))
         try:
             while not filelock.try_lock(lock, exclusive=True):
@@ -134,6 +140,11 @@ class CommandHarness(ValueHarness):
         self, config: Config, artifact: str | None, watcher: meters.PeakMemoryWatcher | None = None
     ) -> ProcessResult:
         assert artifact is not None
+        for name, copy in self.inputs.items():
+            if not (path := Path(artifact, name)).exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with atomic_write(path) as temporary:
+                    copy.write(temporary)
         if self.output != STDOUT:  # Or an earlier run's file could pass for this one's.
             Path(artifact, self.output).unlink(missing_ok=True)
         words, variables = self.run.words_for(config), self.run.variables_for(config)

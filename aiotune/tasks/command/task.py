@@ -4,15 +4,19 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice, pairwise, product
 from pathlib import Path, PurePath
 from typing import Any, Unpack
 
 from aiotune.core.advice import advice
 from aiotune.core.errors import InputError, did_you_mean, require_amount
+from aiotune.core.jsonvalue import canonical
 from aiotune.core.trial import Failure
 from aiotune.measure.scoring import OUTPUT
+from aiotune.space.entries import WithEntries
 from aiotune.tasks.c.includes import MAX_CONFIGS, Macros
 from aiotune.tasks.c.source import read_file, string_values
 from aiotune.tasks.command import program
@@ -42,12 +46,21 @@ class CommandOptions(CheckOptions, KnobOptions, total=False):
     pass
 
 
+@dataclass(frozen=True)
+class _Build:
+    builder: CommandBuilder
+    files: InputFiles
+    key: str | None
+    """The plan's `build_key`."""
+
+
 class Command(KnobTask):
     """Runs `build`, then measures `run`, in a folder of each candidate's own.
 
     Both are lists of arguments with `{knob}` placeholders, and no shell reads them. The cost is the
     wall time; or the first group of the pattern `metric` in what the program prints; or, with
-    `metric="json"`, a number in the last JSON object that it prints.
+    `metric="json"`, a number in the last JSON object that it prints. A placeholder may also name an
+    entry of the workload.
     """
 
     def __init__(
@@ -61,7 +74,7 @@ class Command(KnobTask):
         files: PathLike | Sequence[PathLike] = (),
         templates: Mapping[str, PathLike] | Sequence[PathLike] = (),
         output: PathLike | None = None,
-        expect: str | bytes | os.PathLike[str] | Callable[[str], Any] | None = None,
+        expect: str | bytes | os.PathLike[str] | Callable[..., Any] | None = None,
         noisy: bool = True,
         device: discovery.DeviceSelector = None,
         **options: Unpack[CommandOptions],
@@ -91,55 +104,72 @@ class Command(KnobTask):
         self._check_placeholders()
 
     def files(self) -> list[Path]:
-        found = self._input_files()
-        given = [*self._templates.values(), self._expect, *self._all_words()]
+        given = [*self._templates.values(), self._expectation(), *self._all_words()]
         paths = [path for path in given if isinstance(path, Path) and path.is_file()]
-        in_place = [path for path in found.in_place if path not in found.unsent]
-        return [*dict.fromkeys([*found.copied.values(), *in_place, *found.also_sent, *paths])]
+        found: list[Path] = []
+        for files in (self._build().files, self._workload_files()):
+            in_place = [path for path in files.in_place if path not in files.unsent]
+            found += [*files.copied.values(), *in_place, *files.also_sent]
+        return [*dict.fromkeys([*found, *paths])]
 
     def dependencies(self) -> list[Dependencies]:
-        return [*super().dependencies(), *self._scripts(self._input_files())]
+        return [*super().dependencies(), *self._code()[0]]
 
     def plan(self) -> Plan:
-        found = self._input_files()
-        copies = found.read()
-        templates = {name: _text(source) for name, source in self._templates.items()}
-        expected = read_file(self._expect) if isinstance(self._expect, Path) else self._expect
+        build, own_files = self._build(), self._workload_files()
+        _, imported, programs = self._code()
+        expect = self._expectation()
+        expected = (
+            self._once(expect, lambda: read_file(expect)) if isinstance(expect, Path) else expect
+        )
         expected = expected.encode() if isinstance(expected, str) else expected
         user_checks = expected is not None or self._scoring.reads(OUTPUT)
         baseline = self.default if self._output and not user_checks else None
-        run, *steps = (
-            Invocation(words, self._variables, self._home) for words in (self._run, *self._steps)
-        )
+        output = self._output and _relative_name(self._with_entries(self._output), "output")
+        inputs = own_files.read()
         harness = CommandHarness(
             self._scoring,
             self.maximize,
             self.noisy,
-            run,
+            Invocation(self._run, self._variables, self._home, self._word_entries),
             self._parser,
-            self._output or STDOUT,
+            output or STDOUT,
             None if expected is None else OutputCheck(expected, *self._tolerances),
             self._tolerances,
+            inputs,
         )
         # A path counts by its last name and its contents, so that a project may move.
-        texts = [[getattr(word, "name", word) for word in call.words] for call in (run, *steps)]
-        contents = {name: copy.content for name, copy in copies.items()}
+        commands = self._run, *self._steps
+        texts = [[getattr(word, "name", word) for word in words] for words in commands]
         pattern = self._parser and (self._parser.pattern or "json")
-        imported = (part for script in self._scripts(found) for part in script.parts())
+
+        def source() -> str:
+            contents = {name: copy.content for name, copy in build.builder.copies.items()}
+            versions = [*map(file_version, build.files.in_place), *imported]
+            return digest((contents, build.builder.templates, versions))
+
+        judge = expected.function if isinstance(expected, WithEntries) else expected
+        check = judge, self._output, baseline, self._tolerances
+        check_key = "check", None if callable(judge) else judge, canonical(baseline)
         fingerprint = {
-            "source": digest(
-                (contents, templates, [*map(file_version, found.in_place), *imported])
-            ),
-            "flags": digest((texts, sorted(self._variables.items()))),
-            "toolchain": digest([*map(file_version, self._programs(found))]),
-            "check": digest((expected, self._output, baseline, self._tolerances)),
-            "options": digest((pattern, self.maximize, self.noisy)),
+            "source": self._once(("source", id(build), id(imported)), source),
+            "flags": self._once("flags", lambda: digest((texts, sorted(self._variables.items())))),
+            "toolchain": programs,
+            "check": self._once(check_key, lambda: digest(check)),
+            "options": self._once("options", lambda: digest((pattern, self.maximize, self.noisy))),
             **self._scoring_fingerprint(),
         }
-        builder = CommandBuilder(steps, run, copies, templates)
-        alone, notes = self.noisy or self.timed, self._notes(templates)
+        if inputs or own_files.in_place:
+            contents = {name: copy.content for name, copy in inputs.items()}
+            fingerprint["data"] = digest((contents, [*map(file_version, own_files.in_place)]))
         plan = self._plan_with_builder(
-            fingerprint, harness, builder, baseline=baseline, alone=alone, notes=notes
+            fingerprint,
+            harness,
+            build.builder,
+            build.key,
+            baseline=baseline,
+            alone=self.noisy or self.timed,
+            notes=self._once("notes", lambda: self._notes(build.builder.templates)),
         )
         return discovery.with_cuda_devices(plan, self._device)
 
@@ -155,55 +185,149 @@ class Command(KnobTask):
     def _all_words(self) -> list[Word]:
         return [word for words in (*self._steps, self._run) for word in words]
 
-    def _constant_words(self, words: Sequence[Word]) -> list[str]:
-        """The words that are the same for every candidate, with "" for each that holds a knob."""
-        placeholders = Placeholders([*self.space.knobs, HERE], any_word=True)
+    @property
+    def _word_entries(self) -> Mapping[str, Any]:
+        """The entries that placeholders in words and variables can name."""
+        return self._entries.without([*self.space.knobs, HERE]).values
+
+    def _entries_in(self, texts: Iterable[Word]) -> dict[str, Any]:
+        entries = self._word_entries
+        placeholders = Placeholders([*entries, HERE])
+        named = {name for text in texts for name in placeholders.names_in(str(text))}
+        return {name: value for name, value in entries.items() if name in named}
+
+    def _with_entries(self, text: str) -> str:
+        """Only `workloads=` fills free text, where version 0.1 left an entry's name as it was."""
+        entries = self._word_entries if self._entries.overrides else {}
+        try:
+            return Placeholders(entries).fill(text, entries) if entries else text
+        except Failure as failure:
+            raise InputError(f"{failure}.") from None
+
+    def _expectation(self) -> str | bytes | Path | Callable[..., Any] | None:
+        """`expect`, for this workload."""
+        if callable(expect := self._expect):
+            return self._entries.bind(expect)
+        if isinstance(expect, Path):
+            return Path(self._with_entries(str(expect)))
+        return self._with_entries(expect) if isinstance(expect, str) else expect
+
+    def _build(self) -> "_Build":
+        """It is shared by workloads that agree on the entries that it names."""
+        templates = self._once(
+            "templates", lambda: {name: _text(text) for name, text in self._templates.items()}
+        )
+        for_templates = self._entries.overrides
+        texts = [*(word for words in self._steps for word in words), *self._variables.values()]
+        texts += templates.values() if for_templates else []
+        named = self._once("build's entries", lambda: [*self._entries_in(texts)])
+        entries = {name: self._word_entries[name] for name in named}
+
+        def make() -> _Build:
+            files = self._input_files(entries)
+            run, *steps = (
+                Invocation(words, self._variables, self._home, entries)
+                for words in (self._run, *self._steps)
+            )
+            filled = entries if for_templates else {}
+            builder = CommandBuilder(steps, run, files.read(), templates, filled)
+            # With no steps there is no work to share, and workloads keep their own folders.
+            key = digest((builder, [*map(file_version, files.in_place)])) if steps else None
+            return _Build(builder, files, key)
+
+        return self._once(("build", canonical(entries)), make)
+
+    def _workload_files(self) -> InputFiles:
+        """The files that `run` names through its workload's entries, and that the build lacks."""
+        found, entries = InputFiles(self._home, {}), self._word_entries
+        if words := [word for word in self._run if self._entries_in([word])]:
+            known = self._build().files.copied
+            found.add_named(self._command_line(words, entries), {*self._products(entries), *known})
+        return found
+
+    def _code(self) -> tuple[list[Dependencies], list[object], str]:
+        """Return its scripts' dependencies, their parts to digest, and its programs' digest."""
+        build, entries = self._build(), self._word_entries
+        words = self._constant_words(self._run, entries)
+        chosen = [
+            given
+            for given, word, before in zip(self._run, words, ["-m", *words], strict=False)
+            if before == "-m" or is_code(word)  # The program, a module or a script.
+        ]
+        entries = {**build.builder.run.entries, **self._entries_in(chosen)}
+
+        def find() -> tuple[list[Dependencies], list[object], str]:
+            scripts = [*self._scripts(build.files, entries)]
+            programs = digest([*map(file_version, self._programs(build.files, entries))])
+            return scripts, [part for script in scripts for part in script.parts()], programs
+
+        return self._once(("code", canonical(entries)), find)
+
+    def _constant_words(self, words: Sequence[Word], entries: Mapping[str, Any]) -> list[str]:
+        """The words that `entries` settle, with "" for each that holds a knob or another entry."""
+        placeholders = Placeholders([*self.space.knobs, *self._word_entries, HERE], any_word=True)
+        values = {**entries, HERE: str(self._home)}
 
         def fix(word: str) -> str:
-            varies = any(name in self.space.knobs for name in placeholders.names_in(word))
-            return "" if varies else placeholders.fill(word, {HERE: str(self._home)})
+            names = placeholders.names_in(word)
+            varies = any(name in self.space.knobs or name not in values for name in names)
+            if varies or placeholders.refers_to_none(word, values):
+                return ""
+            return placeholders.fill(word, values)
 
         return [str(word) if isinstance(word, Path) else fix(word) for word in words]
 
-    def _word_variants(self, words: Sequence[Word]) -> Iterator[str]:
+    def _word_variants(self, words: Sequence[Word], entries: Mapping[str, Any]) -> Iterator[str]:
         """Every value of the words that hold exactly one knob, which may choose among files."""
-        placeholders = Placeholders([*self.space.knobs, HERE], any_word=True)
+        placeholders = Placeholders([*self.space.knobs, *self._word_entries, HERE], any_word=True)
+        values = {**entries, HERE: str(self._home)}
         for word in words:
             if isinstance(word, Path) or "[" in word:
                 continue
             if len(names := {*placeholders.names_in(word)} & self.space.knobs.keys()) == 1:
                 (name,) = names
                 for text in string_values(self.space.knobs[name]):
-                    yield placeholders.fill(word, {HERE: str(self._home), name: text})
+                    yield placeholders.fill(word, values | {name: text})
 
-    def _input_files(self) -> InputFiles:
+    def _input_files(self, entries: Mapping[str, Any]) -> InputFiles:
         """The files in `files=`, and those that the commands name but do not produce."""
-        commands = [self._constant_words(words) for words in (*self._steps, self._run)]
-        outputs = [after for word, after in pairwise(self._all_words()) if word == "-o"]
-        made = [*self._constant_words(outputs), *self._word_variants(outputs)]
-        made += [*self._templates, self._output or ""]
-        if self._steps:  # An old copy of the program would seem up to date to `make`.
-            programs = commands[-1][0], *self._word_variants(self._run[:1])
-            made += [name for name in programs if not is_code(name)]
-        products = {PurePath(os.path.normpath(name)).as_posix() for name in made}
-        found = InputFiles(self._home, self._templates)
+        products, found = self._products(entries), InputFiles(self._home, self._templates)
         for listed in self._files:
             found.add_listed(listed)
-        environment = os.environ | self._constant_variables()
-        for given, words in zip((*self._steps, self._run), commands, strict=True):
-            variants, knobs = [*self._word_variants(given)], functools.partial(self._macros, given)
-            found.add_named(CommandLine(words, variants, knobs, environment), products)
+        for words in (*self._steps, self._run):
+            found.add_named(self._command_line(words, entries), products)
         found.add_included(products)
         return found
 
-    def _macros(self, words: Sequence[Word]) -> list[list[Macros]]:
+    def _products(self, entries: Mapping[str, Any]) -> set[str]:
+        """The files that the commands make."""
+        outputs = [after for word, after in pairwise(self._all_words()) if word == "-o"]
+        made = [*self._constant_words(outputs, entries), *self._word_variants(outputs, entries)]
+        made += [*self._templates, self._output or ""]
+        if self._output and entries:
+            made.append(Placeholders(entries).fill(self._output, entries))
+        if self._steps:  # An old copy of the program would seem up to date to `make`.
+            first = self._run[:1]
+            programs = *self._constant_words(first, entries), *self._word_variants(first, entries)
+            made += [name for name in programs if not is_code(name)]
+        return {PurePath(os.path.normpath(name)).as_posix() for name in made}
+
+    def _command_line(self, words: Sequence[Word], entries: Mapping[str, Any]) -> CommandLine:
+        return CommandLine(
+            self._constant_words(words, entries),
+            [*self._word_variants(words, entries)],
+            functools.partial(self._macros, words, entries),
+            ChainMap(self._constant_variables(entries), os.environ),
+        )
+
+    def _macros(self, words: Sequence[Word], entries: Mapping[str, Any]) -> list[list[Macros]]:
         """For each `-DNAME={knob}` among `words`, the definitions that it may stand for."""
         placeholders, macros = Placeholders([*self.space.knobs, HERE]), []
         for before, word in pairwise(map(str, words)):
             names = [name for name in dict.fromkeys(placeholders.names_in(word)) if name != HERE]
             if names and "-D" in (before, word[:2]):
                 choices = (islice(self.space.knobs[name], MAX_CONFIGS + 1) for name in names)
-                invocation, values = Invocation([word], {}, self._home), list[Macros]()
+                invocation, values = Invocation([word], {}, self._home, entries), list[Macros]()
                 for chosen in islice(product(*choices), MAX_CONFIGS + 1):
                     with contextlib.suppress(Failure):  # That config's build reports it.
                         texts = invocation.words_for(dict(zip(names, chosen, strict=True)))
@@ -212,28 +336,30 @@ class Command(KnobTask):
                 macros.append(values)
         return macros
 
-    def _constant_variables(self) -> dict[str, str]:
-        texts = self._constant_words([*self._variables.values()])
+    def _constant_variables(self, entries: Mapping[str, Any]) -> dict[str, str]:
+        texts = self._constant_words([*self._variables.values()], entries)
         return dict(zip(self._variables, texts, strict=True))
 
-    def _scripts(self, found: InputFiles) -> Iterator[Dependencies]:
+    def _scripts(self, found: InputFiles, entries: Mapping[str, Any]) -> Iterator[Dependencies]:
         """What each command that runs Python imports and reads, beyond the files in `found`."""
-        variables = self._constant_variables()
+        variables = self._constant_variables(entries)
         counted = [*found.copied.values(), *found.in_place]
         for words in (*self._steps, self._run):
             # The text after `-c` is still Python with its placeholders in it.
-            pairs = zip(self._constant_words(words), words, strict=True)
-            texts = [*(fixed or str(word) for fixed, word in pairs), *self._word_variants(words)]
+            pairs = zip(self._constant_words(words, entries), words, strict=True)
+            texts = [fixed or str(word) for fixed, word in pairs]
+            texts += self._word_variants(words, entries)
             if script := script_dependencies(texts, variables, self._home, counted):
                 yield script
 
-    def _programs(self, found: InputFiles) -> list[str]:
+    def _programs(self, found: InputFiles, entries: Mapping[str, Any]) -> list[str]:
         """The paths of the programs that exist before any build. The first to run must exist."""
         programs = []
+        copied = {*found.copied, *self._workload_files().copied}
         for index, words in enumerate((*self._steps, self._run)):
-            name = self._constant_words(words[:1])[0]
+            name = self._constant_words(words[:1], entries)[0]
             inside = PurePath(os.path.normpath(name)).as_posix()
-            if not name or inside in found.copied or inside in self._templates:
+            if not name or inside in copied or inside in self._templates:
                 continue
             relative = os.path.dirname(name) and not os.path.isabs(name)
             if not relative and (path := program.locate(name, os.devnull)):
@@ -253,15 +379,23 @@ class Command(KnobTask):
         return (f"no argument, variable or template holds {unused}.",) if unused else ()
 
     def _check_placeholders(self) -> None:
-        known = [*self.space.knobs, HERE]
+        if self.workloads and HERE in self.workloads[0]:
+            raise InputError(f"{self.name}: {{{HERE}}} is the task's folder. Rename that entry.")
+        entries = self._word_entries
+        known = [*self.space.knobs, *entries, HERE]
         placeholders = Placeholders(known, any_word=True)
         for text in (*self._all_words(), *self._variables.values()):
             for name in placeholders.names_in(text) if isinstance(text, str) else ():
                 if name not in known:
                     raise InputError(
-                        f"{self.name}: {{{name}}} names no knob.{did_you_mean(name, known)} For "
-                        f"that very text, write {{{{{name}}}}}."
+                        f"{self.name}: {{{name}}} names no knob{' or entry' if entries else ''}."
+                        f"{did_you_mean(name, known)} For that very text, write {{{{{name}}}}}."
                     )
+            try:
+                for workload in (self.workloads or [dict(entries)]) if "[" in str(text) else ():
+                    placeholders.fill(str(text), workload)
+            except Failure as failure:
+                raise InputError(f"{self.name}: {failure}.") from None
 
     def _check_scoring(self) -> None:
         if self.maximize and self.timed:
@@ -273,7 +407,7 @@ class Command(KnobTask):
 
     def _check_expectation(self) -> None:
         if callable(self._expect):
-            require_parameters(self._expect, f"{self.name}: expect", 1)
+            require_parameters(self._entries.bind(self._expect), f"{self.name}: expect", 1)
         elif not isinstance(self._expect, str | bytes | Path | None):
             raise InputError(
                 f"{self.name}: expect is the right output, a Path to it, or a function that judges "

@@ -1,22 +1,29 @@
 """`OpenCLKernel` and `CudaKernel`, the tasks that build a kernel and time it on a device."""
 
+import dataclasses
 import numbers
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 from aiotune.core.advice import advice
 from aiotune.core.errors import InputError, did_you_mean
+from aiotune.core.jsonvalue import canonical
 from aiotune.measure.arg_roles import InOut, Out
 from aiotune.space.expression import Formula, FormulaLike
 from aiotune.tasks.c.builder import c_header
 from aiotune.tasks.c.source import CSource, read_words, require_macros
 from aiotune.tasks.device import discovery
+from aiotune.tasks.device.device import Device
 from aiotune.tasks.device.launch import LaunchGeometry, Sizes
 from aiotune.tasks.fingerprint import digest
 from aiotune.tasks.task import Args, CheckedTask, KernelOptions, Plan, SpaceLike
+from aiotune.tasks.workloads import parent_of
+
+if TYPE_CHECKING:
+    from aiotune.tasks.device.backend import TranslationUnit
 
 SizesLike = int | FormulaLike | Sequence[int | FormulaLike]
 
@@ -85,13 +92,44 @@ class DeviceKernel(CheckedTask):
         return c_header(self.name, self._require_valid(config))
 
     def files(self) -> list[Path]:
-        return self._source.files(self.space, self._flags, on_device=True)
+        find = self._source.files
+        return self._once("files", lambda: find(self.space, self._flags, on_device=True))
 
     def plan(self) -> Plan:
-        from aiotune.tasks.device.backend import TranslationUnit
         from aiotune.tasks.device.builder import DeviceBuilder
         from aiotune.tasks.device.harness import DeviceHarness
 
+        found = self._once("devices", self._find_devices)
+        unit, built_from = self._once("sources", self._translation_unit)
+        flush = self._flush and found[0].kind != "cpu"
+        options = parent_of(self)._geometry, dict(self._constants), flush
+        fingerprint = {
+            **built_from,
+            "options": self._once("options", lambda: digest(options)),
+            **self._fingerprint(),
+        }
+        compile_key = self._once("compile key", lambda: digest((unit, built_from, found[0])))
+        geometry = dataclasses.replace(self._geometry, workload=self.workload)
+        # An artifact holds its launch, so workloads share one only if their launches are the same.
+        named = {name: self.workload[name] for name in self._names_in_sizes & self.workload.keys()}
+        plan = self._plan_with_builder(
+            fingerprint,
+            DeviceHarness(self._check_spec(), found, self._constants, flush),
+            DeviceBuilder(unit, geometry, found[0], self._origin),
+            canonical([compile_key, fingerprint["options"], named]),
+            compile_key=compile_key,
+            baseline=self._baseline,
+        )
+        return discovery.with_devices(plan, found)
+
+    @property
+    def _names_in_sizes(self) -> set[str]:
+        geometry = self._geometry
+        sizes = filter(None, (geometry.outer, geometry.block, geometry.divisors, geometry.shared))
+        formulas = (part for each in sizes for part in each.parts if isinstance(part, Formula))
+        return {name for formula in formulas for name in formula.names}
+
+    def _find_devices(self) -> Sequence[Device]:
         found = discovery.find(self.api, self._selector)
         if found[0].unsupported_reason is not None:
             raise InputError(f"Cannot compile for {found[0].name}: {found[0].unsupported_reason}")
@@ -104,26 +142,25 @@ class DeviceKernel(CheckedTask):
                 "A device's energy needs energy_meter=, a function that returns the joules so "
                 f"far.{where}"
             )
+        return found
+
+    def _translation_unit(self) -> tuple["TranslationUnit", dict[str, str]]:
+        """Return what is compiled, and the digests of its sources and flags."""
+        from aiotune.tasks.device.backend import TranslationUnit
+
         text = self._source.read()
         included = self._source.dependencies(text, self.space, self._flags, on_device=True)
         indices = {
             name: data if isinstance(data, int) else None for name, data in self._constants.items()
         }
         unit = TranslationUnit(text, self._source.path, self._function, self._flags, indices)
-        flush = self._flush and not on_cpu
-        fingerprint = {
+        return unit, {
             "source": digest((text, [*included.values()], self._function)),
             "flags": digest(self._flags),
-            "options": digest((self._geometry, dict(self._constants), flush)),
-            **self._fingerprint(),
         }
-        harness = DeviceHarness(self._check_spec(), found, self._constants, flush)
-        builder = DeviceBuilder(unit, self._geometry, found[0], self._origin)
-        plan = self._plan_with_builder(fingerprint, harness, builder, baseline=self._baseline)
-        return discovery.with_devices(plan, found)
 
     def _sizes(self, keyword: str, given: Any, *, dimensions: bool = True) -> Sizes:
-        what, known = f"{self.name}: {keyword}", [*self.space.knobs, *self.workload]
+        what, known = f"{self.name}: {keyword}", [*self.space.knobs, *self._entries.values]
         listed = list(given) if isinstance(given, list | tuple) else [given]
         if dimensions and not 1 <= len(listed) <= 3:
             raise InputError(f"{what} has 1 to 3 dimensions, not {len(listed)}.")

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ from aiotune.core.errors import InputError
 from aiotune.space.constraint import Constraint
 from aiotune.space.expression import Expression
 from aiotune.space.knobs import Knob, as_knob
-from aiotune.space.space import MAX_CONSTRAINTS, MAX_KNOBS, Space
+from aiotune.space.space import MAX_CONSTRAINTS, MAX_KNOBS, Space, require_known
 from aiotune.tasks.files.located_value import LocatedValue
 from aiotune.tasks.task import Task
 
@@ -37,7 +37,9 @@ def make_space(
     knobs: Mapping[str, Knob],
     rules: Sequence[LocatedValue],
     constants: Mapping[str, Any],
+    entries: Collection[str] = (),
 ) -> Space:
+    """`constants` are written into the constraints. `entries` stay there, as names."""
     if len(knobs) > MAX_KNOBS or len(rules) > MAX_CONSTRAINTS:
         raise whole.error(
             f"a space has at most {MAX_KNOBS} knobs and {MAX_CONSTRAINTS} constraints."
@@ -46,9 +48,11 @@ def make_space(
     texts = [with_constants(rule, constants) for rule in rules]
     for rule, text in zip(rules, texts, strict=True):
         with rule.locate_errors():
-            Constraint(text, knobs)
+            Constraint(text, knobs).require_known(knobs, entries)
     with whole.locate_errors():
-        return Space(knobs, texts)
+        space = Space(knobs, texts)
+        require_known(space, entries)
+    return space
 
 
 def with_constants(entry: LocatedValue, constants: Mapping[str, Any]) -> str:

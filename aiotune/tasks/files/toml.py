@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,24 +11,35 @@ from aiotune.core import machine
 from aiotune.core.jsonvalue import to_json
 from aiotune.core.timing import Timing
 from aiotune.engine.options import Options, as_tasks
+from aiotune.space.expression import Expression
 from aiotune.space.knobs import Knob, when
 from aiotune.space.space import Space
-from aiotune.tasks.c.source import CSource
+from aiotune.tasks.c.source import CSource, string_values
 from aiotune.tasks.c.task import CKernel
 from aiotune.tasks.command.task import Command
 from aiotune.tasks.device.task import CudaKernel, OpenCLKernel
-from aiotune.tasks.files.located_value import LocatedTable, LocatedValue, portable_path
+from aiotune.tasks.files.located_value import (
+    LocatedError,
+    LocatedTable,
+    LocatedValue,
+    portable_path,
+)
 from aiotune.tasks.files.task_file import TaskFile, make_space, read_knob, with_constants
-from aiotune.tasks.task import Task
+from aiotune.tasks.task import KnobTask, Task
+from aiotune.tasks.workloads import Workload, read_workloads, require_alike
 
 MAX_TASKS = 256
 MAX_SHARED = 1 << 20
+_CHARACTERS_PER_STEP = 64
 
-_COMMON = "kind name space where default workload weight flops objective limits metrics maximize"
+_COMMON = (
+    "kind name space where default workload workloads weight flops objective limits metrics "
+    "maximize"
+)
 _KERNEL = f"{_COMMON} rtol atol source function flags args reference"
 _DEVICE = f"{_KERNEL} problem_size grid_divisors device flush_l2"
 _COMMAND = f"{_COMMON} rtol atol run build metric env files"
-_KINDS: dict[str, tuple[Callable[..., Task], list[str]]] = {
+_KINDS: dict[str, tuple[Callable[..., KnobTask], list[str]]] = {
     "c": (CKernel, f"{_KERNEL} compiler language".split()),
     "opencl": (OpenCLKernel, f"{_DEVICE} global_size local_size local_memory".split()),
     "cuda": (CudaKernel, f"{_DEVICE} grid block shared_memory constant_memory".split()),
@@ -56,10 +68,21 @@ def read_toml(top: LocatedValue) -> TaskFile:
     tasks: list[Task] = []
     for entry in listed.items():
         tasks.append(_task(LocatedTable(entry, shared | entry.table(_TASK_KEYS))))
-        with entry.locate_errors():
-            as_tasks(tasks)
-    with listed.locate_errors():
-        return TaskFile(as_tasks(tasks), options)
+        if len(namesakes := [task for task in tasks if task.name == tasks[-1].name]) > 1:
+            with entry.locate_errors():
+                _charge(entry, sum(len(task.workloads or ()) for task in namesakes))
+                as_tasks(namesakes)
+    if not tasks:
+        raise listed.error("there is nothing to tune: task is empty.")
+    return TaskFile(tasks, options)
+
+
+def _charge(entry: LocatedValue, steps: int) -> None:
+    """Count work that is repeated for each workload against the file's limit."""
+    try:
+        entry.document.budget.spend(steps)
+    except ValueError as error:
+        raise entry.error(f"there are too many workloads: {error}.") from None
 
 
 def _options(entry: LocatedValue) -> dict[str, Any]:
@@ -82,22 +105,76 @@ def _task(keys: LocatedTable) -> Task:
     if "workload" in keys:
         with keys["workload"].locate_errors():
             workload = to_json(keys["workload"].table().entry.value, "workload")
-    space = _space(keys, workload)
-    special = ("kind", "space", "where", "args", "reference", "constant_memory")
-    keywords = {key: _keyword(key, keys[key], workload) for key in keys if key not in special}
-    if "default" in keys:  # TOML has no way to write None.
-        unset = {name: None for name, knob in space.knobs.items() if None in knob}
-        keywords["default"] = unset | keys["default"].table(space.knobs).entry.value
+    workloads = _workloads(keys) if "workloads" in keys else []
+    entries = workloads[0].keys() if workloads else ()
+    knobs = _knobs(keys, workload, entries)
+    space = _space(keys, knobs, workload, entries)
+    special = {"kind", "space", "where", "args", "reference", "constant_memory"}
+    by_entries = keys.keys() & ({"flops", "weight"} if workloads else set())
+    plain = [key for key in keys if key not in special and key not in by_entries]
+    keywords = {key: _keyword(key, keys[key], workload) for key in plain}
+    keywords |= {key: keys[key].value for key in by_entries}
+    if "default" in keys:
+        keywords["default"] = _default(keys["default"], space, entries)
     if kind == "command":
         keywords["run"] = _keyword("run", keys["run"], workload)
     else:
-        from aiotune.tasks.files.toml_arguments import read_arguments  # It imports NumPy.
+        from aiotune.tasks.files import toml_arguments  # It imports NumPy.
 
-        keywords |= read_arguments(keys, workload)
+        if workloads:
+            keywords |= toml_arguments.read_by_workload(keys, workloads)
+        else:
+            keywords |= toml_arguments.read_arguments(keys, workload)
         keywords |= {"source": _source(keys["source"]), "function": keys["function"].text()}
     # A command finds its files from the folder that it is made in.
     with keys.entry.locate_errors(keys), contextlib.chdir(keys.entry.document.folder):
-        return make(space=space, **keywords)
+        task = make(space=space, **keywords)
+    if workload:
+        unbound = _space(keys, knobs, {}, workload)
+        if any(constraint.unbound for constraint in unbound.constraints):
+            task.unbound_space = unbound
+    return task
+
+
+def _workloads(keys: LocatedTable) -> list[Workload]:
+    listed = keys["workloads"]
+    if "workload" in keys:
+        raise listed.error("give workload or workloads, not both.")
+    if not isinstance(listed.value, list):
+        raise listed.must_be("a list of tables, such as [{ n = 64 }, { n = 256 }]")
+    # This text is read again for each workload.
+    repeated = [keys[key].value for key in ("args", "reference", "where") if key in keys]
+    amounts = [keys[key].value for key in ("flops", "weight") if key in keys]
+    text = str([*repeated, *(amount for amount in amounts if isinstance(amount, str))])
+    _charge(listed, len(listed.value) * (1 + len(text) // _CHARACTERS_PER_STEP))
+    tables = [item.table().entry.value for item in listed.items()]
+    with listed.locate_errors():
+        workloads = read_workloads("this task", tables)
+        require_alike("this task", workloads[:1], keys["space"].table())
+    return workloads
+
+
+def _default(entry: LocatedValue, space: Space, entries: Collection[str]) -> Any:
+    """With workloads, text for a knob that has no text among its values is an expression."""
+    given = entry.table(space.knobs)
+    # TOML has no way to write None.
+    values = {name: None for name, knob in space.knobs.items() if None in knob} | entry.value
+    expressions = {}
+    for name, item in given.items() if entries else ():
+        if isinstance(item.value, str) and not string_values(space.knobs[name]):
+            with item.locate_errors():
+                expressions[name] = Expression(item.text())
+            item.require_names(expressions[name], entries)
+    return _DefaultByWorkload(values, expressions) if expressions else values
+
+
+@dataclass(frozen=True)
+class _DefaultByWorkload:
+    values: Mapping[str, Any]
+    expressions: Mapping[str, Expression]
+
+    def __call__(self, /, **entries: Any) -> dict[str, Any]:
+        return {**self.values, **{name: get(entries) for name, get in self.expressions.items()}}
 
 
 def _kind(keys: LocatedTable) -> str:
@@ -118,24 +195,44 @@ def _kind(keys: LocatedTable) -> str:
     return "opencl" if "__kernel" in source else "c"
 
 
-def _space(keys: LocatedTable, workload: Mapping[str, Any]) -> Space:
+def _knobs(
+    keys: LocatedTable, workload: Mapping[str, Any], entries: Collection[str]
+) -> dict[str, Knob]:
+    """Each knob's values, without its condition."""
     knobs: dict[str, Knob] = {}
-    listed = keys["space"].table()
-    constants = {name: value for name, value in workload.items() if name not in listed}
-    for name, entry in listed.items():
-        if name in _NEVER_KNOBS:
+    for name, entry in keys["space"].table().items():
+        if name in _NEVER_KNOBS or (name == "workloads" and "{" in str(entry.value)):
             raise entry.error(
                 f"here {name} would be a knob. Move it above the heading of the space."
             )
-        if not isinstance(entry.value, dict):
-            knobs[name] = read_knob(name, entry, workload)
-            continue
-        parts = entry.table(["values", "when"])
-        knobs[name] = read_knob(name, parts["values"], workload)
-        if "when" in parts:
+        values = (
+            entry.table(["values", "when"])["values"] if isinstance(entry.value, dict) else entry
+        )
+        try:
+            knobs[name] = read_knob(name, values, workload)
+        except LocatedError as error:
+            if not any(f"{key!r} stands for nothing" in str(error) for key in entries):
+                raise
+            raise values.error(
+                f"the values of {name} cannot use an entry, since all workloads share them. List "
+                f'every value, and limit them in `where`, as in "n % {name} == 0".'
+            ) from None
+    return knobs
+
+
+def _space(
+    keys: LocatedTable,
+    values: Mapping[str, Knob],
+    constants: Mapping[str, Any],
+    entries: Collection[str],
+) -> Space:
+    knobs = dict(values)
+    constants = {name: value for name, value in constants.items() if name not in knobs}
+    for name, entry in keys["space"].table().items():
+        if isinstance(entry.value, dict) and "when" in (parts := entry.table()):
             with entry.locate_errors():
                 knobs[name] = when(with_constants(parts["when"], constants), knobs[name])
-    return make_space(keys["space"], knobs, keys.items_of("where"), workload)
+    return make_space(keys["space"], knobs, keys.items_of("where"), constants, entries)
 
 
 def _keyword(key: str, entry: LocatedValue, workload: Mapping[str, Any]) -> Any:

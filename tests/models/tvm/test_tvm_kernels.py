@@ -12,6 +12,7 @@ from aiotune.measure.sampling import SamplingBudget
 from aiotune.models.backend.tvm_import import tvm
 from aiotune.models.tvm.tensor_harness import GpuHarness
 from aiotune.search.strategies.evolutionary import EvolutionarySearch, SharedModel
+from aiotune.tasks.workloads import members
 
 te = tvm.te
 
@@ -32,6 +33,16 @@ async def test_te_tensors_are_tuned_with_generated_schedules():
     assert task.flops == 2 * 32 * 64 * 16
     assert [trial.status for trial in result.trials] == ["ok"] * 8
     assert (np.prod(result.config["j"]), result.check) == (64, "reference")
+
+
+def test_each_workload_has_its_own_tensors():
+    task = models.TVMKernel(matmul, workloads=[{"m": 2}, {"m": 8}])
+    small, large = members(task)
+    assert (small.flops, large.flops) == (2 * 2 * 64 * 16, 2 * 8 * 64 * 16)
+    assert small.plan().workload == {"m": 2}
+    assert small.plan().fingerprint["source"] != large.plan().fingerprint["source"]
+    with pytest.raises(at.InputError, match="fixed shapes"):
+        models.TVMKernel(matmul(), workloads=[{"m": 2}])
 
 
 async def test_a_users_schedule_is_the_space_and_a_wrong_one_cannot_win():
