@@ -93,7 +93,7 @@ class Buffer:
 
     def has_changed(self) -> bool:
         original = self.original
-        return original is not None and not np.array_equal(self._on_host(self.raw), original)
+        return original is not None and not _are_same_bytes(self._on_host(self.raw), original)
 
     def overrun(self) -> str | None:
         for guard, where in zip(self._guards, ("before the start", "past the end"), strict=False):
@@ -230,6 +230,15 @@ def is_dense(array: Any) -> bool:
 
 def overlap(first: tuple[int, int], second: tuple[int, int]) -> bool:
     return max(first[0], second[0]) < min(first[1], second[1])
+
+
+def _are_same_bytes(first: NDArray[np.uint8], second: NDArray[np.uint8]) -> bool:
+    """Eight at a time is several times as fast, and every checked call compares its inputs."""
+    if first.size != second.size:
+        return False
+    end = first.size // 8 * 8
+    words = first[:end].view(np.uint64), second[:end].view(np.uint64)
+    return np.array_equal(*words) and first[end:].tobytes() == second[end:].tobytes()
 
 
 def _host_bytes(array: Any) -> NDArray[np.uint8]:

@@ -17,6 +17,7 @@ Derivation = Callable[[Array, int], Array | None]
 """Takes an array and a seed. Each seed gives another result."""
 
 _SAMPLE = 4096  # The rows that are looked at for signs of order.
+_HEAD = 64  # The first elements, which settle most questions without a pass over the rest.
 _FEW_ROWS = 16  # With fewer, order cannot be told from chance.
 # Few values cross a threshold when scaled so, yet each seed gives floats of that width new bits.
 _NUDGE, _NARROW_NUDGE = (0.999, 0.9999), (0.97, 0.998)
@@ -30,9 +31,18 @@ def derive(derivation: Derivation, array: Array, seed: int) -> Array | None:
     with np.errstate(all="ignore"):
         rows = _as_rows(np.atleast_1d(array))
         result = derivation(rows, seed)
-    if result is None or np.array_equal(result, rows, equal_nan=True):
+    if result is None or are_equal(result, rows):
         return None
     return result.reshape(array.shape)
+
+
+def are_equal(first: Array, second: Array) -> bool:
+    """Whether two arrays of one shape hold the same values. NaN equals NaN."""
+    if first.dtype.kind not in "fc":
+        return np.array_equal(first, second)
+    if not np.array_equal(first.flat[:_HEAD], second.flat[:_HEAD], equal_nan=True):
+        return False
+    return bool(np.all((first == second) | ((first != first) & (second != second))))
 
 
 def scaled(array: Array, seed: int, factors: tuple[float, float] = (0.6, 0.9)) -> Array | None:
@@ -48,7 +58,10 @@ def scaled(array: Array, seed: int, factors: tuple[float, float] = (0.6, 0.9)) -
     if _is_sorted(array):
         return _warped(array, factor)
     nearest = min(max(low, 0.0), high)
-    return np.clip(nearest + factor * (array - nearest), low, high).astype(array.dtype)
+    result: Array = array - nearest
+    result *= factor
+    result += nearest
+    return np.clip(result, low, high, out=result).astype(array.dtype, copy=False)
 
 
 def shuffled(array: Array, seed: int) -> Array | None:
@@ -114,8 +127,10 @@ def nudged(array: Array, seed: int) -> Array | None:
 
 
 def _range(array: Array) -> tuple[float, float]:
-    finite = np.isfinite(array)
-    values = array if finite.all() else array[finite]
+    low, high = float(array.min()), float(array.max())
+    if math.isfinite(low) and math.isfinite(high):
+        return low, high
+    values = array[np.isfinite(array)]
     return (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
 
 
@@ -131,24 +146,31 @@ def _warped(array: Array, factor: float) -> Array:
 def _is_whole(array: Array) -> bool:
     if array.dtype.kind != "f":
         return array.dtype.kind != "c"
-    return all(np.array_equal(part, np.rint(part), True) for part in (array.flat[:64], array))
+    return all(np.array_equal(part, np.rint(part), True) for part in (array.flat[:_HEAD], array))
 
 
 def _is_sorted(array: Array) -> bool:
     flat = array.reshape(-1)
-    return bool(np.all(flat[1:] >= flat[:-1]) or np.all(flat[1:] <= flat[:-1]))
+    return all(
+        np.all(part[1:] >= part[:-1]) or np.all(part[1:] <= part[:-1])
+        for part in (flat[:_HEAD], flat)
+    )
 
 
 def _is_normalised(array: Array) -> bool:
     """Whether it holds probabilities or unit vectors, or has ones on its diagonal."""
     if (matrix := _as_square(array)) is not None and np.all(matrix.diagonal() == 1):
         return True
-    sizes = np.abs(array)
-    return any(
-        np.allclose(terms.sum(axis, float), 1, 0, _tolerance(array))
-        for terms in (sizes, sizes * sizes)
-        for axis in (None, *range(array.ndim))
-    )
+    tolerance = _tolerance(array)
+
+    def sums_to_one(power: int, axis: int | None) -> bool:
+        line = tuple(slice(None) if index == axis else 0 for index in range(array.ndim))
+        start = array.flat[:_SAMPLE] if axis is None else array[line]
+        if (np.abs(start) ** power).sum(dtype=float) > 1 + 2 * tolerance:
+            return False
+        return np.allclose((np.abs(array) ** power).sum(axis, float), 1, 0, tolerance)
+
+    return any(sums_to_one(power, axis) for power in (1, 2) for axis in (None, *range(array.ndim)))
 
 
 def _as_rows(array: Array) -> Array:

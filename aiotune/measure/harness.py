@@ -41,7 +41,7 @@ _SPIN_SECONDS = 0.35  # The idle threads of OpenMP and BLAS spin for up to 0.2 s
 class Measurement:
     samples: list[float]
     metrics: Metrics = field(default_factory=dict)
-    probing: Literal["now", "if_it_wins", "too_slow"] | None = None
+    probing: Literal["now", "cheap_rival", "rival", "if_it_wins", "too_slow"] | None = None
     """When it should be probed. None if its kind of candidate cannot keep state."""
     warning: str | None = None
 
@@ -100,6 +100,10 @@ class Harness(ABC):
     def discard(self) -> None:
         """Free the arguments now. A harness is in reference cycles, and collections are rare."""
         vars(self).clear()
+
+    def load_own_copies(self) -> Reply:
+        """From now on, share no loaded artifact's state with the other harnesses in this worker."""
+        return {"status": Status.OK}
 
     def record_baseline(self, config: Config, artifact: str | None) -> Reply:
         return self._reply(lambda: self.run_baseline(config, artifact))

@@ -88,5 +88,5 @@ def _form(part: Any) -> object:
 
 def _differ(new: Any, old: Any) -> bool:
     if isinstance(new, np.ndarray):
-        return not np.array_equal(new, old, equal_nan=new.dtype.kind in "fc")
+        return not derived_inputs.are_equal(new, old)
     return pickle.dumps(new) != pickle.dumps(old)

@@ -35,13 +35,17 @@ from aiotune.measure.scoring import OUTPUT, Scoring
 Candidate = Callable[[int], Any]
 """Calls the kernel that many times, and returns what the last call returned."""
 
+# Inputs are held as given, as passed and for restoring; outputs as passed, expected and bounds.
+_COPIES_OF_ARGUMENTS = 3
 _MAX_LOADED = 32  # Finalists that stay loaded between the rounds of a race.
 # A winner is checked this often or this long, since a data race may usually give the right answer.
 # A suspect gets twice the checks and ten times the time.
 _CHECKS, _CHECK_SECONDS = 20, 0.15
 # A new leader is probed at once, unless it is slow; so is a close rival, if that costs next to
-# nothing. Any other is probed only in the race. These figures were chosen by hand too.
+# nothing, or if it may serve several workloads. Any other is probed only in the race. These
+# figures were chosen by hand too.
 _SLOW_SECONDS, _CHEAP_SECONDS, _CHEAP_BYTES, _CLOSE = 0.25, 0.001, 1 << 20, 3
+_VERY_CLOSE = 1.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,6 +102,11 @@ class KernelHarness(Harness):
     def cpu_cores(self) -> int | None:
         """The cores that candidates can use, or None if they may run on another device."""
         return None
+
+    @property
+    def held_bytes(self) -> int:
+        """About how much memory its arguments, answers and second inputs take."""
+        return _COPIES_OF_ARGUMENTS * self.parts.nbytes + self._prober.held_bytes
 
     def upload(self) -> None:
         """Copy the arguments to the device, if candidates run on one."""
@@ -187,12 +196,15 @@ class KernelHarness(Harness):
         cost = statistics.median(measured.samples)
         leads = best is None or (cost >= best if self._check_spec.maximize else cost <= best)
         is_cheap = seconds < _CHEAP_SECONDS and self.parts.nbytes < _CHEAP_BYTES
-        if leads and seconds > _SLOW_SECONDS:
-            return dataclasses.replace(measured, probing="too_slow", warning=warning)
-        now = leads or (is_cheap and seconds < _CLOSE * (best or 0))
-        return dataclasses.replace(
-            measured, probing="now" if now else "if_it_wins", warning=warning
-        )
+        measured = dataclasses.replace(measured, warning=warning)
+        if seconds > _SLOW_SECONDS:
+            return dataclasses.replace(measured, probing="too_slow" if leads else "if_it_wins")
+        if leads:
+            return dataclasses.replace(measured, probing="now")
+        if is_cheap and seconds < _CLOSE * (best or 0):
+            return dataclasses.replace(measured, probing="cheap_rival")
+        is_close = not self._check_spec.maximize and cost < _VERY_CLOSE * (best or 0)
+        return dataclasses.replace(measured, probing="rival" if is_close else "if_it_wins")
 
     def run_probe(
         self,

@@ -60,6 +60,11 @@ class Prober:
         self._kept: dict[tuple[Probe, tuple[int, ...]], _SecondInput | None] = {}
         self._seeds = itertools.count(2)
 
+    @property
+    def held_bytes(self) -> int:
+        """At most what the second inputs that are kept take, with their answers."""
+        return self._parts.nbytes * sum(second is not None for second in self._kept.values())
+
     def check_stale_output(self, candidate: "Candidate") -> Finding:
         """Raise if the candidate trusts what its outputs hold. That needs no second input."""
         harness, outputs = self._harness, self._parts.outputs
@@ -93,13 +98,19 @@ class Prober:
         harness, outputs = self._harness, self._parts.outputs
         if harness.expected is None or self._kept.get(key := (probe, (*covered,)), True) is None:
             return Finding("skipped")
+        changes = None
+        is_derived = key not in self._kept and probe is not Probe.SEED
+        if is_derived and not (changes := self._changes(probe, covered)):
+            self._kept[key] = None
+            return Finding("skipped")
         # This goes first, as a second call of `args` may change globals that the candidate reads.
         candidate, held, seconds = load(as_first_call), None, 0.0
         if not as_first_call:
             seconds = harness.verify(candidate)
             held = [array.copy() for array in outputs]
         was_kept = key in self._kept
-        if (second := self._kept.get(key) or self._make(probe, covered)) is None:
+        second = self._kept.get(key) or self._make(probe, changes or self._changes(probe, covered))
+        if second is None:
             self._kept[key] = None
             return Finding("skipped")
         if self._parts.nbytes <= _MAX_KEPT_BYTES:
@@ -230,8 +241,7 @@ class Prober:
             self._prepare(None, self._harness.expected)
         self._harness.upload()
 
-    def _make(self, probe: Probe, covered: Collection[int]) -> _SecondInput | None:
-        changes = self._changes(probe, covered)
+    def _make(self, probe: Probe, changes: Parts) -> _SecondInput | None:
         if not changes or (first := self._harness.expected) is None:
             return None
         try:

@@ -28,13 +28,13 @@ class Reproducer:
     def run(self, scratch: str) -> list[float]:
         sys.path[:] = [*self.harness.path, *sys.path]
         os.chdir(self.harness.folder)
-        harness = pickle.loads(self.harness.pickled)
+        harness = self.harness.load()
         arg_types = harness.open()
 
         def build(config: Config, name: str) -> str | None:
             if self.builder is None:
                 return None
-            builder = pickle.loads(self.builder.pickled)
+            builder = self.builder.load()
             builder.open()
             built = builder.build(config, arg_types, f"{scratch}/{name}")
             if built["status"] != Status.OK:

@@ -9,6 +9,7 @@ import pickle
 import sys
 import time
 import weakref
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,8 @@ _OUTPUT_CHARACTERS = 3000
 _MAX_REPLY_BYTES = 256 << 20  # A longer reply is taken for corrupt.
 _CHUNK_BYTES = 1 << 20
 _EXIT_SECONDS = 5.0
+_MIN_PAYLOADS = 4  # A worker keeps so many, however large they are.
+_MIN_PAYLOAD_BYTES = 128 << 10  # A payload counts as at least this, which bounds their number.
 
 _ROOT = str(Path(__file__).resolve().parents[2])
 _WORKER = (
@@ -52,6 +55,8 @@ class WorkerSpec:
     environment: Mapping[str, str]  # Variables to add to the host's.
     memory_limit: int  # The most bytes that the worker and its descendants may hold together.
     quota: CpuQuota = UNLIMITED
+    payload_limit: int | None = None
+    """The bytes that its payloads may hold, before the least recently used are dropped."""
 
     @property
     def in_hosts_session(self) -> bool:
@@ -94,21 +99,30 @@ class RemoteError(Exception):
         return text if self._loaded else f"a worker process cannot unpickle it: {text}"
 
 
+@dataclass
+class _Loaded:
+    """A payload that a worker has."""
+
+    key: int
+    size: int = 0  # An estimate of the bytes that it holds there.
+
+
 class Child:
     """A worker that serves one call at a time. An interrupted call kills its process tree."""
 
-    def __init__(self, process: transport.Transport, memory_limit: int, spawned_at: float) -> None:
+    def __init__(self, process: transport.Transport, spec: WorkerSpec, spawned_at: float) -> None:
         self._process = process
-        self._memory_limit = memory_limit
+        self._spec = spec
         self._output = b""
         self._drainer = asyncio.create_task(self._drain(process.stderr))
-        self._keys: weakref.WeakKeyDictionary[Payload, int] = weakref.WeakKeyDictionary()
-        self._watched: dict[weakref.ref[Payload], int] = {}  # The same, but these outlast them.
+        self._loaded: OrderedDict[weakref.ref[Payload], _Loaded] = OrderedDict()  # By latest use.
+        self._payload_bytes = 0
+        self._dropped: list[int] = []  # The keys of payloads that the next call will free.
         self._collected: list[weakref.ref[Payload]] = []  # Any thread's GC may append to this.
         self._next_key = 0
         self._killed = False
-        self._memory_when_loaded = 0
-        self.memory_growth = 0  # Of its peak, in bytes, not counting the loading of payloads.
+        self._peak_memory = 0
+        self.memory_growth = 0  # Of its peak, in bytes, not counting what payloads hold.
         self.calls = 0
         self.spawned_at = self.ready_at = spawned_at  # Unix times. A reply brings `ready_at`.
         self.descendants: set[int] = set()
@@ -126,7 +140,7 @@ class Child:
         except OSError as error:
             cause = system_faults.describe(error)
             raise AiotuneError(f"Cannot start a worker with {sys.executable}: {cause}") from error
-        return cls(process, spec.memory_limit, spawned_at)
+        return cls(process, spec, spawned_at)
 
     @property
     def usable(self) -> bool:
@@ -137,19 +151,34 @@ class Child:
         """The start and the end of what the worker printed during its latest call."""
         return shorten(self._output.decode(errors="replace").strip(), _OUTPUT_CHARACTERS)
 
+    @property
+    def payloads(self) -> int:
+        return len(self._loaded)
+
     def holds(self, payload: Payload) -> bool:
-        return payload in self._keys
+        """Whether the worker has it. A call to another payload may drop it."""
+        return weakref.ref(payload) in self._loaded
+
+    def forget(self, payload: Payload) -> None:
+        """Have the next call free the worker's copy."""
+        self._drop(weakref.ref(payload))
 
     async def call(self, payload: Payload, method: str, *arguments: Any) -> Any:
         """Call a method of the worker's copy of the payload, which is sent first if need be."""
-        dropped = [self._watched.pop(self._collected.pop()) for _ in range(len(self._collected))]
-        key, context = self._keys.get(payload), None
-        if key is None:
-            key = self._next_key = self._next_key + 1
-            context = (payload.folder, payload.path)
+        reference, context = weakref.ref(payload), None
+        if (loaded := self._loaded.get(reference)) is not None:
+            self._loaded.move_to_end(reference)
+        else:
+            shared = None
+            if payload.shared is not None:
+                shared = await self._share(payload.shared)
+            self._next_key += 1
+            loaded, context = _Loaded(self._next_key), (payload.folder, payload.path, shared)
+        self._drop_payloads()
+        dropped, self._dropped = self._dropped, []
         self._output = b""
         try:
-            request = pickle.dumps((key, context, dropped, method, arguments))
+            request = pickle.dumps((loaded.key, context, dropped, method, arguments))
             reply = await self._exchange(request, payload.pickled if context else None)
         except (asyncio.IncompleteReadError, ConnectionError):
             raise await self._explain_death() from None
@@ -158,12 +187,16 @@ class Child:
             raise
         self.calls += 1
         self.descendants, self.ready_at = set(reply["descendants"]), reply["ready_at"]
-        if context:
-            self._memory_when_loaded = reply["memory"] - self.memory_growth
-            if reply.get("loaded", True):
-                self._keys[payload] = key
-                self._watched[weakref.ref(payload, self._collected.append)] = key
-        self.memory_growth = reply["memory"] - self._memory_when_loaded
+        growth, self._peak_memory = reply["memory"] - self._peak_memory, reply["memory"]
+        size = max(loaded.size, reply["held"] + len(payload.pickled), _MIN_PAYLOAD_BYTES)
+        if context and self.calls > 1:  # A first call's growth is mostly the worker's imports.
+            size = max(size, growth)
+        if not context and size == loaded.size:
+            self.memory_growth += growth
+        if not context or reply.get("loaded", True):
+            self._loaded.setdefault(weakref.ref(payload, self._collected.append), loaded)
+            self._payload_bytes += size - loaded.size
+            loaded.size = size
         if "error" in reply:
             raise RemoteError(reply)
         return reply["value"]
@@ -184,6 +217,30 @@ class Child:
             await asyncio.wait([self._drainer])
         self._drainer.cancel()
         self._process.close()
+
+    async def _share(self, parts: Payload) -> int:
+        """Have the worker hold these parts, as its latest payload. Returns their key."""
+        if not self.holds(parts):
+            await self.call(parts, "__len__")
+        self._loaded.move_to_end(reference := weakref.ref(parts))
+        loaded = self._loaded[reference]
+        # Dropping them would free nothing while other payloads refer to them.
+        self._payload_bytes -= loaded.size
+        loaded.size = 0
+        return loaded.key
+
+    def _drop_payloads(self) -> None:
+        """Drop those that the host has let go, and then any over the limit."""
+        while self._collected:
+            self._drop(self._collected.pop())
+        limit = self._spec.payload_limit or sys.maxsize
+        while self._payload_bytes > limit and self.payloads > _MIN_PAYLOADS:
+            self._drop(next(iter(self._loaded)))
+
+    def _drop(self, reference: weakref.ref[Payload]) -> None:
+        if (loaded := self._loaded.pop(reference, None)) is not None:
+            self._payload_bytes -= loaded.size
+            self._dropped.append(loaded.key)
 
     async def _exchange(self, request: bytes, pickled: bytes | None) -> Any:
         self._process.write(pack_frame(request))
@@ -211,7 +268,8 @@ class Child:
         if not self._output.endswith(OUT_OF_MEMORY):
             return ChildDied(f"{describe_exit(code)}\n{self.output}".strip())
         self._output = self._output.removesuffix(OUT_OF_MEMORY)
-        cause = f"it took more than {show_bytes(self._memory_limit)}, the limit set by memory_limit"
+        limit = show_bytes(self._spec.memory_limit)
+        cause = f"it took more than {limit}, the limit set by memory_limit"
         return ChildDied(f"{cause}\n{self.output}".strip())
 
     async def _drain(self, stream: asyncio.StreamReader) -> None:

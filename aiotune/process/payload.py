@@ -9,7 +9,7 @@ import pickle
 import sys
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,8 @@ import cloudpickle
 
 from aiotune.core.errors import InputError
 from aiotune.process.closure_vars import closure_of, globals_of
+from aiotune.process.torch_compiled import compile_again, compile_arguments
+from aiotune.process.worker_main import unpickle
 
 _LARGE_BYTES = 1 << 20
 _MAX_DIAGNOSIS_DEPTH = 12
@@ -31,12 +33,17 @@ class Payload:
     folder: str
     path: list[str]
     """The host's working folder and `sys.path`, which the pickle may need in order to load."""
+    shared: "Payload | None" = None
+    """The `SharedParts` that it refers to."""
+
+    def load(self) -> Any:
+        return unpickle(self.pickled, self.shared.load() if self.shared else {})
 
     @classmethod
-    def of(cls, value: object, what: str) -> "Payload":
+    def of(cls, value: object, what: str, shared: "SharedParts | None" = None) -> "Payload":
         """Pickle `value`. This may take long, so call it off the event loop."""
         try:
-            pickled = _dumps(value)
+            pickled = _dumps(value, shared)
         except Exception as error:
             part, cause = _find_unpicklable(value, error)
             raise InputError(
@@ -44,7 +51,20 @@ class Payload:
                 f"{cause}. Create it inside the function that uses it, or move that function to a "
                 "module that can be imported."
             ) from error
-        return cls(pickled, os.getcwd(), [os.path.abspath(entry) for entry in sys.path])
+        path = [os.path.abspath(entry) for entry in sys.path]
+        return cls(pickled, os.getcwd(), path, shared.payload if shared else None)
+
+
+class SharedParts:
+    """Objects that many payloads refer to. A closure may be large, so each process has it once."""
+
+    def __init__(self, parts: Mapping[str, object], what: str) -> None:
+        self._parts = dict(parts)  # Holding them keeps their ids from being given to others.
+        self._names = {id(part): name for name, part in parts.items()}
+        self.payload = Payload.of(self._parts, what)
+
+    def name_of(self, value: object) -> str | None:
+        return self._names.get(id(value))
 
 
 class _ChunkWriter:
@@ -86,7 +106,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._examine(value.__module__)
         if isinstance(value, _LRU_CACHE) and self._is_pickled_by_value(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and (arguments := compile_arguments(value)):
+            return compile_again, arguments
+        return reduced
 
     def _is_pickled_by_value(self, function: Any) -> bool:
         by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
@@ -99,12 +122,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._examined.add(top)
             module = sys.modules.get(top)
             standard = top in sys.stdlib_module_names
-            if module is not None and not standard and not _is_importable(module):
+            if module is not None and not standard and not is_importable(module):
                 cloudpickle.register_pickle_by_value(module)
                 self.by_value.append(module)
 
 
-def _is_importable(module: types.ModuleType) -> bool:
+class _SharingPickler(_Pickler):
+    def __init__(self, file: _ChunkWriter, shared: SharedParts) -> None:
+        super().__init__(file)
+        self._shared = shared
+
+    def persistent_id(self, value: object) -> str | None:
+        return self._shared.name_of(value)
+
+
+def is_importable(module: types.ModuleType) -> bool:
     origin = getattr(module, "__file__", None)
     for finder in sys.meta_path:
         if hasattr(finder, "find_spec") and (spec := finder.find_spec(module.__name__, None)):
@@ -116,10 +148,10 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
-def _dumps(value: object) -> bytes:
+def _dumps(value: object, shared: SharedParts | None = None) -> bytes:
     writer = _ChunkWriter()
     with _registry_lock:
-        pickler = _Pickler(writer)
+        pickler = _SharingPickler(writer, shared) if shared else _Pickler(writer)
         try:
             pickler.dump(value)
         finally:

@@ -14,6 +14,7 @@ from aiotune.process.environment import WorkerEnvironment
 T = TypeVar("T")
 
 _MAX_MEMORY_GROWTH = 1 << 30  # This much, or a quarter of a worker's limit, is taken for a leak.
+_CALLS_PER_PAYLOAD = 50  # A new worker must load each payload again, so each prolongs a life.
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 """For workers that time nothing: idle BLAS and OpenMP threads spin, and disturb timings."""
 
@@ -57,7 +58,8 @@ class Pool:
             self._slots.release()
 
     def _release(self, child: Child) -> None:
-        used_up = self._max_calls is not None and child.calls >= self._max_calls
+        calls = child.calls - _CALLS_PER_PAYLOAD * (child.payloads - 1)
+        used_up = self._max_calls is not None and calls >= self._max_calls
         grown = child.memory_growth >= self._max_growth
         if child.usable and not (used_up or grown or child.tainted):
             self._idle.append(child)

@@ -1,17 +1,22 @@
 """A worker's main loop: keep the objects that the host sends, and call their methods.
 
+An object may have `held_bytes`, the memory that it holds, and `discard`, which frees that at once.
+
 Each message is a frame: a length, then that many bytes. A request is a pickle. The first for an
-object has a context (the host's working folder and `sys.path`), and the object follows in a second
-frame. A reply is JSON: unpickling would import a worker's libraries, and crashes, into the host.
+object has a context (the host's working folder, `sys.path` and the key of any shared parts), and
+the object follows in a second frame. A reply is JSON: unpickling would import a worker's libraries,
+and crashes, into the host.
 """
 
 import contextlib
+import io
 import json
 import os
 import pickle
 import struct
 import sys
 import time
+from collections.abc import Mapping
 from typing import Any, BinaryIO, NoReturn
 
 from aiotune.core.excerpt import shorten
@@ -20,8 +25,13 @@ from aiotune.process import float_mode, trees
 FRAME_HEADER = struct.Struct("<Q")
 _MAX_ERROR_CHARACTERS = 4000
 
+is_worker = False
+"""Whether this process is a worker."""
+
 
 def main() -> NoReturn:
+    global is_worker
+    is_worker = True
     requests, replies = _take_standard_streams()
     tree = trees.tree_class()
     tree.init_worker()
@@ -38,11 +48,11 @@ def main() -> NoReturn:
         try:
             if context is not None:
                 pickled = _read_frame(requests) or b""
-                folders[key], path = context
+                folders[key], path, shared = context
                 # The standard library first, so that a user's `random.py` cannot replace it.
                 sys.path[:] = dict.fromkeys([*standard_library, *path, *sys.path])
                 os.chdir(folders[key])
-                objects[key] = pickle.loads(pickled)
+                objects[key] = unpickle(pickled, objects.get(shared, {}))
                 del pickled
                 float_mode.reset()
             with contextlib.suppress(OSError):
@@ -58,10 +68,25 @@ def main() -> NoReturn:
         if os.getpid() != pid:
             break  # User code forked, and its copy came back here.
         reply["ready_at"], reply["memory"] = ready_at, tree.peak_memory()
+        reply["held"] = getattr(objects.get(key), "held_bytes", 0)
         reply["descendants"] = list(tree.descendants() - _multiprocessing_helpers())
         replies.write(pack_frame(json.dumps(reply).encode()))
         replies.flush()
     os._exit(0)
+
+
+def unpickle(pickled: bytes, parts: Mapping[Any, Any]) -> Any:
+    """Load a pickle whose persistent ids are keys of `parts`."""
+    return _Unpickler(pickled, parts).load() if parts else pickle.loads(pickled)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, pickled: bytes, parts: Mapping[Any, Any]) -> None:
+        super().__init__(io.BytesIO(pickled))
+        self._parts = parts
+
+    def persistent_load(self, name: Any) -> Any:
+        return self._parts[name]
 
 
 def pack_frame(body: bytes) -> bytes:

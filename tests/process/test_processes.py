@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import os
 import signal
@@ -14,6 +15,9 @@ import psutil
 import pytest
 
 import aiotune as at
+from aiotune.process.child import WorkerSpec
+from aiotune.process.payload import Payload, SharedParts
+from aiotune.process.pool import Pool
 from tests.helpers import (
     ROOT,
     STRAY_SECONDS,
@@ -252,3 +256,19 @@ async def test_two_engines_never_time_at_once(tmp_path):
     lines = shared_log.lines()
     assert len(lines) >= 96
     assert lines == ["start", "end"] * (len(lines) // 2)
+
+
+async def test_payloads_share_one_copy_of_their_parts_in_a_worker(tmp_path):
+    table = list(range(100_000))
+    parts = SharedParts({"table": table}, "A table")
+    payloads = [Payload.of(functools.partial(id, table), "A call", parts) for _ in range(9)]
+    assert max(len(payload.pickled) for payload in payloads) < 1000
+    assert payloads[0].load().args == (table,)
+    pool = Pool(1, WorkerSpec(tmp_path, {}, 1 << 32, payload_limit=1))
+    try:
+        async with pool.lease() as child:
+            addresses = {await child.call(payload, "__call__") for payload in payloads}
+            assert not child.holds(payloads[0]) and child.holds(payloads[-1])
+    finally:
+        await pool.aclose()
+    assert len(addresses) == 1

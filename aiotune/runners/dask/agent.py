@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import pickle
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,6 +17,7 @@ from aiotune.core.trial import Trial
 from aiotune.process.child import ChildDied, RemoteError, WorkerSpec
 from aiotune.process.environment import WorkerEnvironment
 from aiotune.process.offload import offload, uninterrupted
+from aiotune.process.payload import Payload
 from aiotune.process.pool import Pool
 from aiotune.process.rwlock import lock_folder
 from aiotune.process.scratch import ScratchFolder
@@ -94,6 +94,7 @@ class WorkerAgent:
         planner, copies = await offload(bundle.unpack, packed, self.scratch / "host")
         self._uses_copies = copies is not None
         file, offers = self.scratch / "plan.pickle", {}
+        received: dict[int, Payload] = {}
 
         async def ask(method: str, *arguments: Any) -> Any:
             try:
@@ -106,79 +107,75 @@ class WorkerAgent:
                 raise InputError(f"loading it failed: {str(error) or 'it took too long'}") from None
 
         async with self.runner.shared_cpu(self.notify):
-            for name in await ask("names"):
+            for key in await ask("keys"):
                 try:
-                    await ask("plan", name, copies, str(file))
-                    self._plans[name] = await offload(_read_plan, file)
-                    offers[name] = self._offer(self._plans[name])
+                    await ask("plan", key, copies, str(file))
+                    plan = await offload(bundle.read_plan, file, received)
+                    self._plans[key], offers[key] = plan, self._offer(plan)
                 except AiotuneError as error:
-                    offers[name] = {"error": str(error)}
+                    offers[key] = {"error": str(error)}
         await self.planners.aclose()
         return offers
 
-    async def warm(self, names: Sequence[str]) -> None:
+    async def warm(self, keys: Sequence[str]) -> None:
         async with self.runner.shared_cpu(self.notify):
-            await self.runner.warm([self._plans[name] for name in names])
+            await self.runner.warm([self._plans[key] for key in keys])
 
-    async def measure(self, name: str, best: float | None, config: Config) -> Reply:
-        trial = await self.runner.measure(self._plans[name], config, self._options(name, best))
-        return self._reply(name, asdict(trial))
+    async def measure(self, key: str, best: float | None, config: Config) -> Reply:
+        trial = await self.runner.measure(self._plans[key], config, self._options(key, best))
+        return self._reply(key, asdict(trial))
 
     async def resample(
-        self, name: str, best: float | None, configs: Sequence[Config], fresh: bool
+        self, key: str, best: float | None, configs: Sequence[Config], fresh: bool
     ) -> Reply:
-        options = self._options(name, best)
-        samples = await self.runner.resample(self._plans[name], configs, options, fresh=fresh)
-        return self._reply(name, [*map(asdict, samples)])
+        options = self._options(key, best)
+        samples = await self.runner.resample(self._plans[key], configs, options, fresh=fresh)
+        return self._reply(key, [*map(asdict, samples)])
 
-    async def judge(self, name: str, best: float | None, trials: Sequence[Trial]) -> Reply:
-        verdicts = await self.runner.judge(self._plans[name], trials, self._options(name, best))
-        return self._reply(name, [*map(asdict, verdicts)])
+    async def judge(self, key: str, best: float | None, trials: Sequence[Trial]) -> Reply:
+        verdicts = await self.runner.judge(self._plans[key], trials, self._options(key, best))
+        return self._reply(key, [*map(asdict, verdicts)])
 
-    async def count_agreeing(self, name: str, best: float | None, configs: list[Config]) -> Reply:
-        plan, options = self._plans[name], self._options(name, best)
-        return self._reply(name, await self.runner.count_agreeing(plan, configs, options))
+    async def count_agreeing(self, key: str, best: float | None, configs: list[Config]) -> Reply:
+        plan, options = self._plans[key], self._options(key, best)
+        return self._reply(key, await self.runner.count_agreeing(plan, configs, options))
 
-    async def verify_repeatedly(self, name: str, best: float | None, config: Config) -> Reply:
-        options = self._options(name, best)
-        failure = await self.runner.verify_repeatedly(self._plans[name], config, options)
-        return self._reply(name, failure and asdict(failure))
+    async def verify_repeatedly(self, key: str, best: float | None, config: Config) -> Reply:
+        options = self._options(key, best)
+        failure = await self.runner.verify_repeatedly(self._plans[key], config, options)
+        return self._reply(key, failure and asdict(failure))
 
-    async def command_to_repeat(self, name: str, best: float | None, trial: Trial) -> Reply:
-        if self._uses_copies:  # The command would name files that are about to go.
-            return self._reply(name, None)
-        options = self._options(name, best)
-        command = await self.runner.command_to_repeat(self._plans[name], trial, options)
-        return self._reply(name, command)
+    async def command_to_repeat(self, key: str, best: float | None, trial: Trial) -> Reply:
+        if self._uses_copies:  # The command would key files that are about to go.
+            return self._reply(key, None)
+        options = self._options(key, best)
+        command = await self.runner.command_to_repeat(self._plans[key], trial, options)
+        return self._reply(key, command)
 
-    def _options(self, name: str, best: float | None) -> MeasureOptions:
+    def _options(self, key: str, best: float | None) -> MeasureOptions:
         """A candidate that waits its turn is compared with `best` of the host's latest request."""
-        self._bests[name] = best
+        self._bests[key] = best
         limits = self.config.timing, self.config.build_timeout, self.config.run_timeout
-        return MeasureOptions(*limits, lambda: self._bests[name], self.notify)
+        return MeasureOptions(*limits, lambda: self._bests[key], self.notify)
 
     def _offer(self, plan: Plan) -> dict[str, Any]:
         """What the host must know of a task that can run here, with the plan less its payloads."""
         device = os.environ.get(NAME_VARIABLE) or plan.device or self.runner.device
-        fields = {name: getattr(plan, name) for name in ("default", "baseline", "alone", "notes")}
+        names = "name", "workload", "default", "baseline", "alone", "notes"
+        fields = {name: getattr(plan, name) for name in names}
         return {
             "plan": fields | {"device": device, "fingerprint": dict(plan.fingerprint)},
+            "shares_builds": plan.compile_key or plan.build_key,
             "workers": self.runner.workers,
             "memory_limit": self.runner.memory_limit(plan),
             "capacity_info": self._capacity_info(plan),
         }
 
-    def _reply(self, name: str, value: Any) -> Reply:
-        return {"value": value, "capacity_info": self._capacity_info(self._plans[name])}
+    def _reply(self, key: str, value: Any) -> Reply:
+        return {"value": value, "capacity_info": self._capacity_info(self._plans[key])}
 
     def _capacity_info(self, plan: Plan) -> dict[str, float]:
         """The host's `Runner` needs these without a round trip, so they go with each reply."""
         start = self.runner.seconds_to_start(plan, [])
         build = self.runner.seconds_to_start(plan, [{"": "never built"}]) - start
         return {"capacity": self.runner.capacity(plan), "start": start, "build": build}
-
-
-def _read_plan(file: Path) -> Plan:
-    plan: Plan = pickle.loads(file.read_bytes())
-    file.unlink()
-    return plan

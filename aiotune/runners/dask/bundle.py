@@ -6,12 +6,14 @@ of that worker, since unpickling a task runs the user's imports.
 
 import dataclasses
 import filecmp
+import io
 import operator
 import os
 import pickle
 import stat
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.machinery import EXTENSION_SUFFIXES
 from itertools import islice
 from pathlib import Path
@@ -21,8 +23,9 @@ from aiotune.core import machine
 from aiotune.core.errors import InputError
 from aiotune.process.environment import is_installed, user_modules
 from aiotune.process.payload import Payload
+from aiotune.process.worker_main import unpickle
 from aiotune.tasks.dependencies.collector import Dependencies
-from aiotune.tasks.task import Task
+from aiotune.tasks.task import Plan, Task
 
 _MAX_FILE_BYTES = 256 << 20  # A larger file is not sent: the workers need it at the same path.
 _MAX_PACKAGE_BYTES, _MAX_PACKAGE_FILES = 16 << 20, 20_000
@@ -37,19 +40,20 @@ class _BundledFile:
 
 
 def pack(tasks: Sequence[Task]) -> bytes:
-    needs, reached = {}, []
+    needs, distinct = {}, {}
     for task in tasks:
         try:
-            needs[task.name] = task.files()
-            reached += task.dependencies()
+            needs[task.key] = tuple(task.files())
+            distinct |= {id(found): found for found in task.dependencies()}  # Members share theirs.
         except InputError as error:
             raise InputError(f"{task.name}: {error}") from error.__cause__
+    reached = list(distinct.values())
     # Without links, so that a file's copy lies beside the copies of the files that it names.
     paths = {path for task_paths in needs.values() for path in task_paths}
     real = {folder: folder.resolve() for path in paths for folder in path.parents}
     real[Path.cwd()] = Path.cwd()
     real |= {path: real[path.parent] / path.name for path in paths}
-    payload = Payload.of(Planner(list(tasks), needs, real), "A task")
+    payload = Payload.of(Planner({task.key: task for task in tasks}, needs, real), "A task")
     own_path = [entry for entry in payload.path if not is_installed(entry + os.sep)]
     files = {}
     own = *_own_modules(reached), *_own_data(reached, [payload.folder, *own_path])
@@ -80,6 +84,15 @@ def unpack(packed: bytes | bytearray, root: Path) -> tuple[Payload, str | None]:
     (folder := _copy_path(payload.folder, root)).mkdir(parents=True, exist_ok=True)
     path = [str(_copy_path(entry, root)) for entry in payload.path]
     return Payload(payload.pickled, str(folder), path), str(root)
+
+
+def read_plan(file: Path, received: dict[int, Payload]) -> Plan:
+    """Take what `Planner.plan` wrote. `received` holds the payloads that its plans share."""
+    new, pickled = pickle.loads(file.read_bytes())
+    file.unlink()
+    received |= new
+    plan: Plan = unpickle(pickled, received)
+    return plan
 
 
 def _is_here(name: str, file: _BundledFile) -> bool:
@@ -131,30 +144,53 @@ def _copy_path(path: str | Path, root: str | Path) -> Path:
 class Planner:
     """Plans the tasks on a worker's machine, with its own compiler and devices."""
 
-    tasks: Sequence[Task]
-    needs: Mapping[str, Sequence[Path]]  # Each task's files, as the host found them.
+    tasks: Mapping[str, Task]  # By `Task.key`.
+    needs: Mapping[str, tuple[Path, ...]]  # Each task's files, as the host found them.
     real: Mapping[Path, Path]  # Where those, and the folders above them, really are on the host.
+    _redirected: bool = False
+    _sent: dict[Payload, int] = field(default_factory=dict)
+    _in_place: set[tuple[tuple[Path, ...], ...]] = field(default_factory=set)
 
-    def names(self) -> list[str]:
-        return [task.name for task in self.tasks]
+    def keys(self) -> list[str]:
+        return list(self.tasks)
 
-    def plan(self, name: str, root: str | None, file: str) -> None:
+    def plan(self, key: str, root: str | None, file: str) -> None:
         """Write a task's plan to `file`. `root` holds copies of the host's files, if any."""
-        task = next(task for task in self.tasks if task.name == name)
+        task = self.tasks[key]
         if root is not None:
-            copies = {place: _copy_path(real, root) for place, real in self.real.items()}
-            _redirect(task, {place: copy for place, copy in copies.items() if copy.exists()}, set())
-            self._require_copies(task, root)
+            if not self._redirected:  # All at once, since members share their attributes.
+                copies = {place: _copy_path(real, root) for place, real in self.real.items()}
+                copies = {place: copy for place, copy in copies.items() if copy.exists()}
+                _redirect(list(self.tasks.values()), copies, {})
+                self._redirected = True
+            if (files := (self.needs[key], tuple(task.files()))) not in self._in_place:
+                self._require_copies(*files, root)
+                self._in_place.add(files)
         plan = task.plan()
         if task.measures_time:
             threads = machine.thread_limits(machine.usable_cores())
             plan = dataclasses.replace(plan, fingerprint={**plan.fingerprint, "threads": threads})
-        Path(file).write_bytes(pickle.dumps(plan))
+        self._write(plan, Path(file))
 
-    def _require_copies(self, task: Task, root: str) -> None:
+    def _write(self, plan: Plan, file: Path) -> None:
+        """A payload that plans share is written with the first, and later ones give its number."""
+        shared = filter(None, (plan.builder, plan.harness.shared))
+        new = dict(enumerate((part for part in shared if part not in self._sent), len(self._sent)))
+        numbers = {part: number for number, part in new.items()}
+        sent = ChainMap(numbers, self._sent)
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, value: object) -> int | None:
+                return sent.get(value) if isinstance(value, Payload) else None
+
+        Pickler(pickled := io.BytesIO()).dump(plan)
+        file.write_bytes(pickle.dumps((new, pickled.getvalue())))
+        self._sent |= numbers
+
+    def _require_copies(self, needs: Sequence[Path], files: Sequence[Path], root: str) -> None:
         """A path within text, such as a flag, cannot be redirected. It must be right as it is."""
-        used = {os.path.realpath(path) for path in task.files()}
-        for need in self.needs[task.name]:
+        used = {os.path.realpath(path) for path in files}
+        for need in needs:
             copy = _copy_path(self.real[need], root)
             in_place = os.path.realpath(need) in used and (
                 not copy.exists() or filecmp.cmp(need, copy, shallow=False)
@@ -166,20 +202,21 @@ class Planner:
                 )
 
 
-def _redirect(value: Any, copies: Mapping[Path, Path], seen: set[int]) -> Any:
+def _redirect(value: Any, copies: Mapping[Path, Path], seen: dict[int, tuple[Any, Any]]) -> Any:
     """Point the paths that a task holds at the copies. What holds none stays the same object."""
     if isinstance(value, Path):
         return copies.get(value, value)
     if id(value) in seen:
-        return value
-    seen.add(id(value))
+        return seen[id(value)][1]
+    seen[id(value)] = value, value  # The first is held so that its id is not used again.
     if type(value) is tuple:
         items = [_redirect(item, copies, seen) for item in value]
-        return value if all(map(operator.is_, items, value)) else tuple(items)
-    if type(value) is list:
+        if not all(map(operator.is_, items, value)):
+            seen[id(value)] = value, tuple(items)
+    elif type(value) is list:
         value[:] = [_redirect(item, copies, seen) for item in value]
     elif type(value) is dict:
         value.update({key: _redirect(item, copies, seen) for key, item in value.items()})
     elif isinstance(value, Task) or type(value).__module__.startswith(_PATH_HOLDERS):
         _redirect(getattr(value, "__dict__", None), copies, seen)
-    return value
+    return seen[id(value)][1]

@@ -16,14 +16,20 @@ from aiotune.process.offload import HEAVY, offload, uninterrupted
 from aiotune.process.payload import Payload
 from aiotune.runners.dask import bundle
 from aiotune.runners.dask.agent import NAME_VARIABLE
-from aiotune.runners.dask.device_group import DeviceGroupRunner, TaskWorkers, WorkerSlot
+from aiotune.runners.dask.device_group import (
+    DeviceGroupRunner,
+    TaskWorkers,
+    WorkerBuilds,
+    WorkerSlot,
+)
 from aiotune.runners.dask.rpc import WorkerConnection, is_own_wait
 from aiotune.runners.dask.runner import DaskRunner, connect, wait_seconds
 from aiotune.runners.dask.wire import SessionConfig
 from aiotune.runners.protocol import Placement, RunCallbacks, Runner, RunnerProvider, WorkerLost
 from aiotune.tasks.task import Plan, Task
 
-Offers = dict[str, dict[str, Any]]  # A worker's answer for each task, from `WorkerAgent.unpack`.
+Offers = dict[str, dict[str, Any]]
+"""A worker's answer for each task, by its key, from `WorkerAgent.unpack`."""
 
 _POLL_SECONDS = 0.5
 _STRAGGLER_SECONDS = 10.0  # How long the start waits for more workers, once there are enough.
@@ -46,7 +52,7 @@ class DaskProvider(RunnerProvider):
         """When the block ends, so have the run's processes on every worker that can be reached."""
         packed = await offload(lambda: bundle.pack(tasks), executor=HEAVY)
         async with connect(self.dask) as client:
-            cluster = Cluster(self, client, [task.name for task in tasks], packed, callbacks)
+            cluster = Cluster(self, client, tasks, packed, callbacks)
             try:
                 await cluster.wait_for_workers()
                 yield
@@ -58,11 +64,16 @@ class Cluster:
     """Polls the scheduler for workers, and keeps a connection to each one that can run a task."""
 
     def __init__(
-        self, owner: DaskProvider, client: Any, names: list[str], packed: bytes, run: RunCallbacks
+        self,
+        owner: DaskProvider,
+        client: Any,
+        tasks: Sequence[Task],
+        packed: bytes,
+        run: RunCallbacks,
     ) -> None:
         self._client = client
         self._address = client.scheduler.address
-        self._names = names
+        self._names = {task.key: task.name for task in tasks}
         self._packed = packed
         self._config = owner.config
         self._local = owner.runner
@@ -91,8 +102,8 @@ class Cluster:
         while True:
             await self._changed.wait()
             self._changed.clear()
-            runnable = {name for offers in arrived.values() for name in _runnable(offers)}
-            lacking = [name for name in self._names if name not in runnable]
+            runnable = {key for offers in arrived.values() for key in _runnable(offers)}
+            lacking = [key for key in self._names if key not in runnable]
             joining = len(self._workers) > len(arrived)
             if not lacking:
                 start = min(start, anyio.current_time() + _STRAGGLER_SECONDS)
@@ -120,10 +131,10 @@ class Cluster:
         while running := [task for task in self._background_tasks if task.cancel()]:
             await asyncio.wait(running, timeout=_POLL_SECONDS)  # Dask may swallow a cancellation.
 
-    def _wait_or_fail(self, task: str, give_up: float) -> None:
-        if task in self._task_errors:
-            address, why = self._task_errors[task]
-            raise InputError(f"{task}: no worker can run it. On {address}, {why}")
+    def _wait_or_fail(self, key: str, give_up: float) -> None:
+        if key in self._task_errors:
+            address, why = self._task_errors[key]
+            raise InputError(f"{self._names[key]}: no worker can run it. On {address}, {why}")
         if self._outage and (self._client.status == "closed" or anyio.current_time() > give_up):
             raise AiotuneError(self._outage)
         command = f"dask worker {self._address}"
@@ -230,13 +241,14 @@ class Cluster:
             async with self._uploads:
                 await worker.call("upload_chunk", self._packed[start : start + _CHUNK_BYTES])
         offers: Offers = await worker.call("unpack")
-        errors = {name: offer["error"] for name, offer in offers.items() if "error" in offer}
+        errors = {key: offer["error"] for key, offer in offers.items() if "error" in offer}
         if len(errors) == len(offers):
-            raise InputError(errors[self._names[0]])
-        for name, error in errors.items():
-            self._task_errors[name] = worker.address, error
+            raise InputError(errors[next(iter(self._names))])
+        for key, error in errors.items():
+            self._task_errors[key] = worker.address, error
+            name = self._names[key]
             self._report_refusal(f"{name}: the worker {worker.address} is not used: {error}")
-        await worker.call("warm", [name for name in offers if name not in errors])
+        await worker.call("warm", [key for key in offers if key not in errors])
         if self._arrived is not None:
             self._arrived[worker] = offers
             self._changed.set()
@@ -247,32 +259,37 @@ class Cluster:
     def _add_to_groups(self, worker: WorkerConnection, offers: Offers) -> None:
         """Add a worker to each task's group. Tasks for which its device is new get a new group."""
         runnable, new = _runnable(offers), []
-        for name, offer in runnable.items():
-            if (name, offer["plan"]["device"]) not in self._groups:
-                plan = Plan(name, harness=_NO_PAYLOAD, **offer["plan"])
+        for key, offer in runnable.items():
+            if (key, offer["plan"]["device"]) not in self._groups:
+                plan = Plan(harness=_NO_PAYLOAD, **offer["plan"])
                 new.append(TaskWorkers(plan, offer["memory_limit"], offer["capacity_info"]))
         if new:
             group = DeviceGroupRunner(new, self._local, self._wait_seconds)
-            self._groups |= {(task.plan.name, str(task.plan.device)): (group, task) for task in new}
+            self._groups |= {(task.plan.key, str(task.plan.device)): (group, task) for task in new}
             self._run.on_runner(Placement(group, group.plans))
-        for name, offer in runnable.items():
+        shared: dict[str, WorkerBuilds] = {}
+        for key, offer in runnable.items():
             device, fingerprint = offer["plan"]["device"], offer["plan"]["fingerprint"]
-            group, task = self._groups[name, device]
+            group, task = self._groups[key, device]
             if fingerprint == task.plan.fingerprint:
-                group.add_slot(task, WorkerSlot(worker, offer["workers"], offer["capacity_info"]))
+                builds = WorkerBuilds(offer["capacity_info"]["capacity"])
+                if (build_key := offer["shares_builds"]) is not None:
+                    builds.configs = set()
+                    builds = shared.setdefault(build_key, builds)
+                group.add_slot(task, WorkerSlot(worker, offer["workers"], builds))
                 self._run.on_growth()
                 continue
             differences = fingerprint.items() ^ task.plan.fingerprint.items()
             parts = sorted({part for part, _ in differences})
             self._notify(
-                f"{name}: the worker {worker.address} is not used, as it differs from the others "
-                f"with {device} in: {', '.join(parts)}. To tune for it apart, start it with "
-                f"{NAME_VARIABLE} set to a name of its own."
+                f"{task.plan.name}: the worker {worker.address} is not used, as it differs from "
+                f"the others with {device} in: {', '.join(parts)}. To tune for it apart, start it "
+                f"with {NAME_VARIABLE} set to a name of its own."
             )
 
 
 def _runnable(offers: Offers) -> Offers:
-    return {name: offer for name, offer in offers.items() if "plan" in offer}
+    return {key: offer for key, offer in offers.items() if "plan" in offer}
 
 
 def _kind(offers: Offers) -> str:

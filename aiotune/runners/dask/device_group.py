@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 
 from aiotune.core.errors import AiotuneError
-from aiotune.core.jsonvalue import Config, show
+from aiotune.core.jsonvalue import Config, canonical, show
 from aiotune.core.trial import Trial
 from aiotune.process.environment import WorkerEnvironment
 from aiotune.runners.dask.rpc import WorkerConnection, is_own_wait
@@ -26,16 +26,29 @@ _SETTLE_SECONDS = 1.0
 
 
 @dataclass(eq=False)
+class WorkerBuilds:
+    """What the host knows of one worker, for all the tasks that share builds there."""
+
+    capacity: float  # From the worker's latest reply.
+    configs: set[str] | None = None
+    """Those that it has been sent, if its builds can serve other tasks."""
+
+
+@dataclass(eq=False)
 class WorkerSlot:
     """One worker, as a member of one task's `TaskWorkers`."""
 
     connection: WorkerConnection
     workers: int
-    capacity_info: dict[str, float]  # From the worker's latest reply.
+    builds: WorkerBuilds
 
     @property
     def load(self) -> float:
-        return (self.connection.under_way + 1) / self.capacity_info["capacity"]
+        return (self.connection.under_way + 1) / self.builds.capacity
+
+    def rank(self, config: str) -> tuple[bool, float]:
+        """A worker that has built a config comes first, for as long as it has room."""
+        return not (config in (self.builds.configs or ()) and self.load <= 1), self.load
 
 
 @dataclass(eq=False)
@@ -53,7 +66,7 @@ class TaskWorkers:
 
 
 class DeviceGroupRunner:
-    """Sends each candidate to the least loaded of its task's workers, and again if that is lost."""
+    """Sends a candidate where it is built, or to the least loaded worker; again if that is lost."""
 
     def __init__(self, tasks: Iterable[TaskWorkers], local: Runner, wait_seconds: float) -> None:
         self._tasks = {task.plan: task for task in tasks}
@@ -61,7 +74,7 @@ class DeviceGroupRunner:
         self._wait_seconds = wait_seconds
         self._changed = asyncio.Event()
         self.outage: str | None = None  # The notice that the scheduler has gone, while it has.
-        self.plans = {plan.name: plan for plan in self._tasks}
+        self.plans = {plan.key: plan for plan in self._tasks}
         self.device = " and ".join(dict.fromkeys(str(plan.device) for plan in self._tasks))
 
     @property
@@ -85,7 +98,7 @@ class DeviceGroupRunner:
         self._wake_waiters()
 
     def capacity(self, plan: Plan) -> int:
-        return max(int(sum(slot.capacity_info["capacity"] for slot in self._tasks[plan].slots)), 1)
+        return max(int(sum(slot.builds.capacity for slot in self._tasks[plan].slots)), 1)
 
     def memory_limit(self, plan: Plan) -> int:
         return self._tasks[plan].memory_limit
@@ -116,9 +129,11 @@ class DeviceGroupRunner:
         return task.capacity_info["start"] + unbuilt * task.capacity_info["build"]
 
     async def measure(self, plan: Plan, config: Config, options: MeasureOptions) -> Trial:
-        task, losses = self._tasks[plan], 0
+        task, losses, key = self._tasks[plan], 0, canonical(config)
         while losses < _MAX_LOSSES:
-            slot = min(await self._wait_for_slots(task, options), key=lambda slot: slot.load)
+            slot = min(await self._wait_for_slots(task, options), key=lambda slot: slot.rank(key))
+            if slot.builds.configs is not None:
+                slot.builds.configs.add(key)
             try:
                 trial = unpack_trial(await self._call(slot, "measure", plan, options, config))
             except WorkerLost:
@@ -187,12 +202,13 @@ class DeviceGroupRunner:
         self, slot: WorkerSlot, method: str, plan: Plan, options: MeasureOptions, *rest: Any
     ) -> Any:
         try:
-            reply = await slot.connection.call(method, plan.name, options.best(), *rest)
+            reply = await slot.connection.call(method, plan.key, options.best(), *rest)
         except WorkerLost:
             self.remove_worker(slot.connection)
             await anyio.sleep(_SETTLE_SECONDS)
             raise
-        slot.capacity_info = self._tasks[plan].capacity_info = reply["capacity_info"]
+        self._tasks[plan].capacity_info = reply["capacity_info"]
+        slot.builds.capacity = reply["capacity_info"]["capacity"]
         return reply["value"]
 
     def _drop_or_raise(

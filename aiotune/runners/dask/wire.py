@@ -12,7 +12,7 @@ from aiotune.core.trial import Status, Trial
 from aiotune.runners.protocol import BaselineFailed, StopSearch
 from aiotune.tasks.fingerprint import python_version
 
-PROTOCOL = 3  # Raise it when a message changes. Protocol 1 did not state its number.
+PROTOCOL = 4  # Raise it when a message changes. Protocol 1 did not state its number.
 
 Request = tuple[int, str, tuple[Any, ...]]  # A number, a method of `WorkerAgent`, its arguments.
 CANCEL = "cancel"  # In place of a method: stop the call that has this number.

@@ -51,9 +51,19 @@ class _Answers:
         return f"{ONE_INPUT_ONLY}, with no second input: {why}. {remedy}"
 
 
+@dataclass
+class AuditHistory:
+    """What second inputs have shown of each config, on any of the workloads of one name."""
+
+    audited: set[str] = field(default_factory=set)
+    doubted: set[str] = field(default_factory=set)
+    workloads: int = 0
+
+
 class Audit:
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Origin, history: AuditHistory) -> None:
         self._origin = origin
+        self._history = history
         self._answers: dict[str, _Answers] = {}
         self._profits: dict[str, Probe | None] = {}
         self._passed: set[Probe] = set()
@@ -65,6 +75,21 @@ class Audit:
         """Whether a candidate has ignored an input that no rival has got right yet."""
         counts = [count for probe, count in self._ignored.items() if probe not in self._passed]
         return bool(counts) and min(counts) < _MAX_WITNESSES
+
+    @property
+    def has_other_workloads(self) -> bool:
+        return self._history.workloads > 1
+
+    def wants_rival(self, config: Config, *, cheap: bool) -> bool:
+        """Whether to probe a config that is close behind the leader.
+
+        One that is never a leader may still be chosen to serve many workloads, so it is probed on
+        one. It is probed on no more, unless it has been found out or it takes the lead.
+        """
+        history, key = self._history, canonical(config)
+        if key in history.audited:
+            return key in history.doubted
+        return cheap or self.has_other_workloads
 
     def profit_of(self, config: Config) -> Probe | None:
         """The probe that showed this config to gain from earlier calls, if one did."""
@@ -81,7 +106,15 @@ class Audit:
         """Raises `Failure` if the candidate is wrong. Returns a warning if that is not known."""
         if (key := canonical(config)) not in self._answers:
             self._ignored.update([*self._ignored])
-            self._answers[key] = await self._try_inputs(run)
+            try:
+                answers = self._answers[key] = await self._try_inputs(run)
+            except Failure:
+                self._history.doubted.add(key)
+                raise
+            finally:
+                self._history.audited.add(key)
+            if answers.unexplained:
+                self._history.doubted.add(key)
         for probe, finding in self._answers[key].unexplained.items():
             if finding.verdict == "ignored" and probe in self._passed:
                 cause = "its answer stays the same when its input changes"
@@ -95,6 +128,7 @@ class Audit:
             for probe in (Probe.REPEATED_CALL, Probe.REPEATED_OUTPUT):
                 if (finding := await self._probe(run, probe, [])).verdict == "profits":
                     self._profits[key] = probe
+                    self._history.doubted.add(key)
                     return finding
                 if finding.verdict == "passed":
                     break

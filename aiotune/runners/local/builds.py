@@ -1,24 +1,70 @@
 """Building candidates in a pool of workers, and keeping the artifacts that may be timed again."""
 
+import asyncio
 import contextlib
 import itertools
 import os
 import shutil
 import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from aiotune.core.jsonvalue import Config
+from aiotune.core.jsonvalue import Config, canonical
 from aiotune.core.trial import MAX_FINALISTS, Failure, Status
 from aiotune.process.child import Child
 from aiotune.process.offload import offload
 from aiotune.process.payload import Payload
 from aiotune.process.pool import Pool
-from aiotune.runners.local.step import WorkerCrashed, WorkerTime, open_payload, run_step
+from aiotune.runners.local.step import (
+    CompileFailed,
+    WorkerCrashed,
+    WorkerTime,
+    open_payload,
+    run_step,
+)
 from aiotune.runners.protocol import MeasureOptions
 from aiotune.tasks.task import Plan
 
 _RETRY_SECONDS = 10.0
+_MAX_CACHE_BYTES = 256 << 20  # Of builds that several plans share: some 10,000 small libraries.
+_MIN_CACHED = 3 * MAX_FINALISTS  # So many of those stay, however large they are.
+_BLOCK_BYTES = 4096  # What a file or a folder takes on a disk, at least.
+
+
+class BuildId(NamedTuple):
+    """What tells apart the builds in one `ArtifactCache`."""
+
+    binding: str
+    """The builder's key, and the types of the arguments."""
+    knobs: str
+    """The values of the knobs that the build depends on."""
+
+    @classmethod
+    def of(cls, binding: str, config: Config) -> "BuildId":
+        return cls(binding, canonical(config))
+
+
+@dataclass(eq=False)
+class Build:
+    id: BuildId
+    artifact: str
+    digest: str
+    size: int = 0  # Its bytes on the disk, if it is shared.
+    users: int = 0  # How many need its files just now.
+    keepers: int = 0  # How many plans may want to time it again.
+
+
+class BuildRequest(NamedTuple):
+    config: Config
+    arg_types: Any
+    parent: str
+    """The folder that holds all builds of one binding."""
+    compiled: tuple[str, ...]
+    """For a plan with a `compile_key`, any artifact of this config that has another binding."""
 
 
 class BuildPool:
@@ -30,35 +76,38 @@ class BuildPool:
 
     async def build(
         self,
-        plan: Plan,
-        config: Config,
-        arg_types: Any,
-        parent: str,
+        name: str,
+        builder: Payload,
+        request: BuildRequest,
         options: MeasureOptions,
         worker_time: WorkerTime,
     ) -> tuple[str, str]:
-        """Returns an artifact and its digest. The caller discards its new folder, in `parent`."""
+        """Returns an artifact and its digest. The caller discards its new folder."""
         await self._workspace.remove_discarded()
-        folder = self._workspace.new_folder(parent)
+        folder = self._workspace.new_folder(request.parent)
+        arguments = request.config, request.arg_types, folder, *request.compiled
         try:
-            reply = await self._attempt(plan, (config, arg_types, folder), options, worker_time)
+            reply = await self._attempt(name, builder, arguments, options, worker_time)
         except BaseException:
             self._workspace.discard(folder)
             raise
         return reply["artifact"], reply["digest"]
 
     async def _attempt(
-        self, plan: Plan, arguments: tuple[Any, ...], options: MeasureOptions, spent: WorkerTime
+        self,
+        name: str,
+        builder: Payload,
+        arguments: tuple[Any, ...],
+        options: MeasureOptions,
+        spent: WorkerTime,
     ) -> Any:
-        assert plan.builder is not None
         for fresh in (False, True):
             async with self.pool.lease(fresh=fresh) as child:
-                if not child.holds(plan.builder):
-                    doing = "loading its builder"
-                    await open_payload(child, plan.name, plan.builder, doing, options)
+                if not child.holds(builder):
+                    await open_payload(child, name, builder, "loading its builder", options)
                 try:
                     with spent.charge(self.pool):
-                        return await _build(child, plan.builder, arguments, options)
+                        return await _build(child, builder, arguments, options)
                 except WorkerCrashed as crash:
                     cause = str(crash)
         raise Failure(Status.BUILD_ERROR, cause)
@@ -107,27 +156,144 @@ class Workspace:
 
 
 class ArtifactCache:
-    """One task's libraries that may be timed again: the pinned ones, and the best of the rest."""
+    """The builds of all plans of one run that compile the same code.
+
+    A build stays while it is in use or is a plan's finalist. If there are several plans, every
+    build stays, and past a limit the least recently used go, finalists last.
+    """
 
     def __init__(self, workspace: Workspace) -> None:
+        self.plans: weakref.WeakSet[Plan] = weakref.WeakSet()
         self._workspace = workspace
-        self._artifacts: dict[str, str] = {}
-        self._costs: dict[str, float] = {}
+        self._folders: dict[str, str] = {}
+        self._builds: dict[BuildId, Build] = {}
+        self._latest: dict[str, Build] = {}  # By `BuildId.knobs`.
+        self._failures: dict[BuildId | str, tuple[Status, str]] = {}
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        # The builds that have no users, the least recently used first.
+        self._spare: OrderedDict[Build, None] = OrderedDict()
+        self._kept: OrderedDict[Build, None] = OrderedDict()
+        self._bytes = 0
 
-    def get(self, key: str) -> str | None:
-        return self._artifacts.get(key)
+    def __contains__(self, build_id: BuildId) -> bool:
+        return build_id in self._builds
 
-    def pin(self, key: str, artifact: str) -> None:
-        self._artifacts[key] = artifact
-        self._costs.pop(key, None)
+    @property
+    def is_shared(self) -> bool:
+        return len(self.plans) > 1
 
-    def offer(self, key: str, artifact: str, cost: float) -> None:
-        """Keep an artifact for as long as its cost is among the `MAX_FINALISTS` lowest."""
-        self._artifacts[key], self._costs[key] = artifact, cost
+    def folder(self, binding: str) -> str:
+        if binding not in self._folders:
+            self._folders[binding] = self._workspace.new_folder()
+            weakref.finalize(self, self._workspace.discard, self._folders[binding])
+        return self._folders[binding]
+
+    async def acquire(
+        self, build_id: BuildId, make: Callable[[Build | None], Awaitable[tuple[str, str]]]
+    ) -> Build:
+        """Get a build, to `release` later. If it is new, `make` is given one with these knobs.
+
+        Of several who ask at once, one builds and the others wait. All must hold the CPU lock.
+        """
+        if build := self.acquire_built(build_id):
+            return build
+        async with self._locks.setdefault(build_id.knobs, asyncio.Lock()):
+            if failure := self._failures.get(build_id) or self._failures.get(build_id.knobs):
+                raise Failure(*failure)
+            if (build := self._builds.get(build_id)) is None:
+                with self._using(self._latest.get(build_id.knobs)) as compiled:
+                    build = Build(build_id, *await make(compiled))
+                if self.is_shared:
+                    build.size = await offload(_size_on_disk, os.path.dirname(build.artifact))
+                self._builds[build_id] = self._latest[build_id.knobs] = build
+                self._bytes += build.size
+            self._change(build, users=1)
+            return build
+
+    def acquire_built(self, build_id: BuildId) -> Build | None:
+        """As `acquire`, if it has been built. That needs no lock."""
+        if (build := self._builds.get(build_id)) is not None:
+            self._change(build, users=1)
+        return build
+
+    def release(self, build: Build) -> None:
+        self._change(build, users=-1)
+
+    def keep(self, build: Build, kept: bool = True) -> None:
+        """Count one more plan that may time a build again, or one less."""
+        self._change(build, keepers=1 if kept else -1)
+
+    def remember(self, build_id: BuildId, failure: Failure) -> None:
+        """Give the other plans this failure too, without building."""
+        if self.is_shared:
+            key = build_id.knobs if isinstance(failure, CompileFailed) else build_id
+            self._failures[key] = failure.status, str(failure)
+
+    @contextlib.contextmanager
+    def _using(self, build: Build | None) -> Iterator[Build | None]:
+        if build is not None:
+            self._change(build, users=1)
+        try:
+            yield build
+        finally:
+            if build is not None:
+                self.release(build)
+
+    def _change(self, build: Build, *, users: int = 0, keepers: int = 0) -> None:
+        if self._builds.get(build.id) is not build:
+            return  # It has been evicted.
+        build.users += users
+        build.keepers += keepers
+        self._spare.pop(build, None)
+        self._kept.pop(build, None)
+        if not build.users:
+            (self._kept if build.keepers else self._spare)[build] = None
+        while self._spare and not self.is_shared:
+            self._evict(self._spare.popitem()[0])
+        while self._bytes > _MAX_CACHE_BYTES and len(self._spare) + len(self._kept) > _MIN_CACHED:
+            self._evict((self._spare or self._kept).popitem(last=False)[0])
+
+    def _evict(self, build: Build) -> None:
+        del self._builds[build.id]
+        if self._latest.get(build.id.knobs) is build:
+            del self._latest[build.id.knobs]
+        self._bytes -= build.size
+        self._workspace.discard(os.path.dirname(build.artifact))
+
+
+class Finalists:
+    """The builds that one plan may time again: those it has resampled, and the best of the rest."""
+
+    def __init__(self, cache: ArtifactCache) -> None:
+        self._cache = cache
+        self._pinned: set[Build] = set()
+        self._costs: dict[Build, float] = {}
+
+    def pin(self, build: Build) -> None:
+        if build not in self._pinned:
+            self._pinned.add(build)
+            if self._costs.pop(build, None) is None:
+                self._cache.keep(build)
+
+    def offer(self, build: Build, cost: float) -> None:
+        """Keep a build for as long as its cost is among the `MAX_FINALISTS` lowest."""
+        if build in self._pinned or build in self._costs:
+            return
+        self._costs[build] = cost
+        self._cache.keep(build)
         if len(self._costs) > MAX_FINALISTS:
-            worst = max(self._costs, key=self._costs.__getitem__)
-            del self._costs[worst]
-            self._workspace.discard(os.path.dirname(self._artifacts.pop(worst)))
+            del self._costs[worst := max(self._costs, key=self._costs.__getitem__)]
+            self._cache.keep(worst, False)
+
+
+def _size_on_disk(folder: str) -> int:
+    size = 0
+    for parent, _, files in os.walk(folder):
+        size += _BLOCK_BYTES
+        for name in files:
+            with contextlib.suppress(OSError):
+                size += max(os.lstat(os.path.join(parent, name)).st_size, _BLOCK_BYTES)
+    return size
 
 
 def _remove(folders: list[str]) -> list[str]:

@@ -17,12 +17,13 @@ from aiotune.measure.sampling import SamplingBudget
 from aiotune.process.child import Child
 from aiotune.process.pool import Pool
 from aiotune.runners.local.audit import Audit, RunProbe
+from aiotune.runners.local.shared_artifacts import SharedArtifacts
 from aiotune.runners.local.step import WorkerTime, open_payload, reserve_device, run_step
 from aiotune.runners.protocol import BaselineFailed, MeasureOptions
 from aiotune.tasks.task import Plan
 
 T = TypeVar("T")
-GetArtifact = Callable[[Plan, Config, MeasureOptions], Awaitable[str | None]]
+GetBaseline = Callable[[Plan, MeasureOptions], Awaitable[str | None]]
 
 GUESSED_SECONDS = 0.3  # For a build, or for starting a worker, until one has been measured.
 _INTERMITTENT = (Status.WRONG_ANSWER, Status.CRASHED)
@@ -37,13 +38,22 @@ _NOTABLE_PROFIT = 2  # A smaller gain from repetition may be noise, so it gets n
 class MeasureSession:
     """The caller must hold the pool's `DeviceSlot`. `measure` returns a failure; others raise."""
 
-    def __init__(self, plan: Plan, pool: Pool, get_artifact: GetArtifact) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        pool: Pool,
+        audit: Audit,
+        get_baseline: GetBaseline,
+        shared: SharedArtifacts,
+    ) -> None:
         self._plan_ref = weakref.ref(plan)  # The runner drops a session when its plan goes.
         self._pool = pool
-        self._get_artifact = get_artifact
+        self._get_baseline = get_baseline
+        self._shared = shared
+        self._follows_another = False  # Whether the latest step's library had run another workload.
         self._ready: weakref.WeakSet[Child] = weakref.WeakSet()
         self._notes_shown: set[str] = set()
-        self._audit = Audit(plan.origin)
+        self._audit = audit
         self._finalists: dict[str, Any] = {}
         """Each raced config's latest reply."""
         self.arg_types: Any = None  # What the harness tells the builder about the arguments.
@@ -71,11 +81,15 @@ class MeasureSession:
 
         try:
             reply, doubt = await self._time(config, measure, options), None
-            if reply["probing"] == "too_slow":
+            probing = reply["probing"]
+            now = probing == "now"
+            if probing in ("rival", "cheap_rival"):
+                now = self._audit.wants_rival(config, cheap=probing == "cheap_rival")
+            if probing == "too_slow":
                 doubt = f"{ONE_INPUT_ONLY}, as a slow kernel gets a second input only in the race."
-            elif reply["probing"] == "now" and self._can_leave_to_race(reply, options):
+            elif now and self._can_leave_to_race(reply, options):
                 doubt = f"{ONE_INPUT_ONLY}, as a small gain gets a second input only in the race."
-            elif reply["probing"] == "now" or (reply["probing"] and self._audit.wants_witness):
+            elif now or (probing and self._audit.wants_witness):
                 run = self._prober(config, artifact, options, worker_time)
                 doubt = await self._audit.check_answers(config, run)
                 if await self._profits_from_repetition(config, run, options):
@@ -163,6 +177,8 @@ class MeasureSession:
         """
         if not options.ends_in_race or reply["metrics"] or self._audit.wants_witness:
             return False
+        if self._audit.has_other_workloads:  # The races of many workloads may not all be held.
+            return False
         seconds = statistics.median(reply["samples"])
         return bool(seconds > _CHEAP_CALL_SECONDS and seconds * _LARGE_GAIN > self._best_probed)
 
@@ -228,6 +244,12 @@ class MeasureSession:
         assert plan is not None
         return plan
 
+    @property
+    def _label(self) -> str:
+        plan = self._plan
+        is_one_of_many = plan.workload and self._audit.has_other_workloads
+        return f"{plan.name} ({show(plan.workload)})" if is_one_of_many else plan.name
+
     async def _with_retry(
         self,
         work: Callable[[Child, bool], Awaitable[T]],
@@ -248,9 +270,20 @@ class MeasureSession:
                 status = error.status if isinstance(error, Failure) else None
                 if not used or status is Status.INVALID:
                     raise
+                is_wrong = status in _INTERMITTENT or isinstance(error, BaselineFailed)
+                after_another = is_wrong and self._follows_another and self._plan.alone
                 child.kill()
         async with self._pool.lease(fresh=True, secondary=options.apart) as child:
-            return await work(child, status in _INTERMITTENT)
+            outcome = await work(child, status in _INTERMITTENT)
+        if after_another and not self._shared.keep_state and not isinstance(outcome, Failure):
+            self._shared.keep_state = True
+            options.notify(
+                f"{self._label}: a candidate failed after its library had run another workload, "
+                "but works in a fresh process. If the kernel keeps state, such as a static buffer "
+                "that its first call sizes, one variant cannot serve several workloads. From now "
+                "on, each workload loads a copy of its own."
+            )
+        return outcome
 
     async def _prepare(
         self,
@@ -261,9 +294,11 @@ class MeasureSession:
         suspect: bool,
     ) -> None:
         """Load the task, outside any candidate's timeout. A `suspect` must pass many checks."""
+        if not child.holds(self._plan.harness):
+            await self._open(child, options)
+        if self._shared.keep_state:
+            await self._step(child, "load_own_copies", (), options)
         if child not in self._ready:
-            if not child.holds(self._plan.harness):
-                await self._open(child, options)
             await self._record_baseline(child, options)
             self._ready.add(child)
         if probe := self._audit.profit_of(config):
@@ -275,7 +310,8 @@ class MeasureSession:
     async def _open(self, child: Child, options: MeasureOptions) -> None:
         doing = "loading and preparing the task"
         plan, start = self._plan, time.time()
-        self.arg_types = await open_payload(child, plan.name, plan.harness, doing, options)
+        self._ready.discard(child)  # The worker may have dropped an earlier copy, to make room.
+        self.arg_types = await open_payload(child, self._label, plan.harness, doing, options)
         # This worker may have booted ahead of need, as a fresh one will not.
         booting = child.ready_at - child.spawned_at
         opening = time.time() - max(start, child.ready_at)
@@ -285,7 +321,7 @@ class MeasureSession:
         if (baseline := self._plan.baseline) is None:
             return
         try:
-            arguments = baseline, await self._get_artifact(self._plan, baseline, options)
+            arguments = baseline, await self._get_baseline(self._plan, options)
             start = time.perf_counter()
             await self._step(child, "record_baseline", arguments, options)
             self._baseline_seconds = time.perf_counter() - start
@@ -293,6 +329,17 @@ class MeasureSession:
             raise BaselineFailed(failure.as_trial(baseline)) from None
 
     async def _step(
+        self, child: Child, method: str, arguments: Sequence[Any], options: MeasureOptions
+    ) -> Any:
+        artifact = next((argument for argument in arguments if type(argument) is str), None)
+        if artifact is not None:
+            self._follows_another = self._shared.use(child, artifact, self._plan.key)
+        if artifact is None or self._plan.alone:
+            return await self._run_step(child, method, arguments, options)
+        async with self._shared.lock(artifact):
+            return await self._run_step(child, method, arguments, options)
+
+    async def _run_step(
         self, child: Child, method: str, arguments: Sequence[Any], options: MeasureOptions
     ) -> Any:
         if self._plan.reserves and method != "record_baseline":

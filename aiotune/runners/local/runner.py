@@ -2,23 +2,20 @@
 
 A candidate is built in a `BuildPool`, on every core and under the shared CPU lock. It then waits
 for a `DeviceSlot` (the CPU to itself, or a GPU), where a `MeasureSession` checks and times it in a
-run worker. The best builds stay in an `ArtifactCache`, for the race.
+run worker. Builds stay in an `ArtifactCache`, for the race and for other workloads.
 """
 
 import contextlib
 import dataclasses
 import hashlib
-import os
 import pickle
 import re
 import shutil
 import sys
 import weakref
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import anyio
 
@@ -29,12 +26,23 @@ from aiotune.measure import reproduce
 from aiotune.process.child import WorkerSpec
 from aiotune.process.environment import WorkerEnvironment
 from aiotune.process.offload import offload
+from aiotune.process.payload import Payload
 from aiotune.process.pool import ONE_THREAD, Pool
 from aiotune.process.rwlock import LOCK_FOLDER_VARIABLE, FileRWLock
 from aiotune.process.supervisor import UNLIMITED, CpuQuota
-from aiotune.runners.local.builds import ArtifactCache, BuildPool, Workspace
+from aiotune.runners.local.audit import Audit, AuditHistory
+from aiotune.runners.local.builds import (
+    ArtifactCache,
+    Build,
+    BuildId,
+    BuildPool,
+    BuildRequest,
+    Finalists,
+    Workspace,
+)
 from aiotune.runners.local.device_slots import DeviceSlot, DeviceSlots
 from aiotune.runners.local.measure_session import GUESSED_SECONDS, MeasureSession
+from aiotune.runners.local.shared_artifacts import SharedArtifacts
 from aiotune.runners.local.step import WorkerTime
 from aiotune.runners.protocol import BaselineFailed, MeasureOptions
 from aiotune.tasks.task import Plan
@@ -43,26 +51,42 @@ _MAX_TIMINGS_PER_WORKER = 2000  # Then it is replaced, which bounds what candida
 _MAX_BUILD_ROUNDS, _BATCH_SECONDS = 4, 1.0
 """A batch has at most this many builds for each worker, and about this much build time."""
 _BUILD_SMOOTHING = 0.3  # The latest build's weight in the moving average of build times.
+_MAX_TRIALS_PER_BUILD = 4  # A batch grows at most so many times, as its trials need no builds.
+_HIT_SMOOTHING = 0.1  # The latest trial's weight in the share of trials that need a build.
+_MAX_PAYLOAD_BYTES = 1 << 30  # Of the harnesses in one worker; or a quarter of its limit, if less.
 _DUPLICATES_TO_WARN = 8
-_MAX_OPENCL_BUILDS = 8  # At once, for a GPU: each building worker holds a context, and its memory.
+_MAX_GPU_BUILDS = 8  # At once, if each building worker holds a context, and its memory.
 _REPRODUCERS_KEPT = 20
+
+
+@dataclass
+class _SharedBuilds:
+    """What the runner keeps for the plans that compile the same code, while any of them lives."""
+
+    artifacts: ArtifactCache
+    limit: anyio.Semaphore
+    builders: dict[str | None, Payload] = field(default_factory=dict)
+    """One for each `build_key`, so that a build worker loads no other."""
+    in_workers: SharedArtifacts = field(default_factory=SharedArtifacts)
+    seconds: float = 0.0  # What a build takes.
+    built_share: float = 1.0  # Of recent trials.
+    successes: int = 0
 
 
 @dataclass
 class _TaskResources:
     """What the runner keeps for one task, for as long as its `Plan` lives."""
 
-    folder: str
-    artifacts: ArtifactCache
+    builds: _SharedBuilds
+    finalists: Finalists
     sessions: dict[DeviceSlot, MeasureSession]
     free_slots: anyio.Semaphore
-    build_limit: anyio.Semaphore
     load_lock: anyio.Lock = field(default_factory=anyio.Lock)
     by_binary: dict[str, Trial] = field(default_factory=dict)
     """The trial of each binary, by digest, so that identical binaries are timed once."""
     duplicate_binaries: int = 0
-    successes: int = 0
-    build_seconds: float = 0.0
+    baseline: Build | None = None
+    """It is never released, since a harness may load it again at any time."""
 
     @property
     def first_slot(self) -> DeviceSlot:
@@ -81,13 +105,29 @@ class _TaskResources:
             async with slot.hold(options.notify):
                 yield self.sessions[slot]
 
-    async def load_arg_types(self, options: MeasureOptions) -> Any:
+    @contextlib.asynccontextmanager
+    async def ready_to_build(self, options: MeasureOptions) -> AsyncIterator[None]:
+        """Hold the shared CPU lock, with the types of the arguments known."""
+        slot, session = self.first_slot, self.first_session
+        if slot.device is not None and session.arg_types is None:
+            async with slot.hold(options.notify, timing=False):
+                await self._load_arg_types(options)
+        # One hold for both, or the build would queue behind the timings of its own batch.
+        async with slot.cpu.hold(options.notify, exclusive=False):
+            await self._load_arg_types(options)
+            yield
+
+    async def _load_arg_types(self, options: MeasureOptions) -> None:
         if self.first_session.arg_types is None:
             async with self.load_lock:
                 if self.first_session.arg_types is None:
-                    async with self.first_slot.hold(options.notify, timing=False):
-                        await self.first_session.load_arg_types(options)
-        return self.first_session.arg_types
+                    await self.first_session.load_arg_types(options)
+
+    def build_id(self, plan: Plan, config: Config) -> BuildId:
+        return BuildId.of(canonical([plan.build_key, self.first_session.arg_types]), config)
+
+    def has_built(self, plan: Plan, config: Config) -> bool:
+        return self.build_id(plan, config) in self.builds.artifacts
 
 
 class LocalRunner:
@@ -105,7 +145,8 @@ class LocalRunner:
         def pool(size: int, environment: Mapping[str, str], calls: int | None = None) -> Pool:
             # By default the workers and the host share memory evenly, but each may have an eighth.
             memory = memory_limit or machine.usable_memory() // min(size + 1, 8)
-            return Pool(size, WorkerSpec(scratch, environment, memory, quota), calls)
+            payloads = min(_MAX_PAYLOAD_BYTES, memory // 4)
+            return Pool(size, WorkerSpec(scratch, environment, memory, quota, payloads), calls)
 
         self.device = device
         self.workers = workers
@@ -126,6 +167,9 @@ class LocalRunner:
             locks,
         )
         self._tasks: weakref.WeakKeyDictionary[Plan, _TaskResources] = weakref.WeakKeyDictionary()
+        self._shared_builds = weakref.WeakValueDictionary[str, _SharedBuilds]()
+        self._histories = weakref.WeakValueDictionary[str, AuditHistory]()  # By a task's name.
+        self._searches: set[anyio.Event] = set()  # Each is set when a `shared_cpu` block ends.
 
     @property
     def pools(self) -> list[Pool]:
@@ -137,26 +181,39 @@ class LocalRunner:
         if plan.builder is None:
             return sum(slot.pool.size for slot in self._slots(plan))
         task = self._resources(plan)
-        ramp_up = 1 + task.successes // (2 * self.workers)
-        affordable = int(_BATCH_SECONDS / max(task.build_seconds, 1e-3))
+        builds = task.builds
+        ramp_up = 1 + builds.successes // (2 * self.workers)
+        affordable = int(_BATCH_SECONDS / max(builds.seconds, 1e-3))
         timed_meanwhile = sum(slot.device is not None for slot in task.sessions)
-        rounds = max(1, min(ramp_up, affordable, _MAX_BUILD_ROUNDS))
-        return self.workers * rounds + timed_meanwhile
+        batch = self.workers * max(1, min(ramp_up, affordable, _MAX_BUILD_ROUNDS))
+        # Trials of other workloads fill the batch up, until enough of it needs building.
+        filled = int(batch / max(builds.built_share, 1 / _MAX_TRIALS_PER_BUILD))
+        return max(batch, min(filled, len(builds.artifacts.plans))) + timed_meanwhile
 
     def memory_limit(self, plan: Plan) -> int:
         slot = self._exclusive_slot if plan.alone or plan.device else self._parallel_slot
         return slot.pool.spec.memory_limit
 
-    def shared_cpu(self, notify: Callable[[str], None]) -> AbstractAsyncContextManager[None]:
-        return self._cpu.hold(notify, exclusive=False)
+    @contextlib.asynccontextmanager
+    async def shared_cpu(self, notify: Callable[[str], None]) -> AsyncIterator[None]:
+        async with self._cpu.hold(notify, exclusive=False):
+            self._searches.add(ended := anyio.Event())
+            try:
+                yield
+            finally:
+                self._searches.remove(ended)
+                ended.set()
 
     def set_environment(self, environment: WorkerEnvironment) -> None:
+        # A library or a variable may have changed, so later plans share nothing with earlier ones.
+        self._shared_builds.clear()
+        self._histories.clear()
         self._device_slots.environment = environment
         for pool in self.pools:
             pool.set_environment(environment)
 
     async def warm(self, plans: Sequence[Plan]) -> None:
-        for slot in [slot for plan in plans for slot in self._slots(plan)]:
+        for slot in {slot: 0 for plan in plans for slot in self._resources(plan).sessions}:
             await slot.pool.warm(2 * len(plans))
         await self._builds.pool.warm(2 * sum(plan.builder is not None for plan in plans))
 
@@ -176,18 +233,20 @@ class LocalRunner:
 
     def seconds_to_start(self, plan: Plan, configs: Sequence[Config]) -> float:
         task = self._resources(plan)
-        missing = sum(task.artifacts.get(canonical(config)) is None for config in configs)
-        per_build = 0 if plan.builder is None else task.build_seconds or GUESSED_SECONDS
+        missing = sum(not task.has_built(plan, config) for config in configs)
+        per_build = 0 if plan.builder is None else task.builds.seconds or GUESSED_SECONDS
         return task.first_session.start_seconds + missing * per_build / self.workers
 
     async def resample(
         self, plan: Plan, configs: Sequence[Config], options: MeasureOptions, *, fresh: bool = False
     ) -> list[Trial]:
-        artifacts = await self._artifacts(plan, configs, options)
         task = self._resources(plan)
         session = task.first_session
         samples: list[Trial] = []
-        async with task.first_slot.hold(options.notify):
+        async with (
+            self._artifacts(plan, configs, options) as artifacts,
+            task.first_slot.hold(options.notify),
+        ):
             for config in configs:
                 artifact = artifacts[canonical(config)]
                 try:
@@ -209,22 +268,26 @@ class LocalRunner:
     async def count_agreeing(
         self, plan: Plan, configs: Sequence[Config], options: MeasureOptions
     ) -> int:
-        artifacts, task = await self._artifacts(plan, configs, options), self._resources(plan)
-        candidates = []
-        for config in configs:
-            if isinstance(artifact := artifacts[canonical(config)], Failure):
-                return 0
-            candidates.append((config, artifact))
-        async with task.first_slot.hold(options.notify):
-            return await task.first_session.count_agreeing(candidates, options)
+        task, candidates = self._resources(plan), []
+        async with self._artifacts(plan, configs, options) as artifacts:
+            for config in configs:
+                if isinstance(artifact := artifacts[canonical(config)], Failure):
+                    return 0
+                candidates.append((config, artifact))
+            async with task.first_slot.hold(options.notify):
+                return await task.first_session.count_agreeing(candidates, options)
 
     async def verify_repeatedly(
         self, plan: Plan, config: Config, options: MeasureOptions
     ) -> Trial | None:
         task = self._resources(plan)
-        async with task.first_slot.hold(options.notify):
+        async with (
+            self._artifacts(plan, [config], options) as artifacts,
+            task.first_slot.hold(options.notify),
+        ):
             try:
-                artifact = await self._artifact(plan, config, options)
+                if isinstance(artifact := artifacts[canonical(config)], Failure):
+                    raise artifact
                 passed = await task.first_session.verify_repeatedly(config, artifact, options)
             except Failure as failure:
                 return failure.as_trial(config)
@@ -237,9 +300,11 @@ class LocalRunner:
         folder = await offload(_reproducer_folder, plan)
         if plan.builder is None or trial.status is not Status.BUILD_ERROR or not plan.shell_build:
             return await offload(_save_reproducer, plan, trial.config, folder)
-        arguments = trial.config, await self._resources(plan).load_arg_types(options), str(folder)
-        async with self._builds.pool.lease() as child:
-            return str(await child.call(plan.builder, "command_to_repeat", *arguments))
+        task = self._resources(plan)
+        async with task.ready_to_build(options), self._builds.pool.lease() as child:
+            builder = task.builds.builders[plan.build_key]
+            arguments = trial.config, task.first_session.arg_types, str(folder)
+            return str(await child.call(builder, "command_to_repeat", *arguments))
 
     def _slots(self, plan: Plan) -> list[DeviceSlot]:
         cpu_slot = self._exclusive_slot if plan.alone else self._parallel_slot
@@ -247,33 +312,53 @@ class LocalRunner:
 
     def _resources(self, plan: Plan) -> _TaskResources:
         if plan not in self._tasks:
-            folder = self._workspace.new_folder()
+            history = self._histories.setdefault(plan.name, AuditHistory())
+            history.workloads += 1
+            builds = self._builds_for(plan)
+            shared = self._baseline, builds.in_workers
             sessions = {
-                slot: MeasureSession(plan, slot.pool, self._artifact) for slot in self._slots(plan)
+                slot: MeasureSession(plan, slot.pool, Audit(plan.origin, history), *shared)
+                for slot in self._slots(plan)
             }
-            on_gpu = not plan.alone and any(device.api == "opencl" for device in plan.devices)
-            max_builds = _MAX_OPENCL_BUILDS if on_gpu else sys.maxsize
             free_slots = anyio.Semaphore(len(sessions), fast_acquire=True)
-            build_limit = anyio.Semaphore(max_builds, fast_acquire=True)
-            artifacts = ArtifactCache(self._workspace)
-            self._tasks[plan] = _TaskResources(folder, artifacts, sessions, free_slots, build_limit)
-            weakref.finalize(plan, self._workspace.discard, folder)
+            finalists = Finalists(builds.artifacts)
+            self._tasks[plan] = _TaskResources(builds, finalists, sessions, free_slots)
         return self._tasks[plan]
+
+    def _builds_for(self, plan: Plan) -> _SharedBuilds:
+        key = plan.compile_key or plan.build_key
+        if key is None or (builds := self._shared_builds.get(key)) is None:
+            # A JIT, whose plan has no `build_key`, launches on the device as it compiles.
+            opens_device = any(key is None or device.api == "opencl" for device in plan.devices)
+            max_builds = _MAX_GPU_BUILDS if opens_device and not plan.alone else sys.maxsize
+            limit = anyio.Semaphore(max_builds, fast_acquire=True)
+            builds = _SharedBuilds(ArtifactCache(self._workspace), limit)
+            if key is not None:
+                self._shared_builds[key] = builds
+        builds.artifacts.plans.add(plan)
+        if plan.builder is not None:
+            builds.builders.setdefault(plan.build_key, plan.builder)
+        return builds
 
     async def _build_and_run(
         self, plan: Plan, config: Config, options: MeasureOptions, worker_time: WorkerTime
     ) -> Trial:
         task = self._resources(plan)
-        await task.load_arg_types(options)
-        async with self.shared_cpu(options.notify):
-            artifact, digest = await self._build(plan, config, options, worker_time)
-        trial, key = None, canonical(config)
-        if key == canonical(plan.default) and task.artifacts.get(key) is None:
-            # Other candidates may be checked against its outputs, which would cost a second build.
-            task.artifacts.pin(key, artifact)
-        try:
+        builds = task.builds
+        with contextlib.ExitStack() as stack:
+            async with task.ready_to_build(options):
+                build = await self._acquire(plan, config, options, worker_time, remember=True)
+                stack.callback(builds.artifacts.release, build)
+                builds.built_share += _HIT_SMOOTHING * (
+                    bool(worker_time.seconds) - builds.built_share
+                )
+                # To queue for the CPU now would hold up the builds that the search has yet to add.
+                for ended in list(self._searches if plan.alone else ()):
+                    await ended.wait()
+            if canonical(config) == canonical(plan.default):
+                task.finalists.pin(build)  # Others are checked against it, and it is raced.
             async with task.least_loaded_session(options) as session:
-                if plan.by_binary and (original := task.by_binary.get(digest)):
+                if plan.by_binary and (original := task.by_binary.get(build.digest)):
                     task.duplicate_binaries += 1
                     if task.duplicate_binaries == _DUPLICATES_TO_WARN and len(task.by_binary) == 1:
                         options.notify(
@@ -281,61 +366,87 @@ class LocalRunner:
                             f"that the task uses the knobs {', '.join(config)}."
                         )
                     return dataclasses.replace(original, config=config, samples=0)
-                trial = await session.measure(config, artifact, options, worker_time)
-        finally:
-            kept = task.artifacts.get(key)
-            if kept is None and trial is not None and trial.cost is not None:
-                task.artifacts.offer(key, artifact, trial.cost)
-            elif kept != artifact:
-                self._workspace.discard(os.path.dirname(artifact))
-        task.by_binary[digest] = trial
-        task.successes += trial.status is Status.OK
+                trial = await session.measure(config, build.artifact, options, worker_time)
+            if trial.cost is not None:
+                task.finalists.offer(build, trial.cost)
+        task.by_binary[build.digest] = trial
+        builds.successes += trial.status is Status.OK
         return trial
 
-    async def _build(
-        self, plan: Plan, config: Config, options: MeasureOptions, worker_time: WorkerTime
-    ) -> tuple[str, str]:
+    async def _acquire(
+        self,
+        plan: Plan,
+        config: Config,
+        options: MeasureOptions,
+        worker_time: WorkerTime,
+        *,
+        remember: bool = False,
+    ) -> Build:
+        """A config's build, which is made if need be. The caller releases it.
+
+        Only a trial's failure is one to `remember`: a finalist has built before, and may again.
+        """
         task = self._resources(plan)
-        async with task.build_limit:
-            built = await self._builds.build(
-                plan, config, task.first_session.arg_types, task.folder, options, worker_time
-            )
-        seconds = worker_time.seconds * self.workers
-        task.build_seconds += _BUILD_SMOOTHING * (seconds - task.build_seconds)
-        return built
+        builds, build_id = task.builds, task.build_id(plan, config)
 
-    async def _artifact(self, plan: Plan, config: Config, options: MeasureOptions) -> str | None:
-        """The path of a config's library, which is built if need be and then pinned."""
-        if plan.builder is None:
+        async def make(other: Build | None) -> tuple[str, str]:
+            compiled = (other.artifact,) if other and plan.compile_key else ()
+            parent = builds.artifacts.folder(build_id.binding)
+            request = BuildRequest(config, task.first_session.arg_types, parent, compiled)
+            arguments = plan.name, builds.builders[plan.build_key], request, options, worker_time
+            try:
+                async with builds.limit:
+                    built = await self._builds.build(*arguments)
+            except Failure as failure:
+                if remember:
+                    builds.artifacts.remember(build_id, failure)
+                raise
+            seconds = worker_time.seconds * self.workers
+            builds.seconds += _BUILD_SMOOTHING * (seconds - builds.seconds)
+            return built
+
+        return await builds.artifacts.acquire(build_id, make)
+
+    async def _baseline(self, plan: Plan, options: MeasureOptions) -> str | None:
+        """The path of the library that others are checked against. The caller holds a slot."""
+        if plan.builder is None or plan.baseline is None:
             return None
-        artifacts, key = self._resources(plan).artifacts, canonical(config)
-        if not (artifact := artifacts.get(key)):
-            artifact, _ = await self._build(plan, config, options, WorkerTime())
-        artifacts.pin(key, artifact)
-        return artifact
+        if (task := self._resources(plan)).baseline is None:
+            task.baseline = await self._acquire(plan, plan.baseline, options, WorkerTime())
+        return task.baseline.artifact
 
+    @contextlib.asynccontextmanager
     async def _artifacts(
         self, plan: Plan, configs: Sequence[Config], options: MeasureOptions
-    ) -> dict[str, str | Failure | None]:
-        """Each config's `_artifact`, or why it failed to build. They are built side by side."""
+    ) -> AsyncIterator[dict[str, str | Failure | None]]:
+        """The path of each config's library, or why it failed. They are built side by side."""
         wanted = {canonical(config): config for config in configs}
-        found: dict[str, str | Failure | None] = {}
+        found: dict[str, str | Failure | None] = dict.fromkeys(wanted)
+        task = self._resources(plan)
+
+        def use(key: str, build: Build) -> None:
+            stack.callback(task.builds.artifacts.release, build)
+            task.finalists.pin(build)
+            found[key] = build.artifact
 
         async def fetch(key: str) -> None:
             try:
-                found[key] = await self._artifact(plan, wanted[key], options)
+                use(key, await self._acquire(plan, wanted[key], options, WorkerTime()))
             except Failure as failure:
                 found[key] = failure
 
-        task = self._resources(plan)
-        async with contextlib.AsyncExitStack() as stack:
-            if plan.builder is not None and not all(map(task.artifacts.get, wanted)):
-                await task.load_arg_types(options)
-                await stack.enter_async_context(self.shared_cpu(options.notify))
-            builds = await stack.enter_async_context(anyio.create_task_group())
-            for key in wanted:
-                builds.start_soon(fetch, key)
-        return found
+        with contextlib.ExitStack() as stack:
+            missing = []
+            for key, config in wanted.items() if plan.builder is not None else ():
+                if build := task.builds.artifacts.acquire_built(task.build_id(plan, config)):
+                    use(key, build)
+                else:
+                    missing.append(key)
+            if missing:
+                async with task.ready_to_build(options), anyio.create_task_group() as builds:
+                    for key in missing:
+                        builds.start_soon(fetch, key)
+            yield found
 
 
 def _reproducer_folder(plan: Plan) -> Path:

@@ -23,6 +23,10 @@ class WorkerCrashed(Failure):
     """The worker died, which need not be the fault of its candidate."""
 
 
+class CompileFailed(Failure):
+    """The code does not compile, so it would fail with any other sizes and arguments too."""
+
+
 class WorkerTime:
     """The time that a candidate has cost. Time in a pool is divided by the pool's size."""
 
@@ -81,7 +85,8 @@ async def _call(
         return reply
     if reply.get("corrupted"):
         child.kill()
-    raise Failure(Status(reply["status"]), reply["error"], reply.get("metrics"))
+    kind = CompileFailed if reply.get("compile_failed") else Failure
+    raise kind(Status(reply["status"]), reply["error"], reply.get("metrics"))
 
 
 async def reserve_device(child: Child, payload: Payload, options: MeasureOptions) -> None:
@@ -115,5 +120,6 @@ async def open_payload(
         await require_sound_system(str(death), None, building=False)
         raise InputError(f"{task}: a worker died {doing}: {death}") from None
     except RemoteError as error:
+        child.forget(payload)  # It must not pass for open.
         await require_sound_system(str(error), None, building=False)
         raise InputError(f"{task}: {error.explain()}") from None

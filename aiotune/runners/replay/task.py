@@ -4,62 +4,107 @@ import dataclasses
 import functools
 import logging
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from aiotune.core.errors import InputError, did_you_mean, missing_file
-from aiotune.core.jsonvalue import Config, canonical
+from aiotune.core.jsonvalue import Config, canonical, show
 from aiotune.core.trial import Trial
 from aiotune.process.payload import Payload
 from aiotune.records.formats.detect import read_any
-from aiotune.records.record import REPLAY_OF, Record, TaskKey
+from aiotune.records.record import REPLAY_OF, TaskId, TaskKey
 from aiotune.records.reducer import Reducer, TaskVersion
 from aiotune.search.knob_space import TableSpace
 from aiotune.search.protocols import SearchSpace
-from aiotune.space.space import Space
+from aiotune.space.space import Space, bind_space
 from aiotune.tasks.fingerprint import digest
-from aiotune.tasks.task import KnobTask, Plan
+from aiotune.tasks.task import KnobTask, Plan, Task
+from aiotune.tasks.workloads import AmountLike, read_workloads
+
+_MAX_LISTED = 12  # Names in an error.
 
 
 class Replay(KnobTask):
     """The configs in a CSV file or in records, with their recorded results. Nothing is run.
 
-    `task` chooses among the tasks in records. `optimum` is the best recorded cost.
+    `task` chooses among the tasks in records. If that has several workloads, so has the replay:
+    all, or those of `workloads`. `optimum` is the best recorded cost of one workload.
     """
 
     noisy = measures_time = False
+    optimum: float | None = None
 
     def __init__(
-        self, file: str | os.PathLike[str], *, task: str | None = None, name: str | None = None
+        self,
+        file: str | os.PathLike[str],
+        *,
+        task: str | None = None,
+        name: str | None = None,
+        workloads: Iterable[Mapping[str, Any]] | None = None,
+        weight: AmountLike | None = None,
     ) -> None:
         if not isinstance(file, str | os.PathLike):
             raise InputError(f"Replay needs the path of a CSV file or of records, not {file!r}.")
         if not (path := Path(file).expanduser()).exists():
             raise missing_file(path)
-        self._recording = read_recording(path, task)
-        task_key, trials = self._recording.task_key, self._recording.trials
-        knobs = list(dict.fromkeys(knob for trial in trials for knob in trial.config))
+        recordings = read_recordings(path, task)
+        first = recordings[0].task_key
+        self._recordings = {canonical(each.task_key.workload): each for each in recordings}
+        listed = [recording.task_key.workload for recording in recordings]
+        if workloads is not None:
+            listed = read_workloads(first.name, workloads)
+        trials = [trial for workload in listed for trial in self._recording(workload).trials]
+        knobs = dict.fromkeys(knob for trial in trials for knob in trial.config)
+        self._values = {knob: _ordered(each.config.get(knob) for each in trials) for knob in knobs}
+        self._has_own_weight, self._constraints = weight is not None, first.constraints
+        is_group = workloads is not None or len(listed) > 1
+        options: Any = {"workloads": listed} if is_group else {"workload": first.workload}
+        options |= {} if weight is None else {"weight": weight}
+        super().__init__(Space(self._values), first.name, name=name, **options)
+        self.maximize, self.timed = first.maximize, first.timed
+        self._load(None if is_group else recordings[0])
+
+    def _bind(self) -> None:
+        Task._bind(self)
+        recording = self._recordings.get(canonical(self.workload))
+        self._load(recording)
+        if recording is None:  # Only the recorded constraints can say what would be valid there.
+            space = Space(self._values, self._constraints or ())
+            self.space = bind_space(space, self._entries)
+        elif not self._has_own_weight:
+            self.weight = recording.task_key.weight
+
+    def _load(self, recording: "Recording | None") -> None:
+        """Take one workload's trials, with the knobs and values that all workloads have."""
         self._trials: dict[str, Trial] = {}
-        for trial in trials:
-            config = {knob: trial.config.get(knob) for knob in knobs}
+        for trial in recording.trials if recording else ():
+            config = {knob: trial.config.get(knob) for knob in self._values}
             self._trials[canonical(config)] = dataclasses.replace(trial, config=config)
         self._configs = [trial.config for trial in self._trials.values()]
-        values = {knob: _ordered(config[knob] for config in self._configs) for knob in knobs}
-        space = Space(values)
-        if space.size > len(self._configs):
-            space = Space(values, _Recorded(frozenset(self._trials)))
-        super().__init__(space, task_key.name, name=name, workload=task_key.workload)
-        self.maximize, self.timed, self.flops = task_key.maximize, task_key.timed, task_key.flops
+        if recording is not None:
+            self.flops = recording.task_key.flops
+            if self.space.size > len(self._configs):
+                self.space = Space(self._values, _Recorded(frozenset(self._trials)))
         costs = [trial.cost for trial in self._trials.values() if trial.cost is not None]
         self.optimum = (max if self.maximize else min)(costs, default=None)
         self._digest = digest([(key, trial.cost) for key, trial in self._trials.items()])
 
+    def _recording(self, workload: Mapping[str, Any]) -> "Recording":
+        if (recording := self._recordings.get(canonical(workload))) is None:
+            some = _listing(
+                f"({show(each.task_key.workload)})" for each in self._recordings.values()
+            )
+            raise InputError(f"No trial is recorded for ({show(workload)}), only for {some}.")
+        return recording
+
+    def workload_constraints(self) -> tuple[str, ...] | None:
+        return self._constraints
+
     def plan(self) -> Plan:
-        device = REPLAY_OF + self._recording.task_key.device
+        device = REPLAY_OF + self._recording(self.workload).task_key.device
         fingerprint, no_harness = {"source": self._digest}, Payload(b"", "", [])
-        return Plan(self.name, fingerprint, no_harness, device=device, recorded=self._trials)
+        return self._plan(fingerprint, no_harness, device=device, recorded=self._trials)
 
     def search_space(self) -> Callable[[], SearchSpace]:
         return functools.partial(TableSpace, self.space, self._configs)
@@ -80,40 +125,65 @@ class Recording:
     trials: list[Trial]
 
 
-def read_recording(path: Path, task: str | None) -> Recording:
-    """Read one task, from records or from any file that can be imported."""
+def read_recordings(path: Path, task: str | None) -> list[Recording]:
+    """Read each workload of one task, from records or from any file that can be imported."""
     records = read_any(path, logging.getLogger("aiotune").warning)
-    version = _choose(path, _fullest_versions(records), task)
-    return Recording(version.key, [record.trial for _, record in version.outcomes()])
-
-
-def _fullest_versions(records: Iterable[Record]) -> dict[str, TaskVersion]:
-    """Each task's version with the most trials, since versions cannot be compared.
-
-    A measured version comes before a replayed one. A task goes by its name alone if that is clear.
-    """
     versions = [version for version in Reducer(records).versions.values() if version.trials]
-    versions.sort(key=lambda version: (not version.key.is_replay, len(version.trials)))
-    fullest = {version.key.task: version for version in versions}
-    workloads = Counter(name for name, _ in fullest)
-    return {
-        name if workloads[name] == 1 else version.key.label: version
-        for (name, _), version in fullest.items()
-    }
+    return [
+        Recording(version.key, [record.trial for _, record in version.outcomes()])
+        for version in _fullest(_choose(path, versions, task))
+    ]
 
 
-def _choose(path: Path, versions: dict[str, TaskVersion], task: str | None) -> TaskVersion:
-    if not versions:
+def _choose(path: Path, versions: Sequence[TaskVersion], task: str | None) -> list[TaskVersion]:
+    """The versions with a name, or with the label of one workload."""
+    names = sorted({version.key.name for version in versions})
+    if not names:
         raise InputError(f"{path} holds no trials.")
-    if task is None and len(versions) == 1:
-        (task,) = versions
-    if task not in versions:
+    if task is None and len(names) == 1:
+        (task,) = names
+    chosen = [version for version in versions if version.key.name == task]
+    if not (chosen := chosen or [version for version in versions if version.key.label == task]):
         problem = "several tasks." if task is None else f"no task {task!r}."
+        hint = did_you_mean(task or "", [*names, *(version.key.label for version in versions)])
         raise InputError(
-            f"{path} holds {problem}{did_you_mean(task or '', versions)} Choose one with --task "
-            f"(task=): {', '.join(map(repr, sorted(versions)))}."
+            f"{path} holds {problem}{hint} Choose one with --task (task=): "
+            f"{_listing(map(repr, names))}."
         )
-    return versions[task]
+    if len({frozenset(version.key.workload) for version in chosen}) > 1:
+        labels = sorted({version.key.label for version in chosen})
+        if alone := [version for version in chosen if not version.key.workload]:
+            return alone  # Its label is its name.
+        raise InputError(
+            f"The workloads of {task} in {path} have unlike keys. Choose one with --task (task=): "
+            f"{_listing(map(repr, labels))}."
+        )
+    return chosen
+
+
+def _fullest(versions: Sequence[TaskVersion]) -> list[TaskVersion]:
+    """Each workload's version with the most trials, since versions cannot be compared.
+
+    All are of the device and the kind of cost with the most trials. A measured version comes before
+    a replayed one.
+    """
+    kinds: dict[tuple[object, ...], dict[TaskId, TaskVersion]] = {}
+    for version in versions:
+        key = version.key
+        fullest = kinds.setdefault((key.device, key.maximize, key.timed), {})
+        if key.task not in fullest or len(version.trials) >= len(fullest[key.task].trials):
+            fullest[key.task] = version
+
+    def rank(kind: list[TaskVersion]) -> tuple[bool, int]:
+        return not kind[0].key.is_replay, sum(len(version.trials) for version in kind)
+
+    return max((list(fullest.values()) for fullest in reversed(kinds.values())), key=rank)
+
+
+def _listing(items: Iterable[str]) -> str:
+    listed = list(items)
+    more = f" and {len(listed) - _MAX_LISTED:,} more" if len(listed) > _MAX_LISTED else ""
+    return ", ".join(listed[:_MAX_LISTED]) + more
 
 
 @dataclasses.dataclass(frozen=True)

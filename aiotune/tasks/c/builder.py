@@ -1,4 +1,4 @@
-"""Compiles a C or C++ candidate in a build worker, and turns a config into macros."""
+"""Compiles a C or C++ candidate in a build worker, and writes a config as a header."""
 
 import contextlib
 import hashlib
@@ -17,6 +17,7 @@ from aiotune.core.atomic import atomic_write
 from aiotune.core.errors import InputError
 from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config
+from aiotune.core.kernel_source import macros
 from aiotune.core.trial import Status
 from aiotune.tasks.c.call import CALL_SITE, entry_point, passed_by_value, type_flags
 from aiotune.tasks.c.flags import expand_response_files, operands, without_outputs
@@ -200,16 +201,6 @@ def _defines(config: Config) -> list[str]:
     return [f"-D{name}={text}" for name, text in macros(config)]
 
 
-def macros(config: Config) -> Iterator[tuple[str, str]]:
-    """A list defines `NAME` as `a,b` and `NAME_0`, `NAME_1`. None leaves the name undefined."""
-    for name, value in config.items():
-        if value is not None:
-            yield name, _literal(value)
-        if isinstance(value, list | dict):
-            parts = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from macros({f"{name}_{key}": item for key, item in parts})
-
-
 def c_header(
     task: str, config: Config, clash: NameClash | None = None, *, cplusplus: bool = False
 ) -> str:
@@ -229,9 +220,3 @@ def c_header(
         lines.append("/* These headers use the names below, so they must come first. */")
         lines += ["#ifdef __cplusplus", *includes, "#endif"] if cplusplus else includes
     return "\n".join([*lines, *hidden, ""])
-
-
-def _literal(value: Any) -> str:
-    if isinstance(value, list | dict):
-        return ",".join(map(_literal, value.values() if isinstance(value, dict) else value))
-    return str(int(value) if isinstance(value, bool) else value)

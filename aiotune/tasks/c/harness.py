@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import shutil
 import sys
@@ -13,11 +14,14 @@ from typing import Any, TypeVar
 from aiotune.core import machine
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Failure, Status
+from aiotune.measure.harness import Reply
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
 from aiotune.process.float_mode import OpenMPThreads, call_in_default_mode
 from aiotune.tasks.c.arguments import arg_types_of, packed
 
 T = TypeVar("T")
+
+_copies = itertools.count()
 
 
 class EntryPoint:
@@ -47,6 +51,7 @@ class EntryPoint:
 
 class CHarness(KernelHarness):
     compiled = True
+    _own_copies: dict[str | None, Candidate] | None = None
 
     def __init__(self, spec: CheckSpec, compiler_folder: str) -> None:
         super().__init__(spec)
@@ -71,13 +76,29 @@ class CHarness(KernelHarness):
     def cpu_cores(self) -> int:
         return machine.usable_cores()
 
+    def load_own_copies(self) -> Reply:
+        self._own_copies = self._own_copies or {}
+        return super().load_own_copies()
+
+    def load(self, config: Config, artifact: str | None) -> Candidate:
+        if self._own_copies is None:
+            return self._load(artifact)
+        if artifact not in self._own_copies:
+            self._own_copies[artifact] = self.load_afresh(config, artifact)
+        return self._own_copies[artifact]
+
     def load_afresh(self, config: Config, artifact: str | None) -> Candidate:
         """A copy of the library has static variables of its own."""
         assert artifact is not None
         folder, name = os.path.split(artifact)
-        return self.load(config, shutil.copy(artifact, f"{tempfile.mkdtemp(dir=folder)}/{name}"))
+        # The system knows a loaded library by its path, so no path may be used twice.
+        own = tempfile.mkdtemp(prefix=f"{next(_copies)}-", dir=folder)
+        try:
+            return self._load(shutil.copy(artifact, f"{own}/{name}"))
+        finally:
+            shutil.rmtree(own, ignore_errors=True)  # Windows keeps it until its build goes.
 
-    def load(self, config: Config, artifact: str | None) -> Candidate:
+    def _load(self, artifact: str | None) -> Candidate:
         # Never unloaded: OpenMP's idle threads may still be running its code. The pool replaces the
         # worker before libraries pile up.
         try:

@@ -1,6 +1,7 @@
 """What OpenCL and CUDA each implement: a `Compiler` for build workers, a `Driver` for run workers.
 
-A compiler turns a `TranslationUnit` into an `Artifact`, which passes to a driver as a file.
+A compiler turns a `TranslationUnit` into a `Program`, and binds that to one workload's sizes and
+arguments. The `Artifact` that results passes to a driver as a file.
 """
 
 import dataclasses
@@ -17,9 +18,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiotune.core.jsonvalue import Config
-from aiotune.tasks.c.builder import macros
+from aiotune.core.kernel_source import macros
 from aiotune.tasks.device.launch import Launch
-from aiotune.tasks.device.parameters import Argument, Binding
+from aiotune.tasks.device.parameters import Argument, Binding, Parameter
 
 Bytes = NDArray[np.uint8]
 Memory = Any
@@ -58,17 +59,32 @@ class TranslationUnit:
 
 
 @dataclass(frozen=True)
-class Artifact:
-    """A compiled kernel, with the sizes and the arguments that it is launched with."""
+class Program:
+    """A compiled kernel."""
 
     code: bytes
     entry: str
-    launch: Launch
-    bindings: Sequence[Binding]
+    parameters: Sequence[Parameter]
     options: Sequence[str] | None = None
     """The build options, if `code` is no binary but source that the driver has in its cache."""
     symbols: dict[str, str] = field(default_factory=dict)
     """The names of constants in the binary, by their names in the source."""
+    max_threads: int | None = None
+    shared: int = 0
+    """The bytes of shared memory that it declares, if the compiler says."""
+    block: Sequence[int] = ()
+    """The size of block that it requires, if any."""
+
+    def bound(self, launch: Launch, bindings: Sequence[Binding]) -> "Artifact":
+        return Artifact(**vars(self) | {"launch": launch, "bindings": bindings})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Artifact(Program):
+    """A compiled kernel, with the sizes and the arguments that it is launched with."""
+
+    launch: Launch
+    bindings: Sequence[Binding]
 
     def save(self, path: Path) -> str:
         """Writes a line of JSON, then the code. The digest returned covers the launch too."""
@@ -82,12 +98,19 @@ class Artifact:
     def read(cls, path: str) -> "Artifact":
         heading, _, code = Path(path).read_bytes().partition(b"\n")
         fields = json.loads(heading)
+        fields["parameters"] = [Parameter(**parameter) for parameter in fields["parameters"]]
         return cls(code=code, **fields | {"launch": Launch(**fields["launch"])})
 
 
 class Compiler(Protocol):
-    def compile(self, config: Config, launch: Launch, arguments: Sequence[Argument]) -> Artifact:
-        """Raises a `Failure` if the kernel does not compile, or does not fit its arguments."""
+    def compile(self, config: Config) -> Program:
+        """Raises a `Failure` if the kernel does not compile."""
+
+    def can_rebind(self, artifact: Artifact, launch: Launch) -> bool:
+        """Whether an artifact's code will do for another launch."""
+
+    def bind(self, program: Program, launch: Launch, arguments: Sequence[Argument]) -> Artifact:
+        """Raises a `Failure` if the kernel does not fit the launch or the arguments."""
 
     def precompile(self, arguments: Sequence[Argument]) -> bool:
         """Finish the latest build, if the device `compiles_at_launch`. Returns whether it ended."""

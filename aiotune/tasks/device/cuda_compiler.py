@@ -17,10 +17,11 @@ from aiotune.core.advice import advice
 from aiotune.core.errors import InputError
 from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config
+from aiotune.core.kernel_source import macros
 from aiotune.core.trial import Failure, Status
-from aiotune.tasks.c.builder import from_first_error, macros
+from aiotune.tasks.c.builder import from_first_error
 from aiotune.tasks.c.system_headers import names_in
-from aiotune.tasks.device.backend import Artifact, TranslationUnit
+from aiotune.tasks.device.backend import Artifact, Program, TranslationUnit
 from aiotune.tasks.device.device import Device
 from aiotune.tasks.device.launch import Launch, invalid
 from aiotune.tasks.device.parameters import Argument, Parameter, bind
@@ -79,7 +80,7 @@ class CudaCompiler:
         words = [*cache, _ALL_ON_DEVICE, *target, *unit.flags, *folders]
         self._options = [*map(os.fsencode, words)]
 
-    def compile(self, config: Config, launch: Launch, arguments: Sequence[Argument]) -> Artifact:
+    def compile(self, config: Config) -> Program:
         unit = self._unit
         signature = f"aiotune_signature<decltype(aiotune_spell({unit.function}))>"
         names = [unit.function, signature, *(f"&{name}" for name in unit.constants)]
@@ -94,9 +95,9 @@ class CudaCompiler:
                 log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
                 message = log.rstrip(b"\0").decode(errors="replace")
                 if (missed := _MISSING_HEADER.search(message)) and self._supply_header(missed[1]):
-                    return self.compile(config, launch, arguments)
+                    return self.compile(config)
                 if self._hide_knobs(message, config):
-                    return self.compile(config, launch, arguments)
+                    return self.compile(config)
                 raise self._explain(message)
             entry, mangled, *symbols = (
                 _call(nvrtc.nvrtcGetLoweredName, program, name.encode()).decode() for name in names
@@ -107,10 +108,17 @@ class CudaCompiler:
         finally:
             nvrtc.nvrtcDestroyProgram(program)
         parameters = [_parameter(int(number)) for number in re.findall(r"Li(\d+)E", mangled)]
-        optional = [index for index in unit.constants.values() if index is not None]
-        bindings = bind(unit.function, parameters, arguments, (), optional)
         by_name = dict(zip(unit.constants, symbols, strict=True))
-        return Artifact(code, entry, launch, bindings, symbols=by_name)
+        return Program(code, entry, parameters, symbols=by_name)
+
+    def can_rebind(self, artifact: Artifact, launch: Launch) -> bool:
+        return True
+
+    def bind(self, program: Program, launch: Launch, arguments: Sequence[Argument]) -> Artifact:
+        unit = self._unit
+        optional = [index for index in unit.constants.values() if index is not None]
+        bindings = bind(unit.function, program.parameters, arguments, (), optional)
+        return program.bound(launch, bindings)
 
     def precompile(self, arguments: Sequence[Argument]) -> bool:
         return True  # No CUDA device `compiles_at_launch`.

@@ -1,6 +1,8 @@
 """Lists OpenCL devices, and compiles and runs kernels on them, through pyopencl."""
 
 import contextlib
+import dataclasses
+import functools
 import hashlib
 import math
 import mmap
@@ -21,7 +23,7 @@ from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Failure, Status
 from aiotune.measure.harness import DeviceFault
 from aiotune.tasks.c.builder import from_first_error
-from aiotune.tasks.device.backend import Artifact, Bytes, Launcher, Memory, TranslationUnit
+from aiotune.tasks.device.backend import Artifact, Bytes, Launcher, Memory, Program, TranslationUnit
 from aiotune.tasks.device.device import Device
 from aiotune.tasks.device.launch import Launch, invalid
 from aiotune.tasks.device.parameters import Argument, Parameter, bind
@@ -88,27 +90,40 @@ class OpenCLCompiler:
         words = ["-I", unit.folder, *unit.flags, "-cl-kernel-arg-info"]
         self._options = [*map(_as_one_word, words)]
 
-    def compile(self, config: Config, launch: Launch, arguments: Sequence[Argument]) -> Artifact:
+    def compile(self, config: Config) -> Program:
         text, function = self._unit.text_for(config), self._unit.function
-        kernel = _build_kernel(self._context, text, self._options, function)
+        self._kernel = kernel = _build_kernel(self._context, text, self._options, function)
         parameters = [_parameter(kernel, index) for index in range(kernel.num_args)]
-        bindings = bind(function, parameters, arguments, launch.shared, ())
-        self._require_fit(kernel, launch)
+        program = Program(text, function, parameters, self._options, **self._limits(kernel))
+        if self._device.compiles_at_launch:
+            return program  # Its binary would cost another compilation, of code no launch uses.
+        (binary,) = kernel.program.get_info(cl.program_info.BINARIES)
+        return dataclasses.replace(program, code=bytes(binary), options=None)
+
+    def can_rebind(self, artifact: Artifact, launch: Launch) -> bool:
+        same_code = _min_extent(artifact.launch) == _min_extent(launch)
+        return same_code or not self._device.compiles_at_launch
+
+    def bind(self, program: Program, launch: Launch, arguments: Sequence[Argument]) -> Artifact:
+        bindings = bind(program.entry, program.parameters, arguments, launch.shared, ())
+        launch.require_fit(self._device, program.max_threads, program.shared)
+        if (
+            (required := [*program.block])
+            and launch.block
+            and [*launch.block, 1, 1][:3] != required
+        ):
+            raise invalid(f"the kernel requires work-groups of {required}, not {launch.block}")
         limit = self._device.max_constant
-        for parameter, (_, index) in zip(parameters, bindings, strict=True):
+        for parameter, (_, index) in zip(program.parameters, bindings, strict=True):
             if parameter.kind == "constant" and arguments[index]["bytes"] > limit:
                 room = f"the device's {limit} bytes of constant memory"
                 raise invalid(f"args[{index}] is larger than {room}")
-        if self._device.compiles_at_launch:
-            # Its binary would cost another compilation, of code that no launch uses.
-            self._latest = kernel, Artifact(text, function, launch, bindings, self._options)
-            return self._latest[1]
-        (binary,) = kernel.program.get_info(cl.program_info.BINARIES)
-        return Artifact(bytes(binary), function, launch, bindings)
+        self._artifact = program.bound(launch, bindings)
+        return self._artifact
 
     def precompile(self, arguments: Sequence[Argument]) -> bool:
         """Launch the smallest grid that puts the machine code in PoCL's cache."""
-        kernel, artifact = self._latest
+        kernel, artifact = self._kernel, self._artifact
         # It works on zeros, so its failures say nothing of the candidate.
         with contextlib.suppress(Failure, cl.Error):
             sizes = {index: arg["bytes"] for index, arg in enumerate(arguments) if "bytes" in arg}
@@ -131,7 +146,7 @@ class OpenCLCompiler:
         pages = memoryview(mmap.mmap(-1, size + 2 * _MARGIN))[_MARGIN:]
         return cl.Buffer(self._context, cl.mem_flags.USE_HOST_PTR, max(size, 1), pages)
 
-    def _require_fit(self, kernel: Any, launch: Launch) -> None:
+    def _limits(self, kernel: Any) -> dict[str, Any]:
         info = cl.kernel_work_group_info
         max_threads, declared, required = (
             kernel.get_work_group_info(what, self._context.devices[0])
@@ -139,9 +154,8 @@ class OpenCLCompiler:
         )
         if "NVIDIA" in self._device.driver:
             max_threads = None  # It says 256 for kernels that can have more, so the launch decides.
-        launch.require_fit(self._device, max_threads, declared)
-        if any(required) and launch.block and [*launch.block, 1, 1][:3] != [*required]:
-            raise invalid(f"the kernel requires work-groups of {[*required]}, not {launch.block}")
+        block = [*required] if any(required) else []
+        return {"max_threads": max_threads, "shared": declared, "block": block}
 
 
 class OpenCLDriver:
@@ -197,7 +211,13 @@ def _context_for(device: Device) -> Any:
     if device.index >= len(handles) or handles[device.index].name.strip() != device.name:
         raise DeviceFault(f"that it is no longer OpenCL's device {device.index}")
     with _as_device_fault():
-        return cl.Context([handles[device.index]])
+        return _context_of(handles[device.index])
+
+
+@functools.cache
+def _context_of(handle: Any) -> Any:
+    """All of a worker's tasks share one, since a context takes much of a GPU's memory."""
+    return cl.Context([handle])
 
 
 def _build_kernel(context: Any, code: bytes, options: Sequence[str] | None, entry: str) -> Any:

@@ -1,10 +1,10 @@
 import json
-import pickle
 import shutil
 from pathlib import Path
 
 import pytest
 
+from aiotune.runners.dask.bundle import read_plan
 from tests.helpers import python, write
 
 PACK = """
@@ -51,5 +51,5 @@ def test_a_worker_gets_what_the_code_imports_and_reads_and_the_same_fingerprint(
     assert packed.stderr == ""
     shutil.rmtree("project")
     assert python(write("worker.py", PLAN)).stderr == ""
-    assert pickle.loads(Path("plan").read_bytes()).fingerprint == json.loads(packed.stdout)
+    assert read_plan(Path("plan"), {}).fingerprint == json.loads(packed.stdout)
     assert "h.txt" in [path.name for path in Path("copy").rglob("*")]

@@ -30,6 +30,7 @@ from tests.helpers import (
     wait_until,
     write,
 )
+from tests.runners.local.test_workloads import logged_kernel, opened
 
 distributed = pytest.importorskip("distributed")
 
@@ -406,3 +407,13 @@ def test_a_model_is_tuned_on_a_cluster(cluster):
     records = log.read(Path("tuning"), pytest.fail)
     trials = [record.trial for record in records if record.kind != "winner"]
     assert [(trial.status, trial.checked) for trial in trials] == [("ok", True)] * 2, done.stdout
+
+
+async def test_a_config_goes_to_the_worker_that_has_built_it(cluster):
+    task, builds = logged_kernel([4, 8], reference=lambda x, n: 2 * x)
+    async with opened(task, runner=cluster.address) as (measure, *_):
+        trials = await measure((0, {"U": 1}), (0, {"U": 2}))  # One goes to each worker.
+        for step in (2, 1):
+            trials += await measure((1, {"U": step}))
+    assert [trial.status for trial in trials] == ["ok"] * 4
+    assert builds() == {1: 1, 2: 1}

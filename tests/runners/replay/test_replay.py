@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import aiotune as at
-from aiotune.runners.replay.task import read_recording
+from aiotune.runners.replay.task import read_recordings
 from aiotune.search.registry import STRATEGIES
+from aiotune.tasks.workloads import member_for, members
 from tests.helpers import aiotune, tune_one
 
 SMALL = "tile,scale,kind,status,time_ms\n8,0.5,café,ok,1.5\n16,2,b,compile_error,\n4,2,b,ok,0.25\n"
@@ -91,9 +92,9 @@ def test_the_command_compares_strategies_and_warm_starts():
 def test_files_as_people_save_them_read_like_a_clean_one(save):
     Path("clean.csv").write_bytes(SMALL.encode())
     Path("saved.csv").write_bytes(save(SMALL))
-    clean = read_recording(Path("clean.csv"), None).trials
+    clean = read_recordings(Path("clean.csv"), None)[0].trials
     assert (clean[0].config, clean[0].cost) == ({"tile": 8, "scale": 0.5, "kind": "café"}, 0.0015)
-    assert read_recording(Path("saved.csv"), None).trials == clean
+    assert read_recordings(Path("saved.csv"), None)[0].trials == clean
 
 
 @pytest.mark.parametrize(
@@ -130,14 +131,14 @@ def test_any_text_is_read_or_refused(tmp_path_factory, text):
 
 def test_a_quoted_cell_keeps_its_line_break():
     Path("t.csv").write_text('k,time_ms\n"a\nb",1\n')
-    assert read_recording(Path("t.csv"), None).trials[0].config == {"k": "a\nb"}
+    assert read_recordings(Path("t.csv"), None)[0].trials[0].config == {"k": "a\nb"}
 
 
 def test_later_columns_are_metrics_and_repeated_rows_give_their_median():
     Path("t.csv").write_text("k,time_ms,watts\n1,9,30\n1,1,10\n2,4\n1,2,20\n")
     assert [
         (trial.config, trial.cost, trial.metrics)
-        for trial in read_recording(Path("t.csv"), None).trials
+        for trial in read_recordings(Path("t.csv"), None)[0].trials
     ] == [
         ({"k": 1}, 0.002, {"watts": 20}),
         ({"k": 2}, 0.004, {}),
@@ -153,3 +154,21 @@ def test_seeds_that_meet_only_failures_score_nothing_and_end_no_other():
         (30, 0),
         (30, 1),
     }
+
+
+async def test_records_of_several_workloads_replay_together_or_one_by_one():
+    sizes, space = [{"n": n} for n in (2, 3, 5)], at.Space({"k": range(1, 7)}, where="k <= n")
+    live = at.Objective(lambda k, n: n / k, space, name="f", workloads=sizes, weight=[1, 2, 3])
+    await at.tune(live, strategy="grid", records="r")
+    task = at.Replay("r")
+    found = [
+        (each.workload, each.weight, each.config_count, each.optimum) for each in members(task)
+    ]
+    assert sorted(found, key=str) == [(sizes[0], 1, 2, 1), (sizes[1], 2, 3, 1), (sizes[2], 3, 5, 1)]
+    result = await at.tune(task)
+    assert [result["f", size].config for size in sizes] == [{"k": 2}, {"k": 3}, {"k": 5}]
+    assert [member_for(task, {"n": 4}).admits({"k": k}) for k in (4, 5)] == [True, False]
+    assert at.Replay("r", task="f (n=3)").config_count == 3
+    assert [each.workload for each in members(at.Replay("r", workloads=sizes[1:]))] == sizes[1:]
+    with pytest.raises(at.InputError, match=r"No trial is recorded for \(n=4\), only for \(n="):
+        at.Replay("r", workloads=[{"n": 4}])
