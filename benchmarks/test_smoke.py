@@ -23,8 +23,13 @@ LIBRARIES = {
 }
 BRIEFLY = "--zoo zoo --threads 1 --seconds 0 --rounds 1"
 TINY_RUNS = {
+    "autotune_overhead": ("--calls 100 --cases 1", r"us more than a plain call"),
     "best_lookup": ("--workloads 2 --calls 10", r"engine.best\(task\): \d"),
     "cluster": ("--workers 2 --each 2 --kills 1", r"Killed 1 workers in 26 trials"),
+    "dispatch_vs_openblas": (
+        "--seconds 4 --shapes 3 --unseen 3 --variants 2 --rounds 1",
+        r"\d\.\d\d",
+    ),
     "fault_table": ("--faults Segfault", r"\| Segfault \| ok \|"),
     "help_time": ("--runs 1", r"gzip bomb: \d"),
     "matmul_vs_openblas": ("--seconds 6 --sizes 64 --threads 1 --rounds 1", r"ratio \d"),
@@ -43,6 +48,10 @@ TINY_RUNS = {
     "overhead": ("--trials 20 --tasks 20 --rounds 1", r"400 trials: host peak \d"),
     "pace_opencl": ("--small --rounds 1", r"aiotune's pace: \d"),
     "pace_vs_kernel_tuner": ("--small --rounds 1", r"aiotune xgb: \d"),
+    "record_tables": (
+        "--to . --shapes 12 --values 1 --passes 1",
+        r"transpose: 1 configs by 12 shapes",
+    ),
     "records_scale": ("--records 1000", r"Ten times the records: \d"),
     "report_opening": ("--trials 200 --tasks 2 --repeats 1", r"opens in \d"),
     "search_cost": ("--seeds 1 --trials 20", r"peak memory: \d"),
@@ -56,6 +65,9 @@ TINY_RUNS = {
     "sparse_space": ("--seeds 1", r"an opaque function \| \d"),
     "true_winner": ("--runs 1", r"Drift 20%, 1 runs"),
     "worker_memory": ("--trials 10", r"run: .*[1-9]\d* \("),
+    "workloads_cost": ("--workloads 10 --trials 40", r"10 workloads: \d"),
+    "workloads_replay": ("--tables . --seeds 1 --trials 5", r"Result.dispatch +[01]\.\d"),
+    "workloads_scale": ("--workloads 20 --trials 40 --strategies random", r"times the cost"),
     "wrong_kernels": ("--faults 6", r"Wrong winners of 1: Kernel Tuner \d, aiotune 0"),
     "zoo": ("conv --zoo zoo", r"MB, 1 samples"),
 }
@@ -92,6 +104,16 @@ def write_space(stem, best):
     Path(f"{stem}.json").write_text(json.dumps(facts))
 
 
+def write_table(file):
+    knobs = {"a": [1, 2, 3, 4], "b": [1, 2, 3, 4]}
+    configs = [{"a": a, "b": b} for a, b in itertools.product(*knobs.values())]
+    workloads = [{"n": n} for n in range(4, 16)]
+    times = [[100 + 9 * (w["n"] % c["a"]) + c["b"] for c in configs] for w in workloads]
+    table = {"knobs": knobs, "where": [], "default": configs[0], "configs": configs}
+    table |= {"workloads": workloads, "nanoseconds": times}
+    file.write_bytes(gzip.compress(json.dumps(table).encode()))
+
+
 def test_every_benchmark_has_a_tiny_run():
     assert {path.stem for path in HERE.glob("*.py")} - LIBRARIES == TINY_RUNS.keys()
 
@@ -101,6 +123,8 @@ def test_it_runs_to_its_end(name, tmp_path):
     write_space(tmp_path / "kernel-first", 3)
     write_space(tmp_path / "kernel-second", 4)
     flags, pattern = TINY_RUNS[name]
+    if "--tables" in flags:
+        write_table(tmp_path / "kernel.json.gz")
     if "--zoo" in flags:
         write_zoo(tmp_path / "zoo")
     done = subprocess.run(

@@ -128,7 +128,7 @@ class KnobMoves:
         others.sort(key=lambda other: other not in near)
         return list(filter(None, (self._constraints.move(point, axis, to, rng) for to in others)))
 
-    def step(self, point: KnobPoint, rng: Random) -> KnobPoint | None:
+    def step(self, point: KnobPoint, rng: Random, *, repair: bool = True) -> KnobPoint | None:
         if not self.axes:
             return None
         axis = rng.choice(self.axes)
@@ -137,6 +137,8 @@ class KnobMoves:
             position = rng.choice(near)
         else:
             position = (point[axis] + rng.randrange(1, size)) % size
+        if not repair:
+            return self._constraints.try_move(point, axis, position)
         return self._constraints.move(point, axis, position, rng)
 
     def crossover(self, first: KnobPoint, second: KnobPoint, rng: Random) -> KnobPoint | None:

@@ -27,6 +27,8 @@ _MAX_VALUE = 1e15  # Numbers are clipped, so that float64 holds them exactly.
 _SIZE_WEIGHT, _CHOICE_WEIGHT, _DETAIL_WEIGHT = 1.0, 0.3, 0.1
 _USUAL_FIELDS = 7  # With more fields, the weights shrink, so that points stay correlated.
 _MAX_FITS, _ROWS_PER_FIT = 12, 12  # The fit features that are kept.
+_RIDGE = 0.05  # Passes over a feature that nearly repeats those before it.
+_NEGLIGIBLE = 1e-9
 
 _Path = tuple[str | int, ...]
 
@@ -78,12 +80,7 @@ class _Field:
     def __init__(self, examples: Sequence[Any], is_knob: bool) -> None:
         numbers = np.array([_number(value) for value in examples])
         levels = np.unique(numbers[~np.isnan(numbers)])
-        self.is_count = bool(
-            len(levels)
-            and (levels % 1 == 0).all()
-            and 0 <= levels[0] < levels[-1] + 1
-            and levels[-1] > 1
-        )
+        self.is_count = bool((levels % 1 == 0).all() and (levels >= 0).all() and (levels > 1).any())
         self._levels = levels
         # The few values of a numeric knob may each behave in their own way.
         self._numbers_are_choices = is_knob and 2 < len(levels) <= _MAX_ONE_HOT // 2
@@ -149,26 +146,16 @@ class FitFeatures:
 
     def __init__(self, workloads: Encoded, configs: Encoded, groups: Array, target: Array) -> None:
         """Each argument has a row for each result. Only differences within a group count."""
-        shape = (_KINDS, workloads.integers.shape[1], configs.integers.shape[1])
-        self._chosen = np.indices(shape).reshape(3, -1)
+        shape = (len(_FORMULAS), workloads.integers.shape[1], configs.integers.shape[1])
+        self._chosen = np.indices(shape).reshape(3, -1)  # A formula, a size and a tile for each.
         candidates = self._unscaled(workloads, configs)
-        members = np.equal.outer(np.unique(groups), groups).astype(float)
-        rest = np.hstack([candidates, target[:, None]])
-        known = np.linalg.qr(np.hstack([members.T, configs.coordinates]))[0]
-        rest -= known @ (known.T @ rest)
-        floor = 0.05 * len(target) * candidates.var(axis=0) + 1e-9  # Passes over near repeats.
-        kept: list[int] = []
-        while len(kept) < min(_MAX_FITS, len(target) // _ROWS_PER_FIT, candidates.shape[1]):
-            norms = np.einsum("ij,ij->j", rest, rest)
-            gains = (rest[:, -1] @ rest[:, :-1]) ** 2 / (norms[:-1] + floor)
-            if gains[best := int(gains.argmax())] <= 1e-9:
-                break
-            kept.append(best)
-            rest -= np.outer(rest[:, best], rest[:, best] @ rest / norms[best])
-        self._chosen = self._chosen[:, kept]
-        self._centres = candidates[:, kept].mean(axis=0)
-        self._ranges = 4 * candidates[:, kept].std(axis=0)
+        offsets = np.equal.outer(groups, np.unique(groups))
+        known = np.hstack([offsets, configs.coordinates], dtype=float)
+        kept = _matching_pursuit(known, candidates, target)
         self.count = len(kept)
+        self._chosen = self._chosen[:, kept]
+        self._centres = np.array([candidates[:, column].mean() for column in kept])
+        self._ranges = np.array([4 * candidates[:, column].std() for column in kept])
 
     def __call__(self, workloads: Encoded, configs: Encoded) -> Array:
         scaled = (self._unscaled(workloads, configs) - self._centres) / self._ranges
@@ -187,6 +174,24 @@ class FitFeatures:
         return features
 
 
+def _matching_pursuit(known: Array, candidates: Array, target: Array) -> list[int]:
+    """The columns of `candidates` that, one after another, explain most of what `known` cannot."""
+    if not (count := min(_MAX_FITS, len(target) // _ROWS_PER_FIT, candidates.shape[1])):
+        return []
+    basis, rest = np.linalg.qr(known)[0], np.hstack([candidates, target[:, None]])
+    rest -= basis @ (basis.T @ rest)
+    ridge = _RIDGE * len(target) * candidates.var(axis=0) + _NEGLIGIBLE
+    kept: list[int] = []
+    while len(kept) < count:
+        norms = np.einsum("ij,ij->j", rest, rest)
+        gains = (rest[:, -1] @ rest[:, :-1]) ** 2 / (norms[:-1] + ridge)
+        if gains[best := int(gains.argmax())] <= _NEGLIGIBLE:
+            break
+        kept.append(best)
+        rest -= np.outer(rest[:, best], rest[:, best] @ rest / norms[best])
+    return kept
+
+
 def _padding(sizes: Array, tiles: Array) -> Array:
     """The log of the factor by which whole tiles overshoot a size."""
     return np.asarray(np.log(np.ceil(sizes / tiles) * tiles / sizes))
@@ -203,4 +208,3 @@ def _coverage(sizes: Array, tiles: Array) -> Array:
 
 
 _FORMULAS = (_padding, _remainder, _coverage)
-_KINDS = len(_FORMULAS)

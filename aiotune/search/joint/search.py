@@ -40,7 +40,8 @@ _MAX_HINTS = 64  # Of a member's nearest source, which the model takes as a work
 # second, a growing share of the trials goes to the workloads in turn, each with its own search.
 _OWN_FROM, _OWN_UNTIL, _OWN_SHARE = 12, 40, 0.5
 _MAX_OWN_SEARCHES, _LENDERS = 32, 2  # Each takes megabytes, and learns from so many others.
-_CHECK_FROM = 0.8  # The progress from which likely variants are checked.
+# The progress from which likely variants are checked, and that until which they may change.
+_CHECK_FROM, _VARIANTS_UNTIL = 0.6, 0.88
 _VARIANTS, _FEWER_VARIANTS = 6, (1, 3)  # The usual count; others, if trials are not scarce.
 _AMPLE_TRIALS = 16  # For each workload.
 
@@ -70,7 +71,7 @@ class JointSearch:
         self._own_searches = self._told = 0
         self._checks: deque[_Pair] = deque()
         self._variants: list[list[Candidate]] = []
-        self._next_variants = _CHECK_FROM
+        self._checking = False
 
     def tell(self, index: int, config: Config, loss: float | None, seconds: float | None) -> None:
         member, candidate = self._members[index], self._catalogue.get(config)
@@ -146,7 +147,8 @@ class JointSearch:
             self._unstarted.popleft()
         if not self._open or self._comparisons < _MIN_COMPARISONS:
             return self._next_in_turn(self._unmodelled_config)
-        if self._picks_left <= 0 or not self._shortlists or progress >= self._next_variants:
+        checks_begin = progress >= _CHECK_FROM and not self._checking
+        if self._picks_left <= 0 or not self._shortlists or checks_begin:
             self._begin_round(progress)
         while self._checks:
             member, candidate = self._checks.popleft()
@@ -223,15 +225,16 @@ class JointSearch:
 
     def _begin_round(self, progress: float) -> None:
         self._rounds += 1
+        self._checking = progress >= _CHECK_FROM
         # Priorities go stale as the model learns, so some places go to those that waited longest.
-        waiting = _MAX_SCORED if progress >= _CHECK_FROM else _MAX_SCORED // 2
+        waiting = _MAX_SCORED if self._checking else _MAX_SCORED // 2
         scored = heapq.nsmallest(waiting, self._open.values(), key=lambda m: m.last_round)
         leading = heapq.nlargest(_MAX_SCORED, self._open.values(), key=lambda m: m.priority)
         scored = list(dict.fromkeys(scored + leading))[:_MAX_SCORED]
         proven = self._score(scored)
         picks = max(_PICKS_PER_WORKLOAD * len(self._open), _PICKS_PER_RESULT * self._told)
         self._picks_left = int(min(max(picks, _MIN_PICKS), _MAX_PICKS))
-        if progress >= _CHECK_FROM:
+        if self._checking:
             self._plan_checks(scored, proven, progress)
 
     def _score(self, scored: list[Member]) -> list[Candidate]:
@@ -264,14 +267,12 @@ class JointSearch:
 
     def _plan_checks(self, scored: list[Member], proven: list[Candidate], progress: float) -> None:
         working = [member for member in scored if member.best]
-        if progress >= self._next_variants:
-            # They are chosen once more when half of the rest is spent, as the checks teach much.
-            first = self._next_variants == _CHECK_FROM
-            self._next_variants = (1 + progress) / 2 if first and progress < 1 else math.inf
+        # Checks teach much, so variants are chosen again, unless this round saw only some members.
+        may_change = progress < _VARIANTS_UNTIL and len(self._open) <= _MAX_SCORED
+        if working and (may_change or not self._variants):
             ample = self._told >= _AMPLE_TRIALS * len(self._tuned)
             counts = [_VARIANTS, *(_FEWER_VARIANTS if ample else ())]
-            if working and (first or len(self._open) <= _MAX_SCORED):
-                self._variants = likely_variants(self._model, working, proven, counts)
+            self._variants = likely_variants(self._model, working, proven, counts)
         self._checks = deque(
             check for some in self._variants for check in missing_checks(self._model, working, some)
         )

@@ -1,5 +1,6 @@
 """Finds the few configs that are worth trying at each workload, and what each of them promises."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from random import Random
@@ -13,7 +14,8 @@ from aiotune.search.surrogate.workload_model import WorkloadModel
 
 _SHARED_RANDOM = 96  # Random configs, which are scored at every workload of a round.
 _OWN_RANDOM = 2
-_MIN_STEPS, _STEPS_PER_ROUND = 12, 600  # Neighbours that are made for each workload, and for all.
+_MIN_STEPS, _STEPS_PER_ROUND = 12, 400  # Neighbours that are made for each workload, and for all.
+_STEPS_PER_REPAIR = 12  # Only one step in so many is repaired if it is invalid, which is slow.
 _CLIMBS = 2  # Times that neighbours of the best predicted configs are added.
 _BEST, _BEST_BUILT, _OTHERS = 16, 8, 12  # A shortlist: by the mean; built ones by it; at random.
 _MAX_PENDING = 32
@@ -114,8 +116,10 @@ def _neighbours(
     member: Member, parents: Sequence[Candidate], n: int, rng: Random
 ) -> list[Candidate]:
     points = list(filter(None, map(member.point, parents)))
+    starts = itertools.islice(itertools.cycle(points), n)
     steps = (
-        member.space.moves.step(points[at % len(points)], rng) for at in range(n if points else 0)
+        member.space.moves.step(start, rng, repair=at % _STEPS_PER_REPAIR == 0)
+        for at, start in enumerate(starts, 1)
     )
     return member.candidates(list(dict.fromkeys(filter(None, steps))))
 

@@ -20,11 +20,10 @@ from aiotune.search.strategies.random_grid import RandomSearch
 from aiotune.search.warm_start import best_hints
 
 if TYPE_CHECKING:
-    from aiotune.search.surrogate.cost_model import CostModel
+    from aiotune.search.surrogate.cost_model import MultiTaskTrees
 
 _FIRST_FIT, _MIN_INTERVAL = 4, 8  # Results before the first fit; between fits, or 4% if more.
 _MAX_TRAINING = 3000  # The latest results are kept.
-_OFFSET_SHRINKAGE = 4  # Pseudo-observations that draw each task's offset towards 0.
 _MIN_WEIGHT = 0.2  # Accuracy matters at the top, so samples weigh by speed, down to this share.
 _RANDOM_POINTS, _CHILDREN, _GENERATIONS = 120, 120, 3  # The size of one evolution.
 _PARENTS, _ELITE = 4, 16  # The best measured points, then the best predicted ones, are mutated.
@@ -52,7 +51,7 @@ class SharedModel:
         self._tasks = 0
         self._told = 0
         self._next_fit = _FIRST_FIT
-        self._model: CostModel | None = None
+        self._model: MultiTaskTrees | None = None
 
     def add_task(self) -> int:
         self._tasks += 1
@@ -72,7 +71,7 @@ class SharedModel:
         return prior if self._model is None else prior + self._model.predict(features.rows)
 
     def _fit(self) -> None:
-        from aiotune.search.surrogate.cost_model import CostModel  # XGBoost is slow to import.
+        from aiotune.search.surrogate.cost_model import MultiTaskTrees  # Slow to import.
 
         tasks, rows, priors, speeds = map(np.array, zip(*self._samples, strict=True))
         finite = np.where(np.isinf(speeds), np.nan, speeds)
@@ -85,13 +84,9 @@ class SharedModel:
         if not known.any():
             return
         tasks, speeds = tasks[known], speeds[known]
-        target = speeds - priors[known]
-        target -= target.mean()
-        # Only the order within a task matters, so take off the offset that each has shown.
-        target -= (np.bincount(tasks, target) / (np.bincount(tasks) + _OFFSET_SHRINKAGE))[tasks]
         weights = np.maximum(2 ** (speeds - best[tasks]), _MIN_WEIGHT)
-        options = {"rounds": 40, "eta": 0.2, "min_child_weight": 1}
-        self._model = CostModel(rows[known], target, self._seed, weights, **options)
+        target = speeds - priors[known]
+        self._model = MultiTaskTrees(tasks, rows[known], target, self._seed, weights)
 
 
 class EvolutionarySearch(RandomSearch):
