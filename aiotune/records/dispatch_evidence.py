@@ -165,8 +165,10 @@ class Evidence:
         self.faulted = np.zeros(shape, bool)
         """Whether a pair that the constraints allow has failed, other than by being slow."""
         defaults = [canonical(key.default) for key in self.keys]
-        signs = set()
+        signs, has_faults = set(), np.zeros(shape[0], bool)
         for at, text, trial, regret in self._regrets():
+            is_fault = trial.status not in (Status.OK, Status.TIMEOUT)
+            has_faults[at] |= is_fault
             if trial.cost is not None:
                 self.works[at] = True
                 signs.add(trial.cost > 0)
@@ -175,8 +177,9 @@ class Evidence:
             if (column := self._columns.get(text)) is not None:
                 self.regret[at, column] = regret if self.allowed[at, column] else np.nan
                 self.failed[at, column] = trial.cost is None
-                is_fault = trial.status not in (Status.OK, Status.TIMEOUT)
                 self.faulted[at, column] = is_fault and self.allowed[at, column]
+        self.broken = has_faults & ~self.works
+        """Whether a workload has only failed, so that no untried config is trusted there."""
         self.has_ratios = signs == {True}
         """Whether costs are positive, so that one can be stated as a share of another."""
         self.reach = np.array([self._reach[text] for text in self._columns])

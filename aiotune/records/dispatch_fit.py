@@ -34,7 +34,7 @@ Measure = Callable[[list[tuple[Workload, Config]]], Sequence[Trial]]
 DEFAULT_VARIANTS, MAX_VARIANTS = 6, 256
 
 _MADE_UP, _MADE_UP_IN_A_FOLD = 1500, 500
-_FOLDS, _ENOUGH_HELD_OUT = 5, 100
+_FOLDS, _FEWEST_FOLDS, _ENOUGH_HELD_OUT = 5, 3, 100
 _SELECTIONS = 3  # How often the variants are selected, with checks in between.
 _UNMEASURED = 0.01  # Added to an estimated regret, so that an equal measured one is preferred.
 _TIMING_NOISE = 0.01  # An exact entry must save more than this.
@@ -42,6 +42,7 @@ _LARGEST_GAP = 0.3  # The trees need not tell how much worse a variant is than t
 _OUTWEIGHS = 100.0  # A regret that outweighs all real ones.
 _LAST_RESORT = 100_000  # A penalty that outweighs those of the fitted trees.
 _MOST_STEPS = 8
+_WORTH_A_WARNING = 0.1
 
 _logger = logging.getLogger("aiotune")
 _fitting = threading.Lock()  # Two fits at once would restore each other's limit of BLAS threads.
@@ -93,11 +94,20 @@ def fit_dispatch(
     chosen = fit.select(variants) if measure is None else fit.select_and_check(variants, measure)
     with _one_blas_thread():
         dispatch = fit.dispatch(chosen, fit.unseen_loss(variants), valid)
+    advice = (
+        "Tune for longer, or call dispatch() on a run's result, which measures what is missing."
+    )
     if dispatch.unchecked:
         _logger.warning(
-            "%s: no variant has been run on %d of its %d tuned workloads, such as (%s). Tune for "
-            "longer, ask for more variants, or use the result's dispatch(), which checks them.",
+            "%s: no variant has been run on %d of its %d tuned workloads, such as (%s). %s",
             *(dispatch.name, len(dispatch.unchecked), len(tables), show(dispatch.unchecked[0])),
+            advice,
+        )
+    elif measure is None and (price := fit.price_of_checks(chosen, variants)) > _WORTH_A_WARNING:
+        _logger.warning(
+            "%s: a tuned workload gets only a variant that has passed there. Others would cost "
+            "about %.0f%% less, but were not run everywhere. %s",
+            *(dispatch.name, 100 * price / (1 + price), advice),
         )
     return dispatch
 
@@ -143,46 +153,59 @@ class _Fit:
         evidence, among = self.evidence, self._among
         self._passed = ~np.isnan(evidence.regret[among])
         estimated = np.maximum(self._predicted, 0) + _UNMEASURED
-        usable = (evidence.allowed & ~evidence.failed & evidence.works[:, None])[among]
+        usable = (evidence.allowed & ~evidence.failed & ~evidence.broken[:, None])[among]
         self._regret = np.where(self._passed, evidence.regret[among], estimated)
         """Measured where it is known, and infinite where a candidate cannot serve."""
         self._regret[~usable] = np.inf
-        self._suspect = evidence.faulted[among].any(axis=0)
+        self._suspect = np.asarray(evidence.faulted[among].any(axis=0))
         """A config that failed on one workload may fail on an unseen one too."""
 
     def select(self, count: int) -> list[int]:
-        """The candidates to ship. Without measuring, a set that has passed everywhere wins."""
-        rows, weights = [self._regret], [self._weights]
+        """Without measuring, a set of variants that has passed on every workload comes first."""
+        return (not self._can_measure and self._select_checked(count)) or self._select(count)
+
+    def _select(self, count: int, *more_rows: Floats) -> list[int]:
+        rows = [self._regret, *more_rows]
+        weights = [self._weights] * len(rows)
         if count > 1:
             # One more row asks for a variant to fall back on, allowed as widely as any.
             reach = np.where(self._suspect, -1, self.evidence.reach)
             rows.append(np.where(reach == reach.max(), 0, _OUTWEIGHS)[None])
             weights.append(np.ones(1))
-        if not self._can_measure:
-            checked = np.where(self._passed, self._regret, np.inf)
-            shares = np.concatenate([*weights, self._weights])
-            chosen = select_variants(np.vstack([*rows, checked]), shares, count)
-            if (self._passed[:, chosen].any(axis=1) == self._passed.any(axis=1)).all():
-                return chosen
-        return select_variants(np.vstack(rows), np.concatenate(weights), count)
+        chosen = select_variants(np.vstack(rows), np.concatenate(weights), count)
+        return chosen if np.isfinite(self._regret).any() else []
+
+    def _select_checked(self, count: int) -> list[int]:
+        """Variants of which one has passed on each workload, or none if there are no such."""
+        chosen = self._select(count, np.where(self._passed, self._regret, np.inf))
+        return chosen if self._have_passed(chosen) else []
+
+    def _have_passed(self, chosen: list[int]) -> bool:
+        return bool((self._passed[:, chosen].any(axis=1) == self._passed.any(axis=1)).all())
 
     def select_and_check(self, count: int, measure: Measure) -> list[int]:
         """Ends when each workload's best variant has passed there, or all have failed."""
-        chosen, selections, has_measured = self.select(count), 1, False
+        evidence, chosen, rounds = self.evidence, self._select(count), 0
         while pairs := self._to_check(chosen):
-            evidence = self.evidence
             asked = [(evidence.workloads[at], evidence.configs[column]) for at, column in pairs]
             trials = zip(pairs, asked, measure(asked), strict=True)
             evidence.add([(at, replace(t, config=config)) for (at, _), (_, config), t in trials])
-            has_measured = True
             self._read_evidence()
-            any_failed = any(evidence.failed[pair] for pair in pairs)
-            if selections < _SELECTIONS or any_failed:
-                chosen, selections = self.select(count), selections + 1
-        if has_measured:
+            if (rounds := rounds + 1) < _SELECTIONS:
+                chosen = self._select(count)
+        if not self._have_passed(chosen):
+            chosen = self._select_checked(count) or chosen
+        if rounds:
             with _one_blas_thread():
                 self._learn()
         return chosen
+
+    def price_of_checks(self, chosen: list[int], count: int) -> float:
+        """How much costlier the tuned workloads are for getting only variants that passed there."""
+        served = self._serving_regret(chosen).min(axis=1)
+        free = self._regret[:, self._select(count)].min(axis=1)
+        known = np.isfinite(served) & np.isfinite(free)
+        return math.expm1(self._weights[known] @ (served[known] - free[known]))
 
     def _to_check(self, chosen: list[int]) -> list[tuple[int, int]]:
         if not chosen:
@@ -246,6 +269,7 @@ class _Fit:
             if best is not None and not self._passed[at, chosen[best]]:
                 unchecked.append(workload)
         rule = replace(rule, exact=tuple(exact))
+        valid = valid if rule.constraints is None else None  # It may hold a task's arguments.
         tasks = [self.evidence.keys[at] for at in np.argsort(self.evidence.order)]
         return Dispatch(
             first.name, rule, loss, first.device, unchecked=unchecked, tasks=tasks, valid=valid
@@ -284,7 +308,7 @@ class _Fit:
     def _folds(self) -> list[tuple[NDArray[np.intp], "_Fit"]]:
         """Some workloads, and a fit without them. Large tasks need no more than a fold or two."""
         working = np.random.default_rng(0).permutation(np.flatnonzero(self.evidence.works))
-        if len(working) < 2 or not self.evidence.has_ratios:
+        if len(working) < _FEWEST_FOLDS or not self.evidence.has_ratios:
             return []
         parts = np.array_split(working, min(_FOLDS, len(working)))
         return [
