@@ -50,3 +50,14 @@ async def test_the_matmul_is_right_for_sides_that_no_tile_divides():
     )
     result = await at.tune(task, trials=16, strategy="random", seed=0, timing=at.Timing(repeat=1))
     assert [trial.error for trial in result["matmul"].trials] == [None] * 16
+
+
+def test_the_matmul_for_many_shapes_is_right_at_every_edge():
+    example = runpy.run_path(str(EXAMPLES / "matmul_shapes.py"))
+    task = example["matmul_task"](example["random_shapes"](4, seed=0, largest=16))
+    config = {"MR": 5, "NV": 4, "KC": 64, "NC": 128, "PACK_FROM": 16, "UNROLL": 2}
+    matmul, rng = task.tuned(config), np.random.default_rng(0)
+    shapes = [shape.values() for shape in example["random_shapes"](200, 1, 1, 300)]
+    for m, n, k in [*shapes, (3, 5, 0), (0, 5, 3), (19, 300, 200)]:
+        a, b = rng.random((m, k), np.float32), rng.random((k, n), np.float32)
+        np.testing.assert_allclose(matmul(a, b, m, n, k), a @ b, rtol=1e-4)

@@ -149,7 +149,7 @@ def _scalars(workload: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _facts(args: Sequence[Any]) -> dict[Place, Any]:
-    found = {}
+    found: dict[Place, Any] = {}
     for at, arg in enumerate(args):
         value = arg.array if isinstance(arg, InOut) else arg
         facts: list[str | int] = []

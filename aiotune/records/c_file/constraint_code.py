@@ -9,7 +9,7 @@ import ast
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from aiotune.core.errors import InputError
@@ -20,7 +20,7 @@ _MAX_CHARACTERS = 1 << 20
 _SIGNS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 _BITWISE = {ast.BitAnd: "&", ast.BitOr: "|", ast.BitXor: "^"}
 _FLOAT_SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*"}
-_CHECKED = {
+_CHECKED: dict[type[ast.AST], str] = {
     ast.Add: "add",
     ast.Sub: "subtract",
     ast.Mult: "multiply",
@@ -48,6 +48,7 @@ _INTEGERS, _DOUBLES = "aiotune_int a, aiotune_int b", "double a, double b"
 # Each function has its result type, its parameters and its body, and comes after those it calls.
 _HELPERS = {
     "fail": ("aiotune_int", "", "*failed = 1;\nreturn 0;"),
+    "number": ("aiotune_int", "int truth", "return truth;"),
     "add": (
         "aiotune_int",
         _INTEGERS,
@@ -163,6 +164,8 @@ class Term:
 
     code: str
     is_float: bool = False
+    condition: str = ""
+    """A plainer way to test it, if there is one."""
 
     def __post_init__(self) -> None:
         if len(self.code) > _MAX_CHARACTERS:
@@ -283,11 +286,14 @@ def _real(value: Any) -> str:
 
 
 def _truth(value: Any) -> str:
-    return f"({value.code} != 0)" if isinstance(value, Term) else str(int(bool(value)))
+    if not isinstance(value, Term):
+        return str(int(bool(value)))
+    return value.condition or f"({value.code} != 0)"
 
 
 def _flag(condition: str) -> Term:
-    return Term(f"(aiotune_int)({condition})")
+    """As a number it goes through a function, or compilers would warn of its narrow range."""
+    return Term(f"aiotune_number(failed, {condition})", condition=f"({condition})")
 
 
 def _helper(name: str, *arguments: Any) -> Term:
@@ -317,7 +323,8 @@ def _boolean(is_or: bool, parts: Sequence[Callable[[], Any]]) -> Any:
     if not isinstance(first, Term):
         return rest
     rest = rest if isinstance(rest, Term | int | float) else bool(rest)
-    return _choice(first, first, rest) if is_or else _choice(first, rest, 0)
+    value = _choice(first, first, rest) if is_or else _choice(first, rest, 0)
+    return replace(value, condition=f"({_truth(first)} {'||' if is_or else '&&'} {_truth(rest)})")
 
 
 def _subscript(items: Any, index: Any) -> Any:

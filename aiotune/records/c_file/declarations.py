@@ -81,7 +81,7 @@ def spell(items: Sequence[Item]) -> str:
 
 
 def declarations(code: str) -> Declarations:
-    """`code` has no comments or directives."""
+    """`code` has no comments or directives. Names that macros would make are left out."""
     found = Declarations()
     _read_scope(parse(code), found, (), has_c_linkage=False)
     return found
@@ -155,7 +155,7 @@ def _tagged(items: list[Item]) -> Iterator[tuple[str, Group]]:
     """The tag, or else the keyword, and the body of each struct, union, enum or class."""
     for at, item in enumerate(items):
         if item in _TAGS:
-            head = []
+            head: list[str] = []
             for later in items[at + 1 :]:
                 if isinstance(later, Group) or later in ("=", ";", ","):
                     if isinstance(later, Group) and later.bracket == "{":
@@ -182,13 +182,15 @@ def declared_name(declarator: list[Item]) -> tuple[str | None, Group | None]:
     """The name that one declarator declares, and its parameters if it is a function's."""
     items = [item for item in _without_angles(declarator) if not _is(item, "[")]
     for at, item in enumerate(items):
-        if isinstance(item, Group) and item.bracket == "(":
-            following = items[at + 1] if at + 1 < len(items) else ""
-            if item.items[:1] in (["*"], ["&"]) or _is(following, "("):
-                name, parameters = declared_name(plain(item.items))
-                is_bracketed_name = item.items == [name] and isinstance(following, Group)
-                return name, following if is_bracketed_name else parameters  # type: ignore[return-value]
-            return (str(items[at - 1]), item) if at and _is_name(items[at - 1]) else (None, None)
+        if not isinstance(item, Group) or item.bracket != "(":
+            continue
+        if item.items[:1] in (["*"], ["&"]):
+            return declared_name(plain(item.items))
+        following = items[at + 1] if at + 1 < len(items) else None
+        if isinstance(following, Group) and following.bracket == "(":  # As in `int (name)(void)`.
+            is_name = len(item.items) == 1 and _is_name(item.items[0])
+            return (str(item.items[0]), following) if is_name else (None, None)
+        return (str(items[at - 1]), item) if at > 1 and _is_name(items[at - 1]) else (None, None)
     is_tag = len(items) > 1 and items[-2] in _TAGS
     return (str(items[-1]) if items and _is_name(items[-1]) and not is_tag else None), None
 

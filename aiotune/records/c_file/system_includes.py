@@ -35,7 +35,7 @@ def system_includes(lines: list[Line], knobs: Mapping[str, str]) -> str:
     knobs = {name: text for name, text in knobs.items() if name in tested}
     opening = [f"#define {name} {text}\n" for name, text in knobs.items()]
     closing = dict.fromkeys(f"#undef {name}\n" for name in knobs)
-    body, depth, has_c_linkage = [], 0, False
+    body, depth, has_c_linkage = list[str](), 0, False
     for line in leading:
         depth += nesting(line)
         if not line.keyword and (code := without_comments(line.text).strip()):

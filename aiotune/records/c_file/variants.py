@@ -17,12 +17,21 @@ from aiotune.core.kernel_source import KernelSource, macros
 from aiotune.records.c_file.compiler import Compiler
 from aiotune.records.c_file.declarations import Declarations, declarations
 from aiotune.records.c_file.signature import Signature, signature_of
-from aiotune.records.c_file.source_lines import WORD, Line, source_lines, text_of, without_comments
+from aiotune.records.c_file.source_lines import (
+    CONDITIONS,
+    WORD,
+    Line,
+    source_lines,
+    text_of,
+    without_comments,
+)
 from aiotune.records.c_file.system_includes import system_includes, without_system_includes
 
 _START, _FUNCTION = "aiotune_source_starts", "aiotune_function_is"
 _COMPUTED = re.compile(r"aiotune_include\s+(\d+)(.*?)aiotune_end", re.DOTALL)
 _DIRECTIVE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
+_LINE_MARKER = re.compile(r"^(# \d+ .*)?\n", re.MULTILINE)
+_STRING = re.compile(r'"(?:\\.|[^"\\\n])*"')
 _DEFINED = re.compile(r"^#define (\w+)", re.MULTILINE)
 _FILE = re.compile(r'^# \d+ "([^<].*)"', re.MULTILINE)
 _CONDITION = re.compile(r"^[ \t]*#[ \t]*(?:el)?if(?:\\\n|.)*", re.MULTILINE)
@@ -39,7 +48,7 @@ class Variant:
     headers: str
     """Its system headers, preprocessed."""
     code: str
-    """Its own code, preprocessed."""
+    """Its own code, preprocessed. Its `#define` and `#pragma` lines remain."""
     defined: Declarations
     signature: Signature
 
@@ -63,7 +72,6 @@ def read_variant(source: KernelSource, config: Config, compiler: Compiler) -> Va
         parts = *source.settings, includes, _START, defines, without_system_includes(marked)
         output, errors = compiler.preprocess("\n".join([*parts, _FUNCTION, source.function, ""]))
         headers, _, own = output.partition(_START)
-        own = _DIRECTIVE.sub("", own)
         if not (match := _COMPUTED.search(own)):
             break
         computed[int(match[1])] = match[2].strip() or '""'
@@ -72,8 +80,9 @@ def read_variant(source: KernelSource, config: Config, compiler: Compiler) -> Va
             f"its source cannot be preprocessed here:\n{shorten(errors.strip(), 2000)}"
         )
     code, _, function = own.partition(_FUNCTION)
-    defined = declarations(code)
-    signature = signature_of(defined, function.strip())
+    defined = declarations(_DIRECTIVE.sub("", code))
+    signature = signature_of(defined, _DIRECTIVE.sub("", function).strip())
+    code = _LINE_MARKER.sub("", code)
     return Variant(knobs, lines, includes, headers, code, defined, signature)
 
 
@@ -81,13 +90,13 @@ class VariantWriter:
     def __init__(
         self, source: KernelSource, variants: Sequence[Variant], compiler: Compiler
     ) -> None:
-        self._source, self._variants = source, variants
+        self._source, self._variants, self._compiler = source, variants, compiler
         headers = "\n".join({variant.headers for variant in variants})
         self._system_words = {*WORD.findall(headers)}
         self._system_macros = {*_DEFINED.findall(headers)}
         self._header_files = {*_FILE.findall(headers)}
         self._name = variants[-1].signature.name
-        self._overloaded = self._system_overloads(compiler) if source.cplusplus else []
+        self._overloaded = self._system_overloads() if source.cplusplus else []
 
     def opening(self) -> str:
         """The macros of the flags, and the system headers of all variants."""
@@ -106,8 +115,22 @@ class VariantWriter:
         return WORD.sub(lambda match: names.get(match[0], match[0]), spelling)
 
     def write(self, index: int) -> str:
+        """If macros paste a renamed word into other names, they are expanded before renaming."""
+        variant = self._variants[index]
+        text = self._copy(index, without_system_includes(variant.lines))
+        if any(line.keyword == "define" and "##" in line.operand for line in variant.lines):
+            output = self._compiler.preprocess(f"{self.opening()}{_START}\n{text}")[0]
+            prefix = self._prefix(index)
+            own = {*self._new_names(index).values(), self.function_of(index), f"{prefix}_scope"}
+            if any(prefix in word for word in _words(output.partition(_START)[2]) - own):
+                return self._copy(index, variant.code)
+        return text
+
+    def _copy(self, index: int, code: str) -> str:
         variant, names = self._variants[index], self._new_names(index)
-        code = without_system_includes(variant.lines)
+        # A function in one branch of an `#if` may be a macro in another.
+        for name in names.keys() & _own_macros(variant):
+            code = re.sub(rf"(?m)^(?=[ \t]*#[ \t]*define[ \t]+{name}\b)", f"#undef {name}\n", code)
         if self._source.cplusplus:
             code = self._in_namespace(index, code, names)
         if any(_CODE_OPTIONS.search(line.operand) for line in variant.lines):
@@ -146,8 +169,10 @@ class VariantWriter:
 
     def _in_other_branches(self, variant: Variant) -> Declarations:
         """What it defines under an `#if` that another compiler, or other flags, would take."""
-        found = declarations(without_comments(text_of(x for x in variant.lines if not x.keyword)))
-        known = {*WORD.findall(variant.code), *_own_macros(variant), *self._system_words}
+        code = without_comments(text_of(line for line in variant.lines if not line.keyword))
+        found = declarations(code)
+        tests = " ".join(line.operand for line in variant.lines if line.keyword in CONDITIONS)
+        known = _words(variant.code) | _words(tests) | self._system_words
         known.update(*(other.knobs for other in self._variants))
         return Declarations(found.objects - known, found.types - known)
 
@@ -170,14 +195,15 @@ class VariantWriter:
         usings = "".join(f"using ::{name};\n" for name in self._overloaded if name not in names)
         return f"namespace {namespace} {{\n{usings}{code}}}\nusing {namespace}::{pointer};\n"
 
-    def _system_overloads(self, compiler: Compiler) -> list[str]:
+    def _system_overloads(self) -> list[str]:
         """The system's functions that the source overloads, and that a namespace would hide."""
         functions = (item for variant in self._variants for item in variant.defined.functions)
         names = sorted({item.name for item in functions if not item.scopes} & self._system_words)
         if not names:
             return []
         probes = "".join(f"namespace aiotune_probe {{ using ::{name}; }}\n" for name in names)
-        errors = compiler.errors(f'{self.opening()}#line 1 "probe"\n{probes}', syntax_only=True)
+        text = f'{self.opening()}#line 1 "probe"\n{probes}'
+        errors = self._compiler.errors(text, syntax_only=True)
         failed = {*map(int, re.findall(r"^probe:(\d+):\d+: error", errors, re.MULTILINE))}
         return [name for line, name in enumerate(names, 1) if line not in failed]
 
@@ -198,6 +224,10 @@ class VariantWriter:
                     "once, but the variants differ in it. Give it one value, or take one variant."
                 )
             yield f"#define {name} {values.pop()}"
+
+
+def _words(code: str) -> set[str]:
+    return {*WORD.findall(_STRING.sub("", _DIRECTIVE.sub("", code)))}
 
 
 def _own_macros(variant: Variant) -> list[str]:

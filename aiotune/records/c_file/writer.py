@@ -35,10 +35,11 @@ aiotune_kinds<aiotune_kind<R>::value, aiotune_kind<A>::value...> aiotune_kinds_o
 {assertions}
 """
 _DISPATCHER = """\
-/* A program may define this as a statement of its own, which must not fall through. */
+/* A program may define this as a statement of its own, such as a `return`. */
 #ifndef AIOTUNE_NO_VARIANT
+#include <stdio.h>
 #define AIOTUNE_NO_VARIANT \\
-    fputs("{name}: no tuned variant is valid for these arguments.\\n", stderr), __builtin_abort()
+    fputs("{name}: no tuned variant is valid for these arguments.\\n", stderr)
 #endif
 
 {opening}{linkage}{signature};
@@ -51,6 +52,7 @@ _DISPATCHER = """\
     const int aiotune_variant = {name}_variant({entries});
     if (aiotune_variant < 0) {{
         AIOTUNE_NO_VARIANT;
+        __builtin_abort();
     }}
     {result}aiotune_kernels[aiotune_variant]({arguments});
 }}
@@ -65,7 +67,8 @@ def find_source(
         raise InputError("a JSON file holds no source. Load the records folder instead.")
     if len({*map(kept_sources.build_of, tasks)}) > 1:
         raise InputError(
-            "its workloads were tuned with different sources or flags. Tune them all with one."
+            "its workloads were tuned with different sources or flags. Tune them all with one, "
+            "in a new records folder if this one has workloads that are no longer wanted."
         )
     if known is None and records is not None:
         known = kept_sources.load(records if records.is_dir() else records.parent, tasks[0])
@@ -93,7 +96,7 @@ def write(rule: Rule, tasks: Sequence[TaskKey], source: KernelSource, target: Pa
         chooser = f'extern "C" {{\n{chooser}}}\n'
     fixed = {entry: value for entry, value in flat[0].items() if entry not in entries}
     parts = [_comment(*_heading(signature, tasks, source, entries, fixed, target.name))]
-    parts.append(f"{copies.opening()}#include <stdio.h>\n")
+    parts.append(copies.opening())
     for index, config in enumerate(rule.configs):
         parts.append(_comment(f"Variant {index}: {show(config)}") + copies.write(index))
     functions = [*map(copies.function_of, range(len(variants)))]

@@ -9,10 +9,10 @@ from typing import Any, TypedDict, Unpack
 
 from aiotune.core import machine
 from aiotune.core.errors import InputError, missing_file
+from aiotune.core.kernel_source import macros
 from aiotune.core.textfile import source_code
 from aiotune.space.knobs import Knob, Listed
 from aiotune.space.space import Space
-from aiotune.tasks.c.builder import macros
 from aiotune.tasks.c.flags import linked_files, operands
 from aiotune.tasks.c.includes import MAX_CONFIGS, Compilation, Included, Macros, find_included
 from aiotune.tasks.c.toolchain import CCompiler
