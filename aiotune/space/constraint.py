@@ -24,13 +24,17 @@ class Constraint:
     """The names in it that are no knobs, and that no workload has given a value yet."""
 
     def __init__(
-        self, given: Condition, knobs: Mapping[str, Knob], entries: Entries = _NO_ENTRIES
+        self,
+        given: Condition | Expression,
+        knobs: Mapping[str, Knob],
+        entries: Entries = _NO_ENTRIES,
     ) -> None:
         self.test: Callable[[Mapping[str, Any]], Any]
-        if isinstance(given, str):
-            expression, values = Expression(given), entries.values
+        if isinstance(given, str | Expression):
+            expression = Expression(given) if isinstance(given, str) else given
+            values = entries.values
             if read := {name: values[name] for name in expression.names if name in values}:
-                expression, self.entries = BoundExpression(given, read), read
+                expression, self.entries = BoundExpression(expression, read), read
             self.test = expression
             self.names, self.label = expression.names, repr(expression.text)
             named = self.names
@@ -57,9 +61,8 @@ class Constraint:
 
     def bind(self, knobs: Mapping[str, Knob], entries: Entries) -> "Constraint":
         """This constraint for one workload."""
-        if isinstance(self.test, Expression) and not (self.unbound or self.entries):
-            return self
-        bound = Constraint(self.given, knobs, entries)
+        test = self.test.unbound if isinstance(self.test, BoundExpression) else self.test
+        bound = Constraint(test.function if isinstance(test, Call) else test, knobs, entries)
         return bound if bound.entries or self.entries else self
 
     def require_known(self, knobs: Collection[str], keys: Collection[str] = ()) -> None:

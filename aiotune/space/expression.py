@@ -6,6 +6,7 @@ an expression from a stranger's file can neither reach the interpreter nor run f
 
 import ast
 import copy
+import functools
 import inspect
 import operator
 import re
@@ -138,26 +139,25 @@ class Expression:
 class BoundExpression(Expression):
     """An expression in which a workload's entries are constants, so that `names` lacks them.
 
-    >>> BoundExpression("tile <= n", {"n": 8}).names
+    >>> BoundExpression(Expression("tile <= n"), {"n": 8}).names
     ['tile']
     """
 
-    def __init__(self, text: str, entries: Mapping[str, Any]) -> None:
-        self.entries = entries
-        super().__init__(text)
-        self.tree = _Substitution(entries).visit(self.tree)
+    def __init__(self, unbound: Expression, entries: Mapping[str, Any]) -> None:
+        """Nothing is parsed again, since a task may have thousands of workloads."""
+        self.unbound, self._entries, self.text = unbound, entries, unbound.text
+        self.names = [name for name in unbound.names if name not in entries]
+
+    @functools.cached_property
+    def tree(self) -> ast.expr:  # type: ignore[override]
+        substituted: ast.expr = _Substitution(self._entries).visit(Expression(self.text).tree)
+        return substituted
+
+    def __call__(self, config: Mapping[str, Any]) -> Any:
+        return self.unbound.evaluate({**config, **self._entries})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.text, self.entries)
-
-    def _translate(self, node: ast.expr, depth: int) -> Evaluator:
-        if isinstance(node, ast.Name) and node.id in self.entries:
-            value = self.entries[node.id]
-            self._reads += (
-                1  # A value that is too large fails in its own workload, when it is used.
-            )
-            return lambda config: value
-        return super()._translate(node, depth)
+        return type(self), (self.unbound, self._entries)
 
 
 class _Substitution(ast.NodeTransformer):

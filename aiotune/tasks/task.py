@@ -18,7 +18,7 @@ from aiotune.core.jsonvalue import Config, canonical, show, to_json
 from aiotune.core.trial import Trial
 from aiotune.measure.arg_roles import is_out, without_tensor
 from aiotune.measure.scoring import OUTPUT, Scoring
-from aiotune.process.payload import Payload
+from aiotune.process.payload import Payload, SharedParts
 from aiotune.search.knob_space import KnobSpace
 from aiotune.search.protocols import SearchSpace
 from aiotune.space.entries import Entries, WithEntries
@@ -408,12 +408,23 @@ class KnobTask(Task):
         build_key: str | None,
         **fields: Any,
     ) -> Plan:
-        payload = Payload.of(harness, "The task")
+        payload = self._harness_payload(harness)
         # The cache holds the builder too, so that no other object can get its id.
         key = "builder", build_key or id(builder)
         shared, _ = self._once(key, lambda: (Payload.of(builder, "The task"), builder))
         fields |= {"default": self.default, "by_binary": not self._scoring, "origin": self._origin}
         return self._plan(fingerprint, payload, builder=shared, build_key=build_key, **fields)
+
+    def _harness_payload(self, harness: object) -> Payload:
+        """The members of one run hold the user's functions, and all that those hold, only once."""
+        if self._cache is None:
+            return Payload.of(harness, "The task")
+        shared = self._once("shared parts", lambda: SharedParts(self._functions(), "The task"))
+        return Payload.of(harness, "The task", shared)
+
+    def _functions(self) -> dict[str, object]:
+        """The user's functions that its harness holds, by what an error would call them."""
+        return {formula.label: formula.source for formula in self._scoring.formulas}
 
     def _digest_of(self, part: str, bound: object, inputs: Mapping[str, Sequence[object]]) -> str:
         """The digest of a value, or of a function that `Entries.bind` gave.
@@ -495,6 +506,10 @@ class CheckedTask(KnobTask):
             self._args = self._args_by_workload(self.workload)
         if self._reference_by_workload is not None:
             self._reference = self._reference_by_workload(self.workload)
+
+    def _functions(self) -> dict[str, object]:
+        given = {"args": self._args, "reference": self._reference, "energy_meter": self._meter}
+        return super()._functions() | {key: part for key, part in given.items() if callable(part)}
 
     @property
     def _bound_args(self) -> Args:

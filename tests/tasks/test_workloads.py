@@ -1,6 +1,5 @@
 """`workloads=` on each kind of task, and its members."""
 
-import pickle
 import sys
 from pathlib import Path
 
@@ -109,7 +108,7 @@ def test_a_single_workload_leaves_defaults_and_knobs_alone():
         return U * n * scale
 
     def cost_in(task):
-        harness = pickle.loads(members(task)[0].plan().harness.pickled)
+        harness = members(task)[0].plan().harness.load()
         return harness.call({"U": 2}, None, False).samples
 
     assert cost_in(at.Objective(cost, {"U": [2]}, workload={"n": 3, "scale": 5, "U": 7})) == [6]
@@ -179,11 +178,9 @@ def test_members_share_the_work_of_planning_and_large_closures(monkeypatch):
     (_, few), (plans, many) = planned(2), planned(50)
     assert few == many
     assert len({plan.builder for plan in plans}) == 1
-    held = {
-        id(part): len(part) for plan in plans for part in (plan.harness.own, plan.harness.shared)
-    }
-    assert table.nbytes < sum(held.values()) < 2 * table.nbytes
-    assert pickle.loads(plans[6].harness.pickled).make_arguments(0)[1].shape == (7,)
+    held = {part for plan in plans for part in (plan.harness, plan.harness.shared)}
+    assert table.nbytes < sum(len(part.pickled) for part in held) < 2 * table.nbytes
+    assert plans[6].harness.load().make_arguments(0)[1].shape == (7,)
 
 
 async def test_a_function_is_checked_on_entries_that_are_not_numbers():
@@ -209,7 +206,7 @@ async def test_a_task_file_sizes_its_arguments_by_the_entries():
     assert seen == [(1, 12, {"U": 2}), (3, 32, {"U": 4})]
     sent = cloudpickle.loads(cloudpickle.dumps(task))
     unseen = member_for(sent, {"n": 5, "dtype": "int8"}).plan().harness
-    _, x, n = pickle.loads(unseen.pickled).make_arguments(0)
+    _, x, n = unseen.load().make_arguments(0)
     assert (x.shape, x.dtype, n) == ((5,), "int8", 5)
     result = await at.tune(task, strategy="grid", confirm=False)
     short, long = (statuses(result, "scale", workload) for workload in task.workloads)

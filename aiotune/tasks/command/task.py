@@ -182,6 +182,9 @@ class Command(KnobTask):
     def how_to_give_answer(self) -> str:
         return "give expect="
 
+    def _functions(self) -> dict[str, object]:
+        return super()._functions() | ({"expect": self._expect} if callable(self._expect) else {})
+
     def _all_words(self) -> list[Word]:
         return [word for words in (*self._steps, self._run) for word in words]
 
