@@ -40,7 +40,8 @@ class _BundledFile:
 
 
 def pack(tasks: Sequence[Task]) -> bytes:
-    needs, distinct = {}, {}
+    needs = {}
+    distinct: dict[int, Dependencies] = {}
     for task in tasks:
         try:
             needs[task.key] = tuple(task.files())

@@ -54,6 +54,7 @@ _BUILD_SMOOTHING = 0.3  # The latest build's weight in the moving average of bui
 _MAX_TRIALS_PER_BUILD = 4  # A batch grows at most so many times, as its trials need no builds.
 _HIT_SMOOTHING = 0.1  # The latest trial's weight in the share of trials that need a build.
 _MAX_PAYLOAD_BYTES = 1 << 30  # Of the harnesses in one worker; or a quarter of its limit, if less.
+_PLANS_AT_ONCE = 32  # Setting so many up holds the event loop for about a millisecond.
 _DUPLICATES_TO_WARN = 8
 _MAX_GPU_BUILDS = 8  # At once, if each building worker holds a context, and its memory.
 _REPRODUCERS_KEPT = 20
@@ -213,7 +214,12 @@ class LocalRunner:
             pool.set_environment(environment)
 
     async def warm(self, plans: Sequence[Plan]) -> None:
-        for slot in {slot: 0 for plan in plans for slot in self._resources(plan).sessions}:
+        slots: dict[DeviceSlot, MeasureSession] = {}
+        for count, plan in enumerate(plans, 1):  # Each must be known, for builds to be kept for it.
+            slots |= self._resources(plan).sessions
+            if count % _PLANS_AT_ONCE == 0:
+                await anyio.lowlevel.checkpoint()
+        for slot in slots:
             await slot.pool.warm(2 * len(plans))
         await self._builds.pool.warm(2 * sum(plan.builder is not None for plan in plans))
 

@@ -22,6 +22,7 @@ from aiotune.tasks.c.arguments import arg_types_of, packed
 T = TypeVar("T")
 
 _copies = itertools.count()
+_usable_cores = functools.cache(machine.usable_cores)  # It reads files, so workloads share it.
 
 
 class EntryPoint:
@@ -72,9 +73,9 @@ class CHarness(KernelHarness):
         self._addresses = (ctypes.c_void_p * len(values))(*addresses)
         return arg_types
 
-    @functools.cached_property
+    @property
     def cpu_cores(self) -> int:
-        return machine.usable_cores()
+        return _usable_cores()
 
     def load_own_copies(self) -> Reply:
         self._own_copies = self._own_copies or {}

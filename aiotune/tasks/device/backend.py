@@ -76,7 +76,8 @@ class Program:
     """The size of block that it requires, if any."""
 
     def bound(self, launch: Launch, bindings: Sequence[Binding]) -> "Artifact":
-        return Artifact(**vars(self) | {"launch": launch, "bindings": bindings})
+        fields: dict[str, Any] = {**vars(self), "launch": launch, "bindings": bindings}
+        return Artifact(**fields)
 
 
 @dataclass(frozen=True, kw_only=True)
