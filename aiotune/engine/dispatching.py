@@ -106,8 +106,10 @@ class Dispatcher:
         lengths = {text: len(request.trials) for text, request in requests.items()}
         try:
             run_blocking(functools.partial(self.measure, [*requests.values()], self.options))
-        except* AiotuneError as errors:
-            raise _CannotMeasure(first_leaf(errors)) from None
+        except Exception as error:
+            if isinstance(cause := first_leaf(error), AiotuneError):
+                raise _CannotMeasure(cause) from None
+            raise
         found = {}
         for text, request in requests.items():
             new = request.trials[lengths[text] :]

@@ -22,7 +22,7 @@ from aiotune.engine.options import Options, groups_of
 from aiotune.engine.preparation import Prepared, prepare
 from aiotune.engine.race.confirmation import Confirmation
 from aiotune.engine.record_writer import RecordWriter
-from aiotune.engine.result import Result, TaskResult, from_state, warnings_of, without_trials
+from aiotune.engine.result import Result, TaskResult, from_state, without_trials
 from aiotune.engine.search_client import SearchClient
 from aiotune.engine.task_state import TaskState
 from aiotune.engine.tuning_loop import Search, TuningLoop
@@ -35,6 +35,8 @@ from aiotune.runners.protocol import Placement, RunCallbacks, Runner, RunnerProv
 from aiotune.tasks.task import Task
 
 _FIND_COMMANDS_SECONDS = 1.0
+_RESULTS_PER_YIELD = 64
+_ABOUT_WINNER = "about the winner: "
 _COMMANDS_PER_TASK = 5  # Each leaves a folder behind, so not every failed workload gets one.
 
 
@@ -82,23 +84,23 @@ class Job:
                 session.confirmation.report_skipped_races(had_deadline=seconds is not None)
         for session in self._sessions:
             session.default_check.warn()
-        about = "about the winner: "
-        warnings = [(state, text) for state in self.states for text in warnings_of(state)]
-        for notice in merge(state.about(about + text) for state, text in warnings):
-            self.writer.notify(notice, warn=about + ONE_INPUT_ONLY not in notice)
         return self._sessions[0].reason if self._sessions else "seconds"
 
     async def conclude(self, reason: str) -> Result:
         """Gather the results. Raises `TuningError` if no task has a winner, unless cancelled."""
         found: dict[str, list[TaskResult]] = {task.key: [] for task in self.tasks}
         cancelled, refused = reason == "cancelled", dict[str, Message]()
+        warnings: list[Message] = []
         for session in self._sessions:
             if not cancelled:
                 await session.find_commands(self._deadline)  # If the deadline cut it short.
             ending = reason if cancelled else session.reason
             refused |= session.prepared.planned.refused
-            for state in session.states:
-                found[state.task.key].append(session.result(state, ending))
+            for count, state in enumerate(session.states, 1):
+                found[state.plan.key].append(result := session.result(state, ending))
+                warnings += [state.about(_ABOUT_WINNER + text) for text in result.warnings]
+                if count % _RESULTS_PER_YIELD == 0:
+                    await anyio.lowlevel.checkpoint()
         errors: list[Message] = []  # Of the tasks that have no winner on any device.
         for task, results in zip(self.tasks, found.values(), strict=True):
             label = label_of(task, in_group=task.name in self._groups)
@@ -111,6 +113,8 @@ class Job:
                 errors += [Message(task.name, label, text) for text in texts]
         everything = [result for results in found.values() for result in results]
         if not cancelled:
+            for notice in merge(warnings):
+                self.writer.notify(notice, warn=_ABOUT_WINNER + ONE_INPUT_ONLY not in notice)
             if all(result.config is None for result in everything):
                 is_input = self.states and all(state.error for state in self.states)
                 raise (InputError if is_input else TuningError)("\n\n".join(merge(errors)))
@@ -187,7 +191,7 @@ class Job:
     def _announce_start(self) -> None:
         firsts: dict[str, TaskState] = {}
         for state in self.states:
-            firsts.setdefault(state.task.key, state)
+            firsts.setdefault(state.plan.key, state)
         resumed, guides = Counter[str](), Counter[str]()
         best, devices = dict[str, float | None](), dict[str, str]()
         several = {name: group for name, group in self._groups.items() if len(group) > 1}

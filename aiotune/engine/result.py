@@ -229,7 +229,7 @@ def from_state(state: TaskState, error: str | None) -> TaskResult:
         tied=copy.deepcopy(race.tied) if race else [],
         drift=race.drift if race else state.drift.ratio,
         check=check if winner is not None and winner.checked else "unchecked",
-        warnings=warnings_of(state),
+        warnings=_warnings_of(state),
         default_cost=default_cost,
         error=error,
         trials=state.trials,
@@ -242,7 +242,7 @@ def from_state(state: TaskState, error: str | None) -> TaskResult:
     )
 
 
-def warnings_of(state: TaskState) -> list[str]:
+def _warnings_of(state: TaskState) -> list[str]:
     """`flops` is judged anew each time, since it can change without outdating records."""
     if (winner := state.leader) is None:
         return [*filter(None, [state.default_warning])]
@@ -250,7 +250,7 @@ def warnings_of(state: TaskState) -> list[str]:
     if plan.shell_build or any(device.kind == "cpu" for device in plan.devices):
         threads = state.task_key.fingerprint.get("threads", "").partition(" ")[0]
         cores = int(threads) if threads.isdigit() else None
-    elif state.task_key.device == machine.cpu_name():
+    elif task.flops and state.task_key.device == machine.cpu_name():
         cores = cores_if_alone()
     seconds = winner.cost if task.timed else winner.metrics.get("time")
     too_fast = beyond_peak(seconds or 0, cores, flops=task.flops) if not plan.recorded else None

@@ -55,7 +55,7 @@ class Budget:
 
 def search_id(state: TaskState) -> str:
     """Names a state's space in the search worker, and takes part in seeding its search."""
-    return state.task.key if state.group else state.task.name
+    return state.plan.key if state.group else state.task.name
 
 
 class SearchClient:

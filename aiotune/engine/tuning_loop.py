@@ -26,6 +26,7 @@ from aiotune.runners.protocol import BaselineFailed, MeasureOptions, Runner, Sto
 # A task is given up when its first candidates all fail for one reason: this many (chosen by hand),
 # and one more for each worker, since those were chosen before any failure was known.
 _GIVE_UP_FAILURES = 14
+_UPDATES_PER_YIELD = 256
 
 
 class Search(Protocol):
@@ -107,9 +108,11 @@ class TuningLoop:
         `time_spent` gives the share of the search's seconds that has passed, if it has a limit.
         """
         self._after_trial, self._time_spent = after_trial, time_spent
-        for state in self._states:
-            self._update(state)
         try:
+            for count, state in enumerate(self._states, 1):
+                self._update(state)
+                if count % _UPDATES_PER_YIELD == 0:
+                    await anyio.lowlevel.checkpoint()
             await self._keep_runner_full()
         finally:  # A reference cycle would keep the tasks' arguments, in workers too, until a GC.
             self._after_trial, self._time_spent = lambda _: None, lambda: 0.0

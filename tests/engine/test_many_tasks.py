@@ -28,7 +28,11 @@ def make_tasks(count):
     return [at.Objective(cost, space, name=f"t{n}", workload={"n": n}) for n in range(count)]
 
 
-async def lines_per_trial(count, **options):
+def make_group(count):
+    return at.Objective(cost, {"x": range(999)}, workloads=[{"n": n} for n in range(count)])
+
+
+async def lines_per_trial(count, make=make_tasks, strategy="random", **options):
     """The median, which leaves out what is done by the clock, such as saving a summary."""
     lines, marks = 0, []
 
@@ -40,7 +44,7 @@ async def lines_per_trial(count, **options):
     engine = at.Engine(f"r{count}", workers=1)
     create_app(engine)  # A service records each run as it goes.
     async with engine:
-        run = engine.start(make_tasks(count), trials=count + 100, strategy="random", **options)
+        run = engine.start(make(count), trials=count + 100, strategy=strategy, **options)
         before = sys.gettrace()
         try:
             async for event in run.events():
@@ -57,6 +61,11 @@ async def lines_per_trial(count, **options):
 @pytest.mark.parametrize("sharing", ["gain", "round-robin"])
 async def test_a_trial_runs_no_more_code_among_many_tasks(sharing):
     few, many = [await lines_per_trial(n, sharing=sharing, seconds=600) for n in (10, 200)]
+    assert 0 < many < 1.75 * few
+
+
+async def test_a_trial_of_a_joint_search_runs_no_more_code_among_many_workloads():
+    few, many = [await lines_per_trial(n, make_group, "xgb", seconds=600) for n in (10, 200)]
     assert 0 < many < 1.75 * few
 
 

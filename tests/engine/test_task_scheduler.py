@@ -9,15 +9,18 @@ import aiotune as at
 from aiotune.engine import task_scheduler
 from aiotune.engine.task_scheduler import SHARINGS, ByGain
 from aiotune.engine.task_state import TaskState
+from aiotune.engine.workload_group import WorkloadGroup
 from aiotune.records.record import TaskKey
 
 
-def share(trials, **tasks):
+def share(trials, group=(), **tasks):
     """Each task is its weight, the seconds that a trial takes, and its cost at trial n."""
     states = {}
     for name, (weight, *rest) in tasks.items():
         task = at.Function(lambda x: x, {"x": [0]}, name=name, weight=weight)
         states[TaskState(task, None, TaskKey(name, {}, "", {}), ())] = rest
+    if group:
+        WorkloadGroup([state for state in states if state.task.name in group])
     scheduler = ByGain(list(states))
     for state in states:
         scheduler.update(state, active=True)
@@ -64,6 +67,14 @@ def test_no_task_starves_and_a_hopeless_one_does_not_take_over():
     )
     assert zero >= 15
     assert hopeless <= 101
+
+
+def test_workloads_share_by_weight_alone_and_each_counts_as_a_task_beside_the_others():
+    tasks = {"small": (1, 1, lambda n: 0.02), "large": (3, 1, lambda n: 0.66), "x": (1, 1, flat)}
+    assert share(3, ("small", "large"), **tasks) == [1, 1, 1]
+    small, large, other = share(300, ("small", "large"), **tasks)
+    assert abs(large - 3 * small) <= 3
+    assert abs(small + large - 2 * other) <= 6
 
 
 def by_definition(sharing, active, states):
