@@ -83,7 +83,7 @@ def autotune(
     knobs = as_space_or_list(space)
     folder = None if records is None else Path(records).expanduser().absolute()
     engine = {"workers": workers, "memory_limit": memory_limit}
-    task = {"space": knobs, "reference": reference, "rtol": rtol, "atol": atol}
+    task: dict[str, Any] = {"space": knobs, "reference": reference, "rtol": rtol, "atol": atol}
     task |= {"scratch": scratch, "device": require_selector(device)}
 
     def decorate(function: Callable[..., R]) -> Autotuned[R]:
@@ -116,8 +116,19 @@ class Autotuned(Generic[R]):
     """A function whose knobs are chosen by the key of each call. A caller may also set some."""
 
     # Fingerprints read a wrapper's `__dict__`, and must not see what it has cached.
-    __slots__ = ("_configs", "_forms", "_function", "_key", "_owner", "_pinned", "_readers")
-    __slots__ += ("_settings", "_tuner", "__dict__", "__weakref__")
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_configs",
+        "_forms",
+        "_function",
+        "_key",
+        "_owner",
+        "_pinned",
+        "_readers",
+        "_settings",
+        "_tuner",
+    )
     __wrapped__: Any
 
     def __init__(self, function: Any, key: Key, settings: Settings) -> None:
@@ -170,7 +181,7 @@ class Autotuned(Generic[R]):
     def _resolve(
         self, key: Hashable, form: CallForm, args: Args, keywords: Keywords, grid: Any
     ) -> Config:
-        from aiotune.tasks.python.call_harness import Call
+        from aiotune.tasks.python.call_harness import UserCall
 
         code = self._function, self._owner
         workload, types_ = form.workload(args, keywords), form.argument_types(args, keywords)
@@ -182,7 +193,7 @@ class Autotuned(Generic[R]):
         # What follows a knob that was given by position has to be given by name.
         count = min([len(args), *map(form.names.index, form.given_knobs)])
         names = [name for name in form.names if name not in form.given_knobs]
-        call = Call(self, [given[name] for name in names], names, names[count:], grid)
+        call = UserCall(self, [given[name] for name in names], names, names[count:], grid)
         return self._tuner.resolve(key, task, call)
 
     def _pin(self, config: Config) -> contextlib.AbstractContextManager[None]:

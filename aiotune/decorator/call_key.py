@@ -11,7 +11,8 @@ from aiotune.core.jsonvalue import to_json
 from aiotune.tasks.workloads import Workload
 
 Key = Callable[..., Mapping[str, Any]] | Sequence[str]
-Args, Keywords = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Keywords = dict[str, Any]
 ReadKey = Callable[[Args, Keywords], Hashable]
 
 _ATOMS = frozenset((bool, int, float, str, type(None)))

@@ -62,18 +62,13 @@ def dispatcher(folder: Path, task: CallTask) -> "Dispatch | None":
     from aiotune.records.dispatch_tables import table_of
 
     tables = [
-        table_of(v.key, (record.trial for _, record in v.outcomes()), v.leader and v.leader.trial)
+        table_of(v.key, (record.trial for _, record in v.outcomes()), v.leader.trial)
         for v in versions.values()
+        if v.leader
     ]
-    try:
-        return fit_dispatch(
-            tables,
-            _VARIANTS,
-            valid=lambda config, workload: member_for(task, workload).admits(config),
-        )
-    except AiotuneError as error:
-        _logger.warning("%s: serving its default for keys that are not tuned: %s", task.name, error)
-        return None
+    return fit_dispatch(
+        tables, _VARIANTS, valid=lambda config, workload: member_for(task, workload).admits(config)
+    )
 
 
 def _versions(folder: Path, task: CallTask, tasks: Iterable[TaskId]) -> list[TaskVersion]:

@@ -2,6 +2,7 @@
 
 import atexit
 import collections
+import contextlib
 import logging
 import os
 import threading
@@ -25,13 +26,14 @@ from aiotune.tasks.workloads import Workload, member_for
 
 if TYPE_CHECKING:
     from aiotune.records.dispatch import Dispatch
-    from aiotune.tasks.python.call_harness import Call
+    from aiotune.tasks.python.call_harness import UserCall
 
 _MAX_KEYS = 100_000  # Held for one function. Past that, the records are read again.
 _MAX_QUEUED = (
     16  # Calls that wait to be tuned in the background, each with a copy of its arguments.
 )
 _MAX_BASELINES = 4  # Tried in turn, if no default is given and the space's first config fails.
+_FIT_SECONDS = 1.0  # How long a call in the background mode waits for the first dispatcher.
 _logger = logging.getLogger("aiotune")
 
 
@@ -65,6 +67,8 @@ class Tuner:
         """A forked child has none of the threads that hold the lock or tune the queued keys."""
         self._lock = threading.RLock()
         self._queued: set[str] = set()
+        self._fits: dict[str, threading.Thread] = {}
+        """The threads that have fitted `_dispatchers`, or are doing so, since the last tuning."""
         self._guessed: set[Hashable] = set()
         """The keys in `configs` that are to be looked at again."""
         self.configs.clear()
@@ -78,7 +82,7 @@ class Tuner:
         task.argument_types = argument_types
         return task
 
-    def resolve(self, key: Hashable, task: CallTask, call: "Call") -> Config:
+    def resolve(self, key: Hashable, task: CallTask, call: "UserCall") -> Config:
         """The config for a call, which is also put into `configs`."""
         can_tune = may_tune() and not worker_main.is_worker
         if (config := self._winner(task, any_device=not can_tune)) is None:
@@ -102,40 +106,57 @@ class Tuner:
         if (config := self._settled.get(_name_of(task))) is not None:
             return config
         folder = self._folder(create=False)
-        return folder and recorded.winner(folder, task, any_device=any_device)
+        return recorded.winner(folder, task, any_device=any_device) if folder else None
 
     def _folder(self, *, create: bool) -> Path | None:
         """Without `records`, keys learn from each other through a folder that ends with us."""
         return self._settings.records or _process.temporary_records(create=create)
 
-    def _guess(self, task: CallTask) -> Config:
+    def _guess(self, task: CallTask, patience: float | None = None) -> Config:
         """The dispatcher's choice among the winners of other keys, or else the default."""
-        if not worker_main.is_worker:  # XGBoost's threads would disturb its timings.
-            with self._lock:
-                if task.argument_types not in self._dispatchers:
-                    self._fit_dispatcher(task)
-            if (dispatch := self._dispatchers[task.argument_types]) is not None:
-                try:
-                    if task.admits(config := dispatch.get(task.workload)):
-                        return config
-                except InputError:  # None of its variants is valid here.
-                    pass
+        if worker_main.is_worker:  # XGBoost's threads would disturb its timings.
+            return default_of(task)
+        with self._lock:
+            if is_new := task.argument_types not in self._fits:
+                # It is no daemon, since Python may abort if one is inside XGBoost as it exits.
+                fit = threading.Thread(target=self._fit_dispatcher, args=[task], daemon=False)
+                self._fits[task.argument_types] = fit
+                fit.start()
+            fit = self._fits[task.argument_types]
+        if patience is None or (is_new and not self._dispatchers.get(task.argument_types)):
+            fit.join(patience)
+        if dispatch := self._dispatchers.get(task.argument_types):
+            with contextlib.suppress(InputError):  # None of its variants is valid here.
+                if task.admits(config := dispatch.get(task.workload)):
+                    return config
         return default_of(task)
 
     def _fit_dispatcher(self, task: CallTask) -> None:
-        folder = self._folder(create=False)
-        self._dispatchers[task.argument_types] = folder and recorded.dispatcher(folder, task)
+        try:
+            if folder := self._folder(create=False):
+                self._dispatchers[task.argument_types] = recorded.dispatcher(folder, task)
+        except Exception as error:
+            _logger.warning("%s: keys that are not tuned get its default: %s", task.name, error)
+        self._forget_guesses()
 
-    def _tune_and_wait(self, task: CallTask, call: "Call") -> Config:
+    def _settle(self, task: CallTask, config: Config) -> None:
+        """Keep to a config from now on. The next guess will have the dispatcher fitted again."""
+        with self._lock:
+            self._settled[_name_of(task)] = config
+            self._queued.discard(_name_of(task))
+            self._fits.pop(task.argument_types, None)
+            self._forget_guesses()
+
+    def _tune_and_wait(self, task: CallTask, call: "UserCall") -> Config:
         with _process.blocking:  # One at a time, as each has workers on every core.
             if (config := self._settled.get(_name_of(task))) is None:
                 with_arguments = task.for_call(call)
                 config = run_blocking(lambda: self._tune(with_arguments))
-                self._settled[_name_of(task)] = config
+                self._settle(task, config)
         return config
 
-    def _guess_and_queue(self, key: Hashable, task: CallTask, call: "Call") -> Config:
-        config, name = self._guess(task), _name_of(task)
+    def _guess_and_queue(self, key: Hashable, task: CallTask, call: "UserCall") -> Config:
+        config, name = self._guess(task, _FIT_SECONDS), _name_of(task)
         with self._lock:
             is_new = name not in self._queued and name not in self._settled
             if is_new and _process.has_room(or_later=self._forget_guesses):
@@ -144,7 +165,7 @@ class Tuner:
             self._guessed.add(key)
         return config
 
-    def _queue(self, task: CallTask, call: "Call", guess: Config) -> None:
+    def _queue(self, task: CallTask, call: "UserCall", guess: Config) -> None:
         try:
             with_arguments = task.for_call(call)
         except InputError as error:
@@ -152,18 +173,15 @@ class Tuner:
             self._settled[_name_of(task)] = guess
         else:
             self._queued.add(_name_of(task))
-            _process.queue(lambda: self._tune_in_background(with_arguments, guess))
+            _process.queue(lambda: self._tune_in_background(with_arguments))
 
-    async def _tune_in_background(self, task: CallTask, guess: Config) -> None:
+    async def _tune_in_background(self, task: CallTask) -> None:
         try:
-            self._settled[_name_of(task)] = await self._tune(task)
-            await offload(self._forget_guesses, executor=DAEMON)
-            await offload(self._fit_dispatcher, task, executor=DAEMON)
+            config = await self._tune(task)
         except Exception as error:
             _warn_not_tuned(task, error)
-            self._settled.setdefault(_name_of(task), guess)
-        self._queued.discard(_name_of(task))
-        await offload(self._forget_guesses, executor=DAEMON)
+            config = default_of(task)  # It is what a guess would have been checked against.
+        await offload(self._settle, task, config, executor=DAEMON)
 
     def _forget_guesses(self) -> None:
         """The next call with each such key then gets its winner, or a place in the queue."""
@@ -192,7 +210,7 @@ class Tuner:
         """Without a default, outputs are checked against the first config that works."""
         from aiotune.engine.engine import Engine  # A program whose keys are tuned never needs it.
 
-        nice = {} if self._settings.background else {"nice": 0}
+        nice: dict[str, Any] = {} if self._settings.background else {"nice": 0}
         errors: list[TuningError] = []
         failed: set[str] = set()
         async with Engine(folder, **nice | self._settings.engine) as engine:
@@ -247,7 +265,7 @@ class _Process:
             if self._scratch is None and create:
                 self._scratch = ScratchFolder()
                 atexit.register(_remove, self._scratch, os.getpid())
-            return self._scratch and self._scratch.path / "records"
+            return self._scratch.path / "records" if self._scratch else None
 
     def has_room(self, *, or_later: Callable[[], None]) -> bool:
         """Whether the queue takes another job. If not, `or_later` is called once it does."""

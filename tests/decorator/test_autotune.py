@@ -177,6 +177,17 @@ def test_a_program_may_fork_and_exit_while_it_is_tuned():
     assert len([*Path("records/.claims").glob("*.unfinished")]) == 2
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_an_output_that_holds_the_answer_hides_no_fault(dtype):
+    @at.autotune({"step": [1, 2]}, key=["x"], records="records", **QUICK)
+    def double(x, y, step):
+        y[::step] = 2 * x[::step]
+
+    x = np.arange(40, dtype=dtype)
+    double(x, 2 * x)
+    assert recorded_statuses("step")[2].status == "wrong_answer"
+
+
 def test_a_function_that_never_works_raises():
     @at.autotune({"k": [1]}, key=[], **QUICK)
     def broken(k):

@@ -52,7 +52,7 @@ class FunctionBuilder:
     def build(self, config: Config, run_worker: dict[str, Any], folder: str) -> Reply:
         self._config, self._folder = config, self._numba_folder(config)
         error = self._call(run_worker, seconds=0)
-        if error is not None and error is self._compile_error:
+        if error is not None and self._compile_error is error:
             return {"status": Status.BUILD_ERROR, "error": describe(error)}
         artifact = Path(folder, "jit")
         artifact.parent.mkdir(parents=True, exist_ok=True)
@@ -70,7 +70,7 @@ class FunctionBuilder:
     def _call(self, run_worker: dict[str, Any], seconds: float) -> BaseException | None:
         """Call the function until its kernels have run for so long. Returns what it raised."""
         self._kernels: set[int] = set()
-        self._compile_error: Exception | None = None
+        self._compile_error: BaseException | None = None
         self._seconds_left = seconds
         own_temporary, tempfile.tempdir = tempfile.tempdir, run_worker["temporary"]
         try:

@@ -21,6 +21,7 @@ from aiotune.measure.buffers import extent, is_buffer
 from aiotune.measure.check import ReferenceOutputs
 from aiotune.measure.kernel_harness import Candidate, CheckSpec
 from aiotune.tasks.python.function_harness import FunctionHarness, to_numpy_within
+from aiotune.tasks.python.stale_outputs import spoil_stale_outputs
 
 _RETURNED = "the return value"
 _LABEL = re.compile(rf"{_RETURNED}\['([^']+)'\]")
@@ -50,7 +51,7 @@ class Callee:
 
 
 @dataclass
-class Call:
+class UserCall:
     """One call of a decorated function."""
 
     decorated: Any
@@ -66,7 +67,7 @@ class Call:
 
 class CallHarness(FunctionHarness):
     def __init__(
-        self, call: Call, scratch: Collection[str], spec: CheckSpec, jits: Collection[str]
+        self, call: UserCall, scratch: Collection[str], spec: CheckSpec, jits: Collection[str]
     ) -> None:
         # The undecorated function is not pickled here: it cannot be imported under its name.
         super().__init__(Callee(None, call.keywords, call.grid), spec, jits)
@@ -89,6 +90,12 @@ class CallHarness(FunctionHarness):
     def _call_reference(self, reference: Callable[..., Any]) -> Any:
         with self._gradient_mode():
             return super()._call_reference(reference)
+
+    def _set_reference(self, compute: Callable[[], Any]) -> None:
+        buffers = [array.buffer for array in self.arguments._arrays if array.index in self._checked]
+        if buffers:
+            spoil_stale_outputs(buffers, lambda: (compute() or {}).get(_RETURNED) is not None)
+        super()._set_reference(compute)
 
     def _gradient_mode(self) -> Any:
         """That of the caller. It is a context manager, and also a decorator."""

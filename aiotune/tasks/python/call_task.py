@@ -18,7 +18,7 @@ from aiotune.tasks.task import KernelOptions, Plan, SpaceLike
 from aiotune.tasks.workloads import parent_of
 
 if TYPE_CHECKING:
-    from aiotune.tasks.python.call_harness import Call
+    from aiotune.tasks.python.call_harness import UserCall
 
 
 class CallTask(Function):
@@ -62,7 +62,7 @@ class CallTask(Function):
             return machine.cpu_name()
         return discovery.find("cuda", self._device)[0].name
 
-    def for_call(self, call: "Call") -> Self:
+    def for_call(self, call: "UserCall") -> Self:
         """A task that holds a copy of the call's arguments as they are now.
 
         All is pickled here. In another thread, that would wait for the import of the user's module,

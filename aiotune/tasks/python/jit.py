@@ -28,7 +28,11 @@ _MAX_RECOMPILES = 100_000
 
 def jits_of(reach: "Reach") -> list[str]:
     """The JITs that some code refers to, or imports."""
-    homes = {*reach.dependencies.versions, *map(_home, reach.values)}
+    homes = {
+        *reach.dependencies.versions,
+        *reach.dependencies.module_files(),
+        *map(_home, reach.values),
+    }
     tops = {home.partition(".")[0] for home in homes}
     is_interpreted = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes")
     calls_compile = "torch" in tops and "compile" in reach.dependencies.names

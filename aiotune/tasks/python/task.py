@@ -80,7 +80,9 @@ class Function(CheckedTask):
             return source, jit.jits_of(reach)
 
         source, jits = self._once("source and JITs", survey_source)
-        harness = Payload.of(FunctionHarness(self._function, self._check_spec(), jits), "The task")
+        made = FunctionHarness(self._function, self._check_spec(), jits)
+        # A builder holds the harness's pickle, which must then be whole.
+        harness = Payload.of(made, "The task") if jits else self._harness_payload(made)
         fingerprint = {"source": source, "toolchain": python_version()} | self._fingerprint()
         return self._plan_with_jits(fingerprint, harness, jits)
 
@@ -93,6 +95,9 @@ class Function(CheckedTask):
             builder = FunctionBuilder(harness.pickled, jits, fingerprint["source"])
             fields |= {"builder": Payload.of(builder, "The task"), "by_binary": False}
         return discovery.with_cuda_devices(self._plan(fingerprint, harness, **fields), self._device)
+
+    def _functions(self) -> dict[str, object]:
+        return super()._functions() | {"fn": self._function}
 
     def _inputs(self) -> dict[str, Sequence[object]]:
         inputs: dict[str, Sequence[object]] = {}
@@ -150,7 +155,10 @@ class Objective(KnobTask):
             "toolchain": python_version(),
             **self._scoring_fingerprint(),
         }
-        return self._plan(fingerprint, Payload.of(harness, "The task"), alone=self.noisy)
+        return self._plan(fingerprint, self._harness_payload(harness), alone=self.noisy)
+
+    def _functions(self) -> dict[str, object]:
+        return super()._functions() | {"fn": self._function}
 
     def _inputs(self) -> dict[str, Sequence[object]]:
         return knob_texts(self.space)

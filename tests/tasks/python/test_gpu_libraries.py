@@ -79,6 +79,7 @@ def test_a_triton_kernel_travels_with_its_text_and_without_its_cache():
                 self.fn, self.debug, self.lock, self.cache = fn, debug, threading.RLock(), []
                 self.src = inspect.getsource(fn)
     """
+    write("triton/__init__.py", "")  # Without it, an installed Triton would be preferred.
     write("triton/runtime/jit.py", fake)
     host = """
         import pathlib, cloudpickle, aiotune as at
