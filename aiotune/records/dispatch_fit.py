@@ -33,7 +33,8 @@ Measure = Callable[[list[tuple[Workload, Config]]], Sequence[Trial]]
 
 DEFAULT_VARIANTS, MAX_VARIANTS = 6, 256
 
-_MADE_UP, _MADE_UP_IN_A_FOLD = 1500, 500
+_MADE_UP, _MADE_UP_IN_A_FOLD = 3000, 500
+_MADE_UP_WEIGHT = 4  # That of all made-up workloads, where the tuned ones together weigh 1.
 _FOLDS, _FEWEST_FOLDS, _ENOUGH_HELD_OUT = 5, 3, 100
 _SELECTIONS = 3  # How often the variants are selected, with checks in between.
 _UNMEASURED = 0.01  # Added to an estimated regret, so that an equal measured one is preferred.
@@ -90,7 +91,7 @@ def fit_dispatch(
     if variants > MAX_VARIANTS:
         raise InputError(f"variants can be at most {MAX_VARIANTS}, not {variants}.")
     with _one_blas_thread():
-        fit = _Fit(Evidence(tables, valid), can_measure=measure is not None)
+        fit = _Fit(Evidence(tables, valid))
     chosen = fit.select(variants) if measure is None else fit.select_and_check(variants, measure)
     with _one_blas_thread():
         dispatch = fit.dispatch(chosen, fit.unseen_loss(variants), valid)
@@ -118,7 +119,7 @@ def summarise(tables: Sequence[Table]) -> list[Step]:
 
     A workload is shown with its best variant. A rule may give another that is within 1% of it.
     """
-    fit = _Fit(Evidence(tables, None), can_measure=False)
+    fit = _Fit(Evidence(tables, None))
     steps = []
     for count in range(1, _MOST_STEPS + 1):
         if len(chosen := fit.select(count)) < count:
@@ -132,10 +133,8 @@ def summarise(tables: Sequence[Table]) -> list[Step]:
 class _Fit:
     """A fit to the workloads in `among`, by default all. Its arrays have a row for each of them."""
 
-    def __init__(
-        self, evidence: Evidence, *, can_measure: bool, among: NDArray[np.intp] | None = None
-    ) -> None:
-        self.evidence, self._can_measure = evidence, can_measure
+    def __init__(self, evidence: Evidence, among: NDArray[np.intp] | None = None) -> None:
+        self.evidence = evidence
         self._among = np.arange(len(evidence.keys)) if among is None else among
         self._made_up_count = _MADE_UP if among is None else _MADE_UP_IN_A_FOLD
         self._workloads = [evidence.workloads[at] for at in self._among]
@@ -161,8 +160,8 @@ class _Fit:
         """A config that failed on one workload may fail on an unseen one too."""
 
     def select(self, count: int) -> list[int]:
-        """Without measuring, a set of variants that has passed on every workload comes first."""
-        return (not self._can_measure and self._select_checked(count)) or self._select(count)
+        """Select without measuring. Variants that have passed on every workload come first."""
+        return self._select_checked(count) or self._select(count)
 
     def _select(self, count: int, *more_rows: Floats) -> list[int]:
         rows = [self._regret, *more_rows]
@@ -242,7 +241,9 @@ class _Fit:
             regret[len(made_up) :][np.isinf(tuned)] = self._predicted[:, chosen][np.isinf(tuned)]
             least = regret.min(axis=1, where=allowed, initial=_OUTWEIGHS, keepdims=True)
             gaps = np.clip(regret - least, 0, _LARGEST_GAP)
-            weights = np.concatenate([np.full(len(made_up), 4 / len(made_up)), self._weights])
+            weights = np.concatenate(
+                [np.full(len(made_up), _MADE_UP_WEIGHT / len(made_up)), self._weights]
+            )
             trees = fit_trees([*made_up, *self._workloads], weights, gaps, configs)
             if self._suspect[chosen].any():
                 trees.append(tuple(_LAST_RESORT * flag for flag in self._suspect[chosen].tolist()))
@@ -312,7 +313,7 @@ class _Fit:
             return []
         parts = np.array_split(working, min(_FOLDS, len(working)))
         return [
-            (part, _Fit(self.evidence, can_measure=self._can_measure, among=among))
+            (part, _Fit(self.evidence, among=among))
             for part in parts[: math.ceil(_ENOUGH_HELD_OUT / len(parts[0]))]
             for among in [np.setdiff1d(working, part)]
         ]

@@ -24,9 +24,9 @@ Floats = NDArray[np.float64]
 _TREES, _DEPTH = 2, 7
 _LEAST_GAIN = 3e-5  # A split must lower the mean squared error of the log costs by this much.
 _UNITS = 1000  # A penalty of 1 is a cost of 0.1%.
-_THRESHOLDS = 16  # For each feature.
+_THRESHOLDS = 32  # For each feature.
 _MAX_SIZES, _MAX_TILES, _MAX_VALUES, _LARGEST_TILE = 12, 12, 32, 1 << 20
-_JITTER = 0.3  # The standard deviation of the logarithm of a made-up size, around a tuned one.
+_JITTER = 0.5  # The standard deviation of the logarithm of a made-up size, around a tuned one.
 _EXTREME_SIZES = 1, 2, 3, 7, 97, 1009, 65_537, 1 << 24, (1 << 24) + 43
 
 
