@@ -110,7 +110,7 @@ class Dispatcher:
             if isinstance(cause := first_leaf(error), AiotuneError):
                 raise _CannotMeasure(cause) from None
             raise
-        found = {}
+        found: dict[tuple[str, str], Trial] = {}
         for text, request in requests.items():
             new = request.trials[lengths[text] :]
             self._measured.setdefault(request.key.version, []).extend(new)

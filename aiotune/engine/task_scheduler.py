@@ -146,7 +146,7 @@ class RoundRobin:
 
     def choose(self) -> TaskState | None:
         unit = self._choose_unit()
-        return unit and unit.next_state()
+        return None if unit is None else unit.next_state()
 
     def _rank(self, unit: _Unit) -> None:
         self._active_started -= self._active_units.pop(unit, 0)

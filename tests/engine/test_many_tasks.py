@@ -42,7 +42,8 @@ async def lines_per_trial(count, make=make_tasks, strategy="random", **options):
         return trace if frame.f_code.co_filename.startswith(PACKAGE) else None
 
     engine = at.Engine(f"r{count}", workers=1)
-    create_app(engine)  # A service records each run as it goes.
+    if strategy == "random":  # Slower trials would each meet a summary that is saved by the clock.
+        create_app(engine)  # A service records each run as it goes.
     async with engine:
         run = engine.start(make(count), trials=count + 100, strategy=strategy, **options)
         before = sys.gettrace()
