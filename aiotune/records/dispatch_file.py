@@ -9,7 +9,7 @@ from typing import Any
 from aiotune.core import textfile
 from aiotune.core.errors import InputError
 from aiotune.records.dispatch import Dispatch, Loss
-from aiotune.records.dispatch_rule import MAX_PENALTY, Feature, Leaf, Rule, Split, is_number
+from aiotune.records.dispatch_rule import MAX_PENALTY, Feature, Leaf, Rule, TreeSplit, is_number
 from aiotune.records.log import DISPATCH_MARK
 from aiotune.space.expression import Expression
 
@@ -45,8 +45,8 @@ def write(dispatchers: Iterable[Dispatch]) -> Iterator[str]:
     yield f'], "version": {VERSION}}}\n'
 
 
-def _node_json(node: Split | Leaf) -> Any:
-    if not isinstance(node, Split):
+def _node_json(node: TreeSplit | Leaf) -> Any:
+    if not isinstance(node, TreeSplit):
         return node
     feature = node.feature
     fields: dict[str, Any] = {"kind": feature.kind, "of": feature.entries}
@@ -106,7 +106,7 @@ def _dispatch(fields: Any) -> Dispatch:
     )
 
 
-def _node(fields: Any, variants: int) -> Split | Leaf:
+def _node(fields: Any, variants: int) -> TreeSplit | Leaf:
     """`parse_json` has bounded the depth."""
     if isinstance(fields, list):
         are_penalties = all(type(item) is int and 0 <= item <= MAX_PENALTY for item in fields)
@@ -121,7 +121,7 @@ def _node(fields: Any, variants: int) -> Split | Leaf:
     _require(not isinstance(operand, list | dict), "operand")
     _require(is_number(threshold) and abs(threshold) < math.inf, "threshold")
     low, high = (_node(_field(fields, side, dict | list), variants) for side in ("low", "high"))
-    return Split(Feature(kind, entries, operand), threshold, low, high)
+    return TreeSplit(Feature(kind, entries, operand), threshold, low, high)
 
 
 def _field(fields: Any, name: str, kind: Any) -> Any:

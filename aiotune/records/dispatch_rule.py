@@ -56,12 +56,12 @@ Leaf = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Split:
+class TreeSplit:
     feature: Feature
     threshold: float
-    low: "Split | Leaf"
+    low: "TreeSplit | Leaf"
     """The branch for `feature <= threshold`."""
-    high: "Split | Leaf"
+    high: "TreeSplit | Leaf"
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Rule:
     """The keys whose values must be numbers."""
     configs: tuple[Config, ...]
     """The variants."""
-    trees: tuple[Split | Leaf, ...]
+    trees: tuple[TreeSplit | Leaf, ...]
     exact: tuple[tuple[Workload, int | None], ...] = ()
     """The tuned workloads for which the trees will not do. None means that no variant works."""
     constraints: tuple[str, ...] | None = ()
@@ -113,7 +113,7 @@ class Rule:
         """The variants in the trees' order of preference, whatever the constraints say."""
         flat, totals = flatten(workload), [0] * len(self.configs)
         for node in self.trees:
-            while isinstance(node, Split):
+            while isinstance(node, TreeSplit):
                 node = node.low if node.feature(flat) <= node.threshold else node.high
             totals = [total + penalty for total, penalty in zip(totals, node, strict=True)]
         return sorted(range(len(totals)), key=totals.__getitem__)
@@ -183,9 +183,12 @@ def _scalars(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def splits(trees: Sequence[Split | Leaf]) -> Iterator[Split]:
+def splits(trees: Sequence[TreeSplit | Leaf]) -> Iterator[TreeSplit]:
     """Every split of these trees."""
     for node in trees:
-        if isinstance(node, Split):
+        if isinstance(node, TreeSplit):
             yield node
             yield from splits((node.low, node.high))
+
+
+Split = TreeSplit

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiotune.core.jsonvalue import Config, canonical
-from aiotune.records.dispatch_rule import Feature, Leaf, Split, Workload, flatten, is_number
+from aiotune.records.dispatch_rule import Feature, Leaf, TreeSplit, Workload, flatten, is_number
 
 Floats = NDArray[np.float64]
 
@@ -76,7 +76,7 @@ def extreme_workloads(tuned: Sequence[Workload]) -> list[Workload]:
 
 def fit_trees(
     workloads: Sequence[Workload], weights: Floats, regret: Floats, configs: Sequence[Config]
-) -> list[Split | Leaf]:
+) -> list[TreeSplit | Leaf]:
     """Trees whose penalties add up to about `regret[workload, variant]`, plus a constant."""
     flats = [flatten(workload) for workload in workloads]
     tests: list[tuple[Feature, float]] = []
@@ -89,7 +89,7 @@ def fit_trees(
     shares = weights / weights.sum()
     residual = regret - regret.mean(axis=1, keepdims=True)
 
-    def grow(rows: NDArray[np.intp], depth: int) -> Split | Leaf:
+    def grow(rows: NDArray[np.intp], depth: int) -> TreeSplit | Leaf:
         mass = shares[rows].sum()
         mean = shares[rows] @ residual[rows] / mass
         if depth and tests:
@@ -100,12 +100,14 @@ def fit_trees(
             best = int(gains.argmax())
             low = goes_low[rows, best] > 0
             if gains[best] > _LEAST_GAIN and low.any() and not low.all():
-                return Split(*tests[best], grow(rows[low], depth - 1), grow(rows[~low], depth - 1))
+                return TreeSplit(
+                    *tests[best], grow(rows[low], depth - 1), grow(rows[~low], depth - 1)
+                )
         residual[rows] -= mean
         return tuple(round(_UNITS * value) for value in (mean - mean.min()).tolist())
 
     trees = [grow(np.arange(len(flats)), _DEPTH) for _ in range(_TREES)]
-    return [tree for tree in trees if isinstance(tree, Split) or any(tree)]
+    return [tree for tree in trees if isinstance(tree, TreeSplit) or any(tree)]
 
 
 def _values_by_entry(flats: Sequence[dict[str, Any]]) -> dict[str, Counter[Any]]:
