@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -34,22 +34,15 @@ class Background:
     run_queue: RunQueue
     start: Callable[..., Run]
     may_tune: bool
-    _tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+    running: set[asyncio.Task[Any]]
+    """What has been spawned and has not ended. Its owner cancels and awaits it."""
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Work gets a task of its own, so that a cancelled caller takes nothing from the others."""
         background_task = asyncio.create_task(work)
-        self._tasks.add(background_task)
-        background_task.add_done_callback(self._tasks.discard)
+        self.running.add(background_task)
+        background_task.add_done_callback(self.running.discard)
         return background_task
-
-    def stop(self) -> None:
-        for background_task in self._tasks:
-            background_task.cancel()
-
-    async def wait(self) -> None:
-        if self._tasks:
-            await asyncio.wait(self._tasks)
 
     async def tune_once(
         self,

@@ -73,7 +73,9 @@ class Serving:
         background: bool,
     ) -> None:
         self._index = index
-        self._background = Background(index, run_queue, start, bool(background) and may_tune())
+        self._background_tasks: set[asyncio.Task[Any]] = set()
+        tunes = bool(background) and may_tune()
+        self._background = Background(index, run_queue, start, tunes, self._background_tasks)
         self._groups = GroupServing(self._background)
         self._entries: dict[TaskId, _WinnerEntry] = {}
         self._unasked: dict[TaskId, None] = {}
@@ -113,10 +115,12 @@ class Serving:
         return loaded.function
 
     def stop(self) -> None:
-        self._background.stop()
+        for background_task in self._background_tasks:
+            background_task.cancel()
 
     async def aclose(self) -> None:
-        await self._background.wait()
+        if self._background_tasks:
+            await asyncio.wait(self._background_tasks)
         self._groups.clear()
         self._entries.clear()
         self._unasked.clear()

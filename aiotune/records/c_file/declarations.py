@@ -33,7 +33,7 @@ Item = str | Group
 
 
 @dataclass
-class Function:
+class Definition:
     """A function's definition, without its body."""
 
     name: str
@@ -52,7 +52,7 @@ class Declarations:
     c_linkage: set[str] = field(default_factory=set)
     """The names that are declared `extern "C"`."""
     namespaces: set[str] = field(default_factory=set)
-    functions: list[Function] = field(default_factory=list)
+    functions: list[Definition] = field(default_factory=list)
 
 
 def parse(code: str) -> list[Item]:
@@ -136,14 +136,14 @@ def _read_declaration(
             found.types.update(_type_names(words))
         _read_scope(body.items, found, (*scopes, tag), has_c_linkage=False)
     is_extern = "extern" in words
-    for part in [words] if has_body else split(words):
+    for part in [words] if has_body else split_at_commas(words):
         name, parameters = declared_name(before(part, "="))
         if name is None:
             continue
         if has_c_linkage or words[:2] == ["extern", '"C"']:
             found.c_linkage.add(name)
         if has_body and parameters:
-            found.functions.append(Function(name, scopes, items, parameters))
+            found.functions.append(Definition(name, scopes, items, parameters))
         is_defined = "=" in part or (parameters is None and not is_extern)
         if not scopes and "typedef" in words:
             found.types.add(name)
@@ -172,7 +172,7 @@ def _type_names(items: list[Item]) -> Iterator[str]:
         members = plain(body.items)
         keywords = [item for item in items[: items.index(body)] if item in _TAGS]
         if keywords[-1] == "enum":
-            firsts = (part[0] for part in split(members, angles=False) if part)
+            firsts = (part[0] for part in split_at_commas(members, angles=False) if part)
             yield from (str(first) for first in firsts if _is_name(first))
         else:
             yield from _type_names(members)
@@ -237,7 +237,7 @@ def without_template(items: list[Item]) -> tuple[list[Item], list[Item]]:
     return [], items
 
 
-def split(items: Sequence[Item], *, angles: bool = True) -> list[list[Item]]:
+def split_at_commas(items: Sequence[Item], *, angles: bool = True) -> list[list[Item]]:
     """Split at commas, but for those in a template's arguments. An initialiser has no template."""
     parts: list[list[Item]] = [[]]
     depth, is_initialiser = 0, False

@@ -28,7 +28,7 @@ def save(records: Path, key: TaskKey, source: KernelSource) -> KernelSource:
     """Keep `source`, with the arguments of workloads from earlier runs. Returns what was kept."""
     earlier = None
     with contextlib.suppress(InputError):
-        earlier = load(records, key)
+        earlier = load_source(records, key)
     listed = [*(earlier.arguments if earlier else ()), *source.arguments]
     keys = key.workload.keys()
     merged = {canonical(pair[0]): pair for pair in listed if pair[0].keys() == keys}
@@ -38,7 +38,7 @@ def save(records: Path, key: TaskKey, source: KernelSource) -> KernelSource:
     return source
 
 
-def load(records: Path, key: TaskKey) -> KernelSource | None:
+def load_source(records: Path, key: TaskKey) -> KernelSource | None:
     path = _path(records, key)
     try:
         source = KernelSource(**json.loads(path.read_bytes()))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from aiotune.core.errors import InputError
 from aiotune.records.c_file import declarations as syntax
-from aiotune.records.c_file.declarations import Declarations, Function, Group, Item
+from aiotune.records.c_file.declarations import Declarations, Definition, Group, Item
 
 _DROPPED = {"static", "extern", '"C"', "inline", "__inline", "__inline__", "constexpr"}
 _EXPORTS = ("visibility", "dllexport")
@@ -59,16 +59,16 @@ def signature_of(found: Declarations, function: str) -> Signature:
     )
 
 
-def _declaration(function: Function, arguments: list[Item]) -> tuple[list[Item], list[Parameter]]:
+def _declaration(function: Definition, arguments: list[Item]) -> tuple[list[Item], list[Parameter]]:
     template, items = syntax.without_template(function.items)
-    given = syntax.split(arguments) if arguments else []
+    given = syntax.split_at_commas(arguments) if arguments else []
     values: dict[str, list[Item]] = {}
-    for at, part in enumerate(syntax.split(template) if template else []):
+    for at, part in enumerate(syntax.split_at_commas(template) if template else []):
         declared = syntax.before(part, "=")
         values[str(declared[-1])] = given[at] if at < len(given) else part[len(declared) + 1 :]
     parameters: list[Parameter] = []
     listed = Group("(")
-    for at, part in enumerate(syntax.split(function.parameters.items)):
+    for at, part in enumerate(syntax.split_at_commas(function.parameters.items)):
         if (part := syntax.before(part, "=")) in ([], ["void"]):
             continue
         if "..." in part:

@@ -71,7 +71,7 @@ def find_source(
             "in a new records folder if this one has workloads that are no longer wanted."
         )
     if known is None and records is not None:
-        known = kept_sources.load(records if records.is_dir() else records.parent, tasks[0])
+        known = kept_sources.load_source(records if records.is_dir() else records.parent, tasks[0])
     if known is None:
         raise InputError(
             "its source is not known. A run keeps that of a CKernel with workloads, in the "
