@@ -5,7 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from aiotune.cli.console import print_result, print_warning
+from aiotune.cli.console import print_result, print_warning, show_warnings
 from aiotune.cli.flags import add_records
 from aiotune.core.errors import missing_file
 from aiotune.ui import text
@@ -25,6 +25,7 @@ def run(flags: Namespace) -> int:
     from aiotune.records import log
     from aiotune.ui.report import History, render
 
+    show_warnings()
     records, output = Path(flags.records).expanduser(), Path(flags.output).expanduser()
     if not records.exists():
         raise missing_file(records)

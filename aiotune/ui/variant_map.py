@@ -1,5 +1,6 @@
 """A task's variants as JSON for assets/variants.js, and the command that ships them."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -27,26 +28,35 @@ def export_command(records: str, name: str, variants: int, suffix: str) -> str:
 
 
 def variant_map(reducer: Reducer, name: str, device: str) -> dict[str, Any]:
-    """For each number of variants, its loss and each workload's variant. It imports XGBoost."""
-    from aiotune.records.dispatch_fit import summarise
-
+    """For each number of variants, its loss and each workload's variant. It may use XGBoost."""
     try:
-        tables = tables_of(reducer, name, device)
-        if tables[0][0].device != device:
-            return {"problem": "No config has worked on this device."}
-        if len(tables) < 2:
-            return {"problem": "Variants need several workloads with the same keys and knobs."}
-        steps = summarise(tables)
+        return _map_json(reducer, name, device)
     except InputError as error:
         return {"problem": str(error)}
-    if not steps:
-        return {"problem": "The constraints forbid every config that has worked."}
+    except ArithmeticError:  # The rest of the page can be shown all the same.
+        return {"problem": "Its sizes or costs are too large or too small to fit a rule to."}
+
+
+def _map_json(reducer: Reducer, name: str, device: str) -> dict[str, Any]:
+    from aiotune.records.dispatch_fit import summarise
+
+    tables = tables_of(reducer, name, device)
+    if tables[0][0].device != device:
+        raise InputError("No config has worked on this device.")
+    if len(tables) < 2:
+        raise InputError("Variants need several workloads with the same keys and knobs.")
+    if not (steps := summarise(tables)):
+        raise InputError("The constraints forbid every config that has worked.")
+    keys = (version.key for version in reducer.current_versions())
+    left_out = sum((key.name, key.device) == (name, device) for key in keys) - len(tables)
+    trials = sum(len({canonical(trial.config) for trial in table}) for _, table in tables)
     workloads = [key.workload for key, _ in tables]
     return {
+        "leftOut": left_out,
         "workloads": [show(workload) for workload in workloads],
         "keys": [entry for key in workloads[0] if (entry := _entry_json(key, workloads))],
         "steps": [
-            _step_json(step, timed=tables[0][0].timed)
+            _step_json(step, trials, timed=tables[0][0].timed)
             | {"command": export_command("RECORDS", name, step.count, ".json")}
             for step in steps
         ],
@@ -68,11 +78,12 @@ def _entry_json(key: str, workloads: Sequence[dict[str, Any]]) -> dict[str, Any]
     }
 
 
-def _step_json(step: "Step", *, timed: bool) -> dict[str, Any]:
+def _step_json(step: "Step", trials: int, *, timed: bool) -> dict[str, Any]:
     served = step.served
     unchecked = sum(one.variant is not None and not one.checked for one in served)
+    basis = f"for {len(served):,} workloads, from {text.count(trials, 'trial')}"
     facts = [
-        Fact("Variants", f"{len(step.configs):,}", f"for {text.count(len(served), 'workload')}"),
+        Fact("Variants", f"{len(step.configs):,}", basis),
         *_loss_facts("Loss on tuned workloads", step.tuned, timed=timed),
         *_loss_facts("Expected on unseen ones", step.unseen, timed=timed),
     ]
@@ -82,12 +93,16 @@ def _step_json(step: "Step", *, timed: bool) -> dict[str, Any]:
         "count": step.count,
         "facts": facts,
         "configs": [[(knob, repr(value)) for knob, value in c.items()] for c in step.configs],
-        "tuned": step.tuned.against_best,
-        "unseen": step.unseen.against_best,
+        "tuned": _rounded(step.tuned.against_best),
+        "unseen": _rounded(step.unseen.against_best),
         "variants": [one.variant for one in served],
-        "losses": [None if one.loss is None else round(one.loss, 4) for one in served],
+        "losses": [_rounded(one.loss) for one in served],
         "checked": [int(one.checked) for one in served],
     }
+
+
+def _rounded(loss: float | None) -> float | None:
+    return round(loss, 4) if loss is not None and math.isfinite(loss) else None
 
 
 def _loss_facts(label: str, loss: Loss, *, timed: bool) -> list[Fact]:

@@ -85,6 +85,19 @@ def test_a_table_gets_a_column_for_each_entry_of_a_group_alone():
     assert [row[-3:] for row in table.rows()] == [[None] * 3, [1, -1, 7], [2, -2, 7]]
 
 
+def test_records_that_no_rule_fits_still_make_a_report():
+    records = Path("records")
+    records.mkdir()
+    keys = [task_key("failing", {"n": n}) for n in range(2)]
+    write_run(records, *(tried(key, "no", x=1) for key in keys))
+    keys = [task_key("huge", {"n": 10 ** (70 * n)}) for n in range(6)]
+    write_run(
+        records, *(tried(key, abs(x - n) + 1.0, x=x) for n, key in enumerate(keys) for x in (0, 5))
+    )
+    page = render(History(records, pytest.fail), "title", [])
+    assert "No config of failing has worked" in page and page.count('"variants":{') == 2
+
+
 def test_the_report_maps_workloads_by_variant(browser):
     """Tile 1 is best up to n=4 and tile 2 beyond, by factors of 4 and 2. Nothing works at n=9."""
 

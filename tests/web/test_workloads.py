@@ -5,7 +5,6 @@ import time
 from urllib.parse import quote
 
 import httpx
-import psutil
 import pytest
 
 import aiotune as at
@@ -22,7 +21,9 @@ expect = pytest.importorskip("playwright.sync_api").expect
 browser = browser_fixture()
 
 FILE = """
+    import sys
     import aiotune as at
+    sys.modules["aiotune.records.dispatch_fit"] = None  # The host must leave the fit to a worker.
     def cost(x, y, n):
         return n * (1 + abs((x, x, y)[n - 1] - n))
     space = {"x": range(1, 5), "y": range(1, 5)}
@@ -35,23 +36,23 @@ FILE = """
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    """The service's process, a client of it, and a run that has ended."""
+    """A client of the service, and a run that has ended."""
     folder = tmp_path_factory.mktemp("service")
     write(folder / "t.py", FILE)
     flags = "--records", folder / "r", "--workers", 1, "--nice", 0
     with (
-        serve_command(folder / "t.py", *flags) as (process, url),
+        serve_command(folder / "t.py", *flags) as (_, url),
         httpx.Client(base_url=url, timeout=60, trust_env=False) as client,
     ):
         run = client.post("runs", json={"strategy": "grid", "trials": 48}).json()
         while run["state"] in ("queued", "running"):
             time.sleep(0.05)
             run = client.get(f"runs/{run['id']}").json()
-        yield process, client, run
+        yield client, run
 
 
 def test_routes_tell_workloads_apart(served):
-    _, client, run = served
+    client, run = served
     workloads = [{"n": n} for n in (1, 2, 3)]
     (offer,) = client.get("tasks").json()
     assert (offer["workload"], offer["workloads"]) == (None, workloads)
@@ -74,7 +75,7 @@ def test_routes_tell_workloads_apart(served):
 def test_the_dashboard_maps_variants_in_a_worker_and_its_address_holds_the_workload(
     served, browser
 ):
-    process, client, run = served
+    client, run = served
     url = str(client.base_url)
     address = f"{url}#run={run['id']}&task=g&workload={quote('n=2')}"
     with visit(browser, address, within=url) as page:
@@ -85,8 +86,6 @@ def test_the_dashboard_maps_variants_in_a_worker_and_its_address_holds_the_workl
         page.get_by_title("n=3 · variant").click()
         expect(page.locator(".task .about")).to_contain_text("n=3")
         assert page.url.endswith(f"&workload={quote('n=3')}")
-    if psutil.LINUX:
-        assert not any("xgboost" in m.path for m in psutil.Process(process.pid).memory_maps())
 
 
 def test_a_run_of_some_workloads_is_not_one_that_a_client_could_ask_for():

@@ -81,7 +81,8 @@ function writeLocationHash(index) {
 function readLocationHash() {
   // A token may hold a bare "+" or "&", so only an "&" before a field's name separates fields.
   const text = location.hash.slice(1).replaceAll("+", "%2B");
-  const fields = new URLSearchParams(text.replace(/&(?!(token|run|task|workload|device)=)/g, "%26"));
+  const notSeparator = /&(?!(token|run|task|workload|device)=)/g;
+  const fields = new URLSearchParams(text.replace(notSeparator, "%26"));
   const { token, run, task, workload, device } = Object.fromEntries(fields);
   const wantedTask = { task, workload, device };
   if (token) {

@@ -26,7 +26,8 @@ const collator = new Intl.Collator("en", { numeric: true });
 /** The indices of the rows with one row's name and device, if it has several workloads there. */
 export function workloadsOf(tasks, index) {
   const { name, device } = tasks[index];
-  const own = [...tasks.keys()].filter((at) => tasks[at].name === name && tasks[at].device === device);
+  const isAlike = (task) => task.name === name && task.device === device;
+  const own = [...tasks.keys()].filter((at) => isAlike(tasks[at]));
   return own.some((at) => tasks[at].workload !== tasks[index].workload) ? own : [];
 }
 
@@ -78,9 +79,9 @@ export class TaskGroupView {
       const index = own.find((at) => tasks[at].workload === text && !tasks[at].superseded);
       if (index !== undefined) choose(index);
     };
+    const map = own.length > 0 && details(own[0]).variants;
     const variants =
-      own.length > 0 &&
-      this.variants.view(`${key} ${own[0]}`, tasks[chosen], details(own[0]).variants, chooseWorkload);
+      own.length > 0 && this.variants.view(`${key} ${own[0]}`, tasks[chosen], map, chooseWorkload);
     // Among several names the card comes and goes with the choice, and must not move the table.
     const leads = haveOneName(tasks);
     return [
@@ -129,7 +130,8 @@ class TaskTable {
     const byWorkload = haveOneName(tasks) && workloadsOf(tasks, 0).length > 0;
     const row = (index) => {
       const task = tasks[index];
-      const [label, workload] = byWorkload ? [task.workload || task.name] : [task.name, task.workload];
+      const label = (byWorkload && task.workload) || task.name;
+      const workload = !byWorkload && task.workload;
       const about = joinWithDots(task.version, mixedDevices && task.device, workload);
       const props = {
         "aria-current": String(index === chosen),

@@ -15,7 +15,7 @@ const SPARSE =
   "Tuned workloads lose more, since each gets only a variant that has run there. " +
   "Tuning for longer runs the others.";
 
-const loss = (share) => (share == null ? "–" : `${(share * 100).toFixed(share < 0.995 ? 1 : 0)}%`);
+const loss = (share) => (share == null ? "–" : `${(share * 100).toFixed(share < 1 ? 1 : 0)}%`);
 const swatch = (variant) => h("span.tile", { class: `v${variant}` }, variant);
 
 export class VariantsCard {
@@ -43,6 +43,8 @@ export class VariantsCard {
         h("div", this.#map(map, chosen, task.workload, choose)),
       ),
       variantTable(chosen),
+      map.leftOut > 0 &&
+        h("p.muted.ship", `Left out: ${count(map.leftOut, "workload")} with other keys or knobs.`),
       chosen.tuned > (chosen.unseen ?? Infinity) + NOTABLE_GAP && h("p.muted.ship", SPARSE),
       h("p.muted.ship", "To write them, with their rule: ", h("code", chosen.command)),
     );
@@ -66,6 +68,8 @@ export class VariantsCard {
   }
 
   #curve(steps, chosen) {
+    if (steps.every(({ tuned }) => tuned == null))
+      return h("p.muted", "A loss is a ratio of costs, and some of these are not above zero.");
     const losses = steps.flatMap(({ tuned, unseen }) => [tuned ?? 0, unseen ?? 0]);
     const y = roundAxis(Math.max(0.01, ...losses) * 100, BOTTOM, TOP);
     const width = (RIGHT - LEFT) / steps.length;
