@@ -119,7 +119,10 @@ class Runner(Protocol):
 
 
 class Placement(NamedTuple):
-    """A runner, and the plans of the tasks that it takes. None is every task, planned here."""
+    """A runner, and the plans of the tasks that it takes. None is every task, planned here.
+
+    Plans are by `Plan.key`. Looking up a workload that could not be planned raises `InputError`.
+    """
 
     runner: Runner
     plans: Mapping[str, Plan] | None = None

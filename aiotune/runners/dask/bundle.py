@@ -40,14 +40,21 @@ class _BundledFile:
 
 
 def pack(tasks: Sequence[Task]) -> bytes:
-    needs = {}
+    needs: dict[str, tuple[Path, ...]] = {}
+    errors: dict[str, InputError] = {}
+    readable: set[str] = set()
     distinct: dict[int, Dependencies] = {}
     for task in tasks:
         try:
             needs[task.key] = tuple(task.files())
             distinct |= {id(found): found for found in task.dependencies()}  # Members share theirs.
-        except InputError as error:
-            raise InputError(f"{task.name}: {error}") from error.__cause__
+            readable.add(task.name)
+        except InputError as error:  # If only some workloads have it, the workers report those.
+            needs[task.key] = ()
+            errors.setdefault(task.name, error)
+    for name, failure in errors.items():
+        if name not in readable:
+            raise InputError(f"{name}: {failure}") from failure.__cause__
     reached = list(distinct.values())
     # Without links, so that a file's copy lies beside the copies of the files that it names.
     paths = {path for task_paths in needs.values() for path in task_paths}

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any
 
 import anyio
@@ -83,6 +83,7 @@ class Cluster:
         self._workers: dict[str, WorkerConnection] = {}
         self._refused: set[str] = set()
         self._task_errors: dict[str, tuple[str, str]] = {}  # By task: a worker's address and error.
+        self._unplanned: dict[str, str] = {}  # By task: why not, until a runner has passed that on.
         self._arrived: dict[WorkerConnection, Offers] | None = {}  # None once the run has started.
         self._uploads = asyncio.Semaphore(_CHUNKS_AT_ONCE)
         self._last_loss = ""
@@ -105,6 +106,14 @@ class Cluster:
             runnable = {key for offers in arrived.values() for key in _runnable(offers)}
             lacking = [key for key in self._names if key not in runnable]
             joining = len(self._workers) > len(arrived)
+            if not joining:  # A workload that no worker can run does not stop the others.
+                names = {self._names[key] for key in runnable}
+                self._unplanned = {
+                    key: "No worker can run it. On {}, {}".format(*self._task_errors[key])
+                    for key in lacking
+                    if self._names[key] in names
+                }
+                lacking = [key for key in lacking if key not in self._unplanned]
             if not lacking:
                 start = min(start, anyio.current_time() + _STRAGGLER_SECONDS)
                 if not joining or anyio.current_time() > start:
@@ -244,10 +253,12 @@ class Cluster:
         errors = {key: offer["error"] for key, offer in offers.items() if "error" in offer}
         if len(errors) == len(offers):
             raise InputError(errors[next(iter(self._names))])
+        runnable = {self._names[key] for key in offers if key not in errors}
         for key, error in errors.items():
             self._task_errors[key] = worker.address, error
             name = self._names[key]
-            self._report_refusal(f"{name}: the worker {worker.address} is not used: {error}")
+            which = " for a workload" if name in runnable else ""
+            self._report_refusal(f"{name}: the worker {worker.address} is not used{which}: {error}")
         await worker.call("warm", [key for key in offers if key not in errors])
         if self._arrived is not None:
             self._arrived[worker] = offers
@@ -266,7 +277,10 @@ class Cluster:
         if new:
             group = DeviceGroupRunner(new, self._local, self._wait_seconds)
             self._groups |= {(task.plan.key, str(task.plan.device)): (group, task) for task in new}
-            self._run.on_runner(Placement(group, group.plans))
+            names = {task.plan.name for task in new}
+            keys = [key for key in self._unplanned if self._names[key] in names]
+            errors = {key: self._unplanned.pop(key) for key in keys}
+            self._run.on_runner(Placement(group, _Plans(group.plans, errors)))
         shared: dict[str, WorkerBuilds] = {}
         for key, offer in runnable.items():
             device, fingerprint = offer["plan"]["device"], offer["plan"]["fingerprint"]
@@ -286,6 +300,27 @@ class Cluster:
                 f"the others with {device} in: {', '.join(parts)}. To tune for it apart, start it "
                 f"with {NAME_VARIABLE} set to a name of its own."
             )
+
+
+class _Plans(Mapping[str, Plan]):
+    """A `Placement`'s plans, with the errors of workloads that have none."""
+
+    def __init__(self, plans: Mapping[str, Plan], errors: Mapping[str, str]) -> None:
+        self._entries: dict[str, Plan | str] = {**errors, **plans}
+
+    def __getitem__(self, key: str) -> Plan:
+        if isinstance(entry := self._entries[key], str):
+            raise InputError(entry)
+        return entry
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
 
 
 def _runnable(offers: Offers) -> Offers:

@@ -417,3 +417,17 @@ async def test_a_config_goes_to_the_worker_that_has_built_it(cluster):
             trials += await measure((1, {"U": step}))
     assert [trial.status for trial in trials] == ["ok"] * 4
     assert builds() == {1: 1, 2: 1}
+
+
+async def test_a_workload_that_cannot_be_planned_does_not_stop_the_others(cluster):
+    write("1.txt", "1\n")
+    task = at.Command(
+        [sys.executable, "-S", "-c", "print({n})  # {k}"],
+        space={"k": [1]},
+        expect=Path("{n}.txt"),
+        workloads=[{"n": 1}, {"n": 2}],
+        name="f",
+    )
+    result = await at.tune(task, runner=cluster.address, strategy="grid", confirm=False)
+    assert result["f", {"n": 1}].config == {"k": 1}
+    assert "No worker can run it" in (error := result["f", {"n": 2}].error) and "2.txt" in error
