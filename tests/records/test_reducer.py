@@ -222,7 +222,9 @@ async def test_every_reader_agrees_on_a_retraction_by_a_run_that_overlapped(retr
 
     index = RecordIndex(Path("r"))
     assert not list(index.read_tasks((), pytest.fail))
-    similar = SimpleNamespace(task=task, task_key=dataclasses.replace(key, workload={"n": 2}))
+    similar = SimpleNamespace(
+        joint_group=None, task=task, task_key=dataclasses.replace(key, workload={"n": 2})
+    )
     add_hints([similar], index, ())
     assert [{(config["x"], loss) for config, loss in hints} for hints in similar.hints] == [
         expected
