@@ -28,7 +28,7 @@ TINY_RUNS = {
     "cluster": ("--workers 2 --each 2 --kills 1", r"Killed 1 workers in 26 trials"),
     "dispatch_vs_openblas": (
         "--seconds 4 --shapes 3 --unseen 3 --variants 2 --rounds 1",
-        r"\d\.\d\d",
+        r"choice of variant: \d",
     ),
     "fault_table": ("--faults Segfault", r"\| Segfault \| ok \|"),
     "help_time": ("--runs 1", r"gzip bomb: \d"),

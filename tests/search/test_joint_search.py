@@ -189,3 +189,13 @@ def test_in_the_end_a_few_good_configs_have_passed_on_all_workloads_between_them
 def test_a_seed_repeats():
     first, second, other = (Group(SIZES[:4], seed=s).run(tile_cost, 30).trials for s in (1, 1, 2))
     assert first == second != other
+
+
+def test_with_many_trials_each_of_a_few_unrelated_workloads_reaches_its_own_optimum():
+    def loss(workload, config):
+        rng = Random(workload["name"])
+        return 1 + sum(abs(value - rng.randrange(12)) for value in config.values())
+
+    space = at.Space({knob: range(12) for knob in "abcd"})
+    trials = Group([{"name": "x"}, {"name": "y"}], space).run(loss, 130).trials
+    assert {index for index, _, lost in trials if lost == 1} == {0, 1}

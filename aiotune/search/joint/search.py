@@ -36,12 +36,13 @@ _PICKS_PER_WORKLOAD, _PICKS_PER_RESULT = 0.6, 0.08
 _MAX_PROVEN = 64  # Configs that did well somewhere, and so are scored everywhere.
 _KEPT_PROMISING = 6
 _MAX_HINTS = 64  # Of a member's nearest source, which the model takes as a workload of its own.
-# A workload with many trials has less to learn from others. From the first of these means to the
-# second, a growing share of the trials goes to the workloads in turn, each with its own search.
-_OWN_FROM, _OWN_UNTIL, _OWN_SHARE = 12, 40, 0.5
+# A workload with many trials has less to learn from others. Between these mean counts, a growing
+# share of the effort goes to the workloads in turn, each with its own search. On the recorded GPU
+# spaces, with a GPU for each workload, a final share of 0.5 did worse than searching them apart.
+_OWN_FROM, _OWN_UNTIL, _OWN_SHARE = 10, 32, 0.9
 _MAX_OWN_SEARCHES, _LENDERS = 32, 2  # Each takes megabytes, and learns from so many others.
 # The progress from which likely variants are checked, and that until which they may change.
-_CHECK_FROM, _VARIANTS_UNTIL = 0.6, 0.88
+_CHECK_FROM, _VARIANTS_UNTIL = 0.8, 0.9
 _VARIANTS, _FEWER_VARIANTS = 6, (1, 3)  # The usual count; others, if trials are not scarce.
 _AMPLE_TRIALS = 16  # For each workload.
 
@@ -67,8 +68,9 @@ class JointSearch:
         self._starters: list[Candidate] = []
         self._shortlists: dict[Member, Shortlist] = {}
         self._run_seconds: dict[Member, float] = {}
-        self._build_seconds = self._own_trials_owed = 0.0
-        self._own_searches = self._told = 0
+        self._build_seconds = self._own_effort_owed = 0.0
+        self._repeat_effort = 1.0  # That of a trial without a build, where one with a build is 1.
+        self._builds = self._told = 0
         self._checks: deque[_Pair] = deque()
         self._variants: list[list[Candidate]] = []
         self._checking = False
@@ -76,14 +78,16 @@ class JointSearch:
     def tell(self, index: int, config: Config, loss: float | None, seconds: float | None) -> None:
         member, candidate = self._members[index], self._catalogue.get(config)
         loss = loss if loss is not None and math.isfinite(loss) else None
+        is_first = not candidate.passes and not candidate.failures
         if seconds is not None:
-            self._seconds.learn(index, seconds, first=not candidate.passes + candidate.failures)
+            self._seconds.learn(index, seconds, first=is_first)
         if index in self._open and (point := member.point(candidate)):
             member.candidate(point)  # Adds the user's features.
         self._catalogue.mark_built(candidate)
         candidate.passes += loss is not None
         candidate.failures += loss is None
         self._told += 1
+        self._builds += is_first
         self._learn(member, candidate, loss)
 
     def close(self, indices: Iterable[int]) -> None:
@@ -154,12 +158,23 @@ class JointSearch:
             member, candidate = self._checks.popleft()
             if member.index in self._open and member.can_try(candidate):
                 return member, candidate
-        ripeness = (self._told / len(self._tuned) - _OWN_FROM) / (_OWN_UNTIL - _OWN_FROM)
-        self._own_trials_owed += _OWN_SHARE * min(max(ripeness, 0), 1)
-        if self._own_trials_owed >= 1:
-            self._own_trials_owed -= 1
-            return self._next_in_turn(self._own_config)
-        return self._most_promising() or self._next_in_turn(Member.next_random)
+        is_own = self._own_effort_owed > 0
+        if is_own:
+            pair = self._next_in_turn(self._own_config)
+        else:
+            pair = self._most_promising() or self._next_in_turn(Member.next_random)
+        if pair:
+            effort = self._repeat_effort if pair[1].built else 1
+            self._own_effort_owed += effort * (self._own_share() - is_own)
+        return pair
+
+    def _own_share(self) -> float:
+        """The share of the effort that goes to the members' own searches."""
+        if len(self._tuned) > _MAX_OWN_SEARCHES:
+            return 0.0
+        effort = self._builds + (self._told - self._builds) * self._repeat_effort
+        ripeness = (effort / len(self._tuned) - _OWN_FROM) / (_OWN_UNTIL - _OWN_FROM)
+        return _OWN_SHARE * min(max(ripeness, 0), 1)
 
     def _first_config(self, member: Member) -> Candidate | None:
         if self._comparisons >= _MIN_COMPARISONS:
@@ -195,18 +210,14 @@ class JointSearch:
         return member.next_hint() or member.next_random()
 
     def _own_config(self, member: Member) -> Candidate | None:
-        search = member.own_search
-        if search is None and self._own_searches < _MAX_OWN_SEARCHES:
-            self._own_searches += 1
+        if (search := member.own_search) is None:
             others = (other for other in self._tuned if other is not member)
             lenders = heapq.nlargest(_LENDERS, others, key=lambda other: len(other.losses))
             search = member.start_own_search(lenders)
-        while search and (points := search.ask(1)):
+        while points := search.ask(1):
             if new := member.candidates(points):
                 return new[0]
-        if member in self._shortlists and (candidate := self._best_of(member)[1]):
-            return candidate
-        return next(filter(member.can_try, member.promising), None) or member.next_random()
+        return None
 
     def _best_of(self, member: Member) -> tuple[float, Candidate | None]:
         return self._shortlists[member].best(self._run_seconds[member], self._build_seconds)
@@ -260,6 +271,7 @@ class JointSearch:
         self._shortlists = dict(zip(scored, shortlists, strict=True))
         runs, self._build_seconds = self._seconds.estimate([member.index for member in scored])
         self._run_seconds = dict(zip(scored, runs, strict=True))
+        self._repeat_effort = sum(runs) / (sum(runs) + len(runs) * self._build_seconds)
         for member in scored:
             member.priority = self._best_of(member)[0] if member.known else math.inf
             member.last_round = self._rounds

@@ -31,7 +31,7 @@ _ARD_SAMPLE, _ARD_STEPS, _ARD_PRIOR_STD = 256, 20, 1.3
 _WORKLOAD_FACTOR, _CONFIG_FACTOR, _FIT_WEIGHT, _IDENTITY_WEIGHT = 0.5, 0.5, 0.15, 0.03
 _IDENTITY_BITS = 16  # Random signs, which let workloads differ in ways that no entry explains.
 _OFFSET_STD, _FIT_SLOPE_STD, _CONFIG_SLOPE_STD = 3.0, 1.0, 0.3  # Of the kernel's linear terms.
-_SOFTNESS = 1.0  # Greater regrets are compressed, since accuracy matters near the best.
+_SOFTNESS = 2.0  # Greater regrets are compressed, since accuracy matters near the best.
 _FAILURE_MARGIN = 1.2  # A failure counts as this many times its workload's worst target.
 _PAIRS_AT_ONCE = 256  # Keeps a block of the kernel matrix in the cache.
 _UNSEEN = -1
@@ -51,7 +51,7 @@ def regrets(groups: Array, losses: Array) -> Array:
         by_ratio = abs(np.log(abs(losses)) - np.log(abs(best)))
         gaps, ranges = losses / 2 - best / 2, worst / 2 - best / 2  # Halves cannot overflow.
         by_gap = np.log1p(gaps / np.where(ranges > 0, ranges, 1) * 8)
-    return np.where((best > 0) | (worst < 0), by_ratio, by_gap)
+    return np.asarray(np.where((best > 0) | (worst < 0), by_ratio, by_gap))
 
 
 class WorkloadModel:
@@ -243,7 +243,7 @@ def _results(rows: Sequence[Row]) -> tuple[Array, Array, list[Config]]:
     usual = target[target > 0].mean() if (target > 0).any() else 1.0
     target = np.where(np.isnan(target), _FAILURE_MARGIN * np.maximum(worst[groups], usual), target)
     kept = np.flatnonzero(~np.isnan(target))
-    return groups[kept], target[kept], [rows[at][1] for at in kept]
+    return groups[kept], target[kept], [rows[at][1] for at in kept.tolist()]
 
 
 def _ranks_within(groups: Array, values: Array) -> Array:
