@@ -173,17 +173,19 @@ def test_the_users_features_reach_the_model():
     assert sorted(hidden(config) for _, config, _ in late)[6] < 30
 
 
-def test_in_the_end_a_few_good_configs_have_passed_on_all_workloads_between_them():
-    workloads = [{"m": m} for m in range(13, 53)]
-    group = Group(workloads).run(tile_cost, 200, with_progress=True)
-    served = {}
-    for index, config, loss in group.trials:
-        if loss < 1.25 * min(tile_cost(workloads[index], other) for other in TILES):
-            served.setdefault(canonical(config), set()).add(index)
-    left = set(range(40))
-    for _ in range(6):
-        left -= max(served.values(), key=lambda some: len(some & left))
-    assert len(left) <= 1
+def test_the_end_of_the_budget_checks_six_good_variants_where_they_would_serve():
+    workloads = [{"m": m} for m in range(13, 73)]
+    group = Group(workloads).run(tile_cost, 240)
+    pairs = group.ask(24, progress=0.95)
+    variants = {canonical(config) for _, config in pairs}
+    assert len(variants) <= 6
+    assert variants <= {canonical(config) for _, config, _ in group.trials}
+    assert len({index for index, _ in pairs}) == 24
+    ratios = [
+        tile_cost(workloads[index], config) / min(tile_cost(workloads[index], c) for c in TILES)
+        for index, config in pairs
+    ]
+    assert sum(ratios) / 24 < 1.1
 
 
 def test_a_seed_repeats():
