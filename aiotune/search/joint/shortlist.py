@@ -19,7 +19,6 @@ _STEPS_PER_REPAIR = 12  # Only one step in so many is repaired if it is invalid,
 _CLIMBS = 2  # Times that neighbours of the best predicted configs are added.
 _BEST, _BEST_BUILT, _OTHERS = 16, 8, 12  # A shortlist: by the mean; built ones by it; at random.
 _MAX_PENDING = 32
-_STD_FACTOR = 1.0
 _MIN_VARIANCE = 1e-12
 _RETRY_DECAY = 0.6  # Each failure makes a workload at which nothing has worked promise this much.
 
@@ -65,7 +64,7 @@ class Shortlist:
             gains = self._means.min(initial=np.inf) - self._means
             gains += len(self.member.known) * math.log(_RETRY_DECAY)
         else:
-            std = _STD_FACTOR * np.sqrt(self._covariance.diagonal().clip(_MIN_VARIANCE))
+            std = np.sqrt(self._covariance.diagonal().clip(_MIN_VARIANCE))
             gains = log_expected_improvement(self._best - self._means, std)
         self._gains = gains + np.log(self._chances * max(self.member.weight, 1e-300))
 
