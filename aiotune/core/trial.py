@@ -13,6 +13,9 @@ MAX_FINALISTS = 20  # The most trials that are raced, and so whose builds a runn
 ONE_INPUT_ONLY = "it was checked on one input only"
 """Starts the warning of a trial that had no second input."""
 
+KEEPS_STATE = "the kernel keeps state from one workload to the next"
+"""Starts the warning of a trial that had a copy of its library to itself for that reason."""
+
 
 class Status(StrEnum):
     """How a candidate ended. Each member equals its string."""

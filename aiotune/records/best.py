@@ -170,7 +170,19 @@ class Best:
             dispatch = self._dispatchers[name]
             return dispatch.get({} if workload is None else workload)
         winner = self.winner(name, workload, nearest=nearest)
+        if winner is None and default is None and workload and nearest is False:
+            self._require_keys(name, workload)
         return default if winner is None else copy_json(winner.config)
+
+    def _require_keys(self, name: str, workload: Mapping[str, Any]) -> None:
+        """Refuse a workload that has only some of the keys that a task's many workloads share."""
+        winners = self._winners.get(name, {}).values()
+        keys = next(iter(winners)).workload.keys() if len(winners) > 1 else ()
+        if {*workload} < {*keys} and all(winner.workload.keys() == keys for winner in winners):
+            lacking = ", ".join(repr(key) for key in keys if key not in workload)
+            raise InputError(
+                f"The workload for {name} lacks {lacking}. Its workloads have {', '.join(keys)}."
+            )
 
     def winner(
         self, name: str, workload: Mapping[str, Any] | None = None, *, nearest: Nearest = False

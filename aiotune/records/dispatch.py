@@ -11,6 +11,7 @@ from aiotune.core import textfile
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config, show
 from aiotune.core.kernel_source import KernelSource
+from aiotune.core.trial import KEEPS_STATE
 from aiotune.records.dispatch_rule import Rule, Valid, Workload
 from aiotune.records.record import TaskKey
 
@@ -59,6 +60,8 @@ class Dispatch:
         """The records folder that it was fitted to, if any."""
         self.source: KernelSource | None = None
         """What a `CKernel` was built from. If it is None, `write` looks in `records`."""
+        self.keeps_state = False
+        """Whether a call with one workload was seen to break a later call with another."""
         self._valid = valid
 
     @property
@@ -87,6 +90,13 @@ class Dispatch:
         if target.suffix not in writer.SUFFIXES:
             raise InputError(f"Cannot write {target}: a dispatcher's file ends in .json or .c.")
         try:
+            if self.keeps_state:
+                raise InputError(
+                    f"{KEEPS_STATE}. A candidate failed after it had run another workload, as a "
+                    "variant would in your program. Remove that state, such as a static buffer "
+                    "that the first call sizes, and tune again. If only some configs keep it, "
+                    "leave those out and use a new records folder."
+                )
             source = writer.find_source(self.tasks, self.records, self.source)
             text = writer.write(self.rule, self.tasks, source, target)
         except InputError as error:

@@ -20,7 +20,7 @@ from threadpoolctl import threadpool_limits
 
 from aiotune.core.errors import InputError, require_count
 from aiotune.core.jsonvalue import Config, show
-from aiotune.core.trial import Trial
+from aiotune.core.trial import KEEPS_STATE, Trial
 from aiotune.records.dispatch import Dispatch, Loss
 from aiotune.records.dispatch_evidence import Evidence
 from aiotune.records.dispatch_rule import Rule, Valid, Workload, is_number
@@ -90,11 +90,20 @@ def fit_dispatch(
     require_count("variants", variants, 1)
     if variants > MAX_VARIANTS:
         raise InputError(f"variants can be at most {MAX_VARIANTS}, not {variants}.")
+    seen = [trial for _, trials in tables for trial in trials]
+
+    def check(pairs: list[tuple[Workload, Config]]) -> Sequence[Trial]:
+        assert measure is not None
+        seen.extend(trials := measure(pairs))
+        return trials
+
     with _one_blas_thread():
         fit = _Fit(Evidence(tables, valid))
-    chosen = fit.select(variants) if measure is None else fit.select_and_check(variants, measure)
+    chosen = fit.select(variants) if measure is None else fit.select_and_check(variants, check)
     with _one_blas_thread():
         dispatch = fit.dispatch(chosen, fit.unseen_loss(variants), valid)
+    # Once state is found, no later config shares a library, so none can be cleared of it.
+    dispatch.keeps_state = any(KEEPS_STATE in (trial.warning or "") for trial in seen)
     advice = (
         "Tune for longer, or call dispatch() on a run's result, which measures what is missing."
     )

@@ -62,6 +62,10 @@ class GroupChoice:
         defaults = filter(None, (member.default for member in members(self._task)))
         return [*{canonical(config): config for config in defaults}.values()]
 
+    @property
+    def keeps_state(self) -> bool:
+        return self.tuned.dispatch is not None and self.tuned.dispatch.keeps_state
+
     def get(self, workload: Mapping[str, Any]) -> Config:
         if (config := self._variant(self._member(workload))) is None:
             raise InputError(

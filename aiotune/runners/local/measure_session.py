@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config, canonical, show
-from aiotune.core.trial import ONE_INPUT_ONLY, Failure, Status, Trial
+from aiotune.core.trial import KEEPS_STATE, ONE_INPUT_ONLY, Failure, Status, Trial
 from aiotune.measure.harness import Finding, Probe
 from aiotune.measure.sampling import SamplingBudget
 from aiotune.process.child import Child
@@ -103,7 +103,9 @@ class MeasureSession:
         cost, samples = statistics.median(reply["samples"]), len(reply["samples"])
         checked, metrics = reply["checked"], reply["metrics"]
         trial = Trial(config, Status.OK, cost, samples=samples, checked=checked, metrics=metrics)
-        return _with_warnings(trial, reply["warning"], doubt if checked else None)
+        return _with_warnings(
+            trial, reply["warning"], doubt if checked else None, self._state_warning
+        )
 
     async def resample(
         self, config: Config, artifact: str | None, options: MeasureOptions, *, fresh: bool
@@ -168,7 +170,15 @@ class MeasureSession:
         if checked and latest.get("probing"):
             run = self._prober(config, artifact, options, WorkerTime())
             doubt = await self._audit.check_answers(config, run)
-        return _with_warnings(Trial(config, Status.OK), latest.get("warning"), doubt)
+        warnings = latest.get("warning"), doubt, self._state_warning
+        return _with_warnings(Trial(config, Status.OK), *warnings)
+
+    @property
+    def _state_warning(self) -> str | None:
+        """It is recorded with the trial, so that a dispatcher knows of it in any later process."""
+        if not self._shared.keep_state:
+            return None
+        return f"{KEEPS_STATE}, so it was checked in a library that ran no other workload."
 
     def _can_leave_to_race(self, reply: Any, options: MeasureOptions) -> bool:
         """Probing each new leader slows a search by a fifth, and the race probes its winner anyway.

@@ -72,10 +72,12 @@ class CKernel(CheckedTask):
         from aiotune.tasks.c.tuned_kernel import TunedKernel
 
         builder, fingerprint, _ = self._builder()
-        build = self.name, builder, digest(fingerprint)
+        build_key, keeps_state = digest(fingerprint), getattr(config, "keeps_state", False)
 
         def load(task: CKernel, given: Any) -> TunedKernel:
             valid, which = task._require_valid(given), task.workload if task is not self else None
+            # Such a kernel was checked with a library for each workload, and is served so too.
+            build = self.name, builder, build_key + task.key if keeps_state else build_key
             return TunedKernel(*build, valid, task._bound_args, align, any_shape, which)
 
         if is_dispatched(self, config):

@@ -88,6 +88,33 @@ def test_a_dispatched_kernel_takes_untuned_sizes_but_no_arguments_that_disagree(
             kernel(*args)
 
 
+def test_a_look_up_in_the_records_names_the_key_that_it_lacks(tuned):
+    best = at.Best.load(tuned[1])
+    with pytest.raises(at.InputError, match="lacks 'n'"):
+        best.get("row_sums", {"m": 5})
+    assert best.get("row_sums", {"m": 5, "n": 5}) is None
+    assert best.get("row_sums", {"m": 5}, {"STEP": 1}) == {"STEP": 1}
+
+
+def test_a_kernel_that_keeps_its_first_size_is_served_apart_and_not_written_as_c():
+    task = at.CKernel(
+        "void f(int *y, int n) { static int first; *y = first = first ? first : n; }",
+        "f",
+        {"K": [1]},
+        args=lambda rng, n: (at.out(1, "i4"), n),
+        reference=lambda n: np.int32([n]),
+        workloads=[{"n": 1}, {"n": 2}],
+        flags=[],
+    )
+    result = at.tune_sync(task, records="tuning", **QUICK)
+    for dispatch in (result.dispatch("f"), at.Best.load("tuning").dispatch("f")):
+        with pytest.raises(at.InputError, match="keeps state from one workload to the next"):
+            dispatch.write("f.c")
+        kernel = task.tuned(dispatch)
+        assert [kernel(n)[0] for n in (1, 2, 5)] == [1, 2, 5]
+    assert not Path("f.c").exists()
+
+
 def step_of(x, scale, *, STEP):
     return STEP
 
