@@ -36,6 +36,7 @@ _PARTS = {
     "arguments": "other arguments (random ones need a fixed seed)",
     "check": "another reference, default or tolerance",
     "driver": "another driver",
+    "entries": "other entries given to its functions (workloads= overrides defaults)",
     "metrics": "other metrics, limits or objective",
     "source": "other code or data",
     "toolchain": "another compiler or Python",
@@ -216,6 +217,8 @@ def _restore_race(state: TaskState, leader: Record | None) -> None:
 
 def _explain_outdated(now: TaskKey, then: TaskKey) -> str:
     parts = [part for part, value in now.fingerprint.items() if then.fingerprint.get(part) != value]
+    if "entries" in then.fingerprint.keys() - now.fingerprint.keys():
+        parts.append("entries")
     reasons = [_PARTS.get(part, f"other {part}") for part in parts] or ["another kind of task"]
     why = f"on {then.device}" if then.device != now.device else f"with {' and '.join(reasons)}"
     return f"earlier records are not reused, as they were measured {why}."

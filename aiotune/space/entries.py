@@ -29,6 +29,14 @@ class Entries:
         kept = {name: value for name, value in self.values.items() if name not in names}
         return Entries(kept, self.overrides)
 
+    def overridden(self, function: Callable[..., Any], rest: Rest) -> list[str]:
+        """The entries that `function` gets only because these override."""
+        ours, plain = (
+            bound.entries if isinstance(bound, WithEntries) else {}
+            for bound in (self.bind(function, rest), Entries(self.values).bind(function, rest))
+        )
+        return sorted(ours.keys() - plain.keys())
+
     def bind(self, function: Callable[..., Any], rest: Rest = "nothing") -> Callable[..., Any]:
         """`function` with the entries that it names. It is returned itself if it names none.
 

@@ -21,7 +21,7 @@ from aiotune.measure.scoring import OUTPUT, Scoring
 from aiotune.process.payload import Payload, SharedParts
 from aiotune.search.knob_space import KnobSpace
 from aiotune.search.protocols import SearchSpace
-from aiotune.space.entries import Entries, WithEntries
+from aiotune.space.entries import Entries, Rest, WithEntries
 from aiotune.space.expression import FormulaLike
 from aiotune.space.space import (
     Space,
@@ -56,6 +56,12 @@ SpaceLike = Space | Mapping[str, Iterable[Any]]
 _Value = TypeVar("_Value")
 
 _SATISFIABILITY_SECONDS = 1.0  # How long the solver may try to show that no config is valid.
+_RESTS: dict[str, Rest] = {
+    "fn": "all if none is named",
+    "args": "all",
+    "reference": "nothing",
+    "expect": "nothing",
+}
 
 
 class TaskOptions(TypedDict, total=False):
@@ -400,6 +406,26 @@ class KnobTask(Task):
             raise InputError(f"{self.name}: {show(config)} is not in its space.")
         return config
 
+    def _plan(self, fingerprint: Mapping[str, str], harness: Payload, **fields: Any) -> Plan:
+        """`workload=` gives functions fewer entries, so its records may be of other calls."""
+        if self._entries.overrides and (names := self._once("overridden", self._overridden)):
+            fingerprint = {**fingerprint, "entries": self._once("entries", lambda: digest(names))}
+        return super()._plan(fingerprint, harness, **fields)
+
+    def _overridden(self) -> list[str]:
+        """The entries that its functions get under `workloads=`, but not under `workload=`."""
+        entries = self._entries.without(self.space.knobs)
+        return [
+            f"{label}: {name}"
+            for label, function in self._functions().items()
+            if callable(function) and (rest := self._rest_of(label))
+            for name in entries.overridden(function, rest)
+        ]
+
+    def _rest_of(self, label: str) -> Rest | None:
+        """What the `**` of one of `_functions` gets. None if entries never override in it."""
+        return _RESTS.get(label)
+
     def _plan_with_builder(
         self,
         fingerprint: Mapping[str, str],
@@ -510,6 +536,9 @@ class CheckedTask(KnobTask):
     def _functions(self) -> dict[str, object]:
         given = {"args": self._args, "reference": self._reference, "energy_meter": self._meter}
         return super()._functions() | {key: part for key, part in given.items() if callable(part)}
+
+    def _rest_of(self, label: str) -> Rest | None:
+        return None if label == "fn" else super()._rest_of(label)  # It gets only its `args`.
 
     @property
     def _bound_args(self) -> Args:

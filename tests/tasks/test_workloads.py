@@ -142,6 +142,28 @@ def test_a_fingerprint_is_that_of_the_workload_alone():
     assert alone.build_key == first.build_key != plans(workload={"n": 8}, flags="-O1")[0].build_key
 
 
+@pytest.mark.parametrize("fn", [lambda k, n=1: k * n, lambda k, **rest: k * rest.get("n", 1)])
+def test_records_are_not_shared_where_only_workloads_gives_a_function_its_entry(fn):
+    def cost(**options):
+        task = at.Objective(fn, {"k": [2]}, name="f", **options)
+        return at.tune_sync(task, records="tuning", strategy="grid")["f"].cost
+
+    assert (cost(workload={"n": 8}), cost(workloads=sizes(8))) == (2, 16)
+    assert cost(workload={"n": 8}) == 2
+
+
+@pytest.mark.parametrize(
+    "given", [{"args": lambda rng, n=1: (n,)}, {"args": (1,), "reference": lambda x, n=1: n}]
+)
+def test_an_entry_that_overrides_a_default_of_args_or_reference_changes_the_fingerprint(given):
+    def fingerprint_of(**options):
+        task = at.Function(lambda x, k: x, {"k": [1]}, **given, **options)
+        return members(task)[0].plan().fingerprint
+
+    assert fingerprint_of(workload={"n": 8}) != fingerprint_of(workloads=sizes(8))
+    assert fingerprint_of(workload={"m": 8}) == fingerprint_of(workloads=[{"m": 8}])
+
+
 def test_a_file_that_an_entry_names_counts_for_that_workload_alone():
     def fingerprints():
         workloads = [{"path": "a.txt"}, {"path": "b.txt"}]
