@@ -104,9 +104,11 @@ class Rule:
             if valid(self.configs[variant], entries):
                 return variant
         which = f" ({'; '.join(self.constraints)})" if self.constraints else ""
+        count = len(self.configs)
+        forbidden = f"all {count}" if count > 1 else f"its only one, {show(self.configs[0])}"
         raise InputError(
-            f"{name} has no variant for {show(entries)}: the constraints{which} forbid all "
-            f"{len(self.configs)}. Tune a workload like this one too, or ask for more variants."
+            f"{name} has no variant for {show(entries)}: the constraints{which} forbid "
+            f"{forbidden}. Tune a workload like this one too, or ask for more variants."
         )
 
     def ranking(self, workload: Workload) -> list[int]:
@@ -189,6 +191,3 @@ def splits(trees: Sequence[TreeSplit | Leaf]) -> Iterator[TreeSplit]:
         if isinstance(node, TreeSplit):
             yield node
             yield from splits((node.low, node.high))
-
-
-Split = TreeSplit

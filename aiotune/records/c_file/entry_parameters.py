@@ -46,7 +46,9 @@ def _why_unknown(entry: str, is_numeric: bool, signature: Signature, has_argumen
     start = f"the entry {entry!r} cannot be known from the arguments of `{signature.text}`"
     if not is_numeric:
         return (
-            f"{start}, as it is not a number in every workload. Tune each kind under its own name."
+            f"{start}, as it is not a number in every workload. Make it a number that the function "
+            "takes as an argument, or tune each of its values as a task with its own name and "
+            "write a file for each. A .json file can hold the dispatcher as it is."
         )
     cause = "no argument equalled it in every workload" if has_arguments else "none has its name"
     return (

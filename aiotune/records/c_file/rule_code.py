@@ -6,7 +6,15 @@ from typing import Any
 
 from aiotune.core.errors import InputError
 from aiotune.records.c_file.constraint_code import Term, constraint_code, helpers_for, literal
-from aiotune.records.dispatch_rule import Feature, Leaf, Rule, Split, Workload, flatten, is_number
+from aiotune.records.dispatch_rule import (
+    Feature,
+    Leaf,
+    Rule,
+    TreeSplit,
+    Workload,
+    flatten,
+    is_number,
+)
 
 _SHARE = """\
 static inline double aiotune_{kind}(long long size, long long tile) {{
@@ -80,8 +88,8 @@ class RuleWriter:
                     yield f"case {literal(value)}:\n{inner}{ending}"
             yield "" if term.is_float else "}\n"
 
-    def _tree(self, node: Split | Leaf, index: int) -> str:
-        if not isinstance(node, Split):
+    def _tree(self, node: TreeSplit | Leaf, index: int) -> str:
+        if not isinstance(node, TreeSplit):
             row = self._leaves.setdefault(node, len(self._leaves))
             return f"aiotune_leaf_{index} = aiotune_penalties[{row}];\n"
         if self._terms.keys().isdisjoint(node.feature.entries):

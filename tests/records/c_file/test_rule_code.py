@@ -5,7 +5,7 @@ from pathlib import Path
 
 import aiotune as at
 from aiotune.records.c_file.constraint_code import Term, constraint_code, helpers_for
-from aiotune.records.dispatch_rule import Feature, Split
+from aiotune.records.dispatch_rule import Feature, TreeSplit
 from tests.records.c_file.building import build, compilers, dispatch_of
 
 SIZES = [0, 1, -1, 2, 3, -7, 12, 64, 97, 2**31, 2**40 + 1, 2**63 - 1, -(2**63)]
@@ -79,7 +79,7 @@ def random_tree(rng, depth):
             (Feature("equals", (entry,), rng.choice([8, 2, "text"])), 0.5),
         ]
     )
-    return Split(feature, threshold, random_tree(rng, depth - 1), random_tree(rng, depth - 1))
+    return TreeSplit(feature, threshold, random_tree(rng, depth - 1), random_tree(rng, depth - 1))
 
 
 def test_the_file_chooses_as_the_rule_does():

@@ -205,7 +205,7 @@ def test_a_call_that_no_variant_is_valid_for_stops_the_program():
     ("source", "entries", "options", "message"),
     [
         ("void f(long size) {}", [3, 4], {}, "'n' cannot be known.*no argument equalled it"),
-        ("void f(long n) {}", ["a", "b"], {}, "'n' cannot be known.*not a number"),
+        ("void f(long n) {}", ["a", "b"], {}, "'n' cannot be known.*not a number.*own name"),
         (
             "typedef K index_t;\nvoid f(index_t n) {}",
             [1, 2],
