@@ -14,9 +14,15 @@ from aiotune.process.payload import Payload
 from aiotune.process.pool import Pool
 from aiotune.ui.notebook import NotebookProgress
 from aiotune.ui.progress import ProgressState
-from aiotune.web import create_app
+from aiotune.web import create_app, runs
 
 PACKAGE = str(Path(at.__file__).parent)
+
+
+@pytest.fixture(autouse=True)
+def no_timed_summaries(monkeypatch):
+    """A summary visits every task once a second, so its share of a trial depends on the load."""
+    monkeypatch.setattr(runs, "_SAVE_SECONDS", 1e6)
 
 
 def cost(x):
@@ -33,7 +39,7 @@ def make_group(count):
 
 
 async def lines_per_trial(count, make=make_tasks, strategy="random", **options):
-    """The median, which leaves out what is done by the clock, such as saving a summary."""
+    """The median, which leaves out what is done only once, such as ending the run."""
     lines, marks = 0, []
 
     def trace(frame, event, _):
@@ -42,8 +48,7 @@ async def lines_per_trial(count, make=make_tasks, strategy="random", **options):
         return trace if frame.f_code.co_filename.startswith(PACKAGE) else None
 
     engine = at.Engine(f"r{count}", workers=1)
-    if strategy == "random":  # Slower trials would each meet a summary that is saved by the clock.
-        create_app(engine)  # A service records each run as it goes.
+    create_app(engine)  # A service records each run as it goes.
     async with engine:
         run = engine.start(make(count), trials=count + 100, strategy=strategy, **options)
         before = sys.gettrace()
