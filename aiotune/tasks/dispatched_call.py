@@ -50,6 +50,11 @@ class DispatchedCall(Generic[_Task]):
                     f"{task.name} has workloads with the keys ({', '.join(listed[0].workload)}), "
                     f"but this dispatcher takes ({', '.join(keys)})."
                 )
+        elif not isinstance(choice, Mapping) or hasattr(choice, "dispatch"):  # A `Result` has it.
+            raise InputError(
+                f"{task.name}: tuned takes a config or a dispatcher, not a {type(choice).__name__}."
+                f" A Result or a Best gives one, as in result.dispatch({task.name!r})."
+            )
         else:
             configs = [task._require_valid(choice)]
         self._entries = CallEntries(listed, names or ())

@@ -197,6 +197,12 @@ def test_a_function_that_never_works_raises():
         broken()
 
 
+def test_an_argument_that_cannot_be_copied_is_named():
+    tuned = at.autotune({"k": [1]}, key=[], **QUICK)(lambda x, guard, k: x)
+    with pytest.raises(at.InputError, match=r"because `guard` \(a _thread.lock\) cannot"):
+        tuned(1, threading.Lock())
+
+
 @pytest.fixture
 def no_tuning(monkeypatch):
     monkeypatch.setenv("AIOTUNE_BACKGROUND", "0")

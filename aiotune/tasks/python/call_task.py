@@ -3,10 +3,12 @@
 import copy
 import functools
 import pickle
+import types
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from aiotune.core import machine
+from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config
 from aiotune.process.payload import Payload
 from aiotune.search.protocols import SearchSpace
@@ -74,7 +76,14 @@ class CallTask(Function):
         task._args = call.boxes()
         task._reference = self._unboxed_reference and Callee(self._unboxed_reference, call.keywords)
         harness = CallHarness(call, self._scratch, task._check_spec(), self._jits)
-        task._harness = Payload.of(harness, f"The call of {self.name}")
+        what = f"The call of {self.name}"
+        try:
+            task._harness = Payload.of(harness, what)
+        except InputError:
+            # If an argument is at fault, this error names it, and not its place in the harness.
+            by_name = dict(zip(call.names, call.values, strict=True))
+            Payload.of(types.SimpleNamespace(**by_name), what)
+            raise
         task._args = ()
         task._pickled_space = Payload.of(super().search_space(), "The space").pickled
         return task
