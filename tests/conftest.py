@@ -58,6 +58,14 @@ def object_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def locks_of_shared_fixtures(tmp_path_factory):
+    """A module's fixture runs before `temporary_folder`, and must not wait for the user's runs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AIOTUNE_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def advice_for_python():
     """A harness sets the wording for its worker, and some tests run one in this process."""

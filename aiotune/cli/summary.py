@@ -15,7 +15,7 @@ from aiotune.engine.failures import group_by_cause, summaries
 from aiotune.engine.group_messages import Message, label_of, merge
 from aiotune.engine.result import Result, TaskResult
 from aiotune.search.importance import importance
-from aiotune.tasks.c.task import CKernel
+from aiotune.tasks.c.task import CKernel, source_suffix
 from aiotune.tasks.task import KnobTask, Task
 from aiotune.ui import text
 from aiotune.ui.variant_map import USUAL_VARIANTS, export_command
@@ -79,7 +79,7 @@ def _next_step(task: Task, records: str | None) -> Iterator[Line]:
     if records is None:
         yield [(f"{purpose}, tune with records and run `aiotune export --variants`.", "dim")]
         return
-    suffix = ".c" if isinstance(task, CKernel) else ".json"
+    suffix = source_suffix(task) if isinstance(task, CKernel) else ".json"
     yield [(f"{purpose}:", "")]
     yield [(f"  {export_command(records, task.name, USUAL_VARIANTS, suffix)}", "bold")]
 

@@ -161,3 +161,11 @@ class CKernel(CheckedTask):
             "toolchain": digest(compiler.identity),
         }
         return builder, fingerprint, notes
+
+
+def source_suffix(task: CKernel) -> str:
+    """The suffix by which a compiler knows the language of the task's dispatcher."""
+    try:
+        return ".cpp" if task._is_cplusplus(task._source.read()) else ".c"
+    except InputError:  # The source has gone since it was tuned.
+        return ".c"

@@ -72,6 +72,17 @@ def test_the_command_writes_json_that_best_reads(tuned):
     assert at.Best.load("sums.json").dispatch("row_sums").get({"m": 1, "n": 21}) == {"STEP": 3}
 
 
+def test_the_suggested_export_of_a_cplusplus_kernel_has_its_suffix():
+    Path("f.cpp").write_text('extern "C" void f(int *y, int n) { *y = int(n * K); }')
+    Path("aiotune.toml").write_text(
+        'source = "f.cpp"\nfunction = "f"\nworkloads = [{ n = 1 }, { n = 2 }]\n'
+        'args = [{ type = "int32", shape = [1], role = "out" }, "n"]\n'
+        "default = { K = 1 }\nspace = { K = [1] }\n[tune]\nconfirm = false\n"
+    )
+    done = aiotune("tune", "--trials", 2, "--strategy", "grid", "--records", "tuning")
+    assert "-o f_tuned.cpp" in done.stdout, done.stderr
+
+
 def test_a_dispatched_kernel_takes_untuned_sizes_but_no_arguments_that_disagree(tuned):
     kernel, x = row_sums().tuned(tuned[0]), np.ones((4, 15), np.float32)
     assert kernel(x, 4, 15).tolist() == [15] * 4
