@@ -170,19 +170,19 @@ class Best:
             dispatch = self._dispatchers[name]
             return dispatch.get({} if workload is None else workload)
         winner = self.winner(name, workload, nearest=nearest)
-        if winner is None and default is None and workload and nearest is False:
-            self._require_keys(name, workload)
+        if winner is None and workload and (name, "") not in self._warned:
+            self._warn_of_missing_keys(name, workload)
         return default if winner is None else copy_json(winner.config)
 
-    def _require_keys(self, name: str, workload: Mapping[str, Any]) -> None:
-        """Refuse a workload that has only some of the keys that a task's many workloads share."""
+    def _warn_of_missing_keys(self, name: str, workload: Mapping[str, Any]) -> None:
+        """It is no error, since programs rely on getting `default` for any untuned workload."""
         winners = self._winners.get(name, {}).values()
         keys = next(iter(winners)).workload.keys() if len(winners) > 1 else ()
         if {*workload} < {*keys} and all(winner.workload.keys() == keys for winner in winners):
+            self._warned.add((name, ""))
             lacking = ", ".join(repr(key) for key in keys if key not in workload)
-            raise InputError(
-                f"The workload for {name} lacks {lacking}. Its workloads have {', '.join(keys)}."
-            )
+            message = "The workload for %s lacks %s. Its workloads have %s."
+            _logger.warning(message, name, lacking, ", ".join(keys))
 
     def winner(
         self, name: str, workload: Mapping[str, Any] | None = None, *, nearest: Nearest = False

@@ -99,10 +99,10 @@ def test_a_dispatched_kernel_takes_untuned_sizes_but_no_arguments_that_disagree(
             kernel(*args)
 
 
-def test_a_look_up_in_the_records_names_the_key_that_it_lacks(tuned):
+def test_a_look_up_in_the_records_names_the_key_that_it_lacks(tuned, caplog):
     best = at.Best.load(tuned[1])
-    with pytest.raises(at.InputError, match="lacks 'n'"):
-        best.get("row_sums", {"m": 5})
+    assert best.get("row_sums", {"m": 5}) is None
+    assert "lacks 'n'" in caplog.text
     assert best.get("row_sums", {"m": 5, "n": 5}) is None
     assert best.get("row_sums", {"m": 5}, {"STEP": 1}) == {"STEP": 1}
 
