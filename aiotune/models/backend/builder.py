@@ -169,6 +169,14 @@ class KernelBuilder(Instructions):
     def add(self, statement: str) -> None:
         self._lines.append(statement)
 
+    def barrier(self, vectors: Sequence[Value]) -> None:
+        """On x86, keep LLVM from starting any later load before these vectors are computed."""
+        if "avx2" in self.cpu.features:
+            constraints, operands = "v," * len(vectors), ", ".join(map(str, vectors))
+            self.add(
+                f'call void asm sideeffect "", "{constraints}~{{memory}}"({operands}) nounwind'
+            )
+
     def add_to_plan(self, statement: str) -> None:
         """It runs with the plan, and so before any stage does in the same process."""
         self._planning.append(statement)

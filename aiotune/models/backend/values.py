@@ -16,6 +16,7 @@ from aiotune.models.graph import sizes
 from aiotune.models.graph.sizes import Expr
 
 _FLOATS = {"float16": "half", "float32": "float", "float64": "double"}
+_PURE = "nounwind willreturn memory(none)"
 
 
 def llvm_type(dtype: str, lanes: int = 1) -> str:
@@ -158,7 +159,11 @@ class Instructions:
 
     def binary(self, op: str, left: Any, right: Any) -> Value:
         a, b = self.alike(left, right)
-        return self.emit(f"{'f' * (a.dtype in _FLOATS)}{op} {a}, {b.text}", a.dtype, a.lanes)
+        result = self.emit(f"{'f' * (a.dtype in _FLOATS)}{op} {a}, {b.text}", a.dtype, a.lanes)
+        if op in ("udiv", "sdiv") and b.known is None and (a.dtype, a.lanes) == ("int64", 1):
+            # LLVM's strength reduction would repeat the division in each loop that uses its result.
+            return self.emit(f'call i64 asm "", "=r,0"({result}) {_PURE}', "int64")
+        return result
 
     def compare(self, relation: str, left: Any, right: Any) -> Any:
         """`eq`, `lt` or `le`. It is a Python bool if both are known, and false beside NaN."""

@@ -18,6 +18,7 @@ LINE = 16
 
 _MAX_ROWS, _MAX_VECTORS, _SHAPES_KEPT = 14, 8, 9
 _FMA_LATENCY = 4
+_LLVM_SLACK = 4
 _MAX_STREAMS = 8
 _POINTERS = 10
 """Row pointers that x86 can keep in registers. The others are loaded again at each step."""
@@ -98,6 +99,9 @@ class Microkernel:
         fixed, arithmetic = isinstance(steps, int), self._arithmetic
         unroll = next(count for count in (4, 3, 2, 1) if steps % count == 0) if fixed else 1
         turns = steps // unroll if fixed else steps
+        # LLVM starts loads early, and with few registers to spare would spill the sums for them.
+        used = (len(rows) + 1) * self._panels.vectors + 1 + arithmetic.spare_registers
+        is_tight = used > code.cpu.registers - _LLVM_SLACK and lanes == code.cpu.lanes
         for turn in code.loop(turns):
             if prefetch is not None:
                 prefetch.issue(code, turn, turns, unroll)
@@ -114,6 +118,8 @@ class Microkernel:
                         arithmetic.multiply_add(code, factor, *pair)
                         for pair in zip(weights, sums, strict=True)
                     ]
+                    if is_tight:
+                        code.barrier(sums)
             for registers, sums in zip(self.sums, values, strict=True):
                 for register, value in zip(registers, sums, strict=True):
                     register.set(value)
