@@ -104,8 +104,8 @@ class FallbackPiece:
         onnxruntime = import_onnx_runtime()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = self._threads, _FATAL_ONLY
-        # Its threads would spin on the cores that the kernels need next.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # After a piece, its threads would spin on the cores that the kernels need next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         try:
             values = [*map(onnxruntime.OrtValue.ortvalue_from_numpy, self._weights.values())]
             if values:
