@@ -19,6 +19,9 @@ LINE = 16
 _MAX_ROWS, _MAX_VECTORS, _SHAPES_KEPT = 14, 8, 9
 _FMA_LATENCY = 4
 _LLVM_SLACK = 4
+_LOAD_CYCLES, _LOAD_CYCLES_FOR_SHAPES = 0.25, 0.05
+"""What a load adds to a step. The first fits an Ice Lake, where 6 x 4 beats 14 x 2 by a tenth. The
+second decides which shapes are in the space, so it must stay as it is for records to be used."""
 _MAX_STREAMS = 8
 _POINTERS = 10
 """Row pointers that x86 can keep in registers. The others are loaded again at each step."""
@@ -157,7 +160,8 @@ def tile_shapes(
 
     def cycles(shape: tuple[int, int]) -> float:
         tiled = Panels.of(columns, cpu, shape[1])
-        each = column_cycles(rows, shape[0], tiled, False, is_open=is_open, arithmetic=arithmetic)
+        options: dict[str, Any] = {"is_open": is_open, "arithmetic": arithmetic}
+        each = column_cycles(rows, shape[0], tiled, False, load=_LOAD_CYCLES_FOR_SHAPES, **options)
         return float(tiled.count * each)
 
     def fits(height: int, width: int) -> bool:
@@ -183,18 +187,21 @@ def column_cycles(
     *,
     is_open: bool,
     arithmetic: Arithmetic = FLOAT32,
+    load: float = _LOAD_CYCLES,
 ) -> float:
     """The cycles of one step of all the tiles that cover so many rows."""
     whole, left = divmod(rows, height)
     last = min(short for short in (*_SHORT_TILES, height) if short >= left) if is_open else height
-    total = whole * step_cycles(height, panels, panel_in_l1, arithmetic)
-    return total + (step_cycles(last, panels, panel_in_l1, arithmetic) if left else 0)
+    total = whole * step_cycles(height, panels, panel_in_l1, arithmetic, load)
+    return total + (step_cycles(last, panels, panel_in_l1, arithmetic, load) if left else 0)
 
 
-def step_cycles(rows: int, panels: Panels, panel_in_l1: bool, arithmetic: Arithmetic) -> float:
+def step_cycles(
+    rows: int, panels: Panels, panel_in_l1: bool, arithmetic: Arithmetic, load: float = _LOAD_CYCLES
+) -> float:
     """The multiply-adds, or two loads a cycle, and a little for each load in any case."""
     loads = rows + panels.vectors + max(rows - _POINTERS, 0)
     from_l2 = 0 if panel_in_l1 else panels.width / L2_FLOATS
     return max(rows * panels.vectors * arithmetic.cycles, loads / 2, _FMA_LATENCY, from_l2) + (
-        0.05 * loads + 0.06 * from_l2 + 0.1
+        load * loads + 0.06 * from_l2 + 0.1
     )
