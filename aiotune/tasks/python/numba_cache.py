@@ -9,11 +9,12 @@ import functools
 import itertools
 import pickle
 import secrets
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from numba.core import bytecode, compiler, serialize, sigutils
+from numba.core import bytecode, compiler, serialize, sigutils, utils
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.dispatcher import OmittedArg
 from numba.core.registry import CPUDispatcher
@@ -46,10 +47,12 @@ class FolderCache:
             parts = dispatcher, repr(dispatcher.locals), repr(types), repr(result)
             name = self._names[types] = ValueWalk().add(parts).hexdigest()
             self._pickled.pop(types, None)
-            with contextlib.suppress(OSError):
-                pickled = self._pickled[types] = (self.folder / name).read_bytes()
+            with contextlib.suppress(OSError, ImportError):  # Then it is compiled here.
+                pickled = (self.folder / name).read_bytes()
                 context.refresh()
-                return compiler.CompileResult._rebuild(context, *pickle.loads(pickled))
+                compiled = compiler.CompileResult._rebuild(context, *pickle.loads(pickled))
+                self._pickled[types] = pickled
+                return compiled
         return None if self.is_building else self._own.load_overload(signature, context)
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
@@ -79,6 +82,8 @@ def install() -> None:
         return compile_(dispatcher, signature)
 
     CPUDispatcher.compile = compile_with_cache
+    # Numba gives this module to a kernel whose own cannot be imported, and imports it to load one.
+    sys.modules.setdefault(utils._dynamic_modname, utils._dynamic_module)
     # Symbols are told apart by this counter, and a run worker loads those of many processes.
     bytecode.FunctionIdentity._unique_ids = itertools.count(secrets.randbits(48))
 

@@ -31,6 +31,7 @@ async def test_numba_compiles_in_the_build_worker_alone():
         def second(x):
             return x * (3 if way == "wrong" else 2)
 
+        second.__module__ = "a_task_file"  # As with `aiotune tune`, no worker can import it.
         return numba.njit((lambda x: x.nothing) if way == "untyped" else first), numba.njit(second)
 
     def both(x, way):
