@@ -39,6 +39,7 @@ _L1_WAY = 4096
 _STRETCH_FLOATS = (math.inf, 65536, 16384, 6144)
 _SMALL_OUTPUT = 1 << 15
 _SHORTEST_RUN = 16
+_MANY_TILES, _TALL_TILE = 4, 6
 _TILES_IN_A_BLOCK = (1, 2, 4, 8, 16, 32, 64)
 _OPEN_TILES_IN_A_BLOCK = (16, 32, 8, 64, 4, 2, 1)
 """Of those that cut the tuned size alike, the first is kept: it suits other sizes best."""
@@ -329,14 +330,15 @@ class Gemm(Algorithm):
         steps = terms.steps // passes
         run, group = min(steps, terms.length), code.divide(tile.panel, panels.count)[0]
         stretch = args.weights.at((tile.panel * passes + tile.turn) * (steps * panels.width))
-        step, most = prefetch_step(code, panels.width, tile.tiles_in_block, len(rows), config)
-        for piece in code.loop(steps // run):
-            tap, at = code.divide(tile.turn * (steps // run) + piece, terms.length // run)
-            channel = group * self.group_channels + at * (run * self.arithmetic.kr)
-            ahead = stretch.at(steps * panels.width + (tile.slot * steps + piece * run) * step)
-            pointers = [row(tap, channel) for row in rows]
-            weights = stretch.at(piece * (run * panels.width))
-            sums.accumulate(pointers, terms.stride, weights, run, Prefetch(ahead, step, most))
+        shares = prefetch_steps(code, panels.width, tile.tiles_in_block, len(rows), config)
+        for step, most in shares:
+            for piece in code.loop(steps // run):
+                tap, at = code.divide(tile.turn * (steps // run) + piece, terms.length // run)
+                channel = group * self.group_channels + at * (run * self.arithmetic.kr)
+                ahead = stretch.at(steps * panels.width + (tile.slot * steps + piece * run) * step)
+                pointers = [row(tap, channel) for row in rows]
+                weights = stretch.at(piece * (run * panels.width))
+                sums.accumulate(pointers, terms.stride, weights, run, Prefetch(ahead, step, most))
         return sums
 
     def _rows_collide(self, rows: int) -> bool:
@@ -368,17 +370,25 @@ def _joined(code: KernelBuilder, vectors: Sequence[Value]) -> Value:
     return vectors[0] if len(vectors) == 1 else code.shuffle(vectors, range(lanes))
 
 
-def prefetch_step(
+def prefetch_steps(
     code: KernelBuilder, width: int, tiles: Any, height: int, config: Config
-) -> tuple[Any, int]:
-    """A tile's share of each line of the next weights, and the most that it may be.
+) -> Iterator[tuple[Any, int]]:
+    """Branch to a tile's share of each line of the next weights, and the most that it may be.
 
-    With open sizes, a whole tile has time to fetch half of them, and a shorter one all.
+    With open sizes, a whole tile has time to fetch half of them, and a shorter one all. A tall tile
+    among many has a loop of its own, since needless prefetches cost it a tenth of its speed.
     """
     if isinstance(tiles, int):
-        return ceil_div(width, tiles), ceil_div(width, tiles)
-    most = ceil_div(width, 2) if height == config["rows"] else width
-    return code.least(code.divide(tiles + (width - 1), tiles)[0], most), most
+        yield ceil_div(width, tiles), ceil_div(width, tiles)
+        return
+    step, is_whole = code.divide(tiles + (width - 1), tiles)[0], height == config["rows"]
+    is_tall = (is_whole or height >= _TALL_TILE) and config["tiles"] >= _MANY_TILES
+    among_many = is_tall and code.compare("le", _MANY_TILES, tiles)
+    for _ in code.when(among_many):
+        yield step, ceil_div(width, _MANY_TILES)
+    for _ in code.when(code.negate(among_many)):
+        most = ceil_div(width, 2) if is_whole else width
+        yield code.least(step, most), most
 
 
 def splits(tiles: int, panels: int, cpu: Cpu, open_sizes: Sequence[int] | None) -> list[Config]:

@@ -27,7 +27,7 @@ from aiotune.models.kernels.algorithm import (
 )
 from aiotune.models.kernels.conv_igemm import is_float_conv, window_of
 from aiotune.models.kernels.epilogue import epilogue_cycles
-from aiotune.models.kernels.gemm import block_count, overflow, overlapped, prefetch_step, splits
+from aiotune.models.kernels.gemm import block_count, overflow, overlapped, prefetch_steps, splits
 from aiotune.models.kernels.microkernel import (
     FLOAT32,
     LINE,
@@ -218,10 +218,10 @@ class Winograd(Algorithm):
                 row if is_even or not row else code.least(row, left - 1) for row in range(height)
             ]
             rows = [patches.at(slot * _apart(channels)) for slot in slots]
-            step, most = prefetch_step(code, columns.width, in_block, height, config)
-            ahead = weights.at(channels * columns.width + number * channels * step)
             sums = Microkernel(code, height, columns, self.arithmetic)
-            sums.accumulate(rows, 1, weights, channels, Prefetch(ahead, step, most))
+            for step, most in prefetch_steps(code, columns.width, in_block, height, config):
+                ahead = weights.at(channels * columns.width + number * channels * step)
+                sums.accumulate(rows, 1, weights, channels, Prefetch(ahead, step, most))
             sums.spill(products, 0)
 
     def _place(self, code: KernelBuilder, patch: Any) -> tuple[Any, Any, Any]:
