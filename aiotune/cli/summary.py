@@ -16,7 +16,8 @@ from aiotune.engine.group_messages import Message, label_of, merge
 from aiotune.engine.result import Result, TaskResult
 from aiotune.search.importance import importance
 from aiotune.tasks.c.task import CKernel, source_suffix
-from aiotune.tasks.task import KnobTask, Task
+from aiotune.tasks.knob_task import KnobTask
+from aiotune.tasks.task import Task
 from aiotune.ui import text
 from aiotune.ui.variant_map import USUAL_VARIANTS, export_command
 from aiotune.ui.workload_figures import MeanCost, WorkloadBest, pooled_losses

@@ -53,7 +53,7 @@ def _lines(tasks: Sequence["at.Task"]) -> Iterator[Line]:
 
 
 def _space_size(task: "at.Task") -> str:
-    from aiotune.tasks.task import KnobTask
+    from aiotune.tasks.knob_task import KnobTask
 
     if not isinstance(task, KnobTask):
         return ""

@@ -29,9 +29,10 @@ from aiotune.engine.options import Options, RunOptions
 from aiotune.process.payload import is_importable
 from aiotune.space.space import Space, require_config
 from aiotune.tasks.device.discovery import DeviceSelector, require_selector
+from aiotune.tasks.knob_task import require_parameters
 from aiotune.tasks.python import triton_kernels
 from aiotune.tasks.python.task import require_plain_function
-from aiotune.tasks.task import SpaceLike, require_parameters
+from aiotune.tasks.task import SpaceLike
 
 R = TypeVar("R")
 

@@ -11,7 +11,8 @@ from aiotune.core.timing import Timing
 from aiotune.engine.task_scheduler import SHARINGS
 from aiotune.engine.user_strategy import UserStrategy, is_strategy_object
 from aiotune.search.registry import STRATEGIES
-from aiotune.tasks.task import KnobTask, Task
+from aiotune.tasks.knob_task import KnobTask
+from aiotune.tasks.task import Task
 from aiotune.tasks.workloads import members, parent_of, require_alike
 
 DEFAULT_PATIENCE = 1000

@@ -30,7 +30,8 @@ from aiotune.records.reducer import Reducer, TaskVersion
 from aiotune.runners.protocol import Runner
 from aiotune.search.protocols import SearchSpace
 from aiotune.search.worker import SearchWorker
-from aiotune.tasks.task import KnobTask, Plan, Task
+from aiotune.tasks.knob_task import KnobTask
+from aiotune.tasks.task import Plan, Task
 
 _PARTS = {
     "arguments": "other arguments (random ones need a fixed seed)",

@@ -20,7 +20,8 @@ from aiotune.records.dispatch_tables import table_of
 from aiotune.records.record import TaskKey
 from aiotune.records.trial_table import TrialTable
 from aiotune.search.importance import importance
-from aiotune.tasks.task import KnobTask, Task
+from aiotune.tasks.knob_task import KnobTask
+from aiotune.tasks.task import Task
 
 if TYPE_CHECKING:
     import pandas

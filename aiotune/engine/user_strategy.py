@@ -14,7 +14,8 @@ from aiotune.engine.task_state import TaskState
 from aiotune.process.offload import DAEMON, offload
 from aiotune.space.knobs import Conditional
 from aiotune.space.space import require_config
-from aiotune.tasks.task import KnobTask, Task
+from aiotune.tasks.knob_task import KnobTask
+from aiotune.tasks.task import Task
 
 _MAX_REJECTED = 1000  # So many repeated or invalid proposals in a row end a task's search.
 

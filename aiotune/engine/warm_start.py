@@ -28,7 +28,7 @@ from aiotune.records.neighbours import (
 from aiotune.records.record import Record, TaskKey, VersionId
 from aiotune.records.reducer import Reducer
 from aiotune.records.workload_distance import workload_distance
-from aiotune.tasks.task import KnobTask
+from aiotune.tasks.knob_task import KnobTask
 
 _MAX_SOURCES, _MAX_HINTS = 4, 2000  # Sources for each task, and hints from each source.
 _MAX_RECORDED = 1000  # Workloads from the records in one joint search.

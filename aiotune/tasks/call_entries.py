@@ -10,7 +10,7 @@ from aiotune.core.entry_match import match_entries
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import canonical, show
 from aiotune.measure.arg_roles import InOut, is_out
-from aiotune.tasks.task import CheckedTask
+from aiotune.tasks.checked_task import CheckedTask
 from aiotune.tasks.workloads import Workload
 
 _EXAMPLES_SECONDS = 0.5  # After this long, only the workloads that must be are looked at.

@@ -6,7 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config
-from aiotune.tasks.task import CheckedTask
+from aiotune.tasks.checked_task import CheckedTask
 from aiotune.tasks.workloads import member_for, members
 
 _MAX_CACHED_WORKLOADS = 4096

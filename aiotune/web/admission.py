@@ -15,7 +15,8 @@ from aiotune.core.jsonvalue import canonical
 from aiotune.engine.control import EngineControl
 from aiotune.engine.options import Options, RunOptions, as_tasks, list_tasks, with_default_budget
 from aiotune.process.offload import DAEMON, offload
-from aiotune.tasks.task import KnobTask, Task
+from aiotune.tasks.knob_task import KnobTask
+from aiotune.tasks.task import Task
 from aiotune.web.responses import encode, explain
 from aiotune.web.run_store import Summary
 from aiotune.web.runs import Recorder, Runs, options_as_json

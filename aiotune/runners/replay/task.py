@@ -19,7 +19,8 @@ from aiotune.search.knob_space import TableSpace
 from aiotune.search.protocols import SearchSpace
 from aiotune.space.space import Space, bind_space
 from aiotune.tasks.fingerprint import digest
-from aiotune.tasks.task import KnobTask, Plan, Task
+from aiotune.tasks.knob_task import KnobTask
+from aiotune.tasks.task import Plan, Task
 from aiotune.tasks.workloads import AmountLike, read_workloads
 
 _MAX_LISTED = 12  # Names in an error.

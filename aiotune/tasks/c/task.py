@@ -11,9 +11,10 @@ from aiotune.core.errors import InputError
 from aiotune.tasks.c import toolchain
 from aiotune.tasks.c.builder import CBuilder, c_header
 from aiotune.tasks.c.source import CSource, heavy_prelude, read_words, require_macros
+from aiotune.tasks.checked_task import CheckedTask
 from aiotune.tasks.dispatched_call import DispatchedCall, Dispatcher, is_dispatched
 from aiotune.tasks.fingerprint import digest
-from aiotune.tasks.task import Args, CheckedTask, KernelOptions, Plan, SpaceLike
+from aiotune.tasks.task import Args, KernelOptions, Plan, SpaceLike
 
 _FUNCTION = re.compile(r"[^\W\d][\w:]*(<[\w:<>,*\s]*>)?")
 

@@ -1,4 +1,4 @@
-"""`Command`, the task that builds and runs a program, and the validation of its arguments."""
+"""`Command`, the task that builds and runs a program."""
 
 import contextlib
 import functools
@@ -11,7 +11,6 @@ from itertools import islice, pairwise, product
 from pathlib import Path, PurePath
 from typing import Any, Unpack
 
-from aiotune.core.advice import advice
 from aiotune.core.errors import InputError, did_you_mean, require_amount
 from aiotune.core.jsonvalue import canonical
 from aiotune.core.trial import Failure
@@ -23,20 +22,25 @@ from aiotune.tasks.command import program
 from aiotune.tasks.command.builder import HERE, CommandBuilder, Invocation, Placeholders, Word
 from aiotune.tasks.command.harness import STDOUT, CommandHarness
 from aiotune.tasks.command.input_files import CommandLine, InputFiles, is_code
-from aiotune.tasks.command.output_parser import COST, OutputCheck, OutputParser
+from aiotune.tasks.command.options import (
+    default_name,
+    output_parser,
+    read_paths,
+    read_steps,
+    read_templates,
+    read_variables,
+    read_words,
+    relative_name,
+    template_text,
+)
+from aiotune.tasks.command.output_parser import COST, OutputCheck
 from aiotune.tasks.dependencies.collector import Dependencies
 from aiotune.tasks.dependencies.data_files import file_version
 from aiotune.tasks.dependencies.scripts import script_dependencies
 from aiotune.tasks.device import discovery
 from aiotune.tasks.fingerprint import digest
-from aiotune.tasks.task import (
-    CheckOptions,
-    KnobOptions,
-    KnobTask,
-    Plan,
-    SpaceLike,
-    require_parameters,
-)
+from aiotune.tasks.knob_task import KnobTask, require_parameters
+from aiotune.tasks.task import CheckOptions, KnobOptions, Plan, SpaceLike
 
 PathLike = str | os.PathLike[str]
 Words = Sequence[PathLike | int | float]
@@ -82,17 +86,17 @@ class Command(KnobTask):
         if space is None:
             raise InputError("A Command needs space=, the knobs that its placeholders name.")
         self._home = Path.cwd()
-        self._run = _words(run, "run")
-        self._steps = _build_steps(build)
+        self._run = read_words(run, "run")
+        self._steps = read_steps(build)
         self._tolerances = options.pop("rtol", None) or 0.0, options.pop("atol", None) or 0.0
-        super().__init__(space, _default_name(self._run), **options)  # type: ignore[misc]
+        super().__init__(space, default_name(self._run), **options)  # type: ignore[misc]
         for word, tolerance in zip(("rtol", "atol"), self._tolerances, strict=True):
             require_amount(f"{self.name}: {word}", tolerance, zero=True)
-        self._variables = _variables(env)
-        self._files = _paths(files, "files")
-        self._templates = _templates(templates)
-        self._parser = _output_parser(metric)
-        self._output = None if output is None else _relative_name(output, "output")
+        self._variables = read_variables(env)
+        self._files = read_paths(files, "files")
+        self._templates = read_templates(templates)
+        self._parser = output_parser(metric)
+        self._output = None if output is None else relative_name(output, "output")
         self._expect = Path(expect).absolute() if isinstance(expect, os.PathLike) else expect
         self._device = discovery.require_selector(device)
         objective = self._scoring.objective
@@ -125,7 +129,7 @@ class Command(KnobTask):
         expected = expected.encode() if isinstance(expected, str) else expected
         user_checks = expected is not None or self._scoring.reads(OUTPUT)
         baseline = self.default if self._output and not user_checks else None
-        output = self._output and _relative_name(self._with_entries(self._output), "output")
+        output = self._output and relative_name(self._with_entries(self._output), "output")
         inputs = own_files.read()
         harness = CommandHarness(
             self._scoring,
@@ -216,9 +220,10 @@ class Command(KnobTask):
         return self._with_entries(expect) if isinstance(expect, str) else expect
 
     def _build(self) -> "_Build":
-        """It is shared by workloads that agree on the entries that it names."""
+        """Workloads share a build if they agree on the entries that it names."""
         templates = self._once(
-            "templates", lambda: {name: _text(text) for name, text in self._templates.items()}
+            "templates",
+            lambda: {name: template_text(text) for name, text in self._templates.items()},
         )
         for_templates = self._entries.overrides
         texts = [*(word for words in self._steps for word in words), *self._variables.values()]
@@ -419,105 +424,3 @@ class Command(KnobTask):
         checked = self._expect is not None or self.default is not None
         if self._output and not checked and not self._scoring.reads(OUTPUT):
             raise InputError(f"{self.name}: output needs expect= or default= to be held against.")
-
-
-def _build_steps(build: Any) -> list[list[Word]]:
-    """`build` is None, one command, or a list of commands."""
-    if isinstance(build, list | tuple) and all(isinstance(step, list | tuple) for step in build):
-        return [_words(step, "build") for step in build]
-    return [] if build is None else [_words(build, "build")]
-
-
-def _words(given: Any, what: str) -> list[Word]:
-    if isinstance(given, str):
-        raise InputError(
-            f"{what} is a list of arguments, since no shell reads it: write {what}={given.split()}."
-        )
-    if not isinstance(given, list | tuple) or not given:
-        raise InputError(f"{what} must be a list of arguments that is not empty, not {given!r}.")
-    first, *rest = (_word(word, f"An argument of {what}") for word in given)
-    return [f"{{{HERE}}}/{first}" if _must_run_in_place(first) else first, *rest]
-
-
-def _must_run_in_place(name: Word) -> bool:
-    """Whether a copy of a program would not work: a venv's Python, or a link in `node_modules`."""
-    path = Path(name)
-    if path.anchor or len(path.parts) < 2:
-        return False
-    in_venv = os.path.isfile(path.parent.parent / "pyvenv.cfg")
-    return in_venv or (os.path.islink(path) and "node_modules" in path.parts)
-
-
-def _word(given: Any, what: str) -> Word:
-    if isinstance(given, os.PathLike):
-        return Path(given).expanduser().absolute()
-    if isinstance(given, bool) or not isinstance(given, str | int | float) or "\0" in str(given):
-        kinds = advice("a string, a number or a Path", "text or a number")
-        raise InputError(f"{what} must be {kinds}, not {given!r}.")
-    return str(given)
-
-
-def _default_name(run: Sequence[Word]) -> str:
-    """The name of the script, if there is one, or else of the program."""
-    scripts = [word for word in map(str, run[:3]) if is_code(word) and "\n" not in word]
-    return PurePath([*scripts, run[0]][0]).stem.strip("{} ") or "command"
-
-
-def _variables(env: Any) -> dict[str, str]:
-    if not isinstance(env, Mapping | None):
-        kind = advice("dict", "table")
-        raise InputError(f"env must be a {kind} from names to values, not {env!r}.")
-    for name in env or {}:
-        if not isinstance(name, str) or not re.fullmatch(r"[^=\0]+", name):
-            raise InputError(f"{name!r} cannot be the name of an environment variable.")
-    return {name: str(_word(value, f"env[{name!r}]")) for name, value in (env or {}).items()}
-
-
-def _paths(given: Any, what: str) -> list[Word]:
-    listed = [given] if isinstance(given, str | os.PathLike) else given
-    if not isinstance(listed, list | tuple):
-        raise InputError(f"{what} must be a list of paths, not {given!r}.")
-    return [_word(path, f"Each of {what}") for path in listed]
-
-
-def _templates(given: Any) -> dict[str, Word]:
-    """Maps the name of each file to write to its template: text, or the path of a file."""
-    if not isinstance(given, Mapping):
-        paths, given = [Path(path).absolute() for path in _paths(given, "templates")], {}
-        for path in paths:
-            name = path.relative_to(Path.cwd()) if Path.cwd() in path.parents else path.name
-            given[str(name).removesuffix(".in")] = path
-    templates = {}
-    for name, source in given.items():
-        name, source = _relative_name(name, "A template's name"), _word(source, "A template")
-        # Text that is just a file's name stands for that file, as a kernel's source does.
-        templates[name] = Path(source).absolute() if os.path.isfile(source) else source
-    return templates
-
-
-def _relative_name(given: Any, what: str) -> str:
-    path = PurePath(os.path.normpath(given)) if isinstance(given, str | os.PathLike) else None
-    if path is None or path.anchor or not path.parts or path.parts[0] == os.pardir:
-        raise InputError(f"{what} must name a file inside the candidate's folder, not {given!r}.")
-    return path.as_posix()
-
-
-def _text(source: Word) -> str:
-    return source if isinstance(source, str) else read_file(source).decode(errors="surrogateescape")
-
-
-def _output_parser(metric: Any) -> OutputParser | None:
-    if metric is None:
-        return None
-    if metric == "json":
-        return OutputParser(None)
-    try:
-        pattern = metric if isinstance(metric, re.Pattern) else re.compile(metric, re.MULTILINE)
-    except (re.error, TypeError, RecursionError, OverflowError) as error:
-        raise InputError(f"metric, {metric!r}, is no regular expression: {error}.") from None
-    if not pattern.groups or not isinstance(pattern.pattern, str):
-        raise InputError(
-            f"metric, {pattern.pattern!r}, must be text with a group around the number, as in "
-            f"{advice('r', '')}'took ([\\d.]+) s'. Or it is 'json'."
-        )
-    return OutputParser(pattern)

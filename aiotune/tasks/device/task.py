@@ -15,11 +15,12 @@ from aiotune.measure.arg_roles import InOut, Out
 from aiotune.space.expression import Formula, FormulaLike
 from aiotune.tasks.c.builder import c_header
 from aiotune.tasks.c.source import CSource, read_words, require_macros
+from aiotune.tasks.checked_task import CheckedTask
 from aiotune.tasks.device import discovery
 from aiotune.tasks.device.device import Device
 from aiotune.tasks.device.launch import LaunchGeometry, Sizes
 from aiotune.tasks.fingerprint import digest
-from aiotune.tasks.task import Args, CheckedTask, KernelOptions, Plan, SpaceLike
+from aiotune.tasks.task import Args, KernelOptions, Plan, SpaceLike
 from aiotune.tasks.workloads import parent_of
 
 if TYPE_CHECKING:

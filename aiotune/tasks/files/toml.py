@@ -25,7 +25,8 @@ from aiotune.tasks.files.located_value import (
     portable_path,
 )
 from aiotune.tasks.files.task_file import TaskFile, make_space, read_knob, with_constants
-from aiotune.tasks.task import KnobTask, Task
+from aiotune.tasks.knob_task import KnobTask
+from aiotune.tasks.task import Task
 from aiotune.tasks.workloads import Workload, read_workloads, require_alike
 
 MAX_TASKS = 256

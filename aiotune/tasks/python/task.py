@@ -11,22 +11,15 @@ from aiotune.core.jsonvalue import Config
 from aiotune.process.payload import Payload
 from aiotune.space.space import Space
 from aiotune.tasks.c.source import string_values
+from aiotune.tasks.checked_task import CheckedTask
 from aiotune.tasks.device import discovery
 from aiotune.tasks.dispatched_call import DispatchedCall, Dispatcher, is_dispatched
 from aiotune.tasks.fingerprint import digest, python_version, survey
+from aiotune.tasks.knob_task import KnobTask, require_parameters
 from aiotune.tasks.python import jit, triton_kernels
 from aiotune.tasks.python.builder import FunctionBuilder
 from aiotune.tasks.python.objective_harness import ObjectiveHarness
-from aiotune.tasks.task import (
-    Args,
-    CheckedTask,
-    KernelOptions,
-    KnobOptions,
-    KnobTask,
-    Plan,
-    SpaceLike,
-    require_parameters,
-)
+from aiotune.tasks.task import Args, KernelOptions, KnobOptions, Plan, SpaceLike
 
 
 class Function(CheckedTask):
