@@ -253,7 +253,7 @@ class _Process:
 
     def __init__(self) -> None:
         self.blocking = threading.Lock()
-        """It is held by the call that is being tuned while it waits."""
+        """The call that is being tuned holds this lock while it waits."""
         self._lock = threading.Lock()
         self._jobs: collections.deque[Callable[[], Awaitable[None]]] = collections.deque()
         self._waiting_for_room: set[Callable[[], None]] = set()

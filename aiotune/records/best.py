@@ -175,7 +175,7 @@ class Best:
         return default if winner is None else copy_json(winner.config)
 
     def _warn_of_missing_keys(self, name: str, workload: Mapping[str, Any]) -> None:
-        """It is no error, since programs rely on getting `default` for any untuned workload."""
+        """A missing key is no error: programs rely on `default` for any untuned workload."""
         winners = self._winners.get(name, {}).values()
         keys = next(iter(winners)).workload.keys() if len(winners) > 1 else ()
         if {*workload} < {*keys} and all(winner.workload.keys() == keys for winner in winners):

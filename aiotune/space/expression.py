@@ -230,7 +230,7 @@ class Formula:
     """A value computed from named ones, by an expression or by a function that names them."""
 
     entries: Mapping[str, Any] = {}
-    """Those of a workload that it names. It is unset if there are none, as it would be hashed."""
+    """The entries that the formula names. With none it stays unset, as it would be hashed."""
 
     def __init__(self, given: FormulaLike, what: str) -> None:
         self.source: Expression | Callable[..., Any]

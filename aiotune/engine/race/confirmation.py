@@ -103,7 +103,7 @@ class Confirmation:
             await self._race_all(states, deadline, apart)
 
     async def _race_all(self, states: Sequence[TaskState], deadline: float, apart: bool) -> None:
-        """Those that weigh most go first."""
+        """Race the tasks, the heaviest first."""
         waiting = sorted(states, key=lambda state: state.task.weight * abs(state.best_cost() or 0))
         needs = [_seconds_needed(state, self._runner)[0] for state in waiting]
         totals = list(accumulate(needs))

@@ -29,7 +29,7 @@ class Tuned:
 
 
 def fit(task: Task, tables: Sequence["Table"]) -> Tuned:
-    """It blocks. Nothing is measured, so that only runs load the machine."""
+    """Fit a dispatcher, which blocks. Nothing is measured, so only runs load the machine."""
     from aiotune.records.dispatch_fit import fit_dispatch
 
     winners = {}

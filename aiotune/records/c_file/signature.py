@@ -15,7 +15,7 @@ _EXPORTS = ("visibility", "dllexport")
 class Parameter:
     name: str
     value_type: str | None
-    """Its type, unless it is written as a pointer or an array."""
+    """The parameter's type, unless it is written as a pointer or an array."""
 
 
 @dataclass(frozen=True)

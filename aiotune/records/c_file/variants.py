@@ -46,9 +46,9 @@ class Variant:
     lines: list[Line]
     includes: str
     headers: str
-    """Its system headers, preprocessed."""
+    """The variant's system headers, preprocessed."""
     code: str
-    """Its own code, preprocessed. Its `#define` and `#pragma` lines remain."""
+    """The variant's own code, preprocessed. Its `#define` and `#pragma` lines remain."""
     defined: Declarations
     signature: Signature
 
@@ -177,7 +177,7 @@ class VariantWriter:
         return Declarations(found.objects - known, found.types - known)
 
     def _in_namespace(self, index: int, code: str, names: dict[str, str]) -> str:
-        """It takes out of `names` those that it has replaced itself."""
+        """Put a variant in a namespace. Names that this replaces are removed from `names`."""
         variant, pointer = self._variants[index], self.function_of(index)
         code += f"\nstatic auto const {pointer} = &{self._source.function};\n"
         for name in [name for name in names if re.search(rf"\bstd::{name}\b", code)]:

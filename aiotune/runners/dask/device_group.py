@@ -31,7 +31,7 @@ class WorkerBuilds:
 
     capacity: float  # From the worker's latest reply.
     configs: set[str] | None = None
-    """Those that it has been sent, if its builds can serve other tasks."""
+    """The configs that the worker has been sent, if its builds can serve other tasks."""
 
 
 @dataclass(eq=False)

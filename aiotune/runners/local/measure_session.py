@@ -175,7 +175,7 @@ class MeasureSession:
 
     @property
     def _state_warning(self) -> str | None:
-        """It is recorded with the trial, so that a dispatcher knows of it in any later process."""
+        """The warning is recorded with the trial, so that a later process's dispatcher sees it."""
         if not self._shared.keep_state:
             return None
         return f"{KEEPS_STATE}, so it was checked in a library that ran no other workload."

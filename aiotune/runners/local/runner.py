@@ -87,7 +87,7 @@ class _TaskResources:
     """The trial of each binary, by digest, so that identical binaries are timed once."""
     duplicate_binaries: int = 0
     baseline: Build | None = None
-    """It is never released, since a harness may load it again at any time."""
+    """The baseline's build is never released, since a harness may load it again at any time."""
 
     @property
     def first_slot(self) -> DeviceSlot:

@@ -127,7 +127,7 @@ class Member:
         return candidate.key not in self.known and self.point(candidate) is not None
 
     def candidates(self, points: Sequence[Any]) -> list[Candidate]:
-        """Those of some valid points that are not known here."""
+        """The candidates for those of some valid points that this workload has not tried."""
         found = (self.candidate(point) for point in points)
         return [candidate for candidate in found if candidate.key not in self.known]
 

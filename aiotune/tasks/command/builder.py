@@ -104,7 +104,7 @@ class CommandBuilder:
     templates: Mapping[str, str]
     """These and `copies` are as they were when tuning began, by name in the candidate's folder."""
     entries: Mapping[str, Any] = field(default_factory=dict)
-    """Those of the workload that the templates get."""
+    """The workload's entries that the templates get."""
 
     def open(self) -> None:
         """There is nothing to prepare, since builds share nothing."""

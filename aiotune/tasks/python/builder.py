@@ -39,7 +39,7 @@ class _CallEnded(BaseException):
 @dataclass
 class FunctionBuilder:
     harness: bytes
-    """It is unpickled at the first build, once the worker is set up as the run worker is."""
+    """The harness is unpickled at the first build, once the worker is set up as a run worker."""
     jits: list[str]
     source: str
     """The digest of the function."""

@@ -98,7 +98,7 @@ class CallHarness(FunctionHarness):
         super()._set_reference(compute)
 
     def _gradient_mode(self) -> Any:
-        """That of the caller. It is a context manager, and also a decorator."""
+        """The caller's gradient mode, as a context manager that is also a decorator."""
         torch = sys.modules.get("torch")
         return _unchanged() if torch is None or self._records_gradients else torch.no_grad()
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class CallTask(Function):
-    """Its fingerprint holds its code, and nothing of its arguments' values.
+    """The task for one call. Its fingerprint holds the code, and no argument's value.
 
     The digests are taken once, so a global that the function changes does not outdate its records.
     """

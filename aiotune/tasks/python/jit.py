@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 NUMBA, TRITON, INDUCTOR = "numba", "triton", "inductor"
 
 Interceptor = Callable[[object, Callable[[], object], Callable[[], Any]], Any]
-"""It is given a kernel, a function that compiles it and one that launches it, and does the call."""
+"""An interceptor makes a call, given a kernel and the functions that compile and launch it."""
 
 _TORCH_COMPILER = ("torch._dynamo.eval_frame", "torch._inductor")
 _MAX_RECOMPILES = 100_000

@@ -29,7 +29,7 @@ class FolderCache:
     """Stands in front of the cache of one dispatcher, with the interface of Numba's caches."""
 
     folder: Path | None = None
-    """That of the config which this worker is building or running."""
+    """The folder of the config which this worker is building or running."""
     is_building = False
 
     def __init__(self, dispatcher: Any) -> None:
