@@ -44,12 +44,14 @@ class KnobTask(Task):
 
     _given_default: Any = None
     """`default=`, if what it gives or whether that is valid depends on the workload."""
+    _around: Callable[..., Any] | None = None
     unbound_space: Space | None = None
     """The space for any workload, if a task file wrote the entries of one into `space`."""
 
     def __init__(self, space: SpaceLike, default_name: str, **options: Unpack[KnobOptions]) -> None:
         objective, limits = options.pop("objective", None), options.pop("limits", None)
         metrics, self._features = options.pop("metrics", None), options.pop("features", None)
+        objectives, around = options.pop("objectives", None), options.pop("around", None)
         self.maximize = bool(options.pop("maximize", False))
         super().__init__(default_name, **options)  # type: ignore[misc]
         self.space = as_space(space)
@@ -57,7 +59,10 @@ class KnobTask(Task):
             require_alike(self.name, self.workloads[:1], self.space.knobs)
         bound = bind_space(self.space, self._entries)
         self.space = self.space if self.workloads else bound
-        self._scoring = Scoring.parse(objective, limits, metrics, self.space.knobs)
+        several = () if objectives is None else (objectives,)
+        self._scoring = Scoring.parse(objective, limits, metrics, self.space.knobs, *several)
+        if around is not None:  # Otherwise it gets no attribute, as those are hashed.
+            self._around = around
         self._bind_scoring()
         if self._features is not None and not callable(self._features):
             raise InputError(f"{self.name}: features must be a function of a config.")

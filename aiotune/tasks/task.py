@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar, Unpack
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 from aiotune.core.advice import ORIGIN, Origin, advice
 from aiotune.core.errors import InputError, did_you_mean, require_amount
@@ -51,10 +51,12 @@ class TaskOptions(TypedDict, total=False):
 
 class KnobOptions(TaskOptions, total=False):
     objective: FormulaLike | None
+    objectives: Mapping[str, Literal["min", "max"]] | None
     limits: FormulaLike | Iterable[FormulaLike] | None
     metrics: Mapping[str, FormulaLike] | Sequence[str] | None
     maximize: bool
     features: Callable[[Config], Any] | None
+    around: Callable[..., Any] | None
 
 
 class CheckOptions(TaskOptions, total=False):
