@@ -25,7 +25,7 @@ from aiotune.records.dispatch import Dispatch, Loss
 from aiotune.records.dispatch_evidence import Evidence
 from aiotune.records.dispatch_rule import Rule, Valid, Workload, is_number
 from aiotune.records.dispatch_tables import Table
-from aiotune.records.dispatch_trees import Floats, fit_trees, made_up_workloads
+from aiotune.records.dispatch_trees import LARGEST_GAP, Floats, fit_trees, made_up_workloads
 from aiotune.search.surrogate.workload_model import WorkloadModel
 from aiotune.search.variants import select_variants
 
@@ -39,7 +39,6 @@ _FOLDS, _FEWEST_FOLDS, _ENOUGH_HELD_OUT = 5, 3, 100
 _SELECTIONS = 3  # How often the variants are selected, with checks in between.
 _UNMEASURED = 0.01  # Added to an estimated regret, so that an equal measured one is preferred.
 _TIMING_NOISE = 0.01  # An exact entry must save more than this.
-_LARGEST_GAP = 0.3  # The trees need not tell how much worse a variant is than this.
 _OUTWEIGHS = 100.0  # A regret that outweighs all real ones.
 _LAST_RESORT = 100_000  # A penalty that outweighs those of the fitted trees.
 _MOST_STEPS = 8
@@ -249,7 +248,7 @@ class _Fit:
             # The constraints deal with forbidden variants, so their regret only has to be smooth.
             regret[len(made_up) :][np.isinf(tuned)] = self._predicted[:, chosen][np.isinf(tuned)]
             least = regret.min(axis=1, where=allowed, initial=_OUTWEIGHS, keepdims=True)
-            gaps = np.clip(regret - least, 0, _LARGEST_GAP)
+            gaps = np.clip(regret - least, 0, LARGEST_GAP)
             weights = np.concatenate(
                 [np.full(len(made_up), _MADE_UP_WEIGHT / len(made_up)), self._weights]
             )

@@ -19,6 +19,9 @@ from aiotune.records.dispatch_rule import Feature, Leaf, TreeSplit, Workload, fl
 
 Floats = NDArray[np.float64]
 
+LARGEST_GAP = 0.3
+"""The trees need not tell how much worse a variant is than this."""
+
 # The C dispatcher makes at most _TREES * _DEPTH comparisons. On the recorded sgemm and stencil
 # tables, these trees come within 0.5% of the model's own choice, and larger ones gain nothing.
 _TREES, _DEPTH = 2, 7

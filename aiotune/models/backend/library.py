@@ -18,6 +18,7 @@ from aiotune.models.graph.program import Buffer, FallbackCall, Port, Program
 from aiotune.models.graph.sizes import Expr, symbols_of
 from aiotune.models.runtime import file_format
 from aiotune.models.types import AMX, Target
+from aiotune.records.dispatch_rule import Leaf, TreeSplit
 
 if TYPE_CHECKING:
     from aiotune.models.backend.objects import KernelObject
@@ -34,8 +35,16 @@ class Variant:
     config: Config
 
 
-Variants = Mapping[str, Sequence[Variant]]
-"""By a layer's digest. The variants of a layer pack its weights alike."""
+@dataclass(frozen=True)
+class LayerDispatch:
+    """A layer's variants, which pack its weights alike, and the trees that choose among them."""
+
+    variants: Sequence[Variant]
+    trees: Sequence[TreeSplit | Leaf] = ()
+
+
+Variants = Mapping[str, LayerDispatch]
+"""By a layer's digest."""
 
 
 def write_library(
@@ -54,7 +63,7 @@ def write_library(
     Weights are packed and written one array at a time. The file is not written atomically.
     """
     choices = [{**variants, **changed} for changed in [{}, *alternatives]]
-    used = [variant for choice in choices for listed in choice.values() for variant in listed]
+    used = [v for choice in choices for layer in choice.values() for v in layer.variants]
     if target.cpu and not any(variant.config.get("algorithm") == "amx" for variant in used):
         needed = tuple(name for name in target.cpu.features if name != AMX)
         target = replace(target, cpu=replace(target.cpu, features=needed))
@@ -118,7 +127,7 @@ def _write_constants(
             continue
         digest, packed = buffer.packed_for.digest, dict[str, int]()
         for choice, found in zip(choices, offsets, strict=True):
-            config = choice[digest][0].config
+            config = choice[digest].variants[0].config
             if (packing := repr(algorithms[digest].packing(config))) not in packed:
                 packed[packing] = writer.add_array(algorithms[digest].pack(config, buffer.data))
             found[buffer] = packed[packing]
@@ -134,15 +143,17 @@ def _choice(
 ) -> Choice:
     listed = {
         digest: [
-            (places[variant.kernel.symbol], variant.task, variant.extents) for variant in found
+            (places[variant.kernel.symbol], variant.task, variant.extents)
+            for variant in found.variants
         ]
         for digest, found in variants.items()
     }
     widths = {
-        name: algorithms[layer.digest].panel_width(variants[layer.digest][0].config)
+        name: algorithms[layer.digest].panel_width(variants[layer.digest].variants[0].config)
         for name, layer in program.panel_widths.items()
     }
-    return Choice(listed, offsets, widths)
+    trees = {digest: found.trees for digest, found in variants.items()}
+    return Choice(listed, trees, offsets, widths)
 
 
 def _describe(port: Port) -> dict[str, Any]:

@@ -13,9 +13,12 @@ from aiotune.models.graph.program import Buffer, FallbackCall, LayerCall, Port, 
 from aiotune.models.graph.sizes import substitute
 from aiotune.models.runtime.fallback import describe_nodes
 from aiotune.models.types import Target
+from aiotune.records.dispatch_rule import Leaf, TreeSplit
 
 _INPUT, _OUTPUT, _WEIGHTS, _PLANNED, _ABSENT = range(5)
 _TABLES = ("nodes", "checks", "inputs", "outputs", "buffers", "variants", "steps", "words")
+_FEATURES, _LEAF = ("product", "remainder", "padding"), 3
+_MAX_VARIANTS = 16
 _EMPTY = (0, 0)
 _WORD = 8
 
@@ -26,6 +29,8 @@ class Choice:
 
     variants: Mapping[str, Sequence[tuple[int, str, tuple[int, ...]]]]
     """By a layer's digest: each variant's place in the table of kernels, its task and extents."""
+    trees: Mapping[str, Sequence[TreeSplit | Leaf]]
+    """By a layer's digest, what chooses its variant. An entry is named by an extent's index."""
     offsets: Mapping[Buffer, int]
     """Of each constant among the weights."""
     panel_widths: Mapping[str, int]
@@ -47,6 +52,7 @@ class _Encoder:
         self._strings, self._texts = bytearray(), dict[str, int]()
         self._lists: dict[tuple[int, ...], int] = {}
         self._buffers: dict[Buffer | int | None, int] = {}  # A constant is known by its offset.
+        self._trees: dict[int, int] = {}  # By identity, as a deep tree is slow to hash.
         self._origins, self._names = _origins(program), _names(program)
         self._digest = functools.cache(lambda layer: layer.digest)
 
@@ -152,7 +158,8 @@ class _Encoder:
             elements = sizes.multiply(
                 elements, sizes.require_natural(sizes.of(side, symbols), what)
             )
-        variants = choice.variants[self._digest(layer)]
+        variants, trees = choice.variants[self._digest(layer)], choice.trees[self._digest(layer)]
+        assert len(variants) <= _MAX_VARIANTS
         first_variant = len(self._rows["variants"])
         for kernel, task, extents in variants:
             self._rows["variants"].append((kernel, self._text(task), *self._list(extents)))
@@ -168,9 +175,22 @@ class _Encoder:
             *self._list(sizes.of(side, symbols) for side in sides),
             first_variant,
             len(variants),
+            *self._list([self._tree(tree) for tree in trees]),
             *self._list(sorted(self._index_origins(call) or shaping)),
             *self._shown(call),
         )
+
+    def _tree(self, node: TreeSplit | Leaf) -> int:
+        """The node's offset among the words."""
+        if not isinstance(node, TreeSplit):
+            return self._list((_LEAF, *node))[0]
+        if id(node) not in self._trees:
+            feature, bits = node.feature, int(np.float64(node.threshold).view(np.int64))
+            extents = sum(1 << int(entry) for entry in feature.entries)
+            test = _FEATURES.index(feature.kind), extents, feature.operand or 0, bits
+            branches = self._tree(node.low), self._tree(node.high)
+            self._trees[id(node)] = self._list((*test, *branches))[0]
+        return self._trees[id(node)]
 
     def _index_origins(self, call: LayerCall) -> frozenset[int]:
         """The inputs behind the integers that it reads, or else behind all that it reads."""
@@ -198,7 +218,7 @@ class _Encoder:
             *self._list(sides),
             *self._list(map(len, shapes)),
             sizes.of(1),
-            *_EMPTY * 3,
+            *_EMPTY * 4,
             self._text(""),
             -1,
             *_EMPTY,

@@ -117,7 +117,7 @@ class Layer:
 
     @property
     def extents(self) -> tuple[Size, ...]:
-        """The sizes that decide which config is best. The nearest variant in these is run."""
+        """The sizes that decide which config is best, and so which variant is run."""
         if self.kind in ("matmul", "attention"):
             return product(self.shape[:-2]), *self.shape[-2:], self.terms
         return product(self.shape[:-1]), self.shape[-1], self.terms

@@ -14,6 +14,7 @@ from aiotune.models.tuning.layer_space import LayerSpace
 from aiotune.models.tuning.worker_objects import WorkerObject, layer_builder
 from aiotune.models.types import TEMPLATES, Kernel, Target
 from aiotune.search.protocols import SearchSpace
+from aiotune.tasks.fingerprint import digest
 from aiotune.tasks.task import Plan, TaskOptions
 
 
@@ -55,8 +56,11 @@ class LayerTask(KernelTask):
         harness = LayerHarness(*arguments)
         if self.target.board is not None:
             harness = BoardLayerHarness(*arguments).on(self.target, self.kernel.footprint)
+        code = self.identity, self.target, self._algorithms.winograd
         return self.plan_with(
             harness,
             lambda linker: WorkerObject(layer_builder, linker, self._algorithms, self.target),
             default=self.default,
+            # Sizes change no code, so a config is built once for all the tasks of an open layer.
+            build_key=digest(code) if self.kernel.sizes else None,
         )

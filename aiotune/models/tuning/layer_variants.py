@@ -1,10 +1,16 @@
-"""Chooses one layer's configs: one packing of its weights, and a variant for each of its sizes."""
+"""Chooses one layer's configs: one packing of its weights, and a variant for each of its sizes.
+
+The variants are selected, and their dispatcher's trees fitted, as for any task with workloads.
+The cost model that fills the table of sizes by configs is here the templates' own estimate.
+"""
 
 import functools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from aiotune.core.jsonvalue import Config, canonical
 from aiotune.models.graph.sizes import Sizes, evaluate
@@ -12,6 +18,8 @@ from aiotune.models.kernels.layer_algorithms import LayerAlgorithms
 from aiotune.models.tuning.ranked_trials import RankedTrials
 from aiotune.models.tuning.size_clusters import distance
 from aiotune.models.types import task_key
+from aiotune.records.dispatch_rule import Leaf, TreeSplit
+from aiotune.records.dispatch_trees import LARGEST_GAP, fit_trees, made_up_workloads
 from aiotune.search.variants import select_variants
 
 Choice = dict[str, Config]
@@ -24,6 +32,8 @@ SECONDS_PER_CYCLE = 1 / 3e9
 _FAR = math.log(1.9)  # A variant that was chosen for nearer extents than this is trusted.
 _WORTH_A_VARIANT, _MAX_EXTRA_VARIANTS = 1.2, 3
 _LEAST_GAIN_CYCLES = 2000
+_MADE_UP = 160  # Sizes at which the variants are estimated, for the trees to learn from.
+_NEAREST_BONUS = 0.03  # Another variant must be estimated this much faster than the nearest size's.
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +67,12 @@ class SizedLayer:
         cycles = self.algorithms.algorithms[config["algorithm"]].cycles(config)
         return cycles or self.estimates[0][0]
 
+    def log_cycles(self, configs: Sequence[Config]) -> list[float]:
+        """A config that has no estimate counts as the best of the others."""
+        found = [self.algorithms.algorithms[c["algorithm"]].cycles(c) for c in configs]
+        least = min(filter(None, found), default=1.0)
+        return [math.log(cycles or least) for cycles in found]
+
 
 @dataclass(frozen=True)
 class LayerVariants:
@@ -64,6 +80,7 @@ class LayerVariants:
     """The sizes that are tasks. A layer of fixed shape has one."""
     far: Sequence[Sizes] = ()
     """Other sizes, which estimates must serve."""
+    _trees: dict[str, list[TreeSplit | Leaf]] = field(default_factory=dict, compare=False)
 
     @property
     def algorithms(self) -> LayerAlgorithms:
@@ -100,15 +117,39 @@ class LayerVariants:
         return [choice for total, choice in totals[: 2 if is_recorded else 1] if total <= limit]
 
     def variants(self, choice: Choice) -> list[tuple[SizedLayer, Config]]:
-        """The chosen configs; and for far sizes the best of those, or a clearly better one."""
+        """The chosen configs, and a few more for far sizes, each with a size that it is for."""
         found = [(sized, choice[sized.key]) for sized in self.tuned]
-        configs = [config for _, config in found]
-        configs += self._extra_variants(configs, self.packing(choice))
-        found += [(sized, min(configs, key=sized.cycles)) for sized in self._far_layers]
-        is_varied = any(config != found[0][1] for _, config in found)
-        return found if is_varied else found[: len(self.tuned)]
+        return found + self._extra_variants([config for _, config in found], self.packing(choice))
 
-    def _extra_variants(self, chosen: list[Config], packing: object) -> list[Config]:
+    def trees(self, variants: Sequence[tuple[SizedLayer, Config]]) -> list[TreeSplit | Leaf]:
+        """The dispatcher's trees, over the layer's extents, for what `variants` returned."""
+        configs = [config for _, config in variants]
+        if len(configs) > 1 and (key := canonical(configs)) not in self._trees:
+            logs = np.array([sized.log_cycles(configs) for sized in self._surveyed])
+            tuned = range(len(self.tuned))
+            underrated = [logs[at, at] - logs[at].min() for at in tuned]
+            for row, sized in zip(logs, self._surveyed, strict=True):
+                gap, at = min((distance(sized.extents, self.tuned[at].extents), at) for at in tuned)
+                # Near a tuned size, what was measured there outranks the estimate.
+                row[at] -= _NEAREST_BONUS + underrated[at] * math.exp(-max(gap - _FAR, 0))
+            regret = np.minimum(logs - logs.min(axis=1, keepdims=True), LARGEST_GAP)
+            workloads = [{str(at): x for at, x in enumerate(s.extents)} for s in self._surveyed]
+            self._trees[key] = fit_trees(workloads, np.ones(len(workloads)), regret, configs)
+        return self._trees.get(canonical(configs), [])
+
+    @functools.cached_property
+    def _surveyed(self) -> list[SizedLayer]:
+        """The tuned sizes, then the far ones, then made-up ones, of which most are near tuned."""
+        tuned = [dict(sized.algorithms.sizes) for sized in self.tuned]
+        far = [dict(sizes) for sizes in self.far]
+        shares = np.array([2 / len(tuned)] * len(tuned) + [1 / len(far) for _ in far])
+        others = {canonical(s): s for s in far + made_up_workloads(tuned + far, shares, _MADE_UP)}
+        layers = (SizedLayer(replace(self.algorithms, sizes=sizes)) for sizes in others.values())
+        return [*self.tuned, *(sized for sized in layers if min(sized.extents[:-1]) > 0)]
+
+    def _extra_variants(
+        self, chosen: list[Config], packing: object
+    ) -> list[tuple[SizedLayer, Config]]:
         """A few more configs of that packing, for the far sizes that the chosen serve badly."""
         ill_served, candidates = [], []
         for sized in self._far_layers:
@@ -124,7 +165,8 @@ class LayerVariants:
         ]
         has_products = self.algorithms.layer.kind in ("dense", "conv2d", "matmul", "attention")
         room = _MAX_EXTRA_VARIANTS if has_products else 1
-        return [candidates[at] for at in select_variants(regret, [1] * len(regret), room)]
+        selected = select_variants(regret, [1] * len(regret), room)
+        return [(ill_served[at][0], candidates[at]) for at in selected]
 
     @functools.cached_property
     def _far_layers(self) -> list[SizedLayer]:

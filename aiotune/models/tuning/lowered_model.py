@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from aiotune.core import machine
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config, canonical
-from aiotune.models.backend.library import Variant, write_library
+from aiotune.models.backend.library import LayerDispatch, Variant, write_library
 from aiotune.models.backend.objects import KernelObject, build_objects
 from aiotune.models.graph.layer import CONSTANT, Layer
 from aiotune.models.graph.lowering import lower
@@ -155,7 +155,7 @@ class LoweredModel:
         jobs = {key: job for key, job in jobs.items() if key not in self._objects}
         self._objects |= zip(jobs, build_objects(jobs.values(), self.target.spec), strict=True)
         first, *others = (
-            {d: [self._variant(d, *pair, names) for pair in pairs] for d, pairs in choice.items()}
+            {digest: self._dispatch(digest, pairs, names) for digest, pairs in choice.items()}
             for choice in chosen
         )
         algorithms = {digest: layer.algorithms for digest, layer in self.layers.items()}
@@ -166,6 +166,12 @@ class LoweredModel:
         metadata |= {"fallback": self.fallback, "masks": self.masks, "symbols": self._symbols}
         arguments = self.program, first, algorithms, self.target, linker, metadata
         write_library(path, *arguments, alternatives=others)
+
+    def _dispatch(
+        self, digest: str, pairs: Sequence[tuple[SizedLayer, Config]], names: Mapping[str, str]
+    ) -> LayerDispatch:
+        variants = [self._variant(digest, sized, config, names) for sized, config in pairs]
+        return LayerDispatch(variants, self.layers[digest].trees(pairs))
 
     def _variant(
         self, digest: str, sized: SizedLayer, config: Config, names: Mapping[str, str]

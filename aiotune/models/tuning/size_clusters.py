@@ -14,7 +14,7 @@ _MAX_MEDOID_CHOICES = 256
 
 
 def distance(a: Sequence[int], b: Sequence[int]) -> float:
-    """The logarithm of the product of ratios by which the runtime picks a variant."""
+    """The logarithm of the product of the ratios between two sets of extents."""
     return sum(abs(math.log((x + 1) / (y + 1))) for x, y in zip(a, b, strict=True))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from aiotune import models
 from aiotune.models.backend import object_cache
-from aiotune.models.backend.library import Variant, write_library
+from aiotune.models.backend.library import LayerDispatch, Variant, write_library
 from aiotune.models.graph.layer import Layer
 from aiotune.models.graph.program import Buffer, FallbackCall, LayerCall, Piece, Port, Program
 from aiotune.models.graph.sizes import product, symbol
@@ -78,7 +78,10 @@ class Builder:
     def write(self, path="m.so", *, threads=1, features=(), compiler="cc", variants=(), **options):
         layers = [call.layer for call in self.program.calls if isinstance(call, LayerCall)]
         names = {layer.digest: dict(layer.options)["kernel"] for layer in layers}
-        chosen = {key: [Variant(kernel(n, compiler), (), n, {})] for key, n in names.items()}
+        chosen = {
+            key: LayerDispatch([Variant(kernel(n, compiler), (), n, {})])
+            for key, n in names.items()
+        }
         spec = {"kind": "llvm"} | ({} if compiler == "cc" else {"mtriple": compiler[:-4]})
         target = Target(spec, "test-cpu", threads, None, cpu=Cpu(4, 16, threads, 1, 1, features))
         arguments = options.pop("algorithms", {}), target, [compiler], options.pop("metadata", {})

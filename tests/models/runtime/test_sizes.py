@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 from aiotune import InputError
-from aiotune.models.backend.library import Variant
+from aiotune.models.backend.library import LayerDispatch, Variant
 from aiotune.models.graph.memory_plan import plan_memory
 from aiotune.models.graph.program import Requirement
 from aiotune.models.graph.sizes import maximum, minimum, symbol
 from aiotune.models.runtime.native import NativeModel
+from aiotune.records.dispatch_rule import Feature, Rule, TreeSplit
 from tests.models.runtime import programs
 from tests.models.runtime.programs import Builder, M, N, assert_sums, floats, kernel, layer_of
 
@@ -126,18 +127,34 @@ def test_a_count_follows_the_values_of_its_input(dtype):
         assert model(mask=np.array(mask, dtype))[0].tolist() == [count] * count
 
 
-def test_the_variant_with_the_nearest_extents_runs():
+def random_tree(rng, depth):
+    if not depth:
+        return tuple(rng.randrange(50) for _ in range(3))
+    kind = rng.choice(["product", "remainder", "padding"])
+    if kind == "product":
+        test = Feature(kind, rng.choice([("1",), ("0", "1"), ("1", "2")])), rng.randrange(120)
+    else:
+        test = Feature(kind, (rng.choice("1112"),), rng.choice([3, 4, 16])), rng.choice([0, 0.04])
+    return TreeSplit(*test, random_tree(rng, depth - 1), random_tree(rng, depth - 1))
+
+
+def test_the_runtime_chooses_the_variant_that_a_dispatchers_rule_does():
+    rng, sizes = random.Random(0), {"a": 10, "b": 20, "c": 30}
+    trees = tuple(random_tree(rng, 5) for _ in range(2))
     variants = [
-        Variant(kernel("add"), (1, 10, 0), "short", {}),
-        Variant(kernel("subtract"), (1, 1000, 0), "long", {}),
+        Variant(kernel("subtract" if name == "b" else "add"), (1, size, 0), name, {})
+        for name, size in sizes.items()
     ]
+    exact = tuple(({"0": 1, "1": size, "2": 0}, at) for at, size in enumerate(sizes.values()))
+    rule = Rule(("0", "1", "2"), (), ({}, {}, {}), trees, exact)
     builder = Builder()
     x = builder.input("x", N)
     builder.output("y", builder.call("add", x, x))
-    model = builder.load(variants={layer_of("add").digest: variants})
-    for size, task, value in (1, "short", 2), (200, "long", 0), (100, "short", 2):
-        assert model(x=np.ones(size, "f"))[0][0] == value
-        assert [name for name, _ in model.profile(x=floats(size))] == [task]
+    model = builder.load(variants={layer_of("add").digest: LayerDispatch(variants, trees)})
+    ran = [model.profile(x=floats(size))[0][0] for size in range(1, 130)]
+    assert ran == ["abc"[rule.choose("", {"0": 1, "1": n, "2": 0})] for n in range(1, 130)]
+    assert min(map(ran.count, sizes)) > 3
+    assert [model(x=np.ones(size, "f"))[0][0] for size in sizes.values()] == [2, 0, 2]
     assert model.profile(x=floats(0)) == []
 
 
@@ -153,7 +170,7 @@ def test_choices_have_their_own_packing_and_panel_width():
         pack=lambda config, array: array * config["scale"],
     )
     first, *others = (
-        {layer.digest: [Variant(kernel(name), (), name, {"scale": scale})]}
+        {layer.digest: LayerDispatch([Variant(kernel(name), (), name, {"scale": scale})])}
         for name, scale in [("add", 2), ("subtract", 2), ("add", 4)]
     )
     path = builder.write(variants=first, alternatives=others, algorithms={layer.digest: algorithms})

@@ -5,8 +5,10 @@ import pytest
 
 import aiotune as at
 from aiotune import models
+from aiotune.core.jsonvalue import canonical
 from aiotune.models.tuning.ranked_trials import RankedTrials
 from aiotune.models.tuning.samples import as_samples
+from aiotune.runners.local.builds import BuildPool
 from tests.models.compiling import compile_onnx
 from tests.models.made_records import configs_of, record
 from tests.models.onnx_models import assert_matches_onnxruntime, save
@@ -88,6 +90,22 @@ def test_sizes_far_from_the_samples_get_variants_of_their_own():
     for feed in feeds(1, 2, 33):
         assert_matches_onnxruntime(path, feed, compiled(feed))
     assert compiled.model.profile(*feeds(1))[0][0] == "erf 96>96 (estimated)"
+
+
+async def test_a_config_is_built_once_for_all_the_sizes_of_a_layer(monkeypatch):
+    built, build = [], BuildPool.build
+
+    def counted(pool, name, builder, request, *others):
+        built.append(canonical(request.config))
+        return build(pool, name, builder, request, *others)
+
+    monkeypatch.setattr(BuildPool, "build", counted)
+    tasks = await models.extract_tasks(dense(), samples=feeds(*[48] * 5, 240), threads=1)
+    for task in tasks:
+        task.default = tasks[0].default
+    result = await at.tune(tasks, trials=2, confirm=False)
+    assert [[trial.checked for trial in found.trials] for found in result.values()] == [[True]] * 2
+    assert built == [canonical(tasks[0].default)]
 
 
 async def test_a_winner_that_is_slow_in_the_whole_model_is_replaced():

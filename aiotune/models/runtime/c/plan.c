@@ -159,22 +159,44 @@ const int64_t *aio_values(const aiotune_model *model, aio_workspace *workspace, 
     return workspace->sizes;
 }
 
-static const aio_variant *nearest_variant(const aiotune_model *model, aio_workspace *workspace,
-                                          const aio_step *step) {
-    const aio_variant *variants = model->variants + step->variants.start, *nearest = variants;
-    if (step->variants.count == 1) return nearest;
-    const int64_t *extents = aio_values(model, workspace, step->extents);
-    double least = 0;
-    for (int64_t i = 0; i < step->variants.count; i++) {
-        double distance = 1;
-        for (int64_t j = 0; j < AIO_MIN_OF(step->extents.count, variants[i].extents.count); j++) {
-            double here = (double)extents[j] + 1;
-            double tuned = (double)model->words[variants[i].extents.start + j] + 1;
-            distance *= here > tuned ? here / tuned : tuned / here;
+static bool goes_low(const aio_split *split, const int64_t *extents) {
+    double value = 1, threshold;
+    for (int i = 0; split->extents >> i; i++) {
+        int64_t size = extents[i];
+        if (!(split->extents >> i & 1)) continue;
+        if (split->feature == AIO_PRODUCT || size == 0) {
+            value *= (double)size;
+        } else {
+            int64_t rest = size % split->tile;
+            if (split->feature == AIO_PADDING && rest) rest = split->tile - rest;
+            value = (double)rest / (double)size;
         }
-        if (i == 0 || distance < least) least = distance, nearest = &variants[i];
     }
-    return nearest;
+    memcpy(&threshold, &split->threshold, sizeof threshold);
+    return value <= threshold;
+}
+
+/* The rule of records/dispatch_rule.py: an exact entry, or else the least sum of penalties. */
+static const aio_variant *choose_variant(const aiotune_model *model, aio_workspace *workspace,
+                                         const aio_step *step) {
+    const aio_variant *variants = model->variants + step->variants.start;
+    int64_t count = step->variants.count, penalties[AIO_MAX_VARIANTS] = {0}, best = 0;
+    if (count == 1) return variants;
+    const int64_t *extents = aio_values(model, workspace, step->extents);
+    size_t bytes = (size_t)step->extents.count * sizeof *extents;
+    for (int64_t i = 0; i < count; i++)
+        if (!memcmp(extents, model->words + variants[i].extents.start, bytes)) return &variants[i];
+    for (int64_t tree = 0; tree < step->trees.count; tree++) {
+        const int64_t *node = model->words + model->words[step->trees.start + tree];
+        while (*node != AIO_LEAF) {
+            const aio_split *split = (const aio_split *)node;
+            node = model->words + (goes_low(split, extents) ? split->low : split->high);
+        }
+        for (int64_t i = 0; i < count; i++) penalties[i] += node[1 + i];
+    }
+    for (int64_t i = 1; i < count; i++)
+        if (penalties[i] < penalties[best]) best = i;
+    return &variants[best];
 }
 
 /* It follows `aio_plan_sizes`, and leaves the arena large enough for the call. */
@@ -189,7 +211,7 @@ aiotune_status aio_plan_steps(const aiotune_model *model, aio_workspace *workspa
             aio_step_plan *planned = &workspace->steps[i];
             planned->variant = NULL;
             if (step->piece >= 0 || workspace->values[step->elements] == 0) continue;
-            planned->variant = nearest_variant(model, workspace, step);
+            planned->variant = choose_variant(model, workspace, step);
             int64_t bytes = aio_plan_kernel(model->code->kernels[planned->variant->kernel],
                                             aio_values(model, workspace, step->sizes), threads,
                                             &planned->plan);

@@ -49,8 +49,22 @@ typedef struct {
 typedef struct {
     int64_t kernel;
     aio_text task;
-    aio_list extents; /* Of plain numbers. */
+    aio_list extents; /* Of plain numbers. It runs at exactly these, whatever the trees say. */
 } aio_variant;
+
+#define AIO_MAX_VARIANTS 16
+
+enum { AIO_PRODUCT, AIO_REMAINDER, AIO_PADDING, AIO_LEAF };
+
+/* A split in a dispatcher's tree (records/dispatch_rule.py), stored among the words. A leaf is
+ * AIO_LEAF, and then a penalty for each variant. */
+typedef struct {
+    int64_t feature;
+    int64_t extents; /* A bit for each of the step's extents that the feature reads. */
+    int64_t tile;
+    int64_t threshold; /* The bits of a double. */
+    int64_t low, high; /* Offsets into the words. */
+} aio_split;
 
 typedef struct {
     int64_t piece; /* -1 for a kernel. */
@@ -62,6 +76,7 @@ typedef struct {
     aio_size elements;
     aio_list extents;  /* Of sizes. */
     aio_list variants; /* A run of the variants. */
+    aio_list trees;    /* Of offsets into the words. */
     aio_list inputs;   /* Those of the model that a faulty index may come from. */
     aio_text shown_dtype;
     aio_size shown_offset; /* In bytes. -1 if the step has no value to show. */
