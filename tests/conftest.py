@@ -7,7 +7,6 @@ import sys
 import tempfile
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 from aiotune.core.advice import ORIGIN
 
@@ -17,17 +16,21 @@ if importlib.util.find_spec("tvm") is None:  # As on Windows, where the extra is
 # ONNX Runtime's telemetry starts a thread on import, for which a forked child waits as it exits.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-settings.register_profile(
-    "quick",
-    derandomize=True,
-    max_examples=150,
-    deadline=None,
-    database=None,
-    suppress_health_check=[HealthCheck.too_slow],
-)
-settings.load_profile("quick")
+if importlib.util.find_spec("hypothesis"):  # The tests for a GPU need only pytest.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "quick",
+        derandomize=True,
+        max_examples=150,
+        deadline=None,
+        database=None,
+        suppress_health_check=[HealthCheck.too_slow],
+    )
+    settings.load_profile("quick")
 
 
+@pytest.hookimpl(optionalhook=True)
 def pytest_asyncio_loop_factories(config, item):
     loops = {"asyncio": asyncio.new_event_loop}
     if item.get_closest_marker("both_loops") and sys.platform == "win32":
