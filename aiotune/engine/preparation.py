@@ -152,7 +152,9 @@ def _new_state(task: Task, plan: Plan, options: Options, runner: Runner, cores: 
         fingerprint["caches"] = "cold" if options.timing.flush_cache else "warm"
     traits = task.maximize, task.timed, task.flops, task.space_digest(), task.weight, task.default
     device, constraints = plan.device or runner.device, task.workload_constraints()
-    key = TaskKey(task.name, task.workload, device, fingerprint, *traits, constraints)
+    key = TaskKey(
+        task.name, task.workload, device, fingerprint, *traits, constraints, task.objectives
+    )
     limits = options.build_timeout, options.run_timeout, runner.memory_limit(plan)
     return TaskState(task, plan, key, tuple(map(float, limits)))
 

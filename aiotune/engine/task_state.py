@@ -190,6 +190,10 @@ class TaskState:
     def loss(self, trial: Trial) -> float | None:
         return -trial.cost if trial.cost is not None and self.task.maximize else trial.cost
 
+    def losses(self, trial: Trial) -> list[float] | None:
+        """One loss for each objective. None for a failure, and for a task with one objective."""
+        return None if trial.cost is None else self.task_key.losses(trial) or None
+
     def drift_corrected_loss(self, trial: Trial) -> float | None:
         loss = self.loss(trial)
         return None if loss is None else loss / self._drift_levels.get(id(trial), 1.0)

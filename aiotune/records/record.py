@@ -29,6 +29,13 @@ VersionId = tuple[str, str, str, str]  # A `TaskId`, a device, and a fingerprint
 _EPOCH, _YEAR_3000 = datetime(1970, 1, 1, tzinfo=UTC), 32_503_680_000
 _HEAD_END = '},"config":'
 _MAX_HEADS = 10_000
+_LEFT_OUT: dict[str, Any] = {  # The fields of a task that are not written while at these values.
+    "weight": 1.0,
+    "default": None,
+    "constraints": (),
+    "objectives": {},
+    "definitions": None,
+}
 _STATUSES = {status.value: status for status in Status}
 _NUMBER = int, float
 _TEXT_OR_NONE = str, type(None)
@@ -65,6 +72,10 @@ class TaskKey:
     """`weight` and `default` are for reports, and do not bear on reuse either."""
     constraints: tuple[str, ...] | None = ()
     """For dispatch: those that name a workload's entries, or None if one has no expression."""
+    objectives: Mapping[str, str] = field(default_factory=dict)
+    """If there are several, "min" or "max" for each. The first is the cost."""
+    definitions: Mapping[str, str] | None = None
+    """A digest of each metric that the user defined. None without scoring, and in version 0.1."""
 
     @cached_property
     def task(self) -> TaskId:
@@ -87,16 +98,27 @@ class TaskKey:
     def encoded(self) -> str:
         """The JSON of a line's `task` field."""
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        for name, usual in (("weight", 1.0), ("default", None), ("constraints", ())):
+        for name, usual in _LEFT_OUT.items():
             if fields[name] == usual:
                 del fields[name]
         return _encode(fields)
 
     def prefers(self, trial: Trial, other: Trial | None) -> bool:
-        """Whether `trial` works and beats `other`."""
+        """Whether `trial` works and beats `other`. Later objectives break a tie in the cost."""
         if trial.cost is None or other is None or other.cost is None:
             return trial.cost is not None
+        if self.objectives and trial.cost == other.cost:
+            return self.losses(trial) < self.losses(other)
         return trial.cost > other.cost if self.maximize else trial.cost < other.cost
+
+    def losses(self, trial: Trial) -> list[float]:
+        """A trial's value of each objective, negated where more is better. Inf if it lacks one."""
+        losses = []
+        for name, direction in self.objectives.items():
+            value = trial.metrics.get(name, trial.config.get(name))
+            sign = -1.0 if direction == "max" else 1.0
+            losses.append(sign * value if isinstance(value, _NUMBER) else math.inf)
+        return losses
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,7 +217,16 @@ def _head(fields: dict[str, Any]) -> tuple[str, TaskKey]:
         _typed(task, "weight", int | float | None) or 1.0,
         _typed(task, "default", dict | None),
         _constraints(task) if "constraints" in task else (),
+        _objectives(task),
+        _typed(task, "definitions", dict | None),
     )
+
+
+def _objectives(task: dict[str, Any]) -> dict[str, str]:
+    objectives = _typed(task, "objectives", dict | None) or {}
+    if not all(direction in ("min", "max") for direction in objectives.values()):
+        raise ValueError("its 'objectives' is wrong")
+    return objectives
 
 
 def _constraints(task: dict[str, Any]) -> tuple[str, ...] | None:

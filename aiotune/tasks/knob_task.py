@@ -59,8 +59,8 @@ class KnobTask(Task):
             require_alike(self.name, self.workloads[:1], self.space.knobs)
         bound = bind_space(self.space, self._entries)
         self.space = self.space if self.workloads else bound
-        several = () if objectives is None else (objectives,)
-        self._scoring = Scoring.parse(objective, limits, metrics, self.space.knobs, *several)
+        self._scoring = Scoring.parse(objective, limits, metrics, self.space.knobs, objectives)
+        self.maximize = self._scoring.maximizes(self.maximize)
         if around is not None:  # Otherwise it gets no attribute, as those are hashed.
             self._around = around
         self._bind_scoring()
@@ -90,12 +90,11 @@ class KnobTask(Task):
         if not (scoring := self._scoring) or not self._entries.values:
             return
         measured = "time", "memory", "energy", OUTPUT, *scoring.derived
-        entries = self._entries.without([*measured, *self.space.knobs])
-        self._scoring = Scoring(
-            scoring.objective and scoring.objective.bind(entries),
-            tuple(limit.bind(entries) for limit in scoring.limits),
-            {name: formula.bind(entries) for name, formula in scoring.derived.items()},
-        )
+        self._scoring = scoring.bind(self._entries.without([*measured, *self.space.knobs]))
+
+    @property
+    def objectives(self) -> Mapping[str, str]:
+        return self._scoring.objectives if self._scoring.others else {}
 
     def _bind_default(self) -> None:
         """A workload whose constraints forbid the default has none."""
@@ -236,10 +235,8 @@ class KnobTask(Task):
         return self._once(key, lambda: digest(bound, {**texts, **inputs}))
 
     def _scoring_fingerprint(self, *more: Any) -> dict[str, str]:
-        scoring = self._scoring
-        sources = [formula.source for formula in scoring.formulas]
-        parts = list(scoring.derived), len(scoring.limits), sources, more
-        return {"metrics": self._once("metrics", lambda: digest(parts))} if scoring else {}
+        parts = self._scoring.identity(*more)
+        return {"metrics": self._once("metrics", lambda: digest(parts))} if self._scoring else {}
 
 
 def entry_texts(entries: Mapping[str, Any]) -> dict[str, Sequence[object]]:

@@ -184,6 +184,11 @@ class Task(ABC):
         return key_of(self.name, self.workload)
 
     @property
+    def objectives(self) -> Mapping[str, str]:
+        """If it has several objectives, "min" or "max" for each. The first is its cost."""
+        return {}
+
+    @property
     def _entries(self) -> Entries:
         """What its functions may name. For a task with `workloads`, the first stands for all."""
         workload = self.workloads[0] if self.workloads else self.workload
