@@ -1,14 +1,16 @@
-"""Everyday commands. Each makes or updates the project's own environment, in .venv, first.
+"""Everyday commands. All but gpu make or update the project's own environment, in .venv, first.
 
 python3 scripts/dev.py example [FLAGS]      tune the matmul example
 python3 scripts/dev.py test [FLAGS]         run the tests
 python3 scripts/dev.py lint                 ruff, mypy and import-linter
 python3 scripts/dev.py bench NAME [FLAGS]   run benchmarks/NAME.py
 python3 scripts/dev.py smoke [FLAGS]        run every benchmark at a tiny size
+python3 scripts/dev.py gpu [FLAGS]          run the GPU's tests and benchmarks, installing nothing
 """
 
 import hashlib
 import os
+import platform
 import shutil
 import signal
 import subprocess
@@ -25,6 +27,7 @@ WINDOWS_ONLY = [
     for name in ("win32", "trees/windows", "filelock", "supervisor", "transport")
 ]
 OLDEST_PYTHON = (3, 11)
+WITHOUT_TVM = {("darwin", "x86_64"), ("win32", "arm64")}
 
 
 def run(*command):
@@ -33,10 +36,22 @@ def run(*command):
         sys.exit(status if status > 0 else 128 - status)
 
 
-def install(group=None):
-    """Install the project and a dependency group, unless that is done already."""
+def requirements(group, system, machine):
+    """What a dependency group needs, with each extra that has wheels for that platform."""
     import tomllib
 
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    extras = ["web"] if group else []
+    if group in ("test", "bench"):
+        extras += ["numba", "dask", "opencl"]
+        extras += ["cuda"] if system != "darwin" else []
+        extras += ["models"] if (system, machine.lower()) not in WITHOUT_TVM else []
+    itself = f".[{','.join(extras)}]" if extras else "."
+    return [itself, *(project["dependency-groups"][group] if group else [])]
+
+
+def install(group=None):
+    """Install the project and a dependency group, unless that is done already."""
     project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
     wanted = hashlib.sha256(os.fsencode(ROOT) + project.encode()).hexdigest()
     stamp = VENV / f"installed-{group or 'project'}"
@@ -46,10 +61,8 @@ def install(group=None):
     if not PYTHON.exists() and subprocess.run([sys.executable, "-m", "venv", VENV]).returncode:
         shutil.rmtree(VENV, ignore_errors=True)
         sys.exit("Cannot make an environment. On Debian and Ubuntu: sudo apt install python3-venv")
-    packages = tomllib.loads(project)["dependency-groups"][group] if group else []
-    extras = "[numba,web,dask]" if WINDOWS else "[models,numba,web,dask,opencl,cuda]"
-    itself = {"test": f".{extras}", "bench": f".{extras}", "lint": ".[web]"}.get(group, ".")
-    run(PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", "--editable", itself, *packages)
+    packages = requirements(group, sys.platform, platform.machine())
+    run(PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", "--editable", *packages)
     stamp.write_text(wanted)
 
 
@@ -83,6 +96,8 @@ def main(command="", *rest):
     elif command == "bench" and rest:
         install("bench")
         tool(PYTHON, f"benchmarks/{rest[0]}.py", *rest[1:])
+    elif command == "gpu":
+        tool(sys.executable, "scripts/gpu.py", *rest)
     else:
         sys.exit(__doc__)
 
