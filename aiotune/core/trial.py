@@ -9,6 +9,7 @@ from aiotune.core.jsonvalue import Config
 Metrics = dict[str, float]
 
 MAX_FINALISTS = 20  # The most trials that are raced, and so whose builds a runner keeps.
+MAX_LEADERS = 5  # How many of the best trials a candidate is compared with, to stop it early.
 
 ONE_INPUT_ONLY = "it was checked on one input only"
 """Starts the warning of a trial that had no second input."""
@@ -27,6 +28,8 @@ class Status(StrEnum):
     CRASHED = "crashed"
     TIMEOUT = "timeout"
     WRONG_ANSWER = "wrong_answer"
+    STOPPED = "stopped"
+    """A generator was closed before its end, since it could not win. That is no failure."""
 
     def __repr__(self) -> str:
         return repr(self.value)
@@ -52,6 +55,18 @@ class Trial:
     """Every number that was measured, if the task has more than one."""
     warning: str | None = None
     """Reasons to doubt a trial that worked, one on each line."""
+    curve: list[list[float]] = field(default_factory=list)
+    """A generator's costs, as `[step, cost]`: the first twenty, ever fewer after, and the last."""
+    estimate: float | None = None
+    """The cost that a stopped trial was heading for, which the search is told."""
+    spread: float | None = None
+    """The standard deviation of its samples, if they are a noisy value and at least three."""
+    around_seconds: float = 0.0
+    """The part of `seconds` that went on set-up and teardown."""
+
+    @property
+    def failed(self) -> bool:
+        return self.status not in (Status.OK, Status.STOPPED)
 
 
 def median_metrics(calls: list[Metrics]) -> Metrics:

@@ -15,6 +15,13 @@ from aiotune.core.trial import Trial
 from aiotune.process.environment import WorkerEnvironment
 from aiotune.tasks.task import Plan, Task
 
+TEARDOWN_FAILED = "teardown_failed"
+"""The reason of a run that has stopped because its `around` could not be left."""
+
+
+def raise_halt(message: str) -> None:
+    raise StopSearch(TEARDOWN_FAILED, message)
+
 
 @dataclass(frozen=True)
 class MeasureOptions:
@@ -29,6 +36,10 @@ class MeasureOptions:
     apart: bool = False
     """Whether a race gets a worker of its own, and does not replace a warm one that runs share."""
     ends_in_race: bool = False  # If so, some checks of a leader may be left to the race.
+    leaders: Callable[[], Sequence[Trial]] = tuple
+    """Gives the best few trials that have a `curve` or a `spread`, the best first."""
+    halt: Callable[[str], None] = raise_halt
+    """Ends the run, as a teardown has failed. If it returns, so does what was just measured."""
 
 
 class BaselineFailed(Exception):
