@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from aiotune.records.best import Best, Winner
     from aiotune.runners.dask.runner import DaskRunner
     from aiotune.runners.replay.task import Replay
+    from aiotune.space.continuous import log_uniform, uniform
     from aiotune.space.knobs import divisors, permutation, pow2, split, when
     from aiotune.space.space import Space
     from aiotune.tasks.c.task import CKernel
@@ -74,12 +75,14 @@ __all__ = [
     "autotune",
     "divisors",
     "inout",
+    "log_uniform",
     "out",
     "permutation",
     "pow2",
     "split",
     "tune",
     "tune_sync",
+    "uniform",
     "when",
 ]
 
@@ -98,6 +101,7 @@ _MODULES = {
     "records.best": "Best Winner",
     "runners.dask.runner": "DaskRunner",
     "runners.replay.task": "Replay",
+    "space.continuous": "log_uniform uniform",
     "space.knobs": "divisors permutation pow2 split when",
     "space.space": "Space",
     "tasks.c.task": "CKernel",

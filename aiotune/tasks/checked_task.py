@@ -121,6 +121,13 @@ class CheckedTask(KnobTask):
         reference = self._reference and self._entries.bind(self._reference)
         return CheckSpec(args, reference, tolerance, *scoring)
 
+    @property
+    def _has_answer(self) -> bool:
+        return self._reference is not None
+
+    def _scoring_extras(self, maximize: bool) -> tuple[Any, ...]:
+        return maximize, self._meter
+
     def _fingerprint(self) -> dict[str, str]:
         check = self._reference, self._baseline, self._rtol, self._atol
         reference = self._reference and self._entries.bind(self._reference)
@@ -131,5 +138,5 @@ class CheckedTask(KnobTask):
         return {
             "arguments": self._digest_of("arguments", self._bound_args, {}),
             "check": self._once(key, lambda: digest(check, texts)),
-            **self._scoring_fingerprint(self.maximize, self._meter),
+            **self._scoring_fingerprint(),
         }

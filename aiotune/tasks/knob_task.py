@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 from aiotune.core.errors import InputError
@@ -45,6 +45,7 @@ class KnobTask(Task):
     _given_default: Any = None
     """`default=`, if what it gives or whether that is valid depends on the workload."""
     _around: Callable[..., Any] | None = None
+    _meter: Callable[[], float] | None = None
     unbound_space: Space | None = None
     """The space for any workload, if a task file wrote the entries of one into `space`."""
 
@@ -62,7 +63,9 @@ class KnobTask(Task):
         self._scoring = Scoring.parse(objective, limits, metrics, self.space.knobs, objectives)
         self.maximize = self._scoring.maximizes(self.maximize)
         if around is not None:  # Otherwise it gets no attribute, as those are hashed.
-            self._around = around
+            from aiotune.tasks.around import read_around  # Few tasks need its imports.
+
+            self._around = read_around(around, self.space.knobs, self._entries)
         self._bind_scoring()
         if self._features is not None and not callable(self._features):
             raise InputError(f"{self.name}: features must be a function of a config.")
@@ -181,6 +184,15 @@ class KnobTask(Task):
         """`workload=` gives functions fewer entries, so its records may be of other calls."""
         if self._entries.overrides and (names := self._once("overridden", self._overridden)):
             fingerprint = {**fingerprint, "entries": self._once("entries", lambda: digest(names))}
+        if (around := self._around) is not None:
+            from aiotune.tasks.around import around_identity, around_payload
+
+            knobs = self.space.knobs
+            entries = self._entries.without(knobs)
+            part = self._digest_of("around", around_identity(around, entries), {})
+            fingerprint = {**fingerprint, "around": part}
+            # Configs with one binary may still be set up differently.
+            fields |= {"around": around_payload(around, knobs, entries), "by_binary": False}
         return super()._plan(fingerprint, harness, **fields)
 
     def _overridden(self) -> list[str]:
@@ -234,8 +246,25 @@ class KnobTask(Task):
         key = part, id(bound), canonical(texts)
         return self._once(key, lambda: digest(bound, {**texts, **inputs}))
 
-    def _scoring_fingerprint(self, *more: Any) -> dict[str, str]:
-        parts = self._scoring.identity(*more)
+    def _options_digest(self, maximize: bool) -> str | None:
+        """The fingerprint's `options` for one direction of the cost, if they depend on that."""
+        return None
+
+    def _cost_metric(self, reported: Collection[str]) -> str:
+        """Which of the metrics that a candidate reports is its cost, if there is no objective."""
+        return "time"
+
+    @property
+    def _has_answer(self) -> bool:
+        """Whether the user said what the right outputs are."""
+        return False
+
+    def _scoring_extras(self, maximize: bool) -> tuple[Any, ...]:
+        """What this kind of task adds to the digest of its scoring."""
+        return ()
+
+    def _scoring_fingerprint(self) -> dict[str, str]:
+        parts = self._scoring.identity(*self._scoring_extras(self.maximize))
         return {"metrics": self._once("metrics", lambda: digest(parts))} if self._scoring else {}
 
 

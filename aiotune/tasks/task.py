@@ -56,7 +56,7 @@ class KnobOptions(TaskOptions, total=False):
     metrics: Mapping[str, FormulaLike] | Sequence[str] | None
     maximize: bool
     features: Callable[[Config], Any] | None
-    around: Callable[..., Any] | None
+    around: Callable[..., Any] | Mapping[str, Any] | None
 
 
 class CheckOptions(TaskOptions, total=False):
@@ -103,6 +103,13 @@ class Plan:
     """Equal for plans whose builders give the same artifact, for one config and argument types."""
     compile_key: str | None = None
     """Equal for plans whose builders compile the same code, and only bind it to other sizes."""
+    run_knobs: frozenset[str] = frozenset()
+    """The knobs that cannot reach the compiler. The builder is offered any artifact whose config
+    differs only in these, so that it need not compile again."""
+    unread_knobs: frozenset[str] = frozenset()
+    """The knobs that count as `run_knobs` until a build reports that it has read them."""
+    around: Payload | None = None
+    """An `AroundHolder`, if configs have to be set up and torn down."""
 
     @functools.cached_property
     def key(self) -> str:

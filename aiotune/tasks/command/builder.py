@@ -1,8 +1,10 @@
 """Builds a command's candidate in a build worker: fills its folder, and runs the build steps."""
 
 import hashlib
+import json
 import os
 import re
+import shutil
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,11 +16,15 @@ from aiotune.core.jsonvalue import Config, canonical
 from aiotune.core.trial import Failure, Status
 from aiotune.tasks.c.builder import from_first_error
 from aiotune.tasks.command import program
+from aiotune.tasks.command.reuse import copy_build, untouched_files
 
 HERE = "here"
 """The placeholder for the folder that the task was made in."""
 Word = str | Path
 """One argument of a command. Only a string can hold placeholders."""
+
+_BUILT, _COPY = "work", "copy"  # `copy_build` needs names of one length.
+_NOTE = "reuse.json"
 
 
 class Placeholders:
@@ -105,36 +111,91 @@ class CommandBuilder:
     """These and `copies` are as they were when tuning began, by name in the candidate's folder."""
     entries: Mapping[str, Any] = field(default_factory=dict)
     """The workload's entries that the templates get."""
+    run_knobs: Sequence[str] = ()
+    """The knobs that no step, variable or template holds."""
+    template_knobs: Sequence[str] = ()
+    """The knobs that a template holds, but no step or variable."""
 
     def open(self) -> None:
-        """There is nothing to prepare, since builds share nothing."""
+        """There is nothing to prepare, since builds share only files."""
 
-    def build(self, config: Config, arg_types: Any, folder: str) -> dict[str, Any]:
-        """Candidates have the same digest if their built folders and run commands are equal."""
-        work = Path(folder, "work")
+    def build(
+        self, config: Config, arg_types: Any, folder: str, other: str | None = None
+    ) -> dict[str, Any]:
+        """`other` is the artifact of a config that differs only in knobs that its build never read.
+
+        Candidates have the same digest if their built folders and run commands are equal.
+        """
+        work = Path(folder, _BUILT)
         try:
-            self._fill_folder(work, config)
-            before = sorted(_entries(work)) if self.steps else None
-            for step in self.steps:
-                _run_step(step, config, work)
             run = [self.run.words_for(config), self.run.variables_for(config)]
+            if other is not None and (copy := self._copy(Path(other).parent, Path(folder), config)):
+                reply: dict[str, Any] = {"copied": True}
+                work, left_nothing = copy
+            else:
+                work, left_nothing, read = self._make(work, config)
+                reply = {"read": read, "displaces": left_nothing}
         except Failure as failure:
-            return {"status": failure.status, "error": str(failure).replace(f"{work}{os.sep}", "")}
+            error = str(failure).replace(f"{work}{os.sep}", "")
+            is_shared = isinstance(failure, _StepFailed)
+            return {"status": failure.status, "error": error, "compile_failed": is_shared}
         except OSError as error:
             return {"status": Status.BUILD_ERROR, "error": f"cannot fill its folder: {error}"}
         # A build that left nothing here has its products elsewhere, where they cannot be compared.
-        after = sorted(_entries(work)) if self.steps else None
-        digest = hashlib.sha256(canonical([config] if after == before else [after, run]).encode())
-        return {"status": Status.OK, "artifact": str(work), "digest": digest.hexdigest()}
+        identity = [config] if left_nothing else [sorted(_entries(work)), run]
+        digest = hashlib.sha256(canonical(identity).encode())
+        return {"status": Status.OK, "artifact": str(work), "digest": digest.hexdigest(), **reply}
 
-    def _fill_folder(self, work: Path, config: Config) -> None:
+    def _make(self, work: Path, config: Config) -> tuple[Path, bool, list[str]]:
+        """Returns the folder to run in, whether the steps left it as it was, and the knobs read.
+
+        If another config may use this build, nothing is ever run in `work` but the steps.
+        """
         work.mkdir(parents=True)
         for name, copy in self.copies.items():
             copy.write(work / name)
+        self._write_templates(self.templates, work, config)
+        if not self.steps:
+            return work, True, []
+        before = sorted(_entries(work))
+        held = {name: self._knobs_in(text) for name, text in self.templates.items()}
+        with untouched_files(work, [name for name in held if held[name]]) as unread:
+            for step in self.steps:
+                _run_step(step, config, work)
+        left_nothing = sorted(_entries(work)) == before
+        read = sorted({knob for name in held.keys() - unread for knob in held[name]})
+        if self.run_knobs or len(read) < len(self.template_knobs):
+            note = work.with_name(_NOTE)
+            note.write_text(json.dumps([unread, left_nothing]), "utf-8")
+            if copied := self._copy(work.parent, work.parent, config):
+                return copied[0], left_nothing, read
+            note.unlink()
+        return work, left_nothing, read
+
+    def _copy(self, source: Path, folder: Path, config: Config) -> tuple[Path, bool] | None:
+        """Give a config its own copy of a build, since a run may write there. None if it cannot."""
+        try:
+            unread, left_nothing = json.loads((source / _NOTE).read_bytes())
+            copy_build(source / _BUILT, folder / _COPY)
+            self._write_templates(unread, folder / _COPY, config)
+        except OSError:  # The build may have left a pipe, or a file that cannot be read.
+            shutil.rmtree(folder / _COPY, ignore_errors=True)
+            return None
+        return folder / _COPY, left_nothing
+
+    def _knobs_in(self, text: str) -> list[str]:
+        return Placeholders(self.template_knobs).names_in(text) if self.template_knobs else []
+
+    def _write_templates(self, names: Iterable[str], work: Path, config: Config) -> None:
         values = {**self.entries, HERE: str(self.run.home), **config}
-        for name, text in self.templates.items():
-            filled = Placeholders(values).fill(text, values).encode(errors="surrogateescape")
+        for name in names:
+            text = Placeholders(values).fill(self.templates[name], values)
+            filled = text.encode(errors="surrogateescape")
             _write(work / name, filled, executable=filled.startswith(b"#!"))
+
+
+class _StepFailed(Failure):
+    """A step ended with an error, as it would for every config that gives it the same input."""
 
 
 def _run_step(step: Invocation, config: Config, work: Path) -> None:
@@ -142,9 +203,12 @@ def _run_step(step: Invocation, config: Config, work: Path) -> None:
     result = program.run(words, variables, str(work), Status.BUILD_ERROR)
     if result.code != 0:
         message = from_first_error((result.stdout + result.stderr).decode(errors="replace"))
-        if message is None or result.crashed:
-            raise result.exit_failure(Status.BUILD_ERROR)
-        raise result.failure(Status.BUILD_ERROR, shorten(message, lines=12), "")
+        failure = result.exit_failure(Status.BUILD_ERROR)
+        if result.crashed:  # The machine may have run out of memory, so others may try again.
+            raise failure
+        if message is not None:
+            failure = result.failure(Status.BUILD_ERROR, shorten(message, lines=12), "")
+        raise _StepFailed(failure.status, str(failure))
 
 
 def _write(path: Path, content: bytes, *, executable: bool) -> None:

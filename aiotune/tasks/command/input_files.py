@@ -1,18 +1,28 @@
-"""Finds the user's files that a command needs."""
+"""Finds the user's files and programs that a command needs."""
 
+import contextlib
+import functools
 import glob
 import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice, pairwise, product
 from pathlib import Path, PurePath
+from typing import Any
 
 from aiotune.core.errors import InputError, missing_file
+from aiotune.core.trial import Failure
+from aiotune.space.knobs import Knob
 from aiotune.tasks.c.flags import expand_response_files
-from aiotune.tasks.c.includes import Compilation, Macros, find_included
-from aiotune.tasks.c.source import read_file, spelt_out_headers
-from aiotune.tasks.command.builder import FileCopy, Word
+from aiotune.tasks.c.includes import MAX_CONFIGS, Compilation, Macros, find_included
+from aiotune.tasks.c.source import read_file, spelt_out_headers, string_values
+from aiotune.tasks.command import program
+from aiotune.tasks.command.builder import HERE, FileCopy, Invocation, Placeholders, Word
+from aiotune.tasks.dependencies.collector import Dependencies
 from aiotune.tasks.dependencies.data_files import files_under
+from aiotune.tasks.dependencies.scripts import script_dependencies
 
 MAX_COPIED_BYTES, MAX_COPIED_FILES = 256 << 20, 10_000
 _C = re.compile(r"\.(c|cc|cpp|cxx|cu|cl|h|hpp)", re.IGNORECASE)
@@ -141,6 +151,137 @@ class InputFiles:
         self.copied[name] = path
         if len(self.copied) > MAX_COPIED_FILES:
             raise InputError(f"files= holds more than {MAX_COPIED_FILES:,} files.")
+
+
+@dataclass(frozen=True)
+class InputFinder:
+    """Reads a task's commands, with their placeholders, for the files and programs that they need.
+
+    A method's `entries` are those whose values are settled.
+    """
+
+    run: Sequence[Word]
+    steps: Sequence[Sequence[Word]]
+    variables: Mapping[str, str]
+    templates: Mapping[str, Word]
+    listed: Sequence[Word]
+    output: str | None
+    home: Path
+    knobs: Mapping[str, Knob]
+    entry_names: Collection[str]
+
+    def files_named(
+        self, words: Sequence[Word], entries: Mapping[str, Any], known: Collection[str]
+    ) -> InputFiles:
+        """The files that `words` name, but for products and those that are `known`."""
+        found = InputFiles(self.home, {})
+        found.add_named(self._command_line(words, entries), {*self._products(entries), *known})
+        return found
+
+    def constant_words(self, words: Sequence[Word], entries: Mapping[str, Any]) -> list[str]:
+        """The words that `entries` settle, with "" for each that holds a knob or another entry."""
+        placeholders = Placeholders([*self.knobs, *self.entry_names, HERE], any_word=True)
+        values = {**entries, HERE: str(self.home)}
+
+        def fix(word: str) -> str:
+            names = placeholders.names_in(word)
+            varies = any(name in self.knobs or name not in values for name in names)
+            if varies or placeholders.refers_to_none(word, values):
+                return ""
+            return placeholders.fill(word, values)
+
+        return [str(word) if isinstance(word, Path) else fix(word) for word in words]
+
+    def _word_variants(self, words: Sequence[Word], entries: Mapping[str, Any]) -> Iterator[str]:
+        """Every value of the words that hold exactly one knob, which may choose among files."""
+        placeholders = Placeholders([*self.knobs, *self.entry_names, HERE], any_word=True)
+        values = {**entries, HERE: str(self.home)}
+        for word in words:
+            if isinstance(word, Path) or "[" in word:
+                continue
+            if len(names := {*placeholders.names_in(word)} & self.knobs.keys()) == 1:
+                (name,) = names
+                for text in string_values(self.knobs[name]):
+                    yield placeholders.fill(word, values | {name: text})
+
+    def files(self, entries: Mapping[str, Any]) -> InputFiles:
+        """The files in `files=`, and those that the commands name but do not produce."""
+        products, found = self._products(entries), InputFiles(self.home, self.templates)
+        for listed in self.listed:
+            found.add_listed(listed)
+        for words in (*self.steps, self.run):
+            found.add_named(self._command_line(words, entries), products)
+        found.add_included(products)
+        return found
+
+    def _products(self, entries: Mapping[str, Any]) -> set[str]:
+        """The files that the commands make."""
+        words = [word for command in (*self.steps, self.run) for word in command]
+        outputs = [after for word, after in pairwise(words) if word == "-o"]
+        made = [*self.constant_words(outputs, entries), *self._word_variants(outputs, entries)]
+        made += [*self.templates, self.output or ""]
+        if self.output and entries:
+            made.append(Placeholders(entries).fill(self.output, entries))
+        if self.steps:  # An old copy of the program would seem up to date to `make`.
+            first = self.run[:1]
+            programs = *self.constant_words(first, entries), *self._word_variants(first, entries)
+            made += [name for name in programs if not is_code(name)]
+        return {PurePath(os.path.normpath(name)).as_posix() for name in made}
+
+    def _command_line(self, words: Sequence[Word], entries: Mapping[str, Any]) -> CommandLine:
+        return CommandLine(
+            self.constant_words(words, entries),
+            [*self._word_variants(words, entries)],
+            functools.partial(self._macros, words, entries),
+            ChainMap(self._constant_variables(entries), os.environ),
+        )
+
+    def _macros(self, words: Sequence[Word], entries: Mapping[str, Any]) -> list[list[Macros]]:
+        """For each `-DNAME={knob}` among `words`, the definitions that it may stand for."""
+        placeholders, macros = Placeholders([*self.knobs, HERE]), []
+        for before, word in pairwise(map(str, words)):
+            names = [name for name in dict.fromkeys(placeholders.names_in(word)) if name != HERE]
+            if names and "-D" in (before, word[:2]):
+                choices = (islice(self.knobs[name], MAX_CONFIGS + 1) for name in names)
+                invocation, values = Invocation([word], {}, self.home, entries), list[Macros]()
+                for chosen in islice(product(*choices), MAX_CONFIGS + 1):
+                    with contextlib.suppress(Failure):  # That config's build reports it.
+                        texts = invocation.words_for(dict(zip(names, chosen, strict=True)))
+                        parts = (text.removeprefix("-D").partition("=") for text in texts)
+                        values.append({name: text if sign else "1" for name, sign, text in parts})
+                macros.append(values)
+        return macros
+
+    def _constant_variables(self, entries: Mapping[str, Any]) -> dict[str, str]:
+        texts = self.constant_words([*self.variables.values()], entries)
+        return dict(zip(self.variables, texts, strict=True))
+
+    def scripts(self, found: InputFiles, entries: Mapping[str, Any]) -> Iterator[Dependencies]:
+        """What each command that runs Python imports and reads, beyond the files in `found`."""
+        variables = self._constant_variables(entries)
+        counted = [*found.copied.values(), *found.in_place]
+        for words in (*self.steps, self.run):
+            # The text after `-c` is still Python with its placeholders in it.
+            pairs = zip(self.constant_words(words, entries), words, strict=True)
+            texts = [fixed or str(word) for fixed, word in pairs]
+            texts += self._word_variants(words, entries)
+            if script := script_dependencies(texts, variables, self.home, counted):
+                yield script
+
+    def programs(self, copied: Collection[str], entries: Mapping[str, Any]) -> list[str]:
+        """The paths of the programs that exist before any build. The first to run must exist."""
+        programs = []
+        for index, words in enumerate((*self.steps, self.run)):
+            name = self.constant_words(words[:1], entries)[0]
+            inside = PurePath(os.path.normpath(name)).as_posix()
+            if not name or inside in copied or inside in self.templates:
+                continue
+            relative = os.path.dirname(name) and not os.path.isabs(name)
+            if not relative and (path := program.locate(name, os.devnull)):
+                programs.append(path)
+            elif index == 0 and "PATH" not in self.variables:
+                raise InputError(f"The program {name!r} was not found.")
+        return programs
 
 
 def is_code(word: str) -> bool:

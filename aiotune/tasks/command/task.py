@@ -1,14 +1,10 @@
 """`Command`, the task that builds and runs a program."""
 
-import contextlib
-import functools
 import os
 import re
-from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice, pairwise, product
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, Unpack
 
 from aiotune.core.errors import InputError, did_you_mean, require_amount
@@ -16,12 +12,11 @@ from aiotune.core.jsonvalue import canonical
 from aiotune.core.trial import Failure
 from aiotune.measure.scoring import OUTPUT
 from aiotune.space.entries import WithEntries
-from aiotune.tasks.c.includes import MAX_CONFIGS, Macros
-from aiotune.tasks.c.source import read_file, string_values
-from aiotune.tasks.command import program
+from aiotune.tasks.around import around_texts
+from aiotune.tasks.c.source import read_file
 from aiotune.tasks.command.builder import HERE, CommandBuilder, Invocation, Placeholders, Word
 from aiotune.tasks.command.harness import STDOUT, CommandHarness
-from aiotune.tasks.command.input_files import CommandLine, InputFiles, is_code
+from aiotune.tasks.command.input_files import InputFiles, InputFinder, is_code
 from aiotune.tasks.command.options import (
     default_name,
     output_parser,
@@ -36,7 +31,6 @@ from aiotune.tasks.command.options import (
 from aiotune.tasks.command.output_parser import COST, OutputCheck
 from aiotune.tasks.dependencies.collector import Dependencies
 from aiotune.tasks.dependencies.data_files import file_version
-from aiotune.tasks.dependencies.scripts import script_dependencies
 from aiotune.tasks.device import discovery
 from aiotune.tasks.fingerprint import digest
 from aiotune.tasks.knob_task import KnobTask, require_parameters
@@ -145,7 +139,6 @@ class Command(KnobTask):
         # A path counts by its last name and its contents, so that a project may move.
         commands = self._run, *self._steps
         texts = [[getattr(word, "name", word) for word in words] for words in commands]
-        pattern = self._parser and (self._parser.pattern or "json")
 
         def source() -> str:
             contents = {name: copy.content for name, copy in build.builder.copies.items()}
@@ -160,7 +153,7 @@ class Command(KnobTask):
             "flags": self._once("flags", lambda: digest((texts, sorted(self._variables.items())))),
             "toolchain": programs,
             "check": self._once(check_key, lambda: digest(check)),
-            "options": self._once("options", lambda: digest((pattern, self.maximize, self.noisy))),
+            "options": self._options_digest(self.maximize),
             **self._scoring_fingerprint(),
         }
         if inputs or own_files.in_place:
@@ -172,10 +165,29 @@ class Command(KnobTask):
             build.builder,
             build.key,
             baseline=baseline,
+            run_knobs=frozenset(build.builder.run_knobs),
+            unread_knobs=frozenset(build.builder.template_knobs),
             alone=self.noisy or self.timed,
             notes=self._once("notes", lambda: self._notes(build.builder.templates)),
         )
         return discovery.with_cuda_devices(plan, self._device)
+
+    def _options_digest(self, maximize: bool) -> str:
+        pattern = self._parser and (self._parser.pattern or "json")
+        return self._once(("options", maximize), lambda: digest((pattern, maximize, self.noisy)))
+
+    def _cost_metric(self, reported: Collection[str]) -> str:
+        if self._parser is None:
+            return "time"
+        if self._parser.pattern is not None:
+            named = self._parser.first_group in reported and COST not in self._scoring.derived
+            return str(self._parser.first_group) if named else COST
+        printed = [name for name in reported if name != "time"] or ["time"]
+        return printed[0] if len(printed) == 1 else COST
+
+    @property
+    def _has_answer(self) -> bool:
+        return self._expect is not None
 
     def how_to_check(self) -> str:
         if self._scoring.reads(OUTPUT):  # Then outputs may differ from the default's.
@@ -232,31 +244,53 @@ class Command(KnobTask):
         entries = {name: self._word_entries[name] for name in named}
 
         def make() -> _Build:
-            files = self._input_files(entries)
+            files = self._finder.files(entries)
             run, *steps = (
                 Invocation(words, self._variables, self._home, entries)
                 for words in (self._run, *self._steps)
             )
             filled = entries if for_templates else {}
-            builder = CommandBuilder(steps, run, files.read(), templates, filled)
+            reuse = self._knobs_beyond_build(templates)
+            builder = CommandBuilder(steps, run, files.read(), templates, filled, *reuse)
             # With no steps there is no work to share, and workloads keep their own folders.
             key = digest((builder, [*map(file_version, files.in_place)])) if steps else None
             return _Build(builder, files, key)
 
         return self._once(("build", canonical(entries)), make)
 
+    def _knobs_beyond_build(self, templates: Mapping[str, str]) -> tuple[list[str], list[str]]:
+        """The knobs that cannot reach the build, and those that could only through a template."""
+        if not self._steps:
+            return [], []
+        words = (word for words in self._steps for word in words)
+        reaching = self._knobs_in([*words, *self._variables.values()])
+        in_templates = self._knobs_in(templates.values())
+        others = [name for name in self.space.knobs if name not in reaching]
+        return (
+            [name for name in others if name not in in_templates],
+            [name for name in others if name in in_templates],
+        )
+
+    def _knobs_in(self, texts: Iterable[Word]) -> set[str]:
+        names_in = Placeholders(self.space.knobs).names_in
+        return {name for text in texts if isinstance(text, str) for name in names_in(text)}
+
+    @property
+    def _finder(self) -> InputFinder:
+        commands = self._run, self._steps, self._variables
+        files = self._templates, self._files, self._output, self._home
+        return InputFinder(*commands, *files, self.space.knobs, self._word_entries)
+
     def _workload_files(self) -> InputFiles:
         """The files that `run` names through its workload's entries, and that the build lacks."""
-        found, entries = InputFiles(self._home, {}), self._word_entries
         if words := [word for word in self._run if self._entries_in([word])]:
-            known = self._build().files.copied
-            found.add_named(self._command_line(words, entries), {*self._products(entries), *known})
-        return found
+            return self._finder.files_named(words, self._word_entries, self._build().files.copied)
+        return InputFiles(self._home, {})
 
     def _code(self) -> tuple[list[Dependencies], list[object], str]:
         """Return its scripts' dependencies, their parts to digest, and its programs' digest."""
         build, entries = self._build(), self._word_entries
-        words = self._constant_words(self._run, entries)
+        words = self._finder.constant_words(self._run, entries)
         chosen = [
             given
             for given, word, before in zip(self._run, words, ["-m", *words], strict=False)
@@ -265,123 +299,17 @@ class Command(KnobTask):
         entries = {**build.builder.run.entries, **self._entries_in(chosen)}
 
         def find() -> tuple[list[Dependencies], list[object], str]:
-            scripts = [*self._scripts(build.files, entries)]
-            programs = digest([*map(file_version, self._programs(build.files, entries))])
+            scripts = [*self._finder.scripts(build.files, entries)]
+            copied = {*build.files.copied, *self._workload_files().copied}
+            programs = digest([*map(file_version, self._finder.programs(copied, entries))])
             return scripts, [part for script in scripts for part in script.parts()], programs
 
         return self._once(("code", canonical(entries)), find)
 
-    def _constant_words(self, words: Sequence[Word], entries: Mapping[str, Any]) -> list[str]:
-        """The words that `entries` settle, with "" for each that holds a knob or another entry."""
-        placeholders = Placeholders([*self.space.knobs, *self._word_entries, HERE], any_word=True)
-        values = {**entries, HERE: str(self._home)}
-
-        def fix(word: str) -> str:
-            names = placeholders.names_in(word)
-            varies = any(name in self.space.knobs or name not in values for name in names)
-            if varies or placeholders.refers_to_none(word, values):
-                return ""
-            return placeholders.fill(word, values)
-
-        return [str(word) if isinstance(word, Path) else fix(word) for word in words]
-
-    def _word_variants(self, words: Sequence[Word], entries: Mapping[str, Any]) -> Iterator[str]:
-        """Every value of the words that hold exactly one knob, which may choose among files."""
-        placeholders = Placeholders([*self.space.knobs, *self._word_entries, HERE], any_word=True)
-        values = {**entries, HERE: str(self._home)}
-        for word in words:
-            if isinstance(word, Path) or "[" in word:
-                continue
-            if len(names := {*placeholders.names_in(word)} & self.space.knobs.keys()) == 1:
-                (name,) = names
-                for text in string_values(self.space.knobs[name]):
-                    yield placeholders.fill(word, values | {name: text})
-
-    def _input_files(self, entries: Mapping[str, Any]) -> InputFiles:
-        """The files in `files=`, and those that the commands name but do not produce."""
-        products, found = self._products(entries), InputFiles(self._home, self._templates)
-        for listed in self._files:
-            found.add_listed(listed)
-        for words in (*self._steps, self._run):
-            found.add_named(self._command_line(words, entries), products)
-        found.add_included(products)
-        return found
-
-    def _products(self, entries: Mapping[str, Any]) -> set[str]:
-        """The files that the commands make."""
-        outputs = [after for word, after in pairwise(self._all_words()) if word == "-o"]
-        made = [*self._constant_words(outputs, entries), *self._word_variants(outputs, entries)]
-        made += [*self._templates, self._output or ""]
-        if self._output and entries:
-            made.append(Placeholders(entries).fill(self._output, entries))
-        if self._steps:  # An old copy of the program would seem up to date to `make`.
-            first = self._run[:1]
-            programs = *self._constant_words(first, entries), *self._word_variants(first, entries)
-            made += [name for name in programs if not is_code(name)]
-        return {PurePath(os.path.normpath(name)).as_posix() for name in made}
-
-    def _command_line(self, words: Sequence[Word], entries: Mapping[str, Any]) -> CommandLine:
-        return CommandLine(
-            self._constant_words(words, entries),
-            [*self._word_variants(words, entries)],
-            functools.partial(self._macros, words, entries),
-            ChainMap(self._constant_variables(entries), os.environ),
-        )
-
-    def _macros(self, words: Sequence[Word], entries: Mapping[str, Any]) -> list[list[Macros]]:
-        """For each `-DNAME={knob}` among `words`, the definitions that it may stand for."""
-        placeholders, macros = Placeholders([*self.space.knobs, HERE]), []
-        for before, word in pairwise(map(str, words)):
-            names = [name for name in dict.fromkeys(placeholders.names_in(word)) if name != HERE]
-            if names and "-D" in (before, word[:2]):
-                choices = (islice(self.space.knobs[name], MAX_CONFIGS + 1) for name in names)
-                invocation, values = Invocation([word], {}, self._home, entries), list[Macros]()
-                for chosen in islice(product(*choices), MAX_CONFIGS + 1):
-                    with contextlib.suppress(Failure):  # That config's build reports it.
-                        texts = invocation.words_for(dict(zip(names, chosen, strict=True)))
-                        parts = (text.removeprefix("-D").partition("=") for text in texts)
-                        values.append({name: text if sign else "1" for name, sign, text in parts})
-                macros.append(values)
-        return macros
-
-    def _constant_variables(self, entries: Mapping[str, Any]) -> dict[str, str]:
-        texts = self._constant_words([*self._variables.values()], entries)
-        return dict(zip(self._variables, texts, strict=True))
-
-    def _scripts(self, found: InputFiles, entries: Mapping[str, Any]) -> Iterator[Dependencies]:
-        """What each command that runs Python imports and reads, beyond the files in `found`."""
-        variables = self._constant_variables(entries)
-        counted = [*found.copied.values(), *found.in_place]
-        for words in (*self._steps, self._run):
-            # The text after `-c` is still Python with its placeholders in it.
-            pairs = zip(self._constant_words(words, entries), words, strict=True)
-            texts = [fixed or str(word) for fixed, word in pairs]
-            texts += self._word_variants(words, entries)
-            if script := script_dependencies(texts, variables, self._home, counted):
-                yield script
-
-    def _programs(self, found: InputFiles, entries: Mapping[str, Any]) -> list[str]:
-        """The paths of the programs that exist before any build. The first to run must exist."""
-        programs = []
-        copied = {*found.copied, *self._workload_files().copied}
-        for index, words in enumerate((*self._steps, self._run)):
-            name = self._constant_words(words[:1], entries)[0]
-            inside = PurePath(os.path.normpath(name)).as_posix()
-            if not name or inside in copied or inside in self._templates:
-                continue
-            relative = os.path.dirname(name) and not os.path.isabs(name)
-            if not relative and (path := program.locate(name, os.devnull)):
-                programs.append(path)
-            elif index == 0 and "PATH" not in self._variables:
-                raise InputError(f"The program {name!r} was not found.")
-        return programs
-
     def _notes(self, templates: Mapping[str, str]) -> tuple[str, ...]:
-        texts = [*self._all_words(), *self._variables.values(), *templates.values()]
-        placeholders = Placeholders(self.space.knobs)
-        used = {
-            name for text in texts if isinstance(text, str) for name in placeholders.names_in(text)
-        }
+        used = self._knobs_in([*self._all_words(), *self._variables.values(), *templates.values()])
+        if (around := self._around) is not None:  # A function may read any knob.
+            used |= self._knobs_in(around_texts(around)) or {*self.space.knobs}
         used |= {name for rule in self.space.constraints for name in rule.names}
         unused = ", ".join(f"{{{name}}}" for name in self.space.knobs if name not in used)
         return (f"no argument, variable or template holds {unused}.",) if unused else ()

@@ -35,7 +35,7 @@ _CHARACTERS_PER_STEP = 64
 
 _COMMON = (
     "kind name space where default workload workloads weight flops objective limits metrics "
-    "maximize objectives"
+    "maximize objectives around"
 )
 _KERNEL = f"{_COMMON} rtol atol source function flags args reference"
 _DEVICE = f"{_KERNEL} problem_size grid_divisors device flush_l2"

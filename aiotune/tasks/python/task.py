@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from typing import Any, Unpack, cast
 
 from aiotune.core.errors import InputError
@@ -141,10 +141,9 @@ class Objective(KnobTask):
         harness = ObjectiveHarness(
             self._scoring, self.maximize, self.noisy, function, run_coroutine
         )
-        options = self.maximize, self.noisy
         fingerprint = {
             "source": self._digest_of("source", function, self._inputs()),
-            "options": self._once("options", lambda: digest(options)),
+            "options": self._options_digest(self.maximize),
             "toolchain": python_version(),
             **self._scoring_fingerprint(),
         }
@@ -155,6 +154,12 @@ class Objective(KnobTask):
 
     def _inputs(self) -> dict[str, Sequence[object]]:
         return knob_texts(self.space)
+
+    def _options_digest(self, maximize: bool) -> str:
+        return self._once(("options", maximize), lambda: digest((maximize, self.noisy)))
+
+    def _cost_metric(self, reported: Collection[str]) -> str:
+        return next(iter(reported)) if len(reported) == 1 else "cost"
 
 
 def require_plain_function(function: object, name: str) -> None:
