@@ -1,8 +1,10 @@
 """`aiotune export`: writes the winners, the trials or a dispatcher from a records folder."""
 
+import functools
 import re
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,13 +18,17 @@ if TYPE_CHECKING:
     from aiotune.records.reducer import TaskVersion
 
 _MAX_LISTED = 12
+_FORMATS_BY_SUFFIX = {".json": "best", ".csv": "csv", ".cmake": "cmake", ".mk": "make"}
+_FORMATS_BY_SUFFIX |= dict.fromkeys((".h", ".hpp", ".cuh"), "header")
+_BUILD_FORMATS = ("header", "cmake", "make")
 
 
 def add_flags(command: ArgumentParser) -> None:
     add_records(command)
     add = command.add_argument
     add("-o", "--output", metavar="FILE", required=True, help="a file; for metaschedule, a folder")
-    add("--format", choices=[*_WRITERS], help="by default from FILE: .json (best), .csv, .t4.json")
+    endings = "by default from FILE: .json (best), .h, .cmake, .mk, .csv, .t4.json"
+    add("--format", choices=[*_WRITERS], help=endings)
     add(
         "--variants",
         type=int,
@@ -53,7 +59,7 @@ def run(flags: Namespace) -> int:
     if flags.variants is not None:
         raise InputError(f"--variants writes a dispatcher, so it does not go with --format {kind}.")
     tasks, count = _WRITERS[kind](_select_records(folder, flags), output, flags)
-    noun = "winner" if kind == "best" else "trial"
+    noun = "winner" if kind in ("best", *_BUILD_FORMATS) else "trial"
     document = {"path": str(output), "format": kind, "tasks": tasks, f"{noun}s": count}
     contents = f", with {text.count(count, noun)} of {text.count(tasks, 'task')}."
     print_result(flags, document, [[(f"Wrote {output}", "bold green"), (contents, "")]])
@@ -68,11 +74,11 @@ def _format_of(output: Path, flags: Namespace) -> str:
         return "metaschedule"
     if "t4" in re.split("[^a-z0-9]", name.name) and name.suffix != ".csv":
         return "t4"
-    if name.suffix in (".json", ".csv"):
-        return "best" if name.suffix == ".json" else "csv"
+    if name.suffix in _FORMATS_BY_SUFFIX:
+        return _FORMATS_BY_SUFFIX[name.suffix]
     raise InputError(
         f"The name {output.name} does not tell the format. End it in .json (the best configs), "
-        f".csv, .t4.json or .c, or give --format, one of {', '.join(_WRITERS)}."
+        f".h, .cmake, .mk, .csv, .t4.json or .c, or give --format, one of {', '.join(_WRITERS)}."
     )
 
 
@@ -121,6 +127,31 @@ def _write_best(records: Iterable["Record"], output: Path, flags: Namespace) -> 
     winners = [record for last in latest for record in (*reducer.on_other_devices(last), last)]
     write_text(output, winners_file.write(winners))
     return len(latest), len(winners)
+
+
+def _write_build_file(
+    kind: str, records: Iterable["Record"], output: Path, flags: Namespace
+) -> tuple[int, int]:
+    """A build takes one config of each task: that of this machine, or else of the latest device."""
+    from aiotune.cli import build_files
+    from aiotune.core import machine
+    from aiotune.core.textfile import write_text
+    from aiotune.records.reducer import Reducer
+
+    reducer = Reducer(records, keep_trials=False)
+    if not (winners := reducer.winners(flags.device or machine.cpu_name())):
+        raise TuningError(f"{flags.records} has no record of a working candidate.")
+    for name, count in Counter(winner.task_key.name for winner in winners).items():
+        if count > 1:
+            labels = (w.task_key.label for w in winners if w.task_key.name == name)
+            raise InputError(
+                f"{name} has a winner for each of {count:,} workloads. For a dispatcher, give "
+                f"--variants and a .c or .json file; or choose one with --task{_listed(labels)}"
+            )
+    for key in (winner.task_key for winner in winners if reducer.on_other_devices(winner)):
+        print_warning(f"{key.label}: this is the winner on {key.device}. --device chooses another.")
+    write_text(output, list(build_files.WRITERS[kind](winners)))
+    return len(winners), len(winners)
 
 
 def _export_dispatch(folder: Path, output: Path, flags: Namespace) -> int:
@@ -223,4 +254,10 @@ def _write_tvm(records: Iterable["Record"], output: Path, flags: Namespace) -> t
 
 
 # Each writer returns how many tasks, and how many winners or trials, it wrote.
-_WRITERS = {"best": _write_best, "csv": _write_csv, "t4": _write_t4, "metaschedule": _write_tvm}
+_WRITERS: dict[str, Callable[[Iterable["Record"], Path, Namespace], tuple[int, int]]] = {
+    "best": _write_best,
+    **{kind: functools.partial(_write_build_file, kind) for kind in _BUILD_FORMATS},
+    "csv": _write_csv,
+    "t4": _write_t4,
+    "metaschedule": _write_tvm,
+}
