@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from aiotune import __version__
 
-from aiotune.cli import best, compile, completion, doctor, export, import_, init  # isort: skip
-from aiotune.cli import replay, report, run, serve, tasks, tune
+from aiotune.cli import best, check, compile, completion, doctor, export, import_  # isort: skip
+from aiotune.cli import init, replay, report, run, serve, tasks, tune
 
 
 def make_parser() -> ArgumentParser:
@@ -14,7 +14,7 @@ def make_parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="aiotune",
         description="Find the fastest config of a kernel, a program or a whole model.",
-        epilog="Exit status: 0 done, 1 no working candidate, 2 bad input, 130 interrupted.",
+        epilog="Exit status: 0 done, 1 failed, 2 bad input, 130 interrupted.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"aiotune {__version__}")
@@ -36,6 +36,7 @@ def make_parser() -> ArgumentParser:
     report.add_flags(add("report", report.run, "Write an HTML report of a records folder."))
     import_.add_flags(add("import", import_.run, "Add other tuners' results to a records folder."))
     export.add_flags(add("export", export.run, "Write the best configs, or all trials, to a file."))
+    check.add_flags(add("check", check.run, "Fail if a pinned config is wrong, or has regressed."))
     serve.add_flags(add("serve", serve.run, "Tune a file's tasks on request, over HTTP."))
     add("doctor", doctor.run, "Check this machine, and say how to fix what it lacks.")
     completion.add_flags(add("completion", completion.run, "Print a tab-completion script."))

@@ -1,0 +1,187 @@
+"""Judges whether a pinned config has regressed, from samples taken beside the default's. No I/O.
+
+A machine's speed drifts, but the ratio of two configs that are sampled in turns hardly does. So the
+pinned config's *lead* over the default is held to the lead that its race recorded. Samples come in
+blocks, each from a fresh worker, and errors are those between the blocks' medians, since a process
+may be lucky in where its data lands.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, median, stdev
+from typing import Literal
+
+from aiotune.core.trial import Trial
+from aiotune.engine.race.estimates import student_t
+from aiotune.records.record import Record
+
+Basis = Literal["lead", "default", "cost", "drifting cost"]
+Block = list[tuple[Trial, Trial | None]]
+"""Rounds, each with a sample of the pinned config and one of the default, if that is raced."""
+
+MIN_BLOCKS, _MAX_BLOCKS = 5, 40
+MAX_DRIFT = 2.0
+"""How many times slower than its record a config's best sample may be for the machine's reasons."""
+# In standard errors. A regression lies so far beyond what is allowed, and so far beyond no change.
+# They were chosen with benchmarks/check_gate.py.
+_BEYOND_ALLOWED, _BEYOND_ZERO = 1.0, 3.0
+_SETTLED = 4.0  # More samples are not taken if the outcome lies so far from changing.
+_RECORDED_ERRORS = 2.2  # Half the width of a race's intervals.
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One figure against what it should be. Changes are logarithms, and more is worse."""
+
+    metric: str
+    basis: Basis
+    now: float
+    expected: float
+    change: float
+    allowed: float
+    error: float = 0.0  # The standard error of `now`.
+    recorded_error: float = 0.0
+
+    @property
+    def _threshold(self) -> float:
+        error = math.hypot(self.error, self.recorded_error)
+        return max(self.allowed + _BEYOND_ALLOWED * error, _BEYOND_ZERO * error)
+
+    @property
+    def has_regressed(self) -> bool:
+        return self.change > self._threshold
+
+    @property
+    def is_settled(self) -> bool:
+        return abs(self.change - self._threshold) >= _SETTLED * self.error
+
+    @property
+    def worse_by(self) -> float:
+        """As a share. It is negative for an improvement."""
+        return math.expm1(min(self.change, 700))
+
+    @property
+    def resolution(self) -> float:
+        """The least regression, as a share, that would have been reported."""
+        return math.expm1(min(self._threshold, 700))
+
+
+@dataclass
+class RegressionTest:
+    """Append to `blocks` until `is_settled`, and then read `comparisons`."""
+
+    record: Record | None
+    """The pinned config's own record, if that can be compared with what is measured here."""
+    maximize: bool
+    noisy: bool
+    measures_time: bool
+    has_trade_offs: bool  # If so, it may have been chosen though the default costs less.
+    max_regression: float
+    blocks: list[Block] = field(default_factory=list)
+
+    @property
+    def is_settled(self) -> bool:
+        if not self.noisy or len(self.blocks) >= _MAX_BLOCKS:
+            return bool(self.blocks)
+        return len(self.blocks) >= MIN_BLOCKS and all(c.is_settled for c in self.comparisons())
+
+    @property
+    def cost(self) -> float:
+        return median(_cost(pinned) for block in self.blocks for pinned, _ in block)
+
+    @property
+    def default_cost(self) -> float | None:
+        costs = [_cost(default) for block in self.blocks for _, default in block if default]
+        return median(costs) if costs else None
+
+    def comparisons(self) -> list[Comparison]:
+        return [*self._against_default(), *self._against_record()]
+
+    def _against_default(self) -> Iterator[Comparison]:
+        if self.default_cost is None:
+            return
+        record, allowed = self.record, math.log1p(self.max_regression)
+        stats = record.race_stats if record else None
+        then = (_cost(record.trial), stats.default_cost) if record and stats else None
+        pairs = [[(_cost(ours), _cost(other or ours)) for ours, other in b] for b in self.blocks]
+        values = [value for block in pairs for pair in block for value in pair]
+        loss = _loss_function([*values, *filter(None, then or ())], self.maximize)
+        lead, error = _mean([median(loss(b) - loss(a) for a, b in block) for block in pairs])
+        if then is not None and then[1] is not None and stats is not None:
+            recorded = loss(then[1]) - loss(then[0])
+            # The default's error is not recorded where costs are not times, so the winner's serves.
+            spread = _half_width(loss, stats.interval) * math.sqrt(2)
+            if stats.speedup_interval:
+                spread = _half_width(math.log, stats.speedup_interval)
+            figures = _exp(lead), _exp(recorded), recorded - lead, allowed, error
+            yield Comparison("cost", "lead", *figures, spread / _RECORDED_ERRORS)
+        if not self.has_trade_offs:
+            yield Comparison("cost", "default", _exp(lead), 1.0, -lead, allowed, error)
+
+    def _against_record(self) -> Iterator[Comparison]:
+        if (record := self.record) is None:
+            return
+        samples = [[pinned for pinned, _ in block] for block in self.blocks]
+        costs = [[_cost(trial) for trial in block] for block in samples]
+        # With a default to race, a noisy cost has a better yardstick than its record.
+        drifts = self.measures_time or self.default_cost is not None
+        interval = record.race_stats.interval if record.race_stats else None
+        yield self._absolute("cost", costs, _cost(record.trial), self.maximize, drifts, interval)
+        for name, direction in list(record.task_key.objectives.items())[1:]:
+            if all(name in trial.metrics for trial in [record.trial, *samples[0]]):
+                values = [[trial.metrics[name] for trial in block] for block in samples]
+                yield self._absolute(name, values, record.trial.metrics[name], direction == "max")
+
+    def _absolute(
+        self,
+        metric: str,
+        blocks: Sequence[Sequence[float]],
+        recorded: float,
+        maximize: bool,
+        drifts: bool = True,
+        interval: tuple[float, float] | None = None,
+    ) -> Comparison:
+        values = [value for block in blocks for value in block]
+        loss = _loss_function([recorded, *values], maximize)
+        if drifts and len(set(values)) > 1:
+            best = min(values, key=loss)
+            change = loss(best) - loss(recorded)
+            return Comparison(metric, "drifting cost", best, recorded, change, math.log(MAX_DRIFT))
+        now, error = _mean([median(map(loss, block)) for block in blocks])
+        spread = _half_width(loss, interval) / _RECORDED_ERRORS if interval else 0.0
+        figures = median(values), recorded, now - loss(recorded), math.log1p(self.max_regression)
+        return Comparison(metric, "cost", *figures, error, spread)
+
+
+def _loss_function(values: Sequence[float], maximize: bool) -> Callable[[float], float]:
+    """A scale on which differences are relative changes, and more is worse."""
+    sign = -1 if maximize else 1
+    if min(values) > 0:
+        return lambda value: sign * math.log(max(value, 1e-300))
+    scale = max(abs(median(values)), abs(values[0])) or max(map(abs, values)) or 1.0
+    return lambda value: sign * value / scale
+
+
+def _mean(medians: Sequence[float]) -> tuple[float, float]:
+    """The trimmed mean and its standard error (Yuen, 1974), widened by Student's t."""
+    ordered, count = sorted(medians), len(medians)
+    if count < 3:
+        return fmean(ordered), 0.0
+    cut = count // 6
+    kept = ordered[cut : count - cut]
+    deviation = stdev([kept[0]] * cut + kept + [kept[-1]] * cut)
+    return fmean(kept), deviation * math.sqrt(count) / len(kept) * student_t(2, len(kept) - 1) / 2
+
+
+def _half_width(loss: Callable[[float], float], interval: tuple[float, float]) -> float:
+    return abs(loss(interval[1]) - loss(interval[0])) / 2
+
+
+def _exp(value: float) -> float:
+    return math.exp(min(value, 700))
+
+
+def _cost(trial: Trial) -> float:
+    assert trial.cost is not None
+    return trial.cost
