@@ -4,26 +4,32 @@
  * launched, it acts as `scale<WAY>` of tests/kinds.py would, with WAY read from the kernel's name.
  * Its clock is made up: 1 ms for each block, and 1 s for each memset.
  *
- * FAKE_GPUS names its GPUs, with commas between them. FAKE_LOG is a file that it tells of its work.
+ * FAKE_GPUS names its GPUs, with commas between them; "Name:90" gives a compute capability other
+ * than 8.6. As in a cloud machine, they share one PCI bus. FAKE_VERSION is its CUDA version, and
+ * FAKE_MODE its compute mode. FAKE_LOG is a file that it tells of its work.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <time.h>
 #include <unistd.h>
 
-enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE = 100, INVALID_DEVICE, INVALID_IMAGE = 200,
-       INVALID_CONTEXT, INVALID_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600,
-       ILLEGAL_ADDRESS = 700 };
+enum { OK, INVALID_VALUE, OUT_OF_MEMORY, DEVICE_UNAVAILABLE = 46, NO_DEVICE = 100, INVALID_DEVICE,
+       INVALID_IMAGE = 200, INVALID_CONTEXT, NO_BINARY_FOR_GPU = 209, INVALID_PTX = 218,
+       UNSUPPORTED_PTX_VERSION = 222, INVALID_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600,
+       ILLEGAL_ADDRESS = 700, NOT_SUPPORTED = 801 };
+enum { SHARED, PROHIBITED = 2, EXCLUSIVE_PROCESS };
 enum { FINE, SLOW, WRONG, CRASH, HANG, OVERRUN, MEDDLE, BROKEN, ADD, CONSTANT };
 
 typedef struct { char *image; size_t size; int way, dynamic; float constant[4]; } Module;
 typedef struct { double ms; long recorded; } Event;
 
 static char names[8][64];
-static int shown[8], count, device = -1, current, sticky, allocations;
+static int shown[8], capabilities[8], count, device = -1, current, sticky, allocations;
 static struct { char *start; size_t size; } memory[4096];
 static double clock_ms;
 static long recorded, finished;
@@ -55,10 +61,15 @@ static void own(void *start, size_t size) {
     memory[allocations++].size = size;
 }
 
+static int setting(const char *name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
+
 int cuInit(unsigned flags) {
     char *list = strdup(getenv("FAKE_GPUS")), *visible = getenv("CUDA_VISIBLE_DEVICES");
     int all = count = 0;
-    for (char *name = strtok(list, ","); name; name = strtok(0, ",")) strcpy(names[all++], name);
+    for (char *name = strtok(list, ","); name; name = strtok(0, ","), all++) {
+        capabilities[all] = 86;
+        sscanf(name, "%63[^:]:%d", names[all], &capabilities[all]);
+    }
     if (!visible) for (; count < all; count++) shown[count] = count;
     else for (char *word = strtok(strdup(visible), ","); word; word = strtok(0, ","))
         shown[count++] = atoi(word);
@@ -66,7 +77,7 @@ int cuInit(unsigned flags) {
 }
 
 int cuDriverGetVersion(int *version) {
-    *version = getenv("FAKE_VERSION") ? atoi(getenv("FAKE_VERSION")) : 13000;
+    *version = setting("FAKE_VERSION", 13000);
     return OK;
 }
 
@@ -88,14 +99,28 @@ int cuDeviceGetUuid(char *uuid, int handle) { memset(uuid, handle, 16); return O
 int cuDeviceGetAttribute(int *value, int attribute, int handle) {
     const int known[][2] = {
         {1, 1024}, {2, 1024}, {3, 1024}, {4, 64}, {5, 2147483647}, {6, 65535}, {7, 65535},
-        {9, 65536}, {33, handle}, {38, 1 << 20}, {50, 0}, {75, 8}, {76, 6}, {97, 101376}};
+        {9, 65536}, {20, setting("FAKE_MODE", SHARED)}, {33, 0}, {34, 0x1B + handle}, {38, 1 << 20},
+        {50, 0}, {75, capabilities[handle] / 10}, {76, capabilities[handle] % 10}, {97, 101376}};
     for (size_t at = 0; at < sizeof known / sizeof *known; at++)
         if (known[at][0] == attribute) { *value = known[at][1]; return OK; }
     return INVALID_VALUE;
 }
 
+/* In exclusive mode, a GPU belongs to the first process with a context, until that process ends. */
+static int is_available(int handle) {
+    char path[4096];
+    int mode = setting("FAKE_MODE", SHARED);
+    snprintf(path, sizeof path, "%s.%d", getenv("FAKE_LOG"), handle);
+    if (mode != EXCLUSIVE_PROCESS) return mode != PROHIBITED;
+    return !flock(open(path, O_CREAT | O_RDWR | O_CLOEXEC, 0600), LOCK_EX | LOCK_NB);
+}
+
 int cuDevicePrimaryCtxRetain(void **context, int handle) {
-    device = handle;
+    if (device != handle) {
+        if (!is_available(handle)) return tell("refused", now(), handle), DEVICE_UNAVAILABLE;
+        device = handle;
+        tell("context", now(), 0);
+    }
     *context = &device;
     return OK;
 }
@@ -134,11 +159,35 @@ int cuMemsetD8Async(char *to, unsigned char byte, size_t size, void *stream) {
     return OK;
 }
 
+/* A binary runs on the later GPUs of its own generation alone. */
+static int check_binary(const char *image) {
+    int flags = *(int *)(image + 0x30), gpu = capabilities[device];
+    int built = (image[8] < 8 ? flags : flags >> 8) & 255; /* Version 8 of the format moved it. */
+    tell("binary", now(), built);
+    return built / 10 == gpu / 10 && built <= gpu ? OK : NO_BINARY_FOR_GPU;
+}
+
+/* PTX runs on any later GPU, if the driver is as new as the compiler that wrote it. */
+static int check_ptx(const char *image) {
+    int major, minor, built, version;
+    const char *release = strstr(image, "release "), *target = strstr(image, ".target sm_");
+    if (!release || !target) return INVALID_IMAGE;
+    sscanf(release, "release %d.%d", &major, &minor);
+    sscanf(target, ".target sm_%d", &built);
+    cuDriverGetVersion(&version);
+    tell("ptx", now(), built);
+    if (1000 * major + 10 * minor > version) return UNSUPPORTED_PTX_VERSION;
+    return built <= capabilities[device] ? OK : INVALID_PTX;
+}
+
 int cuModuleLoadData(Module **module, const char *image) {
     READY;
-    if (memcmp(image, "\177ELF", 4)) return INVALID_IMAGE;
+    int is_binary = !memcmp(image, "\177ELF", 4);
+    int refusal = is_binary ? check_binary(image) : check_ptx(image);
+    if (refusal) return refusal;
     *module = calloc(1, sizeof **module);
-    (*module)->size = *(size_t *)(image + 0x28); /* Names come before the section table. */
+    /* A binary's names come before its section table. */
+    (*module)->size = is_binary ? *(size_t *)(image + 0x28) : strlen(image);
     (*module)->image = memcpy(malloc((*module)->size), image, (*module)->size);
     (*module)->dynamic = 48 << 10;
     return OK;
@@ -147,7 +196,7 @@ int cuModuleLoadData(Module **module, const char *image) {
 int cuModuleUnload(Module *module) { free(module->image); module->image = 0; return OK; }
 
 static int has(Module *module, const char *name) {
-    return memmem(module->image, module->size, name, strlen(name) + 1) != 0;
+    return memmem(module->image, module->size, name, strlen(name) + (*module->image == 127)) != 0;
 }
 
 int cuModuleGetFunction(Module **function, Module *module, const char *name) {
@@ -198,6 +247,20 @@ int cuLaunchKernel(Module *function, unsigned gx, unsigned gy, unsigned gz, unsi
     tell("launch", start, shared);
     return OK;
 }
+
+/* TVM launches by this call. Its kernel acts as `tvm_kernel` of tests/kinds.py would. */
+int cuLaunchKernelEx(const unsigned *sizes, Module *function, void **given, void **extra) {
+    READY;
+    float *out = *(float **)given[0], *in = *(float **)given[1];
+    for (size_t at = 0; at < sizes[0] * sizes[3] && owned((char *)&out[at], 4); at++)
+        out[at] = 2 * in[at];
+    tell("launch", now(), 0);
+    return OK;
+}
+
+int cuTensorMapEncodeTiled(void) { return NOT_SUPPORTED; }
+int cuGetErrorName(int error, const char **name) { *name = "CUDA_ERROR_FAKE"; return OK; }
+int cuGetErrorString(int error, const char **text) { return cuGetErrorName(error, text); }
 
 int cuEventCreate(Event **event, unsigned flags) {
     READY;

@@ -25,6 +25,8 @@ class Pool:
     def __init__(self, size: int, spec: WorkerSpec, max_calls: int | None = None) -> None:
         self.size = size
         self.spec = spec
+        self.single_process = False
+        """For a device that admits one process: no secondary set, and no start before an exit."""
         self._max_growth = min(_MAX_MEMORY_GROWTH, spec.memory_limit // 4)
         self._max_calls = max_calls
         self._slots = anyio.Semaphore(size, fast_acquire=True)
@@ -36,6 +38,7 @@ class Pool:
         self._outdated: set[Child] = set()
         # Spawning and reaping are tasks of their own, which a caller's cancellation cannot reach.
         self._background_tasks: set[asyncio.Task[Any]] = set()
+        self._exits: set[asyncio.Task[None]] = set()
         self._spawns: dict[asyncio.Task[Child], bool] = {}  # Under way; true if secondary.
 
     @contextlib.asynccontextmanager
@@ -49,7 +52,7 @@ class Pool:
             await self._slots.acquire()
         try:
             with self._contention.holding():
-                child = await self._acquire(fresh, secondary)
+                child = await self._acquire(fresh, secondary and not self.single_process)
                 try:
                     yield child
                 finally:
@@ -117,6 +120,8 @@ class Pool:
 
     async def _spawn(self, secondary: bool) -> Child:
         try:
+            if self.single_process and self._exits:
+                await asyncio.wait(self._exits)
             base = None if self._environment is None else self._environment.variables
             child = await Child.spawn(self.spec, base)
         finally:
@@ -133,7 +138,8 @@ class Pool:
             self._outdated.discard(child)
             self._secondary.discard(child)
             child.kill()
-            self._start(child.wait())
+            self._exits.add(ending := self._start(child.wait()))
+            ending.add_done_callback(self._exits.discard)
 
     def _start(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(coroutine)

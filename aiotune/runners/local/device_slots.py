@@ -60,10 +60,12 @@ class DeviceSlots:
     def slots(self, plan: Plan) -> list[DeviceSlot]:
         if not plan.devices:
             return [] if plan.device is None else [self._slot(plan.device, {})]
-        return [
-            self._slot(None if device.kind == "cpu" else device.location, self._variables(device))
-            for device in plan.devices
-        ]
+        slots = []
+        for device in plan.devices:
+            location = None if device.kind == "cpu" else device.location
+            slots.append(slot := self._slot(location, self._variables(device)))
+            slot.pool.single_process = device.exclusive
+        return slots
 
     def _slot(self, location: str | None, variables: Mapping[str, str]) -> DeviceSlot:
         """A device without a `location` is the CPU."""

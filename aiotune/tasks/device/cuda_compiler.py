@@ -1,30 +1,35 @@
 """Compiles a CUDA candidate with NVRTC, which needs no GPU."""
 
-import contextlib
 import dataclasses
-import math
+import functools
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from cuda import pathfinder
+from cuda import bindings
 from cuda.bindings import nvrtc
 
 from aiotune.core import machine
 from aiotune.core.advice import advice
-from aiotune.core.errors import InputError
+from aiotune.core.errors import AiotuneError
 from aiotune.core.excerpt import shorten
+from aiotune.core.imports import install_command
 from aiotune.core.jsonvalue import Config
 from aiotune.core.kernel_source import macros
 from aiotune.core.trial import Failure, Status
 from aiotune.tasks.c.builder import from_first_error
 from aiotune.tasks.c.system_headers import names_in
+from aiotune.tasks.device import cuda_toolkit
 from aiotune.tasks.device.backend import Artifact, Program, TranslationUnit
+from aiotune.tasks.device.cuda_flags import nvrtc_options
+from aiotune.tasks.device.cuda_headers import IMPLICIT, STAND_INS
 from aiotune.tasks.device.device import Device
 from aiotune.tasks.device.launch import Launch, invalid
 from aiotune.tasks.device.parameters import Argument, Parameter, bind
+
+BINDINGS_MAJOR = int(bindings.__version__.partition(".")[0])
 
 _INTEGERS = ("char", "short", "int", "long", "long long")
 _TYPES = [
@@ -59,54 +64,107 @@ _FIRST_WITH_HEADERS = 13, 3  # The version that brought `--use-bundled-headers`.
 _ALL_ON_DEVICE = "--device-as-default-execution-space"
 """Without this, a helper function with no `__device__` is an error, as are those of `cuda.h`."""
 _NAME_MAP = "__nv_name_map"  # The file that NVRTC's log names if a name to look up is not found.
-_ARCHITECTURE = re.compile(r"-arch\b|--gpu-architecture\b")
+_IMPLICIT_HEADER = "aiotune_implicit.h"
 _MISSING_HEADER = re.compile(r'open source file "([^"]+)"')
+_NVIDIAS_HEADER = re.compile(r"(crt|nv|cuda|cub|thrust)/.*|mma\.h|cuda_\w+\.h|cooperative_groups.*")
+_UNDEFINED = re.compile(r'error: identifier "(\w+)" is undefined')
 _FILE_WITH_ERROR = re.compile(r"^(.+)\(\d+\): (?:catastrophic )?error", re.MULTILINE)
 _INCLUDE = re.compile(rb'[ \t]*#[ \t]*include[ \t]*[<"]([^>"]+)[>"]')
 _BEYOND_LIMITS = re.compile(r"uses too much .*")
 
 
+class NvrtcError(AiotuneError):
+    """A source does not compile. The message is the compiler's log."""
+
+
+class Nvrtc:
+    """NVRTC with one set of options. It adds what a source turns out to lack, and keeps that."""
+
+    def __init__(self, options: Sequence[str]) -> None:
+        self.folders = cuda_toolkit.header_folders(version()[0])
+        # For its cache, NVRTC would start the driver in every build worker.
+        cache = ["--no-cache"] if version() >= _FIRST_WITH_CACHE else []
+        self._options = [*cache, _ALL_ON_DEVICE, f"--pre-include={_IMPLICIT_HEADER}", *options]
+        self._options += [f"-I{folder}" for folder in self.folders]
+        self._headers = {_IMPLICIT_HEADER: ""}
+        self._can_unpack = version() >= _FIRST_WITH_HEADERS
+
+    def compile(self, text: bytes, names: Sequence[str] = ()) -> tuple[bytes, list[str]]:
+        """Returns the code, and the mangled form of each of `names`."""
+        while True:
+            try:
+                return self._attempt(text, names)
+            except NvrtcError as error:
+                log = str(error)
+            missing = _MISSING_HEADER.search(log)
+            if self._supply_header(missing[1]) if missing else self._supply_names(log):
+                continue
+            if missing and _NVIDIAS_HEADER.fullmatch(missing[1]):
+                fix = install_command("aiotune[cuda]")
+                log = f"{log.rstrip()}\nTo install CUDA's headers, run: {fix}"
+            raise NvrtcError(log)
+
+    def _attempt(self, text: bytes, names: Sequence[str]) -> tuple[bytes, list[str]]:
+        headers = [name.encode() for name in self._headers]
+        bodies = [f"#pragma once\n{body}".encode() for body in self._headers.values()]
+        options = [*map(os.fsencode, self._options)]
+        program = _call(nvrtc.nvrtcCreateProgram, text, b"source.cu", len(headers), bodies, headers)
+        try:
+            for name in names:
+                _call(nvrtc.nvrtcAddNameExpression, program, name.encode())
+            if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
+                log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
+                raise NvrtcError(log.rstrip(b"\0").decode(errors="replace"))
+            mangled = [
+                _call(nvrtc.nvrtcGetLoweredName, program, name.encode()).decode() for name in names
+            ]
+            # For a virtual architecture there is only PTX, which the driver finishes.
+            code = _fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program)
+            return code or _fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program), mangled
+        finally:
+            nvrtc.nvrtcDestroyProgram(program)
+
+    def _supply_header(self, header: str) -> bool:
+        """Adds a header, if it can. Only missing ones are added, to hide none of the user's."""
+        if header in STAND_INS.keys() - self._headers.keys():
+            self._headers[header] = STAND_INS[header]
+            return True
+        if not self._can_unpack:
+            return False
+        self._can_unpack = False
+        folder = machine.user_folder() / "nvrtc-{}.{}".format(*version())
+        self.folders.append(str(folder))
+        self._options.append(f"--use-bundled-headers={folder}")
+        return True
+
+    def _supply_names(self, log: str) -> bool:
+        """Defines the missing names that nvcc would know, such as `uint`, if there are any."""
+        before = self._headers[_IMPLICIT_HEADER]
+        for name in _UNDEFINED.findall(log):
+            if (text := IMPLICIT.get(name, "")) not in self._headers[_IMPLICIT_HEADER]:
+                self._headers[_IMPLICIT_HEADER] += text
+        return self._headers[_IMPLICIT_HEADER] != before
+
+
 class CudaCompiler:
     def __init__(self, unit: TranslationUnit, device: Device) -> None:
         self._unit = unit
-        self._stand_ins: set[str] = set()
-        target = [] if any(map(_ARCHITECTURE.match, unit.flags)) else [_target(device)]
-        self._toolkit = toolkit = [*_toolkit_headers()]
+        options = nvrtc_options(unit.flags, device, architectures())
+        self._nvrtc = Nvrtc([*options, f"-I{unit.folder}"])
         self._hidden: set[str] = set()
         """The knobs whose names the toolkit's headers use for something else."""
-        folders = [f"-I{folder}" for folder in (unit.folder, *toolkit)]
-        # For its cache, NVRTC would start the driver in every build worker.
-        cache = ["--no-cache"] if version() >= _FIRST_WITH_CACHE else []
-        words = [*cache, _ALL_ON_DEVICE, *target, *unit.flags, *folders]
-        self._options = [*map(os.fsencode, words)]
 
     def compile(self, config: Config) -> Program:
         unit = self._unit
         signature = f"aiotune_signature<decltype(aiotune_spell({unit.function}))>"
         names = [unit.function, signature, *(f"&{name}" for name in unit.constants)]
         text = self._with_knobs_hidden(config).text_for(config) + _SIGNATURE.encode()
-        headers = [name.encode() for name in sorted(self._stand_ins)]
-        bodies = [_STAND_INS[name].encode() for name in sorted(self._stand_ins)]
-        program = _call(nvrtc.nvrtcCreateProgram, text, b"source.cu", len(headers), bodies, headers)
         try:
-            for name in names:
-                _call(nvrtc.nvrtcAddNameExpression, program, name.encode())
-            if nvrtc.nvrtcCompileProgram(program, len(self._options), self._options)[0]:
-                log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program)
-                message = log.rstrip(b"\0").decode(errors="replace")
-                if (missed := _MISSING_HEADER.search(message)) and self._supply_header(missed[1]):
-                    return self.compile(config)
-                if self._hide_knobs(message, config):
-                    return self.compile(config)
-                raise self._explain(message)
-            entry, mangled, *symbols = (
-                _call(nvrtc.nvrtcGetLoweredName, program, name.encode()).decode() for name in names
-            )
-            # For a virtual architecture there is only PTX, which the driver finishes.
-            code = _fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program)
-            code = code or _fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX, program)
-        finally:
-            nvrtc.nvrtcDestroyProgram(program)
+            code, (entry, mangled, *symbols) = self._nvrtc.compile(text, names)
+        except NvrtcError as error:
+            if self._hide_knobs(str(error), config):
+                return self.compile(config)
+            raise self._explain(str(error)) from None
         parameters = [_parameter(int(number)) for number in re.findall(r"Li(\d+)E", mangled)]
         by_name = dict(zip(unit.constants, symbols, strict=True))
         return Program(code, entry, parameters, symbols=by_name)
@@ -123,18 +181,6 @@ class CudaCompiler:
     def precompile(self, arguments: Sequence[Argument]) -> bool:
         return True  # No CUDA device `compiles_at_launch`.
 
-    def _supply_header(self, header: str) -> bool:
-        """Adds a header, if it can. Only missing ones are added, to hide none of the user's."""
-        if header in _STAND_INS.keys() - self._stand_ins:
-            self._stand_ins.add(header)
-            return True
-        if self._toolkit or version() < _FIRST_WITH_HEADERS:
-            return False
-        folder = machine.user_folder() / "nvrtc-{}.{}".format(*version())
-        self._toolkit.append(str(folder))
-        self._options.append(os.fsencode(f"--use-bundled-headers={folder}"))
-        return True
-
     def _hide_knobs(self, log: str, config: Config) -> bool:
         """Hides the knobs that a failing header of the toolkit uses but does not test, if any."""
         files = {file for file in _FILE_WITH_ERROR.findall(log) if self._in_toolkit(file)}
@@ -144,7 +190,7 @@ class CudaCompiler:
         return bool(new)
 
     def _in_toolkit(self, file: str) -> bool:
-        return any(Path(file).is_relative_to(folder) for folder in self._toolkit)
+        return any(Path(file).is_relative_to(folder) for folder in self._nvrtc.folders)
 
     def _with_knobs_hidden(self, config: Config) -> TranslationUnit:
         """The source, with those knobs undefined around each `#include` of a toolkit's header."""
@@ -161,7 +207,7 @@ class CudaCompiler:
 
     def _is_toolkit_header(self, name: str) -> bool:
         is_own = os.path.isfile(os.path.join(self._unit.folder, name))
-        return not is_own and any(Path(folder, name).is_file() for folder in self._toolkit)
+        return not is_own and any(Path(folder, name).is_file() for folder in self._nvrtc.folders)
 
     def _explain(self, log: str) -> Failure:
         message = from_first_error(log) or shorten(log.strip())
@@ -178,29 +224,18 @@ class CudaCompiler:
         return Failure(Status.BUILD_ERROR, message)
 
 
+@functools.cache
 def version() -> tuple[int, int]:
+    """Loads the NVRTC that goes with the bindings, of which PyTorch pins the version."""
+    cuda_toolkit.load_from_wheel("nvrtc", BINDINGS_MAJOR)
     major, minor = nvrtc.nvrtcVersion()[1:]
     return major, minor
 
 
-def _target(device: Device) -> str:
-    """A binary runs on later GPUs of its own generation, and PTX on any later one."""
-    usable = [arch for arch in _call(nvrtc.nvrtcGetSupportedArchs) if arch <= device.architecture]
-    if not usable:
-        raise InputError(
-            f"NVRTC {version()[0]} no longer compiles for {device.name}, of compute capability "
-            f"{device.architecture / 10}."
-        )
-    real = max(usable) // 10 == device.architecture // 10
-    return f"--gpu-architecture={'sm' if real else 'compute'}_{max(usable)}"
-
-
-def _toolkit_headers() -> Iterator[str]:
-    """The folders with `cuda_fp16.h` and the like, in NVIDIA's wheels or in a toolkit."""
-    for library in ("cudart", "nvcc", "cccl"):
-        with contextlib.suppress(AttributeError, RuntimeError):  # An older pathfinder raises these.
-            if folder := pathfinder.find_nvidia_header_directory(library):
-                yield folder
+def architectures() -> list[int]:
+    """Those that NVRTC compiles for, as in 86."""
+    version()
+    return list(_call(nvrtc.nvrtcGetSupportedArchs))
 
 
 def _parameter(number: int) -> Parameter:
@@ -220,65 +255,3 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     if result != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise Failure(Status.BUILD_ERROR, f"{function.__name__} gave {result.name}")
     return values[0] if values else None
-
-
-# Stand-ins for the standard headers that kernels include, since NVRTC has none. Their functions
-# are built into the compiler, so only types and limits have to be spelt out.
-_WIDTHS = {8: "char", 16: "short", 32: "int", 64: "long long"}
-_SUFFIXES = {8: "", 16: "", 32: "U", 64: "ULL"}
-_MATH_FUNCTIONS = (
-    "abs acos asin atan atan2 cbrt ceil copysign cos cosh erf exp exp2 expm1 fabs floor fma fmax "
-    "fmin fmod hypot isfinite isinf isnan log log10 log1p log2 pow round sin sinh sqrt tan tanh"
-)
-_STDINT_TYPES = {f"int{bits}_t": f"signed {word}" for bits, word in _WIDTHS.items()}
-_STDINT_TYPES |= {f"uint{bits}_t": f"unsigned {word}" for bits, word in _WIDTHS.items()}
-
-
-def _define(**macros: object) -> str:
-    return "".join(f"#ifndef {name}\n#define {name} {x}\n#endif\n" for name, x in macros.items())
-
-
-def _range(signed: str, unsigned: str, bits: int) -> str:
-    most = f"{2 ** (bits - 1) - 1}{_SUFFIXES[bits].removeprefix('U')}"
-    limits = {f"{signed}_MAX": most, f"{signed}_MIN": f"(-{most} - 1)"}
-    return _define(**limits, **{f"{unsigned}_MAX": f"{2**bits - 1}{_SUFFIXES[bits]}"})
-
-
-def _in_std(*names: str) -> str:
-    return f"namespace std {{ {' '.join(f'using ::{name};' for name in names)} }}\n"
-
-
-_C_HEADERS = {
-    **dict.fromkeys(("assert", "stdbool", "stdio", "stdlib", "string"), ""),
-    "stddef": _in_std("size_t", "ptrdiff_t"),
-    "stdint": "".join(f"typedef {kind} {name};\n" for name, kind in _STDINT_TYPES.items())
-    + "typedef int64_t intptr_t;\ntypedef uint64_t uintptr_t;\n"
-    + _in_std(*_STDINT_TYPES, "intptr_t", "uintptr_t")
-    + "".join(_range(f"INT{bits}", f"UINT{bits}", bits) for bits in _WIDTHS),
-    "limits": _define(CHAR_BIT=8)
-    + _range("SCHAR", "UCHAR", 8)
-    + _range("SHRT", "USHRT", 16)
-    + _range("INT", "UINT", 32)
-    + _range("LLONG", "ULLONG", 64),
-    "float": _define(
-        FLT_MAX=f"{(2 - 2**-23) * 2**127!r}f",
-        FLT_MIN=f"{2**-126!r}f",
-        FLT_EPSILON=f"{2**-23!r}f",
-        DBL_MAX=(2 - 2**-52) * 2**1023,
-        DBL_MIN=2**-1022,
-        DBL_EPSILON=2**-52,
-    ),
-    "math": _in_std(*_MATH_FUNCTIONS.split())
-    + _define(
-        INFINITY="__int_as_float(0x7f800000)",
-        NAN="__int_as_float(0x7fffffff)",
-        M_PI=math.pi,
-        M_E=math.e,
-        M_SQRT2=math.sqrt(2),
-    ),
-}
-_STAND_INS = {
-    spelling: f"#pragma once\n{text}"
-    for name, text in _C_HEADERS.items()
-    for spelling in (f"{name}.h", f"c{name}")
-}

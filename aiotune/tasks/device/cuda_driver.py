@@ -14,18 +14,27 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from aiotune.core.errors import InputError
 from aiotune.core.imports import install_command
 from aiotune.core.trial import Failure, Status
 from aiotune.measure.harness import DeviceFault
 from aiotune.tasks.device import cuda_compiler
 from aiotune.tasks.device.backend import Artifact, Bytes, Launcher, Memory
-from aiotune.tasks.device.device import DEVICE_VARIABLE, Device
+from aiotune.tasks.device.device import DEVICE_VARIABLE, Device, pci_location
 from aiotune.tasks.device.launch import invalid
 
-_FOR_CUDA_12 = "cuda-bindings==12.*", "nvidia-cuda-nvrtc-cu12"
+_FOR_CUDA_12 = "cuda-bindings==12.*", "cuda-toolkit[cccl,cudart,nvcc,nvrtc]==12.*"
+_OLDEST_IN_CUDA_12 = 50  # A compute capability.
+_FIRST_FOR_BINDINGS_13 = 12, 8  # They time events by a call that this driver brought.
 _STREAM = cu.CUstream(0)
 _DEFAULT_MAX_SHARED = 48 << 10  # A kernel has to opt in to use more shared memory than this.
 _REFUSALS = (cu.CUresult.CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, cu.CUresult.CUDA_ERROR_INVALID_VALUE)
+_UNLOADABLE = (  # These leave the context sound.
+    cu.CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU,
+    cu.CUresult.CUDA_ERROR_INVALID_PTX,
+    cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
+    cu.CUresult.CUDA_ERROR_JIT_COMPILER_NOT_FOUND,
+)
 
 
 def list_devices() -> list[Device]:
@@ -36,23 +45,36 @@ def list_devices() -> list[Device]:
     if result == cu.CUresult.CUDA_ERROR_NO_DEVICE:
         return []
     _require(result, "cuInit")
-    major, minor = divmod(_call(cu.cuDriverGetVersion) // 10, 100)
-    driver, reason = f"CUDA {major}.{minor}", None
+    driver = divmod(_call(cu.cuDriverGetVersion) // 10, 100)
     try:
         nvrtc = cuda_compiler.version()
-    except RuntimeError:
-        reason = f"NVRTC is not installed. To install it, run: {install_command('aiotune[cuda]')}"
+    except (RuntimeError, OSError):
+        nvrtc = None
+    return [_describe(index, driver, nvrtc) for index in range(_call(cu.cuDeviceGetCount))]
+
+
+def _unsupported_reason(
+    capability: int, driver: tuple[int, int], nvrtc: tuple[int, int] | None
+) -> str | None:
+    use_12 = install_command(*_FOR_CUDA_12)
+    if nvrtc is None:
+        fix = use_12 if cuda_compiler.BINDINGS_MAJOR == 12 else install_command("aiotune[cuda]")
+        return f"NVRTC is not installed. To install it, run: {fix}"
+    if capability < min(cuda_compiler.architectures()):
+        cause = f"NVRTC {nvrtc[0]} no longer compiles for compute capability {capability / 10}"
+        return f"{cause}. For CUDA 12, run: {use_12}" if capability >= _OLDEST_IN_CUDA_12 else cause
+    if driver[0] < nvrtc[0]:
+        cause = "its driver, of CUDA {}.{}, cannot run what NVRTC {} makes".format(
+            *driver, nvrtc[0]
+        )
+    elif cuda_compiler.BINDINGS_MAJOR > 12 and driver < _FIRST_FOR_BINDINGS_13:
+        cause = f"its driver is too old for cuda-bindings {cuda_compiler.BINDINGS_MAJOR}"
     else:
-        if major < nvrtc[0]:
-            cause = f"its driver, of {driver}, cannot run what NVRTC {nvrtc[0]} makes"
-            reason = f"{cause}. Update the driver"
-            if major == 12:
-                reason += f", or run: {install_command(*_FOR_CUDA_12)}"
-        driver += f", NVRTC {nvrtc[0]}.{nvrtc[1]}"
-    return [_describe(index, driver, reason) for index in range(_call(cu.cuDeviceGetCount))]
+        return None
+    return f"{cause}. Update the driver" + (f", or run: {use_12}" if driver[0] == 12 else "")
 
 
-def _describe(index: int, driver: str, unsupported_reason: str | None) -> Device:
+def _describe(index: int, driver: tuple[int, int], nvrtc: tuple[int, int] | None) -> Device:
     handle = _call(cu.cuDeviceGet, index)
 
     def get(word: str) -> int:
@@ -60,14 +82,18 @@ def _describe(index: int, driver: str, unsupported_reason: str | None) -> Device
         return int(_call(cu.cuDeviceGetAttribute, attribute, handle))
 
     name = _call(cu.cuDeviceGetName, 256, handle).partition(b"\0")[0].decode().strip()
-    location = f"pci {get('PCI_DOMAIN_ID')}:{get('PCI_BUS_ID')}"
+    location = pci_location(get("PCI_DOMAIN_ID"), get("PCI_BUS_ID"), get("PCI_DEVICE_ID"))
     if "MIG" in name:  # Its slices share an address, but not their cores or their memory.
         location += f" {bytes(_call(cu.cuDeviceGetUuid, handle).bytes).hex()}"
+    capability = 10 * get("COMPUTE_CAPABILITY_MAJOR") + get("COMPUTE_CAPABILITY_MINOR")
+    reason, mode = _unsupported_reason(capability, driver, nvrtc), get("COMPUTE_MODE")
+    if mode == int(cu.CUcomputemode.CU_COMPUTEMODE_PROHIBITED):
+        reason = "its compute mode prohibits all use. Ask the machine's administrator"
     return Device(
         "cuda",
         index,
         name,
-        driver,
+        "CUDA {}.{}".format(*driver) + (", NVRTC {}.{}".format(*nvrtc) if nvrtc else ""),
         "gpu",
         location,
         get("MAX_THREADS_PER_BLOCK"),
@@ -76,8 +102,10 @@ def _describe(index: int, driver: str, unsupported_reason: str | None) -> Device
         get("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         get("TOTAL_CONSTANT_MEMORY"),
         max(2 * get("L2_CACHE_SIZE"), 1 << 20),
-        10 * get("COMPUTE_CAPABILITY_MAJOR") + get("COMPUTE_CAPABILITY_MINOR"),
-        unsupported_reason=unsupported_reason,
+        capability,
+        unsupported_reason=reason,
+        exclusive=mode == int(cu.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS),
+        reads_ptx=nvrtc is None or driver >= nvrtc,
     )
 
 
@@ -87,7 +115,14 @@ class CudaDriver:
         _call(cu.cuInit, 0)
         # In a device's own worker, CUDA_VISIBLE_DEVICES hides all others.
         handle = _call(cu.cuDeviceGet, 0 if DEVICE_VARIABLE in os.environ else device.index)
-        _call(cu.cuCtxSetCurrent, _call(cu.cuDevicePrimaryCtxRetain, handle))
+        result, context = cu.cuDevicePrimaryCtxRetain(handle)
+        if device.exclusive and result == cu.CUresult.CUDA_ERROR_DEVICE_UNAVAILABLE:
+            raise InputError(
+                f"{device.name} (device {device.index}) is in exclusive mode, and another process "
+                "is using it: perhaps the one that called aiotune. nvidia-smi shows which."
+            )
+        _require(result, "cuDevicePrimaryCtxRetain")
+        _call(cu.cuCtxSetCurrent, context)
         self._events: list[tuple[Any, Any]] = []
         # The worker may outlast this task. At its exit the driver frees all by itself.
         self._allocations: list[int] = []
@@ -146,7 +181,11 @@ class _Kernel:
 
     def __init__(self, artifact: Artifact, arrays: Mapping[int, Memory], device: Device) -> None:
         image = ctypes.create_string_buffer(artifact.code)
-        self._module = _call(cu.cuModuleLoadData, ctypes.addressof(image))
+        result, self._module = cu.cuModuleLoadData(ctypes.addressof(image))
+        if result in _UNLOADABLE:
+            cause = f"the driver ({device.driver}) cannot load what was built: {result.name}"
+            raise Failure(Status.BUILD_ERROR, cause)
+        _require(result, "cuModuleLoadData")
         weakref.finalize(self, cu.cuModuleUnload, self._module).atexit = False
         function = _call(cu.cuModuleGetFunction, self._module, artifact.entry.encode())
         launch, attributes = artifact.launch, cu.CUfunction_attribute

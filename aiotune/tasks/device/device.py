@@ -34,6 +34,15 @@ class Device:
     """Whether, as in PoCL, machine code is made for each work-group size at its first launch."""
     unsupported_reason: str | None = None
     """Why we cannot compile for it. Code that brings its own compiler can still use it."""
+    exclusive: bool = False
+    """Whether, as in CUDA's exclusive-process mode, only one process may have a context on it."""
+    reads_ptx: bool = True
+    """Whether its driver is as new as NVRTC, as it must be to finish that compiler's PTX."""
+
+
+def pci_location(domain: int, bus: int, device: int) -> str:
+    """The GPUs of a virtual machine often share one bus, and differ only in `device`."""
+    return f"pci {domain}:{bus}:{device}"
 
 
 def print_devices(api: str) -> None:

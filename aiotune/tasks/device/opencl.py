@@ -1,6 +1,7 @@
 """Lists OpenCL devices, and compiles and runs kernels on them, through pyopencl."""
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import hashlib
@@ -24,7 +25,7 @@ from aiotune.core.trial import Failure, Status
 from aiotune.measure.harness import DeviceFault
 from aiotune.tasks.c.builder import from_first_error
 from aiotune.tasks.device.backend import Artifact, Bytes, Launcher, Memory, Program, TranslationUnit
-from aiotune.tasks.device.device import Device
+from aiotune.tasks.device.device import Device, pci_location
 from aiotune.tasks.device.launch import Launch, invalid
 from aiotune.tasks.device.parameters import Argument, Parameter, bind
 
@@ -60,11 +61,13 @@ def list_devices() -> list[Device]:
         kind = next((word for word, bit in kinds.items() if handle.type & bit), "accelerator")
         flush = max(2 * handle.global_mem_cache_size, 1 << 20 if kind == "cpu" else _MIN_GPU_FLUSH)
         seen[model := f"{platform} {name}"] += 1
+        # Records hold the driver, so timings that took these ticks for nanoseconds are not reused.
+        ticks = "" if (tick := _tick_nanoseconds(handle)) == 1 else f", ticks of {tick:.1f} ns"
         device = Device(
             "opencl",
             index,
             name,
-            f"{platform} {handle.driver_version.strip()}",
+            f"{platform} {handle.driver_version.strip()}{ticks}",
             kind,
             _pci_address(handle) or f"{model} {seen[model]}",
             handle.max_work_group_size,
@@ -164,6 +167,7 @@ class OpenCLDriver:
         with _as_device_fault():
             timed = cl.command_queue_properties.PROFILING_ENABLE
             self._queue = cl.CommandQueue(self._context, properties=timed)
+            self._tick_seconds = _tick_nanoseconds(self._context.devices[0]) / 1e9
 
     def allocate(self, size: int) -> Memory:
         with _as_device_fault():
@@ -203,7 +207,18 @@ class OpenCLDriver:
                     before_each()
                 events.append(launch())
             cl.wait_for_events(events)
-            return math.fsum(event.profile.end - event.profile.start for event in events) / 1e9
+            ticks = math.fsum(event.profile.end - event.profile.start for event in events)
+        return ticks * self._tick_seconds
+
+
+def _tick_nanoseconds(handle: Any) -> float:
+    """Apple's driver gives events in Mach's ticks, which on its own chips are no nanoseconds."""
+    if handle.platform.name.strip() != "Apple":
+        return 1
+    timebase = (ctypes.c_uint32 * 2)()
+    ctypes.CDLL(None).mach_timebase_info(timebase)
+    numerator, denominator = timebase
+    return float(numerator / denominator)
 
 
 def _context_for(device: Device) -> Any:
@@ -211,7 +226,15 @@ def _context_for(device: Device) -> Any:
     if device.index >= len(handles) or handles[device.index].name.strip() != device.name:
         raise DeviceFault(f"that it is no longer OpenCL's device {device.index}")
     with _as_device_fault():
-        return _context_of(handles[device.index])
+        try:
+            return _context_of(handles[device.index])
+        except cl.Error as error:
+            if "NVIDIA" not in device.driver:
+                raise
+            raise DeviceFault(
+                f"an error: {error}. If nvidia-smi shows the GPU in exclusive mode, OpenCL cannot "
+                "be tuned on it, as each build needs a context of its own"
+            ) from None
 
 
 @functools.cache
@@ -288,9 +311,10 @@ def _handles() -> list[Any]:
 def _pci_address(handle: Any) -> str | None:
     with contextlib.suppress(cl.Error):
         if "cl_nv_device_attribute_query" in handle.extensions:
-            return f"pci {handle.pci_domain_id_nv}:{handle.pci_bus_id_nv}"
+            number = handle.pci_slot_id_nv >> 3  # The slot's three lowest bits are the function.
+            return pci_location(handle.pci_domain_id_nv, handle.pci_bus_id_nv, number)
         if "cl_amd_device_attribute_query" in handle.extensions:
-            return f"pci 0:{handle.topology_amd.bus % 256}"
+            return pci_location(0, handle.topology_amd.bus % 256, handle.topology_amd.device)
     return None
 
 
