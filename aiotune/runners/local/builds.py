@@ -8,7 +8,7 @@ import shutil
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ from aiotune.runners.protocol import MeasureOptions
 from aiotune.tasks.task import Plan
 
 _RETRY_SECONDS = 10.0
-_MAX_CACHE_BYTES = 256 << 20  # Of builds that several plans share: some 10,000 small libraries.
+_MAX_CACHE_BYTES = 256 << 20  # Of builds that plans or configs share: some 10,000 small libraries.
 _MIN_CACHED = 3 * MAX_FINALISTS  # So many of those stay, however large they are.
 _BLOCK_BYTES = 4096  # What a file or a folder takes on a disk, at least.
 
@@ -40,8 +40,7 @@ class BuildId(NamedTuple):
 
     binding: str
     """The builder's key, and the types of the arguments."""
-    knobs: str
-    """The values of the knobs that the build depends on."""
+    config: str
 
     @classmethod
     def of(cls, binding: str, config: Config) -> "BuildId":
@@ -53,9 +52,28 @@ class Build:
     id: BuildId
     artifact: str
     digest: str
-    size: int = 0  # Its bytes on the disk, if it is shared.
+    code: str  # Equal for builds that compile the same code.
+    is_reusable: bool = False  # Whether other configs can be built from it without compiling.
+    original: "Build | None" = None  # The build that it is a copy of, and may still refer to.
+    size: int = 0  # Its bytes on the disk, if it is shared or reusable.
     users: int = 0  # How many need its files just now.
     keepers: int = 0  # How many plans may want to time it again.
+
+
+class Built(NamedTuple):
+    """A builder's reply."""
+
+    artifact: str
+    digest: str
+    read: Sequence[str] = ()
+    """Those of the plan's `unread_knobs` that this build has read."""
+    copied: bool = False
+    """Whether it is a copy of the artifact that the builder was offered."""
+    displaces: bool = False
+    """Whether its products lie outside its folder, where they replace those of earlier builds."""
+
+
+Make = Callable[[Build | None], Awaitable[Built]]
 
 
 class BuildRequest(NamedTuple):
@@ -64,7 +82,7 @@ class BuildRequest(NamedTuple):
     parent: str
     """The folder that holds all builds of one binding."""
     compiled: tuple[str, ...]
-    """For a plan with a `compile_key`, any artifact of this config that has another binding."""
+    """Any artifact that has the same code, for another binding or for other run-time knobs."""
 
 
 class BuildPool:
@@ -81,8 +99,8 @@ class BuildPool:
         request: BuildRequest,
         options: MeasureOptions,
         worker_time: WorkerTime,
-    ) -> tuple[str, str]:
-        """Returns an artifact and its digest. The caller discards its new folder."""
+    ) -> Built:
+        """The caller discards the new artifact's folder."""
         await self._workspace.remove_discarded()
         folder = self._workspace.new_folder(request.parent)
         arguments = request.config, request.arg_types, folder, *request.compiled
@@ -91,7 +109,7 @@ class BuildPool:
         except BaseException:
             self._workspace.discard(folder)
             raise
-        return reply["artifact"], reply["digest"]
+        return Built(**{name: reply[name] for name in Built._fields if name in reply})
 
     async def _attempt(
         self,
@@ -139,7 +157,8 @@ class Workspace:
         self._retry_at = 0.0
 
     def new_folder(self, parent: str | None = None) -> str:
-        return os.path.join(parent or self._root, str(next(self._names)))
+        """Names are of one length, so that a copy of a build can take its original's place."""
+        return os.path.join(parent or self._root, f"{next(self._names):06}")
 
     def discard(self, folder: str) -> None:
         self._discarded.append(folder)
@@ -159,7 +178,8 @@ class ArtifactCache:
     """The builds of all plans of one run that compile the same code.
 
     A build stays while it is in use or is a plan's finalist. If there are several plans, every
-    build stays, and past a limit the least recently used go, finalists last.
+    build stays. So does one that can spare other configs their compiling, as they differ only in
+    run-time knobs. Past a limit the least recently used go, finalists last.
     """
 
     def __init__(self, workspace: Workspace) -> None:
@@ -167,11 +187,13 @@ class ArtifactCache:
         self._workspace = workspace
         self._folders: dict[str, str] = {}
         self._builds: dict[BuildId, Build] = {}
-        self._latest: dict[str, Build] = {}  # By `BuildId.knobs`.
+        self._latest: dict[str, Build] = {}  # By `Build.code`.
+        self._read: set[str] = set()  # The `unread_knobs` that some build has read after all.
         self._failures: dict[BuildId | str, tuple[Status, str]] = {}
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         # The builds that have no users, the least recently used first.
         self._spare: OrderedDict[Build, None] = OrderedDict()
+        self._reusable: OrderedDict[Build, None] = OrderedDict()
         self._kept: OrderedDict[Build, None] = OrderedDict()
         self._bytes = 0
 
@@ -188,27 +210,52 @@ class ArtifactCache:
             weakref.finalize(self, self._workspace.discard, self._folders[binding])
         return self._folders[binding]
 
-    async def acquire(
-        self, build_id: BuildId, make: Callable[[Build | None], Awaitable[tuple[str, str]]]
-    ) -> Build:
-        """Get a build, to `release` later. If it is new, `make` is given one with these knobs.
+    async def acquire(self, plan: Plan, binding: str, config: Config, make: Make) -> Build:
+        """Get a build, to `release` later. If it is new, `make` is given any with the same code.
 
-        Of several who ask at once, one builds and the others wait. All must hold the CPU lock.
+        Of several who ask for the same code at once, one builds and the others wait. All must hold
+        the CPU lock.
         """
-        if build := self.acquire_built(build_id):
+        build_id = BuildId.of(binding, config)
+        while not (build := self.acquire_built(build_id)):
+            code = _code_of(plan, binding, config, self._unreached(plan))
+            async with self._locks.setdefault(code, asyncio.Lock()):
+                failed = self._failures.get(_code_of(plan, binding, config, plan.run_knobs))
+                if failure := self._failures.get(build_id) or failed:
+                    raise Failure(*failure)
+                # The build that it waited for may have shown that more knobs matter.
+                is_current = code == _code_of(plan, binding, config, self._unreached(plan))
+                if is_current and build_id not in self._builds:
+                    with self._using(self._latest.get(code)) as other:
+                        return await self._add(plan, build_id, config, other, await make(other))
+        return build
+
+    async def _add(
+        self, plan: Plan, build_id: BuildId, config: Config, other: Build | None, made: Built
+    ) -> Build:
+        self._read.update(made.read)
+        unreached = self._unreached(plan)
+        code = _code_of(plan, build_id.binding, config, unreached)
+        build = Build(build_id, made.artifact, made.digest, code)
+        build.is_reusable = bool(unreached) and not made.copied
+        if self.is_shared or build.is_reusable:
+            build.size = await offload(_size_on_disk, os.path.dirname(build.artifact))
+        self._builds[build_id] = build
+        self._bytes += build.size
+        self._change(build, users=1)
+        if made.copied and other is not None:
+            self._change(other, users=1)
+            build.original = other
             return build
-        async with self._locks.setdefault(build_id.knobs, asyncio.Lock()):
-            if failure := self._failures.get(build_id) or self._failures.get(build_id.knobs):
-                raise Failure(*failure)
-            if (build := self._builds.get(build_id)) is None:
-                with self._using(self._latest.get(build_id.knobs)) as compiled:
-                    build = Build(build_id, *await make(compiled))
-                if self.is_shared:
-                    build.size = await offload(_size_on_disk, os.path.dirname(build.artifact))
-                self._builds[build_id] = self._latest[build_id.knobs] = build
-                self._bytes += build.size
-            self._change(build, users=1)
-            return build
+        for replaced in [*self._latest] if made.displaces else self._latest.keys() & {code}:
+            if (earlier := self._latest.pop(replaced, None)) is not None:
+                earlier.is_reusable = False
+                self._change(earlier)
+        self._latest[code] = build
+        return build
+
+    def _unreached(self, plan: Plan) -> frozenset[str]:
+        return plan.run_knobs | (plan.unread_knobs - self._read)
 
     def acquire_built(self, build_id: BuildId) -> Build | None:
         """As `acquire`, if it has been built. That needs no lock."""
@@ -223,10 +270,13 @@ class ArtifactCache:
         """Count one more plan that may time a build again, or one less."""
         self._change(build, keepers=1 if kept else -1)
 
-    def remember(self, build_id: BuildId, failure: Failure) -> None:
-        """Give the other plans this failure too, without building."""
-        if self.is_shared:
-            key = build_id.knobs if isinstance(failure, CompileFailed) else build_id
+    def remember(self, plan: Plan, binding: str, config: Config, failure: Failure) -> None:
+        """Give this failure, without building, to other plans and to configs with the same code."""
+        if self.is_shared or plan.run_knobs:
+            key: BuildId | str = BuildId.of(binding, config)
+            is_too_slow = failure.status is Status.TIMEOUT and plan.run_knobs
+            if isinstance(failure, CompileFailed) or is_too_slow:
+                key = _code_of(plan, binding, config, plan.run_knobs)
             self._failures[key] = failure.status, str(failure)
 
     @contextlib.contextmanager
@@ -244,21 +294,31 @@ class ArtifactCache:
             return  # It has been evicted.
         build.users += users
         build.keepers += keepers
-        self._spare.pop(build, None)
-        self._kept.pop(build, None)
+        idle = self._spare, self._reusable, self._kept
+        for builds in idle:
+            builds.pop(build, None)
         if not build.users:
-            (self._kept if build.keepers else self._spare)[build] = None
+            unkept = self._reusable if build.is_reusable else self._spare
+            (self._kept if build.keepers else unkept)[build] = None
         while self._spare and not self.is_shared:
             self._evict(self._spare.popitem()[0])
-        while self._bytes > _MAX_CACHE_BYTES and len(self._spare) + len(self._kept) > _MIN_CACHED:
-            self._evict((self._spare or self._kept).popitem(last=False)[0])
+        while self._bytes > _MAX_CACHE_BYTES and sum(map(len, idle)) > _MIN_CACHED:
+            self._evict(next(filter(None, idle)).popitem(last=False)[0])
 
     def _evict(self, build: Build) -> None:
         del self._builds[build.id]
-        if self._latest.get(build.id.knobs) is build:
-            del self._latest[build.id.knobs]
+        if self._latest.get(build.code) is build:
+            del self._latest[build.code]
         self._bytes -= build.size
         self._workspace.discard(os.path.dirname(build.artifact))
+        if build.original is not None:
+            self.release(build.original)
+
+
+def _code_of(plan: Plan, binding: str, config: Config, but_for: Container[str]) -> str:
+    """Text that is equal for builds that compile the same code."""
+    knobs = {name: value for name, value in config.items() if name not in but_for}
+    return canonical([None if plan.compile_key else binding, knobs])
 
 
 class Finalists:

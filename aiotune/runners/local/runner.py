@@ -2,7 +2,7 @@
 
 A candidate is built in a `BuildPool`, on every core and under the shared CPU lock. It then waits
 for a `DeviceSlot` (the CPU to itself, or a GPU), where a `MeasureSession` checks and times it in a
-run worker. Builds stay in an `ArtifactCache`, for the race and for other workloads.
+run worker. Builds stay in an `ArtifactCache`, for the race, and for other workloads and configs.
 """
 
 import contextlib
@@ -37,6 +37,7 @@ from aiotune.runners.local.builds import (
     BuildId,
     BuildPool,
     BuildRequest,
+    Built,
     Finalists,
     Workspace,
 )
@@ -395,8 +396,8 @@ class LocalRunner:
         task = self._resources(plan)
         builds, build_id = task.builds, task.build_id(plan, config)
 
-        async def make(other: Build | None) -> tuple[str, str]:
-            compiled = (other.artifact,) if other and plan.compile_key else ()
+        async def make(other: Build | None) -> Built:
+            compiled = (other.artifact,) if other else ()
             parent = builds.artifacts.folder(build_id.binding)
             request = BuildRequest(config, task.first_session.arg_types, parent, compiled)
             arguments = plan.name, builds.builders[plan.build_key], request, options, worker_time
@@ -405,13 +406,13 @@ class LocalRunner:
                     built = await self._builds.build(*arguments)
             except Failure as failure:
                 if remember:
-                    builds.artifacts.remember(build_id, failure)
+                    builds.artifacts.remember(plan, build_id.binding, config, failure)
                 raise
             seconds = worker_time.seconds * self.workers
             builds.seconds += _BUILD_SMOOTHING * (seconds - builds.seconds)
             return built
 
-        return await builds.artifacts.acquire(build_id, make)
+        return await builds.artifacts.acquire(plan, build_id.binding, config, make)
 
     async def _baseline(self, plan: Plan, options: MeasureOptions) -> str | None:
         """The path of the library that others are checked against. The caller holds a slot."""

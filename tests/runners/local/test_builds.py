@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from aiotune.core.trial import MAX_FINALISTS
 from aiotune.process.payload import Payload
 from aiotune.runners.local import builds
-from aiotune.runners.local.builds import ArtifactCache, BuildId, Finalists, Workspace
+from aiotune.runners.local.builds import ArtifactCache, Built, Finalists, Workspace
 from aiotune.tasks.task import Plan
 
 PLANS = [Plan(name, {}, Payload(b"", "", [])) for name in "ab"]
@@ -32,9 +32,9 @@ class Cache:
             await asyncio.sleep(0)
             os.makedirs(folder := self.workspace.new_folder(self.cache.folder("")))
             Path(folder, "library").write_text(str(knob))
-            return f"{folder}/library", str(knob)
+            return Built(f"{folder}/library", str(knob))
 
-        return await self.cache.acquire(BuildId.of("", {"k": knob}), make)
+        return await self.cache.acquire(PLANS[0], "", {"k": knob}, make)
 
     async def on_disk(self):
         await self.workspace.remove_discarded()
