@@ -16,7 +16,9 @@ from typing import Any
 import cloudpickle
 
 from aiotune.core.errors import InputError
+from aiotune.process import triton_kernels
 from aiotune.process.closure_vars import closure_of, globals_of
+from aiotune.process.cuda_tensors import reduce_cuda_tensor
 from aiotune.process.torch_compiled import compile_again, compile_arguments
 from aiotune.process.worker_main import unpickle
 
@@ -106,6 +108,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._examine(value.__module__)
         if isinstance(value, _LRU_CACHE) and self._is_pickled_by_value(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if on_gpu := reduce_cuda_tensor(value):
+            return on_gpu
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and (arguments := compile_arguments(value)):
             return compile_again, arguments
@@ -150,6 +154,7 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
 
 def _dumps(value: object, shared: SharedParts | None = None) -> bytes:
     writer = _ChunkWriter()
+    triton_kernels.make_picklable()
     with _registry_lock:
         pickler = _SharingPickler(writer, shared) if shared else _Pickler(writer)
         try:
@@ -191,6 +196,8 @@ def _parts(value: Any) -> Iterator[tuple[str, object]]:
         yield from ((f"{func}'s global `{key}`", part) for key, part in globals_of(value).items())
         defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         yield from ((f"a default argument of {func}", part) for part in defaults)
+    elif triton_kernels.is_definition(value):
+        yield "", value.fn
     elif isinstance(value, types.MethodType):
         yield f"the object of method `{value.__name__}`", value.__self__
     elif isinstance(value, functools.partial):

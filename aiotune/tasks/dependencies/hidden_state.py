@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
+from aiotune.process import triton_kernels
 from aiotune.process.closure_vars import closure_of, globals_of
 from aiotune.process.torch_compiled import compile_arguments
 from aiotune.tasks.dependencies.value_walk import (
@@ -40,6 +41,8 @@ def hidden_state(value: Any, walked: Container[object]) -> Sequence[object]:
         return [kind] if not is_library(value.__module__) and _is_users(kind) else []
     if isinstance(value, property):
         return [*filter(None, [value.fdel]), *([kind, _attributes(value)] * _is_users(kind))]
+    if triton_kernels.is_definition(value):
+        return triton_kernels.hidden_parts(value)
     if is_wrapper(value):
         return list(_of_wrapper(value, walked))
     if kind.__name__ == "MaskedArray":

@@ -18,6 +18,7 @@ from pathlib import PurePath
 from typing import Any, TypeGuard, cast
 
 from aiotune.measure.arg_roles import without_tensor
+from aiotune.process import triton_kernels
 from aiotune.process.closure_vars import closure_of, codes_in, globals_of
 from aiotune.process.environment import is_installed
 from aiotune.process.torch_compiled import compile_arguments
@@ -174,6 +175,8 @@ def _object_parts(value: Any) -> Iterable[object] | None:
         return value.fget, value.fset
     if isinstance(value, ctypes.CDLL):  # Its handle is an address.
         return None
+    if triton_kernels.is_definition(value):
+        return triton_kernels.hashed_parts(value)
     if is_wrapper(value):
         # Numba's and `functools.cache`'s wrappers also hold caches, which change nothing.
         options = getattr(value, "targetoptions", {})
