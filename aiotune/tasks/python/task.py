@@ -1,6 +1,7 @@
 """The tasks `Function`, whose cost is its time, and `Objective`, whose cost is its result."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any, Unpack, cast
 
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config
+from aiotune.process import triton_kernels
 from aiotune.process.payload import Payload
 from aiotune.space.space import Space
 from aiotune.tasks.c.source import string_values
@@ -16,7 +18,7 @@ from aiotune.tasks.device import discovery
 from aiotune.tasks.dispatched_call import DispatchedCall, Dispatcher, is_dispatched
 from aiotune.tasks.fingerprint import digest, python_version, survey
 from aiotune.tasks.knob_task import KnobTask, require_parameters
-from aiotune.tasks.python import jit, triton_kernels
+from aiotune.tasks.python import jit
 from aiotune.tasks.python.builder import FunctionBuilder
 from aiotune.tasks.python.objective_harness import ObjectiveHarness
 from aiotune.tasks.task import Args, KernelOptions, KnobOptions, Plan, SpaceLike
@@ -27,8 +29,8 @@ class Function(CheckedTask):
 
     A candidate's first call is checked but never timed, so a JIT's compile time is not counted.
     Numba, Triton and `torch.compile` compile in the build workers, under `build_timeout`.
-    Work that it queues on a GPU through PyTorch, Triton or CuPy is waited for. `device` says which
-    CUDA devices it is to use.
+    Work that it queues on a GPU through PyTorch, Triton or CuPy is timed by device events, with a
+    flushed L2 cache. `device` says which CUDA devices it is to use.
     """
 
     _takes_tensors = True
@@ -67,13 +69,14 @@ class Function(CheckedTask):
 
     def plan(self) -> Plan:
         from aiotune.tasks.python.function_harness import FunctionHarness
+        from aiotune.tasks.python.tf32 import may_use_tf32
 
-        def survey_source() -> tuple[str, list[str]]:
+        def survey_source() -> tuple[str, list[str], bool]:
             source, reach = survey(self._function, self._inputs())
-            return source, jit.jits_of(reach)
+            return source, jit.jits_of(reach), may_use_tf32(reach.values)
 
-        source, jits = self._once("source and JITs", survey_source)
-        made = FunctionHarness(self._function, self._check_spec(), jits)
+        source, jits, uses_tf32 = self._once("source and JITs", survey_source)
+        made = FunctionHarness(self._function, self._check_spec(), jits, uses_tf32)
         # A builder holds the harness's pickle, which must then be whole.
         harness = Payload.of(made, "The task") if jits else self._harness_payload(made)
         fingerprint = {"source": source, "toolchain": python_version()} | self._fingerprint()
@@ -83,11 +86,19 @@ class Function(CheckedTask):
         self, fingerprint: dict[str, str], harness: Payload, jits: list[str]
     ) -> Plan:
         """Only a function that uses a JIT has anything to build."""
-        fields: dict[str, Any] = {"baseline": self._baseline}
-        if jits:
-            builder = FunctionBuilder(harness.pickled, jits, fingerprint["source"])
-            fields |= {"builder": Payload.of(builder, "The task"), "by_binary": False}
-        return discovery.with_cuda_devices(self._plan(fingerprint, harness, **fields), self._device)
+        plan = self._plan(fingerprint, harness, baseline=self._baseline)
+        plan = discovery.with_cuda_devices(plan, self._device)
+        needs_no_gpu = jits == [jit.TRITON]
+        # A GPU in exclusive mode admits one process, which must be the run worker.
+        if not jits or (not needs_no_gpu and any(device.exclusive for device in plan.devices)):
+            return plan
+        builder = FunctionBuilder(harness.pickled, jits, fingerprint["source"])
+        return dataclasses.replace(
+            plan,
+            builder=Payload.of(builder, "The task"),
+            by_binary=False,
+            builds_without_device=needs_no_gpu,
+        )
 
     def _functions(self) -> dict[str, object]:
         return super()._functions() | {"fn": self._function}
