@@ -167,7 +167,7 @@ class Evidence:
         defaults = [canonical(key.default) for key in self.keys]
         signs, has_faults = set(), np.zeros(shape[0], bool)
         for at, text, trial, regret in self._regrets():
-            is_fault = trial.status not in (Status.OK, Status.TIMEOUT)
+            is_fault = trial.failed and trial.status is not Status.TIMEOUT
             has_faults[at] |= is_fault
             if trial.cost is not None:
                 self.works[at] = True

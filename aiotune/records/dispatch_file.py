@@ -31,6 +31,7 @@ def write(dispatchers: Iterable[Dispatch]) -> Iterator[str]:
             "constraints": rule.constraints,
             "loss": vars(dispatch.loss),
         }
+        fields |= {"keeps_state": True} if dispatch.keeps_state else {}
         lists: dict[str, Iterable[Any]] = {
             "configs": rule.configs,
             "trees": map(_node_json, rule.trees),
@@ -97,13 +98,15 @@ def _dispatch(fields: Any) -> Dispatch:
         exact.append((workload, variant))
     trees = tuple(_node(tree, len(configs)) for tree in _list(fields, "trees", dict | list))
     losses = _field(fields, "loss", dict)
-    return Dispatch(
+    dispatch = Dispatch(
         _field(fields, "name", str),
         Rule(keys, numbers, configs, trees, tuple(exact), constraints),
         Loss(*(_field(losses, key, int | float | None) for key in Loss.__dataclass_fields__)),
         _field(fields, "device", str),
         unchecked=_list(fields, "unchecked", dict),
     )
+    dispatch.keeps_state = "keeps_state" in fields and _field(fields, "keeps_state", bool)
+    return dispatch
 
 
 def _node(fields: Any, variants: int) -> TreeSplit | Leaf:

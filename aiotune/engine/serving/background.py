@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
 import math
 import time
@@ -11,11 +12,12 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from aiotune.core import machine
-from aiotune.core.errors import AiotuneError, EngineBusy
+from aiotune.core.errors import AiotuneError, EngineBusy, InputError
 from aiotune.core.jsonvalue import canonical
 from aiotune.engine.run import Run, RunQueue
 from aiotune.engine.serving.tuning_lock import TuningLock
 from aiotune.engine.task_claim import TaskClaim
+from aiotune.process.offload import DAEMON, offload
 from aiotune.records.index import RecordIndex
 from aiotune.records.record import Record, TaskId
 from aiotune.tasks.task import Task
@@ -82,6 +84,36 @@ class Background:
             _logger.warning("%s was not tuned in the background: %s", tasks[0].name, error)
             return time.monotonic() + _RETRY_AFTER_FAILURE_SECONDS
         return math.inf
+
+
+class ServedFunction:
+    """A task's `tuned` function. The old one serves until a new one has been built."""
+
+    def __init__(self) -> None:
+        self._function: Callable[..., Any] | None = None
+        self._built_from: object = None
+        self._building: asyncio.Task[None] | None = None
+
+    async def get(self, task: Task, choice: object, background: Background) -> Callable[..., Any]:
+        """`choice` is a config or a dispatcher, or None if there is neither."""
+        if choice is None:
+            raise InputError(f"{task.name} has no winner yet, and no default= to serve until then.")
+        if self._built_from is not choice and (not self._building or self._building.done()):
+            self._building = background.spawn(self._build(task, choice))
+        if self._function is None and self._building:
+            await wait_for(self._building)
+        assert self._function is not None
+        return self._function
+
+    async def _build(self, task: Any, choice: object) -> None:
+        try:
+            # The function may hold its task, which is the weak key that this object is kept under.
+            self._function = await offload(copy.copy(task).tuned, choice, executor=DAEMON)
+        except Exception as error:
+            if self._function is None:
+                raise
+            _logger.warning("%s goes on with its earlier config: %s", task.name, error)
+        self._built_from = choice
 
 
 def task_id_of(task: Task) -> TaskId:

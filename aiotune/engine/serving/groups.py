@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import copy
 import functools
 import logging
 import math
@@ -19,10 +18,16 @@ from aiotune.engine.control import RunControl
 from aiotune.engine.events import UNFINISHED
 from aiotune.engine.options import Options, RunOptions, with_default_budget
 from aiotune.engine.result import Result
-from aiotune.engine.serving.background import Background, judge_stored, task_id_of, wait_for
+from aiotune.engine.serving.background import (
+    Background,
+    ServedFunction,
+    judge_stored,
+    task_id_of,
+    wait_for,
+)
 from aiotune.engine.serving.group_choice import GroupChoice, Tuned, fit
 from aiotune.engine.serving.tuning_lock import TuningLock
-from aiotune.process.offload import DAEMON, HEAVY, HEAVY_URGENT, offload
+from aiotune.process.offload import HEAVY, HEAVY_URGENT, offload
 from aiotune.records.dispatch_tables import table_of
 from aiotune.records.index import RecordIndex
 from aiotune.records.record import TaskId, without_replays
@@ -55,9 +60,7 @@ class _LoadedGroup:
 
     entry: _GroupEntry
     choice: GroupChoice
-    function: Callable[..., Any] | None = None
-    built_choice: GroupChoice | None = None
-    building: asyncio.Task[None] | None = None
+    function: ServedFunction = field(default_factory=ServedFunction)
 
 
 class GroupServing:
@@ -80,15 +83,8 @@ class GroupServing:
 
     async def tuned(self, task: Task, options: RunOptions) -> Callable[..., Any]:
         loaded = await self._look_up(task, options)
-        if not loaded.choice.configs:
-            raise InputError(f"{task.name} has no winner yet, and no default= to serve until then.")
-        is_stale = loaded.built_choice is not loaded.choice
-        if is_stale and (not loaded.building or loaded.building.done()):
-            loaded.building = self._background.spawn(self._build(task, loaded, loaded.choice))
-        if loaded.function is None and loaded.building:
-            await wait_for(loaded.building)
-        assert loaded.function is not None
-        return loaded.function
+        choice = loaded.choice if loaded.choice.configs else None
+        return await loaded.function.get(task, choice, self._background)
 
     def take_result(self, control: RunControl, result: Result) -> None:
         """Take in any finished run. With records, those keep what nobody has asked for yet."""
@@ -176,17 +172,6 @@ class GroupServing:
             run=run,
         )
         await self._use_run(task, entry)
-
-    async def _build(self, task: Any, loaded: _LoadedGroup, choice: GroupChoice) -> None:
-        """Build the variants. Meanwhile, and if that fails, the earlier function serves."""
-        try:
-            # The function holds its task, which must not be the one that `_loaded` refers to.
-            loaded.function = await offload(copy.copy(task).tuned, choice, executor=DAEMON)
-        except Exception as error:
-            if loaded.function is None:
-                raise
-            _logger.warning("%s goes on with its earlier configs: %s", task.name, error)
-        loaded.built_choice = choice
 
 
 def _group_id(task: Task) -> TaskId:

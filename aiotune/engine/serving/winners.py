@@ -12,7 +12,7 @@ import math
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from aiotune.core import machine
@@ -23,10 +23,16 @@ from aiotune.engine.events import UNFINISHED
 from aiotune.engine.options import Options, RunOptions, with_default_budget
 from aiotune.engine.result import Result
 from aiotune.engine.run import Run, RunQueue
-from aiotune.engine.serving.background import Background, judge_stored, task_id_of, wait_for
+from aiotune.engine.serving.background import (
+    Background,
+    ServedFunction,
+    judge_stored,
+    task_id_of,
+    wait_for,
+)
 from aiotune.engine.serving.groups import GroupServing
 from aiotune.engine.serving.tuning_lock import may_tune
-from aiotune.process.offload import DAEMON, HEAVY, HEAVY_URGENT, offload
+from aiotune.process.offload import HEAVY, HEAVY_URGENT, offload
 from aiotune.records.best import copy_json
 from aiotune.records.index import RecordIndex
 from aiotune.records.record import Record, TaskId, without_replays
@@ -57,9 +63,7 @@ class _LoadedTask:
     config: Config | None
     last_checked: Config | None = None
     """The last winner that was checked against the task's space."""
-    function: Callable[..., Any] | None = None
-    built_config: Config | None = None
-    building: asyncio.Task[None] | None = None
+    function: ServedFunction = field(default_factory=ServedFunction)
 
 
 class Serving:
@@ -104,15 +108,7 @@ class Serving:
         if task.workloads is not None:
             return await self._groups.tuned(task, options)
         loaded = await self._look_up(task, options)
-        if loaded.config is None:
-            raise InputError(f"{task.name} has no winner yet, and no default= to serve until then.")
-        is_stale = loaded.built_config is not loaded.config
-        if is_stale and (not loaded.building or loaded.building.done()):
-            loaded.building = self._background.spawn(self._build(task, loaded, loaded.config))
-        if loaded.function is None and loaded.building:
-            await wait_for(loaded.building)
-        assert loaded.function is not None
-        return loaded.function
+        return await loaded.function.get(task, loaded.config, self._background)
 
     def stop(self) -> None:
         for background_task in self._background_tasks:
@@ -243,16 +239,6 @@ class Serving:
                 del self._unasked[oldest], self._entries[oldest]
                 self._stored, self._reread = None, {}
         return self._entries.setdefault(task_id, _WinnerEntry())
-
-    async def _build(self, task: Any, loaded: _LoadedTask, config: Config) -> None:
-        """Build a config. Meanwhile, and if that fails, the earlier function goes on serving."""
-        try:
-            loaded.function = await offload(task.tuned, config, executor=DAEMON)
-        except Exception as error:
-            if loaded.function is None:
-                raise
-            _logger.warning("%s goes on with its earlier config: %s", task.name, error)
-        loaded.built_config = config
 
 
 # What follows reads the records. It blocks, so it runs in a thread.

@@ -118,8 +118,12 @@ def test_a_kernel_that_keeps_its_first_size_is_served_apart_and_not_written_as_c
         flags=[],
     )
     result = at.tune_sync(task, records="tuning", **QUICK)
-    for dispatch in (result.dispatch("f"), at.Best.load("tuning").dispatch("f")):
-        with pytest.raises(at.InputError, match="keeps state from one workload to the next"):
+    with pytest.raises(at.InputError, match="keeps state from one workload to the next"):
+        result.dispatch("f").write("f.c")
+    result.dispatch("f").write("f.json")
+    for source in (result, at.Best.load("tuning"), at.Best.load("f.json")):
+        dispatch = source.dispatch("f")
+        with pytest.raises(at.InputError):
             dispatch.write("f.c")
         kernel = task.tuned(dispatch)
         assert [kernel(n)[0] for n in (1, 2, 5)] == [1, 2, 5]
