@@ -1,11 +1,12 @@
 """Compiles the C runtime, and links it with kernels. `linker` is the command of a C compiler."""
 
+import functools
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,9 +21,12 @@ if TYPE_CHECKING:
 
 RUNTIME_SOURCES = Path(__file__).parent.parent / "runtime" / "c"
 
-_COMPILE = ["-std=gnu11", "-O2", "-fPIC", "-fvisibility=hidden", "-pthread"]
+_COMPILE = ["-std=gnu11", "-O2"]
+_POSIX_CODE = ["-fPIC", "-fvisibility=hidden", "-pthread"]
 # Two libraries in one program may have kernels of one name, and each must call its own.
-_ELF_LINK = ["-Wl,-Bsymbolic-functions,-z,noexecstack,-z,defs"]
+_ELF_LINK = ["-fPIC", "-Wl,-Bsymbolic-functions,-z,noexecstack,-z,defs"]
+# The DLL needs none of MinGW's own, and equal code gives equal bytes.
+_MINGW_LINK = ["-static", "-Wl,--no-insert-timestamp,--disable-auto-image-base"]
 
 
 def link_objects(objects: Sequence[Path], linker: Sequence[str], path: Path) -> None:
@@ -40,17 +44,20 @@ def link_model(kernels: Sequence["KernelObject"], linker: Sequence[str], path: P
     identity = hashlib.sha256(" ".join([runtime.name, *symbols]).encode()).hexdigest()
     table = "".join(f"void {symbol}(void);\n" for symbol in symbols)
     table += f"static void (*const kernels[])(void) = {{{', '.join([*symbols, '0'])}}};\n"
-    table += '__attribute__((visibility("hidden")))\n'
+    is_posix = system_of(linker) != "windows"
+    table += '__attribute__((visibility("hidden")))\n' if is_posix else ""
     table += f'const void *const aio_own_code[] = {{"{identity}", kernels}};\n'
     objects = dict.fromkeys([str(runtime), *(str(kernel.path) for kernel in kernels)])
-    _link(["-x", "c", "-", "-x", "none", *objects, "-pthread", "-ldl"], linker, path, table)
+    libraries = ["-pthread", "-ldl"] if is_posix else []
+    _link(["-x", "c", "-", "-x", "none", *objects, *libraries], linker, path, table)
     return identity
 
 
 def runtime_object(linker: Sequence[str]) -> Path:
     """The C runtime, compiled for the baseline CPU of this compiler's target."""
     unit = "".join(f'#include "{file.name}"\n' for file in sorted(RUNTIME_SOURCES.glob("*.c")))
-    flags = [*_COMPILE, f"-I{RUNTIME_SOURCES}", "-c", "-x", "c", "-"]
+    flags = _COMPILE if system_of(linker) == "windows" else [*_COMPILE, *_POSIX_CODE]
+    flags = [*flags, f"-I{RUNTIME_SOURCES}", "-c", "-x", "c", "-"]
     return _cached("object", linker, lambda path: _run(linker, [*flags, "-o", str(path)], unit))
 
 
@@ -60,7 +67,8 @@ def runtime_library(linker: Sequence[str]) -> Path:
 
 
 def _cached(kind: str, linker: Sequence[str], build: Callable[[Path], object]) -> Path:
-    digest = hashlib.sha256(repr([kind, *linker, *_COMPILE, *_ELF_LINK]).encode())
+    flags = [*_COMPILE, *_POSIX_CODE, *_ELF_LINK, *_MINGW_LINK]
+    digest = hashlib.sha256(repr([kind, *linker, *flags]).encode())
     for file in sorted(RUNTIME_SOURCES.glob("*.[ch]")):
         digest.update(file.read_bytes())
     if program := shutil.which(linker[0]):
@@ -70,16 +78,42 @@ def _cached(kind: str, linker: Sequence[str], build: Callable[[Path], object]) -
     if found := object_cache.find(key):
         return found
     with tempfile.TemporaryDirectory() as folder:
-        build(built := Path(folder, "built"))
+        build(built := Path(folder, "runtime.so"))
         return object_cache.store(key, built.read_bytes())
 
 
+def system_of(linker: Sequence[str]) -> str:
+    """What the compiler builds for: `windows`, `macos`, or `elf` for every other system."""
+    triple = _triple_of(tuple(linker))
+    return (
+        "windows" if re.search("mingw|windows", triple) else "macos" if "apple" in triple else "elf"
+    )
+
+
+@functools.cache
+def _triple_of(linker: tuple[str, ...]) -> str:
+    return _run(linker, ["-dumpmachine"], "")
+
+
 def _link(inputs: Sequence[str], linker: Sequence[str], path: Path, source: str = "") -> None:
-    flags = [] if sys.platform == "darwin" else _ELF_LINK
-    _run(linker, ["-shared", "-fPIC", *flags, *inputs, "-lm", "-o", str(path.absolute())], source)
+    """On Windows and macOS, a program that links the library looks for it by `path`'s name."""
+    system = system_of(linker)
+    macos = ["-install_name", f"@rpath/{path.name}"]
+    flags = {"elf": _ELF_LINK, "windows": _MINGW_LINK, "macos": macos}[system]
+    with tempfile.TemporaryDirectory() as folder:
+        if system == "windows":  # A command has at most 32,767 characters there.
+            listed = Path(folder, "inputs")
+            listed.write_bytes(os.fsencode(" ".join(map(_quoted, inputs))))
+            inputs = [f"@{listed}"]
+        _run(linker, ["-shared", *flags, *inputs, "-lm", "-o", str(path.absolute())], source)
 
 
-def _run(linker: Sequence[str], arguments: Sequence[str], source: str) -> None:
+def _quoted(word: str) -> str:
+    """A word of GCC's response file."""
+    return re.sub(r"""[\s'"\\]""", r"\\\g<0>", word)
+
+
+def _run(linker: Sequence[str], arguments: Sequence[str], source: str) -> str:
     try:
         done = subprocess.run(
             [*linker, *arguments], input=source, capture_output=True, text=True, errors="replace"
@@ -91,3 +125,4 @@ def _run(linker: Sequence[str], arguments: Sequence[str], source: str) -> None:
             f"{shlex.join(linker)} cannot link it. For another architecture, give a "
             f"cross-compiler (--cross-compiler, or compiler=).\n{shorten(done.stderr, 1000)}"
         )
+    return done.stdout

@@ -1,13 +1,18 @@
 """c/aiotune.h for ctypes, and the loading of a library's code from memory."""
 
 import _ctypes
+import contextlib
 import ctypes
 import itertools
 import os
+import sys
 import tempfile
+import time
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p, py_object
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
+from aiotune.core import machine
 from aiotune.core.errors import AiotuneError, InputError
 
 TENSOR_FORMAT = "PPN"
@@ -15,8 +20,8 @@ TENSOR_FORMAT = "PPN"
 
 _FALLBACK_FAILED = 5
 _DESCRIPTORS = "/proc/self/fd/"
+_LOADING_SECONDS = 60
 _loads = itertools.count()
-_descriptors: dict[str, int] = {}
 
 
 class Tensor(ctypes.Structure):
@@ -79,6 +84,8 @@ def load_code(code: bytes) -> ctypes.CDLL:
 
     Each copy has a name of its own, as the system hands back the old code of a name that it knows.
     """
+    if sys.platform == "win32":
+        return _load_dll(code)
     refusal = None
     if hasattr(os, "memfd_create"):
         try:
@@ -94,27 +101,55 @@ def load_code(code: bytes) -> ctypes.CDLL:
         raise refusal or error from None
 
 
-def _load_from_memory(code: bytes) -> ctypes.CDLL:
-    """The descriptor stays open while the code is loaded. Backtraces, such as TVM's, read each
-    loaded library by its name, and crash if that has come to mean another file."""
-    with open(os.memfd_create("aiotune model"), "wb") as file:
-        file.write(code)
-        file.flush()
-        descriptor = os.dup(file.fileno())
-    try:
-        return ctypes.CDLL(f"{_DESCRIPTORS}{descriptor}")
-    except OSError:
-        os.close(descriptor)
-        raise
+def descriptor_of(file: BinaryIO) -> int:
+    """What `aiotune_open_descriptor` takes."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        return msvcrt.get_osfhandle(file.fileno())
+    return file.fileno()
 
 
-def unload(library: ctypes.CDLL) -> None:
-    _ctypes.dlclose(library._handle)
-    if library._name.startswith(_DESCRIPTORS):
+if sys.platform == "win32":
+
+    def _load_dll(code: bytes) -> ctypes.CDLL:
+        """A DLL cannot be deleted while it is loaded, so each load removes what others left."""
+        (folder := machine.user_folder() / "loaded").mkdir(exist_ok=True)
+        for left in folder.iterdir():
+            with contextlib.suppress(OSError):
+                if left.stat().st_mtime < time.time() - _LOADING_SECONDS:
+                    left.unlink()
+        with tempfile.NamedTemporaryFile(suffix=".dll", dir=folder, delete=False) as copy:
+            copy.write(code)
+        return ctypes.CDLL(copy.name)
+
+    def unload(library: ctypes.CDLL) -> None:
+        _ctypes.FreeLibrary(library._handle)
+        with contextlib.suppress(OSError):  # A library whose threads have started stays loaded.
+            Path(library._name).unlink()
+
+else:
+
+    def _load_from_memory(code: bytes) -> ctypes.CDLL:
+        """The descriptor stays open while the code is loaded. Backtraces, such as TVM's, read each
+        loaded library by its name, and crash if that has come to mean another file."""
+        with open(os.memfd_create("aiotune model"), "wb") as file:
+            file.write(code)
+            file.flush()
+            descriptor = os.dup(file.fileno())
         try:
-            _ctypes.dlclose(ctypes.CDLL(library._name, os.RTLD_NOLOAD)._handle)
-        except OSError:  # It is gone, as nothing else held it.
-            os.close(int(library._name.removeprefix(_DESCRIPTORS)))
+            return ctypes.CDLL(f"{_DESCRIPTORS}{descriptor}")
+        except OSError:
+            os.close(descriptor)
+            raise
+
+    def unload(library: ctypes.CDLL) -> None:
+        _ctypes.dlclose(library._handle)
+        if library._name.startswith(_DESCRIPTORS):
+            try:
+                _ctypes.dlclose(ctypes.CDLL(library._name, os.RTLD_NOLOAD)._handle)
+            except OSError:  # It is gone, as nothing else held it.
+                os.close(int(library._name.removeprefix(_DESCRIPTORS)))
 
 
 def failure(library: ctypes.CDLL, status: int) -> AiotuneError:

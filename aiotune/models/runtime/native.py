@@ -7,6 +7,7 @@ import math
 import os
 import platform
 import struct
+import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ from aiotune.models.types import Tensor
 
 _CACHED_SHAPES = 256
 _MACHINES = {"arm64": "aarch64", "amd64": "x86_64"}
+_SYSTEMS = {b"\x7fELF": "Linux", b"MZ": "Windows", b"\xcf\xfa\xed\xfe": "macOS"}
+"""By the first bytes of their libraries."""
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -207,6 +210,7 @@ class NativeModel:
     def _open(self, file: BinaryIO, path: Path, contents: file_format.Contents) -> None:
         if not contents.code:
             raise file_format.not_a_library(path, "it is of version 1")
+        _require_this_system(path, contents.code)
         try:
             self._library = library = c_interface.load_runtime(contents.code)
         except OSError as error:
@@ -215,7 +219,7 @@ class NativeModel:
         # A daemon thread may still be in a call when the interpreter exits.
         weakref.finalize(self, _close, library, self._handle).atexit = False
         name, handle = os.fsencode(path), ctypes.byref(self._handle)
-        if status := library.aiotune_open_descriptor(file.fileno(), name, handle):
+        if status := library.aiotune_open_descriptor(c_interface.descriptor_of(file), name, handle):
             raise c_interface.failure(library, status)
 
     def _open_pieces(self, path: Path) -> list[FallbackPiece]:
@@ -241,9 +245,16 @@ def _tensor_of(port: Mapping[str, Any]) -> Tensor:
     )
 
 
+def _require_this_system(path: Path, code: bytes) -> None:
+    here = {"win32": "Windows", "darwin": "macOS"}.get(sys.platform, "Linux")
+    for start, system in _SYSTEMS.items():
+        if code.startswith(start) and system != here:
+            raise InputError(f"{path} was compiled for {system}, but this machine runs {here}.")
+
+
 def _cannot_load(path: Path, target: Mapping[str, Any], reason: str) -> AiotuneError:
-    here = platform.machine()
-    wanted = target["spec"].get("mtriple", target["host"]).partition("-")[0]
+    here = platform.machine().lower()
+    wanted = target["spec"].get("mtriple", target["host"]).lower().partition("-")[0]
     if _MACHINES.get(wanted, wanted) != _MACHINES.get(here, here):
         return InputError(f"{path} was compiled for {target['label']}, but this machine is {here}.")
     if fault := system_faults.explain(reason):

@@ -10,7 +10,8 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_STACK_BYTES = 1 << 30  # Address space only, until it is used.
+# This is address space only, until it is used. On Windows, CPython takes less than 256 MiB.
+_STACK_BYTES = 255 << 20 if sys.platform == "win32" else 1 << 30
 _RECURSION_LIMIT = 1_000_000
 
 

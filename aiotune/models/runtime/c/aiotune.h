@@ -13,7 +13,13 @@
 extern "C" {
 #endif
 
+#ifndef AIOTUNE_API
+#ifdef _WIN32
+#define AIOTUNE_API
+#else
 #define AIOTUNE_API __attribute__((visibility("default")))
+#endif
+#endif
 
 typedef enum {
     AIOTUNE_OK = 0,
@@ -70,11 +76,12 @@ typedef struct {
 } aiotune_options;
 
 /* Verifies a library's checksums and maps its weights. NULL stands for the library that holds this
- * function. A program that links several libraries gives each one's path. */
+ * function. A program that links several libraries gives each one's path, which on Windows is
+ * in UTF-8. */
 AIOTUNE_API aiotune_status aiotune_open(const char *path, aiotune_model **model);
 
 /* The same, for an open file of the library that holds this function. The caller still owns the
- * descriptor. `name` is for messages. */
+ * descriptor, which on Windows is `HandleToLong` of a HANDLE. `name` is for messages. */
 AIOTUNE_API aiotune_status aiotune_open_descriptor(int descriptor, const char *name,
                                                    aiotune_model **model);
 

@@ -1,15 +1,15 @@
-/* What this machine offers: instruction sets, cores and a clock.
+/* This CPU's instruction sets, and its floating-point mode.
  *
  * Features have LLVM's names. Only those that a compiler may use for arithmetic are listed, since
  * virtual machines often hide the others.
  */
 #include "internal.h"
 
-#define AIO_GOLDEN_RATIO 0x9e3779b97f4a7c15u
-
 #if defined(__x86_64__) || defined(__i386__)
-#include <cpuid.h>
+#ifdef __linux__
 #include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 enum { EAX, EBX, ECX, EDX };
 /* The bits of XCR0 that show that the system saves these registers. */
@@ -69,18 +69,34 @@ static const struct {
     {"tbm", EXTENDED, 0, ECX, 21, 0},
 };
 
-static unsigned cpuid(unsigned leaf, unsigned subleaf, unsigned word) {
-    unsigned words[4] = {0};
-    __get_cpuid_count(leaf, subleaf, words, words + 1, words + 2, words + 3);
+/* <cpuid.h> clashes with some versions of <windows.h>. */
+static unsigned cpuid_unchecked(unsigned leaf, unsigned subleaf, unsigned word) {
+    unsigned words[4];
+    __asm__("cpuid"
+            : "=a"(words[EAX]), "=b"(words[EBX]), "=c"(words[ECX]), "=d"(words[EDX])
+            : "a"(leaf), "c"(subleaf));
     return words[word];
+}
+
+static unsigned cpuid(unsigned leaf, unsigned subleaf, unsigned word) {
+    unsigned last_leaf = cpuid_unchecked(leaf & 0x80000000, 0, EAX);
+    return leaf <= last_leaf ? cpuid_unchecked(leaf, subleaf, word) : 0;
+}
+
+/* The kernels that use AMX make Linux's system call for it, so they run nowhere else. */
+static bool may_use_tiles(void) {
+#ifdef __linux__
+    return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+#else
+    return false;
+#endif
 }
 
 static bool has_feature(size_t i) {
     unsigned saved = 0, high;
     if (strcmp(features[i].name, "avx10.2") == 0 && (cpuid(AVX10_LEAF, 0, EBX) & 0xff) < 2)
         return false;
-    if (features[i].state == TILES && syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) != 0)
-        return false;
+    if (features[i].state == TILES && !may_use_tiles()) return false;
     if (features[i].state && cpuid(1, 0, ECX) >> OSXSAVE_BIT & 1)
         __asm__ volatile("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
     return (saved & features[i].state) == features[i].state &&
@@ -101,6 +117,24 @@ static const struct {
 
 static bool has_feature(size_t i) { return getauxval(features[i].word) >> features[i].bit & 1; }
 
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+
+static const struct {
+    char name[16], key[32];
+} features[] = {
+    {"sha3", "hw.optional.arm.FEAT_SHA3"},   {"fullfp16", "hw.optional.arm.FEAT_FP16"},
+    {"rdm", "hw.optional.arm.FEAT_RDM"},     {"dotprod", "hw.optional.arm.FEAT_DotProd"},
+    {"fp16fml", "hw.optional.arm.FEAT_FHM"}, {"i8mm", "hw.optional.arm.FEAT_I8MM"},
+};
+
+/* macOS 11 lacks these keys, and then nothing is refused. */
+static bool has_feature(size_t i) {
+    int is_present = 1;
+    size_t bytes = sizeof is_present;
+    return sysctlbyname(features[i].key, &is_present, &bytes, NULL, 0) != 0 || is_present;
+}
+
 #else
 #define AIO_UNKNOWN_FEATURES
 #endif
@@ -114,25 +148,26 @@ bool aio_cpu_lacks(const char *feature) {
     return false;
 }
 
-/* How many cores this thread may use. `digest` tells one set of them from another. */
-size_t aio_usable_cores(uint64_t *digest) {
-    *digest = 0;
-#ifdef __linux__
-    cpu_set_t allowed;
-    uint64_t words[sizeof allowed / sizeof *digest];
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
-        memcpy(words, &allowed, sizeof words);
-        for (size_t i = 0; i < sizeof words / sizeof *words; i++)
-            *digest = *digest * AIO_GOLDEN_RATIO + words[i];
-        return (size_t)CPU_COUNT(&allowed);
-    }
-#endif
-    long online = sysconf(_SC_NPROCESSORS_ONLN);
-    return online > 0 ? (size_t)online : 1;
+#ifdef __x86_64__
+#define DEFAULT_MXCSR 0x1f80
+
+void aio_restore_float_mode(aio_float_mode mode) {
+    __asm__ volatile("ldmxcsr %0" : : "m"(mode) : "memory");
 }
 
-double aio_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+aio_float_mode aio_reset_float_mode(void) {
+    aio_float_mode mode;
+    __asm__ volatile("stmxcsr %0" : "=m"(mode));
+    aio_restore_float_mode(DEFAULT_MXCSR);
+    return mode;
 }
+#else
+void aio_restore_float_mode(aio_float_mode mode) { fesetenv(&mode); }
+
+aio_float_mode aio_reset_float_mode(void) {
+    aio_float_mode mode;
+    fegetenv(&mode);
+    fesetenv(FE_DFL_ENV);
+    return mode;
+}
+#endif

@@ -1,19 +1,18 @@
 /* The text of each thread's last error. */
 #include "internal.h"
 
-static _Thread_local char message[2048];
-
 static void append_formatted(const char *format, va_list arguments) {
+    char *message = aio_message();
     size_t used = strlen(message);
-    vsnprintf(message + used, sizeof message - used, format, arguments);
+    vsnprintf(message + used, AIO_MESSAGE_BYTES - used, format, arguments);
 }
 
-const char *aiotune_error(void) { return message; }
+const char *aiotune_error(void) { return aio_message(); }
 
 aiotune_status aio_fail(aiotune_status status, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    message[0] = '\0';
+    aio_message()[0] = '\0';
     append_formatted(format, arguments);
     va_end(arguments);
     return status;

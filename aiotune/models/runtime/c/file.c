@@ -7,6 +7,7 @@
 #define DIRECTORY_MAGIC "sections"
 /* A smaller file is copied. Sharing it would save little, and cost a system call in each run. */
 #define SHARED_BYTES ((size_t)1 << 20)
+#define BYTES_PER_READ ((size_t)1 << 30)
 
 typedef struct {
     char magic[8];
@@ -36,15 +37,6 @@ static uint64_t checksum(const aio_file *file, size_t begin, size_t end) {
     for (uint64_t i = lines * WORDS; i < count; i++)
         total += (2 * i + 1) * (words[i] ^ words[i] >> 32);
     return total;
-}
-
-static size_t modification_of(const struct stat *status) {
-#ifdef __APPLE__
-    struct timespec time = status->st_mtimespec;
-#else
-    struct timespec time = status->st_mtim;
-#endif
-    return (size_t)time.tv_sec * 1000000000u + (size_t)time.tv_nsec;
 }
 
 static aiotune_status refuse_file(const aio_file *file, const char *reason) {
@@ -86,9 +78,10 @@ static aiotune_status verify(aio_file *file) {
 }
 
 static bool copy_file(aio_file *file, int descriptor) {
-    file->start = aio_map(file->size, PROT_READ | PROT_WRITE, -1);
+    file->start = aio_map(file->size);
     for (size_t done = 0; file->start && done < file->size;) {
-        ssize_t count = pread(descriptor, file->start + done, file->size - done, (off_t)done);
+        size_t bytes = AIO_MIN_OF(file->size - done, BYTES_PER_READ);
+        int64_t count = aio_read_at(descriptor, file->start + done, bytes, done);
         if (count == 0) break; /* It has been cut short, which `verify` will find. */
         if (count < 0 && errno != EINTR) return false;
         done += (size_t)AIO_MAX_OF(count, 0);
@@ -96,37 +89,29 @@ static bool copy_file(aio_file *file, int descriptor) {
     return file->start;
 }
 
-static bool map_file(aio_file *file, int descriptor) {
-    if ((file->descriptor = fcntl(descriptor, F_DUPFD_CLOEXEC, 0)) < 0) return false;
-    if (!(file->start = aio_map(file->size, PROT_READ, descriptor))) return false;
-#ifdef MADV_POPULATE_READ
-    madvise(file->start, file->size, MADV_POPULATE_READ);
-#endif
-    return true;
-}
-
 /* `aio_file_close` must follow, even after a failure. */
 aiotune_status aio_file_open(aio_file *file, int descriptor, const char *name) {
-    struct stat status;
+    aio_file_status status;
     file->descriptor = -1;
-    if (!(file->name = strdup(name)) || fstat(descriptor, &status)) return aio_cannot_read(name);
-    if (!S_ISREG(status.st_mode) || status.st_size < (off_t)TRAILER_BYTES)
+    if (!(file->name = strdup(name)) || !aio_stat(descriptor, &status))
+        return aio_cannot_read(name);
+    if (!status.is_regular || status.size < (int64_t)TRAILER_BYTES)
         return refuse_file(file, "it is cut short, stripped, or of another kind");
-    file->size = (size_t)status.st_size;
-    file->modified = modification_of(&status);
-    bool is_read = (file->size < SHARED_BYTES ? copy_file : map_file)(file, descriptor);
-    return is_read ? verify(file) : aio_cannot_read(name);
+    file->size = (size_t)status.size;
+    file->modified = status.modified;
+    if (file->size >= SHARED_BYTES)
+        file->start = aio_map_file(descriptor, file->size, &file->descriptor);
+    return file->start || copy_file(file, descriptor) ? verify(file) : aio_cannot_read(name);
 }
 
 /* A rename leaves the mapping alone. Writing into the file, as `cp` does, changes the weights. */
 aiotune_status aio_file_require_unchanged(aio_file *file) {
-    struct stat status;
-    if (file->descriptor < 0 || fstat(file->descriptor, &status)) return AIOTUNE_OK;
-    size_t modified = modification_of(&status);
-    if ((size_t)status.st_size == file->size) {
-        if (modified == file->modified) return AIOTUNE_OK;
+    aio_file_status status;
+    if (file->descriptor < 0 || !aio_stat(file->descriptor, &status)) return AIOTUNE_OK;
+    if ((size_t)status.size == file->size) {
+        if (status.modified == file->modified) return AIOTUNE_OK;
         if (checksum(file, file->weights, file->program) == file->weights_checksum) {
-            file->modified = modified;
+            file->modified = status.modified;
             return AIOTUNE_OK;
         }
     }
@@ -137,7 +122,7 @@ aiotune_status aio_file_require_unchanged(aio_file *file) {
 }
 
 void aio_file_close(aio_file *file) {
-    if (file->start) munmap(file->start, file->size);
-    if (file->descriptor >= 0) close(file->descriptor);
+    if (file->start) aio_unmap(file->start, file->size);
+    if (file->descriptor >= 0) aio_close(file->descriptor);
     free(file->name);
 }

@@ -4,28 +4,26 @@
 
 #define _GNU_SOURCE
 #define _FILE_OFFSET_BITS 64
+#ifdef _WIN32
+#undef _WIN32_WINNT
+#define _WIN32_WINNT 0x0601
+#define __USE_MINGW_ANSI_STDIO 1 /* Microsoft's older printf lacks %zu. */
+#define AIOTUNE_API __declspec(dllexport)
+#endif
 
-#include <dlfcn.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <fenv.h>
 #include <inttypes.h>
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <time.h>
-#include <unistd.h>
 
 #include "aiotune.h"
 #include "program.h"
+#include "system.h"
 
 #define AIO_LINE 64
 #define AIO_HUGE_PAGE ((size_t)2 << 20)
@@ -61,9 +59,14 @@ typedef struct {
 
 /* errors.c */
 
-__attribute__((format(printf, 2, 3))) aiotune_status aio_fail(aiotune_status status,
-                                                              const char *format, ...);
-__attribute__((format(printf, 1, 2))) void aio_append(const char *format, ...);
+#ifdef __MINGW_PRINTF_FORMAT
+#define AIO_PRINTF(text, first) __attribute__((format(__MINGW_PRINTF_FORMAT, text, first)))
+#else
+#define AIO_PRINTF(text, first) __attribute__((format(printf, text, first)))
+#endif
+
+AIO_PRINTF(2, 3) aiotune_status aio_fail(aiotune_status status, const char *format, ...);
+AIO_PRINTF(1, 2) void aio_append(const char *format, ...);
 void aio_append_shape(const int64_t *shape, size_t rank);
 void aio_append_inputs(const aiotune_model *model, const aiotune_tensor *inputs, aio_list which);
 aiotune_status aio_cannot_read(const char *name);
@@ -72,8 +75,16 @@ aiotune_status aio_fail_with_fault(const aio_fault *fault);
 /* cpu.c */
 
 bool aio_cpu_lacks(const char *feature);
-size_t aio_usable_cores(uint64_t *digest);
-double aio_seconds(void);
+
+#ifdef __x86_64__
+typedef uint32_t aio_float_mode; /* MXCSR, which MinGW's `fesetenv` does not reset. */
+#else
+typedef fenv_t aio_float_mode;
+#endif
+
+/* Rounds to nearest and keeps subnormals from now on. Returns the mode that this thread had. */
+aio_float_mode aio_reset_float_mode(void);
+void aio_restore_float_mode(aio_float_mode mode);
 
 /* pool.c. `aio_stage` is part of the interface between libraries. */
 
@@ -89,6 +100,8 @@ typedef struct {
 } aio_stage;
 
 void aio_run_stage(aio_stage *stage);
+void aio_work(void *worker);
+void aio_forget_workers(void);
 
 /* memory.c */
 
@@ -97,10 +110,8 @@ typedef struct {
     size_t capacity, recent_peak, recent_calls;
 } aio_arena;
 
-void *aio_map(size_t bytes, int protection, int descriptor);
 bool aio_arena_fit(aio_arena *arena, size_t bytes);
 void aio_arena_free(aio_arena *arena);
-int64_t aio_memory_limit(void);
 
 /* kernel.c */
 

@@ -63,9 +63,7 @@ AIOTUNE_API aiotune_status aiotune_time_kernel(aio_candidate *candidate, size_t 
     int64_t bytes = aio_plan_kernel(candidate->kernel, candidate->sizes, team.threads, &plan);
     if (bytes < 0 || !aio_arena_fit(&candidate->arena, (size_t)bytes))
         return aio_fail(AIOTUNE_NO_MEMORY, "The kernel's memory cannot be allocated.");
-    fenv_t callers_mode;
-    fegetenv(&callers_mode);
-    fesetenv(FE_DFL_ENV);
+    aio_float_mode callers_mode = aio_reset_float_mode();
     void *original = candidate->arrays[position];
     aio_fault fault = {0};
     double start = aio_seconds();
@@ -76,7 +74,7 @@ AIOTUNE_API aiotune_status aiotune_time_kernel(aio_candidate *candidate, size_t 
     }
     *seconds = aio_seconds() - start;
     candidate->arrays[position] = original;
-    fesetenv(&callers_mode);
+    aio_restore_float_mode(callers_mode);
     if (!fault.code) return AIOTUNE_OK;
     aiotune_status status = aio_fail_with_fault(&fault);
     aio_append(".");

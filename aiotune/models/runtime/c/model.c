@@ -69,14 +69,9 @@ static aiotune_status find_code(aiotune_model *model, const char *path) {
     const char *identity = model->strings + model->header->identity;
     model->code = &aio_own_code;
     if (strcmp(identity, model->code->identity) && path) {
-        char *absolute = realpath(path, NULL);
-        model->other_library = absolute ? dlopen(absolute, RTLD_NOW | RTLD_LOCAL) : NULL;
-        const char *reason = absolute ? dlerror() : strerror(errno);
-        free(absolute);
-        if (!model->other_library)
-            return aio_fail(AIOTUNE_BAD_FILE, "Cannot load %s: %s.", path, reason);
+        if (!(model->other_library = aio_load_library(path))) return AIOTUNE_BAD_FILE;
         const aio_code *(*code)(void);
-        *(void **)&code = dlsym(model->other_library, "aiotune_code");
+        *(void **)&code = aio_find_symbol(model->other_library, "aiotune_code");
         if (code) model->code = code();
     }
     if (strcmp(identity, model->code->identity) == 0) return AIOTUNE_OK;
@@ -93,7 +88,7 @@ static void close_model(aiotune_model *model) {
     }
     free(model->ports);
     free(model->header);
-    if (model->other_library) dlclose(model->other_library);
+    if (model->other_library) aio_unload_library(model->other_library);
     aio_file_close(&model->file);
     free(model);
 }
@@ -113,15 +108,16 @@ static aiotune_status open_model(int descriptor, const char *name, const char *p
 }
 
 aiotune_status aiotune_open(const char *path, aiotune_model **model) {
-    Dl_info library;
+    char *own_path = NULL;
     *model = NULL;
-    if (!path && !dladdr(&aio_own_code, &library))
+    if (!path && !(own_path = aio_own_path()))
         return aio_fail(AIOTUNE_BAD_FILE, "The library cannot find its own file. Give its path.");
-    const char *name = path ? path : library.dli_fname;
-    int descriptor = open(name, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (descriptor < 0) return aio_cannot_read(name);
-    aiotune_status status = open_model(descriptor, name, path, model);
-    close(descriptor);
+    const char *name = path ? path : own_path;
+    int descriptor = aio_open(name);
+    aiotune_status status =
+        descriptor < 0 ? aio_cannot_read(name) : open_model(descriptor, name, path, model);
+    if (descriptor >= 0) aio_close(descriptor);
+    free(own_path);
     return status;
 }
 

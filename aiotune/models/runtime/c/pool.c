@@ -6,12 +6,15 @@
  */
 #include "internal.h"
 
+#ifdef __linux__
+#include <sched.h>
+#endif
+
 /* Long enough to span the gaps within a call, and between calls in a loop. */
 #define SPIN_SECONDS 1e-3
 #define SPINS_BETWEEN_YIELDS 256
 /* The finest split of a share. More units balance better, and cost more calls of the kernel. */
 #define UNITS_PER_SHARE 16
-#define WORKER_STACK_BYTES ((size_t)8 << 20)
 
 struct job;
 
@@ -28,15 +31,15 @@ typedef struct job {
     share *shares;
     size_t share_count;
     int64_t unit_count;
-    pthread_t caller;
+    aio_thread caller;
     atomic_flag has_fault;
 } job;
 
 typedef struct worker {
     _Alignas(AIO_LINE) _Atomic(share *) offer; /* NULL if it is idle, or else `&taken`. */
     _Atomic bool is_asleep;
-    pthread_mutex_t mutex;
-    pthread_cond_t wake;
+    aio_mutex mutex;
+    aio_condition wake;
 } worker;
 
 static share taken;
@@ -46,7 +49,7 @@ static _Atomic bool is_growing;
 static _Atomic int waker_core;
 
 static void relax(unsigned spins) {
-    if (spins % SPINS_BETWEEN_YIELDS == 0) sched_yield();
+    if (spins % SPINS_BETWEEN_YIELDS == 0) aio_yield();
 #if defined(__x86_64__) || defined(__i386__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -85,7 +88,7 @@ static void leave_core(int core) {
     (void)core;
 }
 
-static void adopt_affinity(pthread_t thread) {
+static void adopt_affinity(aio_thread thread) {
 #if defined(__linux__) && !defined(__ANDROID__)
     cpu_set_t allowed;
     if (pthread_getaffinity_np(thread, sizeof allowed, &allowed) == 0)
@@ -133,19 +136,19 @@ static bool await_offer(worker *self) {
     double deadline = 0;
     for (unsigned spins = 1; !atomic_load(&self->offer); spins++) {
         if (!has_spun_enough(spins, &deadline)) continue;
-        pthread_mutex_lock(&self->mutex);
+        aio_lock(&self->mutex);
         atomic_store(&self->is_asleep, true);
-        if (!atomic_load(&self->offer)) pthread_cond_wait(&self->wake, &self->mutex);
+        if (!atomic_load(&self->offer)) aio_wait(&self->wake, &self->mutex);
         atomic_store(&self->is_asleep, false);
-        pthread_mutex_unlock(&self->mutex);
+        aio_unlock(&self->mutex);
         return true;
     }
     return false;
 }
 
-static void *work(void *argument) {
+void aio_work(void *argument) {
     worker *self = argument;
-    fesetenv(FE_DFL_ENV);
+    aio_reset_float_mode();
     leave_core(atomic_load(&waker_core));
     for (uint64_t affinity = 0;;) {
         if (await_offer(self)) leave_core(atomic_load(&waker_core));
@@ -158,45 +161,23 @@ static void *work(void *argument) {
         atomic_store(&self->offer, NULL);
         atomic_store(&offer->is_done, true);
     }
-    return NULL;
 }
 
-static void forget_workers(void) {
+void aio_forget_workers(void) {
     atomic_store(&worker_count, 0);
     atomic_store(&caller_count, 0);
     atomic_store(&is_growing, false);
-}
-
-/* Workers run this library's code for as long as the process lives. A forked child has none. */
-static void prepare_pool(void) {
-    Dl_info library;
-    if (dladdr(workers, &library))
-        dlopen(library.dli_fname, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
-    pthread_atfork(NULL, NULL, forget_workers);
 }
 
 /* If the system refuses a thread, the stage runs on those that there are. */
 static void grow(size_t wanted) {
     if (atomic_exchange(&is_growing, true)) return;
     atomic_store(&waker_core, current_core());
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    pthread_attr_setstacksize(&attributes, WORKER_STACK_BYTES);
     for (size_t count = atomic_load(&worker_count); count < wanted; count++) {
-        pthread_t thread;
-        workers[count] = (worker){NULL, false, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
-        if (pthread_create(&thread, &attributes, work, &workers[count])) break;
-#ifdef __linux__
-        pthread_setname_np(thread, "aiotune");
-#endif
+        workers[count] = (worker){NULL, false, AIO_NEW_MUTEX, AIO_NEW_CONDITION};
+        if (!aio_start_worker(&workers[count])) break;
         atomic_store(&worker_count, count + 1);
     }
-    pthread_attr_destroy(&attributes);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
     atomic_store(&is_growing, false);
 }
 
@@ -208,9 +189,9 @@ static void make_offers(job *job) {
         job->shares[next++].worker = worker;
         if (atomic_load(&worker->is_asleep)) {
             atomic_store(&waker_core, current_core());
-            pthread_mutex_lock(&worker->mutex);
-            pthread_mutex_unlock(&worker->mutex);
-            pthread_cond_signal(&worker->wake);
+            aio_lock(&worker->mutex);
+            aio_unlock(&worker->mutex);
+            aio_signal(&worker->wake);
         }
     }
 }
@@ -221,13 +202,11 @@ static void await_share(share *offered) {
         return;
     double deadline = 0;
     for (unsigned spins = 1; !atomic_load(&offered->is_done); spins++)
-        if (has_spun_enough(spins, &deadline))
-            nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
+        if (has_spun_enough(spins, &deadline)) aio_sleep_briefly();
 }
 
 __attribute__((used)) void aio_run_in_own_pool(aio_stage *stage) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, prepare_pool);
+    aio_prepare_pool();
     /* Concurrent callers divide the cores among them. */
     size_t callers = atomic_fetch_add(&caller_count, 1) + 1;
     size_t count = AIO_MIN_OF(stage->threads, AIO_MAX_OF(stage->cores / callers, 1));
@@ -238,7 +217,7 @@ __attribute__((used)) void aio_run_in_own_pool(aio_stage *stage) {
     share shares[count];
     size_t units = count > 1 ? count * UNITS_PER_SHARE : 1;
     if (stage->items < (int64_t)units) units = (size_t)stage->items;
-    job job = {stage, shares, count, (int64_t)units, pthread_self(), ATOMIC_FLAG_INIT};
+    job job = {stage, shares, count, (int64_t)units, aio_this_thread(), ATOMIC_FLAG_INIT};
     for (size_t i = 0; i < count; i++) {
         uint32_t begin = (uint32_t)(units * i / count), end = (uint32_t)(units * (i + 1) / count);
         shares[i] = (share){begin | end << 16, false, &job, NULL};
@@ -261,6 +240,8 @@ __asm__(".pushsection .data\n"
         "aiotune_pool_1: .dc.a aio_run_in_own_pool\n"
         ".size aiotune_pool_1, . - aiotune_pool_1\n"
         ".popsection");
+#elif defined(_WIN32)
+static void (*const aiotune_pool_1)(aio_stage *) = aio_run_in_own_pool;
 #else
 AIOTUNE_API __attribute__((weak)) void (*aiotune_pool_1)(aio_stage *) = aio_run_in_own_pool;
 #endif

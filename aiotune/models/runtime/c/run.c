@@ -136,15 +136,13 @@ aiotune_status aiotune_run(aiotune_model *model, const aiotune_tensor *inputs,
     model_call call = {model, aio_workspace_take(model), inputs, outputs, options, team};
     if (!call.workspace) return no_workspace();
     /* Kernels run in the default mode on every thread, so results do not depend on the split. */
-    fenv_t callers_mode;
-    fegetenv(&callers_mode);
-    fesetenv(FE_DFL_ENV);
+    aio_float_mode callers_mode = aio_reset_float_mode();
     status = aio_plan_sizes(model, call.workspace, inputs);
     if (!status) status = check_outputs(&call);
     if (!status)
         status = aio_plan_steps(model, call.workspace, inputs, team.threads, options->choice);
     if (!status) status = run_steps(&call);
-    fesetenv(&callers_mode);
+    aio_restore_float_mode(callers_mode);
     aio_workspace_return(model, call.workspace);
     return status;
 }
