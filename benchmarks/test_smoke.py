@@ -25,6 +25,7 @@ BRIEFLY = "--zoo zoo --threads 1 --seconds 0 --rounds 1"
 TINY_RUNS = {
     "autotune_overhead": ("--calls 100 --cases 1", r"us more than a plain call"),
     "best_lookup": ("--workloads 2 --calls 10", r"engine.best\(task\): \d"),
+    "check_gate": ("--runs 1 --trials 2 --seconds 0.1", r"caught \d of 1"),
     "cluster": ("--workers 2 --each 2 --kills 1", r"Killed 1 workers in 26 trials"),
     "dispatch_vs_openblas": (
         "--seconds 4 --shapes 3 --unseen 3 --variants 2 --rounds 1",
@@ -48,6 +49,7 @@ TINY_RUNS = {
     "overhead": ("--trials 20 --tasks 20 --rounds 1", r"400 trials: host peak \d"),
     "pace_opencl": ("--small --rounds 1", r"aiotune's pace: \d"),
     "pace_vs_kernel_tuner": ("--small --rounds 1", r"aiotune xgb: \d"),
+    "record_compressor": ("--to lz4.csv.gz --values 1 --passes 1", r"lz4: 1 configs"),
     "record_tables": (
         "--to . --shapes 12 --values 1 --passes 1",
         r"transpose: 1 configs by 12 shapes",
@@ -120,6 +122,8 @@ def test_every_benchmark_has_a_tiny_run():
 
 @pytest.mark.parametrize("name", TINY_RUNS)
 def test_it_runs_to_its_end(name, tmp_path):
+    if name == "record_compressor" and "LZ4_SOURCE" not in os.environ:
+        pytest.skip("LZ4_SOURCE is not set")
     write_space(tmp_path / "kernel-first", 3)
     write_space(tmp_path / "kernel-second", 4)
     flags, pattern = TINY_RUNS[name]
