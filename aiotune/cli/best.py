@@ -1,10 +1,11 @@
 """`aiotune best`: prints the winners in a records folder."""
 
+import contextlib
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import aiotune as at
 from aiotune.cli.console import FAILED, Line, print_result, print_warning, show_warnings
@@ -13,16 +14,23 @@ from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import show
 from aiotune.ui import text
 
+if TYPE_CHECKING:
+    from aiotune.records.choice import Candidates
+    from aiotune.records.record import Record
+
 _MAX_CONFIG_LENGTH = 600
+_ERRORS_SHOWN = 10
 
 
 def add_flags(command: ArgumentParser) -> None:
     add_records(command)
+    purpose = "the best config that meets a condition on its metrics, as in 'ratio >= 3'"
+    command.add_argument("--where", action="append", metavar="CONDITION", help=purpose)
 
 
 def run(flags: Namespace) -> int:
     from aiotune.core.machine import cpu_name
-    from aiotune.records.best import winner_of
+    from aiotune.records.choice import read_fronts
     from aiotune.records.index import RecordIndex
 
     show_warnings()
@@ -31,34 +39,80 @@ def run(flags: Namespace) -> int:
         raise InputError(f"There are no records at {path}: it does not exist.")
     reducer = RecordIndex(path).reduce_all(print_warning)
     # For each task, the winner that `Best` would give here, then those of other devices.
-    tasks = [
-        [winner_of(record) for record in (winner, *reducer.on_other_devices(winner))]
-        for winner in reducer.winners(cpu_name())
-    ]
-    named: dict[str, list[list[at.Winner]]] = {}
+    tasks = [[winner, *reducer.on_other_devices(winner)] for winner in reducer.winners(cpu_name())]
+    fronts: Candidates = {}
+    is_whole = True
+    if flags.where is None:
+        fronts = read_fronts(path, (winner for winners in tasks for winner in winners))
+    elif tasks:
+        tasks, is_whole = _choose(path, tasks, flags.where)
+    named: dict[str, list[Record]] = {}
     for winners in tasks:
-        named.setdefault(winners[0].name, []).append(winners)
-    lines = (line for workloads in named.values() for line in _name_lines(workloads, cpu_name()))
-    print_result(flags, [_as_json(*winners) for winners in tasks], lines)
+        named.setdefault(winners[0].task_key.name, []).extend(winners)
+    lines = (
+        line for winners in named.values() for line in _name_lines(winners, fronts, cpu_name())
+    )
+    print_result(flags, [_as_json(fronts, *winners) for winners in tasks], lines)
     if not tasks:
         print(f"aiotune: {flags.records} has no record of a working candidate.", file=sys.stderr)
-    return 0 if tasks else FAILED
+    return 0 if tasks and is_whole else FAILED
 
 
-def _as_json(first: "at.Winner", *others: "at.Winner") -> dict[str, Any]:
+def _choose(
+    path: Path, tasks: list[list["Record"]], where: list[str]
+) -> tuple[list[list["Record"]], bool]:
+    """Each task's choice, and whether all that have the metrics have one. With none, it raises."""
+    from aiotune.records.choice import Condition, UnknownName, read_candidates
+
+    condition, chosen = Condition(where), []
+    candidates = read_candidates(path, (winner for winners in tasks for winner in winners))
+    errors: list[InputError] = []
+    for first, *others in tasks:
+        try:
+            chosen.append([condition.choose(first, candidates)])
+        except InputError as error:
+            errors.append(error)
+            continue
+        for other in others:
+            with contextlib.suppress(InputError):
+                chosen[-1].append(condition.choose(other, candidates))
+    unmet = [error for error in errors if not isinstance(error, UnknownName)]
+    messages = [str(error) for error in (unmet or errors)[:_ERRORS_SHOWN]]
+    if not chosen:
+        raise InputError("\n".join(messages))
+    for message in messages:
+        print_warning(message)
+    return chosen, not unmet
+
+
+def _as_json(fronts: "Candidates", first: "Record", *others: "Record") -> dict[str, Any]:
     from dataclasses import asdict
 
-    more = {"other_devices": [*map(_as_json, others)]} if others else {}
-    return asdict(first) | more
+    from aiotune.records.best import winner_of
+
+    fields = asdict(winner_of(first))
+    if front := fronts.get(first.task_key.version):
+        fields["front"] = [{"config": point.config, "metrics": point.metrics} for point in front]
+    more = {"other_devices": [_as_json(fronts, other) for other in others]} if others else {}
+    return fields | more
 
 
-def _name_lines(workloads: list[list["at.Winner"]], this_cpu: str) -> Iterator[Line]:
+def _name_lines(records: list["Record"], fronts: "Candidates", this_cpu: str) -> Iterator[Line]:
     """One name's winners. Those that can share columns make a table."""
+    from aiotune.cli.front_table import front_lines
+    from aiotune.records.best import winner_of
+
+    obvious = all(record.task_key.device == this_cpu for record in records)
     alike: dict[object, list[at.Winner]] = {}
-    for winner in (winner for winners in workloads for winner in winners):
-        columns = frozenset(winner.workload), frozenset(winner.config), winner.timed
-        alike.setdefault((winner.device, columns), []).append(winner)
-    obvious = all(winners[0].device == this_cpu for winners in alike.values())
+    for record in records:
+        key, winner = record.task_key, winner_of(record)
+        if front := fronts.get(key.version):
+            yield from front_lines(
+                key, front, text.on_device(key.label, "" if obvious else key.device)
+            )
+        else:
+            columns = frozenset(winner.workload), frozenset(winner.config), winner.timed
+            alike.setdefault((winner.device, columns), []).append(winner)
     for winners in alike.values():
         device = "" if obvious else winners[0].device
         yield from _table(winners, device) if winners[1:] else _lines(winners[0], device)
@@ -90,3 +144,5 @@ def _lines(winner: "at.Winner", device: str) -> Iterator[Line]:
     more = "... (--json has it all)" if len(config) > _MAX_CONFIG_LENGTH else ""
     shown = config[: _MAX_CONFIG_LENGTH // 4] if more else config
     yield [(f"  {shown}", "cyan"), (more, "dim")]
+    if winner.metrics:
+        yield [(f"  {text.metrics(winner.metrics)}", "")]

@@ -70,7 +70,7 @@ def _import(file: Path, importer: "Importer", flags: Namespace) -> dict[str, Any
         "tasks": len({record.task_key.task for record in records}),
         "names": sorted({record.task_key.name for record in records}),
         "trials": len(trials),
-        "failed": sum(record.trial.cost is None for record in trials),
+        "failed": sum(record.trial.failed for record in trials),
         "added": sum(record.kind == TRIAL for record in added),
         "damaged": source.skipped,
     }

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
 from aiotune.cli.console import Line
+from aiotune.cli.front_table import example_condition, front_lines
 from aiotune.cli.workload_table import WorkloadRow, table_lines
 from aiotune.core.jsonvalue import show
 from aiotune.core.machine import shell_line
-from aiotune.core.trial import Trial
+from aiotune.core.trial import Status, Trial
 from aiotune.engine.events import UNFINISHED
 from aiotune.engine.failures import group_by_cause, summaries
 from aiotune.engine.group_messages import Message, label_of, merge
@@ -31,6 +32,7 @@ _REASONS = {
     "exhausted": "Nothing is left to try.",
     "early_stopping": "The best stopped improving.",
     "disk_full": "The disk is full.",
+    "teardown_failed": "A teardown failed.",
     "no_workers": "The workers have gone: that is the best so far.",
     "cancelled": "Interrupted: that is the best so far.",
 }
@@ -73,6 +75,11 @@ def summarise(
     )
     if grouped := [task for task in tasks if working[task.name] > 1 and isinstance(task, KnobTask)]:
         yield from _next_step(grouped[0], records)
+    for found in [found for _, found in pairs if found.front[1:] and records is not None][:1]:
+        assert found._subject is not None
+        where = example_condition(found._subject, found.front)
+        yield [("To choose from a front:", "")]
+        yield [(f"  {shell_line(['aiotune', 'best', str(records), '--where', where])}", "bold")]
 
 
 def _next_step(task: Task, records: str | None) -> Iterator[Line]:
@@ -111,6 +118,10 @@ def _group_lines(
     failed = [result for result in results if result.cost is None and result.trials]
     if won and failed:
         yield [(f"  nothing worked on {_which(failed)}", "red")]
+    if won and first.objectives:
+        sizes = [len(result.front) for result in won.values()]
+        ends = f"the best in {next(iter(first.objectives))}"
+        yield [(f"  each is {ends} of a front; those have {sum(sizes):,} configs in all", "dim")]
     if first.noisy and (unraced := sum(result.interval is None for result in won.values())):
         yield [(f"  {unraced:,} of {len(won):,} winners were not confirmed by a race", "dim")]
     trials = [trial for result in results for trial in result.trials]
@@ -161,8 +172,24 @@ def _task_lines(task: Task, result: TaskResult, label: str) -> Iterator[Line]:
     if result.config is None or result.cost is None:
         yield [(result.error or f"{label}: no working candidate", "red")]
         return
+    if task.objectives and result._subject is not None:
+        yield from front_lines(result._subject, result.front, label)
+        if task.noisy:
+            doubt = f"{result._doubtful:,} of these were not confirmed by a race, and may be lucky"
+            yield [(f"  {doubt if result._doubtful else 'each was confirmed by a race'}", "dim")]
+    else:
+        yield from _winner_lines(task, result, result.cost, label)
+        if isinstance(task, KnobTask) and len(result.trials) >= _TRIALS_FOR_IMPORTANCE:
+            yield from _importance_lines(task, result.importance)
+    if task.measures_time and result.check == "unchecked":
+        yield _unchecked_line(task)
+    yield from ([(f"  {warning}", "yellow")] for warning in result.warnings)
+    yield from _failure_lines(result.trials)
+
+
+def _winner_lines(task: Task, result: TaskResult, cost: float, label: str) -> Iterator[Line]:
     headline = [(f"{label}: ", "bold")]
-    headline.append((text.score(result.cost, timed=task.timed, flops=task.flops), "bold green"))
+    headline.append((text.score(cost, timed=task.timed, flops=task.flops), "bold green"))
     if result.config == task.default:
         headline.append((", the default is the best", ""))
     elif result.speedup is not None:
@@ -170,20 +197,13 @@ def _task_lines(task: Task, result: TaskResult, label: str) -> Iterator[Line]:
     elif result.default_cost is not None:
         headline.append((f", against the default's {result.default_cost:.6g}", ""))
     yield headline
-    yield [(f"  {show(result.config)}", "cyan")]
+    yield [(f"  {show(result.config or {})}", "cyan")]
     if result.interval is not None:
         yield [(f"  {_confidence(task, result, result.interval)}", "dim")]
     elif task.noisy:
         yield [("  not confirmed by a race, so it may be a lucky one", "dim")]
     if result.metrics:
-        metrics = (f"{name} {value:.4g}" for name, value in result.metrics.items())
-        yield [(f"  {', '.join(metrics)}", "")]
-    if isinstance(task, KnobTask) and len(result.trials) >= _TRIALS_FOR_IMPORTANCE:
-        yield from _importance_lines(task, result.importance)
-    if task.measures_time and result.check == "unchecked":
-        yield _unchecked_line(task)
-    yield from ([(f"  {warning}", "yellow")] for warning in result.warnings)
-    yield from _failure_lines(result.trials)
+        yield [(f"  {text.metrics(result.metrics)}", "")]
 
 
 def _importance_lines(task: KnobTask, parts: Mapping[str, float]) -> Iterator[Line]:
@@ -197,6 +217,10 @@ def _unchecked_line(task: Task) -> Line:
 
 
 def _failure_lines(trials: Sequence[Trial]) -> Iterator[Line]:
+    if stopped := sum(trial.status is Status.STOPPED for trial in trials):
+        yield [
+            (f"  {stopped:,} of {len(trials):,} were stopped early, as they could not win", "dim")
+        ]
     groups = group_by_cause(trials)
     for group, summary in zip(groups, summaries(groups[:_CAUSES_SHOWN]), strict=False):
         cause = summary.replace("\n", "\n    ")

@@ -6,11 +6,12 @@ import re
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import aiotune as at
 from aiotune.cli.console import on_interrupt, print_json, print_lines, run_async, stdout_to_stderr
 from aiotune.cli.flags import DEFAULT_RECORDS, add_model_flags, add_task_file
+from aiotune.cli.measuring import add_measuring_flags, engine_of, run_options
 from aiotune.cli.tasks import run as list_tasks
 from aiotune.core.errors import InputError, TuningError
 
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from aiotune.engine.options import RunOptions
     from aiotune.ui.progress import ProgressState
 
-_BUDGET = {"trials", "seconds", "early_stopping"}
 _REFUSED_TVMC_FLAGS = {
     "--target-host": "Name the CPU in --target; a GPU's host is this machine.",
     "--model-format": "Convert the model to ONNX, or save a torch.export program as .pt2.",
@@ -52,23 +52,10 @@ def add_flags(command: ArgumentParser) -> None:
     add("--warm-start", metavar="DIR", help="also guide the search with the records in this folder")
     off: Any = {"action": "store_false", "default": None}
     add("--no-warm-start", dest="warm_start", help="ignore the records of related tasks", **off)
-
-    add = command.add_argument_group("measuring").add_argument
-    add("--workers", "--parallel", type=int, metavar="N", help="parallel builds (default: cores)")
-    add("--build-timeout", type=float, metavar="S", help="limit for one build (default: 60)")
-    calls = "limit for a config's calls (default: 30)"
-    add("--run-timeout", "--timeout", type=float, metavar="S", help=calls)
-    add("--memory-limit", metavar="SIZE", help="per worker, as in 4GB (default: a share of RAM)")
+    add = command.add_argument_group("the final race").add_argument
     add("--no-confirm", dest="confirm", help="do not re-time the best configs at the end", **off)
-    add("--number", type=int, metavar="N", help="calls per timing sample (default: adaptive)")
-    add("--repeat", type=int, metavar="N", help="timing samples per config (default: adaptive)")
-    add("--min-repeat-ms", type=float, metavar="MS", help="the least time that a sample takes")
-    add("--cooldown-ms", type=float, metavar="MS", help="a pause before each sample")
-    add("--flush-cache", action="store_true", default=None, help="start each call with cold caches")
 
-    add = command.add_argument_group("measuring on a Dask cluster").add_argument
-    add("--scheduler", metavar="ADDRESS", help="the Dask scheduler, as in tcp://host:8786")
-    add("--wait", type=float, metavar="S", help="how long to wait for a worker (default: 60)")
+    add_measuring_flags(command)
     add_model_flags(command)
 
     add = command.add_argument_group("measuring a model on a board, through TVM's RPC").add_argument
@@ -103,13 +90,12 @@ def run(flags: Namespace) -> int:
     from aiotune.ui.progress import ProgressState
 
     logging.getLogger("aiotune").addHandler(logging.NullHandler())  # Progress shows the notices.
-    Options.of(_keywords(flags, {}))  # A bad flag is refused before a model is read.
+    Options.of(run_options(flags, {}))  # A bad flag is refused before a model is read.
     records = _records_folder(flags)
-    limits = {"workers": flags.workers, "memory_limit": flags.memory_limit}
-    engine = at.Engine(records, runner=_runner(flags), nice=0, **limits)
+    engine = engine_of(flags, records)
     task_file = load_tasks(flags)
     tasks = select_tasks(as_tasks(task_file.tasks), flags.tasks)
-    keywords = _keywords(flags, task_file.options)
+    keywords = run_options(flags, task_file.options)
     state = ProgressState(tasks, Options.of(keywords))
     with stdout_to_stderr():
         outcome, signals = run_async(_tune(engine, tasks, keywords, state))
@@ -122,18 +108,6 @@ def run(flags: Namespace) -> int:
     else:
         print_lines(summarise(tasks, outcome, state.measured, records))
     return 128 + signals[0] if signals else 0
-
-
-def _keywords(flags: Namespace, from_file: dict[str, Any]) -> RunOptions:
-    """Merge flags over the file's options. A budget flag replaces all of the file's budget."""
-    from aiotune.engine.options import RunOptions
-
-    given = {name: value for name, value in vars(flags).items() if value is not None}
-    replaced = _BUDGET if given.keys() & _BUDGET else set()  # Else it could end the run early.
-    given = {name: value for name, value in from_file.items() if name not in replaced} | given
-    timing = at.Timing(**{name: given[name] for name in given.keys() & at.Timing.__annotations__})
-    chosen = {name: given[name] for name in given.keys() & RunOptions.__annotations__}
-    return cast(RunOptions, chosen | {"timing": timing})
 
 
 async def _tune(
@@ -177,18 +151,6 @@ def select_tasks(tasks: Sequence[at.Task], text: str) -> list[at.Task]:
     return [tasks[index] for index in sorted(chosen)]
 
 
-def _runner(flags: Namespace) -> at.DaskRunner | None:
-    from aiotune.engine.task_scheduler import SHARINGS
-
-    if flags.scheduler is None:
-        if flags.wait is not None:
-            raise InputError("--wait is for a cluster's workers, so it needs --scheduler.")
-        return None
-    if flags.scheduler in SHARINGS:
-        raise InputError(f"--scheduler is a Dask address. Write --sharing {flags.scheduler}.")
-    return at.DaskRunner(flags.scheduler, **({} if flags.wait is None else {"wait": flags.wait}))
-
-
 def _records_folder(flags: Namespace) -> str | None:
     """`tvmc` has one flag for earlier records and one for new ones. Here one folder is both."""
     folders = set(flags.records or [DEFAULT_RECORDS])
@@ -206,5 +168,10 @@ def _as_json(result: at.TaskResult) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(result) if not field.name.startswith("_")]
     fields = {name: getattr(result, name) for name in names}
     fields |= {"trials": len(result.trials), "importance": result.importance}
+    del fields["front"]
+    if result._subject and result._subject.objectives:
+        fields["front"] = [
+            {"config": each.config, "metrics": each.metrics} for each in result.front
+        ]
     _, *others = result.by_device.values()
     return fields | ({"other_devices": [*map(_as_json, others)]} if others else {})

@@ -15,6 +15,7 @@ from aiotune.core.trial import RaceStats, Trial
 from aiotune.engine.job import Job
 from aiotune.engine.task_claim import TaskClaim
 from aiotune.process.child import Child
+from aiotune.records.front import Front
 from aiotune.records.record import TaskKey
 from aiotune.tasks.task import Task
 
@@ -59,6 +60,7 @@ class TaskProgress(NamedTuple):
     race_stats: RaceStats | None = None
     default_cost: float | None = None
     task_key: TaskKey | None = None
+    front: Front | None = None
 
 
 class RunControl:
@@ -81,7 +83,9 @@ class RunControl:
         first, further = {task.key: TaskProgress(task) for task in self.tasks}, []
         for state in self._job.states:
             results = state.trials, state.leader, state.race_stats, state.default_cost()
-            progress = TaskProgress(state.task, state.task_key.device, *results, state.task_key)
+            progress = TaskProgress(
+                state.task, state.task_key.device, *results, state.task_key, state.front
+            )
             if first[state.plan.key].device is None:
                 first[state.plan.key] = progress
             else:

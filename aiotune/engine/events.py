@@ -14,7 +14,7 @@ import anyio
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Trial
 
-UNFINISHED = ("cancelled", "disk_full", "no_workers")
+UNFINISHED = ("cancelled", "disk_full", "no_workers", "teardown_failed")
 """The reasons for which a run ends with its job not done."""
 
 _EVENTS_PER_YIELD = 256
@@ -98,7 +98,8 @@ class RunFinished(Event):
     """Every run's last event."""
 
     reason: str
-    """`trials`, `seconds`, `exhausted` or `early_stopping`; `disk_full` or `no_workers`;
+    """`trials`, `seconds`, `exhausted` or `early_stopping`; `disk_full`, `no_workers` or
+    `teardown_failed`;
     `cancelled` or `failed`."""
     error: str | None
 

@@ -24,7 +24,7 @@ def group_by_cause(trials: Iterable[Trial]) -> list[list[Trial]]:
     """The failures among `trials`, a group for each distinct message, the commonest first."""
     groups: dict[MessageKey, list[Trial]] = {}
     for trial in trials:
-        if trial.status is not Status.OK:
+        if trial.failed:
             groups.setdefault(message_key(trial), []).append(trial)
     return sorted(groups.values(), key=len, reverse=True)
 
@@ -44,6 +44,7 @@ def explain(state: TaskState, reason: str, *, gave_up: bool, command: str | None
             "seconds": "within the time budget",
             "trials": "within the budget of trials",
             "no_workers": "before the cluster's workers had gone",
+            "teardown_failed": "before a teardown failed",
             "disk_full": "before the disk of the temporary folder was full",
         }
         return f"{name}: no candidate was measured {endings.get(reason, 'before the run ended')}."

@@ -31,7 +31,13 @@ from aiotune.process.child import ChildDied, RemoteError
 from aiotune.process.offload import HEAVY, offload
 from aiotune.process.pool import Pool
 from aiotune.records.index import RecordIndex
-from aiotune.runners.protocol import Placement, RunCallbacks, Runner, RunnerProvider
+from aiotune.runners.protocol import (
+    TEARDOWN_FAILED,
+    Placement,
+    RunCallbacks,
+    Runner,
+    RunnerProvider,
+)
 from aiotune.tasks.task import Task
 
 _FIND_COMMANDS_SECONDS = 1.0
@@ -66,6 +72,8 @@ class Job:
         self._shared = shared
         self._sessions: list[DeviceSession] = []
         self._deadline = math.inf
+        self._scope = anyio.CancelScope()
+        self._halted: str | None = None  # The message of a teardown that has failed.
 
     @property
     def states(self) -> list[TaskState]:
@@ -77,14 +85,23 @@ class Job:
         if (seconds := self.options.seconds) and self._provider.virtual_time() is None:
             wind_down = min(self._provider.wind_down_seconds, seconds / 10)
             self._deadline = anyio.current_time() + seconds - wind_down
-        with anyio.CancelScope(deadline=self._deadline):
+        self._scope.deadline = self._deadline
+        with self._scope:
             await self._run_sessions()
+        if self._halted is not None:
+            return TEARDOWN_FAILED
         if self.options.confirm:
             for session in self._sessions:
                 session.confirmation.report_skipped_races(had_deadline=seconds is not None)
         for session in self._sessions:
             session.default_check.warn()
         return self._sessions[0].reason if self._sessions else "seconds"
+
+    def _halt(self, message: str) -> None:
+        """The system's state is unknown, so nothing more is measured, not even a race."""
+        self._halted = message
+        self.writer.notify(message)
+        self._scope.cancel()
 
     async def conclude(self, reason: str) -> Result:
         """Gather the results. Raises `TuningError` if no task has a winner, unless cancelled."""
@@ -94,7 +111,7 @@ class Job:
         for session in self._sessions:
             if not cancelled:
                 await session.find_commands(self._deadline)  # If the deadline cut it short.
-            ending = reason if cancelled else session.reason
+            ending = reason if cancelled or self._halted else session.reason
             refused |= session.prepared.planned.refused
             for count, state in enumerate(session.states, 1):
                 found[state.plan.key].append(result := session.result(state, ending))
@@ -117,7 +134,8 @@ class Job:
                 self.writer.notify(notice, warn=_ABOUT_WINNER + ONE_INPUT_ONLY not in notice)
             if all(result.config is None for result in everything):
                 is_input = self.states and all(state.error for state in self.states)
-                raise (InputError if is_input else TuningError)("\n\n".join(merge(errors)))
+                causes = [*merge(errors), *filter(None, [self._halted])]
+                raise (InputError if is_input else TuningError)("\n\n".join(causes))
             self._report_failed_workloads(errors)
         virtual = self._provider.virtual_time()
         seconds = self.events.elapsed if virtual is None else virtual
@@ -173,7 +191,7 @@ class Job:
         arguments = self.options, runner, shared.records, shared.cores, plans
         prepared = await offload(prepare, self.tasks, self._groups, *arguments, executor=HEAVY)
         parts = self.options, runner, shared, self.writer, self._provider.virtual_time
-        self._sessions.append(DeviceSession(prepared, *parts))
+        self._sessions.append(DeviceSession(prepared, *parts, self._halt))
         return self._sessions[-1]
 
     def _admits(self, placement: Placement) -> bool:
@@ -226,6 +244,7 @@ class DeviceSession:
     shared: SharedResources
     writer: RecordWriter
     virtual_time: Callable[[], float | None]
+    halt: Callable[[str], None]
     reason = "seconds"  # Why the search ended. It stays so if the deadline cancels it.
 
     def __post_init__(self) -> None:
@@ -238,7 +257,7 @@ class DeviceSession:
             search = SearchClient(searchers, prepared.searcher, strategy, writer.notify)
         else:
             search = UserStrategyClient(strategy, writer.notify)
-        self.loop = TuningLoop(self.states, self.options, runner, search, writer)
+        self.loop = TuningLoop(self.states, self.options, runner, search, writer, self.halt)
         self.confirmation = Confirmation(runner, self.loop.measure_options, writer)
         self.default_check = DefaultCheck(runner, self.loop.measure_options)
         self._commands: dict[TaskState, str | None] = {}

@@ -143,8 +143,8 @@ def _require_one_task(name: str, group: list[Task]) -> None:
         )
     knobs = {knob for task in group if isinstance(task, KnobTask) for knob in task.space.knobs}
     require_alike(name, [task.workload for task in group], knobs)
-    if len({(task.maximize, task.timed) for task in group}) > 1:
+    if len({(task.maximize, task.timed, *task.objectives.items()) for task in group}) > 1:
         raise InputError(
             f"{name}: tasks of one name must have one kind of cost, but only some of these are "
-            "timed, or maximised. Give those another name=."
+            "timed, or maximised, or have its objectives. Give those another name=."
         )

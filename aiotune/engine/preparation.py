@@ -3,7 +3,9 @@
 This blocks, so it runs in a thread.
 """
 
+import math
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +14,7 @@ from aiotune.core import machine
 from aiotune.core.errors import InputError
 from aiotune.core.kernel_source import KernelSource
 from aiotune.core.trial import Status
+from aiotune.engine.carry_over import CarryOver
 from aiotune.engine.group_messages import Message, label_of, merge
 from aiotune.engine.kernel_sources import keep_sources
 from aiotune.engine.options import Options, by_name
@@ -24,6 +27,7 @@ from aiotune.process.gil import yielding_gil
 from aiotune.process.payload import Payload
 from aiotune.records import log
 from aiotune.records.formats.detect import read_any
+from aiotune.records.front import Front
 from aiotune.records.index import RecordIndex
 from aiotune.records.record import WINNER, Record, TaskId, TaskKey
 from aiotune.records.reducer import Reducer, TaskVersion
@@ -31,14 +35,16 @@ from aiotune.runners.protocol import Runner
 from aiotune.search.protocols import SearchSpace
 from aiotune.search.worker import SearchWorker
 from aiotune.tasks.knob_task import KnobTask
+from aiotune.tasks.rescoring import Rescorer
 from aiotune.tasks.task import Plan, Task
 
 _PARTS = {
     "arguments": "other arguments (random ones need a fixed seed)",
+    "around": "another set-up or teardown",
     "check": "another reference, default or tolerance",
     "driver": "another driver",
     "entries": "other entries given to its functions (workloads= overrides defaults)",
-    "metrics": "other metrics, limits or objective",
+    "metrics": "other metrics, limits or objective, and lack a metric that it now needs",
     "source": "other code or data",
     "toolchain": "another compiler or Python",
 }
@@ -68,7 +74,7 @@ class Prepared:
     """The search worker, with every task's space."""
     notices: list[str]
     corrections: list[Record]
-    """The `winner` records to write, so that `Best` agrees with the resumed states."""
+    """The records to write, so that `Best` agrees with the resumed states."""
     sources: Mapping[str, KernelSource]
     """By name, what it takes to write a dispatcher as C."""
 
@@ -93,7 +99,8 @@ def prepare(
     corrections = [] if records is None else _resume(records, states, notices.append)
     sources = keep_sources(states, None if records is None else records.folder, notices.append)
     for group, members in planned.groups.items():
-        if options.strategy == "xgb" and all(isinstance(s.task, KnobTask) for s in members):
+        has_one_cost = all(isinstance(s.task, KnobTask) and s.front is None for s in members)
+        if options.strategy == "xgb" and has_one_cost:
             _join(group, members, records if options.warm_start else None)
     if options.warm_start:
         offered: Iterable[Record] = ()
@@ -152,15 +159,14 @@ def _new_state(task: Task, plan: Plan, options: Options, runner: Runner, cores: 
         fingerprint["caches"] = "cold" if options.timing.flush_cache else "warm"
     traits = task.maximize, task.timed, task.flops, task.space_digest(), task.weight, task.default
     device, constraints = plan.device or runner.device, task.workload_constraints()
-    key = TaskKey(
-        task.name, task.workload, device, fingerprint, *traits, constraints, task.objectives
-    )
+    scoring = task.objectives, Rescorer(task).definitions() if isinstance(task, KnobTask) else None
+    key = TaskKey(task.name, task.workload, device, fingerprint, *traits, constraints, *scoring)
     limits = options.build_timeout, options.run_timeout, runner.memory_limit(plan)
     return TaskState(task, plan, key, tuple(map(float, limits)))
 
 
 def _resume(index: RecordIndex, states: Sequence[TaskState], warn: log.Warn) -> list[Record]:
-    """Fill the task states. Returns the `winner` records that make `Best` agree with them."""
+    """Fill the task states. Returns the records that make `Best` agree with them."""
     log.create_folder(index.folder)
     log.recover_spilled(index.folder)
     keys = {state.task_key.task: state.task_key for state in states}
@@ -170,14 +176,28 @@ def _resume(index: RecordIndex, states: Sequence[TaskState], warn: log.Warn) -> 
         reducer.add(record)
         if record.task_key.version != keys[record.task_key.task].version:
             outdated[record.task_key.task] = record.task_key
+    others: defaultdict[TaskId, list[TaskVersion]] = defaultdict(list)
+    for version in reducer.versions.values():
+        if version.key.version != keys[version.key.task].version:
+            others[version.key.task].append(version)
     corrections, notices = [], []
     for state in states:
         key = state.task_key
-        version = reducer.versions.get(key.version) or TaskVersion(key)
+        version, carry_over = reducer.versions.get(key.version) or TaskVersion(key), None
+        if state.rescorer is not None and key.task in others:
+            carry_over = CarryOver(state, others[key.task])
+            for record in carry_over.trials(version):
+                version = reducer.add(record) or version
+                corrections.append(record)
         if not version.trials and key.task in outdated:
             notices.append(state.about(_explain_outdated(key, outdated[key.task])))
         _restore_trials(state, version)
         _restore_race(state, version.leader)
+        _restore_front(state, version.front)
+        if carry_over is not None:
+            carry_over.restore_race()
+        if record := _front_correction(state, version.front):
+            corrections.append(record)
         served = reducer.winner(key.task, key.device)
         if state.best is None:
             state.needs_winner_record = served is not None
@@ -198,7 +218,12 @@ def _restore_trials(state: TaskState, version: TaskVersion) -> None:
         if state.task.admits(record.trial.config)
     ]
     any_worked = any(record.trial.cost is not None for _, record in admitted)
+    costs = [record.trial.cost for _, record in admitted if record.trial.cost is not None]
+    sign = -1 if state.task.maximize else 1
+    lowest = min((sign * cost for cost in costs), default=math.inf)
     for config_key, record in yielding_gil(admitted):
+        if (estimate := record.trial.estimate) is not None and sign * estimate <= lowest:
+            continue  # It was stopped behind a config that no longer counts.
         # Where nothing ever worked, the cause may have been a missing file, since supplied.
         is_error = record.trial.status in (Status.BUILD_ERROR, Status.RUN_ERROR)
         maybe_mended = is_error and not any_worked
@@ -216,6 +241,25 @@ def _restore_race(state: TaskState, leader: Record | None) -> None:
     working = (trial.config for trial in state.working())
     if leader.race_stats.led == state.best.config and leader.trial.config in working:
         state.set_winner(leader.trial, leader.race_stats)
+
+
+def _restore_front(state: TaskState, recorded: Front | None) -> None:
+    """A race's points stand while they work and are in the space, and so do the trials since."""
+    if state.front is None or recorded is None:
+        return
+    working = state.front.unconfirmed
+    if confirmed := [trial for key, trial in recorded.confirmed.items() if key in working]:
+        later = (working[key] for key in recorded.unconfirmed if key in working)
+        state.front = Front.of(state.task_key, confirmed, later)
+
+
+def _front_correction(state: TaskState, recorded: Front | None) -> Record | None:
+    if state.front is None or recorded is None:
+        return None
+    is_same = state.front.points() == recorded.points()
+    return (
+        None if is_same and state.front.confirmed == recorded.confirmed else state.front.to_record()
+    )
 
 
 def _explain_outdated(now: TaskKey, then: TaskKey) -> str:

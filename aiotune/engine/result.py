@@ -17,7 +17,7 @@ from aiotune.engine.dispatching import Dispatcher
 from aiotune.engine.options import Options
 from aiotune.engine.task_state import TaskState
 from aiotune.records.dispatch_tables import table_of
-from aiotune.records.record import TaskKey
+from aiotune.records.record import TaskKey, loss_of
 from aiotune.records.trial_table import TrialTable
 from aiotune.search.importance import importance
 from aiotune.tasks.knob_task import KnobTask
@@ -57,6 +57,8 @@ class TaskResult:
     """In the order measured, those from records first."""
     metrics: Metrics = field(default_factory=dict, repr=False)
     """The winner's, if the task has more than one."""
+    front: list[Trial] = field(default_factory=list, repr=False)
+    """The trials that no other beats on every objective, the winner first. With one, the winner."""
     maximize: bool = field(default=False, repr=False)
     device: str = field(default="", repr=False)
     """The model of device that all of this was measured on."""
@@ -64,6 +66,8 @@ class TaskResult:
     _outsider: Trial | None = field(default=None, repr=False, compare=False)
     """A default that lies outside the space, and so says nothing of its knobs."""
     _subject: TaskKey | None = field(default=None, repr=False, compare=False)
+    _doubtful: int = field(default=0, repr=False, compare=False)
+    """How many points of a noisy task's front no race has confirmed."""
     _winner: Trial | None = field(default=None, repr=False, compare=False)
 
     @property
@@ -74,9 +78,8 @@ class TaskResult:
     @functools.cached_property
     def importance(self) -> dict[str, float]:
         """Each knob's share in the differences between the trials, the largest first."""
-        sign = -1 if self.maximize else 1
         trials = [trial for trial in self.trials if trial is not self._outsider]
-        losses = [None if trial.cost is None else sign * trial.cost for trial in trials]
+        losses = [loss_of(trial, maximize=self.maximize) for trial in trials]
         return importance([trial.config for trial in trials], losses)
 
     def to_dataframe(self) -> "pandas.DataFrame":
@@ -235,10 +238,12 @@ def from_state(state: TaskState, error: str | None) -> TaskResult:
         error=error,
         trials=state.trials,
         metrics={} if winner is None else dict(winner.metrics),
+        front=copy.deepcopy(state.front.points() if state.front else [*filter(None, [winner])]),
         maximize=task.maximize,
         device=state.task_key.device,
         _outsider=None if default_in_space else state.default,
         _subject=state.task_key,
+        _doubtful=len(state.front.doubtful()) if state.front and task.noisy else 0,
         _winner=winner,
     )
 

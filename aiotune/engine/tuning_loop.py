@@ -21,7 +21,13 @@ from aiotune.engine.task_scheduler import SHARINGS
 from aiotune.engine.task_state import TaskState
 from aiotune.engine.workload_group import WorkloadGroup
 from aiotune.records.record import WINNER, Record
-from aiotune.runners.protocol import BaselineFailed, MeasureOptions, Runner, StopSearch
+from aiotune.runners.protocol import (
+    BaselineFailed,
+    MeasureOptions,
+    Runner,
+    StopSearch,
+    raise_halt,
+)
 
 # A task is given up when its first candidates all fail for one reason: this many (chosen by hand),
 # and one more for each worker, since those were chosen before any failure was known.
@@ -57,6 +63,7 @@ class TuningLoop:
         runner: Runner,
         search: Search,
         writer: RecordWriter,
+        halt: Callable[[str], None] = raise_halt,
     ) -> None:
         self._states = states
         self._options = options
@@ -70,6 +77,8 @@ class TuningLoop:
                 *limits,
                 state.cost_to_beat,
                 writer.notify,
+                leaders=state.leaders,
+                halt=halt,
                 ends_in_race=will_race and not state.large_group,
             )
             for state in states

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -11,6 +11,7 @@ from aiotune.core import machine
 from aiotune.core.errors import InputError, did_you_mean, require_count
 from aiotune.core.jsonvalue import Config, canonical, show, to_json
 from aiotune.records import log
+from aiotune.records.choice import Candidates, Condition, read_candidates, read_fronts
 from aiotune.records.index import RecordIndex
 from aiotune.records.record import REPLAY_OF, Record, without_replays
 from aiotune.records.reducer import Reducer
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Nearest = bool | Container[Config] | Mapping[str, Iterable[Any]] | Callable[[Config], object]
+Where = str | Callable[..., object] | Sequence[str | Callable[..., object]]
 
 _MAX_WARNINGS, _MAX_CACHED_KEYS = 1000, 10_000
 _MAX_NAMED = 3
@@ -55,6 +57,8 @@ class Best:
         self._keys: dict[str, str] = {}  # The canonical text of workloads, by their `repr`.
         self._dispatchers: dict[str, Dispatch] = {}  # Those of a dispatcher's file.
         self._source: tuple[Path, str] | None = None  # The records, and the device asked for.
+        self._records: dict[int, Record] = {}  # That of each loaded winner, by the winner's id.
+        self._candidates: Candidates = {}
         for winner in winners:
             self._winners.setdefault(winner.name, {})[canonical(winner.workload)] = winner
 
@@ -88,7 +92,9 @@ class Best:
             _logger.warning("Using winners that were not tuned on %s: %s.", wanted, names)
         if names := _tasks_and_devices(filter(reducer.on_other_devices, gpus)):
             _logger.warning("Of several devices, using %s. Pass device= to choose.", names)
-        best = cls(map(winner_of, found))
+        best = cls(winners := [*map(winner_of, found)])
+        best._records = dict(zip(map(id, winners), found, strict=True))
+        best._candidates = read_fronts(path, found)
         best._source = path.absolute(), wanted
         return best
 
@@ -141,7 +147,12 @@ class Best:
 
     @overload
     def get(
-        self, name: str, workload: Mapping[str, Any] | None = None, *, nearest: Nearest = False
+        self,
+        name: str,
+        workload: Mapping[str, Any] | None = None,
+        *,
+        nearest: Nearest = False,
+        where: Where | None = None,
     ) -> Config | None: ...
 
     @overload
@@ -152,6 +163,7 @@ class Best:
         default: T = ...,
         *,
         nearest: Nearest = False,
+        where: Where | None = None,
     ) -> Config | T: ...
 
     def get(
@@ -161,15 +173,18 @@ class Best:
         default: Any = None,
         *,
         nearest: Nearest = False,
+        where: Where | None = None,
     ) -> Any:
         """A copy of the winning config, or `default`. The arguments are those of `winner`.
 
         From a dispatcher's file, it is the variant that the rule picks, for any workload.
         """
         if self._dispatchers and name in self._dispatchers:
+            if where is not None:
+                raise InputError(f"A dispatcher has no metrics of {name} for where to choose by.")
             dispatch = self._dispatchers[name]
             return dispatch.get({} if workload is None else workload)
-        winner = self.winner(name, workload, nearest=nearest)
+        winner = self.winner(name, workload, nearest=nearest, where=where)
         if winner is None and workload and (name, "") not in self._warned:
             self._warn_of_missing_keys(name, workload)
         return default if winner is None else copy_json(winner.config)
@@ -185,12 +200,21 @@ class Best:
             _logger.warning(message, name, lacking, ", ".join(keys))
 
     def winner(
-        self, name: str, workload: Mapping[str, Any] | None = None, *, nearest: Nearest = False
+        self,
+        name: str,
+        workload: Mapping[str, Any] | None = None,
+        *,
+        nearest: Nearest = False,
+        where: Where | None = None,
     ) -> Winner | None:
         """A task with one workload needs none given.
 
         With `nearest`, an untuned workload gets the most similar one's winner, and a warning. It
         is a `Space` that the config must be in, a function that passes it, or True to take any.
+
+        `where` is a condition on metrics and knobs, such as "ratio >= 3". Of the points of a front
+        that meet it, the best in the objectives that it does not name is chosen; or with one
+        objective, the best such trial. If there is none, `InputError` is raised.
         """
         winners = self._winners.get(name)
         if winners is None:
@@ -198,12 +222,21 @@ class Best:
         if workload is not None:
             winner = winners.get(self._key(workload))
             if winner is None and nearest is not False:
-                return self._nearest(name, to_json(workload, "workload"), nearest)
+                return self._nearest(name, to_json(workload, "workload"), nearest, where)
         elif len(winners) == 1:
             (winner,) = winners.values()
         elif (winner := winners.get("{}")) is None:
             raise InputError(f"{name} was tuned for several workloads. Give one of {[*winners]}.")
-        return winner
+        return winner if winner is None or where is None else self._choose(winner, where)
+
+    def _choose(self, winner: Winner, where: Where) -> Winner:
+        condition = Condition(where)
+        if (record := self._records.get(id(winner))) is None or self._source is None:
+            raise InputError(f"There are no records of {winner.name!r} for where to choose from.")
+        if record.task_key.version not in self._candidates:  # Its other workloads are read too.
+            named = [self._records[id(each)] for each in self._winners[winner.name].values()]
+            self._candidates |= read_candidates(self._source[0], named)
+        return winner_of(condition.choose(record, self._candidates))
 
     def _key(self, workload: Mapping[str, Any]) -> str:
         """A workload's canonical text. `repr` also tells 1 from 1.0, in a fifth of the time."""
@@ -217,7 +250,9 @@ class Best:
             self._keys[spelling] = key
         return key
 
-    def _nearest(self, name: str, workload: dict[str, Any], valid: Any) -> Winner | None:
+    def _nearest(
+        self, name: str, workload: dict[str, Any], valid: Any, where: Where | None
+    ) -> Winner | None:
         if isinstance(valid, Mapping):
             from aiotune.space.space import Space
 
@@ -226,9 +261,10 @@ class Best:
             raise InputError(f"nearest is True, a space or a function of a config, not {valid!r}.")
         winners = self._winners[name].values()
         ranked = [(workload_distance(workload, winner.workload), winner) for winner in winners]
-        for distance, winner in sorted(ranked, key=lambda pair: pair[0]):
+        for distance, plain in sorted(ranked, key=lambda pair: pair[0]):
             if distance >= UNLIKE:
                 break
+            winner = plain if where is None else self._choose(plain, where)
             config = copy_json(winner.config)
             if valid is True or (valid(config) if callable(valid) else config in valid):
                 self._warn_of_fallback(workload, winner)

@@ -15,7 +15,7 @@ from aiotune.core.jsonvalue import Config, canonical, show
 from aiotune.core.trial import RaceStats, Status, Trial
 
 FORMAT_VERSION = 1
-TRIAL, WINNER, RETRACTED = "trial", "winner", "retracted"
+TRIAL, WINNER, RETRACTED, FRONT = "trial", "winner", "retracted", "front"
 
 UNKNOWN_DEVICE = "an unknown device"
 REPLAY_OF = "replay of "
@@ -38,6 +38,7 @@ _LEFT_OUT: dict[str, Any] = {  # The fields of a task that are not written while
 }
 _STATUSES = {status.value: status for status in Status}
 _NUMBER = int, float
+_NUMBER_OR_NONE = int, float, type(None)
 _TEXT_OR_NONE = str, type(None)
 _decode = json.JSONDecoder().raw_decode
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
@@ -130,6 +131,10 @@ class Record:
     """The build, run and memory limits, if it exceeded one: higher ones may let it finish."""
     time: float = field(default_factory=time.time)
     race_stats: RaceStats | None = None  # Only for the winner of a race.
+    points: tuple[Trial, ...] = ()
+    """Only for a front: the trials that may be on it."""
+    confirmed: int = 0
+    """How many of the first of those have a race's metrics."""
 
     @property
     def moment(self) -> datetime:
@@ -137,27 +142,46 @@ class Record:
         return _EPOCH + timedelta(seconds=self.time if 0 <= self.time < _YEAR_3000 else 0)
 
     def to_line(self) -> str:
-        trial = self.trial
-        fields: dict[str, Any] = {
-            "config": trial.config,
-            "status": trial.status,
-            "cost": trial.cost,
-            "error": trial.error,
-            "samples": trial.samples,
-            "checked": trial.checked,
-            "seconds": trial.seconds,
-            "limits": self.limits,
-            "time": round(self.time, 3),
-        }
-        if trial.metrics:
-            fields["metrics"] = trial.metrics
-        if trial.warning:
-            fields["warning"] = trial.warning
+        fields = _trial_fields(self.trial, limits=self.limits, time=round(self.time, 3))
+        if self.points:
+            fields |= {"points": [*map(_trial_fields, self.points)], "confirmed": self.confirmed}
         if self.race_stats is not None:
             fields["race"] = dataclasses.asdict(self.race_stats)
         kind, task = _encode(self.kind), self.task_key.encoded
         start = f'{{"version":{FORMAT_VERSION},"kind":{kind},"task":{task},'
         return f"{start}{_encode(fields)[1:]}\n"
+
+
+def _trial_fields(trial: Trial, **more: Any) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "config": trial.config,
+        "status": trial.status,
+        "cost": trial.cost,
+        "error": trial.error,
+        "samples": trial.samples,
+        "checked": trial.checked,
+        "seconds": trial.seconds,
+        **more,
+    }
+    if trial.metrics:
+        fields["metrics"] = trial.metrics
+    if trial.warning:
+        fields["warning"] = trial.warning
+    if trial.curve:
+        fields["curve"] = trial.curve
+    if trial.estimate is not None:
+        fields["estimate"] = trial.estimate
+    if trial.spread is not None:
+        fields["spread"] = trial.spread
+    if trial.around_seconds:
+        fields["around_seconds"] = trial.around_seconds
+    return fields
+
+
+def loss_of(trial: Trial, *, maximize: bool) -> float | None:
+    """A trial's cost, or a stopped one's estimate, negated if more is better. None if it failed."""
+    cost = trial.estimate if trial.cost is None else trial.cost
+    return -cost if cost is not None and maximize else cost
 
 
 def without_replays(records: Iterable[Record], keep: str | None = None) -> Iterator[Record]:
@@ -245,7 +269,15 @@ def _record(fields: dict[str, Any], kind: str, key: TaskKey) -> Record:
         None if limits is None else (*_pair(limits[:2]), *map(float, limits[2:3])),
         _typed(fields, "time", _NUMBER),
         _race_stats(fields["race"]) if fields.get("race") else None,
+        *(_points(fields) if kind == FRONT else ()),
     )
+
+
+def _points(fields: dict[str, Any]) -> tuple[tuple[Trial, ...], int]:
+    points = tuple(map(_trial, _typed(fields, "points", list)))
+    if any(point.cost is None for point in points):
+        raise ValueError("its 'points' is wrong")
+    return points, _typed(fields, "confirmed", int)
 
 
 def _trial(fields: dict[str, Any]) -> Trial:
@@ -266,7 +298,18 @@ def _trial(fields: dict[str, Any]) -> Trial:
         _typed(fields, "seconds", _NUMBER),
         metrics,
         _typed(fields, "warning", _TEXT_OR_NONE),
+        _curve(fields["curve"]) if "curve" in fields else [],
+        _typed(fields, "estimate", _NUMBER_OR_NONE if status == "stopped" else type(None)),
+        _typed(fields, "spread", _NUMBER) if "spread" in fields else None,
+        _typed(fields, "around_seconds", _NUMBER) if "around_seconds" in fields else 0.0,
     )
+
+
+def _curve(points: Any) -> list[list[float]]:
+    curve = [[int(step), float(cost)] for step, cost in points]
+    if not all(step > 0 and math.isfinite(cost) for step, cost in curve):
+        raise ValueError("its 'curve' is wrong")
+    return curve
 
 
 def _race_stats(fields: dict[str, Any]) -> RaceStats:

@@ -13,6 +13,8 @@ and fingerprint. Costs are compared only within a version. The rule:
 5. A version loses its leader when another version later finds that config wrong or invalid, unless
    the other version's device is to blame. For a retraction, a later date is enough.
 6. A task's winner on a device is the leader of the version in which something worked last.
+7. With several objectives, a version's front is chosen from the points of its last `front` record,
+   and the working trials after that, unless they are void. It needs `keep_trials`.
 
 Without `keep_trials`, memory grows with the versions and the retractions, but not with the trials.
 To allow that, rule 4 remembers just the best two configs. A void leader's place goes to one of
@@ -21,12 +23,14 @@ Failing that there is no leader until the next working record, such as a resumed
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from aiotune.core.jsonvalue import canonical
-from aiotune.core.trial import Status
+from aiotune.core.trial import Status, Trial
+from aiotune.records.front import Front
 from aiotune.records.record import (
+    FRONT,
     RETRACTED,
     TRIAL,
     WINNER,
@@ -38,7 +42,7 @@ from aiotune.records.record import (
     parse,
 )
 
-_KINDS = TRIAL, WINNER, RETRACTED
+_KINDS = TRIAL, WINNER, RETRACTED, FRONT
 _ERRORS = Status.BUILD_ERROR, Status.RUN_ERROR
 _RULED_OUT = Status.WRONG_ANSWER, Status.INVALID
 _CHECKED_PARTS = "source", "arguments", "check"  # These decide what the right answer is.
@@ -52,6 +56,8 @@ class TaskVersion:
     leader: Record | None = None
     trials: list[Record] = field(default_factory=list)
     """In order, if they are kept. A void trial is replaced by the failure that voids it."""
+    front: Front | None = None
+    """If it has several objectives, and its trials are kept."""
     _best: Record | None = None
     """The search's best trial. Its cost is luckier than a race's, so it is the one to beat."""
     _runner_up: Record | None = None
@@ -69,6 +75,31 @@ class TaskVersion:
                     choice = position
             chosen[choice] = config_key
         return ((chosen[position], self.trials[position]) for position in sorted(chosen))
+
+    def candidates(self) -> list[Trial]:
+        """What a condition chooses from, the best first: the front, or else the working trials."""
+        if self.front is not None:
+            return self.front.points()
+        if self.leader is None:
+            return []
+        winner, sign = self.leader.trial, -1 if self.key.maximize else 1
+        trials = (record.trial for _, record in self.outcomes())
+        others = (t for t in trials if t.cost is not None and t.config != winner.config)
+        return [winner, *sorted(others, key=lambda trial: sign * (trial.cost or 0.0))]
+
+    def _update_front(self, record: Record, *, is_void: bool) -> None:
+        """Apply rule 7."""
+        config_key, trial = canonical(record.trial.config), record.trial
+        self.front = self.front or Front(record.task_key)
+        if record.kind == FRONT:
+            self.front = Front.from_record(record)
+            for point in record.points if self._retractions else ():
+                if self._retraction_of(replace(record, trial=point)):
+                    self.front.discard(canonical(point.config))
+        elif record.kind == RETRACTED or trial.status is Status.WRONG_ANSWER:
+            self.front.discard(config_key)
+        elif record.kind == TRIAL and trial.cost is not None and not is_void:
+            self.front.add(config_key, trial)
 
     def _retraction_of(self, record: Record) -> Record | None:
         """The retraction, already read, that voids this record (rule 2)."""
@@ -148,6 +179,10 @@ class Reducer:
             version = self.versions[key.version] = TaskVersion(key)
         version.key = key
         retraction = version._retraction_of(record) if version._retractions else None
+        if key.objectives and self._keep_trials:
+            version._update_front(record, is_void=retraction is not None)
+        if record.kind == FRONT:
+            return version
         if record.kind == RETRACTED:
             if retraction is None or not _may_be_retried(record):  # Keep the one that voids more.
                 retraction = version._retractions[canonical(trial.config)] = record

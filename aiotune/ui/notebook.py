@@ -2,6 +2,7 @@
 
 import asyncio
 import html
+import math
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,13 +11,21 @@ from typing import Self
 
 from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import canonical, show
+from aiotune.core.trial import Status, Trial
 from aiotune.engine.events import Event, RunFinished
 from aiotune.engine.failures import group_by_cause, summaries
 from aiotune.engine.result import TaskResult
 from aiotune.records.record import TaskKey
 from aiotune.ui import svg, text
 from aiotune.ui.progress import ProgressDisplay, ProgressRow
-from aiotune.ui.view_model import Fact, WinnerSummary, overview, trials_fact
+from aiotune.ui.view_model import (
+    Fact,
+    WinnerSummary,
+    count_outcomes,
+    objective_text,
+    overview,
+    trials_fact,
+)
 
 KeyedResult = tuple[TaskResult, TaskKey | None]
 
@@ -107,8 +116,14 @@ def _task_details(result: TaskResult, task_key: TaskKey | None) -> str:
     else:
         parts.append(_div(_escape(show(winner.config)), f"{_CODE};margin-bottom:.4em"))
         parts += [_div(_escape(remark), _MUTED) for remark in winner.remarks()]
+        if winner.task_key.objectives:
+            parts.append(_front(winner.task_key, result.front))
         if costs := [trial.cost for trial in result.trials]:
-            parts.append(svg.chart(costs, timed=winner.task_key.timed, maximize=result.maximize))
+            stopped = {
+                at for at, trial in enumerate(result.trials) if trial.status is Status.STOPPED
+            }
+            timed = winner.task_key.timed
+            parts.append(svg.chart(costs, timed=timed, maximize=result.maximize, stopped=stopped))
         parts += [_importance(result), _failures(result)]
     return "".join(parts)
 
@@ -160,8 +175,22 @@ def _summarize(result: TaskResult, task_key: TaskKey | None) -> WinnerSummary | 
 
 
 def _trials_fact(results: Iterable[TaskResult]) -> Fact:
-    costs = [trial.cost for result in results for trial in result.trials]
-    return trials_fact(len(costs), costs.count(None))
+    trials = [trial for result in results for trial in result.trials]
+    return trials_fact(len(trials), *count_outcomes(trials))
+
+
+def _front(task_key: TaskKey, front: Sequence[Trial]) -> str:
+    names, shown = task_key.objectives, front[:: math.ceil(len(front) / _ROWS_SHOWN)]
+    rows = [
+        {
+            f"{_escape(name)} ({aim})": objective_text(task_key, name, point)
+            for name, aim in names.items()
+        }
+        | {"Config": _div(_escape(show(point.config), _LONGEST_CELL), _CODE)}
+        for point in shown
+    ]
+    some = f", of which {len(shown):,} are shown" if len(shown) < len(front) else ""
+    return _div(f"A front of {text.count(len(front), 'config')}{some}", _HEADING) + _table(rows)
 
 
 def _task_cells(

@@ -107,7 +107,7 @@ class ProgressState:
             row = self.row_for(event)
             self.measured += 1
             row.trials += 1
-            row.failures += event.trial.cost is None
+            row.failures += event.trial.failed
             if self.is_new_best(event) and not row.is_group:
                 row.config = event.trial.config
             row.latest, row.bests[row.key_of(event)] = event, event.best

@@ -9,13 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from aiotune.records import log
-from aiotune.records.record import TRIAL, TaskId
+from aiotune.records.record import TRIAL, TaskId, loss_of
 from aiotune.records.reducer import Reducer, TaskVersion
 from aiotune.records.trade_off import read_trade_offs
 from aiotune.search.importance import importance
 from aiotune.ui.page import Page
 from aiotune.ui.variant_map import variant_map
-from aiotune.ui.view_model import TaskView, WinnerSummary, title_of, trial_rows, view_model
+from aiotune.ui.view_model import (
+    TaskView,
+    WinnerSummary,
+    count_outcomes,
+    title_of,
+    trial_rows,
+    view_model,
+)
 
 _MESSAGE_BUDGET = 4_000_000  # Characters of failure messages, shared equally among the tasks.
 
@@ -142,13 +149,16 @@ def _group_tasks(history: History) -> Iterator[tuple[list[Versions], bool]]:
 
 def _task_views(history: History, versions: Versions) -> Iterator[TaskView]:
     for number, version in enumerate(versions, 1):
+        failures, stopped = count_outcomes(record.trial for record in version.trials)
         yield TaskView(
             version.key,
             summarize_leader(version),
             len(version.trials),
-            sum(record.trial.cost is None for record in version.trials),
+            failures,
             f"version {number} of {len(versions)}" if len(versions) > 1 else "",
             superseded=version not in history.current_versions,
+            stopped=stopped,
+            front=version.front.points() if version.front else (),
         )
 
 
@@ -177,8 +187,7 @@ def summarize_leader(version: TaskVersion) -> WinnerSummary | None:
 
 def _details_json(history: History, version: TaskVersion, message_budget: int) -> dict[str, Any]:
     trials = [record.trial for record in version.trials]
-    sign = -1 if version.key.maximize else 1
-    losses = [None if trial.cost is None else sign * trial.cost for trial in trials]
+    losses = [loss_of(trial, maximize=version.key.maximize) for trial in trials]
     return {
         "trials": trial_rows(trials, message_budget),
         "resumedAt": history.resumed_at[version],
@@ -190,11 +199,11 @@ def _run_json(run: PastRun, members: set[TaskVersion]) -> dict[str, Any] | None:
     own = {version: indices for version, indices in run.positions.items() if version in members}
     if not own or not math.isfinite(run.ended - run.started):
         return None
-    costs = [version.trials[index].trial.cost for version in own for index in own[version]]
+    trials = [version.trials[index].trial for version in own for index in own[version]]
     return {
         "started": run.started,
         "seconds": run.ended - run.started,
         "title": title_of(version.key.name for version in own),
-        "trials": len(costs),
-        "failures": costs.count(None),
+        "trials": len(trials),
+        "failures": sum(trial.failed for trial in trials),
     }

@@ -1,7 +1,7 @@
 """Draws a task's trials as an SVG chart, which needs no script and uses the page's text colour."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from aiotune.ui import text
 
@@ -13,8 +13,13 @@ _FAILED_Y, _LABEL_Y = 186, 212
 _LOG_RATIO = 10  # Costs that differ by this factor get a logarithmic axis.
 
 
-def chart(costs: Sequence[float | None], *, timed: bool, maximize: bool) -> str:
-    """Draw each trial as a point, and the best so far as a line. A cost of None is a failure."""
+def chart(
+    costs: Sequence[float | None], *, timed: bool, maximize: bool, stopped: Container[int] = ()
+) -> str:
+    """Draw each trial as a point, and the best so far as a line.
+
+    A cost of None is a failure, unless its index is among those that were `stopped` early.
+    """
     width = _RIGHT - _LEFT
     xs = [round(_LEFT + (index + 0.5) / len(costs) * width) for index in range(len(costs))]
     working = [(x, cost) for x, cost in zip(xs, costs, strict=True) if cost is not None]
@@ -30,7 +35,8 @@ def chart(costs: Sequence[float | None], *, timed: bool, maximize: bool) -> str:
             parts.append(_label(_LEFT - 8, y(tick) + 4, name, "end"))
         points = [(x, y(cost)) for x, cost in working]
         parts += [_dots(points, ACCENT, opacity=0.55), _best_so_far(points, maximize)]
-    if failed := [(x, _FAILED_Y) for x, cost in zip(xs, costs, strict=True) if cost is None]:
+    lacking = (index for index, cost in enumerate(costs) if cost is None)
+    if failed := [(xs[index], _FAILED_Y) for index in lacking if index not in stopped]:
         parts += [_label(_LEFT - 8, _FAILED_Y + 4, "failed", "end"), _dots(failed, FAILURE, 0.8)]
     return (
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" width="{_WIDTH}" role="img" font-size="12" '

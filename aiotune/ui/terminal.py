@@ -78,7 +78,7 @@ class LiveProgress(ProgressDisplay):
 
 def _cells(row: ProgressRow) -> dict[str, Text]:
     latest = row.latest
-    failed = latest and latest.trial.cost is None and not row.race_status
+    failed = latest and latest.trial.failed and not row.race_status
     failure = latest.trial.status if latest and failed else ""
     current = row.race_status or failure or (row.format_trial(latest) if latest else "-")
     width = 22 if row.task.flops else 12  # Fixed, so that the columns do not jump about.

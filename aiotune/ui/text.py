@@ -41,6 +41,10 @@ def score(cost: float, *, timed: bool, flops: float | None) -> str:
     return f"{duration(cost)} ({figure(flops / cost / 1e9)} GFLOP/s)"
 
 
+def metrics(values: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in values.items())
+
+
 def with_workload(name: str, workload: Mapping[str, Any]) -> str:
     return f"{name} ({show(workload)})" if workload else name
 

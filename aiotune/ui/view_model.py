@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config, show
 from aiotune.core.messages import MessageKey, message_key, summary_of
-from aiotune.core.trial import Metrics, Trial
+from aiotune.core.trial import Metrics, Status, Trial
 from aiotune.records.record import TaskId, TaskKey
 from aiotune.ui import text
 from aiotune.ui.workload_figures import MeanCost, WorkloadBest
 
 _SHORTENED_MESSAGE, _LONGEST_MESSAGE = 200, 8000
+_STOPPED = "It was stopped early, at step {} with {:.6g}, as it could not win."
 _CAUSES_COMPARED = 5  # A summary says what sets its message apart from so many of the first.
 
 
@@ -35,8 +36,28 @@ class Outdated(NamedTuple):
     remark: str
 
 
-def trials_fact(trials: int, failures: int) -> Fact:
-    return Fact("Trials", f"{trials:,}", f"{failures:,} failed" if failures else "none failed")
+def trials_fact(trials: int, failures: int, stopped: int = 0) -> Fact:
+    note = f"{failures:,} failed" if failures else "none failed"
+    return Fact("Trials", f"{trials:,}", note + (f", {stopped:,} stopped early" if stopped else ""))
+
+
+def count_outcomes(trials: Iterable[Trial]) -> tuple[int, int]:
+    """How many trials failed, and how many were stopped early."""
+    statuses = [trial.status for trial in trials if trial.cost is None]
+    return len(statuses) - (stopped := statuses.count(Status.STOPPED)), stopped
+
+
+def objective_text(task_key: TaskKey, name: str, trial: Trial) -> str:
+    value = trial.metrics.get(name, trial.config.get(name))
+    if not isinstance(value, int | float):
+        return "-"
+    if _is_seconds(task_key, name) and value > 0:
+        return text.duration(value)
+    return text.figure(value) if 1000 <= value < 1e9 else f"{value:.4g}"
+
+
+def _is_seconds(task_key: TaskKey, objective: str) -> bool:
+    return objective == "time" and task_key.timed
 
 
 @dataclass(frozen=True)
@@ -81,7 +102,8 @@ class WinnerSummary:
         return text.score(cost, timed=self.task_key.timed, flops=None)
 
     def facts(self) -> list[Fact]:
-        label = "Highest value" if self.task_key.maximize else "Lowest value"
+        first = next(iter(self.task_key.objectives), None)
+        label = f"{'Highest' if self.task_key.maximize else 'Lowest'} {first or 'value'}"
         ends = [self.format_cost(end) for end in self.interval or ()]
         note = f"95% interval {ends[0]} to {ends[1]}" if ends else ""
         facts = [
@@ -91,7 +113,8 @@ class WinnerSummary:
             facts.append(self._default_fact(self.default_cost))
         if self.gflops is not None:
             facts.append(Fact("GFLOP/s", text.figure(self.gflops)))
-        return facts + [Fact(name, f"{value:.4g}") for name, value in self.metrics.items()]
+        others = {name: value for name, value in self.metrics.items() if name != first}
+        return facts + [Fact(name, f"{value:.4g}") for name, value in others.items()]
 
     def remarks(self) -> list[str]:
         remarks = []
@@ -162,6 +185,9 @@ class TaskView:
     """A label such as "version 1 of 2", where the records hold several versions of the task."""
     superseded: bool = False
     outdated: Outdated | None = None
+    stopped: int = 0
+    front: Sequence[Trial] = ()
+    """Its points, if it has several objectives."""
 
 
 def view_model(views: Sequence[TaskView], *, together: bool = True) -> dict[str, Any]:
@@ -175,7 +201,11 @@ def view_model(views: Sequence[TaskView], *, together: bool = True) -> dict[str,
         additive=together,
     )
     share_of = dict(zip(current, shares, strict=True))
-    trials = trials_fact(sum(view.trials for view in views), sum(view.failures for view in views))
+    trials = trials_fact(
+        sum(view.trials for view in views),
+        sum(view.failures for view in views),
+        sum(view.stopped for view in views),
+    )
     return {
         "facts": [*facts, trials],
         "tasks": [_task_json(view, share_of.get(index)) for index, view in enumerate(views)],
@@ -236,6 +266,7 @@ def trial_rows(trials: Iterable[Trial], message_budget: int) -> dict[str, Any]:
     once. Knob values go as text, since JavaScript would round a large integer. After
     `message_budget` characters, only the first failure of each cause keeps a long message.
     A failure is its status, a digest of its cause, its message, and a summary if it is the first.
+    A trial that was stopped early is encoded as one, with the status `stopped`.
     """
     settings: dict[tuple[str, str], int] = {}
     failures: dict[tuple[MessageKey, str], int] = {}
@@ -244,11 +275,15 @@ def trial_rows(trials: Iterable[Trial], message_budget: int) -> dict[str, Any]:
     rows = []
     for trial in trials:
         failure = None
-        if trial.cost is None:
+        if trial.status is Status.STOPPED:
+            failure = len(encoded)
+            message = _STOPPED.format(*trial.curve[-1]) if trial.curve else ""
+            encoded.append((trial.status, "", message, ""))
+        elif trial.cost is None:
             cause, message = message_key(trial), shorten(trial.error or "", _LONGEST_MESSAGE)
             if (cause, message) not in failures and message_budget <= 0 and cause in firsts:
                 message = shorten(trial.error or "", _SHORTENED_MESSAGE)
-            if (failure := failures.setdefault((cause, message), len(failures))) == len(encoded):
+            if (failure := failures.setdefault((cause, message), len(encoded))) == len(encoded):
                 earlier = itertools.islice(firsts.values(), _CAUSES_COMPARED)
                 summary = "" if cause in firsts else summary_of(trial, earlier)
                 digest = hashlib.sha256(cause[1].encode(errors="replace")).hexdigest()[:16]
@@ -259,13 +294,14 @@ def trial_rows(trials: Iterable[Trial], message_budget: int) -> dict[str, Any]:
         config = [settings.setdefault(pair, len(settings)) for pair in pairs]
         row: list[Any] = [trial.cost, failure, config]
         if trial.metrics:
-            row.append([(name, f"{value:.4g}") for name, value in trial.metrics.items()])
+            row.append([(name, f"{value:.7g}") for name, value in trial.metrics.items()])
         rows.append(row)
     return {"settings": list(settings), "failures": encoded, "rows": rows}
 
 
 def _task_json(view: TaskView, share: float | None) -> dict[str, Any]:
     task_key, winner = view.task_key, view.winner
+    trials = trials_fact(view.trials, view.failures, view.stopped)
     return {
         "name": task_key.name,
         "workload": show(task_key.workload),
@@ -278,8 +314,31 @@ def _task_json(view: TaskView, share: float | None) -> dict[str, Any]:
         "share": _finite(share),
         "trials": view.trials,
         "failures": view.failures,
-        "facts": [*(winner.facts() if winner else ()), trials_fact(view.trials, view.failures)],
+        "facts": [*(winner.facts() if winner else ()), trials],
         "winner": winner and _winner_json(winner) | _later_standing(view),
+        "front": _front_json(task_key, view.front) if view.front else None,
+    }
+
+
+def _front_json(task_key: TaskKey, front: Sequence[Trial]) -> dict[str, Any]:
+    objectives = task_key.objectives
+    signs = [-1 if direction == "max" else 1 for direction in objectives.values()]
+    return {
+        "objectives": [
+            {"name": name, "maximize": direction == "max", "timed": _is_seconds(task_key, name)}
+            for name, direction in objectives.items()
+        ],
+        "points": [
+            {
+                "values": [
+                    _finite(s * x) for s, x in zip(signs, task_key.losses(point), strict=True)
+                ],
+                "shown": [objective_text(task_key, name, point) for name in objectives],
+                "config": [(knob, repr(value)) for knob, value in point.config.items()],
+                "json": json.dumps(point.config),
+            }
+            for point in front
+        ],
     }
 
 

@@ -18,7 +18,7 @@ from aiotune.process.child import ChildDied, RemoteError
 from aiotune.process.gil import yielding_gil
 from aiotune.process.payload import Payload
 from aiotune.records.best import winner_of
-from aiotune.records.record import TaskId
+from aiotune.records.record import TaskId, loss_of
 from aiotune.records.reducer import Reducer
 from aiotune.search.importance import importance
 from aiotune.ui.variant_map import variant_map
@@ -147,7 +147,7 @@ class Queries:
                 is_wrong = trial.status is Status.WRONG_ANSWER
                 on_its_device = key.device == run["tasks"][index]["device"]
                 is_later = record.time >= int(run["created"])
-                if is_later and (is_wrong or (on_its_device and trial.cost is None)):
+                if is_later and (is_wrong or (on_its_device and trial.failed)):
                     latest[index] = trial
         for index, trial in latest.items():
             standing = "found wrong" if trial.status is Status.WRONG_ANSWER else "failed later"
@@ -161,11 +161,11 @@ def _sample(
     tables: Sequence[Sequence[Trial]], maximize: bool
 ) -> tuple[list[Config], list[float | None]]:
     """The configs and losses of the best trials, and of an even sample of all of them."""
-    trials, sign = [trial for table in tables for trial in table], -1 if maximize else 1
+    trials = [trial for table in tables for trial in table]
     if len(tables) > 1:
         losses = pooled_losses(yielding_gil(tables), maximize)
     else:
-        losses = [None if t.cost is None else sign * t.cost for t in yielding_gil(trials)]
+        losses = [loss_of(trial, maximize=maximize) for trial in yielding_gil(trials)]
     working = (i for i, loss in yielding_gil(enumerate(losses)) if loss is not None)
     best = heapq.nsmallest(_BEST_SENT, working, key=lambda i: losses[i] or 0.0)
     chosen = sorted({*best, *range(0, len(trials), len(trials) // _OTHERS_SENT + 1)})

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 
 from aiotune.core.errors import InputError, did_you_mean
 from aiotune.core.jsonvalue import canonical
+from aiotune.core.trial import Status, Trial
 from aiotune.engine.events import to_plain_json
 from aiotune.process.gil import yielding_gil
 from aiotune.records.best import Winner
@@ -335,7 +336,7 @@ def _encode_details(summary: Summary, queries: Queries) -> bytes:
 
 
 def _task_view(task: dict[str, Any], outdated: Outdated | None) -> TaskView:
-    traits = {name: task[name] for name in TRAITS}
+    traits = {name: task[name] for name in TRAITS} | {"objectives": task.get("objectives", {})}
     task_key = TaskKey(task["name"], task["workload"], task["device"] or "", {}, **traits)
     winner = None
     if task["cost"] is not None:
@@ -350,7 +351,9 @@ def _task_view(task: dict[str, Any], outdated: Outdated | None) -> TaskView:
             task["tied"],
             {name: value for name, value in task["metrics"].items() if value is not None},
         )
-    return TaskView(task_key, winner, task["trials"], task["failures"], outdated=outdated)
+    front = [Trial(status=Status.OK, **point) for point in task.get("front", ())]
+    more = {"outdated": outdated, "stopped": task.get("stopped", 0), "front": front}
+    return TaskView(task_key, winner, task["trials"], task["failures"], **more)
 
 
 def _interval(ends: list[Any] | None) -> tuple[float, float] | None:

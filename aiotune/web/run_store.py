@@ -21,6 +21,9 @@ from aiotune.core.trial import RaceStats, Status, Trial
 from aiotune.engine.events import UNFINISHED, RunFinished, to_plain_json
 from aiotune.process import filelock
 from aiotune.process.gil import yielding_gil
+from aiotune.records.front import Front
+from aiotune.records.record import TaskKey
+from aiotune.ui.view_model import count_outcomes
 from aiotune.web.responses import encode
 
 Summary = dict[str, Any]  # A run's state as JSON, which `schemas.RunState` describes.
@@ -180,8 +183,11 @@ class RunStore:
                 working = [trial for trial in trials if trial.cost is not None]
                 choose = max if task["maximize"] else min
                 best = choose(working, key=lambda trial: trial.cost or 0, default=None)
-                task |= {"trials": len(trials), "failures": len(trials) - len(working)}
+                failures, stopped = count_outcomes(trials)
+                task |= {"trials": len(trials), "failures": failures, "stopped": stopped}
                 task |= leader_fields(best, None)
+                key = TaskKey(task["name"], {}, "", {}, objectives=task.get("objectives", {}))
+                task |= front_fields(key.objectives, Front.of(key, (), working).points())
         conclude(summary, event)
         with contextlib.suppress(OSError):
             self.save(summary)
@@ -218,6 +224,14 @@ def leader_fields(leader: Trial | None, race: RaceStats | None) -> Any:
         "speedup_interval": race and race.speedup_interval,
     }
     return to_plain_json(fields)
+
+
+def front_fields(objectives: Mapping[str, str], front: Sequence[Trial] | None) -> dict[str, Any]:
+    """The part of a task's summary that only one with several objectives has."""
+    if not objectives:
+        return {}
+    points = [{"config": point.config, "metrics": point.metrics} for point in front or ()]
+    return {"objectives": dict(objectives), "front": points}
 
 
 def _read_trials(path: Path, tasks: int, _size: int) -> list[list[Trial]]:

@@ -31,9 +31,17 @@ from aiotune.process import filelock
 from aiotune.process.gil import yielding_gil
 from aiotune.process.offload import offload, uninterrupted
 from aiotune.tasks.task import Task
+from aiotune.ui.view_model import count_outcomes
 from aiotune.web.metrics import Metrics
 from aiotune.web.responses import encode
-from aiotune.web.run_store import RunStore, Summary, conclude, is_under_way, leader_fields
+from aiotune.web.run_store import (
+    RunStore,
+    Summary,
+    conclude,
+    front_fields,
+    is_under_way,
+    leader_fields,
+)
 from aiotune.web.schemas import RunRequest
 from aiotune.web.sse import PING, Feed, Frames, frame
 
@@ -242,6 +250,7 @@ class Recorder:
         self.is_saved = True
         self.trials: dict[int, list[Trial]] = collections.defaultdict(list)  # By task index.
         self._failures: collections.Counter[int] = collections.Counter()
+        self._stopped: collections.Counter[int] = collections.Counter()
         self._measured: dict[tuple[str, str, str | None], tuple[int, Sequence[Trial]]] = {}
         """By name, workload and device: a task's index, and the engine's own list of its trials."""
         self._created = time.time()
@@ -266,7 +275,9 @@ class Recorder:
                 {name: getattr(progress.task, name) for name in ("name", "workload", *TRAITS)}
                 | {"device": progress.device, "default_cost": to_plain_json(progress.default_cost)}
                 | {"trials": len(self.trials[index]), "failures": self._failures[index]}
+                | ({"stopped": self._stopped[index]} if self._stopped[index] else {})
                 | leader_fields(progress.leader, progress.race_stats)
+                | front_fields(progress.task.objectives, progress.front and progress.front.points())
                 for index, progress in enumerate(self.control.progress())
             ],
         }
@@ -321,12 +332,14 @@ class Recorder:
             taken = self.trials[index]
             if last and not all(same := [*map(operator.is_, taken, measured)]):
                 start = same.index(False)
-                self._failures[index] -= sum(trial.cost is None for trial in taken[start:])
+                self._failures[index] -= sum(trial.failed for trial in taken[start:])
+                self._stopped[index] -= count_outcomes(taken[start:])[1]
                 del taken[start:]
             if new := measured[len(taken) :]:
                 batches.append((index, len(taken), new))
                 taken += new
-                self._failures[index] += sum(trial.cost is None for trial in new)
+                self._failures[index] += sum(trial.failed for trial in new)
+                self._stopped[index] += count_outcomes(new)[1]
         return batches
 
     def _write(

@@ -85,6 +85,11 @@ class Limits(BaseModel):
     strategies: list[str]
 
 
+class FrontPoint(BaseModel):
+    config: Config
+    metrics: dict[str, float]
+
+
 class TaskSummary(_NamedByTitle, title="TaskStanding"):
     name: str
     workload: dict[str, Any]
@@ -106,6 +111,9 @@ class TaskSummary(_NamedByTitle, title="TaskStanding"):
     tied: list[Config] = []
     default_cost: float | None = None
     speedup_interval: list[float | None] | None = None
+    stopped: int = Field(default=0, description="Trials that were stopped early.")
+    objectives: dict[str, str] = Field(default={}, description="If it has several.")
+    front: list[FrontPoint] = Field(default=[], description="If it has several objectives.")
 
 
 class RunState(BaseModel):

@@ -1,7 +1,8 @@
 """The last stage of a run: each task's finalists are raced, to find which really is the best.
 
 `Confirmation` shares the time among the tasks, and records the winners. `RaceRunner` takes the
-samples of one race. The functions at the end choose the finalists, and estimate a race's length.
+samples of one race, or `FrontRace` if the task has several objectives. The functions at the end
+choose the finalists, and estimate a race's length.
 """
 
 import dataclasses
@@ -9,22 +10,26 @@ import functools
 import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, chain
 
 import anyio
 
-from aiotune.core.errors import AiotuneError, TuningError
+from aiotune.core.errors import AiotuneError
 from aiotune.core.jsonvalue import canonical, show
 from aiotune.core.messages import summary_of
 from aiotune.core.trial import MAX_FINALISTS, RaceStats, Status, Trial, exceeded_a_limit
 from aiotune.engine.events import RaceFinished, RaceStarted
 from aiotune.engine.group_messages import merge
+from aiotune.engine.race import front_race
+from aiotune.engine.race.front_race import FrontRace
 from aiotune.engine.race.limits import RaceMetrics
 from aiotune.engine.race.race import MAX_SAMPLES, MIN_ROUNDS, Race
+from aiotune.engine.race.resampler import Resampler
 from aiotune.engine.record_writer import RecordWriter
 from aiotune.engine.task_state import TaskState
 from aiotune.engine.workload_group import WorkloadGroup
+from aiotune.records.front import Front
 from aiotune.records.record import RETRACTED, WINNER, Record
 from aiotune.runners.protocol import BaselineFailed, MeasureOptions, Runner, WorkerLost
 
@@ -39,6 +44,7 @@ _GROUP_SHARE, _MIN_GROUP_SECONDS = 0.05, 1.0
 _OWN_WORKER_SECONDS = 2.0  # Shorter races share a worker, which has run nothing but finalists.
 _CHECK_SECONDS, _CHECK_CALLS = 0.4, 30  # About what the repeated checks and the probes take.
 _MAX_LOST_WORKERS = 4
+_HOW_TO_RACE = "A run with trials=0 (--trials 0) and the same records holds"
 
 _NEW_WORKER_ROUNDS = (4, 9)  # After a long search, a fresh worker takes over at these rounds.
 _INTERVAL_SECONDS = 1.0  # A decided race lasts only this long, to narrow the winner's interval.
@@ -71,6 +77,8 @@ class Confirmation:
             old = self._reserved.pop(state, (0.0, 0.0))
             new = _seconds_needed(state, self._runner) if _is_contested(state) else (0.0, 0.0)
             limit = (_GROUP_SHARE if state.large_group else _LARGEST_SHARE) * budget
+            if state.front is not None:  # Some of its points are worth a race, if not all fit.
+                new = min(new[0], limit), new[1]
             self._reserved[state] = new = new if new[0] <= limit else (0.0, 0.0)
             least, most = new[0] - old[0], new[1] - old[1]
             if group := state.large_group:
@@ -132,19 +140,18 @@ class Confirmation:
                 )
 
     def report_skipped_races(self, *, had_deadline: bool) -> None:
-        how = "A run with trials=0 (--trials 0) and the same records holds"
-        skipped = [state for state in self._states if state.best and state.race_stats is None]
+        skipped = [state for state in self._states if state.best and _lacks_race(state)]
         notices = merge(
             state.about(
-                "the winner is not confirmed, as a race needs about "
-                f"{_seconds_for_two(state, self._runner):.1f} s. {how} it."
+                f"the {_subject(state)} is not confirmed, as a race needs about "
+                f"{_seconds_for_two(state, self._runner):.1f} s. {_HOW_TO_RACE} it."
             )
             for state in skipped
             if had_deadline and not state.large_group
         )
         notices += [
             f"{group.name}: the winners of {count:,} of its {group.size:,} workloads are not "
-            f"confirmed, as races get only a small share of the time. {how} them all."
+            f"confirmed, as races get only a small share of the time. {_HOW_TO_RACE} them all."
             for group, count in Counter(state.large_group for state in skipped).items()
             if group is not None
         ]
@@ -155,10 +162,11 @@ class Confirmation:
         self, state: TaskState, seconds: float, deadline: float, apart: bool
     ) -> None:
         try:
-            await self._confirm(state, seconds, deadline, apart)
+            confirm = self._confirm if state.front is None else self._confirm_front
+            await confirm(state, seconds, deadline, apart)
         except* (AiotuneError, BaselineFailed) as errors:
             self._writer.notify(
-                f"{state.label}: the winner is not confirmed: {errors.exceptions[0]}",
+                f"{state.label}: the {_subject(state)} is not confirmed: {errors.exceptions[0]}",
                 topic=state.group and (state.group.name, "unconfirmed"),
             )
 
@@ -192,6 +200,58 @@ class Confirmation:
             if (state.is_confirmed and best_has_raced) or not racing.race.failed:
                 return
 
+    async def _confirm_front(
+        self, state: TaskState, seconds: float, deadline: float, apart: bool
+    ) -> None:
+        """Sample a front's points again. Without a deadline, all are, whatever that takes."""
+        retract = functools.partial(self._retract, state)
+        options = dataclasses.replace(self._options[state], apart=apart)
+        for lost_workers in range(1, _MAX_LOST_WORKERS + 1):
+            end = min(anyio.current_time() + seconds, deadline)
+            hard_end = deadline if deadline == math.inf else end
+            racing, comparable = (
+                FrontRace(state, state.working(), self._runner, options, retract),
+                True,
+            )
+            if not (first := racing.start(soft_end=end, hard_end=hard_end)):
+                return
+            where = state.task_key.device, state.task.workload
+            self._writer.announce(RaceStarted, state.task.name, [t.config for t in first], *where)
+            fresh, self._has_raced = not self._has_raced or seconds > _OWN_WORKER_SECONDS, True
+            try:
+                await racing.run(fresh=fresh)
+                return
+            except WorkerLost:
+                comparable = False
+                if lost_workers == _MAX_LOST_WORKERS:
+                    raise
+            finally:
+                if comparable:
+                    self._record_front(state, racing)
+
+    def _record_front(self, state: TaskState, racing: FrontRace) -> None:
+        front = Front.of(state.task_key, racing.confirmed(), ())
+        if (record := front.to_record()) is None or state.best is None:
+            return
+        state.front, winner, left_out = front, record.trial, racing.left_out()
+        self._writer.add(record)
+        if left_out:
+            self._writer.notify(
+                f"{state.label}: {left_out:,} more may be on the front, but there was no time to "
+                f"confirm them. {_HOW_TO_RACE} that race.",
+                warn=False,
+                topic=state.group and (state.group.name, "left out"),
+            )
+        if (interval := racing.interval(winner)) is None:
+            return
+        default = front.confirmed.get(canonical(state.task.default))
+        among = "" if left_out else state.working_digest()
+        default_cost = None if default is None else default.cost
+        stats = RaceStats(
+            interval, [], default_cost, None, state.drift.ratio, among, state.best.config
+        )
+        self._announce_winner(state, winner, stats)
+
     def _retract(self, state: TaskState, trial: Trial, failure: Trial) -> None:
         cause = summary_of(failure)
         self._writer.notify(
@@ -224,21 +284,18 @@ class Confirmation:
         winner = dataclasses.replace(first, cost=result.cost, samples=result.samples)
         metrics, warning = racing.metrics.of(result.winner), racing.warnings[result.winner]
         winner = dataclasses.replace(winner, metrics=metrics, warning=warning)
+        self._announce_winner(state, winner, stats)
+
+    def _announce_winner(self, state: TaskState, winner: Trial, stats: RaceStats) -> None:
         state.set_winner(winner, stats)
         self._writer.add(Record(state.task_key, winner, WINNER, race_stats=stats))
-        fields = state.task.name, winner, result.interval, bool(tied), state.task_key.device
+        fields = state.task.name, winner, stats.interval, bool(stats.tied), state.task_key.device
         self._writer.announce(RaceFinished, *fields, state.task.workload)
 
 
 @dataclasses.dataclass
-class RaceRunner:
-    """Takes the samples of one task's `Race`, and retracts the finalists that fail in it."""
-
-    state: TaskState
-    finalists: Sequence[Trial]
-    runner: Runner
-    options: MeasureOptions
-    retract: Callable[[Trial, Trial], None]  # It is given the earlier trial, and the failure.
+class RaceRunner(Resampler):
+    """Takes the samples of one task's `Race`."""
 
     def __post_init__(self) -> None:
         self.warnings = {index: trial.warning for index, trial in enumerate(self.finalists)}
@@ -305,34 +362,18 @@ class RaceRunner:
     def remove_outside_limits(self) -> None:
         self._remove(self.metrics.outside_limits())
 
-    async def _sample(
-        self, order: Sequence[int], *, fresh: bool = False
-    ) -> tuple[dict[int, Trial], dict[int, Trial]]:
-        """Sample these finalists once each. Returns the samples, and the failures."""
-        configs = [self.finalists[index].config for index in order]
-        samples = await self.runner.resample(self.state.plan, configs, self.options, fresh=fresh)
-        pairs = list(zip(order, samples, strict=True))
-        worked = {index: sample for index, sample in pairs if sample.cost is not None}
-        return worked, {index: sample for index, sample in pairs if sample.cost is None}
-
-    async def _handle_failures(self, failures: dict[int, Trial]) -> None:
-        """An error or a timeout may be an outage, so it counts only if it recurs beside a rival."""
-        certain = Status.WRONG_ANSWER, Status.CRASHED
-        doubtful = [index for index, trial in failures.items() if trial.status not in certain]
-        self._remove({index: trial for index, trial in failures.items() if index not in doubtful})
-        if not doubtful:
-            return
-        rivals = sorted(set(range(len(self.finalists))) - self.race.failed - set(doubtful))
-        worked, failed_again = await self._sample([*doubtful, *rivals[:1]])
-        if not worked or failed_again.keys() & rivals:
-            cause = summary_of(failures[doubtful[0]])
-            raise TuningError(f"the finalists no longer run: {cause}")
-        self._remove(failed_again)
-
     def _remove(self, failures: dict[int, Trial]) -> None:
-        for index, failure in failures.items():
+        for index in failures:
             self.race.remove(index)
-            self.retract(self.finalists[index], failure)
+        super()._remove(failures)
+
+
+def _subject(state: TaskState) -> str:
+    return "winner" if state.front is None else "front"
+
+
+def _lacks_race(state: TaskState) -> bool:
+    return state.race_stats is None if state.front is None else bool(state.front.doubtful())
 
 
 def _lead(state: TaskState) -> float:
@@ -393,6 +434,9 @@ def _race_seconds(state: TaskState, runner: Runner, best: list[Trial]) -> float:
 
 
 def _seconds_for_two(state: TaskState, runner: Runner) -> float:
+    """The time of the smallest race that is worth holding. For a front, that of all its points."""
+    if state.front is not None:
+        return _seconds_needed(state, runner)[0]
     return _race_seconds(state, runner, _ranked(state)[:2])
 
 
@@ -400,6 +444,11 @@ def _seconds_needed(state: TaskState, runner: Runner) -> tuple[float, float]:
     """Padded estimates for the smallest race and the largest. It ranks nothing, so it is quick."""
     assert state.best is not None
     start = 1.25 * runner.seconds_to_start(state.plan, [])
+    if state.front is not None:
+        one_round = sum(map(state.sample_seconds, state.front.doubtful() or [state.best]))
+        return start + (front_race.ROUNDS + 2) * one_round, 2 * (
+            start + front_race.MAX_ROUNDS * one_round
+        )
     sample = state.sample_seconds(state.best)
     default = 0.0 if state.default is None else state.sample_seconds(state.default)
     least = start + (MIN_ROUNDS + 2) * (2.2 * sample + default)  # The best, and one a bit slower.

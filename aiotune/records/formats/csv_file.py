@@ -155,6 +155,8 @@ def _trial(config: Any, row: dict[str, Any], metrics: dict[str, float], timed: b
     if (status := _STATUSES.get(str(word or implied).lower())) is None:
         raise ValueError(f"its status, {word!r}, is none of {', '.join(_STATUSES)}")
     spent = 0.0 if seconds in (None, 0) else _amount(_SECONDS, seconds)
+    if status is Status.STOPPED:
+        return Trial(config, status, seconds=spent)
     if status is not Status.OK:
         error = str(row.get("error") or f"recorded as {word or 'a failure'}")
         return Trial(config, status, None, error, seconds=spent, metrics=metrics)

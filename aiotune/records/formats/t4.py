@@ -99,7 +99,9 @@ def write(records: Sequence[Record]) -> Iterator[str]:
     task = {name: getattr(key, name) for name in ("name", "workload", "device", "maximize")}
     metadata = json.dumps({"timeunit": "milliseconds", "aiotune_task": task})
     yield f'{{"schema_version": "1.0.0", "metadata": {metadata}, "results": ['
-    for number, record in enumerate(records):
+    # The format has no word for a trial that was stopped early.
+    ended = (record for record in records if record.trial.status is not Status.STOPPED)
+    for number, record in enumerate(ended):
         yield f"{',' if number else ''}\n{json.dumps(_result(record))}"
     yield "\n]}\n"
 

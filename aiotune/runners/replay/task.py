@@ -4,22 +4,25 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from aiotune.core.errors import InputError, did_you_mean, missing_file
 from aiotune.core.jsonvalue import Config, canonical, show
-from aiotune.core.trial import Trial
+from aiotune.core.trial import Status, Trial
+from aiotune.measure.scoring import OUTSIDE_LIMIT
 from aiotune.process.payload import Payload
 from aiotune.records.formats.detect import read_any
 from aiotune.records.record import REPLAY_OF, TaskId, TaskKey
 from aiotune.records.reducer import Reducer, TaskVersion
 from aiotune.search.knob_space import TableSpace
 from aiotune.search.protocols import SearchSpace
+from aiotune.space.expression import FormulaLike
 from aiotune.space.space import Space, bind_space
 from aiotune.tasks.fingerprint import digest
 from aiotune.tasks.knob_task import KnobTask
+from aiotune.tasks.rescoring import Rescorer
 from aiotune.tasks.task import Plan, Task
 from aiotune.tasks.workloads import AmountLike, read_workloads
 
@@ -31,6 +34,7 @@ class Replay(KnobTask):
 
     `task` chooses among the tasks in records. If that has several workloads, so has the replay:
     all, or those of `workloads`. `optimum` is the best recorded cost of one workload.
+    `objective`, `objectives`, `limits` and `maximize` judge the recorded metrics anew.
     """
 
     noisy = measures_time = False
@@ -44,6 +48,10 @@ class Replay(KnobTask):
         name: str | None = None,
         workloads: Iterable[Mapping[str, Any]] | None = None,
         weight: AmountLike | None = None,
+        objective: FormulaLike | None = None,
+        objectives: Mapping[str, str] | None = None,
+        limits: FormulaLike | Iterable[FormulaLike] | None = None,
+        maximize: bool = False,
     ) -> None:
         if not isinstance(file, str | os.PathLike):
             raise InputError(f"Replay needs the path of a CSV file or of records, not {file!r}.")
@@ -62,12 +70,27 @@ class Replay(KnobTask):
         is_group = workloads is not None or len(listed) > 1
         options: Any = {"workloads": listed} if is_group else {"workload": first.workload}
         options |= {} if weight is None else {"weight": weight}
-        super().__init__(Space(self._values), first.name, name=name, **options)
-        self.maximize, self.timed = first.maximize, first.timed
+        if maximize and objective is None and objectives is None:
+            raise InputError(
+                "maximize needs an objective=, since a recorded cost has its direction."
+            )
+        if objective is None and objectives is None:
+            objectives = dict(first.objectives) or None
+        options |= {"objective": objective, "objectives": objectives, "limits": limits}
+        super().__init__(Space(self._values), first.name, name=name, maximize=maximize, **options)
+        self._judges_limits, self._recorded_cost = limits is not None, _cost_name(first, trials)
+        if self._scoring:
+            metrics = (metric for trial in trials for metric in trial.metrics)
+            self._scoring.require_names(dict.fromkeys([self._recorded_cost, *metrics, *knobs]))
+        if self._scoring.objective is None:
+            self.maximize, self.timed = first.maximize, first.timed
+        else:
+            self.timed = first.timed and self._scoring.objective.label == "time"
         self._load(None if is_group else recordings[0])
 
     def _bind(self) -> None:
         Task._bind(self)
+        self._bind_scoring()
         recording = self._recordings.get(canonical(self.workload))
         self._load(recording)
         if recording is None:  # Only the recorded constraints can say what would be valid there.
@@ -81,7 +104,7 @@ class Replay(KnobTask):
         self._trials: dict[str, Trial] = {}
         for trial in recording.trials if recording else ():
             config = {knob: trial.config.get(knob) for knob in self._values}
-            self._trials[canonical(config)] = dataclasses.replace(trial, config=config)
+            self._trials[canonical(config)] = self._judge(dataclasses.replace(trial, config=config))
         self._configs = [trial.config for trial in self._trials.values()]
         if recording is not None:
             self.flops = recording.task_key.flops
@@ -89,7 +112,26 @@ class Replay(KnobTask):
                 self.space = Space(self._values, _Recorded(frozenset(self._trials)))
         costs = [trial.cost for trial in self._trials.values() if trial.cost is not None]
         self.optimum = (max if self.maximize else min)(costs, default=None)
-        self._digest = digest([(key, trial.cost) for key, trial in self._trials.items()])
+        outcomes: list[Any] = [(key, trial.cost) for key, trial in self._trials.items()]
+        if self._scoring:
+            outcomes.append([trial.metrics for trial in self._trials.values()])
+        self._digest = digest(outcomes)
+
+    def _judge(self, trial: Trial) -> Trial:
+        """A recorded trial under this task's scoring. Without `limits`, the recorded ones hold."""
+        is_outside = (trial.error or "").startswith(OUTSIDE_LIMIT) and self._judges_limits
+        if not self._scoring or (trial.cost is None and not is_outside):
+            return trial
+        cost = {} if trial.cost is None else {self._recorded_cost: trial.cost}
+        trial, rescorer = dataclasses.replace(trial, metrics=cost | trial.metrics), Rescorer(self)
+        lacking = Trial(
+            trial.config, Status.RUN_ERROR, error="its record lacks a metric that is read"
+        )
+        judged = rescorer.rescore(trial, {}, checked=False)
+        return judged or dataclasses.replace(lacking, seconds=trial.seconds)
+
+    def _cost_metric(self, reported: Collection[str]) -> str:
+        return self._recorded_cost
 
     def _recording(self, workload: Mapping[str, Any]) -> "Recording":
         if (recording := self._recordings.get(canonical(workload))) is None:
@@ -104,7 +146,10 @@ class Replay(KnobTask):
 
     def plan(self) -> Plan:
         device = REPLAY_OF + self._recording(self.workload).task_key.device
-        fingerprint, no_harness = {"source": self._digest}, Payload(b"", "", [])
+        fingerprint, no_harness = (
+            {"source": self._digest, **self._scoring_fingerprint()},
+            Payload(b"", "", []),
+        )
         return self._plan(fingerprint, no_harness, device=device, recorded=self._trials)
 
     def search_space(self) -> Callable[[], SearchSpace]:
@@ -134,6 +179,15 @@ def read_recordings(path: Path, task: str | None) -> list[Recording]:
         Recording(version.key, [record.trial for _, record in version.outcomes()])
         for version in _fullest(_choose(path, versions, task))
     ]
+
+
+def _cost_name(key: TaskKey, trials: Sequence[Trial]) -> str:
+    """The metric that a recording's cost is, or else what formulas may call that cost."""
+    working = [trial for trial in trials if trial.cost is not None]
+    for name in working[0].metrics if working and not key.timed else ():
+        if all(trial.metrics.get(name) == trial.cost for trial in working):
+            return name
+    return "time" if key.timed else "cost"
 
 
 def _choose(path: Path, versions: Sequence[TaskVersion], task: str | None) -> list[TaskVersion]:

@@ -2,12 +2,14 @@
 
 import { configList, message, toggle, trialHeading } from "./components.js";
 import { h, render } from "./dom.js";
-import { count, firstLine, stripAnsi } from "./format.js";
+import { count, firstLine, score, stripAnsi } from "./format.js";
 import { costRange, plot } from "./plot.js";
 
 const PICK_RADIUS = 24; // How near, in pixels, the pointer must be to pick a trial.
 const KEYBOARD_HELP =
   "Left and right arrows step through the trials, up and down through the improvements.";
+
+const metricText = ([name, value]) => `${name} ${score(Number(value), false, 4)}`;
 
 export class Chart {
   node = document.createElement("div");
@@ -168,7 +170,7 @@ export class Chart {
     return [
       trialHeading(trial, this.#task.timed),
       configList(trial.config),
-      trial.metrics && h("p.muted", trial.metrics.map((pair) => pair.join(" ")).join(", ")),
+      trial.metrics && h("p.muted", trial.metrics.map(metricText).join(", ")),
       trial.failure && message(trial.failure.message),
     ];
   }

@@ -60,7 +60,9 @@ export const trialHeading = (trial, timed) =>
   h(
     "p.trial-heading",
     h("span.muted", `Trial ${integer(trial.index + 1)}`),
-    trial.failure ? badge(trial.failure.cause.status, "bad") : h("b", score(trial.cost, timed)),
+    trial.failure
+      ? badge(trial.failure.cause.status, trial.stopped ? null : "bad")
+      : h("b", score(trial.cost, timed)),
   );
 
 /** Describes an entry of the sidebar. */

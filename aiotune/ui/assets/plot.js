@@ -2,12 +2,14 @@
 
 import { integer, score } from "./format.js";
 
-const FAILURE_LANE = 30; // The height in pixels of the strip that holds the failed trials.
+const FAILURE_LANE = 30; // The height in pixels of the strip that holds the trials with no cost.
 const NEAR_FRACTION = 0.25; // The part of the trials that "Near the best" zooms in on.
 const LOG_RATIO = 10; // Costs that differ by this factor get a logarithmic axis.
 const MAX_CIRCLES = 4000; // More points than this are drawn as small squares.
 const AXIS_MARGIN = 0.06;
 const GOLDEN_RATIO = 0.6180339887; // Its multiples, modulo 1, spread evenly.
+
+export const wantsLog = (low, high) => low > 0 && high >= LOG_RATIO * low;
 
 /** Returns the range of costs to show, and whether a logarithmic axis can or should show it. */
 export function costRange(task, trials, near) {
@@ -23,18 +25,20 @@ export function costRange(task, trials, near) {
   const marks = [shown[0], shown.at(-1), cost, ...(interval ?? []), near ? null : defaultCost];
   const known = marks.filter((mark) => mark != null);
   const [low, high] = [Math.min(...known), Math.max(...known)];
-  return { low, high, canLog: low > 0, wantsLog: low > 0 && high >= LOG_RATIO * low };
+  return { low, high, canLog: low > 0, wantsLog: wantsLog(low, high) };
 }
 
 /** Paints the chart, and returns the `xs` and `ys` of the trials, in CSS pixels. */
 export function plot(canvas, { task, trials, range, log, knob }) {
   const ctx = createContext(canvas);
   const y = range && costAxis(range.low, range.high, { log, timed: task.timed });
-  const failed = trials.all.some((trial) => trial.failure);
-  const labels = ["failed", ...(y?.ticks ?? []).map(([, label]) => label)];
+  const failed = trials.all.some((trial) => trial.failure && !trial.stopped);
+  const stopped = trials.all.some((trial) => trial.stopped);
+  const laneLabel = failed && stopped ? "no cost" : stopped ? "stopped" : "failed";
+  const labels = [laneLabel, ...(y?.ticks ?? []).map(([, label]) => label)];
   const left = Math.max(...labels.map((label) => ctx.measureText(label).width)) + 12;
   const lane = canvas.clientHeight - 26 - FAILURE_LANE / 2;
-  const bottom = canvas.clientHeight - 26 - (failed ? FAILURE_LANE : 0);
+  const bottom = canvas.clientHeight - 26 - (failed || stopped ? FAILURE_LANE : 0);
   const box = { left, right: canvas.clientWidth - 8, top: 8, bottom };
   const width = box.right - left;
   const x = knob === null ? orderAxis(trials.all.length, width) : knobAxis(knob, trials.all, width);
@@ -53,9 +57,9 @@ export function plot(canvas, { task, trials, range, log, knob }) {
     const last = canvas.clientWidth - ctx.measureText(label).width / 2;
     drawText(ctx, label, Math.min(toX(fraction), last), canvas.clientHeight - 10, "center");
   }
-  if (failed) {
-    setColour(ctx, "--bad-tint").fillRect(left, lane - 10, width, 20);
-    drawText(ctx, "failed", left - 8, lane, "right");
+  if (failed || stopped) {
+    setColour(ctx, stopped ? "--inset" : "--bad-tint").fillRect(left, lane - 10, width, 20);
+    drawText(ctx, laneLabel, left - 8, lane, "right");
   }
   if (knob === null)
     markResumes(
@@ -63,8 +67,9 @@ export function plot(canvas, { task, trials, range, log, knob }) {
       box,
       trials.resumedAt.map((index) => toX(x.position(index - 0.5))),
     );
-  drawPoints(ctx, "--point", xs, ys, (index) => !trials.all[index].failure);
-  drawPoints(ctx, "--bad", xs, ys, (index) => trials.all[index].failure);
+  const isBad = (index) => trials.all[index].failure && !trials.all[index].stopped;
+  drawPoints(ctx, "--point", xs, ys, (index) => !isBad(index));
+  drawPoints(ctx, "--bad", xs, ys, isBad);
   if (y && task.winner) markWinner(ctx, box, task.winner, height, range);
   if (knob === null)
     drawBestSoFar(
@@ -156,7 +161,7 @@ function drawBestSoFar(ctx, box, corners) {
 
 // Each axis has `fraction`, which maps a value to between 0 and 1, and `ticks`: [fraction, label].
 
-function costAxis(low, high, { log, timed }) {
+export function costAxis(low, high, { log, timed }) {
   // Halved, so that the span of two huge costs stays finite.
   const scale = log ? Math.log : (cost) => cost / 2;
   const [start, span] = [scale(low), scale(high) - scale(low)];

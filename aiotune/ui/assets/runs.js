@@ -11,6 +11,7 @@ const REASONS = new Map(
     exhausted: "nothing is left to try",
     early_stopping: "the best stopped improving",
     disk_full: "the disk is full",
+    teardown_failed: "a teardown failed",
     no_workers: "no worker is left",
     interrupted: "the service stopped",
   }),

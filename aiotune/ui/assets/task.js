@@ -1,9 +1,10 @@
-// The panel of one task: its winner, its chart, the knobs that mattered, and its failures.
+// The panel of one task: its winner, chart and front, the knobs that mattered, and its failures.
 
 import { Chart } from "./chart.js";
 import { badge, configList, facts, message, shareBar } from "./components.js";
 import { h } from "./dom.js";
 import { count, integer, joinWithDots } from "./format.js";
+import { FrontCard } from "./front.js";
 
 const KNOBS_SHOWN = 12;
 const CAUSES_SHOWN = 6;
@@ -17,6 +18,7 @@ export class TaskPanel {
   constructor(onChange) {
     this.onChange = onChange;
     this.chart = new Chart(onChange);
+    this.front = new FrontCard(onChange);
   }
 
   /** `trials` and `importance` are undefined until they arrive. */
@@ -24,9 +26,11 @@ export class TaskPanel {
     if (key !== this.#key) {
       [this.#key, this.#causesShown, this.#copied] = [key, CAUSES_SHOWN, null];
       this.chart.reset();
+      this.front.reset();
     }
     const waiting = h("p.muted.waiting", task.trials ? "Loading the trials…" : "No trials yet.");
     return [
+      task.front && this.front.view(key, task.front, trials),
       h(
         "section.card.task",
         { key, "aria-label": "Task" },

@@ -4,9 +4,8 @@ import { badge, facts } from "./components.js";
 import { h } from "./dom.js";
 import { count, integer, score } from "./format.js";
 import { roundAxis } from "./round_axis.js";
+import { BOX, scatter } from "./scatter.js";
 
-const [WIDTH, HEIGHT] = [760, 270];
-const [LEFT, RIGHT, TOP, BOTTOM] = [72, 744, 22, 222];
 const FAR_LIMIT = 3; // A limit of so many times the largest error is left off the plot.
 
 const relative = (error) => score(error, false, 3);
@@ -31,7 +30,7 @@ export function tradeOffCard(trade) {
       ["Layers in int8", integer(quantised), `of ${integer(trade.layers.length)}`],
     ]),
     legend(),
-    h("div.sideways", { tabindex: 0 }, plot(trade, quantised)),
+    plot(trade, quantised),
     layerTable(trade.layers),
   );
 }
@@ -53,10 +52,8 @@ function plot(trade, quantised) {
   const { mixes } = trade;
   const largest = Math.max(trade.error, ...mixes.map((mix) => mix.error));
   const showsLimit = !largest || trade.max_error <= FAR_LIMIT * largest;
-  const x = roundAxis(Math.max(largest, showsLimit ? trade.max_error : 0), LEFT, RIGHT);
-  const y = roundAxis(Math.max(trade.float32_latency, trade.latency), BOTTOM, TOP);
-  const label = (left, top, anchor, text) =>
-    h("text", { x: left, y: top, "text-anchor": anchor }, text);
+  const x = roundAxis(Math.max(largest, showsLimit ? trade.max_error : 0), BOX.left, BOX.right);
+  const y = roundAxis(Math.max(trade.float32_latency, trade.latency), BOX.bottom, BOX.top);
   const dot = (mark, r, { layers, latency, error }) =>
     h(
       `circle.${mark}`,
@@ -65,21 +62,18 @@ function plot(trade, quantised) {
     );
   const predicted = mixes.filter((mix) => !mix.is_measured);
   const line = predicted.map((mix) => `${x.at(mix.error)} ${y.at(mix.latency)}`).join("L");
-  return h(
-    "svg",
-    { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": "Latency against error" },
-    y.ticks.map((tick) => [
-      h("path.grid", { d: `M${LEFT} ${y.at(tick)}H${RIGHT}` }),
-      label(LEFT - 10, y.at(tick) + 4, "end", score(tick, true, 3)),
-    ]),
-    x.ticks.map((tick) => label(x.at(tick), BOTTOM + 18, "middle", relative(tick))),
-    label((LEFT + RIGHT) / 2, HEIGHT - 8, "middle", "Relative L2 error against float32"),
-    showsLimit && h("path.limit", { d: `M${x.at(trade.max_error)} ${TOP}V${BOTTOM}` }),
+  const across = {
+    title: "Relative L2 error against float32",
+    ticks: x.ticks.map((tick) => [x.at(tick), relative(tick)]),
+  };
+  const up = { title: "Latency", ticks: y.ticks.map((tick) => [y.at(tick), score(tick, true, 3)]) };
+  return scatter("Latency against error", across, up, [
+    showsLimit && h("path.limit", { d: `M${x.at(trade.max_error)} ${BOX.top}V${BOX.bottom}` }),
     line && h("path.predicted", { d: `M${line}` }),
     predicted.map((mix) => dot("step", 2.5, mix)),
     mixes.filter((mix) => mix.is_measured).map((mix) => dot("measured", 4, mix)),
     dot("written", 6, { ...trade, layers: quantised }),
-  );
+  ]);
 }
 
 function layerTable(layers) {

@@ -1,7 +1,10 @@
 // One task's trials. They arrive in batches, in the format of `trial_rows` in view_model.py.
 
 export class Trials {
-  /** Each has `index`, `cost` (null for a failure), `config`, `metrics`, and `failure` or null. */
+  /**
+   * Each has `index`, `cost`, `config`, `metrics` and `stopped`. If its cost is null, `failure` says
+   * why, even if it was only stopped early.
+   */
   all = [];
   /** The indices of the trials that beat all before them. */
   improvements = [];
@@ -27,6 +30,7 @@ export class Trials {
         index: this.all.length,
         cost,
         failure: known[failure] ?? null,
+        stopped: known[failure]?.cause.status === "stopped",
         config: config.map((index) => settings[index]),
         metrics,
       };
@@ -43,7 +47,8 @@ export class Trials {
 
   /** The failures by cause, the commonest first. */
   get causes() {
-    return [...this.#causes.values()].sort((a, b) => b.trials.length - a.trials.length);
+    const causes = [...this.#causes.values()].filter((cause) => cause.status !== "stopped");
+    return causes.sort((a, b) => b.trials.length - a.trials.length);
   }
 
   #improves(cost) {
