@@ -22,7 +22,10 @@ from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config
 from aiotune.core.timing import Timing
 from aiotune.core.trial import Failure, Metrics, Status, median_metrics
-from aiotune.measure.sampling import SamplingBudget, TimingSampler, cool_down
+from aiotune.measure.hopeless import is_far_outside
+from aiotune.measure.sampling import SamplingBudget, TimingSampler, cool_down, spread_of
+from aiotune.process import triton_kernels
+from aiotune.process.variables import Changes, changed_variables
 
 if TYPE_CHECKING:
     from aiotune.measure.scoring import Scoring
@@ -44,6 +47,10 @@ class Measurement:
     probing: Literal["now", "cheap_rival", "rival", "if_it_wins", "too_slow"] | None = None
     """When it should be probed. None if its kind of candidate cannot keep state."""
     warning: str | None = None
+    # These are as in `Trial`. With an `estimate` it was stopped, and has no samples.
+    curve: list[list[float]] = field(default_factory=list)
+    estimate: float | None = None
+    spread: float | None = None
 
 
 class Probe(StrEnum):
@@ -105,6 +112,12 @@ class Harness(ABC):
         """From now on, share no loaded artifact's state with the other harnesses in this worker."""
         return {"status": Status.OK}
 
+    def call_with_variables(self, call: tuple[str, Changes], *arguments: Any) -> Any:
+        """Call the named method with the environment variables that a set-up has changed."""
+        method, changes = call
+        with changed_variables(changes):
+            return getattr(self, method)(*arguments)
+
     def record_baseline(self, config: Config, artifact: str | None) -> Reply:
         return self._reply(lambda: self.run_baseline(config, artifact))
 
@@ -145,7 +158,7 @@ class Harness(ABC):
     def _reply(self, work: Callable[[], Measurement | Finding]) -> Reply:
         ORIGIN.set(self.origin)  # A worker serves several tasks.
         threads_before = _thread_count()
-        reply = _outcome(work)
+        reply = outcome_of(work)
         # A thread that the candidate has left busy would slow all that is timed after it.
         reply["replace_worker"] = _thread_count() > threads_before and _threads_stay_busy()
         return reply
@@ -181,22 +194,29 @@ class ValueHarness(Harness):
     maximize: bool
     noisy: bool
 
+    @property
+    def sign(self) -> int:
+        """The factor that turns a cost into a loss."""
+        return -1 if self.maximize else 1
+
     @abstractmethod
     def call(self, config: Config, artifact: str | None, flush_cache: bool) -> Measurement:
         """Run the candidate once, and return its cost as the only sample."""
 
     def sample(self, config: Config, artifact: str | None, budget: SamplingBudget) -> Measurement:
-        calls: list[Metrics] = []
+        calls: list[Measurement] = []
 
         def cost() -> float:
-            measured = self.call(config, artifact, budget.timing.flush_cache)
-            calls.append(measured.metrics)
-            return measured.samples[0]
+            calls.append(self.call(config, artifact, budget.timing.flush_cache))
+            return calls[-1].samples[0]
 
-        sign = -1 if self.maximize else 1
-        samples = TimingSampler(budget).values(cost, sign) if self.noisy else [cost()]
-        self.scoring.enforce(config, medians := median_metrics(calls))
-        return Measurement(samples, medians)
+        def is_hopeless() -> bool:
+            return all(is_far_outside(self.scoring, config, call.metrics) for call in calls)
+
+        sampler = TimingSampler(budget)
+        samples = sampler.values(cost, self.sign, is_hopeless) if self.noisy else [cost()]
+        self.scoring.enforce(config, medians := median_metrics([call.metrics for call in calls]))
+        return Measurement(samples, medians, curve=calls[0].curve, spread=spread_of(samples))
 
     def enforce_limits(self, config: Config, metrics: Metrics) -> None:
         self.scoring.enforce(config, metrics)
@@ -226,7 +246,7 @@ def describe(error: BaseException) -> str:
     return f"{headline}\n{trace}".rstrip()
 
 
-def _outcome(work: Callable[[], Measurement | Finding]) -> Reply:
+def outcome_of(work: Callable[[], Measurement | Finding]) -> Reply:
     try:
         return {"status": Status.OK, **vars(work())}
     except Failure as failure:
@@ -236,6 +256,8 @@ def _outcome(work: Callable[[], Measurement | Finding]) -> Reply:
     except BaseException as error:  # A candidate's `sys.exit()` must not end the worker.
         if isinstance(error, OSError) and str(error).startswith(_WINDOWS_FAULTS):
             return {"status": Status.CRASHED, "error": str(error), "corrupted": True}
+        if cause := triton_kernels.refusal(error):  # An `Objective` may launch kernels too.
+            return {"status": Status.INVALID, "error": shorten(cause)}
         return {"status": Status.RUN_ERROR, "error": describe(error)}
 
 

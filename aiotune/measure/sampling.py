@@ -8,12 +8,15 @@ all three rules by a fixed count. The thresholds here were chosen by hand.
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from aiotune.core.timing import Timing
+from aiotune.core.trial import Trial
+from aiotune.measure.hopeless import is_far_behind
 
 _MIN_SAMPLES, _MAX_SAMPLES = 5, 7
+_MIN_FOR_SPREAD = 3
 _PRECISION = 0.015  # The standard error of the median, relative to it, that is precise enough.
 _ENOUGH_SECONDS = 0.25  # Once a candidate has taken this long, 3 samples will do.
 _MIN_SAMPLE_MS = 0.5  # Calls are batched to take this long, which hides the cost of the clock.
@@ -31,6 +34,8 @@ class SamplingBudget:
     """The task's best cost so far."""
     seconds: float
     """The candidate is killed after this long, so adaptive sampling stops before."""
+    leaders: Sequence[Trial] = ()
+    """The best few trials that have a `curve` or a `spread`."""
 
 
 class TimingSampler:
@@ -39,6 +44,7 @@ class TimingSampler:
     def __init__(self, budget: SamplingBudget) -> None:
         self._timing = budget.timing
         self._best = budget.best
+        self._spreads = [trial.spread for trial in budget.leaders if trial.spread is not None]
         self._deadline = time.perf_counter() + 0.8 * budget.seconds  # With a margin of safety.
         self._number = budget.timing.number or 1
 
@@ -52,18 +58,30 @@ class TimingSampler:
         slack = _INTERRUPTION_SECONDS if len(times) == 1 else 0.0
         return min(times) > self._best * _MAX_SLOWDOWN.get(len(times), _FINAL_MAX_SLOWDOWN) + slack
 
-    def timings(self, run: Callable[[int], float], earlier: list[float]) -> list[float]:
+    def timings(
+        self,
+        run: Callable[[int], float],
+        earlier: list[float],
+        is_hopeless: Callable[[list[float]], bool] | None = None,
+    ) -> list[float]:
         """Sample seconds per call. `run(n)` times n calls. `earlier` counts only to stop early."""
-        return self._collect(lambda: self.time(run), lambda times: self.is_behind(earlier + times))
+        is_behind = is_hopeless or (lambda times: self.is_behind(earlier + times))
+        return self._collect(lambda: self.time(run), is_behind)
 
-    def values(self, call: Callable[[], float], sign: int) -> list[float]:
+    def values(
+        self, call: Callable[[], float], sign: int, is_far_outside: Callable[[], bool] = bool
+    ) -> list[float]:
         """Sample a noisy value, which may be negative. Less of `sign * value` is better."""
 
         def is_behind(values: list[float]) -> bool:
-            if self._best is None or len(values) < 3:
+            if is_far_outside():
+                return True
+            if self._best is None:
                 return False
-            gap = min(sign * value for value in values) - sign * self._best
-            return gap > 3 * statistics.stdev(values) / len(values)
+            loss, best = min(sign * value for value in values), sign * self._best
+            if len(values) < _MIN_FOR_SPREAD:
+                return bool(self._spreads) and is_far_behind(loss, best, max(self._spreads))
+            return loss - best > 3 * statistics.stdev(values) / len(values)
 
         return self._collect(call, is_behind)
 
@@ -101,6 +119,10 @@ class TimingSampler:
                 return max(seconds, 1e-9) / self._number
             # Aim 30% too high, so that a slightly faster batch is still long enough.
             self._number = math.ceil(self._number * 1.3 * min_ms / max(took_ms, 1e-4))
+
+
+def spread_of(values: list[float]) -> float | None:
+    return statistics.stdev(values) if len(values) >= _MIN_FOR_SPREAD else None
 
 
 def cool_down(timing: Timing) -> None:

@@ -23,7 +23,7 @@ from aiotune.core.excerpt import shorten
 from aiotune.core.machine import show_bytes
 from aiotune.process import transport, trees
 from aiotune.process.exit_status import describe_exit
-from aiotune.process.offload import offload
+from aiotune.process.offload import offload, uninterrupted
 from aiotune.process.payload import Payload
 from aiotune.process.supervisor import OUT_OF_MEMORY, UNLIMITED, CpuQuota
 from aiotune.process.worker_main import FRAME_HEADER, pack_frame
@@ -32,7 +32,7 @@ _OUTPUT_BYTES = 4000  # Of each end of a worker's output: more than an error sho
 _OUTPUT_CHARACTERS = 3000
 _MAX_REPLY_BYTES = 256 << 20  # A longer reply is taken for corrupt.
 _CHUNK_BYTES = 1 << 20
-_EXIT_SECONDS = 5.0
+_EXIT_SECONDS = 5.0 + trees.GRACE_SECONDS
 _MIN_PAYLOADS = 4  # A worker keeps so many, however large they are.
 _MIN_PAYLOAD_BYTES = 128 << 10  # A payload counts as at least this, which bounds their number.
 
@@ -105,6 +105,7 @@ class _Loaded:
 
     key: int
     size: int = 0  # An estimate of the bytes that it holds there.
+    cleans_up: bool = False  # Whether it has a grace, in which to run its `finally` blocks.
 
 
 class Child:
@@ -115,6 +116,7 @@ class Child:
         self._spec = spec
         self._output = b""
         self._drainer = asyncio.create_task(self._drain(process.stderr))
+        self._reaper: asyncio.Task[None] | None = None
         self._loaded: OrderedDict[weakref.ref[Payload], _Loaded] = OrderedDict()  # By latest use.
         self._payload_bytes = 0
         self._dropped: list[int] = []  # The keys of payloads that the next call will free.
@@ -184,8 +186,11 @@ class Child:
             raise await self._explain_death() from None
         except BaseException:
             self.kill()  # Half a frame may be on the wire.
+            if loaded.cleans_up:  # Its clean-up must not undo what the next candidate sets.
+                await uninterrupted(self.wait())
             raise
         self.calls += 1
+        loaded.cleans_up = bool(reply["grace"])
         self.descendants, self.ready_at = set(reply["descendants"]), reply["ready_at"]
         growth, self._peak_memory = reply["memory"] - self._peak_memory, reply["memory"]
         size = max(loaded.size, reply["held"] + len(payload.pickled), _MIN_PAYLOAD_BYTES)
@@ -209,6 +214,10 @@ class Child:
 
     async def wait(self) -> None:
         """After `kill`, wait until the tree is gone and our descriptors are closed."""
+        self._reaper = self._reaper or asyncio.create_task(self._reap())
+        await asyncio.shield(self._reaper)
+
+    async def _reap(self) -> None:
         with anyio.move_on_after(_EXIT_SECONDS):
             # `Process.wait` never returns while unread output is waiting.
             while await self._process.stdout.read(_CHUNK_BYTES):

@@ -15,6 +15,9 @@ _PREFIX = "run-"
 _LOCK = "owner.lock"
 _REMOVAL_SECONDS = 3.0
 
+SCRATCH_VARIABLE = "AIOTUNE_SCRATCH"
+"""Names the engine's folder in a run worker, for files that should outlive the worker."""
+
 
 class ScratchFolder:
     """A folder that is locked for as long as its owner lives. Making and removing it both block.

@@ -5,7 +5,8 @@ Its arguments are HOST_PID SCRATCH_FOLDER MEMORY_LIMIT NICE CORES WORKER_COMMAND
 A worker cannot clean up after itself, as it may crash or spin in C. The supervisor runs no user
 code. It applies the `CpuQuota`, starts the worker, and kills the whole process tree when the worker
 ends, when the host says so or dies, or when the tree holds too much memory. Then it exits as the
-worker did. It starts with every worker, so it imports as little as it can.
+worker did. A worker with something to clean up is first given its grace (`termination.py`). The
+supervisor starts with every worker, so it imports as little as it can.
 """
 
 import os
@@ -39,6 +40,8 @@ def main() -> None:
             code = tree.wait(seconds)
             if code is None:
                 headroom = int(limit) - tree.memory(int(limit))
+        if headroom >= 0:
+            _allow_grace(tree, int(limit))
     finally:
         tree.kill_all()
     # A dying host closes our pipes first, so the worker may end before the host is seen to.
@@ -49,6 +52,16 @@ def main() -> None:
     elif headroom < 0:
         os.write(2, OUT_OF_MEMORY)
     tree.exit_like(1 if code is None else code)
+
+
+def _allow_grace(tree: trees.ProcessTree, memory_limit: int) -> None:
+    """A living host has given a teardown its time already, and now waits for the tree's end."""
+    wanted, start = tree.interrupt(), time.monotonic()
+    while time.monotonic() - start < (
+        min(wanted, trees.GRACE_SECONDS) if tree.host_is_alive() else wanted
+    ):
+        if tree.has_ended(_MIN_POLL_SECONDS) or tree.memory(memory_limit) > memory_limit:
+            return
 
 
 def _host_dies_soon(tree: trees.ProcessTree) -> bool:

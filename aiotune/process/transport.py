@@ -20,6 +20,8 @@ _MAX_UNREAD_CHUNKS = 16
 
 # Popen's options that keep Ctrl-C from a child. It is for the host, which decides what to keep.
 if sys.platform == "win32":
+    from aiotune.process import win32
+
     DETACHED: dict[str, Any] = {
         "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW
     }
@@ -112,7 +114,8 @@ class _LoopTransport:
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 if sys.platform == "win32":
-                    self._process.kill()
+                    if not (graceful and win32.ask_to_stop(self._process.pid)):
+                        self._process.kill()
                 else:
                     # Not `send_signal`: it polls, and may take the status from asyncio's watcher.
                     os.kill(self._process.pid, signal.SIGTERM if graceful else signal.SIGKILL)
@@ -153,6 +156,8 @@ class _ThreadedTransport:
     def terminate(self) -> None:
         self._note_sent(broken=True)
         self._outbox.put(None)
+        if sys.platform == "win32" and win32.ask_to_stop(self._process.pid):
+            return
         with contextlib.suppress(OSError):
             self._process.terminate()
 

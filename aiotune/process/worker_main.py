@@ -1,6 +1,7 @@
 """A worker's main loop: keep the objects that the host sends, and call their methods.
 
 An object may have `held_bytes`, the memory that it holds, and `discard`, which frees that at once.
+With `grace_seconds`, it gets time to clean up before it is killed (`termination.py`).
 
 Each message is a frame: a length, then that many bytes. A request is a pickle. The first for an
 object has a context (the host's working folder, `sys.path` and the key of any shared parts), and
@@ -20,7 +21,7 @@ from collections.abc import Mapping
 from typing import Any, BinaryIO, NoReturn
 
 from aiotune.core.excerpt import shorten
-from aiotune.process import float_mode, trees
+from aiotune.process import float_mode, termination, trees
 
 FRAME_HEADER = struct.Struct("<Q")
 _MAX_ERROR_CHARACTERS = 4000
@@ -32,6 +33,14 @@ is_worker = False
 def main() -> NoReturn:
     global is_worker
     is_worker = True
+    try:
+        _serve()
+    finally:
+        termination.finish()
+    os._exit(0)
+
+
+def _serve() -> None:
     requests, replies = _take_standard_streams()
     tree = trees.tree_class()
     tree.init_worker()
@@ -57,6 +66,7 @@ def main() -> NoReturn:
                 float_mode.reset()
             with contextlib.suppress(OSError):
                 os.chdir(folders[key])  # Another task, or a candidate, may have moved us.
+            termination.ask_for_grace(getattr(objects[key], "grace_seconds", 0))
             reply = {"value": getattr(objects[key], method)(*arguments)}
         except Exception as error:
             reply = {
@@ -67,12 +77,13 @@ def main() -> NoReturn:
         float_mode.reset()  # A candidate, or a library that it loaded, may have changed it.
         if os.getpid() != pid:
             break  # User code forked, and its copy came back here.
+        termination.exit_if_requested()
         reply["ready_at"], reply["memory"] = ready_at, tree.peak_memory()
         reply["held"] = getattr(objects.get(key), "held_bytes", 0)
+        reply["grace"] = termination.grace()
         reply["descendants"] = list(tree.descendants() - _multiprocessing_helpers())
         replies.write(pack_frame(json.dumps(reply).encode()))
         replies.flush()
-    os._exit(0)
 
 
 def unpickle(pickled: bytes, parts: Mapping[Any, Any]) -> Any:

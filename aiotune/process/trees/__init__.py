@@ -10,6 +10,11 @@ from abc import ABC, abstractmethod
 PORTABLE_VARIABLE = "AIOTUNE_PORTABLE_TREE"
 """If this is set, Linux uses the portable implementation (that of macOS), to test it."""
 
+GRACE_SECONDS = 2
+"""The longest that a worker may take over its `finally` blocks, once the host has ended it."""
+TEARDOWN_SECONDS = 10
+"""How long a teardown may go on once its run has been stopped, or its host has died."""
+
 
 class ProcessTree(ABC):
     """A process tree. The static methods run in the worker, the rest in its supervisor."""
@@ -30,6 +35,14 @@ class ProcessTree(ABC):
         """The bytes that the tree holds. Below `limit`, a quick overestimate will do."""
 
     @abstractmethod
+    def interrupt(self) -> int:
+        """Ask the worker to end. Returns the seconds that it wants for that; 0 if it has ended."""
+
+    @abstractmethod
+    def has_ended(self, seconds: float) -> bool:
+        """Wait up to `seconds` for the worker alone."""
+
+    @abstractmethod
     def kill_all(self) -> None: ...
 
     @abstractmethod
@@ -40,6 +53,16 @@ class ProcessTree(ABC):
     @abstractmethod
     def init_worker() -> None:
         """Set up the worker process, before it runs any user code."""
+
+    @staticmethod
+    @abstractmethod
+    def ask_for_grace(seconds: int) -> None:
+        """Set what `interrupt` returns from now on. It is below 256."""
+
+    @staticmethod
+    @abstractmethod
+    def interrupt_main_thread() -> None:
+        """Have the worker's handler of `interrupt` called again."""
 
     @staticmethod
     @abstractmethod

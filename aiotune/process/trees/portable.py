@@ -80,6 +80,7 @@ class PortableTree(PosixTree):
 
     @staticmethod
     def init_worker() -> None:
+        PosixTree.init_worker()
         PortableTree._snapshot = _ProcessSnapshot(os.environ[_MARK_NAME], os.getsid(0))
 
     @staticmethod

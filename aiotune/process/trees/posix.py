@@ -14,6 +14,7 @@ assert sys.platform != "win32"
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _RESCAN_SECONDS = 2.0
+_GRACE_DESCRIPTOR = 3  # In the worker: a pipe, on which each byte is its new grace in seconds.
 
 
 class PosixTree(ProcessTree, ABC):
@@ -26,16 +27,42 @@ class PosixTree(ProcessTree, ABC):
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
-        self.worker = os.posix_spawn(command[0], command, os.environ, setpgroup=0)
+        self._graces, theirs = os.pipe()
+        os.set_blocking(self._graces, False)
+        self._grace, self._ended = 0, False
+        actions = [(os.POSIX_SPAWN_DUP2, theirs, _GRACE_DESCRIPTOR)]
+        self.worker = os.posix_spawn(
+            command[0], command, os.environ, file_actions=actions, setpgroup=0
+        )
 
     def wait(self, seconds: float) -> int | None:
         ready, _, _ = select.select([self._wakeup], [], [], seconds)
         if ready and signal.SIGTERM in os.read(self._wakeup, 4096):
             return -signal.SIGKILL
+        self._read_grace()  # Or the pipe could fill.
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] == self.worker:
+                self._ended = True
                 return os.waitstatus_to_exitcode(ended[1])
         return None
+
+    def interrupt(self) -> int:
+        """The signal goes first, so a worker that asks for a grace too late starts no work."""
+        if self._ended:
+            return 0
+        os.kill(self.worker, signal.SIGTERM)
+        return self._read_grace()
+
+    def has_ended(self, seconds: float) -> bool:
+        self.wait(seconds)
+        return self._ended
+
+    def _read_grace(self) -> int:
+        try:
+            while True:
+                self._grace = os.read(self._graces, 4096)[-1]
+        except BlockingIOError:
+            return self._grace
 
     def host_is_alive(self) -> bool:
         return os.getppid() == self._host
@@ -46,6 +73,20 @@ class PosixTree(ProcessTree, ABC):
                 signal.signal(-code, signal.SIG_DFL)
             os.kill(os.getpid(), -code)
         os._exit(code)
+
+    @staticmethod
+    def init_worker() -> None:
+        os.set_inheritable(_GRACE_DESCRIPTOR, False)
+
+    @staticmethod
+    def ask_for_grace(seconds: int) -> None:
+        os.write(_GRACE_DESCRIPTOR, bytes([seconds]))
+
+    @staticmethod
+    def interrupt_main_thread() -> None:
+        import threading
+
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     @staticmethod
     def peak_memory() -> int:
@@ -84,6 +125,7 @@ class LinuxTree(PosixTree):
 
     @staticmethod
     def init_worker() -> None:
+        PosixTree.init_worker()
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # So that one `waitpid` tells of any daemon.
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         try:

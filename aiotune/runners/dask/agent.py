@@ -22,7 +22,7 @@ from aiotune.process.pool import Pool
 from aiotune.process.rwlock import lock_folder
 from aiotune.process.scratch import ScratchFolder
 from aiotune.runners.dask import bundle
-from aiotune.runners.dask.wire import SessionConfig
+from aiotune.runners.dask.wire import SessionConfig, Standing
 from aiotune.runners.local.runner import LocalRunner
 from aiotune.runners.protocol import MeasureOptions
 from aiotune.tasks.task import Plan
@@ -35,7 +35,10 @@ _PLANNING_SECONDS = 300.0
 
 @contextlib.asynccontextmanager
 async def open_agent(
-    config: SessionConfig, dask_worker: Any, notify: Callable[[str], None]
+    config: SessionConfig,
+    dask_worker: Any,
+    notify: Callable[[str], None],
+    halt: Callable[[str], None],
 ) -> AsyncIterator["WorkerAgent"]:
     """However the block ends, no process or file of the agent's outlasts it."""
     stack = contextlib.AsyncExitStack()
@@ -53,7 +56,7 @@ async def open_agent(
         environment = WorkerEnvironment(_environment(dask_worker), {})
         runner.set_environment(environment)
         planners.set_environment(environment)
-        return WorkerAgent(runner, planners, scratch.path, config, notify)
+        return WorkerAgent(runner, planners, scratch.path, config, notify, halt)
 
     try:
         yield await uninterrupted(open_())
@@ -78,12 +81,13 @@ class WorkerAgent:
     scratch: Path
     config: SessionConfig
     notify: Callable[[str], None]
+    halt: Callable[[str], None]
 
     def __post_init__(self) -> None:
         self._bundle = bytearray()
         self._uses_copies = False
         self._plans: dict[str, Plan] = {}
-        self._bests: dict[str, float | None] = {}
+        self._standings: dict[str, Standing] = {}
 
     async def upload_chunk(self, chunk: bytes) -> None:
         self._bundle += chunk
@@ -121,42 +125,48 @@ class WorkerAgent:
         async with self.runner.shared_cpu(self.notify):
             await self.runner.warm([self._plans[key] for key in keys])
 
-    async def measure(self, key: str, best: float | None, config: Config) -> Reply:
-        trial = await self.runner.measure(self._plans[key], config, self._options(key, best))
+    async def measure(self, key: str, standing: Standing, config: Config) -> Reply:
+        trial = await self.runner.measure(self._plans[key], config, self._options(key, standing))
         return self._reply(key, asdict(trial))
 
     async def resample(
-        self, key: str, best: float | None, configs: Sequence[Config], fresh: bool
+        self, key: str, standing: Standing, configs: Sequence[Config], fresh: bool
     ) -> Reply:
-        options = self._options(key, best)
+        options = self._options(key, standing)
         samples = await self.runner.resample(self._plans[key], configs, options, fresh=fresh)
         return self._reply(key, [*map(asdict, samples)])
 
-    async def judge(self, key: str, best: float | None, trials: Sequence[Trial]) -> Reply:
-        verdicts = await self.runner.judge(self._plans[key], trials, self._options(key, best))
+    async def judge(self, key: str, standing: Standing, trials: Sequence[Trial]) -> Reply:
+        verdicts = await self.runner.judge(self._plans[key], trials, self._options(key, standing))
         return self._reply(key, [*map(asdict, verdicts)])
 
-    async def count_agreeing(self, key: str, best: float | None, configs: list[Config]) -> Reply:
-        plan, options = self._plans[key], self._options(key, best)
+    async def count_agreeing(self, key: str, standing: Standing, configs: list[Config]) -> Reply:
+        plan, options = self._plans[key], self._options(key, standing)
         return self._reply(key, await self.runner.count_agreeing(plan, configs, options))
 
-    async def verify_repeatedly(self, key: str, best: float | None, config: Config) -> Reply:
-        options = self._options(key, best)
+    async def verify_repeatedly(self, key: str, standing: Standing, config: Config) -> Reply:
+        options = self._options(key, standing)
         failure = await self.runner.verify_repeatedly(self._plans[key], config, options)
         return self._reply(key, failure and asdict(failure))
 
-    async def command_to_repeat(self, key: str, best: float | None, trial: Trial) -> Reply:
+    async def command_to_repeat(self, key: str, standing: Standing, trial: Trial) -> Reply:
         if self._uses_copies:  # The command would key files that are about to go.
             return self._reply(key, None)
-        options = self._options(key, best)
+        options = self._options(key, standing)
         command = await self.runner.command_to_repeat(self._plans[key], trial, options)
         return self._reply(key, command)
 
-    def _options(self, key: str, best: float | None) -> MeasureOptions:
-        """A candidate that waits its turn is compared with `best` of the host's latest request."""
-        self._bests[key] = best
+    def _options(self, key: str, standing: Standing) -> MeasureOptions:
+        """A candidate that waits its turn is compared with what the host has sent last."""
+        self._standings[key] = standing
         limits = self.config.timing, self.config.build_timeout, self.config.run_timeout
-        return MeasureOptions(*limits, lambda: self._bests[key], self.notify)
+        return MeasureOptions(
+            *limits,
+            lambda: self._standings[key][0],
+            self.notify,
+            leaders=lambda: self._standings[key][1],
+            halt=self.halt,
+        )
 
     def _offer(self, plan: Plan) -> dict[str, Any]:
         """What the host must know of a task that can run here, with the plan less its payloads."""
@@ -165,6 +175,7 @@ class WorkerAgent:
         fields = {name: getattr(plan, name) for name in names}
         return {
             "plan": fields | {"device": device, "fingerprint": dict(plan.fingerprint)},
+            "has_around": plan.around is not None,
             "shares_builds": plan.compile_key or plan.build_key,
             "workers": self.runner.workers,
             "memory_limit": self.runner.memory_limit(plan),

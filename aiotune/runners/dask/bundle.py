@@ -24,6 +24,7 @@ from aiotune.core.errors import InputError
 from aiotune.process.environment import is_installed, user_modules
 from aiotune.process.payload import Payload
 from aiotune.process.worker_main import unpickle
+from aiotune.tasks.around import around_scripts
 from aiotune.tasks.dependencies.collector import Dependencies
 from aiotune.tasks.task import Plan, Task
 
@@ -46,7 +47,7 @@ def pack(tasks: Sequence[Task]) -> bytes:
     distinct: dict[int, Dependencies] = {}
     for task in tasks:
         try:
-            needs[task.key] = tuple(task.files())
+            needs[task.key] = _files_of(task)
             distinct |= {id(found): found for found in task.dependencies()}  # Members share theirs.
             readable.add(task.name)
         except InputError as error:  # If only some workloads have it, the workers report those.
@@ -101,6 +102,10 @@ def read_plan(file: Path, received: dict[int, Payload]) -> Plan:
     received |= new
     plan: Plan = unpickle(pickled, received)
     return plan
+
+
+def _files_of(task: Task) -> tuple[Path, ...]:
+    return *task.files(), *around_scripts(task)
 
 
 def _is_here(name: str, file: _BundledFile) -> bool:
@@ -171,7 +176,7 @@ class Planner:
                 copies = {place: copy for place, copy in copies.items() if copy.exists()}
                 _redirect(list(self.tasks.values()), copies, {})
                 self._redirected = True
-            if (files := (self.needs[key], tuple(task.files()))) not in self._in_place:
+            if (files := (self.needs[key], _files_of(task))) not in self._in_place:
                 self._require_copies(*files, root)
                 self._in_place.add(files)
         plan = task.plan()

@@ -272,7 +272,8 @@ class Cluster:
         runnable, new = _runnable(offers), []
         for key, offer in runnable.items():
             if (key, offer["plan"]["device"]) not in self._groups:
-                plan = Plan(harness=_NO_PAYLOAD, **offer["plan"])
+                around = _NO_PAYLOAD if offer["has_around"] else None
+                plan = Plan(harness=_NO_PAYLOAD, around=around, **offer["plan"])
                 new.append(TaskWorkers(plan, offer["memory_limit"], offer["capacity_info"]))
         if new:
             group = DeviceGroupRunner(new, self._local, self._wait_seconds)

@@ -1,9 +1,11 @@
 """The Dask workers that have one model of device, as one `Runner`."""
 
 import asyncio
+import contextlib
 import math
 import platform
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -73,6 +75,7 @@ class DeviceGroupRunner:
         self._local = local
         self._wait_seconds = wait_seconds
         self._changed = asyncio.Event()
+        self._machines = defaultdict[str, anyio.Lock](anyio.Lock)  # Held by a call with `around`.
         self.outage: str | None = None  # The notice that the scheduler has gone, while it has.
         self.plans = {plan.key: plan for plan in self._tasks}
         self.device = " and ".join(dict.fromkeys(str(plan.device) for plan in self._tasks))
@@ -131,7 +134,8 @@ class DeviceGroupRunner:
     async def measure(self, plan: Plan, config: Config, options: MeasureOptions) -> Trial:
         task, losses, key = self._tasks[plan], 0, canonical(config)
         while losses < _MAX_LOSSES:
-            slot = min(await self._wait_for_slots(task, options), key=lambda slot: slot.rank(key))
+            slots = await self._wait_for_slots(task, options)
+            slot = min(slots, key=lambda slot: (self._queue_for(slot, plan), slot.rank(key)))
             if slot.builds.configs is not None:
                 slot.builds.configs.add(key)
             try:
@@ -202,7 +206,9 @@ class DeviceGroupRunner:
         self, slot: WorkerSlot, method: str, plan: Plan, options: MeasureOptions, *rest: Any
     ) -> Any:
         try:
-            reply = await slot.connection.call(method, plan.key, options.best(), *rest)
+            async with self._turn_on(slot, options) if plan.around else contextlib.nullcontext():
+                arguments = plan.key, (options.best(), options.leaders()), *rest
+                reply = await slot.connection.call(method, *arguments, tears_down=bool(plan.around))
         except WorkerLost:
             self.remove_worker(slot.connection)
             await anyio.sleep(_SETTLE_SECONDS)
@@ -210,6 +216,27 @@ class DeviceGroupRunner:
         self._tasks[plan].capacity_info = reply["capacity_info"]
         slot.builds.capacity = reply["capacity_info"]["capacity"]
         return reply["value"]
+
+    def _queue_for(self, slot: WorkerSlot, plan: Plan) -> int:
+        """How many calls would go before one more of this task's, for the sake of its `around`."""
+        if plan.around is None:
+            return 0
+        state = self._machines[slot.connection.host].statistics()
+        return state.locked + state.tasks_waiting
+
+    @contextlib.asynccontextmanager
+    async def _turn_on(self, slot: WorkerSlot, options: MeasureOptions) -> AsyncIterator[None]:
+        """Calls wait here and not on their machine, so that none follows a failed teardown."""
+        async with self._machines[slot.connection.host]:
+            try:
+                try:
+                    yield
+                finally:
+                    if slot.connection.halted is not None:
+                        options.halt(f"On {slot.connection.host}: {slot.connection.halted}")
+            except AiotuneError:
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                raise
 
     def _drop_or_raise(
         self, task: TaskWorkers, slot: WorkerSlot, error: AiotuneError, options: MeasureOptions

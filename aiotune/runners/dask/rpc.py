@@ -20,6 +20,8 @@ import anyio
 
 from aiotune.core.errors import AiotuneError, InputError
 from aiotune.process.lock_holders import LockWait
+from aiotune.process.offload import uninterrupted
+from aiotune.process.trees import GRACE_SECONDS
 from aiotune.runners.dask import wire
 from aiotune.runners.dask.agent import WorkerAgent, open_agent
 from aiotune.runners.dask.wire import Request, SessionConfig
@@ -27,7 +29,7 @@ from aiotune.runners.protocol import WorkerLost
 
 LEASE_SECONDS = 10.0  # A worker ends a run's processes if the host is silent for this long.
 _SILENT_LEASES = 2  # After so many with no answer, the host gives a worker up.
-_END_SECONDS = 3.0
+_END_SECONDS = GRACE_SECONDS + 2.0
 _TICKS_PER_LEASE = 10  # Ticks are counted, so that a worker's stall is not taken for the host's.
 
 
@@ -60,6 +62,7 @@ class WorkerConnection:
         self._has_session = False
         self._failure: dict[str, Any] | None = None
         self.lost = asyncio.Event()
+        self.halted: str | None = None  # The message of a teardown that has failed there.
 
     @property
     def under_way(self) -> int:
@@ -86,17 +89,22 @@ class WorkerConnection:
         steps = self._post, self._collect
         self._io_tasks = [asyncio.create_task(self._repeat(step)) for step in steps]
 
-    async def call(self, method: str, *arguments: Any) -> Any:
-        """Call a method of the worker's `WorkerAgent`. Cancelling this cancels it there too."""
+    async def call(self, method: str, *arguments: Any, tears_down: bool = False) -> Any:
+        """Call a method of the worker's `WorkerAgent`. Cancelling this cancels it there too.
+
+        If the call `tears_down`, its cancellation waits until it has, or the worker is lost.
+        """
         reply = None
         if not self.lost.is_set():
             number = next(self._numbers)
             future = self._waiting[number] = asyncio.get_running_loop().create_future()
             self._send((number, method, arguments))
             try:
-                reply = await future
+                reply = await (asyncio.shield(future) if tears_down else future)
             except asyncio.CancelledError:
                 self._send((number, wire.CANCEL, ()))
+                if tears_down:
+                    await uninterrupted(asyncio.wait([future]))
                 raise
             finally:
                 del self._waiting[number]
@@ -153,6 +161,8 @@ class WorkerConnection:
             if "fatal" in reply:
                 self._failure = reply["fatal"]
                 self.drop()
+            elif "halt" in reply:
+                self.halted = reply["halt"]
             elif "holders" in reply:
                 self._notify(self, LockWait.of(reply["notice"], reply["holders"]))
             elif "notice" in reply:
@@ -254,7 +264,7 @@ class _WorkerSession:
             async with anyio.create_task_group() as calls:
                 calls.start_soon(self._watch_lease)
                 try:
-                    async with open_agent(config, dask_worker, self._notify) as agent:
+                    async with open_agent(config, dask_worker, self._notify, self._halt) as agent:
                         await self._dispatch(agent)
                 except Exception as error:
                     self._send(fatal=wire.pack_error(error))
@@ -263,6 +273,9 @@ class _WorkerSession:
     def _notify(self, message: str) -> None:
         wait = {"holders": [*message.holders]} if isinstance(message, LockWait) else {}
         self._send(notice=message, **wait)
+
+    def _halt(self, message: str) -> None:
+        self._send(halt=message)
 
     async def _watch_lease(self) -> None:
         while self._silent_ticks < _TICKS_PER_LEASE:
@@ -281,9 +294,11 @@ class _WorkerSession:
                     self._calls[number].cancel()
 
     async def _answer(self, number: int, method: Any, arguments: Sequence[Any]) -> None:
-        with self._calls[number]:
+        with self._calls[number] as scope:
             try:
                 self._send(number=number, value=await method(*arguments))
             except Exception as error:
                 self._send(number=number, error=wire.pack_error(error))
+        if scope.cancelled_caught:
+            self._send(number=number, value=None)
         del self._calls[number]

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,10 +13,11 @@ from aiotune.core.trial import Status, Trial
 from aiotune.runners.protocol import BaselineFailed, StopSearch
 from aiotune.tasks.fingerprint import python_version
 
-PROTOCOL = 4  # Raise it when a message changes. Protocol 1 did not state its number.
+PROTOCOL = 5  # Raise it when a message changes. Protocol 1 did not state its number.
 
 Request = tuple[int, str, tuple[Any, ...]]  # A number, a method of `WorkerAgent`, its arguments.
 CANCEL = "cancel"  # In place of a method: stop the call that has this number.
+Standing = tuple[float | None, Sequence[Trial]]  # A task's cost to beat, and its leaders.
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import math
 import statistics
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from aiotune.core.errors import InputError
@@ -15,7 +15,9 @@ from aiotune.core.trial import KEEPS_STATE, ONE_INPUT_ONLY, Failure, Status, Tri
 from aiotune.measure.harness import Finding, Probe
 from aiotune.measure.sampling import SamplingBudget
 from aiotune.process.child import Child
+from aiotune.process.offload import uninterrupted
 from aiotune.process.pool import Pool
+from aiotune.runners.local.around import AroundSlot, Durations, HeldAround, SetUpFailed
 from aiotune.runners.local.audit import Audit, RunProbe
 from aiotune.runners.local.shared_artifacts import SharedArtifacts
 from aiotune.runners.local.step import WorkerTime, open_payload, reserve_device, run_step
@@ -36,7 +38,10 @@ _NOTABLE_PROFIT = 2  # A smaller gain from repetition may be noise, so it gets n
 
 
 class MeasureSession:
-    """The caller must hold the pool's `DeviceSlot`. `measure` returns a failure; others raise."""
+    """The caller must hold the pool's `DeviceSlot`. `measure` returns a failure; others raise.
+
+    Those others that run candidates are called inside `holding_around`.
+    """
 
     def __init__(
         self,
@@ -45,11 +50,14 @@ class MeasureSession:
         audit: Audit,
         get_baseline: GetBaseline,
         shared: SharedArtifacts,
+        around_slot: AroundSlot,
     ) -> None:
         self._plan_ref = weakref.ref(plan)  # The runner drops a session when its plan goes.
         self._pool = pool
         self._get_baseline = get_baseline
         self._shared = shared
+        self._around_slot, self._around_durations = around_slot, Durations()
+        self._around: HeldAround | None = None
         self._follows_another = False  # Whether the latest step's library had run another workload.
         self._ready: weakref.WeakSet[Child] = weakref.WeakSet()
         self._notes_shown: set[str] = set()
@@ -70,7 +78,30 @@ class MeasureSession:
         """Open the harness, which may make the arguments whose types the builder needs."""
         await self._with_retry(lambda child, _: self._open(child, options), options)
 
+    @contextlib.asynccontextmanager
+    async def holding_around(self, options: MeasureOptions) -> AsyncIterator[HeldAround | None]:
+        """In this block, each config is set up before it runs. At its end, none is."""
+        if self._plan.around is None:
+            yield None
+            return
+        async with self._around_slot.hold(self._plan, options, self._around_durations) as held:
+            self._around = held
+            try:
+                yield held
+            finally:
+                self._around = None
+
     async def measure(
+        self, config: Config, artifact: str | None, options: MeasureOptions, worker_time: WorkerTime
+    ) -> Trial:
+        async with self.holding_around(options) as held:
+            trial = await self._measure(config, artifact, options, worker_time)
+        if held is None:
+            return trial
+        worker_time.seconds += held.seconds
+        return dataclasses.replace(trial, around_seconds=round(held.seconds, 6))
+
+    async def _measure(
         self, config: Config, artifact: str | None, options: MeasureOptions, worker_time: WorkerTime
     ) -> Trial:
         async def measure(child: Child, suspect: bool) -> Any:
@@ -100,11 +131,9 @@ class MeasureSession:
         if (note := reply["note"]) and note not in self._notes_shown:
             self._notes_shown.add(note)
             options.notify(f"{self._plan.name}: {note}")
-        cost, samples = statistics.median(reply["samples"]), len(reply["samples"])
-        checked, metrics = reply["checked"], reply["metrics"]
-        trial = Trial(config, Status.OK, cost, samples=samples, checked=checked, metrics=metrics)
+        trial = _trial_of(config, reply)
         return _with_warnings(
-            trial, reply["warning"], doubt if checked else None, self._state_warning
+            trial, reply["warning"], doubt if trial.checked else None, self._state_warning
         )
 
     async def resample(
@@ -149,8 +178,10 @@ class MeasureSession:
             child.tainted = True  # It will hold another config's outputs as the right ones.
             await self._open(child, options)
             with contextlib.suppress(Failure):
+                await self._set_up(candidates[0][0])
                 await self._step(child, "record_baseline", candidates[0], options)
                 for candidate in candidates:
+                    await self._set_up(candidate[0])
                     await self._step(child, "resample", (*candidate, options.timing), options)
                     count += 1
         return count
@@ -278,7 +309,7 @@ class MeasureSession:
                 return await work(child, False)
             except (Failure, BaselineFailed, InputError) as error:
                 status = error.status if isinstance(error, Failure) else None
-                if not used or status is Status.INVALID:
+                if not used or status is Status.INVALID or isinstance(error, SetUpFailed):
                     raise
                 is_wrong = status in _INTERMITTENT or isinstance(error, BaselineFailed)
                 after_another = is_wrong and self._follows_another and self._plan.alone
@@ -311,11 +342,16 @@ class MeasureSession:
         if child not in self._ready:
             await self._record_baseline(child, options)
             self._ready.add(child)
+        await self._set_up(config)
         if probe := self._audit.profit_of(config):
             await self._step(child, "time_first_calls_of", (config, probe), options)
         if suspect:
             arguments = config, artifact, _budget(options), True
             await self._step(child, "verify_repeatedly", arguments, options)
+
+    async def _set_up(self, config: Config) -> None:
+        if self._around is not None:
+            await self._around.enter(config)
 
     async def _open(self, child: Child, options: MeasureOptions) -> None:
         doing = "loading and preparing the task"
@@ -333,6 +369,7 @@ class MeasureSession:
         try:
             arguments = baseline, await self._get_baseline(self._plan, options)
             start = time.perf_counter()
+            await self._set_up(baseline)
             await self._step(child, "record_baseline", arguments, options)
             self._baseline_seconds = time.perf_counter() - start
         except Failure as failure:
@@ -354,6 +391,8 @@ class MeasureSession:
     ) -> Any:
         if self._plan.reserves and method != "record_baseline":
             await reserve_device(child, self._plan.harness, options)
+        if self._around is not None and (variables := self._around.variables):
+            method, arguments = "call_with_variables", ((method, variables), *arguments)
         child.used, before, start = True, child.descendants, time.perf_counter()
         try:
             reply = await run_step(child, self._plan.harness, method, arguments, "run", options)
@@ -362,6 +401,16 @@ class MeasureSession:
         finally:
             # A process that it left running would disturb timings, and ends only with its worker.
             child.tainted |= not child.descendants <= before
+            if self._around is not None and not child.usable:
+                await uninterrupted(child.wait())  # The candidate ends before its teardown.
+
+
+def _trial_of(config: Config, reply: Any) -> Trial:
+    if reply["estimate"] is not None:
+        return Trial(config, Status.STOPPED, curve=reply["curve"], estimate=reply["estimate"])
+    fields = {name: reply[name] for name in ("checked", "metrics", "curve", "spread")}
+    samples = reply["samples"]
+    return Trial(config, Status.OK, statistics.median(samples), samples=len(samples), **fields)
 
 
 def _with_warnings(trial: Trial, *warnings: str | None) -> Trial:
@@ -370,4 +419,4 @@ def _with_warnings(trial: Trial, *warnings: str | None) -> Trial:
 
 
 def _budget(options: MeasureOptions) -> SamplingBudget:
-    return SamplingBudget(options.timing, options.best(), options.run_timeout)
+    return SamplingBudget(options.timing, options.best(), options.run_timeout, options.leaders())

@@ -29,7 +29,9 @@ from aiotune.process.offload import offload
 from aiotune.process.payload import Payload
 from aiotune.process.pool import ONE_THREAD, Pool
 from aiotune.process.rwlock import LOCK_FOLDER_VARIABLE, FileRWLock
+from aiotune.process.scratch import SCRATCH_VARIABLE
 from aiotune.process.supervisor import UNLIMITED, CpuQuota
+from aiotune.runners.local.around import AroundSlot
 from aiotune.runners.local.audit import Audit, AuditHistory
 from aiotune.runners.local.builds import (
     ArtifactCache,
@@ -159,7 +161,7 @@ class LocalRunner:
         cache = {"POCL_CACHE_DIR": str(scratch / "pocl"), "POCL_KERNEL_CACHE": "1"}
         self._builds = BuildPool(pool(workers, ONE_THREAD | temporary | cache), self._workspace)
         # A candidate that tunes something itself must not wait for the lock that we hold for it.
-        nested = {LOCK_FOLDER_VARIABLE: str(scratch)}
+        nested = dict.fromkeys((LOCK_FOLDER_VARIABLE, SCRATCH_VARIABLE), str(scratch))
         timing_pool = pool(1, nested, _MAX_TIMINGS_PER_WORKER)
         self._exclusive_slot = DeviceSlot(timing_pool, self._cpu, alone=True)
         self._parallel_slot = DeviceSlot(pool(workers, nested), self._cpu, alone=False)
@@ -168,6 +170,9 @@ class LocalRunner:
             self._cpu,
             locks,
         )
+        # A server that a set-up starts is no candidate, so `memory_limit` does not hold for it.
+        holders = Pool(1, WorkerSpec(scratch, nested, machine.usable_memory(), quota))
+        self._around_slot = AroundSlot(holders, locks)
         self._tasks: weakref.WeakKeyDictionary[Plan, _TaskResources] = weakref.WeakKeyDictionary()
         self._shared_builds = weakref.WeakValueDictionary[str, _SharedBuilds]()
         self._histories = weakref.WeakValueDictionary[str, AuditHistory]()  # By a task's name.
@@ -176,12 +181,12 @@ class LocalRunner:
     @property
     def pools(self) -> list[Pool]:
         cpu_pools = [self._builds.pool, self._exclusive_slot.pool, self._parallel_slot.pool]
-        return cpu_pools + self._device_slots.pools
+        return [*cpu_pools, *self._device_slots.pools, self._around_slot.pool]
 
     def capacity(self, plan: Plan) -> int:
         """More rounds of builds in a batch keep the cores busy, but delay the results."""
         if plan.builder is None:
-            return sum(slot.pool.size for slot in self._slots(plan))
+            return 1 if plan.around else sum(slot.pool.size for slot in self._slots(plan))
         task = self._resources(plan)
         builds = task.builds
         ramp_up = 1 + builds.successes // (2 * self.workers)
@@ -222,6 +227,7 @@ class LocalRunner:
                 await anyio.lowlevel.checkpoint()
         for slot in slots:
             await slot.pool.warm(2 * len(plans))
+        await self._around_slot.pool.warm(sum(plan.around is not None for plan in plans))
         await self._builds.pool.warm(2 * sum(plan.builder is not None for plan in plans))
 
     async def measure(self, plan: Plan, config: Config, options: MeasureOptions) -> Trial:
@@ -253,6 +259,7 @@ class LocalRunner:
         async with (
             self._artifacts(plan, configs, options) as artifacts,
             task.first_slot.hold(options.notify),
+            session.holding_around(options),
         ):
             for config in configs:
                 artifact = artifacts[canonical(config)]
@@ -276,13 +283,14 @@ class LocalRunner:
         self, plan: Plan, configs: Sequence[Config], options: MeasureOptions
     ) -> int:
         task, candidates = self._resources(plan), []
+        session = task.first_session
         async with self._artifacts(plan, configs, options) as artifacts:
             for config in configs:
                 if isinstance(artifact := artifacts[canonical(config)], Failure):
                     return 0
                 candidates.append((config, artifact))
-            async with task.first_slot.hold(options.notify):
-                return await task.first_session.count_agreeing(candidates, options)
+            async with task.first_slot.hold(options.notify), session.holding_around(options):
+                return await session.count_agreeing(candidates, options)
 
     async def verify_repeatedly(
         self, plan: Plan, config: Config, options: MeasureOptions
@@ -291,6 +299,7 @@ class LocalRunner:
         async with (
             self._artifacts(plan, [config], options) as artifacts,
             task.first_slot.hold(options.notify),
+            task.first_session.holding_around(options),
         ):
             try:
                 if isinstance(artifact := artifacts[canonical(config)], Failure):
@@ -303,7 +312,11 @@ class LocalRunner:
     async def idle(self, under_way: int) -> None:
         pass
 
-    async def command_to_repeat(self, plan: Plan, trial: Trial, options: MeasureOptions) -> str:
+    async def command_to_repeat(
+        self, plan: Plan, trial: Trial, options: MeasureOptions
+    ) -> str | None:
+        if plan.around and trial.status is not Status.BUILD_ERROR:
+            return None  # The candidate would run with nothing set up.
         folder = await offload(_reproducer_folder, plan)
         if plan.builder is None or trial.status is not Status.BUILD_ERROR or not plan.shell_build:
             return await offload(_save_reproducer, plan, trial.config, folder)
@@ -322,7 +335,7 @@ class LocalRunner:
             history = self._histories.setdefault(plan.name, AuditHistory())
             history.workloads += 1
             builds = self._builds_for(plan)
-            shared = self._baseline, builds.in_workers
+            shared = self._baseline, builds.in_workers, self._around_slot
             sessions = {
                 slot: MeasureSession(plan, slot.pool, Audit(plan.origin, history), *shared)
                 for slot in self._slots(plan)
@@ -337,6 +350,7 @@ class LocalRunner:
         if key is None or (builds := self._shared_builds.get(key)) is None:
             # A JIT, whose plan has no `build_key`, launches on the device as it compiles.
             opens_device = any(key is None or device.api == "opencl" for device in plan.devices)
+            opens_device &= not plan.builds_without_device
             max_builds = _MAX_GPU_BUILDS if opens_device and not plan.alone else sys.maxsize
             limit = anyio.Semaphore(max_builds, fast_acquire=True)
             builds = _SharedBuilds(ArtifactCache(self._workspace), limit)

@@ -37,6 +37,7 @@ class ProcessResult:
     stderr: bytes
     truncated: bool
     """Whether `stdout` is only the end of what it printed."""
+    in_own_folder: bool = True
 
     @property
     def crashed(self) -> bool:
@@ -53,7 +54,7 @@ class ProcessResult:
             detail = shorten(printed.replace("\r\n", "\n"), _MAX_SHOWN, lines=12)
         command = shorten(machine.shell_line(self.words), _MAX_SHOWN)
         lines = [cause, detail, f"The command was: {command}"]
-        if _LACKS_A_FILE.search(cause + detail):
+        if self.in_own_folder and _LACKS_A_FILE.search(cause + detail):
             lines.append("It runs in a folder of its own, so list what it needs in files=.")
         return Failure(status, "\n".join(filter(None, lines)))
 
