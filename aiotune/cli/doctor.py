@@ -5,7 +5,7 @@ import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import aiotune as at
 from aiotune.cli.console import FAILED, Line, print_result
@@ -13,7 +13,19 @@ from aiotune.core import system_faults
 from aiotune.core.errors import AiotuneError
 from aiotune.ui import text
 
+if TYPE_CHECKING:
+    from aiotune.tasks.device.device import Device
+
 _PROBE_SECONDS = 60
+_XGBOOSTS = ("xgboost", "xgboost-cpu")  # Both install the package `xgboost`.
+_HEADERS = ("cuda_runtime.h", "cuda_fp16.h", "mma.h", "cooperative_groups.h", "type_traits")
+_TRY_HEADERS = f"""from aiotune.tasks.device.cuda_compiler import Nvrtc, NvrtcError
+for name in {_HEADERS}:
+    try:
+        Nvrtc([]).compile(f"#include <{{name}}>".encode())
+    except NvrtcError:
+        print(name)"""
+_TRY_TVM = "from aiotune.models.backend import cuda_runtime; print(cuda_runtime.why_no_gpu() or '')"
 _EXTRA_REQUIREMENT = re.compile(r"""([\w.-]+)[^;]*;.*extra == ["']([\w-]+)["']""")
 
 
@@ -23,6 +35,8 @@ class Diagnosis(NamedTuple):
     detail: str
     fix: str | None = None
     required: bool = False
+    present: bool = False
+    """Whether what is not `ok` is there, but has a fault."""
 
 
 def run(flags: Namespace) -> int:
@@ -32,7 +46,7 @@ def run(flags: Namespace) -> int:
         _temporary_folder(),
         _workers(),
         *_compilers(),
-        _package("xgboost", "the cost model", required=True),
+        _xgboost(),
     ]
     if sys.platform != "win32":
         findings.append(_package("uvloop", "a faster loop for this command"))
@@ -43,7 +57,8 @@ def run(flags: Namespace) -> int:
 
 
 def _lines(finding: Diagnosis) -> Iterator[Line]:
-    lack = ("MISSING", "bold red") if finding.required else ("absent", "yellow")
+    optional = "warning" if finding.present else "absent"
+    lack = ("MISSING", "bold red") if finding.required else (optional, "yellow")
     word, style = ("ok", "green") if finding.ok else lack
     yield [(f"{word:8}", style), (f"{finding.name:14}", "bold"), (finding.detail, "")]
     if finding.fix is not None:
@@ -114,24 +129,62 @@ def _openmp(works: bool) -> Diagnosis:
     return Diagnosis("OpenMP", False, "kernels that use it will run on one thread", fix)
 
 
-def _package(name: str, purpose: str, *, required: bool = False) -> Diagnosis:
-    """Import a package in another process, since a broken library may crash the importer."""
+def _probe(script: str) -> tuple[bool, str]:
+    """Run a script in another process, since a broken library may crash the importer.
+
+    Returns whether it worked, and then its output, or else its errors.
+    """
     import subprocess
 
-    from aiotune.core.imports import install_command
+    from aiotune.tasks.device.discovery import IMPORT_AIOTUNE
 
-    command = [sys.executable, "-P", "-c", f"import {name}; print({name}.__version__)"]
+    command = [sys.executable, "-P", "-c", IMPORT_AIOTUNE + script]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        done = subprocess.CompletedProcess(command, 1, "", str(error))
+    except subprocess.TimeoutExpired:
+        return False, f"no answer in {_PROBE_SECONDS} s"
+    except OSError as error:
+        return False, str(error)
     if done.returncode == 0:
-        return Diagnosis(name, True, f"{done.stdout.strip()}, {purpose}", required=required)
-    reason = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
-    fix = install_command("--force-reinstall", name) if _version(name) else install_command(name)
-    if sys.platform == "darwin" and "libomp" in done.stderr:
+        return True, done.stdout.strip()
+    return False, done.stderr.strip() or f"status {done.returncode}"
+
+
+def _package(
+    name: str, purpose: str, *, distribution: str | None = None, required: bool = False
+) -> Diagnosis:
+    from aiotune.core.imports import install_command
+
+    works, output = _probe(f"import {name}; print({name}.__version__)")
+    if works:
+        return Diagnosis(name, True, f"{output}, {purpose}", required=required)
+    distribution = distribution or name
+    again = ["--force-reinstall", "--no-deps"] if _version(distribution) else []
+    fix = install_command(*again, distribution)
+    if sys.platform == "darwin" and "libomp" in output:
         fix = "brew install libomp"
-    return Diagnosis(name, False, f"{purpose}: {reason}", fix, required)
+    return Diagnosis(name, False, f"{purpose}: {output.splitlines()[-1]}", fix, required)
+
+
+def _xgboost() -> Diagnosis:
+    from aiotune.core.imports import install_command
+
+    installed = {name: version for name in _XGBOOSTS if (version := _version(name))}
+    usual = "xgboost-cpu" if sys.platform in ("linux", "win32") else "xgboost"
+    chosen = next(iter(installed), usual)
+    finding = _package("xgboost", "the cost model", distribution=chosen, required=True)
+    if len(installed) < len(_XGBOOSTS):
+        return finding
+    both = " and ".join(f"{name} {version}" for name, version in installed.items())
+    clash = (
+        f"{finding.detail}. {both} are both installed, in the same files: the later replaced the "
+        "earlier, and uninstalling either breaks the other"
+    )
+    fix = (
+        "aiotune works with either. To have one, uninstall both and install it. To get xgboost's "
+        f"GPU support back, run: {install_command('--force-reinstall', '--no-deps', 'xgboost')}"
+    )
+    return Diagnosis("xgboost", False, clash, fix, required=not finding.ok, present=True)
 
 
 def _extras() -> Iterator[Diagnosis]:
@@ -166,10 +219,39 @@ def _devices() -> Iterator[Diagnosis]:
             fix = discovery.REMEDIES[api] if installed else install_command(f"aiotune[{api}]")
             yield Diagnosis(title, False, detail, fix)
             continue
-        for device in found:
-            detail = f"device {device.index}: {device.name} ({device.kind}, {device.driver})"
-            reason = device.unsupported_reason
-            yield Diagnosis(title, True, detail, reason and f"for kernels, {reason}")
+        yield from (_device(title, device) for device in found)
+        if api == "cuda" and not all(device.unsupported_reason for device in found):
+            yield _cuda_headers()
+        if api == "cuda" and _version("apache-tvm"):
+            yield _models_on_gpu()
+
+
+def _device(title: str, device: "Device") -> Diagnosis:
+    detail = f"device {device.index}: {device.name} ({device.kind}, {device.driver})"
+    if device.unsupported_reason is not None:
+        cause, _, fix = device.unsupported_reason.partition(". ")
+        detail += f" cannot tune kernels: {cause}"
+        return Diagnosis(title, False, detail, fix[:1].lower() + fix[1:] or None, present=True)
+    if device.exclusive:
+        detail += ", in exclusive mode: no other process may use it during tuning"
+    return Diagnosis(title, True, detail)
+
+
+def _cuda_headers() -> Diagnosis:
+    from aiotune.core.imports import install_command
+
+    works, output = _probe(_TRY_HEADERS)
+    if works and not output:
+        return Diagnosis("CUDA headers", True, f"{', '.join(_HEADERS)} compile")
+    detail = f"cannot include {', '.join(output.split())}" if works else output.splitlines()[-1]
+    return Diagnosis("CUDA headers", False, detail, install_command("aiotune[cuda]"))
+
+
+def _models_on_gpu() -> Diagnosis:
+    works, output = _probe(_TRY_TVM)
+    if works and not output:
+        return Diagnosis("GPU models", True, "TVM's CUDA runtime finds the GPU")
+    return Diagnosis("GPU models", False, output.splitlines()[-1], present=True)
 
 
 def _version(package: str) -> str | None:

@@ -11,6 +11,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from aiotune.models.backend import cuda_runtime
 from aiotune.models.backend.tvm_import import tvm
 from aiotune.models.types import AMX, AMX_REQUEST
 
@@ -80,6 +81,8 @@ def has_amx(spec: dict[str, Any], *, is_host: bool, runs_here: bool) -> bool:
     """Whether a target's int8 kernels may use AMX. The host's name need not tell that it has it."""
     if {f"-{AMX}", "-amx-tile"} & set(spec.get("mattr", ())) or "avx512bw" not in features_of(spec):
         return False
+    if system_of(spec) != "Linux":  # The kernels ask for the tiles by Linux's system call.
+        return False
     is_named = AMX in map(str, tvm.target.codegen.llvm_get_cpu_features(tvm.target.Target(spec)))
     return (is_host or is_named) and (not runs_here or _host_permits_amx())
 
@@ -93,9 +96,11 @@ def _host_permits_amx() -> bool:
 def unsupported_reason(spec: dict[str, Any]) -> str | None:
     """Why code for a target cannot run on this machine, if it cannot."""
     if spec["kind"] != "llvm":
-        return None if tvm.device(spec["kind"]).exist else "this machine has no such GPU"
+        return cuda_runtime.why_no_gpu(spec["arch"])
     if architecture(spec) != architecture({}):
         return f"this machine is {platform.machine()}"
+    if system_of(spec) != system_of({}):
+        return f"this machine runs {system_of({})}"
     lacking = sorted(features_of(spec) - host_features())
     return f"this CPU lacks {', '.join(lacking)}" if lacking else None
 
@@ -107,3 +112,11 @@ def triple_of(spec: dict[str, Any]) -> str:
 def architecture(spec: dict[str, Any]) -> str:
     """The first part of the target's triple, such as `x86_64` or `aarch64`."""
     return triple_of(spec).partition("-")[0].replace("arm64", "aarch64")
+
+
+def system_of(spec: dict[str, Any]) -> str:
+    """The operating system that the target's triple names. Linux stands for all that use ELF."""
+    triple = triple_of(spec)
+    if re.search("windows|mingw", triple):
+        return "Windows"
+    return "macOS" if re.search("darwin|macos", triple) else "Linux"

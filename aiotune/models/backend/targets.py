@@ -7,6 +7,7 @@ from typing import Any
 
 from aiotune.core import machine
 from aiotune.core.errors import InputError, did_you_mean
+from aiotune.models.backend import cuda_runtime
 from aiotune.models.backend.host_support import (
     architecture,
     features_of,
@@ -94,10 +95,13 @@ def _cpus_of(triple: str) -> list[str]:
 
 
 def _cuda(spec: dict[str, Any]) -> Target:
-    gpu = tvm.cuda()
-    if "arch" not in spec:
-        if not gpu.exist:
-            raise InputError("No GPU was found, so say which: --target 'cuda -arch=sm_80'.")
-        spec["arch"] = f"sm_{gpu.compute_version.replace('.', '')}"
-    name = str(gpu.device_name) if gpu.exist else None
+    if (why_not := cuda_runtime.why_no_gpu()) is None:
+        cuda_runtime.require_extra()
+        spec.setdefault("arch", cuda_runtime.own_architecture())
+    elif "arch" not in spec:
+        raise InputError(
+            f"Cannot use a GPU: {why_not}. To compile for one elsewhere, say which: "
+            "--target 'cuda -arch=sm_80'."
+        )
+    name = None if why_not else str(tvm.cuda().device_name)
     return Target(_CUDA_LIMITS | spec, f"cuda {spec['arch']}", 1, unsupported_reason(spec), name)

@@ -1,6 +1,7 @@
 """Gets a session on a board from TVM's tracker, in the run worker."""
 
 import contextlib
+import math
 import socket
 import time
 from collections.abc import Iterator
@@ -32,13 +33,14 @@ def request(board: Board, seconds: float, patience: float) -> Any:
 
     The tracker and the board may be busy or restarting meanwhile. Raises `TimeoutError`.
     """
+    whole = math.ceil(seconds)  # TVM's C++ server takes only digits.
     end, why = time.monotonic() + patience, "none was free"
     while time.monotonic() < end:
         try:
             with _tracker(board) as tracker:
                 # A request cannot be withdrawn, so it is made only when it would be granted.
                 if tracker.summary()["queue_info"].get(board.key, {}).get("free"):
-                    return tracker.request(board.key, session_timeout=seconds, max_retry=1)
+                    return tracker.request(board.key, session_timeout=whole, max_retry=1)
             why = "none was free"
         except (OSError, RuntimeError) as error:
             why = str(error).strip().partition("\n")[0]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from aiotune.core.errors import InputError
 from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Status
@@ -70,8 +71,11 @@ class GpuHarness(TensorHarness):
     undisturbed = False  # Builds go on meanwhile.
 
     def open(self) -> list[str]:
+        from aiotune.models.backend import cuda_runtime
         from aiotune.models.backend.tvm_import import tvm
 
+        if self.target.is_gpu and (why_not := cuda_runtime.why_no_gpu()):
+            raise InputError(f"Cannot use the GPU: {why_not}.")
         arg_types = super().open()
         self._load_module = tvm.runtime.load_module
         self._device = tvm.device(self.target.spec["kind"] if self.target.is_gpu else "cpu")

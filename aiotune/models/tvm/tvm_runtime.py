@@ -14,6 +14,7 @@ from typing import Any
 from aiotune.core.imports import hide_packages
 
 _ONE_CORE_EACH, _SHARE_ALL_CORES = -2, -3  # Affinity modes of TVM's thread pool.
+_LIBRARY = {"win32": "tvm_runtime.dll", "darwin": "libtvm_runtime.dylib"}
 _local = threading.local()
 
 
@@ -26,7 +27,7 @@ def runtime() -> Any:
         import tvm_ffi
     spec = importlib.util.find_spec("tvm")
     assert spec is not None and spec.origin is not None
-    (library,) = Path(spec.origin).parent.glob("lib/libtvm_runtime.*")
+    library = Path(spec.origin).with_name("lib") / _LIBRARY.get(sys.platform, "libtvm_runtime.so")
     ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
     return tvm_ffi
 

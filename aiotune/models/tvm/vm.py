@@ -1,5 +1,6 @@
 """A compiled model inside TVM's virtual machine."""
 
+import contextlib
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -86,7 +87,8 @@ class LoadedModule(VirtualMachine):
             with tempfile.TemporaryDirectory() as folder:
                 self.manifest, weights = artifact.unpack(path, copy := Path(folder, "model.so"))
                 gpu = _require_runnable(path, self.manifest)
-                module = runtime().load_module(str(copy), keep_module_alive=False)
+                with contextlib.nullcontext() if gpu is None else _compiling_for_own_gpu():
+                    module = runtime().load_module(str(copy), keep_module_alive=False)
         except InputError:
             raise
         except Exception as error:
@@ -104,10 +106,21 @@ def _require_runnable(path: Path, manifest: dict[str, Any]) -> Any:
     spec = manifest["target"]["spec"]
     if spec["kind"] == "llvm" and manifest["runs_on"] == machine.cpu_name():
         return None
+    from aiotune.models.backend import cuda_runtime
     from aiotune.models.backend.host_support import unsupported_reason
     from aiotune.models.backend.tvm_import import tvm
 
-    if why_not := unsupported_reason(spec):
+    if spec["kind"] == "llvm":
+        why_not = unsupported_reason(spec)
+    else:
+        why_not = cuda_runtime.why_no_gpu(manifest.get("gpu_binary"))
+    if why_not:
         target = manifest["target"]["label"]
         raise InputError(f"{path} was compiled for {target}, but {why_not}.")
     return None if spec["kind"] == "llvm" else tvm.device(spec["kind"])
+
+
+def _compiling_for_own_gpu() -> contextlib.AbstractContextManager[None]:
+    from aiotune.models.backend import cuda_runtime
+
+    return cuda_runtime.compiling_for(cuda_runtime.own_architecture())

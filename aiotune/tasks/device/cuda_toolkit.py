@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _WINDOWS = sys.platform == "win32"
-_TOOLKIT_VARIABLES = ("CUDA_PATH", "CUDA_HOME", "CONDA_PREFIX")
 _USUAL_TOOLKIT = "/usr/local/cuda"
 _TOOLKIT_HEADERS = ("include", "targets/*/include", "Library/include")
 _CUDA_12_WHEELS = ("cuda_runtime", "cuda_nvcc", "cuda_cccl", "cuda_nvrtc")
@@ -53,11 +52,13 @@ def _wheels(major: int) -> list[Path]:
 
 
 def _toolkit_headers() -> Iterator[Path]:
-    """The headers of the first toolkit that has any."""
-    roots = [os.environ.get(variable) for variable in _TOOLKIT_VARIABLES]
-    if nvcc := shutil.which("nvcc"):
-        roots.append(str(Path(nvcc).resolve().parents[1]))
-    for root in filter(None, [*roots, _USUAL_TOOLKIT]):
+    """The headers of the toolkit that the user names, or else of the first that has any."""
+    roots = [os.environ.get("CUDA_PATH") or os.environ.get("CUDA_HOME")]
+    if not roots[0]:
+        nvcc = shutil.which("nvcc")
+        beside_nvcc = nvcc and str(Path(nvcc).resolve().parent.parent)
+        roots = [os.environ.get("CONDA_PREFIX"), beside_nvcc, _USUAL_TOOLKIT]
+    for root in filter(None, roots):
         for folder in (match for pattern in _TOOLKIT_HEADERS for match in Path(root).glob(pattern)):
             # Debian mixes them with the C library's headers, which NVRTC cannot read.
             if os.path.isfile(folder / "cuda_runtime.h") and not (folder / "stdio.h").exists():

@@ -27,10 +27,13 @@ REMEDIES = {
 }
 _PACKAGES = {"opencl": "pyopencl", "cuda": "cuda-bindings"}
 _LIST_SECONDS = 60
-_LIST_SCRIPT = (
+IMPORT_AIOTUNE = (
     f"import sys; sys.path.insert(0, {str(Path(__file__).resolve().parents[3])!r}); "
-    "import aiotune; del sys.path[0]; "
-    f"from {Device.__module__} import print_devices; print_devices(sys.argv[1])"
+    "import aiotune; del sys.path[0]\n"
+)
+"""The first line of a script for another process, which must run this very copy of aiotune."""
+_LIST_SCRIPT = (
+    f"{IMPORT_AIOTUNE}from {Device.__module__} import print_devices; print_devices(sys.argv[1])"
 )
 
 

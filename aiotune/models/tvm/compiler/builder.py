@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import tvm
-from tvm import tirx
 
 from aiotune.core.jsonvalue import Config
 from aiotune.core.trial import Status
 from aiotune.models.backend.host_support import host_spec
 from aiotune.models.tuning.build_reply import build_reply
 from aiotune.models.tuning.large_stack import on_large_stack
-from aiotune.models.tvm.compiler.passes import link
+from aiotune.models.tvm.compiler.passes import build_kernel, link
 from aiotune.models.tvm.compiler.sketches import Sketches
 from aiotune.models.types import UNSCHEDULED
 from aiotune.tasks.c import toolchain
@@ -43,4 +42,4 @@ class ScheduleBuilder:
             target = target.with_host(tvm.target.Target(host_spec()))
         if module is None:
             return {"status": Status.INVALID, "error": "TVM rejects this schedule"}
-        return build_reply(folder, lambda path: link(tirx.build(module, target), linker, path))
+        return build_reply(folder, lambda path: link(build_kernel(module, target), linker, path))

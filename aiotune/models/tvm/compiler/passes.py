@@ -1,20 +1,22 @@
 """A whole Relax module: fusing it into kernels, scheduling those, and linking the library."""
 
+import contextlib
 import shlex
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax, s_tir, tirx
 
 from aiotune.core.errors import InputError
 from aiotune.core.excerpt import shorten
+from aiotune.models.backend import cuda_runtime
 from aiotune.models.tvm.compiler.constants import fold_constants
-from aiotune.models.tvm.compiler.prim_func import describe, digest_of
+from aiotune.models.tvm.compiler.prim_func import describe, digest_of, launches_threads
 from aiotune.models.types import Kernel
 
 # TVM's ready-made pipelines would legalise and fuse again, and so lose the schedules.
@@ -30,6 +32,9 @@ _LOWERING = (
     "VMShapeLower",
     "AttachGlobalSymbol",
 )
+_THREADS = 256  # In a block, for a copy that is not worth tuning.
+_device_modules: list[Any] = []
+"""These are never freed. That would make a context on the GPU, which a build has not locked."""
 
 
 def simplify(module: Any, target: Any) -> Any:
@@ -95,9 +100,50 @@ def build(module: Any, target: Any) -> Any:
     """An executable for TVM's virtual machine."""
     passes = [getattr(relax.transform, name)() for name in _LOWERING]
     if "gpu" in target.keys:
-        passes.insert(0, tvm.s_tir.transform.DefaultGPUSchedule())
-    with target, tvm.transform.PassContext(opt_level=3):
+        module = _finish_handwritten(module)
+        passes.insert(0, s_tir.transform.DefaultGPUSchedule())
+    with _building_for(target), tvm.transform.PassContext(opt_level=3):
         return relax.build(module, target, relax_pipeline=tvm.transform.Sequential(passes))
+
+
+def _finish_handwritten(module: Any) -> Any:
+    """Give threads to the plain loops of functions that launch their own threads elsewhere.
+
+    TVM's default schedule would put all their launches into one kernel, or refuse them.
+    """
+    module = module.clone()
+    for name, function in list(module.functions_items()):
+        if not isinstance(function, tirx.PrimFunc) or not launches_threads(function):
+            continue
+        if not function.attrs.get("tirx.is_scheduled"):
+            schedule = s_tir.Schedule(function)
+            root = schedule.get_sblock(function.body.block.name_hint)
+            for block in schedule.get_child_blocks(root):
+                loops = [*schedule.get_loops(block)]
+                axes = schedule.get(block).iter_vars
+                if loops and all(axis.iter_type == tirx.IterVar.DataPar for axis in axes):
+                    blocks, threads = schedule.split(schedule.fuse(*loops), [None, _THREADS])
+                    schedule.bind(blocks, "blockIdx.x")
+                    schedule.bind(threads, "threadIdx.x")
+            module[name] = schedule.mod["main"].with_attr("tirx.is_scheduled", True)
+    return module
+
+
+def build_kernel(module: Any, target: Any) -> Any:
+    with _building_for(target):
+        built = tirx.build(module, target)
+    _device_modules.extend(built.imports)
+    return built
+
+
+@contextlib.contextmanager
+def _building_for(target: Any) -> Iterator[None]:
+    """Outside a target's scope, TVM asks the GPU at hand what to build for."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(target)
+        if target.kind.name == "cuda":
+            stack.enter_context(cuda_runtime.compiling_for(str(target.attrs["arch"])))
+        yield
 
 
 def link(built: Any, linker: Sequence[str], path: Path) -> None:

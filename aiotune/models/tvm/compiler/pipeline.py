@@ -11,6 +11,7 @@ import tvm
 from aiotune.core import machine
 from aiotune.core.errors import AiotuneError
 from aiotune.core.jsonvalue import Config
+from aiotune.models.backend import cuda_runtime
 from aiotune.models.backend.host_support import host_spec
 from aiotune.models.tvm import artifact
 from aiotune.models.tvm.compiler import passes, prim_func
@@ -72,7 +73,7 @@ class RelaxModel:
         target = self.target
         host = {"host": host_spec()} if target.is_gpu else {}
         passes.link(passes.build(module, tvm.target.Target(target.spec | host)), linker, library)
-        manifest = {
+        manifest: dict[str, Any] = {
             "target": {"spec": target.spec, "label": target.label, "threads": target.threads},
             "runs_on": None if target.unsupported_reason else machine.cpu_name(),
             "inputs": [dataclasses.asdict(tensor) for tensor in self.inputs],
@@ -81,6 +82,8 @@ class RelaxModel:
             "tasks": {name: names[key] for name, key in self.digests().items() if key in names},
             "source": source,
         }
+        if target.is_gpu:  # Without TVM's runtime, the library has the source, for any GPU.
+            manifest["gpu_binary"] = None if cuda_runtime.load() else target.spec["arch"]
         artifact.append(library, manifest)
 
     def _functions(self) -> dict[str, Any]:

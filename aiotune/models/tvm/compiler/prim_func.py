@@ -32,7 +32,7 @@ def digest_of(function: Any) -> str:
 def describe(function: Any, name: str, calls: int = 1) -> Kernel | None:
     """None if the function cannot be scheduled, or has arguments that cannot be made up."""
     blocks = [block for block in _all(function.body, s_tir.SBlock) if block.iter_vars]
-    if not blocks or not all(map(_is_plain_buffer, function.params)):
+    if not blocks or launches_threads(function) or not all(map(_is_plain_buffer, function.params)):
         return None
     module = as_module(function)
     anchor = anchor_of(module)
@@ -48,6 +48,11 @@ def describe(function: Any, name: str, calls: int = 1) -> Kernel | None:
         index_bound=index_bound(function),
         calls=calls,
     )
+
+
+def launches_threads(function: Any) -> bool:
+    """Whether a part of it was written for a GPU by hand, as TVM's scatters are."""
+    return any(attr.attr_key == "thread_extent" for attr in _all(function.body, tirx.AttrStmt))
 
 
 def describe_given(given: Any) -> Kernel:

@@ -26,6 +26,7 @@ from aiotune.records.formats.metaschedule import TRACE
 
 _TILES = ("SamplePerfectTile", "SamplePartitionedTile")
 _SAMPLES = (*_TILES, "SampleCategorical", "SampleComputeLocation")
+_TENSOR_CORE_TYPES = ("float16", "int8")
 
 
 class Sketches:
@@ -40,11 +41,19 @@ class Sketches:
     ) -> None:
         self.module = tvm.ir.load_json(ir)
         self.target = tvm.target.Target(spec)
-        load_intrinsics(self.target)
+        # TVM's rules for tensor cores leave a kernel of other types as it is.
+        is_custom = schedule is not None or rules is not None
+        tensor_cores = is_custom or any(dtype in ir for dtype in _TENSOR_CORE_TYPES)
+        load_intrinsics(self.target, tensor_cores=tensor_cores)
         generators = meta_schedule.space_generator
         try:
             if schedule is not None:
                 generator = generators.ScheduleFn(schedule)
+            elif spec["kind"] == "cuda" and not tensor_cores:
+                # Unless all three are given, TVM makes the target's rules too.
+                generator = generators.PostOrderApply(
+                    sch_rules="cuda", postprocs="cuda", mutator_probs="cuda"
+                )
             else:
                 generator = generators.PostOrderApply(sch_rules=rules() if rules else "from-target")
             self._context = meta_schedule.TuneContext(
