@@ -2,7 +2,8 @@
 
 It builds the sdist and, from that, the wheel. Outside the checkout and with no extras, it installs
 the wheel and a git URL, and tunes the starter with each. Then it runs some of the tests on the
-lowest versions that pyproject.toml allows.
+lowest versions that pyproject.toml allows. Last, it resolves the test command's packages for other
+systems, and the extras beside PyTorch, without installing them.
 """
 
 import json
@@ -16,10 +17,21 @@ import tempfile
 import time
 import tomllib
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import dev
 
 ROOT = Path(__file__).resolve().parents[1]
 BIN = "Scripts" if os.name == "nt" else "bin"
+MOST_MEGABYTES = 300
+PLATFORMS = {
+    "aarch64-apple-darwin": ("darwin", "arm64"),
+    "x86_64-apple-darwin": ("darwin", "x86_64"),
+    "x86_64-pc-windows-msvc": ("win32", "AMD64"),
+}
+PYTHONS = ("3.11", "3.14")
+TORCH_FOR_CUDA = {"12": "torch==2.10.0", "13": "torch==2.13.0"}
 LOWEST_EXTRAS = ("web", "dask")
 TEST_TOOLS = ("httpx", "hypothesis", "psutil", "pytest", "pytest-asyncio", "pytest-xdist")
 LOWEST_TESTS = (
@@ -37,12 +49,15 @@ LOWEST_TESTS = (
 )
 
 
-def run(*words, cwd, status=0):
+def run(*words, cwd, status=0, stdin=None):
     """What the command prints, on standard output if it is meant to succeed."""
     hidden = ("PYTHONPATH", "VIRTUAL_ENV", "GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE")
     hidden += ("PYTHONDONTWRITEBYTECODE",)  # Or each worker would compile NumPy afresh.
     env = {name: value for name, value in os.environ.items() if name not in hidden}
-    done = subprocess.run(words, cwd=cwd, env=env, capture_output=True, text=True, errors="replace")
+    env["MACOSX_DEPLOYMENT_TARGET"] = "14.0"  # The oldest that ONNX Runtime has wheels for.
+    done = subprocess.run(
+        words, cwd=cwd, env=env, input=stdin, capture_output=True, text=True, errors="replace"
+    )
     require(
         done.returncode == status,
         f"{' '.join(map(str, words))} ended with {done.returncode}:\n{done.stdout}{done.stderr}",
@@ -93,6 +108,17 @@ def install(uv, folder, *words):
     run(uv, "venv", "--python", sys.executable, folder, cwd=folder.parent)
     run(uv, "pip", "install", "--python", folder, *words, cwd=folder.parent)
     return folder / BIN
+
+
+def weigh(uv, folder):
+    """The megabytes of a plain install, before Python has compiled any of it."""
+    listed = json.loads(run(uv, "pip", "list", "--format=json", "--python", folder, cwd=folder))
+    nvidia = [found["name"] for found in listed if re.match("nvidia|cuda", found["name"])]
+    require(not nvidia, f"the plain install brings {nvidia}")
+    files = [Path(parent, name) for parent, _, names in os.walk(folder) for name in names]
+    megabytes = sum(file.lstat().st_size for file in files) / 1e6
+    require(megabytes < MOST_MEGABYTES, f"the plain install is {megabytes:.0f} MB")
+    return megabytes
 
 
 def use(programs, version):
@@ -147,6 +173,38 @@ def test_lowest(uv, wheel, repository, work):
     return report.strip().splitlines()[-1]
 
 
+def resolve(uv, wheel, requirements, platform, python):
+    """The version of each package, from wheels alone. `.` stands for aiotune."""
+    wanted = "\n".join(
+        re.sub(r"^\.(\S*)", rf"aiotune\1 @ {wheel.as_uri()}", r) for r in requirements
+    )
+    flags = ["--python-platform", platform, "--python-version", python, "--python", sys.executable]
+    flags += ["--only-binary=:all:", "--no-header", "--no-annotate"]
+    pins = run(uv, "pip", "compile", *flags, "-", stdin=wanted, cwd=wheel.parent)
+    return dict(re.findall(r"^(\S+)==(\S+)", pins, re.MULTILINE))
+
+
+def resolve_beside_torch(uv, wheel, cuda):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    torch, target = TORCH_FOR_CUDA[cuda], ("x86_64-manylinux_2_28", PYTHONS[0])
+    alone = resolve(uv, wheel, [torch], *target)
+    both = resolve(uv, wheel, [torch, f".[{','.join(project['optional-dependencies'])}]"], *target)
+    require(both["cuda-bindings"].startswith(f"{cuda}."), f"{torch} is not for CUDA {cuda}")
+    # The builds of NCCL for CUDA 12 and 13 are different packages with the same files.
+    added = [name for name in both.keys() - alone.keys() if "nccl" in name]
+    require(not added, f"beside {torch}, the extras bring {added}")
+
+
+def resolve_everywhere(uv, wheel):
+    with ThreadPoolExecutor() as pool:
+        jobs = [pool.submit(resolve_beside_torch, uv, wheel, cuda) for cuda in TORCH_FOR_CUDA]
+        for platform, names in PLATFORMS.items():
+            wanted = dev.requirements("test", *names)
+            jobs += [pool.submit(resolve, uv, wheel, wanted, platform, v) for v in PYTHONS]
+        for job in jobs:
+            job.result()
+
+
 def main():
     start = time.monotonic()
 
@@ -160,11 +218,14 @@ def main():
         version = wheel.name.split("-")[1]
         passed(f"Built the sdist and {wheel.name}")
         programs = install(uv, work / "wheel", wheel)
+        passed(f"The plain install is {weigh(uv, work / 'wheel'):.0f} MB, and none of it NVIDIA's")
         name_missing_extras(programs, use(programs, version))
         passed("From the wheel, the starter tunes, and each missing extra names its command")
         use(install(uv, work / "git", f"git+{repository.as_uri()}"), version)
         passed("From a git URL, the starter tunes")
         passed(f"With the lowest versions: {test_lowest(uv, wheel, repository, work)}")
+        resolve_everywhere(uv, wheel)
+        passed("The tests' packages resolve for macOS and Windows, and the extras beside PyTorch")
 
 
 if __name__ == "__main__":

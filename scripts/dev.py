@@ -62,7 +62,10 @@ def install(group=None):
         shutil.rmtree(VENV, ignore_errors=True)
         sys.exit("Cannot make an environment. On Debian and Ubuntu: sudo apt install python3-venv")
     packages = requirements(group, sys.platform, platform.machine())
-    run(PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", "--editable", *packages)
+    installer = [PYTHON, "-m", "pip", "install", "--no-compile"]
+    if uv := shutil.which("uv"):  # It takes a fraction of pip's time.
+        installer = [uv, "pip", "install", "--python", PYTHON]
+    run(*installer, "--quiet", "--editable", *packages)
     stamp.write_text(wanted)
 
 
