@@ -1,10 +1,13 @@
 """What a C dispatcher is written from. A task makes it, and the records keep it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from aiotune.core.jsonvalue import Config
+
+IMPLEMENTATION = "implementation"
+"""The knob that chooses among a task's rival implementations."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,13 @@ class KernelSource:
     """The flags that the fields above do not stand for."""
     arguments: list[tuple[dict[str, Any], list[int | float | None]]]
     """Workloads, each with the numbers among its arguments. Any other argument is None."""
+    rivals: "dict[str, KernelSource]" = field(default_factory=dict)
+    """If the task has rival implementations, each one's code. The fields above are the first's."""
+
+
+def own_knobs(config: Config) -> Config:
+    """The config of a task with rival implementations, as the one that it chooses gets it."""
+    return {name: value for name, value in config.items() if name != IMPLEMENTATION}
 
 
 def macros(config: Config) -> Iterator[tuple[str, str]]:

@@ -113,6 +113,13 @@ class Arguments:
             if not is_out(arg)
         ]
 
+    def with_marks(self) -> list[Any]:
+        """All the arguments as they are now, marked as they were given."""
+        return [
+            arg if is_out(arg) else type(arg)(value) if isinstance(arg, InOut) else value
+            for value, arg in zip(self.values, self.given, strict=True)
+        ]
+
     def originals(self) -> list[NDArray[Any]]:
         """The flat arrays that `reset` restores the inputs from."""
         return [array.ravel("K") for array in self.shaped_originals()]
@@ -181,6 +188,10 @@ class Arguments:
         for array, poison in zip(self._outputs, poisons or (), strict=False):
             if array.mark is Out:
                 array.buffer.fill(poison)
+
+    def fill_guards(self, byte: int) -> None:
+        for array in self._arrays:
+            array.buffer.fill_guards(byte)
 
     def check_writes(self) -> None:
         """Raise if a call wrote out of bounds or into an input array. Also update `mutated`."""

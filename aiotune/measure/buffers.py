@@ -16,7 +16,6 @@ from aiotune.measure.dtypes import is_ml_dtype, to_numpy
 _ALIGNMENT = 128  # Bytes. The manual promises kernels this much.
 _GUARD_SIZE = 1024  # Bytes on each side of an array, in which an out-of-bounds write is noticed.
 GUARD_BYTE = 0xFF  # NaN as a float, so that reading past the end spoils the answer too.
-_INTACT_GUARD = bytes([GUARD_BYTE]) * _GUARD_SIZE
 
 
 class Buffer:
@@ -25,6 +24,7 @@ class Buffer:
     def __init__(self, value: Any, raw: Any, guards: tuple[Any, ...] = ()) -> None:
         self.value, self.raw, self._guards = value, raw, guards
         self.original: NDArray[np.uint8] | None = None
+        self._guard_byte = GUARD_BYTE
 
     @classmethod
     def empty(cls, out: Out) -> "Buffer":
@@ -95,9 +95,14 @@ class Buffer:
         original = self.original
         return original is not None and not _are_same_bytes(self._on_host(self.raw), original)
 
+    def fill_guards(self, byte: int) -> None:
+        self._guard_byte = byte
+        for guard in self._guards:
+            guard[:] = byte
+
     def overrun(self) -> str | None:
         for guard, where in zip(self._guards, ("before the start", "past the end"), strict=False):
-            if self._on_host(guard).tobytes() != _INTACT_GUARD:
+            if self._on_host(guard).tobytes() != bytes([self._guard_byte]) * _GUARD_SIZE:
                 return where
         return None
 

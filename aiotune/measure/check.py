@@ -250,6 +250,8 @@ class ExpectedArray:
             for name, field in self._fields.items():
                 field.check(got[name])
             return
+        if got.dtype == want.dtype and _are_identical(got, want):
+            return
         if (key := (got.dtype, mantissa_bits(got.dtype))) not in self._bounds:
             self._bounds[key] = self._bound(got.dtype)
         bound = self._bounds[key]
@@ -295,6 +297,14 @@ class ExpectedArray:
             keywords = " (set by rtol= and atol=)"
             text += advice(keywords, keywords, " (set by ValidationThreshold)")
         return text
+
+
+def _are_identical(got: NDArray[Any], want: NDArray[Any]) -> bool:
+    """Comparing bits is far quicker than measuring distances, and most results differ at once."""
+    if got.dtype.kind != "f" or got.itemsize > 8:
+        return False
+    bits = got.view(f"u{got.itemsize}"), want.view(f"u{got.itemsize}")
+    return np.array_equal(bits[0].flat[:64], bits[1].flat[:64]) and np.array_equal(*bits)
 
 
 def _cast(values: Any, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -26,11 +26,14 @@ from aiotune.core.trial import Failure, Metrics, Status
 from aiotune.measure import meters
 from aiotune.measure.arguments import Arguments
 from aiotune.measure.check import ReferenceOutputs, Tolerance
+from aiotune.measure.check_cases import CheckCase, like_example
 from aiotune.measure.harness import Finding, Harness, Measurement, Probe, Reply, describe
+from aiotune.measure.hopeless import scored_timings
 from aiotune.measure.input_parts import InputParts
 from aiotune.measure.probes import Prober
 from aiotune.measure.sampling import SamplingBudget, TimingSampler, cool_down
 from aiotune.measure.scoring import OUTPUT, Scoring
+from aiotune.measure.verifier import VerifiedOutputs, Verify
 
 Candidate = Callable[[int], Any]
 """Calls the kernel that many times, and returns what the last call returned."""
@@ -59,6 +62,9 @@ class CheckSpec:
     energy_meter: meters.Meter | None = None
     maximize: bool = False
     origin: Origin = "model"
+    verify: Verify | None = None
+    reference_kernel: Callable[[Sequence[Any]], Any] | None = None
+    """In place of `reference`. It takes a list of all the arguments, with their marks."""
 
 
 @dataclasses.dataclass
@@ -77,6 +83,10 @@ class KernelHarness(Harness):
     """Whether candidates are the user's code, which could carry results from call to call."""
     fixed_arguments: Collection[int] = ()
     """The indices of arguments that a loaded candidate has its own copy of."""
+    cases: Sequence[CheckCase] = ()
+    """The task's `check_args`."""
+    example: Sequence[Any] | None = None
+    """For the harness of such a case, the arguments whose types its own must have."""
     compute_answer: Callable[[], Any]
     """Gives the right answer for the inputs as they are now."""
 
@@ -106,7 +116,8 @@ class KernelHarness(Harness):
     @property
     def held_bytes(self) -> int:
         """About how much memory its arguments, answers and second inputs take."""
-        return _COPIES_OF_ARGUMENTS * self.parts.nbytes + self._prober.held_bytes
+        cases = sum(case.harness.held_bytes for case in self.cases)
+        return _COPIES_OF_ARGUMENTS * self.parts.nbytes + self._prober.held_bytes + cases
 
     def upload(self) -> None:
         """Copy the arguments to the device, if candidates run on one."""
@@ -130,9 +141,16 @@ class KernelHarness(Harness):
     def check_writes(self) -> None:
         self.arguments.check_writes()
 
+    def fill_guards(self, byte: int) -> None:
+        """Change what a candidate finds if it reads outside an array."""
+        self.arguments.fill_guards(byte)
+
     def open(self) -> Any:
         ORIGIN.set(self.origin)
-        self.arguments = Arguments(self.make_arguments(0), row_major=self.compiled)
+        given = self.make_arguments(0)
+        if self.example is not None:
+            given = like_example(given, self.example)
+        self.arguments = Arguments(given, row_major=self.compiled)
         self.parts = InputParts(self.arguments, self.fixed_arguments)
         self._prober, reference = Prober(self), self._check_spec.reference
         width = self.arguments.narrowest_float()
@@ -141,6 +159,12 @@ class KernelHarness(Harness):
             self._meter = self._check_spec.energy_meter or meters.RaplMeter()
         if reference is not None:
             self._set_reference(lambda: self._call_reference(reference))
+        elif (kernel := self._check_spec.reference_kernel) is not None:
+            self._set_reference(lambda: self._call_reference_kernel(kernel))
+        elif self._check_spec.verify is not None:  # A baseline may yet supply an answer.
+            self._set_reference(lambda: None)
+        for case in self.cases:
+            case.open(self)
 
     def make_arguments(self, seed: int) -> Sequence[Any]:
         if not callable(args := self._check_spec.args):
@@ -153,36 +177,55 @@ class KernelHarness(Harness):
     def run_baseline(self, config: Config, artifact: str | None) -> Measurement:
         candidate = self.load(config, artifact)
 
-        def compute(candidate: Candidate = candidate) -> Any:
-            self.arguments.reset(None)
-            self.upload()
-            returned = candidate(1)
-            self.download()
-            self.check_writes()
-            return self.arguments.outputs() or self.to_host(returned)
-
-        if self.arguments.output_indices or compute() is not None:
-            self._set_reference(compute)
-            self.compute_answer = lambda: compute(self.load_afresh(config, artifact))
+        if self.arguments.output_indices or self.answer_of(candidate) is not None:
+            self._set_reference(lambda: self.answer_of(candidate))
+            self.compute_answer = lambda: self.answer_of(self.load_afresh(config, artifact))
         try:
             # Otherwise an element that it left unwritten, or a data race, would be taken as right.
-            return Measurement([self.verify(candidate)])
+            seconds = self.verify(candidate)
         except Failure as failure:
-            raise Failure(failure.status, f"two calls disagree: {failure}") from None
+            cause = "two calls disagree: " if self._check_spec.verify is None else ""
+            raise Failure(failure.status, f"{cause}{failure}") from None
+        for case in self.cases:
+            case.run_baseline(config, artifact)
+        return Measurement([seconds])
+
+    def answer_of(self, candidate: Candidate) -> Any:
+        """Call once on fresh arguments. Returns the outputs, or if there are none, the result."""
+        self.arguments.reset(None)
+        self.upload()
+        returned = candidate(1)
+        self.download()
+        self.check_writes()
+        return self.arguments.outputs() or self.to_host(returned)
+
+    def _check_cases(self, config: Config, artifact: str | None) -> None:
+        """Any trial that works may come to be served, so none works until it has passed these."""
+        for case in self.cases:
+            case.check(config, artifact)
 
     @property
     def checks(self) -> bool:
         return self.expected is not None
 
     def sample(self, config: Config, artifact: str | None, budget: SamplingBudget) -> Measurement:
-        best = budget.best
-        if self._scoring:  # The best cost may not be a time, and every candidate needs metrics.
-            budget = dataclasses.replace(budget, best=None)
-        candidate = self.load(config, artifact)
-        times = self._timings(config, candidate, budget)
+        best, candidate = budget.best, self.load(config, artifact)
         if not self._scoring:
+            times = self._timings(config, artifact, candidate, budget)
             return self._assess(Measurement(times), statistics.median(times), best)
-        metrics = self._all_metrics(config, candidate, statistics.median(times))
+        read: Metrics = {}
+
+        def metrics_at(seconds: float) -> Metrics:
+            read.update(read or self._all_metrics(config, candidate, seconds))  # Meters are slow.
+            return self._scoring.derive(config, read | {"time": seconds}, None)
+
+        sign = -1 if self._check_spec.maximize else 1
+        is_hopeless = scored_timings(self._scoring, config, metrics_at, best, sign)
+        # The best cost may not be a time, so the sampler must not compare times with it.
+        times = self._timings(
+            config, artifact, candidate, dataclasses.replace(budget, best=None), is_hopeless
+        )
+        metrics = metrics_at(statistics.median(times))
         self._scoring.enforce(config, metrics)
         costs = [self._cost(config, metrics | {"time": seconds}) for seconds in times]
         return self._assess(Measurement(costs, metrics), statistics.median(times), best)
@@ -237,13 +280,21 @@ class KernelHarness(Harness):
             return functools.partial(self._prober.time_first_calls, candidate, flush, probe)
         return functools.partial(self.time_calls, candidate, flush)
 
-    def _timings(self, config: Config, candidate: Candidate, budget: SamplingBudget) -> list[float]:
+    def _timings(
+        self,
+        config: Config,
+        artifact: str | None,
+        candidate: Candidate,
+        budget: SamplingBudget,
+        is_hopeless: Callable[[list[float]], bool] | None = None,
+    ) -> list[float]:
         sampler = TimingSampler(budget)
         first = self.verify(candidate)
+        self._check_cases(config, artifact)
         if self.compiled and self._first_call_decides(first, sampler, budget.timing):
             return [first]
         run = self._timer(config, candidate, self.flushes(budget.timing))
-        samples = sampler.timings(run, earlier=[first] if self.compiled else [])
+        samples = sampler.timings(run, [first] if self.compiled else [], is_hopeless)
         cost, self._latest_time = statistics.median(samples), (config, min(samples))
         self._first_call_overheads.append(max(first - cost, 0.0))
         if (budget.best is None or cost < budget.best) and sampler.has_time_for(cost):
@@ -257,6 +308,7 @@ class KernelHarness(Harness):
         if (finalist := self._finalists.pop(key, None)) is None:
             candidate = self.load(config, artifact)
             self.verify(candidate)
+            self._check_cases(config, artifact)
             sampler = TimingSampler(SamplingBudget(timing, None, math.inf))
             finalist = _Finalist(candidate, sampler, self.arguments.mutated)
             if len(self._finalists) >= _MAX_LOADED:
@@ -359,11 +411,18 @@ class KernelHarness(Harness):
         self.arguments.reset(None)
         return self.to_host(_call_user("reference", reference, *self.arguments.inputs()))
 
+    def _call_reference_kernel(self, kernel: Callable[[Sequence[Any]], Any]) -> Any:
+        self.arguments.reset(None)
+        return kernel(self.arguments.with_marks())
+
     def _set_reference(self, compute: Callable[[], Any]) -> None:
         if self.compiled and not self.arguments.output_indices:
             raise InputError(f"There is nothing to check: mark an argument {marking_outputs()}.")
         self.compute_answer = compute
-        self.expected = ReferenceOutputs.of(compute, self.arguments, self.tolerance)
+        if (verify := self._check_spec.verify) is not None:
+            self.expected = VerifiedOutputs(compute(), self.arguments, verify)
+        else:
+            self.expected = ReferenceOutputs.of(compute, self.arguments, self.tolerance)
 
 
 def _call_user(role: str, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -36,6 +36,7 @@ _RESTS: dict[str, Rest] = {
     "args": "all",
     "reference": "nothing",
     "expect": "nothing",
+    "verify": "nothing",
 }
 
 
@@ -74,7 +75,7 @@ class KnobTask(Task):
             self._given_default = default
         elif default is not None:
             what = f"{self.name}: default"
-            self.default = require_config(bound, default, what, any_workload=True)
+            self.default = self._read_config(bound, default, what, any_workload=True)
             if named_entries(bound):
                 self._given_default = self.default
         if self.workloads is None:
@@ -99,6 +100,11 @@ class KnobTask(Task):
     def objectives(self) -> Mapping[str, str]:
         return self._scoring.objectives if self._scoring.others else {}
 
+    def _read_config(
+        self, space: Space, given: Any, what: str, *, any_workload: bool = False
+    ) -> Config:
+        return require_config(space, given, what, any_workload=any_workload)
+
     def _bind_default(self) -> None:
         """A workload whose constraints forbid the default has none."""
         if (default := self._given_default) is None:
@@ -107,7 +113,7 @@ class KnobTask(Task):
             default = evaluate(default, self._entries, f"{self.name}: default")
             if default is not None:
                 what = f"{self.name}: the default for ({show(self.workload)})"
-                default = require_config(self.space, default, what, any_workload=True)
+                default = self._read_config(self.space, default, what, any_workload=True)
         rules = (rule for rule in self.space.constraints if rule.entries)
         try:
             allowed = default is not None and all(rule.holds(default) for rule in rules)
@@ -175,7 +181,7 @@ class KnobTask(Task):
 
     def _require_valid(self, given: Mapping[str, Any]) -> Config:
         """For a task with `workloads`, the config must be valid in one of them."""
-        config = require_config(self.space, given, f"{self.name}: the config")
+        config = self._read_config(self.space, given, f"{self.name}: the config")
         if not any(member.admits(config) for member in members(self)):
             raise InputError(f"{self.name}: {show(config)} is not in its space.")
         return config
@@ -221,12 +227,13 @@ class KnobTask(Task):
         # The cache holds the builder too, so that no other object can get its id.
         key = "builder", build_key or id(builder)
         shared, _ = self._once(key, lambda: (Payload.of(builder, "The task"), builder))
-        fields |= {"default": self.default, "by_binary": not self._scoring, "origin": self._origin}
+        fields |= {"default": self.default, "origin": self._origin}
+        fields["by_binary"] = fields.get("by_binary", True) and not self._scoring
         return self._plan(fingerprint, payload, builder=shared, build_key=build_key, **fields)
 
     def _harness_payload(self, harness: object) -> Payload:
         """The members of one run hold the user's functions, and all that those hold, only once."""
-        if self._cache is None:
+        if self._cache is None or self._parent is None:
             return Payload.of(harness, "The task")
         shared = self._once("shared parts", lambda: SharedParts(self._functions(), "The task"))
         return Payload.of(harness, "The task", shared)

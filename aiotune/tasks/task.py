@@ -66,6 +66,8 @@ class CheckOptions(TaskOptions, total=False):
 
 class KernelOptions(CheckOptions, KnobOptions, total=False):
     energy_meter: Callable[[], float] | None
+    check_args: Iterable[Args | Mapping[str, Any]] | None
+    verify: Callable[..., Any] | None
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ import dataclasses
 import hashlib
 import json
 from pathlib import Path
+from typing import Any
 
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import canonical
@@ -34,22 +35,32 @@ def save(records: Path, key: TaskKey, source: KernelSource) -> KernelSource:
     merged = {canonical(pair[0]): pair for pair in listed if pair[0].keys() == keys}
     source = dataclasses.replace(source, arguments=[*merged.values()])
     if source != earlier:
-        write_text(_path(records, key), [json.dumps(dataclasses.asdict(source))])
+        write_text(_path(records, key), [json.dumps(_as_json(source))])
     return source
 
 
 def load_source(records: Path, key: TaskKey) -> KernelSource | None:
     path = _path(records, key)
     try:
-        source = KernelSource(**json.loads(path.read_bytes()))
-        texts = [source.function, source.text, source.path, source.compiler, *source.flags]
-        "".join([*texts, *source.folders, *source.settings, *source.headers.values()])
-        arguments = [({**workload}, [*numbers]) for workload, numbers in source.arguments]
+        return _from_json(json.loads(path.read_bytes()))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, TypeError, AttributeError, RecursionError):
         raise InputError(f"{path} is damaged. Tuning {key.name} again writes it anew.") from None
-    return dataclasses.replace(source, arguments=arguments)
+
+
+def _as_json(source: KernelSource) -> dict[str, Any]:
+    fields = dataclasses.asdict(source)
+    return {name: value for name, value in fields.items() if value or name != "rivals"}
+
+
+def _from_json(fields: Any) -> KernelSource:
+    source = KernelSource(**fields)
+    texts = [source.function, source.text, source.path, source.compiler, *source.flags]
+    "".join([*texts, *source.folders, *source.settings, *source.headers.values()])
+    arguments = [({**workload}, [*numbers]) for workload, numbers in source.arguments]
+    rivals = {name: _from_json(own) for name, own in source.rivals.items()}
+    return dataclasses.replace(source, arguments=arguments, rivals=rivals)
 
 
 def _path(records: Path, key: TaskKey) -> Path:

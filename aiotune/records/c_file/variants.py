@@ -13,7 +13,7 @@ from pathlib import Path
 from aiotune.core.errors import InputError
 from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config
-from aiotune.core.kernel_source import KernelSource, macros
+from aiotune.core.kernel_source import IMPLEMENTATION, KernelSource, macros, own_knobs
 from aiotune.records.c_file.compiler import Compiler
 from aiotune.records.c_file.declarations import Declarations, declarations
 from aiotune.records.c_file.signature import Signature, signature_of
@@ -41,6 +41,7 @@ _ONLY_GCC = "#ifndef __clang__\n#pragma GCC {}\n#endif\n"
 
 @dataclass
 class Variant:
+    source: KernelSource
     knobs: dict[str, str]
     """The macros of its config."""
     lines: list[Line]
@@ -54,6 +55,8 @@ class Variant:
 
 
 def read_variant(source: KernelSource, config: Config, compiler: Compiler) -> Variant:
+    if source.rivals:
+        source, config = source.rivals[config[IMPLEMENTATION]], own_knobs(config)
     knobs = dict(macros(config))
     for name, text in knobs.items():
         if not name.isidentifier() or not text.isprintable() or text.rstrip().endswith("\\"):
@@ -83,19 +86,20 @@ def read_variant(source: KernelSource, config: Config, compiler: Compiler) -> Va
     defined = declarations(_DIRECTIVE.sub("", code))
     signature = signature_of(defined, _DIRECTIVE.sub("", function).strip())
     code = _LINE_MARKER.sub("", code)
-    return Variant(knobs, lines, includes, headers, code, defined, signature)
+    return Variant(source, knobs, lines, includes, headers, code, defined, signature)
 
 
 class VariantWriter:
     def __init__(
-        self, source: KernelSource, variants: Sequence[Variant], compiler: Compiler
+        self, source: KernelSource, variants: Sequence[Variant], compiler: Compiler, name: str
     ) -> None:
+        """`name` is the dispatcher's."""
         self._source, self._variants, self._compiler = source, variants, compiler
         headers = "\n".join({variant.headers for variant in variants})
         self._system_words = {*WORD.findall(headers)}
         self._system_macros = {*_DEFINED.findall(headers)}
         self._header_files = {*_FILE.findall(headers)}
-        self._name = variants[-1].signature.name
+        self._name = name
         self._overloaded = self._system_overloads() if source.cplusplus else []
 
     def opening(self) -> str:
@@ -157,7 +161,9 @@ class VariantWriter:
         defined, kernel = variant.defined, variant.signature.name
         if self._source.cplusplus:  # A namespace does not tell `extern "C"` names apart.
             bodies = defined.objects | {function.name for function in defined.functions}
-            names = (defined.c_linkage & bodies) | ({kernel} if is_last else set())
+            names = (defined.c_linkage & bodies) | (
+                {kernel, *bodies & {self._name}} if is_last else set()
+            )
         else:
             other = self._in_other_branches(variant)
             names = defined.objects | (other.objects - {kernel})
@@ -179,7 +185,7 @@ class VariantWriter:
     def _in_namespace(self, index: int, code: str, names: dict[str, str]) -> str:
         """Put a variant in a namespace. Names that this replaces are removed from `names`."""
         variant, pointer = self._variants[index], self.function_of(index)
-        code += f"\nstatic auto const {pointer} = &{self._source.function};\n"
+        code += f"\nstatic auto const {pointer} = &{variant.source.function};\n"
         for name in [name for name in names if re.search(rf"\bstd::{name}\b", code)]:
             code = re.sub(rf'(?<!std::)(?<!")\b{name}\b', names.pop(name), code)
         if index == len(self._variants) - 1:
@@ -210,8 +216,11 @@ class VariantWriter:
     def _knobs_for_headers(self) -> Iterable[str]:
         """A knob that only a system header reads is set once, since the header is read once."""
         variants = self._variants
-        words = {*WORD.findall(" ".join([self._source.function, *self._source.headers.values()]))}
-        words |= {*WORD.findall(self._source.text), "NDEBUG"}
+        words = {"NDEBUG"}
+        for source in {id(variant.source): variant.source for variant in variants}.values():
+            words.update(
+                WORD.findall(" ".join([source.function, source.text, *source.headers.values()]))
+            )
         if not (unused := {name for variant in variants for name in variant.knobs} - words):
             return
         files = [path for path in map(Path, self._header_files) if path.is_file()]

@@ -1,5 +1,6 @@
 """Puts a dispatcher's C file together, and checks that it compiles."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -8,8 +9,8 @@ from pathlib import Path
 from aiotune.core import machine
 from aiotune.core.errors import InputError
 from aiotune.core.excerpt import shorten
-from aiotune.core.jsonvalue import show
-from aiotune.core.kernel_source import KernelSource
+from aiotune.core.jsonvalue import Config, show
+from aiotune.core.kernel_source import IMPLEMENTATION, KernelSource
 from aiotune.records.c_file import kept_sources
 from aiotune.records.c_file.compiler import Compiler
 from aiotune.records.c_file.entry_parameters import entry_parameters
@@ -82,11 +83,14 @@ def find_source(
 
 def write(rule: Rule, tasks: Sequence[TaskKey], source: KernelSource, target: Path) -> str:
     """The file's text. It blocks while the compiler runs."""
-    if os.path.realpath(target) in (source.path, *source.headers):
+    sources = source, *source.rivals.values()
+    if any(os.path.realpath(target) in (own.path, *own.headers) for own in sources):
         raise InputError(f"{target} is its own source. Give the file another name.")
+    source = _built_for(source, rule.configs)
     compiler = Compiler(source)
     variants = [read_variant(source, config, compiler) for config in rule.configs]
-    signature, copies = variants[-1].signature, VariantWriter(source, variants, compiler)
+    signature = _named(variants[-1], source.function)
+    copies = VariantWriter(source, variants, compiler, signature.name)
     workloads = [key.workload for key in tasks]
     entries = entry_parameters(rule, workloads, source, signature)
     flat = [*map(flatten, workloads)]
@@ -110,6 +114,47 @@ def write(rule: Rule, tasks: Sequence[TaskKey], source: KernelSource, target: Pa
         reason = shorten(errors.strip(), _MAX_DIAGNOSTICS)
         raise InputError(f"its variants do not compile as one file:\n{reason}")
     return text
+
+
+def _built_for(source: KernelSource, configs: Sequence[Config]) -> KernelSource:
+    """`source` with the compiler and the flags of the implementations that the configs choose."""
+    if not source.rivals:
+        return source
+    names = dict.fromkeys(str(config.get(IMPLEMENTATION)) for config in configs)
+    if missing := names.keys() - source.rivals.keys():
+        raise InputError(f"the source of its implementation {min(missing)} is not known.")
+    # A source that does not use OpenMP is the same with its flags.
+    ways = {
+        name: (
+            own.cplusplus,
+            own.compiler,
+            own.settings,
+            [f for f in own.flags if "openmp" not in f],
+        )
+        for name, own in source.rivals.items()
+        if name in names
+    }
+    if len({*map(repr, ways.values())}) > 1:
+        raise InputError(
+            f"its implementations {' and '.join(ways)} differ in language, compiler or flags, "
+            "so one file cannot hold them. Give them the same, or write a .json file."
+        )
+    widest = max((source.rivals[name] for name in names), key=lambda own: len(own.flags))
+    return dataclasses.replace(
+        widest, function=source.function, arguments=source.arguments, rivals=source.rivals
+    )
+
+
+def _named(variant: Variant, function: str) -> Signature:
+    """A variant's signature under the task's own name, whichever implementation it has."""
+    signature = variant.signature
+    if variant.source.function == function:
+        return signature
+    *scopes, name = function.partition("<")[0].split("::")
+    text = re.sub(rf"\b{signature.name}\b(?=\s*\()", name, signature.text, count=1)
+    return dataclasses.replace(
+        signature, name=name, namespaces=tuple(filter(None, scopes)), text=text
+    )
 
 
 def _heading(

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ from aiotune.core.trial import Status
 from aiotune.tasks.c.call import CALL_SITE, entry_point, passed_by_value, type_flags
 from aiotune.tasks.c.flags import expand_response_files, operands, without_outputs
 from aiotune.tasks.c.system_headers import PREPROCESS_FLAGS, NameClash, find_clash
+from aiotune.tasks.rival_builder import RivalBuilder
 
 _MAX_DIAGNOSTICS = 2000  # Characters.
 _ERROR_LINE = re.compile(r"\berror\b[^:]*:|undefined reference|cannot find", re.IGNORECASE)
@@ -45,17 +47,25 @@ class CBuilder:
     gcc: bool
     prelude: bytes = b""
     """The source's opening `#include` lines, if they are worth precompiling."""
+    subfolder: str = ""
+    """For the files that its builds share, if other builders work in the same folder."""
+    unnamed: Sequence[str] = ()
+    """The knobs that the user's code does not name. A system header may still read them."""
     _clashes: dict[Status, NameClash | None] = field(default_factory=dict, compare=False)
     """What this worker's latest good build, and its latest failed one, hid from system headers."""
 
     def open(self) -> None:
         """Builds share nothing but files, which the first build makes."""
 
-    def build(self, config: Config, arg_types: Sequence[str], folder: str) -> dict[str, Any]:
+    def build(
+        self, config: Config, arg_types: Sequence[str], folder: str, other: str | None = None
+    ) -> dict[str, Any]:
+        """`other` is the library of a config that differs only in `unnamed` knobs."""
         os.makedirs(folder, exist_ok=True)
         # One path for all candidates, since debug information holds it and binaries are compared.
-        unit = Path(folder).parent / self._file_name
+        unit = Path(folder).parent / self.subfolder / self._file_name
         if not unit.exists():
+            unit.parent.mkdir(exist_ok=True)
             name = json.dumps(str(self.path or self._file_name), ensure_ascii=False)
             heading = os.fsencode(f"#line 1 {name}\n")
             # Windows refuses if another worker was quicker, and its compiler has the file open.
@@ -64,6 +74,8 @@ class CBuilder:
         library = Path(folder, _LIBRARY)
         quoted = ["-iquote", str(self.path.parent)] if self.path else []
         try:
+            if self.unnamed and self._reuse(other, config, [*quoted, str(unit)], library):
+                return _built(library)
             types = self._type_flags(config, arg_types, [*quoted, str(unit)])
             sources = [*types, *quoted, *self._precompiled(unit.parent), str(unit)]
             command = self._command(config, sources, library)
@@ -73,8 +85,18 @@ class CBuilder:
         if done.returncode != 0 or not library.exists():
             output = done.stdout.decode(errors="replace").replace(folder, ".").replace("\r", "")
             return {"status": Status.BUILD_ERROR, "error": self._explain(output, done.returncode)}
-        digest = hashlib.sha256(library.read_bytes()).hexdigest()
-        return {"status": Status.OK, "artifact": str(library), "digest": digest}
+        return _built(library) | {"read": self.unnamed if other else []}
+
+    def _reuse(self, other: str | None, config: Config, sources: list[str], library: Path) -> bool:
+        """Copy another library if its preprocessed source is the same, as ccache would."""
+        if (done := self._parse(config, sources, "-E")).returncode != 0 or not done.stdout:
+            return False
+        stamp = f"{hashlib.sha256(done.stdout).hexdigest()}.preprocessed"
+        library.with_name(stamp).touch()
+        if other is None or not Path(other).with_name(stamp).exists():
+            return False
+        shutil.copy(other, library)
+        return True
 
     def command_to_repeat(self, config: Config, arg_types: Sequence[str], folder: str) -> str:
         """A shell line that builds `config` from the user's own file, using files in `folder`."""
@@ -184,6 +206,17 @@ class CBuilder:
                 "function= names a function in it, and that args= match its parameters."
             )
         return message or f"the compiler made no library (status {code})"
+
+
+def compiler_folder(builder: CBuilder | RivalBuilder) -> str:
+    """Where its compiler is, and so on Windows the libraries that its builds need."""
+    first = next(iter(builder.builders.values())) if isinstance(builder, RivalBuilder) else builder
+    return str(os.path.dirname(first.compiler[0]))
+
+
+def _built(library: Path) -> dict[str, Any]:
+    digest = hashlib.sha256(library.read_bytes()).hexdigest()
+    return {"status": Status.OK, "artifact": str(library), "digest": digest}
 
 
 def from_first_error(output: str) -> str | None:

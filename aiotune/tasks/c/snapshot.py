@@ -1,5 +1,6 @@
 """Copies what a `CKernel` is built from, for the C file of its dispatcher."""
 
+import dataclasses
 import os
 import re
 import sys
@@ -25,7 +26,13 @@ _SUFFIXES = {False: (".c",), True: (".c", ".cpp", ".cc", ".cxx", ".c++", ".C")}
 
 def snapshot(members: Sequence[CKernel]) -> KernelSource:
     """The source of tasks that are built alike. It blocks, and calls their `args`."""
-    task = members[0]
+    tasks, arguments = members[0]._implementations(), [*_arguments(members)]
+    sources = {name: _snapshot(task) for name, task in tasks.items()}
+    first = next(iter(sources.values()))
+    return dataclasses.replace(first, arguments=arguments, rivals={} if None in tasks else sources)
+
+
+def _snapshot(task: CKernel) -> KernelSource:
     text = task._source.read()
     cplusplus = task._is_cplusplus(text)
     try:
@@ -73,7 +80,7 @@ def snapshot(members: Sequence[CKernel]) -> KernelSource:
         settings,
         os.path.basename(command[0]),
         others,
-        [*_arguments(members)],
+        [],
     )
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
@@ -23,6 +23,11 @@ _CPLUSPLUS_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".C", ".hpp")
 _FILE_NAME = re.compile(r"[^\n{};#]+\.(c|h|cpp|cc|cxx|c\+\+|hpp|cl|cu|cuh)", re.IGNORECASE)
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\r\n]+)', re.MULTILINE)
 _COMMENT = re.compile(rb"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_WORD = re.compile(r"\w+")
+_STRING_OR_COMMENT = re.compile(
+    rb"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*')|%s""" % _COMMENT.pattern, re.DOTALL
+)
+_SAMPLED_VALUES = 64  # Of a knob, to find the macros of its lists' and dicts' parts.
 _CPLUSPLUS = re.compile(
     rb"\btemplate\s*<|\bnamespace\s+\w+\s*[{;]|\w::\w|#\s*include\s*<\w+>|_cast\s*<|\bconstexpr\b"
 )
@@ -45,9 +50,7 @@ class CSource:
     def __init__(self, given: str | os.PathLike[str]) -> None:
         self.path: Path | None = None
         self._text = b""
-        if isinstance(given, os.PathLike) or (
-            isinstance(given, str) and len(given) < 4096 and _FILE_NAME.fullmatch(given)
-        ):
+        if isinstance(given, os.PathLike) or (isinstance(given, str) and is_file_name(given)):
             self.path = Path(os.path.abspath(os.path.expanduser(given)))
         elif isinstance(given, str):
             self._text = given.encode()
@@ -85,6 +88,45 @@ class CSource:
         others = self._included(text, space, flags, **options).read
         return found | {path: _content_or_stamp(path) for path in others if path not in found}
 
+    def knobs_named(
+        self, knobs: Mapping[str, Knob], words: Sequence[str], headers: Iterable[bytes] = ()
+    ) -> set[str]:
+        """The knobs that the source, the user's headers, or `words` such as flags, could expand.
+
+        `headers` adds to those that plain `#include` lines name. System headers are not read.
+        """
+        folder = self.path.parent if self.path else Path()
+        macro_names = {
+            name: {
+                macro
+                for value in islice(knob, _SAMPLED_VALUES)
+                for macro, _ in macros({name: value})
+            }
+            | {name}
+            for name, knob in knobs.items()
+        }
+        flags, named = [*words, f"-I{folder}"], set[str]()
+        forced = [f'"{name}"' for name in operands(words, "-include|-imacros")]
+        linked = [path for path in linked_files(words, Path()) if _FILE_NAME.fullmatch(path.name)]
+        others = [*headers, *map(read_file, linked), os.fsencode(" ".join(words))]
+        while True:  # A knob's text may name a header, or another knob.
+            values = [value for name in named for value in string_values(knobs[name])]
+            opening = "".join(f"#include {value}\n" for value in (*forced, *values))
+            text = os.fsencode(opening) + self.read()
+            texts = [text, *_follow([(folder, text)], flags, Path(), {}).values(), *others]
+            code = b"\n".join(
+                _STRING_OR_COMMENT.sub(rb"\1 ", part.replace(b"\\\n", b"")) for part in texts
+            )
+            found, pastes = {*_WORD.findall(code.decode(errors="replace"))}, b"##" in code
+            now = {
+                name
+                for name, spellings in macro_names.items()
+                if spellings & found or (pastes and _can_be_pasted(name, found))
+            }
+            if now <= named:
+                return named
+            named |= now
+
     def _included(
         self,
         text: bytes,
@@ -117,6 +159,20 @@ class CSource:
         pending = [(self.path.parent if self.path else Path(), text)]
         pending += [(path.parent, content) for path, content in found.items()]
         return _follow(pending, flags, Path(), found)
+
+
+def is_file_name(text: str) -> bool:
+    """Whether text that is given as a source names a file, rather than being code."""
+    return len(text) < 4096 and bool(_FILE_NAME.fullmatch(text))
+
+
+def _can_be_pasted(name: str, words: set[str]) -> bool:
+    """Whether `##` could make a name out of these words and numbers."""
+    ends = {0}
+    for end in range(1, len(name) + 1):
+        if any(name[start:end] in words or name[start:end].isdigit() for start in ends):
+            ends.add(end)
+    return len(name) in ends
 
 
 def require_macros(space: Space, task: str) -> None:

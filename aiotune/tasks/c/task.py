@@ -1,22 +1,36 @@
 """The task `CKernel`, which builds and times a C or C++ function."""
 
+import dataclasses
+import functools
 import os
 import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, NamedTuple, Unpack
 
 from aiotune.core.errors import InputError
-from aiotune.tasks.c import toolchain
-from aiotune.tasks.c.builder import CBuilder, c_header
+from aiotune.core.kernel_source import IMPLEMENTATION, own_knobs
+from aiotune.space.knobs import Knob
+from aiotune.tasks.c import serial_openmp, toolchain
+from aiotune.tasks.c.builder import CBuilder, c_header, compiler_folder
 from aiotune.tasks.c.source import CSource, heavy_prelude, read_words, require_macros
-from aiotune.tasks.checked_task import CheckedTask
+from aiotune.tasks.checked_task import CheckedTask, MakeHarness, Reference
 from aiotune.tasks.dispatched_call import DispatchedCall, Dispatcher, is_dispatched
 from aiotune.tasks.fingerprint import digest
-from aiotune.tasks.task import Args, KernelOptions, Plan, SpaceLike
+from aiotune.tasks.rival_builder import RivalBuilder
+from aiotune.tasks.rivals import ForEach, Rivals, RivalSpace, joint_fingerprint, kernel_keywords
+from aiotune.tasks.task import Args, KernelOptions, Plan
 
 _FUNCTION = re.compile(r"[^\W\d][\w:]*(<[\w:<>,*\s]*>)?")
+
+
+class _Sources(NamedTuple):
+    builder: CBuilder | RivalBuilder
+    fingerprint: dict[str, str]
+    notes: tuple[str, ...]
+    unnamed: set[str]
+    """The knobs that the user's code does not name."""
 
 
 class CKernel(CheckedTask):
@@ -24,39 +38,50 @@ class CKernel(CheckedTask):
 
     Arrays arrive as pointers to aligned row-major copies, and numbers as whatever type the
     function declares. Without `flags`, it is built with -O3, for this CPU, and with OpenMP if it
-    uses that.
+    uses that. `source` may be a dict of rival implementations, which adds the knob
+    `implementation`. `function`, `flags`, `compiler` and `language` may then be dicts too.
     """
+
+    _source: CSource
+    _function: str
+    _flags: list[str] | None
+    _compiler: list[str] | None
+    _language: str | None
 
     def __init__(
         self,
-        source: str | os.PathLike[str],
-        function: str,
-        space: SpaceLike,
+        source: ForEach[str | os.PathLike[str]],
+        function: ForEach[str],
+        space: RivalSpace = None,
         *,
         args: Args = (),
-        reference: Callable[..., Any] | None = None,
-        flags: str | Sequence[str | os.PathLike[str]] | None = None,
-        compiler: str | os.PathLike[str] | Sequence[str] | None = None,
-        language: Literal["c", "c++"] | None = None,
+        reference: Reference | None = None,
+        flags: ForEach[str | Sequence[str | os.PathLike[str]] | None] = None,
+        compiler: ForEach[str | os.PathLike[str] | Sequence[str] | None] = None,
+        language: ForEach[Literal["c", "c++"] | None] = None,
         **options: Unpack[KernelOptions],
     ) -> None:
-        if not isinstance(function, str) or not _FUNCTION.fullmatch(function):
-            raise InputError(f"function must be the name of a C or C++ function, not {function!r}.")
-        super().__init__(space, function, args, reference, **options)
-        if language not in (None, "c", "c++"):
-            raise InputError(f"{self.name}: language is 'c' or 'c++', not {language!r}.")
+        keywords = {"flags": flags, "compiler": compiler, "language": language}
+        given = kernel_keywords(source, function, space, keywords, options)
+        for own in given.values():
+            if not isinstance(name := own["function"], str) or not _FUNCTION.fullmatch(name):
+                raise InputError(f"function must be the name of a C or C++ function, not {name!r}.")
+        first = next(iter(given.values()))["function"]
+        label = options.get("name") or first
+        attributes = {name: _attributes(label, **own) for name, own in given.items()}
+
+        def reads(name: str, knobs: Mapping[str, Knob]) -> set[str]:
+            own = attributes[name]
+            return {*own["_source"].knobs_named(knobs, [own["_function"], *(own["_flags"] or ())])}
+
+        rivals = None if None in given else Rivals(label, given, space, reads, options)
+        super().__init__(rivals or space, first, args, reference, **options)
         require_macros(self.space, self.name)
         if not callable(args):
             from aiotune.tasks.c.arguments import arg_types_of
 
             arg_types_of(args)  # It refuses what C cannot take.
-        self._source = CSource(source)
-        self._function = function
-        self._flags = None if flags is None else read_words(flags, f"{self.name}: flags")
-        self._compiler = (
-            None if compiler is None else read_words(compiler, f"{self.name}: compiler")
-        )
-        self._language = language
+        self._set_implementations(attributes)
 
     def tuned(
         self, config: Mapping[str, Any] | Dispatcher, *, align: int = 64, any_shape: bool = False
@@ -72,7 +97,7 @@ class CKernel(CheckedTask):
         """
         from aiotune.tasks.c.tuned_kernel import TunedKernel
 
-        builder, fingerprint, _ = self._builder()
+        builder, fingerprint = self._build_parts()
         build_key, keeps_state = digest(fingerprint), getattr(config, "keeps_state", False)
 
         def load(task: CKernel, given: Any) -> TunedKernel:
@@ -92,15 +117,20 @@ class CKernel(CheckedTask):
         """
         config = self._require_valid(config)
         try:
-            builder = self._builder()[0]
+            builder = self._implementation_of(config)._own_builder()[0]
             with tempfile.TemporaryDirectory(prefix="aiotune-") as folder:
-                clash = builder.clash_that_breaks(config, folder)
+                knobs = own_knobs(config) if self._rivals else config
+                clash = builder.clash_that_breaks(knobs, folder)
         except (InputError, OSError, ValueError):  # The macros need no compiler and no source.
             return c_header(self.name, config)
         return c_header(self.name, config, clash, cplusplus=builder.cplusplus)
 
     def files(self) -> list[Path]:
-        return self._once("files", self._find_files)
+        def find() -> list[Path]:
+            own = (path for task in self._implementations().values() for path in task._find_files())
+            return [*dict.fromkeys([*own, *CheckedTask.files(self)])]
+
+        return self._once("files", find)
 
     def _find_files(self) -> list[Path]:
         cplusplus = self._is_cplusplus(self._source.read())
@@ -111,21 +141,53 @@ class CKernel(CheckedTask):
             compiler, flags = None, self._flags or []
         return self._source.files(self.space, flags, compiler=compiler, cplusplus=cplusplus)
 
-    def plan(self) -> Plan:
-        from aiotune.tasks.c.harness import CHarness
-
-        builder, built_from, notes = self._once("sources", self._builder)
+    def _make_plan(self) -> Plan:
+        builder, built_from, notes, unnamed = self._sources
         build_key = self._once("build key", lambda: digest((builder, built_from)))
-        harness = CHarness(self._check_spec(), os.path.dirname(builder.compiler[0]))
         return self._plan_with_builder(
-            built_from | self._fingerprint(),
-            harness,
+            self._fingerprint(built_from),
+            self._make_harness(),
             builder,
             build_key,
             shell_build=True,
             baseline=self._baseline,
             notes=notes,
+            by_binary=self._checks_binaries_alike,
+            unread_knobs=frozenset(unnamed),
         )
+
+    def _harness_maker(self, *, for_case: bool = False) -> MakeHarness:
+        from aiotune.tasks.c.harness import CHarness
+
+        return functools.partial(CHarness, compiler_folder=compiler_folder(self._sources.builder))
+
+    def _build_parts(self) -> tuple[CBuilder | RivalBuilder, dict[str, str]]:
+        return self._sources[:2]
+
+    @property
+    def _sources(self) -> _Sources:
+        return self._once("sources", self._read_sources)
+
+    def _read_sources(self) -> _Sources:
+        tasks = self._implementations()
+        parts = {name: task._own_builder() for name, task in tasks.items()}
+        unnamed = {*self.space.knobs} - {IMPLEMENTATION}
+        for name, (builder, _, _) in parts.items():
+            words = [builder.function, *builder.flags]
+            unnamed -= tasks[name]._source.knobs_named(tasks[name].space.knobs, words)
+            if _may_be_a_wrapper(builder.compiler):  # It may act on a macro that no source reads.
+                unnamed.clear()
+        builders = {
+            name: dataclasses.replace(
+                builder, subfolder=f"source-{at}" if name else "", unnamed=sorted(unnamed)
+            )
+            for at, (name, (builder, _, _)) in enumerate(parts.items())
+        }
+        if self._rivals is None:
+            return _Sources(builders[None], *parts[None][1:], unnamed)
+        fingerprint = joint_fingerprint({name: part[1] for name, part in parts.items()})
+        notes = (f"in {name}, {note}" for name, part in parts.items() for note in part[2])
+        return _Sources(RivalBuilder(builders), fingerprint, tuple(notes), unnamed)
 
     def _is_cplusplus(self, text: bytes) -> bool:
         if self._language is not None:
@@ -134,7 +196,7 @@ class CKernel(CheckedTask):
         by_flag = any(re.match(r"-std=\w+\+\+", flag) for flag in self._flags or ())
         return by_compiler or by_flag or self._source.is_cplusplus(text)
 
-    def _builder(self) -> tuple[CBuilder, dict[str, str], tuple[str, ...]]:
+    def _own_builder(self) -> tuple[CBuilder, dict[str, str], tuple[str, ...]]:
         """Return the builder, the digests of what it builds from, and notes for the user."""
         text = self._source.read()
         cplusplus = self._is_cplusplus(text)
@@ -153,8 +215,10 @@ class CKernel(CheckedTask):
         # Only GCC notices a macro that makes a precompiled header wrong.
         prelude = heavy_prelude(text) if compiler.is_gcc else b""
         path = self._source.path
+        # These flags hold a path of this installation, so the fingerprint leaves them out.
+        full = [*flags, *serial_openmp.header_flags(flags)] if openmp else flags
         builder = CBuilder(
-            compiler.command, flags, self._function, text, path, cplusplus, compiler.is_gcc, prelude
+            compiler.command, full, self._function, text, path, cplusplus, compiler.is_gcc, prelude
         )
         fingerprint = {
             "source": digest((text, included, self._function, cplusplus)),
@@ -162,6 +226,30 @@ class CKernel(CheckedTask):
             "toolchain": digest(compiler.identity),
         }
         return builder, fingerprint, notes
+
+
+def _attributes(
+    task: str, source: Any, function: str, flags: Any, compiler: Any, language: Any
+) -> dict[str, Any]:
+    if language not in (None, "c", "c++"):
+        raise InputError(f"{task}: language is 'c' or 'c++', not {language!r}.")
+    return {
+        "_source": CSource(source),
+        "_function": function,
+        "_flags": None if flags is None else read_words(flags, f"{task}: flags"),
+        "_compiler": None if compiler is None else read_words(compiler, f"{task}: compiler"),
+        "_language": language,
+    }
+
+
+def _may_be_a_wrapper(command: Sequence[str]) -> bool:
+    try:
+        with open(command[0], "rb") as file:
+            return (
+                len(command) > 1 or file.read(2) == b"#!" or command[0].endswith((".bat", ".cmd"))
+            )
+    except OSError:
+        return True
 
 
 def source_suffix(task: CKernel) -> str:

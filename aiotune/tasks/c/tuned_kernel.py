@@ -17,8 +17,9 @@ from aiotune.core.trial import Status
 from aiotune.measure.arg_roles import InOut, Out
 from aiotune.measure.dtypes import for_compiled_code
 from aiotune.tasks.c.arguments import arg_type_of, arg_types_of, packed
-from aiotune.tasks.c.builder import CBuilder
+from aiotune.tasks.c.builder import CBuilder, compiler_folder
 from aiotune.tasks.c.harness import EntryPoint, add_dll_directories, load_entry_point
+from aiotune.tasks.rival_builder import RivalBuilder
 from aiotune.tasks.task import Args
 
 _AS_TUNED = "it was tuned with"
@@ -33,7 +34,7 @@ class TunedKernel:
     def __init__(
         self,
         name: str,
-        builder: CBuilder,
+        builder: CBuilder | RivalBuilder,
         build_key: str,
         config: Config,
         args: Args,
@@ -185,8 +186,10 @@ def _integer_fields(struct: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         yield from _integer_fields(field, f"{prefix}{name}.")
 
 
-def _load(name: str, builder: CBuilder, config: Config, arg_types: Sequence[str]) -> EntryPoint:
-    add_dll_directories(os.path.dirname(builder.compiler[0]))
+def _load(
+    name: str, builder: CBuilder | RivalBuilder, config: Config, arg_types: Sequence[str]
+) -> EntryPoint:
+    add_dll_directories(compiler_folder(builder))
     with tempfile.TemporaryDirectory(prefix="aiotune-", ignore_cleanup_errors=True) as folder:
         built = builder.build(config, arg_types, os.path.join(folder, "tuned"))
         if built["status"] != Status.OK:

@@ -11,6 +11,7 @@ from aiotune.core import machine
 from aiotune.core.advice import advice
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config
+from aiotune.core.kernel_source import IMPLEMENTATION
 from aiotune.core.timing import Timing
 from aiotune.core.trial import Failure, Status
 from aiotune.measure.buffers import GUARD_BYTE
@@ -18,10 +19,10 @@ from aiotune.measure.harness import Corrupted
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
 from aiotune.tasks.device.backend import Artifact, Bytes, Driver, Launcher, Memory
 from aiotune.tasks.device.device import DEVICE_VARIABLE, Device
-from aiotune.tasks.device.parameters import Argument, describe
+from aiotune.tasks.device.launch import Launch, LaunchGeometry
+from aiotune.tasks.device.parameters import Argument, bind, describe
 
 _GUARD = 16 << 10  # Bytes: enough for a block of 1,024 threads, and aligned for every device.
-_INTACT = np.full(_GUARD, GUARD_BYTE, np.uint8)
 
 
 class DeviceBuffer:
@@ -33,8 +34,7 @@ class DeviceBuffer:
         self._memory = driver.allocate(self._host.size + 2 * _GUARD)
         self.view = driver.view(self._memory, _GUARD, self._host.size)
         self._guards = {"before the start": 0, "past the end": _GUARD + self._host.size}
-        for offset in self._guards.values():
-            driver.write(self._memory, offset, _INTACT)
+        self.fill_guards(GUARD_BYTE)
         self._original = driver.allocate(self._host.size) if inout and self._host.size else None
 
     def upload(self) -> None:
@@ -52,11 +52,16 @@ class DeviceBuffer:
         if self._original is not None:
             self._driver.copy(self._memory, _GUARD, self._original, self._host.size)
 
+    def fill_guards(self, byte: int) -> None:
+        self._guard_byte = byte
+        for offset in self._guards.values():
+            self._driver.write(self._memory, offset, np.full(_GUARD, byte, np.uint8))
+
     def overwritten_guard(self) -> str | None:
-        found = np.empty_like(_INTACT)
+        found = np.empty(_GUARD, np.uint8)
         for where, offset in self._guards.items():
             self._driver.read(self._memory, offset, found)
-            if not np.array_equal(found, _INTACT):
+            if (found != self._guard_byte).any():
                 return where
         return None
 
@@ -73,9 +78,16 @@ class DeviceHarness(KernelHarness):
     compiled = True
 
     def __init__(
-        self, spec: CheckSpec, devices: Sequence[Device], constants: Mapping[str, Any], flush: bool
+        self,
+        spec: CheckSpec,
+        devices: Sequence[Device],
+        constants: Mapping[str, Any],
+        flush: bool,
+        geometries: Mapping[str | None, LaunchGeometry] | None = None,
     ) -> None:
+        """With `geometries`, by implementation, it launches artifacts built for other arguments."""
         super().__init__(spec)
+        self._geometries = geometries
         self._devices = devices
         self._constants = constants
         self._flush = flush
@@ -88,7 +100,7 @@ class DeviceHarness(KernelHarness):
         self.undisturbed = self._device.kind == "cpu"
         super().open()
         values, inouts = self.arguments.values, self.arguments.inout_indices
-        arguments = [describe(value, f"args[{index}]") for index, value in enumerate(values)]
+        self._described = [describe(value, f"args[{index}]") for index, value in enumerate(values)]
         try:
             self._driver = _open_driver(self._device)
             self._buffers = {
@@ -99,7 +111,7 @@ class DeviceHarness(KernelHarness):
         except Failure as failure:
             raise InputError(f"Cannot put args on {self._device.name}: {failure}") from None
         self._symbols = {name: self._constant(name, data) for name, data in self._constants.items()}
-        return arguments
+        return self._described
 
     @functools.cached_property
     def cpu_cores(self) -> int | None:
@@ -108,8 +120,21 @@ class DeviceHarness(KernelHarness):
     def load(self, config: Config, artifact: str | None) -> Candidate:
         assert artifact is not None
         arrays = {index: buffer.view for index, buffer in self._buffers.items()}
-        launch = self._driver.load(Artifact.read(artifact), arrays, self._symbols)
-        return _LoadedKernel(self._driver, launch)
+        kernel = Artifact.read(artifact)
+        if geometries := self._geometries:
+            geometry = geometries.get(None) or geometries[config[IMPLEMENTATION]]
+            kernel = self._rebound(kernel, geometry.launch(config))
+        return _LoadedKernel(self._driver, self._driver.load(kernel, arrays, self._symbols))
+
+    def _rebound(self, kernel: Artifact, launch: Launch) -> Artifact:
+        launch.require_fit(self._device, kernel.max_threads, kernel.shared)
+        local = launch.shared if self._device.api == "opencl" else ()
+        arguments = kernel.parameters, self._described, local, self.fixed_arguments
+        return kernel.bound(launch, bind(kernel.entry, *arguments))
+
+    def fill_guards(self, byte: int) -> None:
+        for buffer in self._buffers.values():
+            buffer.fill_guards(byte)
 
     def upload(self) -> None:
         for buffer in self._buffers.values():

@@ -1,6 +1,7 @@
 """Reads a TOML task file. Its keys are the keywords of the tasks."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -12,20 +13,20 @@ from aiotune.core.jsonvalue import to_json
 from aiotune.core.timing import Timing
 from aiotune.engine.options import Options, as_tasks
 from aiotune.space.expression import Expression
-from aiotune.space.knobs import Knob, when
 from aiotune.space.space import Space
-from aiotune.tasks.c.source import CSource, string_values
+from aiotune.tasks.c.source import CSource, is_file_name, string_values
 from aiotune.tasks.c.task import CKernel
 from aiotune.tasks.command.task import Command
 from aiotune.tasks.device.task import CudaKernel, OpenCLKernel
 from aiotune.tasks.files.located_value import (
-    LocatedError,
     LocatedTable,
     LocatedValue,
     portable_path,
 )
-from aiotune.tasks.files.task_file import TaskFile, make_space, read_knob, with_constants
+from aiotune.tasks.files.task_file import TaskFile
+from aiotune.tasks.files.toml_space import SpaceReader
 from aiotune.tasks.knob_task import KnobTask
+from aiotune.tasks.rivals import read_names
 from aiotune.tasks.task import Task
 from aiotune.tasks.workloads import Workload, read_workloads, require_alike
 
@@ -37,7 +38,7 @@ _COMMON = (
     "kind name space where default workload workloads weight flops objective limits metrics "
     "maximize objectives around"
 )
-_KERNEL = f"{_COMMON} rtol atol source function flags args reference"
+_KERNEL = f"{_COMMON} rtol atol source function flags args reference check_args"
 _DEVICE = f"{_KERNEL} problem_size grid_divisors device flush_l2"
 _COMMAND = f"{_COMMON} rtol atol run build metric env files"
 _KINDS: dict[str, tuple[Callable[..., KnobTask], list[str]]] = {
@@ -49,8 +50,9 @@ _KINDS: dict[str, tuple[Callable[..., KnobTask], list[str]]] = {
 _TASK_KEYS = list(dict.fromkeys(key for _, keys in _KINDS.values() for key in keys))
 _SUFFIXES = {".cl": "opencl", ".cu": "cuda", ".cuh": "cuda"}
 _RUN_KEYS = "trials seconds early_stopping strategy sharing seed build_timeout run_timeout confirm"
-_NEVER_KNOBS = ("where", "default", "reference", "workload")
-"""Keys of a task that are easily written below `[space]` by mistake."""
+_SIZES = "problem_size grid_divisors global_size local_size local_memory grid block shared_memory"
+_FOR_EACH = f"source function flags compiler language {_SIZES}".split()
+"""The keys that may have a value for each implementation."""
 _SWITCHES = ("maximize", "noisy", "flush_l2", "confirm", "flush_cache")
 
 
@@ -97,7 +99,7 @@ def _options(entry: LocatedValue) -> dict[str, Any]:
     return options
 
 
-def _task(keys: LocatedTable) -> Task:
+def _task(keys: LocatedTable) -> KnobTask:
     make, known = _KINDS[kind := _kind(keys)]
     for key in (key for key in keys if key not in known):
         others = " or ".join(name for name, (_, its) in _KINDS.items() if key in its)
@@ -108,33 +110,77 @@ def _task(keys: LocatedTable) -> Task:
             workload = to_json(keys["workload"].table().entry.value, "workload")
     workloads = _workloads(keys) if "workloads" in keys else []
     entries = workloads[0].keys() if workloads else ()
-    knobs = _knobs(keys, workload, entries)
-    space = _space(keys, knobs, workload, entries)
-    special = {"kind", "space", "where", "args", "reference", "constant_memory"}
+    names = _implementations(keys)
+    reader = SpaceReader(keys, names, workload, entries)
+    space, whole = reader.read(workload, entries)
+    special = {"kind", "space", "where", "args", "reference", "check_args", "constant_memory"}
     by_entries = keys.keys() & ({"flops", "weight"} if workloads else set())
-    plain = [key for key in keys if key not in special and key not in by_entries]
-    keywords = {key: _keyword(key, keys[key], workload) for key in plain}
+    required = ["run"] if kind == "command" else ["source", "function"]
+    plain = [key for key in (*keys, *required) if key not in special and key not in by_entries]
+    keywords = {key: _for_each(key, keys[key], workload, names) for key in dict.fromkeys(plain)}
     keywords |= {key: keys[key].value for key in by_entries}
     if "default" in keys:
-        keywords["default"] = _default(keys["default"], space, entries)
-    if kind == "command":
-        keywords["run"] = _keyword("run", keys["run"], workload)
-    else:
+        keywords["default"] = _default(keys["default"], whole, entries)
+    if kind != "command":
         from aiotune.tasks.files import toml_arguments  # It imports NumPy.
 
-        if workloads:
-            keywords |= toml_arguments.read_by_workload(keys, workloads)
-        else:
-            keywords |= toml_arguments.read_arguments(keys, workload)
-        keywords |= {"source": _source(keys["source"]), "function": keys["function"].text()}
+        kernel = _reference_kernel(keys, kind, names) if "reference" in keys else None
+        rest = {key: item for key, item in keys.items() if key != "reference" or kernel is None}
+        keywords |= toml_arguments.read_checking(
+            LocatedTable(keys.entry, rest), workload, workloads
+        )
+        keywords |= {} if kernel is None else {"reference": kernel}
     # A command finds its files from the folder that it is made in.
     with keys.entry.locate_errors(keys), contextlib.chdir(keys.entry.document.folder):
         task = make(space=space, **keywords)
-    if workload:
-        unbound = _space(keys, knobs, {}, workload)
-        if any(constraint.unbound for constraint in unbound.constraints):
-            task.unbound_space = unbound
+        if workload:
+            space, whole = reader.read({}, workload)
+            if any(constraint.unbound for constraint in whole.constraints):
+                task.unbound_space = make(space=space, **keywords).space if names else whole
     return task
+
+
+def _implementations(keys: LocatedTable) -> list[str]:
+    tables = (keys[key] for key in ("source", "function") if key in keys)
+    if (table := next((entry for entry in tables if isinstance(entry.value, dict)), None)) is None:
+        return []
+    with table.locate_errors():
+        return read_names("this task", table.table())
+
+
+def _for_each(key: str, entry: LocatedValue, workload: Workload, names: Collection[str]) -> Any:
+    """A keyword's value, which may be a table with one for each implementation."""
+    if names and key in _FOR_EACH and isinstance(entry.value, dict):
+        return {name: _keyword(key, item, workload) for name, item in entry.table(names).items()}
+    return _keyword(key, entry, workload)
+
+
+def _reference_kernel(keys: LocatedTable, kind: str, names: Collection[str]) -> Task | str | None:
+    """An implementation's name, or the task of another source. None if it lists the answers.
+
+    That source takes from this task the keys that it does not set, as far as they apply to it.
+    """
+    entry = keys["reference"]
+    if isinstance(entry.value, str) and entry.value in names:
+        return entry.value
+    if isinstance(entry.value, str) and is_file_name(entry.value):
+        own = LocatedTable(entry, {"source": entry})
+    elif isinstance(entry.value, dict) and "source" in entry.value:
+        own = entry.table([*_FOR_EACH, "kind", "space", "where", "default", "device"])
+    else:
+        return None
+    shared = ["function", "workload", "workloads"]
+    if _kind(own) == kind:
+        shared += [*_FOR_EACH, "device", *(["args", "constant_memory"] * (kind == "cuda"))]
+        shared += [] if names or "space" in own else ["space", "where", "default"]
+    inherited = {
+        key: item
+        for key, item in keys.items()
+        if key in shared and not (key in _FOR_EACH and isinstance(item.value, dict))
+    }
+    if "space" not in inherited | own:  # A kernel with no knobs is its own one implementation.
+        own["source"] = dataclasses.replace(own["source"], value={"reference": own["source"].value})
+    return _task(LocatedTable(entry, inherited | own))
 
 
 def _workloads(keys: LocatedTable) -> list[Workload]:
@@ -144,14 +190,16 @@ def _workloads(keys: LocatedTable) -> list[Workload]:
     if not isinstance(listed.value, list):
         raise listed.must_be("a list of tables, such as [{ n = 64 }, { n = 256 }]")
     # This text is read again for each workload.
-    repeated = [keys[key].value for key in ("args", "reference", "where") if key in keys]
+    repeated = [
+        keys[key].value for key in ("args", "reference", "check_args", "where") if key in keys
+    ]
     amounts = [keys[key].value for key in ("flops", "weight") if key in keys]
     text = str([*repeated, *(amount for amount in amounts if isinstance(amount, str))])
     _charge(listed, len(listed.value) * (1 + len(text) // _CHARACTERS_PER_STEP))
     tables = [item.table().entry.value for item in listed.items()]
     with listed.locate_errors():
         workloads = read_workloads("this task", tables)
-        require_alike("this task", workloads[:1], keys["space"].table())
+        require_alike("this task", workloads[:1], keys["space"].table() if "space" in keys else ())
     return workloads
 
 
@@ -188,7 +236,10 @@ def _kind(keys: LocatedTable) -> str:
             "a task needs `source`, for a kernel, or `run`, for a command. A key belongs to the "
             "latest [heading] above it."
         )
-    source = keys["source"].text()
+    first = keys["source"]
+    if isinstance(first.value, dict) and first.value:
+        first = next(iter(first.table().values()))
+    source = first.text()
     if kind := _SUFFIXES.get(os.path.splitext(source)[1].lower()):
         return kind
     if "__global__" in source:
@@ -196,52 +247,14 @@ def _kind(keys: LocatedTable) -> str:
     return "opencl" if "__kernel" in source else "c"
 
 
-def _knobs(
-    keys: LocatedTable, workload: Mapping[str, Any], entries: Collection[str]
-) -> dict[str, Knob]:
-    """Each knob's values, without its condition."""
-    knobs: dict[str, Knob] = {}
-    for name, entry in keys["space"].table().items():
-        if name in _NEVER_KNOBS or (name == "workloads" and "{" in str(entry.value)):
-            raise entry.error(
-                f"here {name} would be a knob. Move it above the heading of the space."
-            )
-        values = (
-            entry.table(["values", "when"])["values"] if isinstance(entry.value, dict) else entry
-        )
-        try:
-            knobs[name] = read_knob(name, values, workload)
-        except LocatedError as error:
-            if not any(f"{key!r} stands for nothing" in str(error) for key in entries):
-                raise
-            raise values.error(
-                f"the values of {name} cannot use an entry, since all workloads share them. List "
-                f'every value, and limit them in `where`, as in "n % {name} == 0".'
-            ) from None
-    return knobs
-
-
-def _space(
-    keys: LocatedTable,
-    values: Mapping[str, Knob],
-    constants: Mapping[str, Any],
-    entries: Collection[str],
-) -> Space:
-    knobs = dict(values)
-    constants = {name: value for name, value in constants.items() if name not in knobs}
-    for name, entry in keys["space"].table().items():
-        if isinstance(entry.value, dict) and "when" in (parts := entry.table()):
-            with entry.locate_errors():
-                knobs[name] = when(with_constants(parts["when"], constants), knobs[name])
-    return make_space(keys["space"], knobs, keys.items_of("where"), constants, entries)
-
-
 def _keyword(key: str, entry: LocatedValue, workload: Mapping[str, Any]) -> Any:
     """The value of one of a task's keywords. Any not named here is left for the task to check."""
     match key:
         case _ if key in _SWITCHES:
             return entry.boolean()
-        case "name" | "objective" | "metric" | "language":
+        case "source":
+            return _source(entry)
+        case "name" | "function" | "objective" | "metric" | "language":
             return entry.text()
         case "flops" | "weight":
             return entry.number(workload)

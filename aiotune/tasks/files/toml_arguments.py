@@ -1,4 +1,4 @@
-"""Reads a TOML task's `args` and `reference`. It is apart from `toml` as it imports NumPy."""
+"""Reads a TOML task's `args`, `reference` and `check_args`. Only this part imports NumPy."""
 
 import dataclasses
 import functools
@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from aiotune.core.jsonvalue import canonical, show
+from aiotune.core.jsonvalue import canonical, show, to_json
 from aiotune.core.trial import Failure
 from aiotune.space.value_expression import StepBudget
 from aiotune.tasks.command.builder import Placeholders
@@ -25,6 +25,35 @@ _TYPES |= {"uint": "uint32"}
 
 
 ReadData = Callable[[Path, str], NDArray[Any]]
+
+
+def read_checking(
+    task: LocatedTable, workload: Workload, workloads: Sequence[Workload]
+) -> dict[str, Any]:
+    """As `read_arguments`, with `check_args`. Each of those is a table of entries, or is `args`."""
+    cases, first = task.items_of("check_args"), workloads[0] if workloads else workload
+    others = []
+    for case in cases:
+        if isinstance(case.value, dict) and not first:
+            raise case.error(f"{case.label} sets entries, so the task needs a workload.")
+        if isinstance(case.value, dict):
+            with case.locate_errors():
+                others.append(first | to_json(case.table(first).entry.value, case.label))
+        elif not isinstance(case.value, list):
+            raise case.must_be("a table of entries, such as { n = 1001 }, or a list like args")
+
+    def read(keys: LocatedTable, more: Sequence[Workload] = ()) -> dict[str, Any]:
+        if workloads or more:
+            return read_by_workload(keys, [*(workloads or [workload]), *more])
+        return read_arguments(keys, workload)
+
+    given = [
+        case.value
+        if isinstance(case.value, dict)
+        else read(LocatedTable(case, {"args": case}))["args"]
+        for case in cases
+    ]
+    return read(task, others) | ({"check_args": given} if given else {})
 
 
 def read_by_workload(task: LocatedTable, workloads: Sequence[Workload]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, Unpack, cast
 
 from aiotune.core.errors import InputError
@@ -13,7 +13,7 @@ from aiotune.process import triton_kernels
 from aiotune.process.payload import Payload
 from aiotune.space.space import Space
 from aiotune.tasks.c.source import string_values
-from aiotune.tasks.checked_task import CheckedTask
+from aiotune.tasks.checked_task import CheckedTask, MakeHarness, Reference
 from aiotune.tasks.device import discovery
 from aiotune.tasks.dispatched_call import DispatchedCall, Dispatcher, is_dispatched
 from aiotune.tasks.fingerprint import digest, python_version, survey
@@ -21,6 +21,13 @@ from aiotune.tasks.knob_task import KnobTask, require_parameters
 from aiotune.tasks.python import jit
 from aiotune.tasks.python.builder import FunctionBuilder
 from aiotune.tasks.python.objective_harness import ObjectiveHarness
+from aiotune.tasks.python.rival_functions import (
+    RivalFunction,
+    RivalFunctions,
+    chosen_function,
+    knobs_taken,
+)
+from aiotune.tasks.rivals import ForEach, Rivals, RivalSpace, joint_fingerprint, read_names
 from aiotune.tasks.task import Args, KernelOptions, KnobOptions, Plan, SpaceLike
 
 
@@ -30,27 +37,64 @@ class Function(CheckedTask):
     A candidate's first call is checked but never timed, so a JIT's compile time is not counted.
     Numba, Triton and `torch.compile` compile in the build workers, under `build_timeout`.
     Work that it queues on a GPU through PyTorch, Triton or CuPy is timed by device events, with a
-    flushed L2 cache. `device` says which CUDA devices it is to use.
+    flushed L2 cache. `device` says which CUDA devices it is to use. `fn` may be a dict of rival
+    implementations, each of which gets the knobs that it takes.
     """
 
     _takes_tensors = True
 
     def __init__(
         self,
-        fn: Callable[..., Any],
-        space: SpaceLike,
+        fn: ForEach[Callable[..., Any]],
+        space: RivalSpace = None,
         *,
         args: Args = (),
-        reference: Callable[..., Any] | None = None,
+        reference: Reference | None = None,
         device: discovery.DeviceSelector = None,
         **options: Unpack[KernelOptions],
     ) -> None:
-        super().__init__(space, _name_of(fn), args, reference, **options)
-        require_plain_function(fn, self.name)
-        require_parameters(fn, self.name, None if callable(args) else len(args), self.space.knobs)
-        self._function = fn
+        if space is None and not isinstance(fn, Mapping):  # Every space needs a knob.
+            fn = {_name_of(fn): fn}
+        if isinstance(fn, Mapping):
+            functions = fn
+            read_names(options.get("name") or "Function", functions)
+            first, *_ = map(_name_of, functions.values())
+
+            def reads(name: str, knobs: Collection[str]) -> Collection[str]:
+                return knobs_taken(functions[name], knobs)
+
+            rivals = Rivals(options.get("name") or first, functions, space, reads, options)
+            super().__init__(rivals, first, args, reference, **options)
+            rivals.attributes = {name: {"_function": own} for name, own in functions.items()}
+            fn = self._rival_functions(rivals, functions)
+        else:
+            super().__init__(space, _name_of(fn), args, reference, **options)
+            self._require_callable(fn, self.name, self.space.knobs)
+        self._function: Callable[..., Any] = fn
         self._device = discovery.require_selector(device)
         triton_kernels.make_picklable()
+
+    def _require_callable(self, fn: Callable[..., Any], what: str, knobs: Iterable[str]) -> None:
+        require_plain_function(fn, what)
+        require_parameters(fn, what, None if callable(self._args) else len(self._args), knobs)
+
+    def _rival_functions(
+        self, rivals: Rivals, functions: Mapping[str, Callable[..., Any]]
+    ) -> RivalFunctions:
+        found = {}
+        for name, function in functions.items():
+            own = [knob for knob, owners in rivals.owners.items() if name in owners]
+            taken = knobs_taken(function, own)
+            self._require_callable(function, f"{self.name}: {name}", taken)
+            optional = [knob for knob in taken if knob in rivals.chosen_by_user and not taken[knob]]
+            found[name] = RivalFunction(function, [*taken], optional)
+        used = {knob for rival in found.values() for knob in rival.knobs} | rivals.read_elsewhere
+        for knob in (knob for knob in rivals.owners if knob not in used):
+            raise InputError(
+                f"{self.name}: the knob {knob!r} is no parameter of "
+                f"{' or '.join(rivals.owners[knob])}."
+            )
+        return RivalFunctions(found)
 
     def tuned(self, config: Mapping[str, Any] | Dispatcher) -> Callable[..., Any]:
         """`fn` with its knobs set to `config`, so that it takes only its arguments.
@@ -60,27 +104,47 @@ class Function(CheckedTask):
         if is_dispatched(self, config):
             names: list[str] = []
             with contextlib.suppress(TypeError, ValueError):  # A built-in may have no signature.
-                names += inspect.signature(self._function).parameters
+                first = next(iter(self._implementations().values()))
+                names += inspect.signature(first._function).parameters
             return DispatchedCall(self, config, Function.tuned, names)
-        return functools.partial(self._function, **self._require_valid(cast(Config, config)))
+        function, knobs = chosen_function(self._function, self._require_valid(cast(Config, config)))
+        return functools.partial(function, **knobs)
 
     def _how_to_add_outputs(self) -> str:
         return f"return a result, or {super()._how_to_add_outputs()},"
 
-    def plan(self) -> Plan:
-        from aiotune.tasks.python.function_harness import FunctionHarness
-        from aiotune.tasks.python.tf32 import may_use_tf32
-
-        def survey_source() -> tuple[str, list[str], bool]:
-            source, reach = survey(self._function, self._inputs())
-            return source, jit.jits_of(reach), may_use_tf32(reach.values)
-
-        source, jits, uses_tf32 = self._once("source and JITs", survey_source)
-        made = FunctionHarness(self._function, self._check_spec(), jits, uses_tf32)
+    def _make_plan(self) -> Plan:
+        built_from, jits, _ = self._code
+        made = self._make_harness()
         # A builder holds the harness's pickle, which must then be whole.
         harness = Payload.of(made, "The task") if jits else self._harness_payload(made)
-        fingerprint = {"source": source, "toolchain": python_version()} | self._fingerprint()
+        fingerprint = self._fingerprint(built_from | {"toolchain": python_version()})
         return self._plan_with_jits(fingerprint, harness, jits)
+
+    @property
+    def _code(self) -> tuple[dict[str, str], list[str], bool]:
+        """The digests of its code, the JITs that this uses, and whether it may round to TF32."""
+        from aiotune.tasks.python.tf32 import may_use_tf32
+
+        def survey_all() -> tuple[dict[str, str], list[str], bool]:
+            tasks = self._implementations()
+            found = {name: survey(task._function, task._inputs()) for name, task in tasks.items()}
+            parts = {name: {"source": source} for name, (source, _) in found.items()}
+            reaches = [reach for _, reach in found.values()]
+            jits = [*dict.fromkeys(name for reach in reaches for name in jit.jits_of(reach))]
+            uses_tf32 = any(may_use_tf32(reach.values) for reach in reaches)
+            return joint_fingerprint(parts) if self._rivals else parts[None], jits, uses_tf32
+
+        return self._once("source and JITs", survey_all)
+
+    def _harness_maker(self, *, for_case: bool = False) -> MakeHarness:
+        from aiotune.tasks.python.function_harness import FunctionHarness
+
+        _, jits, uses_tf32 = self._code
+        return functools.partial(FunctionHarness, self._function, jits=jits, uses_tf32=uses_tf32)
+
+    def _build_parts(self) -> tuple[None, dict[str, str]]:
+        return None, self._code[0]  # A JIT can compile in the run worker.
 
     def _plan_with_jits(
         self, fingerprint: dict[str, str], harness: Payload, jits: list[str]
@@ -118,7 +182,8 @@ class Objective(KnobTask):
     It is called once per config, several at a time. With `noisy=True` it is sampled like a timing
     instead: alone, and the more often the closer it is to the best. `fn` may return a dict of
     metrics, with `objective` saying how the cost follows from them. It also gets the entries of its
-    workload that it names.
+    workload that it names. If `fn` is a generator, it yields its cost so far, and is closed once it
+    cannot win.
     """
 
     timed = measures_time = False
