@@ -13,7 +13,7 @@ import re
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
 from aiotune import gpu
 from aiotune.core import machine
@@ -21,8 +21,8 @@ from aiotune.core.jsonvalue import show
 from aiotune.core.trial import Failure, Status
 from aiotune.tasks.workloads import members
 
-TEMPLATES = "matmul", "conv2d", "winograd"
-ARCHITECTURES = 90, 80, 120, 75, 89
+TEMPLATES = "matmul", "conv2d", "winograd", "matmul", "conv2d"  # Winograd's space is the smallest.
+ARCHITECTURES = 90, 80, 120, 75
 SHAPES = 3
 COUNTERS = 4  # Their place among the arguments.
 
@@ -126,7 +126,8 @@ def check(number, seed, api):
     config = draw_config(template, api, rng)
     tasks = fitting_tasks(template, config, api, rng)
     label = f"{number}: {template} {show(config)}"
-    log, compiled = compile_with_nvrtc(tasks[0].header(config), ARCHITECTURES[number % 5])
+    architecture = ARCHITECTURES[number % len(ARCHITECTURES)]
+    log, compiled = compile_with_nvrtc(tasks[0].header(config), architecture)
     if not compiled or "warning" in log:
         return label, f"NVRTC: {log}", False, 0
     spilled = int(re.search(r"(\d+) bytes spill stores", log)[1])
@@ -138,7 +139,8 @@ def check(number, seed, api):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--configs", type=int, default=210)
+    parser.add_argument("--configs", type=int, default=200)
+    parser.add_argument("--first", type=int, default=0, help="the number of the first config")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--api", choices=["opencl", "cuda"], default="opencl")
     parser.add_argument("--jobs", type=int, default=min(machine.usable_cores(), 8))
@@ -147,8 +149,13 @@ def main():
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(flags.jobs, spawn) as pool:
         os.environ |= {"POCL_CACHE_DIR": cache, "OPENBLAS_NUM_THREADS": "1"}
-        checks = pool.map(check, range(count), [flags.seed] * count, [flags.api] * count)
-        for label, fault, has_run, spilled in checks:
+        numbers = range(flags.first, flags.first + count)
+        checks = {number: pool.submit(check, number, flags.seed, flags.api) for number in numbers}
+        for number, outcome in checks.items():
+            try:
+                label, fault, has_run, spilled = outcome.result()
+            except BrokenExecutor:
+                sys.exit(f"A config crashed. To find which, add: --first {number} --jobs 1")
             faults, ran = faults + bool(fault), ran + has_run
             spills += [spilled] * bool(spilled)
             if fault or spilled:

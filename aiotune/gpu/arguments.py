@@ -52,6 +52,6 @@ def _arrays(
     return (
         out(output, np.float32),
         *(rng.standard_normal(shape, np.float32) for shape in inputs),
-        Scratch(np.zeros(floats, np.float32)),
+        Scratch(np.zeros(floats, np.int32)),  # As floats, the check would take it for data.
         Scratch(np.zeros(COUNTERS, np.int32)),
     )

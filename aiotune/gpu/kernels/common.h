@@ -114,7 +114,7 @@ FUNCTION void add_outer_product(float *sums, const float *a, int a_stride, const
 /* A block's part of `groups` products of rows x depth by depth x columns. */
 typedef struct {
     int group, row, column, k;
-    int depth; /* What it sums is [k, k + depth). A split that has no work gets 0 or less. */
+    int depth; /* What it sums is [k, k + depth). A split with no work sums one step of zeros. */
 } Part;
 
 /* Consecutive blocks go down GROUP_M tiles before they go across, so that they meet in L2. */

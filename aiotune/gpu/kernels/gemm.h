@@ -227,9 +227,9 @@ FUNCTION void gemm(const Problem *p, GLOBAL float *workspace, GLOBAL int *counte
     fetch(&copier, p, shared + (STAGES - 1) * STAGE_FLOATS);
     read_fragments(&fragments, shared, 0, true);
 
-    int reading = 0;
+    int reading = 0, left = part.depth;
 #pragma unroll 1
-    for (int left = part.depth; left > 0; left -= BK) {
+    do {
 #pragma unroll 1
         for (int k = 0; k < BK - UNROLL; k += UNROLL)
             UNROLLED(i, UNROLL) multiply(sums, &fragments, i % A_STEP, shared + reading, k + i + 1);
@@ -242,7 +242,7 @@ FUNCTION void gemm(const Problem *p, GLOBAL float *workspace, GLOBAL int *counte
         publish(&copier, shared + reading);
         fetch(&copier, p, shared + spare);
         multiply(sums, &fragments, A_STEP - 1, shared + reading, 0);
-    }
+    } while ((left -= BK) > 0);
     if (ASYNC) { AWAIT_COPIES(0); }
     if (!combine_splits(sums, workspace, counters, shared, THREADS)) return;
 

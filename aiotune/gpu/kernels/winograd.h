@@ -201,8 +201,9 @@ KERNEL winograd(CONVOLUTION_PARAMETERS) {
     int lane_m = lane_row(lane, LANES_N), column = interleaved(0, TN, lane_column(lane, LANES_N), LANES_N);
     float sums[TM * TN];
     UNROLLED(i, TM * TN) sums[i] = 0;
+    int step = 0;
 #pragma unroll 1
-    for (int step = 0; step * BK < part.depth; step++) {
+    do {
         SHARED float *stage = shared + (step & (STAGES - 1)) * STAGE_FLOATS;
         if (STAGES == 1) BARRIER();
         transform_operands(&loader, stage);
@@ -218,8 +219,11 @@ KERNEL winograd(CONVOLUTION_PARAMETERS) {
             read_interleaved(b, kernels + (k + i) * BN, TN, LANES_N);
             add_outer_product(sums, a, 1, b);
         }
-    }
-    if (!combine_splits(sums, workspace, counters, shared, THREADS)) return;
+    } while (++step * BK < part.depth);
+    bool has_result = combine_splits(sums, workspace, counters, shared, THREADS);
+#ifndef __OPENCL_VERSION__ /* PoCL 3 miscompiles barriers that a whole block may skip. */
+    if (!has_result) return;
+#endif
 
     /* A tile's points lie in every team, so they meet in shared memory, one row of sums at a time. */
     UNROLLED(i, TM) {
@@ -231,7 +235,8 @@ KERNEL winograd(CONVOLUTION_PARAMETERS) {
         for (unsigned job = THREAD_INDEX; job < RESULT_JOBS; job += THREADS) {
             unsigned filter = job % BN, tile = interleaved(i, TM, job / BN, LANES_M);
             unsigned first = outputs[2 * tile] + filter;
-            unsigned mask = part.column + filter < p.group_filters ? outputs[2 * tile + 1] : 0;
+            bool exists = has_result && part.column + filter < p.group_filters;
+            unsigned mask = exists ? outputs[2 * tile + 1] : 0;
             float points[POINTS], pixels[TILE * TILE];
             UNROLLED(point, POINTS)
                 points[point] = shared[point * POINT_FLOATS + job / BN * RESULT_STRIDE + filter];
