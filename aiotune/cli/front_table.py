@@ -1,6 +1,7 @@
 """Prints the front of a task with several objectives, as a table."""
 
 from collections.abc import Iterator, Sequence
+from decimal import ROUND_CEILING, Context
 
 from aiotune.cli.console import Line
 from aiotune.core.jsonvalue import show
@@ -42,5 +43,8 @@ def front_lines(key: TaskKey, front: Sequence[Trial], label: str) -> Iterator[Li
 def example_condition(key: TaskKey, front: Sequence[Trial]) -> str:
     """A `where` that picks a point from the middle of the front."""
     name, direction = [*key.objectives.items()][1]
-    values = sorted(key.losses(trial)[1] * (-1 if direction == "max" else 1) for trial in front)
-    return f"{name} {'>=' if direction == 'max' else '<='} {values[len(values) // 2]:.3g}"
+    sign, middle = -1 if direction == "max" else 1, len(front) // 2
+    loss = sorted(key.losses(trial)[1] for trial in front)[middle]
+    # The bound is rounded outwards, so that the point meets it.
+    rounded = Context(prec=3, rounding=ROUND_CEILING).create_decimal(repr(loss))
+    return f"{name} {'>=' if sign < 0 else '<='} {sign * float(rounded):g}"

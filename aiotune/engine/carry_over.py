@@ -1,11 +1,13 @@
 """Carries trials over from a task's records under other objectives or limits. This blocks.
 
+The same goes for the trials of each rival implementation that is unchanged while another is edited.
+
 Costs are compared only within one version of a task, and its scoring is part of that. So the trials
 are judged anew, and written again as records of the present version.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from aiotune.core.jsonvalue import canonical
 from aiotune.core.trial import Status, Trial
@@ -14,7 +16,9 @@ from aiotune.process.gil import yielding_gil
 from aiotune.records.front import Front
 from aiotune.records.record import Record
 from aiotune.records.reducer import TaskVersion
+from aiotune.tasks.knob_task import KnobTask
 from aiotune.tasks.rescoring import Definitions, Rescorer
+from aiotune.tasks.rivals import carried_config, common_parts
 
 
 class CarryOver:
@@ -32,7 +36,20 @@ class CarryOver:
 
     def _is_alike(self, version: TaskVersion) -> bool:
         then, now = version.key, self._key.fingerprint
-        return self._rescorer.as_measured_now(then.fingerprint, then.maximize, now) == now
+        measured = self._rescorer.as_measured_now(then.fingerprint, then.maximize, now)
+        return common_parts(measured) == common_parts(now)
+
+    def _outcomes(self, version: TaskVersion) -> Iterator[tuple[str, Record]]:
+        """A version's outcomes, but for those of implementations that have changed since."""
+        task, fingerprints = self._state.task, (version.key.fingerprint, self._key.fingerprint)
+        knobs = task.space.knobs if isinstance(task, KnobTask) else {}
+        for config_key, record in version.outcomes():
+            config = carried_config(record.trial.config, *fingerprints, knobs)
+            if config is record.trial.config:
+                yield config_key, record
+            elif config is not None:
+                trial = dataclasses.replace(record.trial, config=config)
+                yield canonical(config), dataclasses.replace(record, trial=trial)
 
     def _definitions(self, version: TaskVersion) -> Definitions:
         key = version.key
@@ -49,7 +66,7 @@ class CarryOver:
         for version, definitions in self._versions.items():
             checked = any(record.trial.checked for record in version.trials)
             same_cost = self._has_same_cost(version)
-            for config_key, record in yielding_gil(version.outcomes()):
+            for config_key, record in yielding_gil(self._outcomes(version)):
                 if not _is_news(record.trial, known.get(config_key)):
                     continue
                 is_stopped = record.trial.status is Status.STOPPED
@@ -77,7 +94,9 @@ class CarryOver:
     def restore_race(self) -> None:
         """Take what the latest race showed, as far as it holds. The trials must be restored."""
         state = self._state
-        raced = (each for each in self._versions if each.leader and each.leader.race_stats)
+        source = self._key.fingerprint.get("source")
+        alike = (each for each in self._versions if each.key.fingerprint.get("source") == source)
+        raced = (each for each in alike if each.leader and each.leader.race_stats)
         if state.is_confirmed or state.best is None or (version := next(raced, None)) is None:
             return
         leader, definitions = version.leader, self._versions[version]

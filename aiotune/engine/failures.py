@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from aiotune.core.jsonvalue import show
+from aiotune.core.kernel_source import IMPLEMENTATION
 from aiotune.core.messages import MessageKey, message_key, summary_of
 from aiotune.core.trial import Status, Trial
 from aiotune.engine.task_state import TaskState
@@ -51,6 +52,7 @@ def explain(state: TaskState, reason: str, *, gave_up: bool, command: str | None
     first = state.baseline_failure or groups[0][0]
     if baseline := state.baseline_failure:
         what = "default" if baseline.config == state.task.default else "unscheduled kernel"
+        what = "reference" if what != "default" and IMPLEMENTATION in baseline.config else what
         lines = [
             f"{name}: the {what}, which the other candidates are checked against, "
             f"{_VERBS[baseline.status]}:",

@@ -36,12 +36,14 @@ from aiotune.search.protocols import SearchSpace
 from aiotune.search.worker import SearchWorker
 from aiotune.tasks.knob_task import KnobTask
 from aiotune.tasks.rescoring import Rescorer
+from aiotune.tasks.rivals import common_parts
 from aiotune.tasks.task import Plan, Task
 
 _PARTS = {
     "arguments": "other arguments (random ones need a fixed seed)",
     "around": "another set-up or teardown",
     "check": "another reference, default or tolerance",
+    "check_args": "other check_args",
     "driver": "another driver",
     "entries": "other entries given to its functions (workloads= overrides defaults)",
     "metrics": "other metrics, limits or objective, and lack a metric that it now needs",
@@ -264,8 +266,8 @@ def _front_correction(state: TaskState, recorded: Front | None) -> Record | None
 
 def _explain_outdated(now: TaskKey, then: TaskKey) -> str:
     parts = [part for part, value in now.fingerprint.items() if then.fingerprint.get(part) != value]
-    if "entries" in then.fingerprint.keys() - now.fingerprint.keys():
-        parts.append("entries")
+    parts += sorted({"check_args", "entries"} & (then.fingerprint.keys() - now.fingerprint.keys()))
+    parts = [part for part in parts if part in common_parts(now.fingerprint) or part in _PARTS]
     reasons = [_PARTS.get(part, f"other {part}") for part in parts] or ["another kind of task"]
     why = f"on {then.device}" if then.device != now.device else f"with {' and '.join(reasons)}"
     return f"earlier records are not reused, as they were measured {why}."

@@ -13,7 +13,7 @@ from aiotune.core.jsonvalue import Config, canonical, show, to_json
 from aiotune.records import log
 from aiotune.records.choice import Candidates, Condition, read_candidates, read_fronts
 from aiotune.records.index import RecordIndex
-from aiotune.records.record import REPLAY_OF, Record, without_replays
+from aiotune.records.record import REPLAY_OF, Record, TaskId, without_replays
 from aiotune.records.reducer import Reducer
 from aiotune.records.workload_distance import UNLIKE, workload_distance
 
@@ -57,7 +57,7 @@ class Best:
         self._keys: dict[str, str] = {}  # The canonical text of workloads, by their `repr`.
         self._dispatchers: dict[str, Dispatch] = {}  # Those of a dispatcher's file.
         self._source: tuple[Path, str] | None = None  # The records, and the device asked for.
-        self._records: dict[int, Record] = {}  # That of each loaded winner, by the winner's id.
+        self._records: dict[TaskId, Record] = {}  # That of each loaded winner.
         self._candidates: Candidates = {}
         for winner in winners:
             self._winners.setdefault(winner.name, {})[canonical(winner.workload)] = winner
@@ -92,8 +92,8 @@ class Best:
             _logger.warning("Using winners that were not tuned on %s: %s.", wanted, names)
         if names := _tasks_and_devices(filter(reducer.on_other_devices, gpus)):
             _logger.warning("Of several devices, using %s. Pass device= to choose.", names)
-        best = cls(winners := [*map(winner_of, found)])
-        best._records = dict(zip(map(id, winners), found, strict=True))
+        best = cls(map(winner_of, found))
+        best._records = {record.task_key.task: record for record in found}
         best._candidates = read_fronts(path, found)
         best._source = path.absolute(), wanted
         return best
@@ -231,10 +231,11 @@ class Best:
 
     def _choose(self, winner: Winner, where: Where) -> Winner:
         condition = Condition(where)
-        if (record := self._records.get(id(winner))) is None or self._source is None:
+        record = self._records.get((winner.name, canonical(winner.workload)))
+        if record is None or self._source is None:
             raise InputError(f"There are no records of {winner.name!r} for where to choose from.")
         if record.task_key.version not in self._candidates:  # Its other workloads are read too.
-            named = [self._records[id(each)] for each in self._winners[winner.name].values()]
+            named = [self._records[winner.name, key] for key in self._winners[winner.name]]
             self._candidates |= read_candidates(self._source[0], named)
         return winner_of(condition.choose(record, self._candidates))
 

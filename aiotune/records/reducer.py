@@ -45,7 +45,7 @@ from aiotune.records.record import (
 _KINDS = TRIAL, WINNER, RETRACTED, FRONT
 _ERRORS = Status.BUILD_ERROR, Status.RUN_ERROR
 _RULED_OUT = Status.WRONG_ANSWER, Status.INVALID
-_CHECKED_PARTS = "source", "arguments", "check"  # These decide what the right answer is.
+_CHECKED_PARTS = "source", "arguments", "check", "check_args"  # These decide what is right.
 
 
 @dataclass(eq=False, slots=True)

@@ -46,10 +46,18 @@ def layers():
     ]
 
 
+def packer():
+    def pack(level, waste):
+        return {"latency": level + waste, "ratio": level}
+
+    space = {"level": [1, 2, 3], "waste": [0, 1]}
+    return at.Objective(pack, space, objectives={"latency": "min", "ratio": "max"})
+
+
 def main():
     engine = at.Engine(records="records", workers=1, nice=0)
     space = {"x": range(12), "label": [HOSTILE, "b"]}
-    tasks = [at.Objective(bowl, space, name=HOSTILE, maximize=True), endless, layers]
+    tasks = [at.Objective(bowl, space, name=HOSTILE, maximize=True), endless, layers, packer]
 
     @contextlib.asynccontextmanager
     async def lifespan(_):

@@ -146,3 +146,15 @@ def test_a_run_with_parameters_is_followed_through_a_cancel_a_kill_and_a_restart
     expect(page.get_by_role("button", name="Resume")).to_be_visible()
     page.go_back()
     expect_state(page, "cancelled")
+
+
+def test_a_front_is_plotted_and_served(page, service):
+    start(page, "packer", trials="6")
+    expect_state(page, "finished")
+    expect(page.locator(".front circle")).to_have_count(3)
+    expect(page.locator(".front path.other")).to_have_count(1)
+    assert rows(page, ".front")[2][:3] == ["level=3, waste=0", "3", "3"]
+    headers = {"authorization": f"Bearer {host.TOKEN}"}
+    run = re.search(r"run=([\w-]+)", page.url)[1]
+    (task,) = page.request.get(f"{service.url}/runs/{run}", headers=headers).json()["tasks"]
+    assert [point["metrics"]["ratio"] for point in task["front"]] == [1, 2, 3]

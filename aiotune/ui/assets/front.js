@@ -23,7 +23,7 @@ export class FrontCard {
   }
 
   /** `trials` is undefined until they arrive. */
-  view(key, front, trials) {
+  view(key, { name, front }, trials) {
     const others = this.#otherTrials(front, trials?.all ?? []);
     const legend = [
       ["on-front", "on the front"],
@@ -33,7 +33,7 @@ export class FrontCard {
     return h(
       "section.card.front",
       { key, "aria-label": "Front" },
-      h("h3", `A front of ${count(front.points.length, "config")}`),
+      h("h3.clip", `${name}: a front of ${count(front.points.length, "config")}`),
       h(
         "div.toolbar",
         h(
@@ -118,7 +118,9 @@ export class FrontCard {
         h("title", describe(objectives, point)),
       );
     // The steps bound all that the front dominates. A projection of more objectives has none.
-    const steps = places.map(([a, b], index) => `${index ? "H" : "M"}${x.at(a)}${index ? "V" : " "}${y.at(b)}`);
+    const steps = places.map(([a, b], index) =>
+      index ? `H${x.at(a)}V${y.at(b)}` : `M${x.at(a)} ${y.at(b)}`,
+    );
     return scatter(`${up.name} against ${across.name}`, x, y, [
       dots("outside", true),
       dots("other", false),
@@ -131,7 +133,8 @@ export class FrontCard {
     const card = target.closest("section");
     this.#picked = point.json;
     this.onChange();
-    requestAnimationFrame(() => card.querySelector("tr.chosen")?.scrollIntoView({ block: "nearest" }));
+    const reveal = () => card.querySelector("tr.chosen")?.scrollIntoView({ block: "nearest" });
+    requestAnimationFrame(reveal);
   }
 
   #table({ objectives, points }) {

@@ -30,7 +30,7 @@ export class TaskPanel {
     }
     const waiting = h("p.muted.waiting", task.trials ? "Loading the trials…" : "No trials yet.");
     return [
-      task.front && this.front.view(key, task.front, trials),
+      task.front && this.front.view(key, task, trials),
       h(
         "section.card.task",
         { key, "aria-label": "Task" },
