@@ -12,8 +12,7 @@ import time
 from pathlib import Path
 
 START = time.perf_counter()
-TRIALS_PER_ROUND = 16  # With its default of 64, most tasks would get no turn in 400 s.
-POPULATION = 128
+POPULATION_PER_TRIAL = 8
 
 
 def start_worker():
@@ -22,7 +21,7 @@ def start_worker():
     load_intrinsics(tvm.target.Target("llvm"))
 
 
-def main(model, shapes, threads, seconds, seed, output):
+def main(model, shapes, threads, seconds, round_trials, seed, output):
     os.environ["TVM_NUM_THREADS"] = str(threads)
     start_worker()
     import tvm
@@ -46,7 +45,8 @@ def main(model, shapes, threads, seconds, seed, output):
     tasks = ms.relax_integration.extract_tasks(fused, target)
     with tempfile.TemporaryDirectory() as folder:
         strategy = ms.search_strategy.EvolutionarySearch(
-            population_size=POPULATION, init_min_unmeasured=TRIALS_PER_ROUND * 2
+            population_size=POPULATION_PER_TRIAL * round_trials,
+            init_min_unmeasured=round_trials * 2,
         )
         contexts, weights = ms.relax_integration.extracted_tasks_to_tune_contexts(
             tasks, folder, strategy=strategy, num_threads=machine.usable_cores(), seed=seed
@@ -58,7 +58,7 @@ def main(model, shapes, threads, seconds, seed, output):
                 task_weights=weights,
                 work_dir=folder,
                 max_trials_global=10**6,
-                num_trials_per_iter=TRIALS_PER_ROUND,
+                num_trials_per_iter=round_trials,
                 builder=ms.builder.LocalBuilder(initializer=start_worker),
                 database=database,
                 measure_callbacks=[*ms.measure_callback.MeasureCallback.create("default"), Clock()],

@@ -26,6 +26,7 @@ from aiotune.core import machine
 def tune_peer(path, shapes, flags, output):
     job = {"model": str(path), "shapes": shapes or {}, "threads": flags.threads}
     job |= {"seconds": flags.peer_seconds, "seed": flags.seed, "output": output}
+    job |= {"round_trials": flags.round_trials}
     script = Path(__file__).with_name("metaschedule_peer.py")
     done = subprocess.run([sys.executable, script, json.dumps(job)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -63,6 +64,8 @@ def main():
     parser.add_argument("--threads", type=int, default=machine.usable_cores())
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--peer-seconds", type=float, default=400)
+    # With MetaSchedule's default of 64, most tasks would get no turn in 400 s.
+    parser.add_argument("--round-trials", type=int, default=16, help="in each of its rounds")
     parser.add_argument("--seconds", type=float, default=15, help="of aiotune's search")
     zoo.add_flag(parser)
     parser.add_argument("--rounds", type=int, default=7)

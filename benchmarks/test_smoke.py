@@ -1,6 +1,7 @@
 """Runs each benchmark at a tiny size, so that none breaks unseen. No figure is judged."""
 
 import gzip
+import importlib.util
 import itertools
 import json
 import os
@@ -21,6 +22,7 @@ LIBRARIES = {
     *("common", "metaschedule_peer", "model_race", "model_worker", "search_peers", "service_app"),
     *("test_smoke", "zoo_exports", "zoo_samples"),
 }
+NEED_TORCH = {"gpu_templates_vs_vendor", "pace_vs_triton"}
 BRIEFLY = "--zoo zoo --threads 1 --seconds 0 --rounds 1"
 TINY_RUNS = {
     "autotune_overhead": ("--calls 100 --cases 1", r"us more than a plain call"),
@@ -31,7 +33,10 @@ TINY_RUNS = {
         "--seconds 4 --shapes 3 --unseen 3 --variants 2 --rounds 1",
         r"choice of variant: \d",
     ),
+    "early_stopping": ("--seeds 1 --trials 6 --epochs 10", r"same winner in \d of 1"),
     "fault_table": ("--faults Segfault", r"\| Segfault \| ok \|"),
+    "gpu_template_sweep": ("--configs 1 --jobs 1", r"1 fit the device .* 0 failed"),
+    "gpu_templates_vs_vendor": ("--rehearse --batches", r"Matmul: \d.* a rehearsal"),
     "help_time": ("--runs 1", r"gzip bomb: \d"),
     "matmul_vs_openblas": ("--seconds 6 --sizes 64 --threads 1 --rounds 1", r"ratio \d"),
     "model_compile": (
@@ -41,7 +46,8 @@ TINY_RUNS = {
     "model_precision": (f"{BRIEFLY} --cases int8:encoder:encoder_int8", r"0\.08 \| 1 \| \d.*% \|"),
     "model_sizes": (f"{BRIEFLY} --cases batches:encoder", r" sorted batches.* \de[-+]\d+ \|"),
     "models_vs_metaschedule": (
-        "--zoo zoo --models conv --threads 1 --peer-seconds 1 --seconds 15 --rounds 1",
+        "--zoo zoo --models conv --threads 1 --peer-seconds 1 --round-trials 2 --seconds 15 "
+        "--rounds 1",
         r"Ratio \d",
     ),
     "models_vs_peers": (f"{BRIEFLY} --models conv", r"1 of 1 models: \d"),
@@ -122,6 +128,8 @@ def test_every_benchmark_has_a_tiny_run():
 
 @pytest.mark.parametrize("name", TINY_RUNS)
 def test_it_runs_to_its_end(name, tmp_path):
+    if name in NEED_TORCH and not importlib.util.find_spec("torch"):
+        pytest.skip("PyTorch is not installed")
     if name == "record_compressor" and "LZ4_SOURCE" not in os.environ:
         pytest.skip("LZ4_SOURCE is not set")
     write_space(tmp_path / "kernel-first", 3)
