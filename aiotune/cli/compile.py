@@ -1,5 +1,6 @@
 """`aiotune compile`: compiles a model into a shared library, with its best recorded configs."""
 
+import os
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,7 @@ def add_flags(command: ArgumentParser) -> None:
     add = command.add_argument
     add("file", metavar="MODEL", help="an ONNX or .pt2 file")
     add("--records", "--tuning-records", metavar="DIR", help="the records folder (default: tuning)")
-    add("-o", "--output", metavar="FILE", help="the library to write (default: MODEL's name + .so)")
+    add("-o", "--output", metavar="FILE", help="the library (default: MODEL's name + .so or .dll)")
     add("--inputs", metavar="NPZ", help="check its outputs on these inputs too")
     add("--no-check", dest="check", action="store_false", help="do not check its outputs")
     add("--cross-compiler", metavar="CC", help="the C compiler that links for another architecture")
@@ -34,7 +35,7 @@ def run(flags: Namespace) -> int:
 
     show_warnings()
     records = flags.records or (DEFAULT_RECORDS if Path(DEFAULT_RECORDS).is_dir() else None)
-    output = flags.output or f"{Path(flags.file).stem}.so"
+    output = flags.output or Path(flags.file).stem + (".dll" if os.name == "nt" else ".so")
     inputs = None if flags.inputs is None else read_arrays(Path(flags.inputs))
     compiling = compile_model(
         flags.file,

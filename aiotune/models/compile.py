@@ -131,7 +131,7 @@ class _Job:
 
         path = Path(output).expanduser().absolute()
         stored = None if folder is None else Path(folder).expanduser()
-        if path.suffix not in (".so", ".dylib"):
+        if path.suffix not in (".so", ".dylib", ".dll"):
             raise InputError(f"The output is a shared library, so name it {path.stem}.so.")
         if path.is_dir() or not os.access(path.parent, os.W_OK):
             raise InputError(f"Cannot write {path}: it is a folder, or its folder is not writable.")
@@ -160,7 +160,15 @@ class _Job:
                     _logger.warning("%s is not tuned: %s.", task.name, untuned[task.name])
         recorded = {task.kernel.key: best for task, best in tuned.items()}
         names = {task.kernel.key: task.name for task in tasks}
-        arguments = recorded, names, self.linker, self.source, self.inputs, self.check
+        arguments = (
+            recorded,
+            names,
+            self.linker,
+            self.path.name,
+            self.source,
+            self.inputs,
+            self.check,
+        )
         is_timed = await client.call("compiling", "build", *arguments)
         chosen = await client.call("comparing the configs of", "compare", alone=is_timed)
         checked = await client.call("checking", "write", str(self.path))

@@ -49,12 +49,13 @@ class ModelBuilder:
         names: Mapping[str, str],
         linker: Sequence[str],
         source: str | None,
-        folder: Path,
+        output: Path,
     ) -> None:
         """`recorded` and `names` are by `Kernel.key`."""
         self._lowered, self._recorded, self._names = lowered, recorded, names
         self._linker, self._source = linker, source
-        self._paths = (folder / f"model{number}.so" for number in itertools.count())
+        # On Windows and macOS a library holds its own name, which programs then look for.
+        self._paths = (output.parent / str(number) / output.name for number in itertools.count())
         self._candidates = self._rivals()
         self._wholes = selection.whole_choices(self._candidates)
         self.choice = self._wholes[0]
@@ -116,6 +117,6 @@ class ModelBuilder:
         return int(_MAX_COMPARING_SECONDS / max(seconds * runs, 1e-3))
 
     def _write(self, choices: Sequence[Choice]) -> Path:
-        path = next(self._paths)
+        (path := next(self._paths)).parent.mkdir()
         self._lowered.write(path, choices, self._linker, self._names, self._source)
         return path

@@ -134,6 +134,7 @@ class ModelService:
         recorded: Mapping[str, RankedTrials],
         names: Mapping[str, str],
         linker: Sequence[str],
+        file_name: str,
         source: str | None,
         inputs: Sample | None,
         check: bool,
@@ -159,7 +160,8 @@ class ModelService:
                 self._choice: Choice = {k: found.trials[0].config for k, found in recorded.items()}
                 self.relax.write(self._library, self._choice, linker, names, source)
             else:
-                self._builder = ModelBuilder(lowered, recorded, names, linker, source, self._folder)
+                output = self._folder / file_name
+                self._builder = ModelBuilder(lowered, recorded, names, linker, source, output)
                 if self._settings.standalone:
                     write_header(self._folder / "model.h", lowered.program)
             if running is not None:
