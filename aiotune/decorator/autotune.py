@@ -13,7 +13,8 @@ from typing import Any, Generic, TypeVar, Unpack, cast
 import cloudpickle
 
 from aiotune.core.errors import InputError
-from aiotune.core.jsonvalue import Config
+from aiotune.core.jsonvalue import Config, to_json
+from aiotune.decorator import triton_launch
 from aiotune.decorator.call_key import (
     Args,
     CallForm,
@@ -23,14 +24,14 @@ from aiotune.decorator.call_key import (
     require_arguments,
     require_key,
 )
-from aiotune.decorator.config_list import as_space_or_list
+from aiotune.decorator.config_list import arguments_of, as_space_or_list, hook_of, space_of
 from aiotune.decorator.tuner import Settings, Tuner, default_of
 from aiotune.engine.options import Options, RunOptions
+from aiotune.process import triton_kernels, worker_main
 from aiotune.process.payload import is_importable
 from aiotune.space.space import Space, require_config
 from aiotune.tasks.device.discovery import DeviceSelector, require_selector
 from aiotune.tasks.knob_task import require_parameters
-from aiotune.tasks.python import triton_kernels
 from aiotune.tasks.python.task import require_plain_function
 from aiotune.tasks.task import SpaceLike
 
@@ -41,7 +42,7 @@ _DEFAULT_BUDGET: RunOptions = {"trials": 100, "seconds": 30.0}
 
 
 def autotune(
-    space: SpaceLike | Sequence[Any],
+    space: SpaceLike | Sequence[Any] | None = None,
     *,
     key: Key,
     records: str | os.PathLike[str] | None = None,
@@ -55,6 +56,10 @@ def autotune(
     device: DeviceSelector = None,
     workers: int | None = None,
     memory_limit: float | str | None = None,
+    configs: Sequence[Any] | None = None,
+    restore_value: Collection[str] | None = None,
+    reset_to_zero: Collection[str] | None = None,
+    prune_configs_by: Mapping[str, Any] | None = None,
     **options: Unpack[RunOptions],
 ) -> "Callable[[Callable[..., R]], Autotuned[R]]":
     """Give a function its knobs as keywords, tuned at its first call with each key.
@@ -71,17 +76,25 @@ def autotune(
     A candidate must return the same as the default does, or as `reference` does, and leave the same
     in every argument but those that `scratch` names. The other options are those of `Function` and
     `tune`. The budget is for each key, and is 100 trials or 30 seconds unless one is given.
+
+    Over a Triton kernel it takes the place of `triton.autotune`, and tries every listed config.
+    `configs` (for `space`), `restore_value`, `reset_to_zero` and `prune_configs_by` are Triton's.
     """
-    if callable(space):
+    if space is not None and configs is not None:
+        raise InputError("Give autotune a space or configs=, not both.")
+    if callable(space := configs if space is None else space) or space is None:
         raise InputError("autotune needs a space, as in @autotune({'block': [8, 16]}, key=['n']).")
     if records == "" or not isinstance(records, str | os.PathLike | None):
         raise InputError(f"records must be the path of a folder, not {records!r}.")
-    if isinstance(scratch, str):
-        raise InputError(f"scratch is a list of argument names, such as [{scratch!r}].")
+    named = {"scratch": scratch, "restore_value": restore_value, "reset_to_zero": reset_to_zero}
+    for option, names in named.items():
+        if isinstance(names, str):
+            raise InputError(f"{option} is a list of argument names, such as [{names!r}].")
+    triton_launch.refuse_unneeded(options)
     Options.of(options)
-    if all(options.get(budget) is None for budget in ("trials", "seconds", "early_stopping")):
-        options |= _DEFAULT_BUDGET
     knobs = as_space_or_list(space)
+    listed = space if isinstance(space, list | tuple) else ()
+    pruner = triton_launch.Pruner.of(prune_configs_by, space) if prune_configs_by else None
     folder = None if records is None else Path(records).expanduser().absolute()
     engine = {"workers": workers, "memory_limit": memory_limit}
     task: dict[str, Any] = {"space": knobs, "reference": reference, "rtol": rtol, "atol": atol}
@@ -99,18 +112,40 @@ def autotune(
         require_plain_function(inner, label)
         if not is_kernel:  # A launch takes options too, such as `num_warps`.
             require_parameters(inner, label, None, knobs.knobs)
+            if reset_to_zero or pruner or any(map(hook_of, listed)):
+                raise InputError(
+                    f"{label} is no Triton kernel, so it cannot have reset_to_zero, "
+                    "prune_configs_by or a config's pre_hook."
+                )
+            to_json([*map(arguments_of, listed)], f"{label}: the list")  # It gets only that form.
         if reference is not None and not callable(reference):
             raise InputError(f"{label}: reference must be a function, not {reference!r}.")
-        require_arguments(f"{label}: scratch", scratch, parameters)
+        for option, names in named.items():
+            require_arguments(f"{label}: {option}", names or (), parameters)
         given = default or _own_defaults(parameters, knobs)
         if given is not None and not callable(given):
             require_config(knobs, given, f"{label}: default", any_workload=True)
         own = task | {"name": label, "default": given}
-        settings = Settings(folder, bool(background), own, engine, options)
-        kind = AutotunedKernel if is_kernel else Autotuned
-        return kind(function, require_key(label, key, parameters, knobs.knobs), settings)
+        run = _with_budget(options, len(listed) if is_kernel else 0)
+        settings = Settings(folder, bool(background), own, engine, run, reset_to_zero or (), pruner)
+        checked_key = require_key(label, key, parameters, knobs.knobs)
+        if not is_kernel:
+            return Autotuned(function, checked_key, settings)
+        if not callable(checked_key):  # As in Triton, the key holds only what a caller gives.
+            computed = triton_launch.computed_arguments(function)
+            checked_key = [item for item in checked_key if item not in computed]
+        launched = triton_launch.with_listed_configs(function, listed) if listed else function
+        return AutotunedKernel(launched, checked_key, settings)
 
     return decorate
+
+
+def _with_budget(options: RunOptions, kernel_configs: int) -> RunOptions:
+    if any(options.get(budget) is not None for budget in ("trials", "seconds", "early_stopping")):
+        return options
+    if not kernel_configs:
+        return options | _DEFAULT_BUDGET
+    return options | {"trials": kernel_configs, "strategy": options.get("strategy") or "grid"}
 
 
 class Autotuned(Generic[R]):
@@ -129,11 +164,12 @@ class Autotuned(Generic[R]):
         "_readers",
         "_settings",
         "_tuner",
+        "_zeroed_keys",
     )
     __wrapped__: Any
 
     def __init__(self, function: Any, key: Key, settings: Settings) -> None:
-        functools.update_wrapper(self, triton_kernels.python_function(function), updated=())
+        functools.update_wrapper(self, _python_function(function), updated=())
         self._start(function, key, settings, None)
 
     def _start(self, function: Any, key: Key, settings: Settings, owner: type | None) -> None:
@@ -145,6 +181,7 @@ class Autotuned(Generic[R]):
         self._readers: dict[Hashable, ReadKey] = {}
         """For each form of call that sets no knob."""
         self._pinned: Config | None = None
+        self._zeroed_keys: set[Hashable] = set()
 
     def __call__(self, /, *args: Any, **keywords: Any) -> R:
         try:
@@ -184,18 +221,33 @@ class Autotuned(Generic[R]):
     ) -> Config:
         from aiotune.tasks.python.call_harness import UserCall
 
-        code = self._function, self._owner
+        pruner = self._settings.pruner
+        code = (self._function, self._owner, *([pruner] if pruner else []))
         workload, types_ = form.workload(args, keywords), form.argument_types(args, keywords)
         task = self._tuner.task_for(code, workload, types_)
+        given = dict(zip(form.names, (*args, *keywords.values()), strict=True))
+        if pruner is not None:
+            positional = dict(zip(form.names, args, strict=False))
+            task.narrow(space_of(pruner.kept(positional, keywords, grid)))
         if (pinned := self._pinned) is not None:
             config = self._configs[key] = pinned if task.admits(pinned) else default_of(task)
             return config
-        given = dict(zip(form.names, (*args, *keywords.values()), strict=True))
+        if not worker_main.is_worker:  # A worker tunes nothing, and must not start a listing.
+            task.use_gpu_of(given.values())
+        self._reset_to_zero(key, given)
         # What follows a knob that was given by position has to be given by name.
         count = min([len(args), *map(form.names.index, form.given_knobs)])
         names = [name for name in form.names if name not in form.given_knobs]
         call = UserCall(self, [given[name] for name in names], names, names[count:], grid)
         return self._tuner.resolve(key, task, call)
+
+    def _reset_to_zero(self, key: Hashable, given: Mapping[str, Any]) -> None:
+        """Triton zeroes those arguments before the first launch with each key, and only then."""
+        if self._settings.reset_to_zero and key not in self._zeroed_keys:
+            self._zeroed_keys.add(key)
+            for name in self._settings.reset_to_zero:
+                if (tensor := given.get(name)) is not None:
+                    tensor.detach().zero_()
 
     def _pin(self, config: Config) -> contextlib.AbstractContextManager[None]:
         """For a worker: within this block, the function's calls of itself get `config` too."""
@@ -251,6 +303,17 @@ class AutotunedKernel(Autotuned[R]):
 
         return launch
 
+    def run(self, /, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> Any:
+        """With `arg_names`, this is what `triton.heuristics` asks of the kernel below it."""
+        if warmup:
+            name = self._settings.task["name"]
+            raise TypeError(f"{name} has no warmup: its first launch with each key compiles it.")
+        return self[grid](*args, **keywords)
+
+    @property
+    def arg_names(self) -> list[str]:
+        return [*_signature(self._function).parameters]
+
     def __call__(self, /, *args: Any, **keywords: Any) -> R:
         name = self._settings.task["name"]
         raise TypeError(f"{name} is a kernel, so it is launched as {name}[grid](...).")
@@ -281,9 +344,14 @@ cloudpickle.Pickler.dispatch_table.update(
 )
 
 
+def _python_function(function: Any) -> Any:
+    is_listed = isinstance(function, triton_launch.ListedKernel)
+    return triton_kernels.python_function(function.fn if is_listed else function)
+
+
 def _signature(function: Any) -> inspect.Signature:
     try:
-        return inspect.signature(triton_kernels.python_function(function))
+        return inspect.signature(_python_function(function))
     except (TypeError, ValueError):  # A built-in may have no signature.
         return inspect.signature(lambda *args, **keywords: None)
 

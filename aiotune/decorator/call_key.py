@@ -8,6 +8,7 @@ from typing import Any
 
 from aiotune.core.errors import InputError, did_you_mean
 from aiotune.core.jsonvalue import to_json
+from aiotune.process import triton_kernels
 from aiotune.tasks.workloads import Workload
 
 Key = Callable[..., Mapping[str, Any]] | Sequence[str]
@@ -203,6 +204,7 @@ def _frozen(value: Any) -> Any:
 
 def _plain(value: Any) -> Any:
     """An array stands for its shape and dtype. A dtype, a device or an enum stands for its name."""
+    value = triton_kernels.spelt(value)
     if isinstance(value, tuple | list):
         return [*map(_plain, value)]
     if isinstance(value, dict):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from aiotune.core.errors import AiotuneError
 from aiotune.core.jsonvalue import Config, canonical
+from aiotune.core.trial import Status
 from aiotune.engine.serving.tuning_lock import TuningLock
 from aiotune.records.index import RecordIndex
 from aiotune.records.record import TaskId, TaskKey, without_replays
@@ -35,10 +36,10 @@ def winner(folder: Path, task: CallTask, *, any_device: bool = False) -> Config 
     return max(leaders, key=lambda leader: leader.time).trial.config if leaders else None
 
 
-def failures(folder: Path, task: CallTask) -> set[str]:
-    """The canonical text of each config that has failed with this code and key."""
+def failures(folder: Path, task: CallTask) -> dict[str, Status]:
+    """How each config that has failed with this code and key did, by its canonical text."""
     return {
-        config
+        config: record.trial.status
         for version in _versions(folder, task, [task_id(task)])
         if version.key.device == task.device_name
         for config, record in version.outcomes()

@@ -7,14 +7,16 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Collection, Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aiotune.core.errors import InputError, TuningError
 from aiotune.core.jsonvalue import Config, canonical, show
+from aiotune.core.trial import Status
 from aiotune.decorator import recorded
+from aiotune.decorator.triton_launch import Pruner
 from aiotune.engine.blocking import LoopThread, run_blocking
 from aiotune.engine.options import RunOptions
 from aiotune.engine.serving.tuning_lock import TuningLock, may_tune
@@ -46,6 +48,8 @@ class Settings:
     task: dict[str, Any]
     engine: dict[str, Any]
     run: RunOptions
+    reset_to_zero: Collection[str] = ()
+    pruner: Pruner | None = None
 
 
 class Tuner:
@@ -212,9 +216,10 @@ class Tuner:
 
         nice: dict[str, Any] = {} if self._settings.background else {"nice": 0}
         errors: list[TuningError] = []
-        failed: set[str] = set()
+        failed: dict[str, Status] = {}
+        faults = 0
         async with Engine(folder, **nice | self._settings.engine) as engine:
-            while len(errors) < _MAX_BASELINES:
+            while faults < _MAX_BASELINES:
                 working = (config for config in task.space if canonical(config) not in failed)
                 if (default := task.default or next(working, None)) is None:
                     break
@@ -229,6 +234,10 @@ class Tuner:
                     return None
                 if task.default is not None or canonical(default) not in failed:
                     break
+                # A list may well begin with many configs that are too large for this GPU.
+                if failed[canonical(default)] is not Status.INVALID:
+                    errors.insert(faults, errors.pop())  # A fault says more than a refusal.
+                    faults += 1
         raise errors[0]
 
 

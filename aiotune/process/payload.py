@@ -64,6 +64,8 @@ class SharedParts:
         self._parts = dict(parts)  # Holding them keeps their ids from being given to others.
         self._names = {id(part): name for name, part in parts.items()}
         self.payload = Payload.of(self._parts, what)
+        self.importable: dict[str, bool] = {}
+        """By top-level module. Finding that out anew would double the cost of each payload."""
 
     def name_of(self, value: object) -> str | None:
         return self._names.get(id(value))
@@ -96,6 +98,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self.by_value: list[types.ModuleType] = []
         self._examined = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+        self._importable: dict[str, bool] = {}
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, ctypes.CDLL):  # It would dump, and then fail to load.
@@ -125,8 +128,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if top not in self._examined:
             self._examined.add(top)
             module = sys.modules.get(top)
-            standard = top in sys.stdlib_module_names
-            if module is not None and not standard and not is_importable(module):
+            if module is None or top in sys.stdlib_module_names:
+                return
+            if top not in self._importable:
+                self._importable[top] = is_importable(module)
+            if not self._importable[top]:
                 cloudpickle.register_pickle_by_value(module)
                 self.by_value.append(module)
 
@@ -134,7 +140,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class _SharingPickler(_Pickler):
     def __init__(self, file: _ChunkWriter, shared: SharedParts) -> None:
         super().__init__(file)
-        self._shared = shared
+        self._shared, self._importable = shared, shared.importable
 
     def persistent_id(self, value: object) -> str | None:
         return self._shared.name_of(value)

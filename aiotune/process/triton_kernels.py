@@ -10,6 +10,7 @@ import inspect
 import linecache
 import pkgutil
 import sys
+import traceback
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -45,10 +46,10 @@ def is_definition(value: object) -> bool:
 
 
 def text_of(definition: Any) -> str:
-    """The source that Triton compiles. The interpreter keeps none, so its file is read."""
+    """The source that Triton compiles. The interpreter keeps none, so its file is read, if any."""
     if hasattr(definition, "src"):
         return str(definition.src)
-    return str(sys.modules["triton.runtime.jit"].JITFunction(definition.fn).src)
+    return _text_in_file(definition.fn)
 
 
 def spelt(value: Any) -> Any:
@@ -73,6 +74,8 @@ def refusal(error: BaseException | None) -> str | None:
                 return f"out of resource: {lines[0]}"
         elif kind.__module__.startswith("cupy") and "out_of_resources" in text.lower():
             return text
+        elif kind is AssertionError and _is_interpreted_static_assert(error):
+            return f"a static_assert failed: {text}".removesuffix(": ")
         error = error.__cause__  # An error in a called function comes wrapped in its caller's.
     return None
 
@@ -80,7 +83,7 @@ def refusal(error: BaseException | None) -> str | None:
 def hashed_parts(definition: Any) -> tuple[Any, ...]:
     """What a fingerprint counts of a definition. Released records depend on its form."""
     kind, given = type(definition), _options(definition)
-    options = {name: given[name] for name in _HASHED_OPTIONS if name in given}
+    options = {name: given[name] for name in _HASHED_OPTIONS if given.get(name)}
     return kind, _revive, (kind, definition.fn, text_of(definition), options)
 
 
@@ -114,11 +117,16 @@ def _lines_on_resources(log: str) -> list[str]:
     return [line for line in log.splitlines() if any(sign in line.lower() for sign in signs)]
 
 
+def _is_interpreted_static_assert(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code.co_name == "_new_static_assert" for frame, _ in frames)
+
+
 def _options(definition: Any) -> dict[str, Any]:
     own = vars(definition)
     given = own.get("kwargs") or own | {"repr": own.get("_repr")}  # The interpreter has `kwargs`.
     names = *_HASHED_OPTIONS, "repr", "launch_metadata"
-    return {name: given[name] for name in names if given.get(name)}
+    return {name: given[name] for name in names if given.get(name) is not None}
 
 
 def _hooks(definition: Any) -> list[Any]:
@@ -140,8 +148,9 @@ def _library_name(definition: Any) -> str | None:
 def _globals_beyond_bytecode(definition: Any) -> dict[str, Any]:
     """Triton evaluates annotations and defaults from the text, and its interpreter needs `tl`."""
     function = definition.fn
-    tree: Any = ast.parse(text_of(definition)).body[0]
-    names = _names_in(tree) - {*function.__code__.co_varnames} | _names_in(tree.args)
+    tree = ast.parse(text_of(definition))
+    names = _names_in(tree) - {*function.__code__.co_varnames}
+    names.update(*(_names_in(node) for node in ast.walk(tree) if isinstance(node, ast.arguments)))
     in_bytecode, language = globals_of(function), sys.modules.get("triton.language")
     return {
         name: value
@@ -168,21 +177,24 @@ def _revive(definition: Any, state: tuple[Any, ...]) -> None:
     function, text, options, named_globals, hooks = state
     make_picklable()  # A cluster's worker pickles it again.
     function.__globals__.update(named_globals)
-    if not _is_in_its_file(function, text):
+    if text and not _is_in_its_file(function, text):
         _read_from_memory(function, text)
     type(definition).__init__(definition, function, **options)
     for hook in hooks:
         definition.add_pre_run_hook(hook)
 
 
+def _text_in_file(function: Any) -> str:
+    try:
+        return str(sys.modules["triton.runtime.jit"].JITFunction(function).src)
+    except Exception:  # There is no file, or it now holds something else there.
+        return ""
+
+
 def _is_in_its_file(function: Any, text: str) -> bool:
     """If so the binary names that file, which profilers need. The host will use that binary too."""
-    try:
-        found = sys.modules["triton.runtime.jit"].JITFunction(function)
-    except Exception:  # The file is gone, or now holds something else there.
-        return False
-    first_line = inspect.getsourcelines(function)[1]
-    return bool(found.src == text and first_line == function.__code__.co_firstlineno)
+    first_line: int = function.__code__.co_firstlineno
+    return _text_in_file(function) == text and inspect.getsourcelines(function)[1] == first_line
 
 
 def _read_from_memory(function: Any, text: str) -> None:

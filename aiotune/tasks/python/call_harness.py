@@ -67,25 +67,34 @@ class UserCall:
 
 class CallHarness(FunctionHarness):
     def __init__(
-        self, call: UserCall, scratch: Collection[str], spec: CheckSpec, jits: Collection[str]
+        self,
+        call: UserCall,
+        scratch: Collection[str],
+        spec: CheckSpec,
+        jits: Collection[str],
+        uses_tf32: bool,
     ) -> None:
         # The undecorated function is not pickled here: it cannot be imported under its name.
-        super().__init__(Callee(None, call.keywords, call.grid), spec, jits)
+        super().__init__(Callee(None, call.keywords, call.grid), spec, jits, uses_tf32)
         self._decorated = call.decorated
         self._checked = {at: name for at, name in enumerate(call.names) if name not in scratch}
         torch = sys.modules.get("torch")
         self._records_gradients = torch is None or torch.is_grad_enabled()
 
-    def load(self, config: Config, artifact: str | None) -> Candidate:
+    @property
+    def _users_function(self) -> object:
+        return self._decorated.__wrapped__
+
+    def _in_context(self, call: Callable[..., Any], config: Config) -> Callable[..., Any]:
         assert isinstance(self.function, Callee)
         self.function.function = self._decorated.__wrapped__
-        candidate, pin = super().load(config, artifact), self._decorated._pin(config)
+        pin = self._decorated._pin(config)
 
-        def call(calls: int) -> Any:
+        def pinned(*args: Any, **keywords: Any) -> Any:
             with pin:
-                return candidate(calls)
+                return call(*args, **keywords)
 
-        return call if self._records_gradients else self._gradient_mode()(call)
+        return pinned if self._records_gradients else self._gradient_mode()(pinned)
 
     def _call_reference(self, reference: Callable[..., Any]) -> Any:
         with self._gradient_mode():

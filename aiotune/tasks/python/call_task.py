@@ -1,17 +1,22 @@
 """The task behind `autotune`: one function, whose arguments come from a call of it."""
 
+import contextlib
 import copy
 import functools
 import pickle
+import sys
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from aiotune.core import machine
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config
+from aiotune.measure.arg_roles import is_tensor
+from aiotune.process import triton_kernels
 from aiotune.process.payload import Payload
 from aiotune.search.protocols import SearchSpace
+from aiotune.space.space import Space
 from aiotune.tasks.device import discovery
 from aiotune.tasks.fingerprint import digest, python_version, survey
 from aiotune.tasks.python import jit
@@ -44,6 +49,7 @@ class CallTask(Function):
         self._unboxed_reference, self._scratch = reference, sorted(scratch)
         source, reach = survey(code, knob_texts(self.space), portable=True)
         self._jits = jit.jits_of(reach)
+        self._definitions = [*filter(triton_kernels.is_definition, reach.values)]
         check = reference, options.get("default"), self._rtol, self._atol, self._scratch
         self._code_parts = {
             "source": source,
@@ -64,6 +70,20 @@ class CallTask(Function):
             return machine.cpu_name()
         return discovery.find("cuda", self._device)[0].name
 
+    def use_gpu_of(self, values: Iterable[Any]) -> None:
+        """Unless a device was given, take the NVIDIA GPU that holds these arguments, if any."""
+        indices = (index for index in map(_gpu_index, values) if index is not None)
+        if self._device is None and (index := next(indices, None)) is not None:
+            with contextlib.suppress(InputError):  # Listing GPUs needs cuda-bindings.
+                discovery.find("cuda", index)
+                self._device = index
+
+    def narrow(self, space: Space) -> None:
+        """Search only this part of the space. Its records are still those of the whole."""
+        self.space = space
+        if self.default is not None and self.default not in space:
+            self.default = None
+
     def for_call(self, call: "UserCall") -> Self:
         """A task that holds a copy of the call's arguments as they are now.
 
@@ -71,11 +91,13 @@ class CallTask(Function):
         which may be the very thing that waits for this call.
         """
         from aiotune.tasks.python.call_harness import Callee, CallHarness
+        from aiotune.tasks.python.tf32 import may_use_tf32
 
         task = copy.copy(self)
         task._args = call.boxes()
         task._reference = self._unboxed_reference and Callee(self._unboxed_reference, call.keywords)
-        harness = CallHarness(call, self._scratch, task._check_spec(), self._jits)
+        uses_tf32 = may_use_tf32([*self._definitions, *call.values])
+        harness = CallHarness(call, self._scratch, task._check_spec(), self._jits, uses_tf32)
         what = f"The call of {self.name}"
         try:
             task._harness = Payload.of(harness, what)
@@ -113,6 +135,15 @@ class CallTask(Function):
 
     def how_to_check(self) -> str:
         return "return a result, or write it into an argument,"
+
+
+def _gpu_index(value: Any) -> int | None:
+    if isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        return int(value.device.id)
+    if type(value).__name__ == "TensorDescriptor":
+        value = value.base
+    is_on_gpu = is_tensor(value) and value.is_cuda and not sys.modules["torch"].version.hip
+    return int(value.device.index) if is_on_gpu else None
 
 
 def _load_space(pickled: bytes) -> SearchSpace:

@@ -1,36 +1,38 @@
-"""Checks and times a Python function, which may work on a GPU through PyTorch, Triton or CuPy.
-
-None of those is imported here: only one that the user's code has loaded can have work under way.
-"""
+"""Checks and times a Python function, which may work on a GPU through PyTorch, Triton or CuPy."""
 
 import contextlib
+import dataclasses
 import enum
 import functools
 import gc
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from itertools import islice, repeat
 from typing import Any, TypeVar
 
 from aiotune.core.errors import InputError, InvalidConfig
-from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config
 from aiotune.core.peak_speed import cores_if_alone
+from aiotune.core.timing import Timing
 from aiotune.core.trial import Failure, Status
-from aiotune.measure.arg_roles import is_tensor
+from aiotune.measure.arg_roles import InOut, Out, is_tensor
 from aiotune.measure.arguments import Arguments, changed_input
 from aiotune.measure.buffers import Buffer, extent, is_buffer, overlap
 from aiotune.measure.check import ReferenceOutputs, flatten
 from aiotune.measure.dtypes import to_numpy
-from aiotune.measure.harness import Corrupted, DeviceFault, Measurement
+from aiotune.measure.harness import Corrupted, Measurement
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
 from aiotune.measure.probes import Prober
-from aiotune.process import float_mode
+from aiotune.measure.snapshot import Snapshot
+from aiotune.process import float_mode, triton_kernels
+from aiotune.process.cleanup_code import grace_for
 from aiotune.tasks.device.device import DEVICE_VARIABLE
-from aiotune.tasks.python import jit
+from aiotune.tasks.python import gpu_timer, jit, named_gpu
 from aiotune.tasks.python.leftovers import Leftovers, poisoned_allocations
+from aiotune.tasks.python.rival_functions import chosen_function, own_functions
+from aiotune.tasks.python.tf32 import Tf32Tolerance
 
 _MAX_WATCHED = 32  # The parts of a result in which arrays are looked for.
 _JIT_VARIABLES = ("CUDA_VISIBLE_DEVICES", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
@@ -51,8 +53,14 @@ class FunctionHarness(KernelHarness):
     compiled = False
 
     def __init__(
-        self, function: Callable[..., Any], spec: CheckSpec, jits: Collection[str] = ()
+        self,
+        function: Callable[..., Any],
+        spec: CheckSpec,
+        jits: Collection[str] = (),
+        uses_tf32: bool = False,
     ) -> None:
+        if uses_tf32:
+            spec = dataclasses.replace(spec, tolerance=Tf32Tolerance(**vars(spec.tolerance)))
         super().__init__(spec)
         self.function, self._jits = function, jits
         self._returned_extents: list[tuple[int, int]] = []
@@ -60,11 +68,18 @@ class FunctionHarness(KernelHarness):
         self._is_form_chosen = self._gives_arrays = False
         """Whether `inout` tensors are given as such, or as the arrays that version 0.1 gave."""
         self._right_on_tensors: Candidate | None = None
+        self._triton_target: list[Any] | None = None
+        self._is_queueing = False
+        """Whether calls are being timed by device events, and so must not wait for the GPU."""
 
     def open(self) -> Any:
         """With a JIT, returns the settings that a builder needs to fill this worker's caches."""
         jit.prepare(self._jits)
+        if jit.TRITON in self._jits:
+            jit.provide_triton_allocator()
         super().open()
+        if jit.TRITON in self._jits:
+            self._triton_target = named_gpu.current_target()
         if not self._jits:
             return None
         uses_inductor = jit.INDUCTOR in self._jits
@@ -73,7 +88,13 @@ class FunctionHarness(KernelHarness):
             "variables": {name: os.environ[name] for name in _JIT_VARIABLES if name in os.environ},
             "torch_threads": sys.modules["torch"].get_num_threads() if uses_inductor else None,
             "has_device": DEVICE_VARIABLE in os.environ,
+            "triton_target": self._triton_target,
         }
+
+    def make_arguments(self, seed: int) -> Sequence[Any]:
+        given = super().make_arguments(seed)
+        triton_kernels.make_picklable()  # A kernel may be among them, and they are copied.
+        return given
 
     def open_for_builds(self, torch_threads: int | None) -> None:
         """Make only the arguments, as nothing is checked."""
@@ -81,14 +102,51 @@ class FunctionHarness(KernelHarness):
             sys.modules["torch"].set_num_threads(torch_threads)
         self.arguments = Arguments(self.make_arguments(0), row_major=False)
 
+    def unguarded_caller(self) -> Callable[[Config], object]:
+        """Makes the arguments, and returns what calls the function on them with a config.
+
+        No array is read or copied, so tensors need hold no data. Containers are new for each call.
+        """
+        given = Snapshot([*self.make_arguments(0)], _is_array_or_mark)
+        unmarked = {id(leaf): _unmarked(leaf) for leaf in given.leaves}
+
+        def call(config: Config) -> object:
+            return self._in_context(self.function, config)(*given.copy(unmarked), **config)
+
+        return call
+
     @property
     def note(self) -> str | None:
-        if DEVICE_VARIABLE in os.environ or not _synchronisers().keys() & {"cuda", "cupy"}:
-            return None
-        return (
-            'it uses a GPU. With device="cuda" its records name that GPU, and no other run uses it '
-            "during a timing."
-        )
+        notes = []
+        if self._has_tf32_tolerance():
+            notes.append(
+                "tl.dot may round float32 to TF32, so results are checked to float16's precision. "
+                'For more, give rtol=, or call it with input_precision="ieee".'
+            )
+        if DEVICE_VARIABLE not in os.environ and gpu_timer.uses_cuda():
+            timing = "" if self._event_timer() else " it is timed by device events,"
+            notes.append(
+                f'it uses a GPU. With device="cuda"{timing} its records name that GPU, and no '
+                "other run uses it during a timing."
+            )
+        return " Also, ".join(notes) or None
+
+    def _has_tf32_tolerance(self) -> bool:
+        """Whether it applies to a reference, which the user may take for an exact check."""
+        tolerance, expected = self.tolerance, self._check_spec.reference and self.expected
+        if not expected or not isinstance(tolerance, Tf32Tolerance) or tolerance.rtol is not None:
+            return False
+        return any(tolerance.is_wider_for(array.dtype) for array in expected.values)
+
+    @functools.cached_property
+    def grace_seconds(self) -> int:
+        own = self._users_function
+        return grace_for(own if isinstance(own, list) else [own])
+
+    @property
+    def _users_function(self) -> object:
+        """A list, if there are rivals."""
+        return own_functions(self.function)
 
     @functools.cached_property
     def cpu_cores(self) -> int | None:
@@ -99,18 +157,42 @@ class FunctionHarness(KernelHarness):
         return Leftovers(self.arguments)
 
     def to_host(self, returned: Any) -> Any:
-        arrays = [*filter(is_buffer, islice(flatten(returned), _MAX_WATCHED))]
-        self._leftovers.note(arrays)
+        parts = [*islice(flatten(returned), _MAX_WATCHED)]
+        arrays = [*filter(is_buffer, parts)]
+        self._leftovers.note(arrays, [*filter(gpu_timer.is_cupy_array, parts)])
         self._returned_extents = [*map(extent, arrays)]
         return to_numpy_within(returned)
 
     def clock(self, candidate: Candidate, calls: int) -> tuple[float, Any]:
         if "torch" in sys.modules:
-            _synchronise()  # Tensors may still be being restored.
+            gpu_timer.synchronise()  # Tensors may still be being restored.
         float_mode.reset()  # The reference may have changed it.
         timed = super().clock(candidate, calls)
         float_mode.reset()  # With flush-to-zero, a check would take small numbers for equal.
         return timed
+
+    def flushes(self, timing: Timing) -> bool:
+        return timing.flush_cache or self._event_timer() is not None
+
+    def time_calls(self, candidate: Candidate, flush_cache: bool, calls: int) -> float:
+        if not flush_cache or (timer := self._event_timer()) is None:
+            return super().time_calls(candidate, flush_cache, calls)
+        self._is_queueing = True
+        try:
+            return timer.time(calls, self.arguments.refresh, functools.partial(candidate, 1))
+        finally:
+            self._is_queueing = False
+            float_mode.reset()
+
+    def _event_timer(self) -> gpu_timer.EventTimer | None:
+        """That a library is using a GPU is not enough: the worker may serve other tasks too."""
+        return gpu_timer.event_timer() if gpu_timer.has_events() and self._is_for_gpu else None
+
+    @functools.cached_property
+    def _is_for_gpu(self) -> bool:
+        if DEVICE_VARIABLE in os.environ or self._triton_target is not None:
+            return True
+        return any(map(gpu_timer.is_on_gpu, flatten(self.arguments.values)))
 
     def call_and_check(
         self, candidate: Candidate, expected: ReferenceOutputs | None
@@ -239,7 +321,8 @@ class FunctionHarness(KernelHarness):
         super()._set_reference(compute_and_watch)
 
     def load(self, config: Config, artifact: str | None) -> Candidate:
-        function, values, modules = self.function, self.arguments.values, sys.modules
+        function, config = chosen_function(self.function, config)
+        values, modules = self.arguments.values, sys.modules
 
         def call(calls: int) -> Any:
             gc.disable()  # A collection would be charged to whichever candidate it lands on.
@@ -248,21 +331,36 @@ class FunctionHarness(KernelHarness):
                     function(*values, **config)
                 returned = function(*values, **config)
             except Exception as error:
-                _synchronise()  # If the device has faulted, that is the real cause.
+                gpu_timer.synchronise()  # If the device has faulted, that is the real cause.
                 if self.arguments.let_tensors_grow(error):
                     self.arguments.reset(self.expected.poisons if self.expected else None)
                     return call(calls)
-                kind = type(error)
-                if kind.__name__ == "OutOfResources" and kind.__module__.startswith("triton"):
-                    raise Failure(Status.INVALID, str(error)) from None
+                if cause := triton_kernels.refusal(error):
+                    raise InvalidConfig(cause) from None
                 raise
             finally:
                 gc.enable()
-            if "torch" in modules or "cupy" in modules:  # This is timed, so it is kept cheap.
-                _synchronise()
+            # This is timed, so it is kept cheap.
+            if ("torch" in modules or "cupy" in modules) and not self._is_queueing:
+                gpu_timer.synchronise()
             return returned
 
-        return call if artifact is None else jit.with_artifact(call, artifact)
+        candidate = self._in_context(call, config)
+        return candidate if artifact is None else jit.with_artifact(candidate, artifact)
+
+    def _in_context(self, call: Callable[..., Any], config: Config) -> Callable[..., Any]:
+        """`call`, with whatever must be in place while the function runs with this config."""
+        return call
+
+
+def _is_array_or_mark(value: Any) -> bool:
+    return isinstance(value, Out | InOut) or hasattr(type(value), "__dlpack__")
+
+
+def _unmarked(leaf: Any) -> Any:
+    if isinstance(leaf, Out):
+        return Buffer.empty(leaf).value
+    return leaf.array if isinstance(leaf, InOut) else leaf
 
 
 def _result(outcome: _T | Exception) -> _T:
@@ -271,45 +369,14 @@ def _result(outcome: _T | Exception) -> _T:
     return outcome
 
 
-def _synchronisers() -> dict[str, Callable[[], Any]]:
-    """For each kind of device that is in use, the function that waits until it is idle."""
-    found = {}
-    if (torch := sys.modules.get("torch")) is not None:
-        for kind in ("cuda", "xpu"):
-            if hasattr(torch, kind) and (backend := getattr(torch, kind)).is_initialized():
-                found["hip" if getattr(torch.version, "hip", None) else kind] = backend.synchronize
-        if sys.platform == "darwin" and torch.backends.mps.is_available():
-            found["mps"] = torch.mps.synchronize
-    if (cupy := sys.modules.get("cupy")) is not None and _has_gpu(cupy):
-        found["cupy"] = cupy.cuda.runtime.deviceSynchronize
-    return found
-
-
-def _synchronise() -> None:
-    for wait in _synchronisers().values():
-        try:
-            wait()
-        except Exception as error:
-            raise DeviceFault(shorten(f"an error: {error}", 1000)) from None
-
-
 def to_numpy_within(value: Any) -> Any:
     """Replace the tensors in a value, at any depth, by NumPy arrays."""
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch is None and cupy is None:
+    if "torch" not in sys.modules and "cupy" not in sys.modules:
         return value
-    if is_tensor(value) or (cupy is not None and isinstance(value, cupy.ndarray)):
+    if is_tensor(value) or gpu_timer.is_cupy_array(value):
         return to_numpy(value)
     if isinstance(value, dict):
         return {key: to_numpy_within(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(to_numpy_within, value))
     return value
-
-
-@functools.cache
-def _has_gpu(cupy: Any) -> bool:
-    try:
-        return bool(cupy.cuda.runtime.getDeviceCount())
-    except RuntimeError:
-        return False

@@ -67,6 +67,19 @@ def prepare(jits: Collection[str]) -> None:
         config.cache_size_limit = config.accumulated_cache_size_limit = _MAX_RECOMPILES
 
 
+def provide_triton_allocator() -> None:
+    """A kernel that makes tensor descriptors needs one, and the host's does not reach a worker."""
+    allocation = sys.modules.get("triton.runtime._allocation")
+    current = getattr(getattr(allocation, "_allocator", None), "get", lambda: None)()
+    if type(current).__name__ == "NullAllocator":
+        sys.modules["triton"].set_allocator(_allocate_on_gpu)
+
+
+def _allocate_on_gpu(size: int, alignment: int, stream: int | None) -> Any:
+    torch = sys.modules["torch"]
+    return torch.empty(size, dtype=torch.int8, device="cuda")  # It is aligned to 512 bytes.
+
+
 def with_artifact(candidate: Callable[[int], Any], artifact: str) -> Callable[[int], Any]:
     """The candidate, made to load what its build compiled. An artifact names Numba's folder."""
     if not (name := Path(artifact).read_text("utf-8")):
@@ -125,8 +138,8 @@ def _inductor_intercepted(intercept: Interceptor) -> contextlib.AbstractContextM
 
 
 @contextlib.contextmanager
-def patched(kind: type, name: str, value: object) -> Iterator[None]:
-    """Set an attribute of a class for the length of a block."""
+def patched(kind: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute of a class or a module for the length of a block."""
     own = {name: vars(kind)[name]} if name in vars(kind) else {}
     setattr(kind, name, value)
     try:

@@ -1,7 +1,7 @@
 """Keeps what a function returns from holding an earlier call's answer.
 
-That answer may lie in freed memory, which `np.empty` and `torch.empty` hand out again, or in an
-array that the function keeps between calls.
+That answer may lie in freed memory, which an `empty` of NumPy, PyTorch or CuPy hands out again, or
+in an array that the function keeps between calls.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from aiotune.measure.buffers import GUARD_BYTE, Buffer, is_buffer
 from aiotune.measure.harness import Corrupted
 
 _M_PERTURB = -6  # The option of glibc's mallopt that fills new memory with its value's complement.
+_CUPY = object()  # Stands for a device, in a block of CuPy's memory pool.
 _FREED_BLOCKS = 3  # Of one size. A batch of calls leaves two, and the reference one.
 
 
@@ -32,10 +33,11 @@ class Leftovers:
         self._kept: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """Arrays that the function keeps, and that a right candidate has filled from zeros."""
 
-    def note(self, returned: list[Any]) -> None:
+    def note(self, returned: list[Any], cupy_arrays: list[Any]) -> None:
         owners = [_owner(array) for array in returned]
         owners = [owner for owner in owners if not self._arguments.holds(owner)]
         self._blocks = {(a.nbytes, a.device if is_tensor(a) else None) for a in owners}
+        self._blocks |= {(array.nbytes, _CUPY) for array in cupy_arrays}
         self._returned.clear()
         for owner in owners:
             if is_tensor(owner) or (type(owner) is np.ndarray and owner.flags.writeable):
@@ -85,8 +87,9 @@ def _mallopt() -> Callable[[int, int], object]:
 
 
 def _spoilt_block(size: int, device: Any) -> Any:
-    if device is None:
-        return np.full(size, GUARD_BYTE, np.uint8)
+    if device is None or device is _CUPY:
+        library = np if device is None else sys.modules["cupy"]
+        return library.full(size, GUARD_BYTE, np.uint8)
     torch = sys.modules["torch"]
     return torch.full((size,), GUARD_BYTE, dtype=torch.uint8, device=device)
 

@@ -10,7 +10,7 @@ import pytest
 import aiotune as at
 from aiotune.process.torch_compiled import compile_again, compile_arguments
 from aiotune.tasks.fingerprint import digest
-from tests.helpers import SharedLog, statuses, tune_one, write
+from tests.helpers import SharedLog, statuses, tune_one
 
 QUICK = {"confirm": False, "timing": at.Timing(repeat=1), "workers": 1}
 
@@ -47,38 +47,6 @@ async def test_numba_compiles_in_the_build_worker_alone():
     expected = {"right": "ok", "wrong": "wrong_answer", "untyped": "build_error"}
     assert statuses(result, "way") == expected
     assert set(log.lines()) == {"0 0"}
-
-
-# A FAKE of Triton, whose compiler takes as long as it is told to, and has a cache on disk.
-FAKE_TRITON = """
-    import os, time
-    class JITFunction:
-        def run(self, *, grid, warmup, seconds, crashes):
-            if not os.path.exists(cached := f"compiled-{seconds}"):
-                time.sleep(seconds)
-                open(cached, "w").close()
-            if crashes and not warmup:
-                os.abort()
-"""
-
-
-async def test_compiling_counts_against_build_timeout_and_running_does_not(monkeypatch, tmp_path):
-    (tmp_path / "triton/runtime").mkdir(parents=True)
-    write(tmp_path / "triton/__init__.py", "")
-    write(tmp_path / "triton/runtime/jit.py", FAKE_TRITON)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-
-    def launch(way):
-        from triton.runtime.jit import JITFunction
-
-        seconds = {"slow": 1.1, "endless": 45}.get(way, 0)
-        JITFunction().run(grid=(1,), warmup=False, seconds=seconds, crashes=way == "crashes")
-
-    task = at.Function(launch, {"way": ["crashes", "slow", "endless"]})
-    result = await tune_one(task, build_timeout=2.5, run_timeout=1, **QUICK | {"workers": 2})
-    assert statuses(result, "way") == {"crashes": "crashed", "slow": "ok", "endless": "timeout"}
-    assert sum("build_timeout" in (trial.error or "") for trial in result.trials) == 1
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -1,32 +1,45 @@
-"""A `Function` that uses PyTorch, CuPy or Triton, each of which is faked."""
+"""A `Function` that uses a GPU through PyTorch or CuPy, each of which is faked."""
 
 import os
 import time
 from collections import OrderedDict
-from pathlib import Path
 
 import pytest
 
 import aiotune as at
-from tests.helpers import SharedLog, python, statuses, tune_one, write
+from tests.helpers import SharedLog, statuses, tune_one, write
 from tests.kinds import X
 
 # A FAKE of the little that aiotune asks of PyTorch and CuPy. Work ends only when it is waited for.
 FAKE_LIBRARY = """
-import time, types
-queue = []
+import contextlib, time, types
+queue, gpu = [], types.SimpleNamespace(ms=0, is_warm=False)
 def wait():
     while queue:
-        queue.pop()()
+        queue.pop(0)()
 class Tensor:
     def __init__(self, value, dtype=None): self.value, self.dtype = value, dtype
+    is_cuda, nbytes = True, 4
+    def __array__(self): raise TypeError('it is on a GPU')
     def detach(self): return self
     cpu = resolve_conj = float = detach
     def numpy(self): return self.value
     get = numpy
+class Event:
+    def __init__(self, enable_timing=__name__ == "cupy"): assert enable_timing
+    def record(self): queue.append(lambda: setattr(self, "ms", gpu.ms))
+    def elapsed_time(self, end): return end.ms - self.ms
+def flush():
+    gpu.ms, gpu.is_warm = gpu.ms + 100, False
+def empty(count, dtype, device="cuda"):
+    assert count >= 32 << 20 and dtype == "int32"
+    clear = lambda *value: queue.append(flush)
+    return types.SimpleNamespace(zero_=clear, fill=clear)
+full, int32, inference_mode = lambda *args: None, "int32", contextlib.nullcontext
 ndarray, version = Tensor, types.SimpleNamespace(hip=None)
 runtime = types.SimpleNamespace(deviceSynchronize=wait, getDeviceCount=lambda: 1)
 cuda = types.SimpleNamespace(is_initialized=lambda: True, synchronize=wait, runtime=runtime)
+cuda.Event, cuda.get_elapsed_time = Event, Event.elapsed_time
 backends = types.SimpleNamespace(mps=types.SimpleNamespace(is_available=lambda: False))
 """
 
@@ -40,19 +53,39 @@ async def test_a_function_waits_for_its_device(name, monkeypatch, tmp_path):
     def launch(way):
         library = __import__(name)
         shared_log.write(way, os.getpid())
-        if way == "large":
-            raise type("OutOfResources", (Exception,), {"__module__": "triton.runtime"})("no room")
         library.queue.append(lambda: 1 / 0 if way == "fault" else time.sleep(0.02))
         return OrderedDict(y=[library.Tensor(X + (way == "wrong"))])
 
-    space = {"way": ["fault", "large", "wrong", "fine"]}
+    space = {"way": ["fault", "wrong", "fine"]}
     task = at.Function(launch, space, reference=lambda: {"y": [X]})
     result = await tune_one(task, confirm=False, on_event=events.append)
-    expected = {"fault": "crashed", "large": "invalid", "wrong": "wrong_answer", "fine": "ok"}
+    expected = {"fault": "crashed", "wrong": "wrong_answer", "fine": "ok"}
     assert statuses(result, "way") == expected
     assert result.cost >= 0.02
     assert len({line.split()[1] for line in shared_log.lines()[:2]}) == 2
     assert sum('device="cuda"' in getattr(event, "message", "") for event in events) == 1
+
+
+@pytest.mark.parametrize("name", ["torch", "cupy"])
+async def test_a_function_of_gpu_arrays_is_timed_by_events_with_a_cold_cache(
+    name, monkeypatch, tmp_path
+):
+    write(tmp_path / f"{name}.py", FAKE_LIBRARY)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def launch(x, ms):
+        library = __import__(name)
+
+        def kernel():
+            library.gpu.ms += ms / 2 if library.gpu.is_warm else ms
+            library.gpu.is_warm = True
+
+        time.sleep(0.001 / ms)  # By the host's clock, the slower kernel would win.
+        library.queue.append(kernel)
+
+    task = at.Function(launch, {"ms": [1, 4]}, args=lambda rng: (__import__(name).Tensor(X),))
+    result = await tune_one(task, timing=at.Timing(number=3), confirm=False)
+    assert {trial.config["ms"]: trial.cost for trial in result.trials} == {1: 0.001, 4: 0.004}
 
 
 async def test_a_reference_in_bfloat16_sets_the_tolerance(monkeypatch, tmp_path):
@@ -68,32 +101,3 @@ async def test_a_reference_in_bfloat16_sets_the_tolerance(monkeypatch, tmp_path)
     result = await at.tune(tasks, confirm=False, strategy="grid")
     assert statuses(result["coarse"], "by") == {1.01: "ok", 1.2: "wrong_answer"}
     assert statuses(result["fine"], "by") == {1.01: "wrong_answer", 1.2: "wrong_answer"}
-
-
-def test_a_triton_kernel_travels_with_its_text_and_without_its_cache():
-    Path("triton/runtime").mkdir(parents=True)
-    fake = """
-        import inspect, threading
-        class JITFunction:  # A FAKE, which reads its source, and has a lock and a cache.
-            def __init__(self, fn, debug=None):
-                self.fn, self.debug, self.lock, self.cache = fn, debug, threading.RLock(), []
-                self.src = inspect.getsource(fn)
-    """
-    write("triton/__init__.py", "")  # Without it, an installed Triton would be preferred.
-    write("triton/runtime/jit.py", fake)
-    host = """
-        import pathlib, cloudpickle, aiotune as at
-        from triton.runtime.jit import JITFunction
-        def seven(): return 7
-        kernel = JITFunction(seven, debug=True)
-        task = at.Function(lambda k: (kernel.src, kernel.debug, kernel.cache), {"k": [1]})
-        before = task.plan()
-        kernel.cache.append(1)
-        assert task.plan().fingerprint == before.fingerprint
-        pathlib.Path("task").write_bytes(cloudpickle.dumps(task))
-    """
-    done = python(write("host.py", host))
-    Path("host.py").unlink()
-    far_away = "import pickle as p; task = p.load(open('task', 'rb'))"
-    shown = python("-c", f"{far_away}; print(p.loads(task.plan().harness.pickled).function(1))")
-    assert shown.stdout == "('def seven(): return 7\\n', True, [])\n", done.stderr + shown.stderr
