@@ -21,6 +21,7 @@ _MAX_LISTED = 12
 _FORMATS_BY_SUFFIX = {".json": "best", ".csv": "csv", ".cmake": "cmake", ".mk": "make"}
 _FORMATS_BY_SUFFIX |= dict.fromkeys((".h", ".hpp", ".cuh"), "header")
 _BUILD_FORMATS = ("header", "cmake", "make")
+_WINNER_FORMATS = ("best", *_BUILD_FORMATS)
 
 
 def add_flags(command: ArgumentParser) -> None:
@@ -35,6 +36,8 @@ def add_flags(command: ArgumentParser) -> None:
         metavar="N",
         help="write a dispatcher of so many configs: .c or .json",
     )
+    which = "export the best config that meets a condition, as in 'ratio >= 3'"
+    add("--where", action="append", metavar="CONDITION", help=which)
     add("--task", metavar="NAME", help="export only this task (a T4 file holds just one)")
     add("--device", metavar="NAME", help="export only what was measured on this device")
     add("--model", dest="file", metavar="MODEL", help="for metaschedule: the model that was tuned")
@@ -54,12 +57,14 @@ def run(flags: Namespace) -> int:
         if flags.file:
             raise InputError("--model is for --format metaschedule alone.")
         refuse_model_flags(flags, f"--format {kind}")
+    if flags.where and kind not in _WINNER_FORMATS:
+        raise InputError(f"--where chooses a winner, so it does not go with --format {kind}.")
     if kind == "dispatch":
         return _export_dispatch(folder, output, flags)
     if flags.variants is not None:
         raise InputError(f"--variants writes a dispatcher, so it does not go with --format {kind}.")
     tasks, count = _WRITERS[kind](_select_records(folder, flags), output, flags)
-    noun = "winner" if kind in ("best", *_BUILD_FORMATS) else "trial"
+    noun = "winner" if kind in _WINNER_FORMATS else "trial"
     document = {"path": str(output), "format": kind, "tasks": tasks, f"{noun}s": count}
     contents = f", with {text.count(count, noun)} of {text.count(tasks, 'task')}."
     print_result(flags, document, [[(f"Wrote {output}", "bold green"), (contents, "")]])
@@ -117,6 +122,7 @@ def _listed(names: Iterable[str]) -> str:
 def _write_best(records: Iterable["Record"], output: Path, flags: Namespace) -> tuple[int, int]:
     from aiotune.core.textfile import write_text
     from aiotune.records import winners_file
+    from aiotune.records.choice import read_fronts
     from aiotune.records.reducer import Reducer
 
     reducer = Reducer(records, keep_trials=False)
@@ -125,8 +131,19 @@ def _write_best(records: Iterable["Record"], output: Path, flags: Namespace) -> 
     if not latest:
         raise TuningError(f"{flags.records} has no record of a working candidate.")
     winners = [record for last in latest for record in (*reducer.on_other_devices(last), last)]
-    write_text(output, winners_file.write(winners))
+    fronts = {} if flags.where else read_fronts(Path(flags.records).expanduser(), winners)
+    write_text(output, winners_file.write(_chosen(winners, flags), fronts))
     return len(latest), len(winners)
+
+
+def _chosen(winners: list["Record"], flags: Namespace) -> list["Record"]:
+    """The winners, or in their place the configs that `--where` chooses."""
+    from aiotune.records.choice import Condition, read_candidates
+
+    if not flags.where:
+        return winners
+    candidates = read_candidates(Path(flags.records).expanduser(), winners)
+    return [Condition(flags.where).choose(winner, candidates) for winner in winners]
 
 
 def _write_build_file(
@@ -150,7 +167,7 @@ def _write_build_file(
             )
     for key in (winner.task_key for winner in winners if reducer.on_other_devices(winner)):
         print_warning(f"{key.label}: this is the winner on {key.device}. --device chooses another.")
-    write_text(output, list(build_files.WRITERS[kind](winners)))
+    write_text(output, list(build_files.WRITERS[kind](_chosen(winners, flags))))
     return len(winners), len(winners)
 
 

@@ -3,6 +3,7 @@
 It records nothing. `race/regression.py` judges the samples.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from aiotune.engine.task_state import TaskState
 from aiotune.process.offload import HEAVY, offload
 from aiotune.records.record import Record
 from aiotune.runners.protocol import BaselineFailed, MeasureOptions, Placement, RunCallbacks, Runner
+from aiotune.tasks.knob_task import KnobTask
 from aiotune.tasks.task import Task
 
 DEFAULT_SECONDS = 10.0
@@ -123,9 +125,6 @@ class _Check:
         record = next(comparable, None)
         if pin.records and record is None:
             verdict.notes.append(f"It was tuned on {pin.records[-1].task_key.device}, not here.")
-        elif record and not _costs_alike(record, state):
-            verdict.notes.append("Its record is of another objective.")
-            record = None
         self._default = task.default
         if record and (recorded := record.task_key.default) != task.default:
             if recorded is not None and task.admits(recorded):
@@ -145,7 +144,10 @@ class _Check:
 
     async def start(self) -> None:
         verdict = self._verdict
-        if not self.state.task.admits(verdict.config):
+        if isinstance(task := self.state.task, KnobTask):
+            with contextlib.suppress(InputError):  # Another implementation's knobs may be new.
+                verdict.config = task._require_valid(verdict.config)
+        if not task.admits(verdict.config):
             verdict.failure = Trial(verdict.config, Status.INVALID, error="it is not in the space")
             return
         pinned, default = await self._measure(verdict.config), None
@@ -153,6 +155,9 @@ class _Check:
             verdict.failure = pinned
             return
         verdict.cost, verdict.checked = pinned.cost, pinned.checked
+        if self._test.record and not _costs_alike(self._test.record, self.state, pinned):
+            verdict.notes.append("Its record is of another objective.")
+            self._test.record = None
         if self._default is not None and (default := await self._measure(self._default)).failed:
             self._drop_default(default)
         if not self.state.task.noisy:
@@ -214,6 +219,14 @@ class _Check:
         self._verdict.notes.append(f"The default cannot be raced: {summary_of(failure)}")
 
 
-def _costs_alike(record: Record, state: TaskState) -> bool:
+def _costs_alike(record: Record, state: TaskState, trial: Trial) -> bool:
+    """Whether the recorded cost is the quantity that `trial`, which is new, has as its cost."""
     then, now = record.task_key, state.task_key
-    return (then.timed, then.maximize) == (now.timed, now.maximize)
+    if (then.timed, then.maximize) != (now.timed, now.maximize):
+        return False
+    if then.fingerprint.get("metrics") == now.fingerprint.get("metrics"):
+        return True
+    was, has = (
+        {name for name, x in t.metrics.items() if x == t.cost} for t in (record.trial, trial)
+    )
+    return bool(was & has) or not (record.trial.metrics and trial.metrics and (was or has))

@@ -84,6 +84,17 @@ def test_a_pinned_config_that_left_the_space_or_broke_a_limit_or_lost_to_the_def
     assert check()["status"] == "ok"
 
 
+def test_a_point_of_a_front_is_held_to_its_record_in_every_objective():
+    options = "objectives={'size': 'min', 'speed': 'max'}"
+    objective("{'size': 10 * x, 'speed': x}", options, default="{'x': 1}")
+    pin("--where", "speed >= 2")
+    assert (check()["config"], check()["status"]) == ({"x": 2}, "ok")
+    objective("{'size': 10 * x, 'speed': x / 2}", options, default="{'x': 1}")
+    assert check()["error"] == "its speed is 1, and was 2: 100% worse"
+    objective("{'size': 10 * x, 'speed': x, 'age': 99 - x}", "objective='age'", default="{'x': 1}")
+    assert check()["status"] == "ok"
+
+
 def test_each_workload_of_a_dispatcher_is_checked():
     def write(cost):
         Path("t.py").write_text(

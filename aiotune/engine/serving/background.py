@@ -27,6 +27,7 @@ Trust = Literal["ignore", "serve", "final"]
 """What to do with a stored winner: tune without it, serve it while tuning, or only serve it."""
 
 _RETRY_AFTER_BUSY_SECONDS, _RETRY_AFTER_FAILURE_SECONDS = 1.0, 300.0
+_CODE_PARTS = "source", "flags", "check_args"
 _logger = logging.getLogger("aiotune")
 
 
@@ -145,7 +146,7 @@ def judge_stored(
     except AiotuneError:  # No compiler here, perhaps, and so no way to find a better one.
         return "final"
     recorded = winner.task_key.fingerprint
-    if any(plan.fingerprint.get(part) != recorded.get(part) for part in ("source", "flags")):
+    if any(plan.fingerprint.get(part) != recorded.get(part) for part in _CODE_PARTS):
         return last_resort  # Its answers were never checked with this code.
     from_here = winner.task_key.device == (plan.device or machine.cpu_name())
     unraced = confirm and task.noisy and winner.race_stats is None
