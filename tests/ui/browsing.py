@@ -1,6 +1,11 @@
-"""Drives Chromium. Each page that it opens must stay free of errors and of outside requests."""
+"""Drives a browser. Each page that it opens must stay free of errors and of outside requests.
+
+The browser is Chromium, or with AIOTUNE_BROWSER=firefox, the system's Firefox. That needs
+`playwright<1.64`, as later ones send a WebDriver BiDi command that Firefox 157 does not know.
+"""
 
 import contextlib
+import os
 import shutil
 
 FLAGS = [
@@ -11,17 +16,41 @@ FLAGS = [
     "--disable-quic",
 ]
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
+FIREFOX = next(filter(None, map(shutil.which, ("firefox-esr", "firefox"))), None)
+IS_FIREFOX = os.environ.get("AIOTUNE_BROWSER") == "firefox"
+# With no names resolved, Firefox reaches only the addresses that the tests give it.
+PREFERENCES = {
+    "network.dns.disabled": True,
+    "network.trr.mode": 5,
+    "network.captive-portal-service.enabled": False,
+    "network.connectivity-service.enabled": False,
+}
 TIMEOUT_MS = 30_000
 
 
 @contextlib.contextmanager
-def chromium():
+def _playwright():
     """While this is open its thread has an event loop, so no async test may run."""
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
+        yield playwright
+
+
+@contextlib.contextmanager
+def chromium():
+    with _playwright() as playwright:
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
+
+
+@contextlib.contextmanager
+def firefox():
+    assert FIREFOX, "there is no firefox on the PATH"
+    with _playwright() as playwright:
+        yield playwright.firefox.launch(
+            channel="moz-firefox", executable_path=FIREFOX, firefox_user_prefs=PREFERENCES
+        )
 
 
 def browser_fixture():
@@ -29,9 +58,9 @@ def browser_fixture():
 
     @pytest.fixture(scope="module")
     def browser():
-        if CHROMIUM is None:
+        if CHROMIUM is None and not IS_FIREFOX:
             pytest.skip("there is no chromium on the PATH")
-        with chromium() as browser:
+        with firefox() if IS_FIREFOX else chromium() as browser:
             yield browser
 
     return browser
