@@ -22,7 +22,6 @@ LIBRARIES = {
     *("common", "metaschedule_peer", "model_race", "model_worker", "search_peers", "service_app"),
     *("test_smoke", "zoo_exports", "zoo_samples"),
 }
-NEED_TORCH = {"gpu_templates_vs_vendor", "pace_vs_triton"}
 BRIEFLY = "--zoo zoo --threads 1 --seconds 0 --rounds 1"
 TINY_RUNS = {
     "autotune_overhead": ("--calls 100 --cases 1", r"us more than a plain call"),
@@ -55,6 +54,7 @@ TINY_RUNS = {
     "overhead": ("--trials 20 --tasks 20 --rounds 1", r"400 trials: host peak \d"),
     "pace_opencl": ("--small --rounds 1", r"aiotune's pace: \d"),
     "pace_vs_kernel_tuner": ("--small --rounds 1", r"aiotune xgb: \d"),
+    "pace_vs_triton": ("--rehearse", r"aiotune's pace: \d|skipped: it needs"),
     "record_compressor": ("--to lz4.csv.gz --values 1 --passes 1", r"lz4: 1 configs"),
     "record_tables": (
         "--to . --shapes 12 --values 1 --passes 1",
@@ -66,6 +66,10 @@ TINY_RUNS = {
     "search_in_flight": (". --seeds 1 --marks 10", r"\| 10 \| \d"),
     "search_live": ("--seeds 1 --trials 1", r"grey wolf, 1 \| \d"),
     "search_replay": (". --seeds 2 --plot plot.png", r"shuffled records \| \d"),
+    "search_vs_optuna": (
+        "--seeds 2 --trials 14 --problems Branin ZDT1 --peers TPE",
+        r"\| ZDT1 \| .*\d",
+    ),
     "service_lag": ("--seconds 1 --cases 0", r"cancel +worst \d"),
     "service_soak": ("--runs 10", r"memory has changed by"),
     "service_streams": ("--clients 5 --trials 20", r"5 of 5 clients"),
@@ -128,7 +132,7 @@ def test_every_benchmark_has_a_tiny_run():
 
 @pytest.mark.parametrize("name", TINY_RUNS)
 def test_it_runs_to_its_end(name, tmp_path):
-    if name in NEED_TORCH and not importlib.util.find_spec("torch"):
+    if name == "gpu_templates_vs_vendor" and not importlib.util.find_spec("torch"):
         pytest.skip("PyTorch is not installed")
     if name == "record_compressor" and "LZ4_SOURCE" not in os.environ:
         pytest.skip("LZ4_SOURCE is not set")
