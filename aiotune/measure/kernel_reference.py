@@ -29,7 +29,9 @@ class KernelReference:
     builder: Any
     """None if there is nothing to build."""
     key: str
-    """A digest of the config and of all that it is built from."""
+    """For fingerprints, a digest of all that its answers depend on."""
+    build_key: str
+    """Equal for references that have the same artifact, as most workloads' do."""
 
     def __call__(self, args: Sequence[Any]) -> Any:
         """`args` are all the arguments, with their marks. Returns the outputs, or the result."""
@@ -50,7 +52,7 @@ class KernelReference:
 
     def _artifact(self, arg_types: Any) -> str:
         """The workers of one engine share the build, since a crash replaces one."""
-        name = hashlib.sha256(canonical([self.key, arg_types]).encode()).hexdigest()[:24]
+        name = hashlib.sha256(canonical([self.build_key, arg_types]).encode()).hexdigest()[:24]
         parent = os.environ.get(SCRATCH_VARIABLE) or _own_folder().name
         if not (pointer := Path(parent, f"reference-{name}")).exists():
             self.builder.open()

@@ -304,12 +304,16 @@ class CheckedTask(KnobTask):
         entries = {key: self.workload.get(key, own) for key, own in task._entries.values.items()}
 
         def make() -> KernelReference:
-            member = (member_for(task, entries) if entries else task)._with_cache()
+            member = member_for(task, entries) if entries else copy.copy(task)
+            member._cache = self._once("reference's cache", PlanCache)
             if (config := member.default or first_config(member.space)) is None:
                 raise InputError(f"The reference, {task.name}, has no valid config.")
             builder, built_from = member._build_parts()
-            key = digest(canonical([built_from, config, entries]))
-            return KernelReference(task.name, config, member._harness_maker(), builder, key)
+            keys = (
+                digest(canonical([built_from, config, entries])),
+                digest((builder, built_from, config)),
+            )
+            return KernelReference(task.name, config, member._harness_maker(), builder, *keys)
 
         return self._once(("reference kernel", canonical(entries)), make)
 

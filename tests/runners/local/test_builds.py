@@ -89,3 +89,20 @@ def test_a_build_in_use_stays_and_the_rest_are_bounded(tmp_path_factory, plans):
         asyncio.run(use(steps))
 
     check()
+
+
+@pytest.mark.parametrize(("displaces", "compiled"), [(False, [1, 2]), (True, [1, 2, 1])])
+async def test_code_is_reused_unless_a_later_build_has_replaced_its_products(
+    tmp_path, displaces, compiled
+):
+    plan = Plan("a", {}, Payload(b"", "", []), run_knobs=frozenset({"level"}))
+    cache = Cache(tmp_path, [plan])
+    for level, code in enumerate([1, 1, 2, 1]):
+
+        async def make(other, code=code):
+            cache.made += [] if other else [code]
+            artifact = f"{cache.workspace.new_folder()}/library"
+            return Built(artifact, "", copied=bool(other), displaces=displaces and not other)
+
+        cache.cache.release(await cache.cache.acquire(plan, "", {"k": code, "level": level}, make))
+    assert cache.made == compiled
