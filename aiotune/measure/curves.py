@@ -1,16 +1,17 @@
 """Stops a generator once its learning curve cannot reach the best cost.
 
-A loss is a cost, negated for a maximised task. A trial goes on while either of two optimistic
-forecasts of its last loss beats the best:
+A loss is a cost, negated for a maximised task. A trial goes on while an optimistic forecast of its
+last loss beats the best. The forecast has two parts:
 
 - Its own trend, continued to the end. The slope is taken to fade as a power of the step, and more
   slowly than it has so far. That keeps a slow but steady curve alive.
-- The most that any leader gained from this step on. That keeps curves alive until a late drop which
-  they share, as from a schedule of learning rates.
+- The largest late drop of any leader, as from a schedule of learning rates, which it may share.
 
-The constants were chosen by hand, and tried on the curves of benchmarks/early_stopping.py.
+The constants were chosen on synthetic curves, and on those of benchmarks/early_stopping.py with
+other seeds than the benchmark's.
 """
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -23,11 +24,12 @@ _MIN_STEPS = 3  # A slope and its change need three.
 _WARM_UP = 0.1  # The share of its steps that every trial gets.
 _LATE_START = 1 / 3  # The share that a curve gets which has yet to fall, or falls ever faster.
 _UNSURE_LENGTH = 4  # A curve may be so many times the longest, unless the leaders' lengths agree.
-_FADING = 0.75  # The share of the exponent seen so far that a slope is expected to fade with.
-_MAX_EXPONENT = 4.0
-_NOISE_STEPS = 64
-_NOISE_PER_CURVATURE = 1 / (0.6745 * math.sqrt(6))  # From a median second difference, if normal.
-_STEP_ERRORS, _RUN_ERRORS = 1.5, 3.0  # Margins, for the noise of a step and of a whole run.
+_STRAIGHT = 0.25  # Up to this share of the steps, a slope is not expected to fade at all.
+_FADING, _MAX_EXPONENT = 0.9, 4.0  # After that: the share of the exponent seen, and the most.
+_WINDOWS = (10, 5, 3)  # Each window is such a part of the curve.
+_CLEAR_ERRORS = 5  # A fall between windows of so many standard errors needs no wider ones.
+_NOISE_STEPS, _NOISE_ORDER = 64, 4
+_STEP_ERRORS, _RUN_ERRORS = 2.5, 3.0  # Margins, for the noise of a step and of a whole run.
 
 
 class Curve:
@@ -64,18 +66,23 @@ class Curve:
             return None
         is_sure = self._is_sure and step < self._length
         end = self._length if is_sure else _UNSURE_LENGTH * max(self._length, step)
-        lowest = _forecast(self._losses, end, may_start_late=step < _LATE_START * self._length)
-        lowest = min(lowest, self._losses[-1] - self._leaders_gain(step))
+        lowest = _forecast(self._losses, end, step / self._length)
+        gains, drops = zip(*(self._gains_of(leader, step) for leader in self._leaders), strict=True)
+        lowest = min(lowest, max(lowest - max(drops), self._losses[-1] - max(gains)))
         if lowest <= self._to_beat:
             return None
         return self._sign * (lowest + self._losses[-1]) / 2
 
-    def _leaders_gain(self, step: int) -> float:
-        gains = [0.0]
-        for leader in self._leaders:
-            then = next((cost for at, cost in leader.curve if at >= step), leader.curve[-1][1])
-            gains.append(self._sign * (then - leader.curve[-1][1]))
-        return max(gains)
+    def _gains_of(self, leader: Trial, step: int) -> tuple[float, float]:
+        """What a leader gained after this step, and how much of it by speeding up."""
+        gain, drop, flattest = 0.0, 0.0, math.inf
+        for (start, before), (end, after) in itertools.pairwise(leader.curve):
+            fall = self._sign * (before - after)
+            if end > step:
+                gain, drop = gain + fall, drop + max(fall - flattest * (end - start), 0)
+            if end >= step:
+                flattest = min(flattest, max(fall, 0) / max(end - start, 1))
+        return gain, drop
 
 
 def _expected_length(config: Config, leaders: Sequence[Trial]) -> tuple[int, bool]:
@@ -95,33 +102,40 @@ def _expected_length(config: Config, leaders: Sequence[Trial]) -> tuple[int, boo
     return max([0, *lengths, *counts]), len(lengths) > 1 and len(set(lengths)) == 1
 
 
-def _forecast(losses: Sequence[float], end: int, *, may_start_late: bool) -> float:
-    """The lowest loss at step `end` that the trend allows, from the means of the curve's thirds."""
-    step, width = len(losses), len(losses) // 3
-    first, second, third = (
-        statistics.fmean(losses[step - (back + 1) * width : step - back * width])
-        for back in (2, 1, 0)
-    )
-    noise = _step_noise(losses[-min(max(2 * width, _MIN_STEPS), _NOISE_STEPS) :])
-    error = noise * math.sqrt(2 / width)
-    earlier, later = first - second, second - third
+def _forecast(losses: Sequence[float], end: int, progress: float) -> float:
+    """The lowest loss at step `end` that the trend allows. `progress` is the share of steps done.
+
+    The trend comes from the means of the last three windows: the narrowest that noise allows.
+    """
+    step, recent = len(losses), losses[len(losses) // 2 :]
+    noise = _step_noise(losses[-min(max(len(recent), 2 * _NOISE_ORDER), _NOISE_STEPS) :])
+    for parts in _WINDOWS:
+        width = max(step // parts, 1)
+        first, second, third = (
+            statistics.fmean(losses[step - (back + 1) * width : step - back * width])
+            for back in (2, 1, 0)
+        )
+        earlier, later, error = first - second, second - third, noise * math.sqrt(2 / width)
+        if later > _CLEAR_ERRORS * error:
+            break
     has_fallen = losses[0] - third > error
-    if may_start_late and (not has_fallen or later > max(earlier, 0) + error):
+    if progress < _LATE_START and (not has_fallen or later > max(earlier, 0) + error):
         return -math.inf
     gain = 0.0
-    if later + error > 0:
-        # Each slope belongs to the border between its two thirds.
+    if (later := later + error) > 0:
+        # Each slope belongs to the border between its two windows.
         earlier_at, later_at = step - 2 * width + 0.5, step - width + 0.5
-        fading = math.log(max(earlier / (later + error), 1)) / math.log(later_at / earlier_at)
-        power = 1 - min(_FADING * fading, _MAX_EXPONENT)
+        fading = math.log(max(earlier / later, 1)) / math.log(later_at / earlier_at)
+        power = 1 - min(fading, _MAX_EXPONENT) * (_FADING if progress >= _STRAIGHT else 0)
         since, until = (step - width / 2 + 0.5) / later_at, end / later_at
         area = (until**power - since**power) / power if power else math.log(until / since)
-        gain = (later + error) / width * later_at * area
-    return min(third - gain, losses[-1]) - _STEP_ERRORS * noise
+        gain = later / width * later_at * area
+    return min(third - gain, *recent) - _STEP_ERRORS * noise
 
 
 def _step_noise(losses: Sequence[float]) -> float:
-    """The standard deviation of a loss about its trend."""
-    triples = zip(losses, losses[1:], losses[2:], strict=False)
-    curvatures = [abs(before - 2 * loss + after) for before, loss, after in triples]
-    return _NOISE_PER_CURVATURE * statistics.median(curvatures)
+    """The standard deviation of a loss about its trend, which repeated differences remove."""
+    order = min(_NOISE_ORDER, len(losses) - 1)
+    for _ in range(order):
+        losses = [after - before for before, after in itertools.pairwise(losses)]
+    return statistics.fmean(map(abs, losses)) / math.sqrt(2 / math.pi * math.comb(2 * order, order))

@@ -309,7 +309,9 @@ class MeasureSession:
                 return await work(child, False)
             except (Failure, BaselineFailed, InputError) as error:
                 status = error.status if isinstance(error, Failure) else None
-                if not used or status is Status.INVALID or isinstance(error, SetUpFailed):
+                of_baseline = error.trial.status if isinstance(error, BaselineFailed) else None
+                is_certain = Status.INVALID in (status, of_baseline) or type(error) is SetUpFailed
+                if not used or is_certain:
                     raise
                 is_wrong = status in _INTERMITTENT or isinstance(error, BaselineFailed)
                 after_another = is_wrong and self._follows_another and self._plan.alone
