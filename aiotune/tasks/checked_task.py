@@ -167,7 +167,11 @@ class CheckedTask(KnobTask):
         return self._implementations()[self._rivals and config[IMPLEMENTATION]]
 
     def plan(self) -> Plan:
-        return self._with_cache()._make_plan()
+        plan = self._with_cache()._make_plan()
+        if self._rivals is None or self._parent is not None:  # Workloads share what they learn.
+            return plan
+        configs = (first_config(self.space, name) for name in self.space.knobs[IMPLEMENTATION])
+        return dataclasses.replace(plan, rivals=tuple(filter(None, configs)))
 
     def _with_cache(self) -> Self:
         """This task, such that all the parts of one plan come from one reading of its files."""

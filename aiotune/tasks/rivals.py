@@ -15,6 +15,7 @@ from aiotune.core.jsonvalue import Config, canonical
 from aiotune.core.kernel_source import IMPLEMENTATION
 from aiotune.space.constraint import Activation, Constraint
 from aiotune.space.knobs import Condition, Conditional, Knob, Listed, as_knob
+from aiotune.space.solver.components import TooSparse
 from aiotune.space.space import Space
 from aiotune.tasks.fingerprint import digest
 
@@ -206,7 +207,10 @@ def first_config(space: Space, implementation: str | None = None) -> Config | No
     if implementation is not None:
         space = copy.copy(space)
         space.knobs = {**space.knobs, IMPLEMENTATION: Listed([implementation])}
-    return next(iter(space), None)
+    try:
+        return next(iter(space), None)
+    except TooSparse:
+        return None
 
 
 def joint_fingerprint(parts: Mapping[str, Mapping[str, str]]) -> dict[str, str]:

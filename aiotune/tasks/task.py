@@ -107,6 +107,8 @@ class Plan:
     """Equal for plans whose builders compile the same code, and only bind it to other sizes."""
     builds_without_device: bool = False
     """Whether its builder, though it has no `build_key`, is sure to open none of `devices`."""
+    rivals: tuple[Config, ...] = ()
+    """A config of each rival implementation. One with few configs may never be drawn."""
     run_knobs: frozenset[str] = frozenset()
     """The knobs that cannot reach the compiler. The builder is offered any artifact whose config
     differs only in these, so that it need not compile again."""
