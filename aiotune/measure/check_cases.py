@@ -93,8 +93,9 @@ def like_example(given: Sequence[Any], example: Sequence[Any]) -> list[Any]:
     for index, (arg, model) in enumerate(zip(given, example, strict=True)):
         widens = isinstance(arg, numbers.Integral) or not isinstance(model, numbers.Integral)
         if isinstance(arg, numbers.Real) and isinstance(model, numbers.Complex) and widens:
+            kind: Any = type(model)
             with contextlib.suppress(OverflowError):
-                arg = (int if type(model) is bool else type(model))(arg)  # type: ignore[call-arg]
+                arg = arg if kind is bool else kind(arg)
         if _type_of(arg) != _type_of(model):
             raise InputError(
                 f"its argument {index} is {_type_of(arg)}, but args[{index}] is {_type_of(model)}."

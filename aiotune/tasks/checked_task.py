@@ -36,6 +36,7 @@ MakeHarness = Callable[["CheckSpec"], "KernelHarness"]
 class CheckedTask(KnobTask):
     """A kernel or a `Function`: a task with `args`, a `reference` and tolerances."""
 
+    keywords: tuple[str, ...] = "check_args", "verify", "energy_meter"
     _takes_tensors = False
     _args_by_workload: ByWorkload | None = None
     _reference_by_workload: ByWorkload | None = None
@@ -131,7 +132,7 @@ class CheckedTask(KnobTask):
                 if self._args_by_workload is None and not isinstance(self._bound_args, WithEntries):
                     raise InputError(
                         f"{self.name}: {what} sets entries, so args must be a function that names "
-                        f"them, such as lambda rng, {', '.join(known)}: (...)."
+                        f"them, with no defaults, such as lambda rng, {', '.join(known)}: (...)."
                     )
                 cases[index] = to_json(case, f"{self.name}: {what}")
             elif not isinstance(case, ByWorkload):

@@ -8,7 +8,7 @@ import copy
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from aiotune.core.errors import InputError, did_you_mean
 from aiotune.core.jsonvalue import Config, canonical
@@ -27,7 +27,7 @@ _READ_KNOBS = "objective", "objectives", "limits", "metrics", "around"
 _PART = f"{IMPLEMENTATION} "  # Starts the name of each one's part of a fingerprint.
 
 _Value = TypeVar("_Value")
-ForEach = _Value | Mapping[str, _Value]
+ForEach: TypeAlias = _Value | Mapping[str, _Value]
 """One value for all implementations, or a value for each."""
 RivalSpace = Space | Mapping[str, Any] | None
 Reads = Callable[[str, Mapping[str, Knob]], Collection[str]]

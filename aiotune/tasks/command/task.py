@@ -277,9 +277,17 @@ class Command(KnobTask):
 
     @property
     def _finder(self) -> InputFinder:
-        commands = self._run, self._steps, self._variables
-        files = self._templates, self._files, self._output, self._home
-        return InputFinder(*commands, *files, self.space.knobs, self._word_entries)
+        return InputFinder(
+            self._run,
+            self._steps,
+            self._variables,
+            self._templates,
+            self._files,
+            self._output,
+            self._home,
+            self.space.knobs,
+            self._word_entries,
+        )
 
     def _workload_files(self) -> InputFiles:
         """The files that `run` names through its workload's entries, and that the build lacks."""

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from aiotune.core.errors import did_you_mean
 from aiotune.core.kernel_source import IMPLEMENTATION
 from aiotune.space.knobs import Knob, Listed, when
 from aiotune.space.space import Space
@@ -27,6 +28,12 @@ class SpaceReader:
         self._keys, self._names = keys, names
         listed = {} if names and "space" not in keys else keys["space"].table()
         own = [name for name in names if name in listed]
+        for name, entry in listed.items() if names else ():
+            if name not in own and isinstance(entry.value, dict) and "values" not in entry.value:
+                raise entry.error(
+                    f"{name} is neither an implementation nor a knob with values."
+                    f"{did_you_mean(name, names)}"
+                )
         self._tables: dict[str | None, Mapping[str, LocatedValue]] = {
             None: {name: entry for name, entry in listed.items() if name not in own},
             **{name: listed[name].table() for name in own},
