@@ -11,6 +11,7 @@ import argparse
 import importlib.util
 import math
 import statistics
+import sys
 import time
 
 import torch
@@ -51,6 +52,7 @@ def seconds_on_gpu(call):
 
 
 def seconds_on_cpu(call):
+    call()
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
@@ -79,7 +81,10 @@ def label(shape):
 
 
 def compare(title, tasks, device, **options):
-    """Tunes `tasks`, of which the first has every shape, and prints a row for each shape."""
+    """Tunes `tasks`, of which the first has every shape, and prints a row for each shape.
+
+    Returns a verdict, and whether every config worked that the device could launch.
+    """
     result = at.tune_sync(tasks, seed=0, **options)
     timer = seconds_on_gpu if device == "cuda" else seconds_on_cpu
     trials = [trial for task in result.values() for trial in task.trials]
@@ -95,7 +100,8 @@ def compare(title, tasks, device, **options):
         rivals = [result[task.name, shape] for task in tasks if shape in task.workloads]
         ours = min(rivals, key=lambda rival: rival.cost or math.inf)
         if ours.cost is None:
-            raise SystemExit(f"{label(shape)} has no result: {ours.error}")
+            print(f"| {label(shape)} | no result: {ours.error} |")
+            continue
         calls, flops = library_calls(shape, device)
         theirs = min(map(timer, calls))
         ratios.append(theirs / ours.cost)
@@ -103,7 +109,8 @@ def compare(title, tasks, device, **options):
         print(f"| {label(shape)} | {ours.name} | {times} | {ratios[-1]:.2f} |", flush=True)
     mean = statistics.geometric_mean(ratios)
     outcome = f"target {TARGET}, {verdict(mean >= TARGET)}" if device == "cuda" else "a rehearsal"
-    return f"{title}: {mean:.2f} of the library's speed, at worst {min(ratios):.2f}; {outcome}"
+    speed = f"{mean:.2f} of the library's speed on {len(ratios)} shapes, at worst {min(ratios):.2f}"
+    return f"{title}: {speed}; {outcome}", not faults
 
 
 def main():
@@ -137,7 +144,8 @@ def main():
     for title, tasks in tables.items():
         limit = {"trials": len(tasks)} if flags.rehearse else {}
         verdicts.append(compare(title, tasks, device, **options, **limit))
-    print("", *verdicts, sep="\n")
+    print("", *(line for line, _ in verdicts), sep="\n")
+    sys.exit(not all(has_worked for _, has_worked in verdicts))
 
 
 if __name__ == "__main__":

@@ -26,9 +26,9 @@ import numpy as np
 from common import EXAMPLES, print_machine, spread, verdict
 
 TARGET, GPU_TARGET = 1.3, 2
-N, GPU_N = 512, 2048
+N, GPU_N, SMALL_N = 512, 2048, 64
 KNOBS = {"BX": [4, 8, 16], "BY": [4, 16], "TX": [1, 4, 16], "TY": [1, 4], "KT": [16]}
-SMALL = KNOBS | {"BX": [8], "BY": [4], "TY": [4]}
+SMALL = KNOBS | {"BX": [8], "BY": [4], "TX": [1, 4], "TY": [1]}
 GPU_KNOBS = {"BX": [8, 16, 32], "BY": [8, 16], "TX": [2, 4, 8], "TY": [2, 4, 8], "KT": [8, 16]}
 SOURCE = (EXAMPLES / "matmul.cl").read_text()
 PLATFORM = "Portable Computing Language"
@@ -118,12 +118,13 @@ def run_apart(tuner):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--small", action="store_true", help="three configs, to see that it runs")
+    parser.add_argument("--small", action="store_true", help="two configs, to see that it runs")
     parser.add_argument("--cuda", action="store_true")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     flags = parser.parse_args()
     knobs, n, target = (GPU_KNOBS, GPU_N, GPU_TARGET) if flags.cuda else (KNOBS, N, TARGET)
-    knobs = SMALL if flags.small else knobs
+    if flags.small:
+        knobs, n = SMALL, SMALL_N
     if flags.only:
         a, b = np.random.default_rng(0).random((2, n, n), dtype=np.float32)
         print(json.dumps(TUNERS[flags.only](knobs, a, b, flags.cuda)))

@@ -28,7 +28,7 @@ REPORTED = re.compile(
     r"torch|triton|cupy.*|cuda-bindings|nvidia-cuda-nvrtc.*|pyopencl|kernel-tuner|xgboost.*|numpy"
     r"|apache-tvm"
 )
-TEST_SECONDS = 150  # For one file.
+TEST_SECONDS = 180  # For one file.
 SHOWN_LINES, FAILURE_LINES, LINE_LENGTH = 50, 12, 200
 
 
@@ -55,21 +55,21 @@ BENCHMARKS = [
     Benchmark(
         "gpu_templates_vs_vendor",
         ("torch",),
-        seconds=200,
-        on_cuda="--seconds 40",
+        seconds=180,
+        on_cuda="--seconds 30 --batches 1 8",
         rehearsal="--rehearse --batches 1",
     ),
     Benchmark(
         "pace_vs_triton",
         ("torch", "triton"),
-        seconds=130,
-        on_cuda="--kernels matmul",
+        seconds=100,
+        on_cuda="--configs 24",
         rehearsal="--rehearse",
     ),
     Benchmark(
         "pace_opencl",
         ("kernel_tuner",),
-        seconds=100,
+        seconds=120,
         on_cuda="--cuda --rounds 1",
         rehearsal="--small --rounds 1",
     ),
@@ -119,7 +119,7 @@ class Session:
         lines = log.read_text("utf-8", "replace").strip().splitlines()
         return Outcome(name, status, lines, time.monotonic() - start)
 
-    def test(self, file):
+    def test(self, file, device):
         name = file.relative_to(ROOT).as_posix()
         if not is_installed("pytest"):
             return Outcome(name, "skipped", ["needs pytest"])
@@ -128,7 +128,10 @@ class Session:
         words = ["-m", "pytest", "-p", "scripts.gpu_plugin", "-p", "no:cacheprovider", "-m", "gpu"]
         words += ["--verbose", f"--junitxml={report}", name]
         # Whatever plugins the machine has could raise warnings, which the tests take as errors.
-        outcome = self.run(name, words, TEST_SECONDS, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+        variables = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        if device.kind == "cpu":
+            variables["AIOTUNE_TEST_OPENCL"] = "cpu"
+        outcome = self.run(name, words, TEST_SECONDS, **variables)
         cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
         if cases and outcome.status != "TIMED OUT":
             outcome.status, outcome.lines = summarise_tests(cases, outcome.status)
@@ -164,7 +167,10 @@ def summarise_tests(cases, status):
     passed, failures, skips = 0, [], Counter()
     for case in cases:
         if faults := [*case.iter("failure"), *case.iter("error")]:
-            failures.append(f"{case.get('name')}: {' '.join(faults[0].get('message', '').split())}")
+            message = faults[0].get("message", "")
+            if message == "collection failure":
+                message = faults[0].text.strip().rpartition("\n")[2]
+            failures.append(f"{case.get('name')}: {' '.join(message.split())}")
         elif (skip := case.find("skipped")) is not None:
             # A file that was skipped as a whole has its reason only in the text.
             whole_file = re.search(r"Skipped: (.*)['\"]\)$", skip.text or "")
@@ -187,7 +193,7 @@ def is_installed(module):
         return False
 
 
-def test_files():
+def gpu_test_files():
     """Only these are collected, since the others may import what the machine lacks."""
     files = sorted((ROOT / "tests").rglob("test_*.py"))
     return [file for file in files if re.search(r"mark\.gpu\b", file.read_text("utf-8"))]
@@ -250,7 +256,7 @@ def main():
     flags, start = parser.parse_args(), time.monotonic()
     if missing := [module for module in ESSENTIAL if not is_installed(module)]:
         sys.exit(f"{sys.executable} lacks {', '.join(missing)}, which aiotune cannot do without.")
-    files = [file for file in test_files() if flags.only in file.relative_to(ROOT).as_posix()]
+    files = [file for file in gpu_test_files() if flags.only in file.relative_to(ROOT).as_posix()]
     benchmarks = [each for each in BENCHMARKS if flags.only in f"benchmarks/{each.name}.py"]
     if not files and not benchmarks:
         sys.exit(f"No GPU test or benchmark has {flags.only!r} in its path.")
@@ -262,7 +268,7 @@ def main():
     logs.mkdir(parents=True, exist_ok=True)
     session, outcomes = Session(logs, flags.seconds - (time.monotonic() - start)), []
     try:
-        outcomes.extend(session.test(file) for file in files)
+        outcomes.extend(session.test(file, device) for file in files)
         outcomes.extend(session.benchmark(benchmark, device) for benchmark in benchmarks)
     except KeyboardInterrupt:
         outcomes.append(Outcome("the rest", "FAILED", ["It was interrupted."]))

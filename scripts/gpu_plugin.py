@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-MISSING = re.compile(r"ModuleNotFoundError: No module named '(\w+)")
+MISSING = re.compile(r"ModuleNotFoundError: (?:No module named '|import of )(\w+)")
 OUR_OWN = "aiotune", "tests"
 
 

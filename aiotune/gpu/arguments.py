@@ -1,6 +1,5 @@
 """The templates' arguments, and their right answers by NumPy."""
 
-import itertools
 import math
 from typing import Any
 
@@ -8,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from aiotune.gpu.shapes import Convolution
-from aiotune.gpu.templates import COUNTERS, WORKSPACE_FLOATS, WORKSPACE_PER_OUTPUT
+from aiotune.gpu.templates import COUNTERS, workspace_floats
 from aiotune.measure.arg_roles import Scratch, out
+from aiotune.space.expression import Expression
 
 Array = NDArray[np.float32]
 
@@ -30,17 +30,19 @@ def matmul_reference(a: Array, b: Array, *_: Any) -> Array:
 def convolution_reference(
     image: Array, weights: Array, _workspace: Array, _counters: Any, *sizes: int
 ) -> Array:
-    """Adds one product for each tap, which needs far less memory than unfolding the image."""
+    """Adds one product for each row of the filter, to need less memory than unfolding it all."""
     conv = Convolution(*sizes)
     batch, rows, columns, _ = conv.output
     padded = np.pad(image, [(0, 0), (conv.padding_y,) * 2, (conv.padding_x,) * 2, (0, 0)])
     pixels, groups, inputs = batch * rows * columns, conv.groups, conv.weights[2]
     sums = np.zeros((groups, pixels, conv.filters // groups), np.float32)
-    for y, x in itertools.product(range(conv.size_y), range(conv.size_x)):
-        shifted = padded[:, y * conv.dilation_y :: conv.stride_y][:, :rows]
-        shifted = shifted[:, :, x * conv.dilation_x :: conv.stride_x][:, :, :columns]
-        left = shifted.reshape(pixels, groups, inputs).swapaxes(0, 1)
-        sums += left @ weights[y, x].reshape(inputs, groups, -1).swapaxes(0, 1)
+    for y in range(conv.size_y):
+        lines = padded[:, y * conv.dilation_y :: conv.stride_y][:, :rows]
+        starts = range(0, conv.size_x * conv.dilation_x, conv.dilation_x)
+        taps = np.stack([lines[:, :, x :: conv.stride_x][:, :, :columns] for x in starts], axis=3)
+        left = taps.reshape(pixels, conv.size_x, groups, inputs).transpose(2, 0, 1, 3)
+        right = weights[y].reshape(conv.size_x * inputs, groups, -1).swapaxes(0, 1)
+        sums += left.reshape(groups, pixels, -1) @ right
     return sums.swapaxes(0, 1).reshape(conv.output)
 
 
@@ -48,7 +50,7 @@ def _arrays(
     rng: np.random.Generator, output: tuple[int, ...], *inputs: tuple[int, ...]
 ) -> tuple[Any, ...]:
     """The output, the inputs, and split-K's workspace and counters."""
-    floats = min(WORKSPACE_FLOATS, WORKSPACE_PER_OUTPUT * math.prod(output))
+    floats = Expression(workspace_floats("outputs"))({"outputs": math.prod(output)})
     return (
         out(output, np.float32),
         *(rng.standard_normal(shape, np.float32) for shape in inputs),

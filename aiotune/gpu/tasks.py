@@ -1,7 +1,7 @@
 """`matmul`, `conv2d` and `winograd`, which make a template and a list of shapes into a task."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from aiotune.core.errors import InputError, did_you_mean
@@ -113,8 +113,7 @@ def _task(
     knobs = _narrow(name, template.knobs(api), narrowing)
 
     def default(**workload: Any) -> Config | None:
-        config = template.default(api, workload)
-        return config if all(config[knob] in knobs[knob] for knob in knobs) else None
+        return template.default(api, knobs, workload)
 
     kernel = template.source, function, Space(knobs, template.constraints(api))
     options = {"default": default, **own, **options}
@@ -131,9 +130,7 @@ def _task(
     return task
 
 
-def _narrow(
-    name: str, knobs: Mapping[str, Sequence[int]], narrowing: Narrowing
-) -> dict[str, Sequence[int]]:
+def _narrow(name: str, knobs: templates.Knobs, narrowing: Narrowing) -> templates.Knobs:
     """Only the template's own values are taken, since the source relies on them."""
     if not isinstance(narrowing, Mapping | None):
         raise InputError(f"{name}: space must be a dict such as {{'SPLIT_K': [1]}}.")

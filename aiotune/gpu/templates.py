@@ -4,6 +4,7 @@
 """
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,10 @@ from aiotune.core.jsonvalue import Config
 from aiotune.space.expression import Expression
 from aiotune.tasks.workloads import Workload
 
+Knobs = Mapping[str, Sequence[int]]
+
 # Split-K pays only where there are too few tiles to fill a GPU, and these are enough for that.
-WORKSPACE_FLOATS, WORKSPACE_PER_OUTPUT, COUNTERS = 1 << 22, 256, 1024
+WORKSPACE_FLOATS, COUNTERS = 1 << 22, 1024
 
 # A device with less has its larger configs refused as invalid. NVIDIA's OpenCL has 48 KB.
 _MAX_SHARED_BYTES = {"cuda": 128 << 10, "opencl": 48 << 10}
@@ -43,19 +46,19 @@ class Products:
 
     @property
     def tiles(self) -> str:
-        return f"{self.groups} * ceil({self.rows} / BM) * ceil({self.columns} / BN)"
+        return _without_ones(f"{self.groups} * ceil({self.rows} / BM) * ceil({self.columns} / BN)")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Template:
     source: str
     products: Products
-    own_knobs: Mapping[str, Sequence[int]]
+    own_knobs: Knobs
     own_constraints: Sequence[str]
     threads: str
     shared_floats: str
     registers: str
-    """An estimate of what a thread needs, fitted to the counts that ptxas reports for sm_90."""
+    """An estimate of what a thread needs. For sm_90, configs within it seldom spill."""
     presets: Sequence[Config]
     """Good configs, from the largest tile down. The last must be valid for every shape."""
 
@@ -63,7 +66,7 @@ class Template:
     def blocks(self) -> str:
         return f"{self.products.tiles} * SPLIT_K"
 
-    def knobs(self, api: str) -> dict[str, Sequence[int]]:
+    def knobs(self, api: str) -> Knobs:
         no_launch_bounds = {"BLOCKS_PER_SM": [1]} if api == "opencl" else {}
         return {**self.own_knobs, **_COMMON_KNOBS, **no_launch_bounds}
 
@@ -84,14 +87,24 @@ class Template:
     @property
     def _split_constraints(self) -> list[str]:
         products = self.products
-        workspace = f"min({WORKSPACE_FLOATS}, {WORKSPACE_PER_OUTPUT} * {products.outputs})"
+        workspace = workspace_floats(products.outputs)
         return [
             f"SPLIT_K == 1 or SPLIT_K * BK <= {products.depth}",
             f"SPLIT_K == 1 or {products.tiles} <= {COUNTERS}",
             f"SPLIT_K == 1 or {self.blocks} * {self.threads} * TM * TN <= {workspace}",
         ]
 
-    def default(self, api: str, workload: Workload) -> Config:
+    def default(self, api: str, knobs: Knobs, workload: Workload) -> Config | None:
+        """The nearest that `knobs` have to the best preset, if that is valid."""
+        preset = self._best_preset(api, workload)
+        config = {
+            knob: min((abs(value - preset[knob]), value) for value in values)[1]
+            for knob, values in knobs.items()
+        }
+        is_valid = all(_parsed(rule)(workload | config) for rule in self.constraints(api))
+        return config if is_valid else None
+
+    def _best_preset(self, api: str, workload: Workload) -> Config:
         """The first preset that fills a GPU, with the widest vectors that the shape allows."""
 
         def value(expression: str, config: Config) -> int:
@@ -117,6 +130,11 @@ class Template:
             if all(value(rule, config) for rule in wanted):
                 break
         return config
+
+
+def workspace_floats(outputs: str) -> str:
+    """While tuning, a small output gets a smaller workspace, since each check copies it."""
+    return f"min({WORKSPACE_FLOATS}, 256 * {outputs} + 2**16, 2 * {outputs} + 2**21)"
 
 
 def matmul() -> Template:
@@ -223,7 +241,12 @@ def _convolution(
     inputs = "({channels} // {groups})"
     parts = rows, "({filters} // {groups})", f"{taps} * {inputs}", "{groups}", inputs
     outputs = "{batch} * {rows} * {columns} * {filters}"
-    return Products(*(part.format_map(names) for part in (*parts, outputs)))
+    return Products(*(_without_ones(part.format_map(names)) for part in (*parts, outputs)))
+
+
+def _without_ones(expression: str) -> str:
+    """Users read these expressions, in which each entry that they left out may be a factor of 1."""
+    return re.sub(r"\b1 \* ", "", re.sub(r" // 1\b", "", expression))
 
 
 def _source(name: str) -> str:

@@ -130,6 +130,15 @@ def test_every_shape_has_a_default_in_its_space(api):
     assert max(member.default["SPLIT_K"] for member in found) > 1
 
 
+def test_a_narrowed_space_keeps_a_default_where_it_can():
+    shapes = [{"m": 64, "n": 64, "k": 4096}]
+    wide, narrow, apart = (
+        members(gpu.matmul(shapes, space=space))[0].default
+        for space in (None, {"SPLIT_K": [1]}, {"STAGES": [1]})
+    )
+    assert wide["SPLIT_K"] > 1 and narrow == wide | {"SPLIT_K": 1} and apart is None
+
+
 def test_the_reference_is_the_sum_that_defines_a_convolution():
     rng = random.Random(0)
     for task in members(gpu.conv2d([random_convolution(rng, largest=3) for _ in range(12)])):
