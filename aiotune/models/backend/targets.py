@@ -20,6 +20,9 @@ from aiotune.models.types import AMX, Cpu, Target
 
 _TRIPLES = ("x86_64-linux-gnu", "aarch64-linux-gnu")
 _CUDA_LIMITS = {"max_threads_per_block": 1024, "max_shared_memory_per_block": 49152}
+# LLVM takes these names, and gives them to the host's CPU, but does not list them.
+_CPU_ALIASES = {"apple-m1": "apple-a14", "apple-m2": "apple-a15", "apple-m3": "apple-a16"}
+_CPU_ALIASES |= {"cobalt-100": "neoverse-n2"}
 _USUAL_CACHES = {1: 32 << 10, 2: 512 << 10}
 _FORMS = "Give a CPU (skylake, neoverse-n1), 'llvm -mcpu=...', cuda, or 'cuda -arch=sm_80'."
 
@@ -63,7 +66,7 @@ def _cpu(spec: dict[str, Any], threads: int) -> Target:
         if "mattr" in host:  # The user's flags come last, so they prevail.
             host["mattr"] += spec.get("mattr", ())
         spec |= host
-    if "mcpu" in spec:
+    if "mcpu" in spec and not is_host:
         here = tvm.target.codegen.llvm_get_system_triple()
         triples = [spec["mtriple"]] if "mtriple" in spec else [here, *_TRIPLES]
         cpus = {triple: _cpus_of(triple) for triple in triples}
@@ -91,7 +94,8 @@ def _describe(spec: dict[str, Any], *, is_host: bool, runs_here: bool) -> Cpu:
 
 def _cpus_of(triple: str) -> list[str]:
     target = tvm.target.Target({"kind": "llvm", "mtriple": triple})
-    return [str(name) for name in tvm.target.codegen.llvm_get_cpu_archlist(target)]
+    listed = [str(name) for name in tvm.target.codegen.llvm_get_cpu_archlist(target)]
+    return listed + [alias for alias, name in _CPU_ALIASES.items() if name in listed]
 
 
 def _cuda(spec: dict[str, Any]) -> Target:
