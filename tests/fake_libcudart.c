@@ -35,6 +35,7 @@ int cudaMemcpyAsync(void *to, const void *from, size_t size, int direction, void
     return cudaSetDevice(chosen);
 }
 
+int cudaMemGetInfo(size_t *free, size_t *all) { *free = *all = 16 << 20; return cudaSetDevice(chosen); }
 int cudaGetLastError(void) { return 0; }
 int cudaPeekAtLastError(void) { return 0; }
 const char *cudaGetErrorName(int error) { return "cudaErrorFake"; }
@@ -45,6 +46,6 @@ UNSUPPORTED(cudaEventCreate) UNSUPPORTED(cudaEventDestroy) UNSUPPORTED(cudaEvent
 UNSUPPORTED(cudaEventRecord) UNSUPPORTED(cudaEventSynchronize) UNSUPPORTED(cudaFreeHost)
 UNSUPPORTED(cudaGetDeviceProperties) UNSUPPORTED(cudaGraphDestroy) UNSUPPORTED(cudaGraphExecDestroy)
 UNSUPPORTED(cudaGraphInstantiate) UNSUPPORTED(cudaGraphLaunch) UNSUPPORTED(cudaMallocHost)
-UNSUPPORTED(cudaMemGetInfo) UNSUPPORTED(cudaMemcpyPeerAsync) UNSUPPORTED(cudaStreamBeginCapture)
+UNSUPPORTED(cudaMemcpyPeerAsync) UNSUPPORTED(cudaStreamBeginCapture)
 UNSUPPORTED(cudaStreamCreate) UNSUPPORTED(cudaStreamCreateWithFlags) UNSUPPORTED(cudaStreamDestroy)
 UNSUPPORTED(cudaStreamEndCapture) UNSUPPORTED(cudaStreamWaitEvent)

@@ -9,6 +9,7 @@ import pytest
 
 import aiotune as at
 from aiotune import models
+from aiotune.models.backend.cuda_runtime import why_no_gpu
 from tests.models import onnx_models
 from tests.models.made_records import record
 from tests.models.onnx_models import assert_matches_onnxruntime, save
@@ -114,22 +115,17 @@ async def test_a_path_that_is_compiled_again_loads_the_new_code_and_layout_can_c
     assert_matches_onnxruntime(first, {"image": IMAGE}, old(image=IMAGE))
 
 
-def gpu_is_present():
-    import tvm
-
-    return tvm.cuda().exist
-
-
 async def test_cuda_code_is_generated_without_a_gpu():
     options = {"input_shapes": SHAPES, "target": "cuda -arch=sm_80"}
     report = await models.compile_model(onnx_models.convnet(), "m.so", **options)
     assert b"__global__" in Path("m.so").read_bytes() or b".entry" in Path("m.so").read_bytes()
-    assert (report.error is None) == (not gpu_is_present())
+    assert (report.error is None) == bool(why_no_gpu("sm_80"))
 
 
+@pytest.mark.gpu
 async def test_a_model_tunes_and_runs_on_a_gpu():
-    if not gpu_is_present():
-        pytest.skip("there is no GPU")
+    if why_not := why_no_gpu():
+        pytest.skip(why_not)
     path, options = onnx_models.convnet(), {"input_shapes": SHAPES, "target": "cuda"}
     await at.tune(await models.extract_tasks(path, **options), trials=16, records="r")
     assert (await models.compile_model(path, "m.so", records="r", **options)).untuned == {}

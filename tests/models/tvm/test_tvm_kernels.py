@@ -45,6 +45,20 @@ def test_each_workload_has_its_own_tensors():
         models.TVMKernel(matmul(), workloads=[{"m": 2}])
 
 
+async def test_workloads_are_tuned_checked_and_resumed_each_by_itself():
+    task = models.TVMKernel(matmul, workloads=[{"m": 2}, {"m": 12}], threads=1)
+    options = {"trials": 4, "records": "r", "confirm": False, "workers": 1}
+    results = list((await at.tune(task, **options)).values())
+    best = at.Best.load("r")
+    for result, rows in zip(results, (2, 12), strict=True):
+        assert {trial.status for trial in result.trials} == {"ok"} and result.check == "reference"
+        assert np.prod(result.config["i"]) == rows
+        assert best.get("product", {"m": rows}) == result.config
+    events = []
+    await at.tune(task, on_event=events.append, **options)
+    assert not any(isinstance(event, at.TrialFinished) for event in events)
+
+
 async def test_a_users_schedule_is_the_space_and_a_wrong_one_cannot_win():
     def schedule(sch):
         block = sch.get_sblock("product")

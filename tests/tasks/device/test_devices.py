@@ -1,12 +1,12 @@
-"""OpenCL runs on PoCL. CUDA is compiled by NVRTC, and runs on a fake driver or else is skipped."""
+"""OpenCL runs on PoCL. CUDA is compiled by NVRTC, and runs on a fake driver."""
 
 import asyncio
 import dataclasses
-import json
 import os
 import sys
 from itertools import combinations
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,8 +19,9 @@ from aiotune.space.expression import Formula
 from aiotune.tasks.device import discovery
 from aiotune.tasks.device.launch import LaunchGeometry, Sizes
 from tests import kinds
-from tests.helpers import ROOT, aiotune, python, statuses, trial_at, tune_one, write
+from tests.helpers import python, statuses, trial_at, tune_one, write
 from tests.kinds import N, Way, X
+from tests.tasks.device.test_on_gpu import tune_example
 
 QUICK = {"confirm": False, "strategy": "grid"}
 ADDING = {"args": (at.inout(X), X, N, 2), "reference": lambda out, x, n, by: out + x * by}
@@ -122,16 +123,8 @@ async def test_opencl_buffers_count_towards_the_memory_limit():
         await tune_one(task, memory_limit="300MB")
 
 
-@pytest.fixture(params=["fake driver", "GPU"])
-def fake_log(request, monkeypatch):
-    if request.param == "fake driver":
-        return kinds.use_fake_gpus(monkeypatch)
-    if not kinds.has_device("cuda"):
-        pytest.skip("needs an NVIDIA GPU")
-    return None
-
-
-async def test_cuda_launches_memories_and_limits(fake_log):
+async def test_cuda_launches_memories_and_limits(monkeypatch):
+    fake_log = kinds.use_fake_gpus(monkeypatch)
     space = {"WAY": [0], "B": [32, 256, 1024, 2048], "UNUSED": [1, 2]}
     factors = np.float32([0, 3])
     tripled = {"args": (*kinds.CHECKING["args"], factors), "reference": lambda x, *_: x * 3}
@@ -148,12 +141,12 @@ async def test_cuda_launches_memories_and_limits(fake_log):
     assert (timed.count(32), timed.count(256)) == (1, 1)
     assert statuses(result["shared"], "KB") == {0: "ok", 60: "ok", 999: "invalid"}
     assert [result[name].trials[0].error for name in ("add", "constant")] == [None, None]
-    if fake_log:  # Its clock gives a block 1 ms, and a flush far more.
-        assert [trial_at(result["scale"], B=b, UNUSED=1).cost for b in (32, 256)] == [0.032, 0.004]
-        assert result["add"].cost == pytest.approx(0.016)
-        assert "more than the 512 that the device allows this kernel" in found[1024]
-        assert {entry[4] for entry in fake_log("memset")} == {2 << 20}
-        assert {entry[4] for entry in fake_log("launch")} == {0, 60 << 10}
+    # Its clock gives a block 1 ms, and a flush far more.
+    assert [trial_at(result["scale"], B=b, UNUSED=1).cost for b in (32, 256)] == [0.032, 0.004]
+    assert result["add"].cost == pytest.approx(0.016)
+    assert "more than the 512 that the device allows this kernel" in found[1024]
+    assert {entry[4] for entry in fake_log("memset")} == {2 << 20}
+    assert {entry[4] for entry in fake_log("launch")} == {0, 60 << 10}
 
 
 async def test_cuda_compiler_errors_are_told_apart(monkeypatch):
@@ -285,46 +278,48 @@ def test_an_old_driver_keeps_out_kernels_but_not_functions_or_programs(monkeypat
         kinds.cuda({"WAY": [0]}).plan()
 
 
-@pytest.mark.parametrize(
-    "name", ["gcc_flags", "opencl_matmul", "cuda_convolution", "triton_softmax"]
-)
+@pytest.mark.parametrize("name", ["gcc_flags", "opencl_matmul"])
 def test_examples_tune_with_no_failure(name):
     if name.startswith("opencl"):
         kinds.require_pocl()
-    elif name != "gcc_flags" and not kinds.has_device("cuda"):
-        pytest.skip("needs an NVIDIA GPU")
-    if name.startswith("triton"):
-        pytest.importorskip("triton")
-    words = "--trials", 2, "--seed", 0, "--strategy", "random", "--no-confirm", "--json"
-    done = aiotune("tune", ROOT / "examples" / f"{name}.py", *words)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)[0]["check"] != "unchecked"
-    records = log.read(Path("tuning"), pytest.fail)
-    assert [record.trial.error for record in records if record.kind != "winner"] == [None] * 2
+    tune_example(name)
 
 
-def test_the_cuda_example_compiles_as_do_usual_headers_with_no_toolkit(monkeypatch):
-    kinds.use_fake_gpus(monkeypatch)
-    write("string.h", "#define MINE 1")
-    headers = "stdint.h", "cstdio", "cmath", "float.h", "climits", "string.h", "cuda_fp16.h"
-    kernel = """float twice(float x) { return 2 * x; }
-        static_assert(sizeof(std::uint64_t) == 8 && INT_MIN == -2147483648LL && MINE, "");
-        static_assert(UINT32_MAX + 1 == 0 && 1 + FLT_EPSILON > 1 && 1 + FLT_EPSILON / 2 == 1, "");
-        __global__ void f(__half *y, float *, float *, int32_t n, uint16_t) {
-            *y = twice(std::sqrt(M_PI * n)) + INFINITY;
-        }"""
-    write("usual.cu", "".join(f"#include <{name}>\n" for name in headers) + kernel)
-    code = """import pickle, runpy, sys, aiotune as at
-from aiotune.tasks.device import cuda_compiler, parameters
-if cuda_compiler.version() >= (13, 3):
-    cuda_compiler._toolkit_headers = list
-(example,) = runpy.run_path(sys.argv[1])["tasks"]
-usual = at.CudaKernel("usual.cu", "f", {"A": [1]}, grid=1, block=1)
-arguments = [{"bytes": 4, "dtype": "float32"}] * 3 + [parameters.describe(4096, "")] * 2
-shared = example.default | {"SHARED": 1, "TX": 2, "TY": 4}
-for task, config in ((example, example.default), (example, shared), (usual, {"A": 1})):
-    builder = pickle.loads(task.plan().builder.pickled)
-    builder.open()
-    print(builder.build(config, arguments, "built").get("error"))"""
-    done = python("-c", code, ROOT / "examples/cuda_convolution.py")
-    assert done.stdout == "None\n" * 3, done.stdout + done.stderr
+def stand_in_handle(**attributes):
+    return SimpleNamespace(platform=SimpleNamespace(name="Other"), **attributes)
+
+
+def test_opencl_names_the_lock_of_a_gpu_as_cuda_does(monkeypatch):
+    opencl = pytest.importorskip("aiotune.tasks.device.opencl")
+    kinds.use_fake_gpus(monkeypatch, "Fake A1,Fake A1")
+    nvidia = {"extensions": "cl_nv_device_attribute_query", "pci_domain_id_nv": 0}
+    handles = [stand_in_handle(**nvidia, pci_bus_id_nv=0, pci_slot_id_nv=n) for n in (0xD8, 0xE0)]
+    locations = [device.location for device in discovery.all_devices("cuda")]
+    assert [*map(opencl._pci_address, handles)] == locations and len(set(locations)) == 2
+    places = (opencl.cl.DeviceTopologyAmd(0, number) for number in (0x1B, 0x1C))
+    amd = [
+        stand_in_handle(extensions="cl_amd_device_attribute_query", topology_amd=p) for p in places
+    ]
+    assert [*map(opencl._pci_address, amd)] == locations
+
+
+def test_apples_events_count_ticks_of_its_timebase(monkeypatch):
+    """PoCL is given Apple's name, and the timebase and events of an M1."""
+    kinds.require_pocl()
+    from aiotune.tasks.device import opencl
+
+    def mach_timebase_info(timebase):
+        timebase[:] = 125, 3
+
+    def milliseconds_of(ticks):
+        device = next(device for device in opencl.list_devices() if device.kind == "cpu")
+        event = SimpleNamespace(profile=SimpleNamespace(start=7, end=7 + ticks))
+        return device.driver, 1e3 * opencl.OpenCLDriver(device).time(lambda: event, 2, None)
+
+    monkeypatch.setattr(opencl.cl, "wait_for_events", lambda events: None)
+    assert milliseconds_of(24_000)[1] == pytest.approx(0.048)
+    monkeypatch.setattr(opencl.cl.Platform, "name", "Apple")
+    library = SimpleNamespace(mach_timebase_info=mach_timebase_info)
+    monkeypatch.setattr(opencl.ctypes, "CDLL", lambda name: library)
+    driver, milliseconds = milliseconds_of(24_000)
+    assert milliseconds == pytest.approx(2) and driver.endswith("ticks of 41.7 ns")
