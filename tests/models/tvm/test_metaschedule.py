@@ -8,14 +8,16 @@ import pytest
 
 import aiotune as at
 from aiotune import models
-from tests.helpers import aiotune, python, write
+from aiotune.models.tvm.compiler import load_intrinsics, tvm
+from tests.helpers import aiotune
 from tests.models.onnx_models import assert_matches_onnxruntime, save
 
-# The model as a user of TVM lowers it, with nothing of ours but the quick import.
-LOWER = """
-    import json
+pytestmark = pytest.mark.usefixtures("no_worker")
+
+
+def lower_as_a_user_of_tvm():
+    """With nothing of ours but the quick import."""
     import onnx
-    from aiotune.models.tvm.compiler import load_intrinsics, tvm
     from tvm import relax
     from tvm.relax.frontend.onnx import from_onnx
     from tvm.s_tir import meta_schedule as ms
@@ -25,9 +27,12 @@ LOWER = """
     with target, tvm.transform.PassContext(opt_level=3):
         module = relax.transform.DecomposeOpsForInference()(from_onnx(onnx.load("m.onnx")))
         module = relax.get_pipeline("zero")(relax.transform.CanonicalizeBindings()(module))
-    tasks = ms.relax_integration.extract_tasks(module, target)
-"""
-WRITE = """
+    return target, module, ms.relax_integration.extract_tasks(module, target)
+
+
+def write_with_tvm(target, module, tasks):
+    from tvm.s_tir import meta_schedule as ms
+
     database = ms.database.JSONDatabase(work_dir="theirs")
     for task in tasks:
         kernel = task.dispatched[0]
@@ -42,22 +47,19 @@ WRITE = """
             arguments = ms.arg_info.ArgInfo.from_prim_func(kernel["main"])
             record = schedule.trace, workload, [seconds], target, arguments
             database.commit_tuning_record(ms.database.TuningRecord(*record))
-"""
-READ = """
+
+
+def read_with_tvm(target, module, tasks):
+    from tvm import relax
+    from tvm.s_tir import meta_schedule as ms
+
     database = ms.database.JSONDatabase(work_dir="ours")
     with target, database, tvm.transform.PassContext(opt_level=3):
         tuned = relax.transform.MetaScheduleApplyDatabase()(module)
     tvm.compile(tuned, target)
     tops = [database.query_tuning_record(task.dispatched[0], target, "") for task in tasks]
     scheduled = sum(bool(f.attrs.get("tirx.is_scheduled")) for f in tuned.functions.values())
-    print(json.dumps([len(database), scheduled, sorted(float(top.run_secs[0]) for top in tops)]))
-"""
-
-
-def in_tvm(script):
-    done = python(write("script.py", LOWER + script))
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return [len(database), scheduled, sorted(float(top.run_secs[0]) for top in tops)]
 
 
 async def test_a_database_is_compiled_guides_a_search_and_is_written_again(caplog):
@@ -67,7 +69,7 @@ async def test_a_database_is_compiled_guides_a_search_and_is_written_again(caplo
     }"""
     path = save("m.onnx", text, w=(40, 32), b=(32,))
     Path("theirs").mkdir()
-    in_tvm(WRITE)
+    write_with_tvm(*(lowered := lower_as_a_user_of_tvm()))
     done = aiotune("import", "theirs", "--records", "r", "--json")
     (report,) = json.loads(done.stdout)
     assert (report["tasks"], report["added"], report["failed"], done.stderr) == (2, 6, 2, "")
@@ -82,7 +84,7 @@ async def test_a_database_is_compiled_guides_a_search_and_is_written_again(caplo
     assert "compile with --no-templates" in caplog.text
 
     product, _softmax = await models.extract_tasks(path, **options)
-    (result,) = (await at.tune(product, trials=1, records="r", confirm=False)).values()
+    (result,) = (await at.tune(product, trials=1, records="r", confirm=False, workers=1)).values()
     tiles = [value for value in result.config.values() if isinstance(value, list)]
     decisions = compiled.configs[product.name]["trace"][1]
     theirs = [value for _, value in decisions if isinstance(value, list)]
@@ -90,4 +92,4 @@ async def test_a_database_is_compiled_guides_a_search_and_is_written_again(caplo
 
     done = aiotune("export", "r", "-o", "ours", "--model", path, "--threads", 1)
     assert "3 trials of 2 tasks" in done.stdout and "that failed: 2" in done.stderr
-    assert json.loads(in_tvm(READ)) == [3, 2, pytest.approx(sorted([result.cost, 1e-3]))]
+    assert read_with_tvm(*lowered) == [3, 2, pytest.approx(sorted([result.cost, 1e-3]))]

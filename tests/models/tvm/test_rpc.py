@@ -15,17 +15,37 @@ import pytest
 
 import aiotune as at
 from aiotune import models
+from aiotune.models.backend.tvm_import import tvm
 from tests.helpers import aiotune
 from tests.models.onnx_models import assert_matches_onnxruntime, save
 
-# Each ends by itself, should a test die before it can end them.
-LAUNCH = """import os, runpy, sys, threading, time
-def watch(parent=os.getppid()):
-    while os.getppid() == parent:
-        time.sleep(1)
-    os.killpg(0, 9)
-threading.Thread(target=watch, daemon=True).start()
-runpy.run_module(sys.argv.pop(1), run_name="__main__")
+pytestmark = pytest.mark.usefixtures("no_worker")
+ONE = {"trials": 1, "workers": 1, "strategy": "random"}
+
+# TVM's commands would each start these in a second process, and import PyTorch in both.
+# Each ends by itself, should a test die before it can end it.
+LAUNCH = """import os, sys, time
+parent = os.getppid()
+from aiotune.models.backend.tvm_import import tvm
+from tvm.rpc import server, tracker
+
+def parse_as_the_cpp_server_does(options):
+    (seconds,) = (option.removeprefix("-timeout=") for option in options)
+    assert seconds.isdigit(), "Timeout is not valid"
+    return {"timeout": int(seconds)}
+
+role, port, tracker_port = sys.argv[1], *map(int, sys.argv[2:])
+address = "127.0.0.1", port, port + 1
+if role == "tracker":
+    running = tracker.PopenTrackerServerState(*address, silent=True)
+else:
+    server._parse_server_opt = parse_as_the_cpp_server_does
+    running = server.PopenRPCServerState(
+        *address, tracker_addr=("127.0.0.1", tracker_port), key="board", silent=True
+    )
+while os.getppid() == parent:
+    time.sleep(1)
+os.killpg(0, 9)
 """
 
 
@@ -36,9 +56,7 @@ class RpcCluster:
 
     def start(self, role):
         port = self.port if role == "tracker" else free_port()
-        flags = ["--host=127.0.0.1", f"--port={port}", f"--port-end={port + 1}", "--silent"]
-        flags += [] if role == "tracker" else [f"--tracker={self.address}", "--key=board"]
-        command = [sys.executable, "-c", LAUNCH, f"tvm.exec.rpc_{role}", *flags]
+        command = [sys.executable, "-c", LAUNCH, role, str(port), str(self.port)]
         quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
         self.processes[role] = psutil.Popen(command, start_new_session=True, **quiet)
 
@@ -50,12 +68,10 @@ class RpcCluster:
         process.communicate()
 
     def wait_for_board(self):
-        from tvm import rpc
-
         for _ in range(600):
             with contextlib.suppress(OSError):
                 socket.create_connection(("127.0.0.1", self.port)).close()
-                with contextlib.closing(rpc.connect_tracker("127.0.0.1", self.port)) as tracker:
+                with contextlib.closing(tvm.rpc.connect_tracker("127.0.0.1", self.port)) as tracker:
                     if tracker.summary()["queue_info"].get("board", {}).get("free"):
                         return
             time.sleep(0.1)
@@ -97,14 +113,16 @@ def perceptron():
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-templates"]])
-def test_our_kernels_and_generated_ones_are_timed_on_the_board_and_compile(cluster, flags):
-    model = perceptron(), "--target", "native", "--threads", 1, *flags
+async def test_our_kernels_and_generated_ones_are_timed_on_the_board_and_compile(cluster, flags):
+    model = perceptron(), "--target", "native", "--threads", 1, *flags, "--workers", 1
     board = "--rpc-tracker", cluster.address, "--rpc-key", "board"
     done = aiotune("tune", *model, *board, "--trials", 2, "--no-confirm", "--json")
     assert done.returncode == 0, done.stderr
     (task,) = json.loads(done.stdout)
     assert (task["device"], task["check"]) == ("board, over RPC", "reference")
-    assert "1 of 1 task" in aiotune("compile", *model).stdout
+    options = {"target": "native", "threads": 1, "templates": not flags}
+    report = await models.compile_model(model[0], "mlp.so", records="tuning", **options)
+    assert len(report.tuned) == 1 and not report.untuned
     inputs = {"x": np.ones((6, 40), np.float32)}
     assert_matches_onnxruntime(model[0], inputs, models.load("mlp.so")(inputs))
 
@@ -144,12 +162,12 @@ async def test_a_hang_on_the_board_is_a_timeout_and_the_board_comes_back(cluster
 
 async def test_a_missing_tracker_or_key_is_named(cluster):
     with pytest.raises(at.InputError, match=r"No server has registered as 'baord'.*Did you mean"):
-        await at.tune(await cluster.tasks(perceptron(), rpc_key="baord"), trials=1)
+        await at.tune(await cluster.tasks(perceptron(), rpc_key="baord"), **ONE)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         with pytest.raises(at.InputError, match=f"Cannot reach the RPC tracker at {address}"):
-            await at.tune(await cluster.tasks(perceptron(), rpc_tracker=address), trials=1)
+            await at.tune(await cluster.tasks(perceptron(), rpc_tracker=address), **ONE)
 
 
 @pytest.mark.parametrize(
