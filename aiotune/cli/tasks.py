@@ -58,6 +58,8 @@ def _space_size(task: "at.Task") -> str:
     if not isinstance(task, KnobTask):
         return ""
     space = task.space
+    if ranges := sum(knob.continuous for knob in space.knobs.values()):
+        return f"  {text.count(len(space.knobs), 'knob')}, {ranges} continuous"
     size = f"{space.size:,}" if space.size < 10**12 else f"over 1e{int(math.log10(space.size))}"
     before = " before constraints" if space.constraints else ""
     configs = "configs" if space.size > 1 else "config"

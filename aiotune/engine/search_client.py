@@ -139,14 +139,15 @@ class SearchClient:
         name, known = search_id(state), self._searches[state].told
         if child not in known:
             pending = list(state.pending.values())
-            await child.call(self._searcher, "start", name, self._strategy, pending, state.hints)
+            start = name, self._strategy, pending, state.hints, state.has_trade_offs
+            await child.call(self._searcher, "start", *start)
             known[child] = _Told()
         told = known[child]
         while True:
             trials = state.trials[told.trials : told.trials + _TELL_BATCH]
             told.trials += len(trials)
             last = len(trials) < _TELL_BATCH
-            results = [(trial.config, state.loss(trial)) for trial in trials]
+            results = [(trial.config, *state.feedback(trial)) for trial in trials]
             count = wanted if last else 0
             configs = await child.call(self._searcher, "exchange", name, results, count)
             if last:

@@ -13,6 +13,8 @@ from itertools import chain
 from typing import NamedTuple
 
 from aiotune.core.jsonvalue import Config
+from aiotune.core.pareto import non_dominated
+from aiotune.core.trial import Trial
 from aiotune.engine.task_state import TaskState
 from aiotune.engine.workload_group import RecordedWorkload
 from aiotune.process.gil import yielding_gil
@@ -25,13 +27,14 @@ from aiotune.records.neighbours import (
     decode_fingerprint,
     groups_for,
 )
-from aiotune.records.record import Record, TaskKey, VersionId
+from aiotune.records.record import Record, TaskKey, VersionId, loss_of
 from aiotune.records.reducer import Reducer
 from aiotune.records.workload_distance import workload_distance
 from aiotune.tasks.knob_task import KnobTask
 
 _MAX_SOURCES, _MAX_HINTS = 4, 2000  # Sources for each task, and hints from each source.
 _MAX_RECORDED = 1000  # Workloads from the records in one joint search.
+_MAX_RANK = 4  # Trials behind this many fronts all rank alike.
 
 _Hint = tuple[Config, float | None]  # A config and its loss, which is None for a failure.
 
@@ -60,7 +63,7 @@ def recorded_workloads(members: Sequence[TaskState], index: RecordIndex) -> list
     return [
         RecordedWorkload(source.key, source.hints)
         for source in _sources(index.read_versions(set(wanted))).values()
-        if (source.key.maximize, source.key.timed) == kind
+        if (source.key.maximize, source.key.timed) == kind and not source.key.objectives
     ]
 
 
@@ -126,13 +129,26 @@ def _sources(records: Iterable[Record]) -> dict[VersionId, _HintSource]:
     """A source for each version in which something works."""
     sources = {}
     for version_id, version in Reducer(records).versions.items():
-        sign = -1 if version.key.maximize else 1
-        trials = (record.trial for _, record in yielding_gil(version.outcomes()))
-        hints = [(t.config, None if t.cost is None else sign * t.cost) for t in trials]
+        trials = [record.trial for _, record in yielding_gil(version.outcomes())]
+        hints = [(t.config, loss_of(t, maximize=version.key.maximize)) for t in trials]
+        if version.key.objectives:
+            hints = _ranked_by_front(trials, version.key)
         if any(loss is not None for _, loss in hints):
             entry = IndexEntry.of(version.trials[0])._replace(trials=len(hints))
             sources[version_id] = _HintSource(entry, _thinned(hints), version.key)
     return sources
+
+
+def _ranked_by_front(trials: Sequence[Trial], key: TaskKey) -> list[_Hint]:
+    """With several objectives, a hint's loss is how many fronts lie before it."""
+    left = {at: key.losses(trial) for at, trial in enumerate(trials) if trial.cost is not None}
+    ranks = dict.fromkeys(left, _MAX_RANK)
+    for rank in yielding_gil(range(_MAX_RANK)):
+        places = list(left)
+        for index in non_dominated(list(left.values())):
+            ranks[places[index]] = rank
+            del left[places[index]]
+    return [(trial.config, ranks.get(at)) for at, trial in enumerate(trials)]
 
 
 def _distance(state: TaskState, theirs: IndexEntry) -> float:

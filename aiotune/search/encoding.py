@@ -4,9 +4,11 @@ The trees see each number, each product of two, and the power of two and odd par
 follows products (a tile's area against the registers) and divisibility (a width against the
 vector's), and a tree can express neither from the raw values. The process sees each number's
 rank, log and divisibility by two, each choice's identity, and each item's place in a permutation.
+Of a continuous knob, both see only its fraction of the range.
 """
 
 import functools
+import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
@@ -21,6 +23,7 @@ from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config, show
 from aiotune.search.knob_space import KnobPoint
 from aiotune.search.protocols import Features, GPFeatures
+from aiotune.space.continuous import Continuous
 from aiotune.space.knobs import Conditional, Knob, Permutation
 
 MAX_TABULATED = 256  # A knob of up to this many values is encoded once, in full.
@@ -34,6 +37,7 @@ _MAX_TREE_CATEGORIES = 16  # The trees see only this many of those columns.
 _DENSE_FACTOR = 0.2  # Discounts divisibility in a hashed knob, which is likely a plain quantity.
 # The prior weights of an axis: a number's size; one of a few choices; divisibility or identity.
 _SIZE_WEIGHT, _CHOICE_WEIGHT, _DETAIL_WEIGHT = 1.0, 0.3, 0.15
+_RANGE_WEIGHT = 5.0  # That of a continuous knob: a lengthscale of about half of its range.
 # Clipping keeps a product of two values within float64, and a feature within float32.
 _MAX_VALUE, _MAX_FEATURE, _MAX_USER_FEATURE = 1e150, 1e37, 1e30
 _MAX_EXACT = 2**53  # Up to here, float64 holds every integer.
@@ -59,7 +63,17 @@ class FeatureEncoder:
         self.varied = [index for index, knob in enumerate(knobs) if knob.size > 1] or [0]
         """The indices of the knobs that have columns."""
         detailed = len(self.varied) <= MAX_DETAILED
-        encoders = [KnobEncoder(knobs[index], detailed=detailed) for index in self.varied]
+        encoders = [
+            RangeEncoder(knob) if knob.continuous else KnobEncoder(knob, detailed=detailed)
+            for knob in map(knobs.__getitem__, self.varied)
+        ]
+        starts = itertools.accumulate((sum(encoder.widths) for encoder in encoders), initial=0)
+        self.fraction_columns = {
+            index: start
+            for index, start in zip(self.varied, starts, strict=False)
+            if knobs[index].continuous
+        }
+        """For each continuous knob, the column of the coordinates that holds its fraction."""
         self._encoders = dict(zip(self.varied, encoders, strict=True))
         self._full_tables = {
             index: encoder.table(range(knobs[index].size))
@@ -106,6 +120,26 @@ class FeatureEncoder:
         pow2_count = np.sum(gather("pow2_count"), axis=0)
         gp = GPFeatures(coordinates, self._axes, self._weights, pow2_count, user)
         return Features(np.hstack(columns, dtype=np.float32), gp=gp)
+
+
+class RangeEncoder:
+    """Encodes a continuous knob. Where it is inactive, it lies in the middle and is flagged."""
+
+    def __init__(self, knob: Knob) -> None:
+        inner = knob.inner if isinstance(knob, Conditional) else knob
+        assert isinstance(inner, Continuous)
+        self._fraction, self._first = inner.fraction, knob.size - inner.size
+        self.weights = [_RANGE_WEIGHT, _CHOICE_WEIGHT][: 1 + self._first]
+        self.widths = [1] * len(self.weights)
+
+    def table(self, positions: Sequence[int]) -> KnobTable:
+        fraction, first = self._fraction, self._first
+        fractions = np.array([fraction(at - first) if at >= first else 0.5 for at in positions])
+        flags = np.zeros((len(positions), first), np.float32)
+        if first:
+            flags[:, 0] = [not position for position in positions]
+        coordinates = np.hstack([fractions[:, None], flags], dtype=np.float32)
+        return KnobTable(fractions[:, None], flags, coordinates, np.zeros(len(flags), np.float32))
 
 
 class KnobEncoder:

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, cast
 
 from aiotune.core.jsonvalue import Config
 from aiotune.search.protocols import Features
-from aiotune.space.constraint import Constraint
-from aiotune.space.knobs import Knob
-from aiotune.space.solver.components import Component, Positions, TooSparse, components, walk
-from aiotune.space.space import PATIENCE, Space
+from aiotune.space.constraint import Activation, Constraint
+from aiotune.space.continuous import Continuous
+from aiotune.space.knobs import Conditional, Knob
+from aiotune.space.solver.components import Component, Positions, TooSparse, components
+from aiotune.space.space import PATIENCE, Space, walk_space
 
 if TYPE_CHECKING:
     from aiotune.search.encoding import FeatureEncoder, UserFeatures
@@ -34,7 +35,8 @@ class KnobSpace:
     """`features` is the user's function from a config to numbers that the models should see too."""
 
     def __init__(self, space: Space, features: Callable[[Config], Any] | None = None) -> None:
-        self.knobs = space.knobs
+        self._space = space
+        self.knobs, self.continuous = space.knobs, space.continuous
         self._components = components(space.knobs, space.constraints)
         self._user_features = features
         self.constraints = ConstraintCache(space, self._components)
@@ -73,15 +75,22 @@ class KnobSpace:
         return self.encoder.encode(points)
 
     def walk(self) -> Iterator[KnobPoint]:
-        return map(self._point, walk(self._components, PATIENCE))
+        return map(self._point, walk_space(self._space))
 
     def to_config(self, point: KnobPoint) -> Config:
         pairs = zip(self.knobs.items(), point, strict=True)
         return {name: knob.value(position) for (name, knob), position in pairs}
 
     def to_point(self, config: Config) -> KnobPoint | None:
-        point = tuple(knob.position(config[name]) for name, knob in self.knobs.items())
-        return None if None in point else cast(KnobPoint, point)
+        positions = tuple(knob.position(config[name]) for name, knob in self.knobs.items())
+        if None in positions:
+            return None
+        point = cast(KnobPoint, positions)
+        # A float that lies between two steps, as a default may, can be rounded across a constraint.
+        rounded = self.continuous and self.to_config(point) != config
+        if rounded and config in self._space:
+            return self.constraints.repair(point, Random(0))
+        return point
 
     def _point(self, positions: Positions) -> KnobPoint:
         return tuple(map(positions.__getitem__, self.knobs))
@@ -98,12 +107,12 @@ class KnobMoves:
 
     def alternatives(self, axis: int, position: int, rng: Random) -> list[int]:
         """A knob's other positions: all of a small knob, or the near and a few far ones."""
-        size = self._knobs[axis].size
-        others: Sequence[int] = range(size)
-        if size > _MAX_LISTED:
+        knob = self._knobs[axis]
+        others: Sequence[int] = range(knob.size)
+        if knob.size > _MAX_LISTED:
             near = self._near[axis](position)
             near = rng.sample(near, _MAX_LISTED) if len(near) > _MAX_LISTED else near
-            others = [*near, *(rng.randrange(size) for _ in range(_FAR_VALUES))]
+            others = [*near, *(knob.draw(rng) for _ in range(_FAR_VALUES))]
         return [other for other in dict.fromkeys(others) if other != position]
 
     def neighbours(self, point: KnobPoint, rng: Random) -> list[KnobPoint]:
@@ -135,6 +144,8 @@ class KnobMoves:
         size = self._knobs[axis].size
         if rng.random() < _NEAR_PROBABILITY and (near := self._near[axis](point[axis])):
             position = rng.choice(near)
+        elif self._knobs[axis].continuous:
+            position = self._knobs[axis].draw(rng)
         else:
             position = (point[axis] + rng.randrange(1, size)) % size
         if not repair:
@@ -147,12 +158,21 @@ class KnobMoves:
         return self._constraints.repair(child, rng)
 
     def distance(self, first: KnobPoint, second: KnobPoint) -> float:
-        """Hamming distance, in which a knob counts for up to two if its values are far apart."""
+        """Hamming distance, in which a knob counts for more if its values are far apart."""
         return sum(
-            1 + abs(first[axis] - second[axis]) / self._knobs[axis].size
+            _knob_distance(self._knobs[axis], first[axis], second[axis])
             for axis in self.axes
             if first[axis] != second[axis]
         )
+
+
+def _knob_distance(knob: Knob, first: int, second: int) -> float:
+    """Two draws from a range always differ, so there only their gap counts."""
+    if isinstance(knob, Conditional) and knob.continuous:
+        return _knob_distance(knob.inner, first - 1, second - 1) if first and second else 1
+    if isinstance(knob, Continuous):
+        return 3 * abs(knob.fraction(first) - knob.fraction(second))
+    return 1 + abs(first - second) / knob.size
 
 
 class ConstraintCache:
@@ -173,6 +193,12 @@ class ConstraintCache:
 
     def hold(self, point: KnobPoint) -> bool:
         return all(check(point) for checks in self._by_component.values() for check in checks)
+
+    def restricts(self, axis: int) -> bool:
+        """Whether a knob's value counts in any constraint, and not only whether it has one."""
+        name = list(self._axis)[axis]
+        rules = self._space.constraints
+        return any(name in (r.parents if isinstance(r, Activation) else r.names) for r in rules)
 
     def try_move(self, point: KnobPoint, axis: int, position: int) -> KnobPoint | None:
         """Change one knob of a valid point. Returns None if that breaks a constraint."""
@@ -206,7 +232,7 @@ class ConstraintCache:
             hits = 0
             for _ in range(_DENSITY_SAMPLES):
                 for name in component.names:
-                    point[self._axis[name]] = rng.randrange(self._space.knobs[name].size)
+                    point[self._axis[name]] = self._space.knobs[name].draw(rng)
                 guess = tuple(point)
                 hits += all(check(guess) for check in checks)
             tries += _DENSITY_SAMPLES / max(hits, 0.25) - 1

@@ -1,5 +1,6 @@
 """What a strategy needs of a space, and what the engine needs of a strategy."""
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
@@ -86,6 +87,31 @@ class MultiTaskSpace(SearchSpace, Protocol):
 Observation = tuple[Point, float | None]
 """A point and its loss, where less is better and None is a failure."""
 
+
+@dataclass(frozen=True)
+class Outcome:
+    """All that a trial tells the search. What is not known is empty."""
+
+    losses: tuple[float, ...]  # One for each objective. A trial over a limit may have them too.
+    excesses: tuple[float, ...]  # One for each limit, which is broken where it is above zero.
+
+    @staticmethod
+    def of(loss: float | Sequence[float] | None, excesses: Sequence[float] = ()) -> "Outcome":
+        losses = () if loss is None else loss if isinstance(loss, Sequence) else (loss,)
+        if not all(map(math.isfinite, excesses)):
+            return Outcome(Outcome.of(loss).losses if max(excesses) <= 0 else (), ())
+        return Outcome(tuple(losses) if all(map(math.isfinite, losses)) else (), tuple(excesses))
+
+    @property
+    def is_over_limit(self) -> bool:
+        return max(self.excesses, default=0) > 0
+
+    @property
+    def loss(self) -> float | None:
+        """The first objective's, or None if the trial failed or broke a limit."""
+        return self.losses[0] if self.losses and not self.is_over_limit else None
+
+
 WarmStart = Sequence[Sequence[Observation]]
 """Hints: each similar task's observations, nearest first. They are never taken as results."""
 
@@ -99,3 +125,10 @@ class SearchStrategy(Protocol):
 
     def exclude(self, points: Sequence[Point]) -> None:
         """Never propose these: they are being measured already."""
+
+
+@runtime_checkable
+class TradeOffStrategy(SearchStrategy, Protocol):
+    """A strategy that can use more of a trial than one loss."""
+
+    def tell_outcomes(self, outcomes: Sequence[tuple[Point, Outcome]]) -> None: ...

@@ -90,7 +90,7 @@ class _NearestPoint:
         if all(position is None for position in found):
             return None
         point = tuple(
-            self._rng.randrange(knob.size) if position is None else position
+            knob.draw(self._rng) if position is None else position
             for knob, position in zip(knobs.values(), found, strict=True)
         )
         # A constraint may raise on a point that an earlier one would have rejected.

@@ -5,8 +5,15 @@ from random import Random
 from typing import TYPE_CHECKING, Any
 
 from aiotune.core.jsonvalue import Config
-from aiotune.search.protocols import MultiTaskSpace, SearchSpace, SearchStrategy
-from aiotune.search.registry import STRATEGIES
+from aiotune.search.knob_space import KnobSpace
+from aiotune.search.protocols import (
+    MultiTaskSpace,
+    Outcome,
+    SearchSpace,
+    SearchStrategy,
+    TradeOffStrategy,
+)
+from aiotune.search.registry import STRATEGIES, trade_off_search
 from aiotune.search.warm_start import HintedConfigs, adapt_hints
 
 if TYPE_CHECKING:
@@ -25,9 +32,17 @@ class SearchWorker:
         self._groups: dict[str, JointSearch] = {}
 
     def start(
-        self, task: str, strategy: str, pending: Sequence[Config], hints: HintedConfigs = ()
+        self,
+        task: str,
+        strategy: str,
+        pending: Sequence[Config],
+        hints: HintedConfigs = (),
+        trade_offs: bool = False,
     ) -> None:
-        """Begin a task's search afresh. `pending` are being measured, and have no result yet."""
+        """Begin a task's search afresh. `pending` are being measured, and have no result yet.
+
+        `trade_offs` tells that the task has several objectives, or limits.
+        """
         space = self._spaces[task]()
         warm_start = adapt_hints(space, hints, Random(f"{self._seed} hints"))
         search: SearchStrategy
@@ -39,18 +54,25 @@ class SearchWorker:
                 self._shared[type(space)] = SharedModel(self._seed)
             shared = self._shared[type(space)]
             search = EvolutionarySearch(space, Random(f"{self._seed} {task}"), shared, warm_start)
+        elif trade_offs and isinstance(space, KnobSpace):
+            search = trade_off_search(strategy, space, Random(self._seed), warm_start)
         else:
             search = STRATEGIES[strategy](space, Random(self._seed), warm_start)
         search.exclude([point for point in map(space.to_point, pending) if point is not None])
         self._searches[task] = space, search
 
-    def exchange(
-        self, task: str, results: Sequence[tuple[Config, float | None]], wanted: int
-    ) -> list[Config]:
-        """Tell the losses of some configs, then ask for `wanted` more."""
+    def exchange(self, task: str, results: Sequence[Sequence[Any]], wanted: int) -> list[Config]:
+        """Tell some results, then ask for `wanted` more configs.
+
+        A result is a config, and the arguments of `Outcome.of`.
+        """
         space, search = self._searches[task]
-        observations = [(space.to_point(config), loss) for config, loss in results]
-        search.tell([(point, loss) for point, loss in observations if point is not None])
+        placed = [(space.to_point(config), Outcome.of(*rest)) for config, *rest in results]
+        outcomes = [(point, outcome) for point, outcome in placed if point is not None]
+        if isinstance(search, TradeOffStrategy):
+            search.tell_outcomes(outcomes)
+        else:
+            search.tell([(point, outcome.loss) for point, outcome in outcomes])
         return [space.to_config(point) for point in search.ask(wanted)]
 
     def start_group(self, name: str, members: Sequence[Mapping[str, Any]]) -> None:

@@ -1,10 +1,12 @@
 """The kinds of knob. Values are addressed by position, so that they need never be listed."""
 
 import copy
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from itertools import islice
+from random import Random
 from typing import Any
 
 from aiotune.core.errors import InputError, require_count
@@ -16,6 +18,8 @@ MAX_FACTORED = 10**12
 MAX_PARTS = 256
 
 Condition = str | Callable[..., Any]
+
+_logger = logging.getLogger("aiotune")
 
 
 class Knob(ABC):
@@ -30,6 +34,15 @@ class Knob(ABC):
     @abstractmethod
     def position(self, value: Any) -> int | None:
         """Where a value is, or None if it is not one of the knob's."""
+
+    @property
+    def continuous(self) -> bool:
+        """Whether it is a `uniform` or a `log_uniform`, with or without conditions."""
+        return False
+
+    def draw(self, rng: Random) -> int:
+        """A random position."""
+        return rng.randrange(self.size)
 
     def near(self, position: int) -> list[int]:
         """The positions of a few values most like this one."""
@@ -210,6 +223,21 @@ class Conditional(Knob):
         position = self.inner.position(value)
         return None if position is None else position + 1
 
+    @property
+    def continuous(self) -> bool:
+        return self.inner.continuous
+
+    def draw(self, rng: Random) -> int:
+        if not self.continuous:
+            return super().draw(rng)
+        # A range counts as one value, or the configs without it would never be drawn.
+        return rng.randrange(2) and 1 + self.inner.draw(rng)
+
+    def evenly_spaced(self, max_count: int) -> list[int]:
+        if not self.continuous:
+            return super().evenly_spaced(max_count)
+        return [0, *(position + 1 for position in self.inner.evenly_spaced(max_count))]
+
     def near(self, position: int) -> list[int]:
         if not position:
             return super().near(position)
@@ -305,6 +333,11 @@ def as_knob(name: str, values: Any) -> Knob:
         knob = values
     elif isinstance(values, range):
         knob = Stepped(values)
+    elif type(values).__module__.startswith(("scipy.stats.", "optuna.distributions")):
+        raise InputError(
+            f"Knob {name!r} is a distribution, which a space does not take. For a range, "
+            "write uniform(lo, hi) or log_uniform(lo, hi), with integer=True for whole numbers."
+        )
     elif isinstance(values, Set):
         raise InputError(f"Knob {name!r} is a set, which has no order. Give sorted(...) of it.")
     elif isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
@@ -318,9 +351,21 @@ def as_knob(name: str, values: Any) -> Knob:
                 f"Knob {name!r} lists more than {MAX_LISTED_VALUES:,} values. Use a range."
             )
         knob = Listed(to_json(listed, f"Knob {name!r}"))
+        if isinstance(values, tuple) and knob.size == len(values) == 2:
+            _hint_at_range(name, *knob)
     if knob.size == 0:
         raise InputError(f"Knob {name!r} has no values, so the space is empty.")
     return knob
+
+
+def _hint_at_range(name: str, lo: Any, hi: Any) -> None:
+    """Other tuners read a pair of floats as a range. Here it has always been two values."""
+    if {type(lo), type(hi)} in ({float}, {int, float}) and lo < hi:
+        _logger.warning(
+            f"Knob {name!r} takes only the two values {lo} and {hi}. For any number between them, "
+            f"write uniform({lo}, {hi}){f' or log_uniform({lo}, {hi})' * (lo > 0)}. "
+            "If two values are meant, give them as a list."
+        )
 
 
 def _compositions(power: int, parts: int) -> int:

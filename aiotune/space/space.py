@@ -1,5 +1,6 @@
 """`Space`, the configs that a task may take, and the checks of a space and of a config."""
 
+import contextlib
 import copy
 import math
 import time
@@ -11,13 +12,14 @@ from aiotune.core.errors import InputError, did_you_mean
 from aiotune.core.jsonvalue import Config, to_json
 from aiotune.space.constraint import Activation, Constraint, activations
 from aiotune.space.entries import Entries
-from aiotune.space.knobs import Condition, Conditional, Knob, as_knob
-from aiotune.space.solver.components import components, walk
+from aiotune.space.knobs import Condition, Conditional, Knob, Listed, as_knob
+from aiotune.space.solver.components import Positions, TooSparse, components, walk
 
 MAX_KNOBS = 1000
 MAX_CONSTRAINTS = 1000
 PATIENCE = 10.0
 """Seconds spent looking for one more valid config before giving up."""
+_MAX_HALVINGS = 16  # After so many ever finer grids, a walk takes the remaining values in order.
 
 
 class Space:
@@ -57,6 +59,11 @@ class Space:
         """The size of the product of the knobs, before constraints. Inactive counts as a value."""
         return math.prod(knob.size for knob in self.knobs.values())
 
+    @property
+    def continuous(self) -> bool:
+        """Whether any knob is a `uniform` or a `log_uniform`."""
+        return any(knob.continuous for knob in self.knobs.values())
+
     def __contains__(self, config: object) -> bool:
         require_known(self)
         return (
@@ -67,16 +74,45 @@ class Space:
         )
 
     def __iter__(self) -> Iterator[Config]:
-        """Each valid config once, made as it is asked for."""
+        """Each valid config once, made as it is asked for. Ranges go from coarse to fine."""
         require_known(self)
         if _false_constant(self) is not None:
             return
-        for positions in walk(components(self.knobs, self.constraints), PATIENCE):
+        for positions in walk_space(self):
             yield {name: knob.value(positions[name]) for name, knob in self.knobs.items()}
 
     def __repr__(self) -> str:
         where = ", ".join(constraint.label for constraint in self.constraints)
         return f"Space({self.knobs!r}, where=[{where}])"
+
+
+def walk_space(space: Space) -> Iterator[Positions]:
+    """Every valid point once. Continuous knobs take 3 evenly spaced values, then 5, 9 and more."""
+    given: set[tuple[int, ...]] = set()
+    finest = max((knob.size for knob in space.knobs.values() if knob.continuous), default=0)
+    with contextlib.suppress(TooSparse):  # The valid points may lie between a grid's.
+        for halvings in range(1, min(finest.bit_length(), _MAX_HALVINGS + 1)):
+            for positions in _walk_grid(space, 2**halvings + 1):
+                if (point := tuple(map(positions.__getitem__, space.knobs))) not in given:
+                    given.add(point)
+                    yield positions
+    for positions in walk(components(space.knobs, space.constraints), PATIENCE):
+        if not given or tuple(map(positions.__getitem__, space.knobs)) not in given:
+            yield positions
+
+
+def _walk_grid(space: Space, count: int) -> Iterator[Positions]:
+    """The valid points at which each continuous knob has one of `count` evenly spaced values."""
+    knobs = dict(space.knobs)
+    grids = {name: knob.evenly_spaced(count) for name, knob in knobs.items() if knob.continuous}
+    for name, grid in grids.items():
+        knob = knobs[name]
+        listed = Listed(value for value in map(knob.value, grid) if value is not None)
+        knobs[name] = (
+            Conditional(knob.conditions, listed) if isinstance(knob, Conditional) else listed
+        )
+    for positions in walk(components(knobs, space.constraints), PATIENCE):
+        yield positions | {name: grid[positions[name]] for name, grid in grids.items()}
 
 
 def as_space(given: Space | Mapping[str, Iterable[Any]]) -> Space:

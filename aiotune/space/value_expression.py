@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from aiotune.core.errors import InputError, did_you_mean
-from aiotune.space import knobs
+from aiotune.space import continuous, knobs
 from aiotune.space.expression import Evaluator, Expression, TranslationError
 from aiotune.space.operations import FUNCTIONS, OPERATORS, multiply, short_range
 
@@ -82,6 +82,7 @@ class ValueExpression(Expression):
         "bool": bool,
         "divisors": knobs.divisors,
         "list": list,
+        "log_uniform": continuous.log_uniform,
         "permutation": knobs.permutation,
         "pow2": knobs.pow2,
         "range": functools.partial(short_range, knobs.MAX_LISTED_VALUES),
@@ -91,6 +92,7 @@ class ValueExpression(Expression):
         "split": knobs.split,
         "str": lambda value: str(value),
         "tuple": list,
+        "uniform": continuous.uniform,
     }
     remedy = ""
 
@@ -125,6 +127,14 @@ class ValueExpression(Expression):
     def _translate_uncharged(self, node: ast.expr, depth: int) -> Evaluator:
         if isinstance(node, ast.ListComp | ast.GeneratorExp | ast.SetComp):
             return self._comprehension(node, depth + 1)
+        match node:
+            case ast.Call(
+                func=ast.Name(id="uniform" | "log_uniform" as name),
+                keywords=[ast.keyword(arg="integer", value=flag)],
+            ):
+                integer, *bounds = (self._translate(part, depth + 1) for part in (flag, *node.args))
+                make = self.functions[name]
+                return lambda names: make(*(at(names) for at in bounds), integer=integer(names))
         evaluate = super()._translate(node, depth)
         match node:
             case ast.Call(func=ast.Name(id="divisors" | "split")):

@@ -49,7 +49,7 @@ class GPInputs:
 
     def covariance(self, other: "GPInputs") -> Array:
         """The kernel between two sets of points, which `ARDHyperparameters.scale` has scaled."""
-        r = _scaled_distance(self.coordinates, other.coordinates)
+        r = scaled_distance(self.coordinates, other.coordinates)
         covariance = r * (1 / 3)  # In place from here on: this is the search's inner loop.
         covariance += 1
         covariance *= r
@@ -65,7 +65,7 @@ class GPInputs:
         """L^-1, with these as the training points."""
         exact = self.as_float64()
         covariance = exact.covariance(exact) + noise * np.eye(len(self.coordinates))
-        return _invert_lower(np.linalg.cholesky(covariance))
+        return invert_lower(np.linalg.cholesky(covariance))
 
 
 class ARDHyperparameters:
@@ -101,11 +101,11 @@ class ARDHyperparameters:
     def _likelihood_gradient(self, inputs: GPInputs, target: Array) -> Array:
         """The log marginal likelihood's gradient: tr((alpha alpha^T / a - K^-1) dK) / 2."""
         x, h = inputs.coordinates, inputs.linear_features
-        r = _scaled_distance(x, x)
+        r = scaled_distance(x, x)
         decay = np.exp(-r)
         covariance = (1 + r * (1 + r / 3)) * decay + h @ h.T
         covariance.flat[:: len(target) + 1] += self.noise
-        inverse = _invert_lower(np.linalg.cholesky(covariance))
+        inverse = invert_lower(np.linalg.cholesky(covariance))
         whitened = inverse @ target
         alpha = whitened @ inverse
         misfit = np.outer(alpha, alpha / amplitude(whitened)) - inverse.T @ inverse
@@ -132,20 +132,20 @@ def _log_improvement_table() -> tuple[Array, Array]:
     return z, np.log(z * cdf + np.exp(-(z**2) / 2) / math.tau**0.5)
 
 
-def _scaled_distance(left: Array, right: Array) -> Array:
+def scaled_distance(left: Array, right: Array) -> Array:
     squares = (-10 * left) @ right.T
     squares += 5 * np.einsum("ij,ij->i", left, left)[:, None]
     squares += 5 * np.einsum("ij,ij->i", right, right)
     return np.asarray(np.sqrt(np.maximum(squares, 0, out=squares), out=squares))
 
 
-def _invert_lower(matrix: Array) -> Array:
+def invert_lower(matrix: Array) -> Array:
     """Invert a triangular matrix by blocks. NumPy ignores the zeros, at several times the cost."""
     if len(matrix) <= 32:
         return np.linalg.inv(matrix)
     half = len(matrix) // 2
     inverse = np.zeros_like(matrix)
-    inverse[:half, :half] = upper = _invert_lower(matrix[:half, :half])
-    inverse[half:, half:] = lower = _invert_lower(matrix[half:, half:])
+    inverse[:half, :half] = upper = invert_lower(matrix[:half, :half])
+    inverse[half:, half:] = lower = invert_lower(matrix[half:, half:])
     inverse[half:, :half] = -lower @ matrix[half:, :half] @ upper
     return inverse

@@ -30,7 +30,7 @@ def rejection_sample(levels: Sequence[SearchLevel], rng: Random) -> Positions | 
     values: dict[str, Any] = {}
     constrained = levels[-1].checks
     for level in levels:
-        positions[level.name] = position = rng.randrange(level.knob.size)
+        positions[level.name] = position = level.knob.draw(rng)
         if constrained:
             values[level.name] = level.knob.value(position)
             for constraint in level.checks:
@@ -120,7 +120,7 @@ def sample_by_conditions(
 
 
 def _active_position(knob: Knob, rng: Random) -> int:
-    return rng.randrange(1 if isinstance(knob, Conditional) else 0, knob.size)
+    return 1 + knob.inner.draw(rng) if isinstance(knob, Conditional) else knob.draw(rng)
 
 
 def _choices(size: int, rng: Random | None) -> Iterator[int]:

@@ -74,12 +74,13 @@ class KnobEncoding:
         key = f"{name}#"
         if isinstance(knob, Stepped):
             return Variable(key, Domain(knob.values if knob.values.step > 0 else knob.values[::-1]))
-        values: list[Any] = list(knob) if isinstance(knob, Listed) else [None]
+        other = 0.0 if knob.continuous else None  # It stands for the type of unlisted values.
+        values: list[Any] = list(knob) if isinstance(knob, Listed) else [other]
         self.types, self.width = set(map(type, values)), _width(values)
         if self.types == {int}:
             return Variable(key, Domain(sorted(values)))
-        if not self.types <= {bool, int, float}:
-            return Variable(key, Domain(range(knob.size)), knob.value, ordered=False)
+        if knob.continuous or not self.types <= {bool, int, float}:
+            return Variable(key, Domain(range(knob.size)), knob.value, ordered=knob.continuous)
         by_value = sorted(range(knob.size), key=values.__getitem__)
         self._ranks = {position: rank for rank, position in enumerate(by_value)}
         return Variable(key, Domain(range(knob.size)), sorted(values).__getitem__)

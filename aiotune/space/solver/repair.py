@@ -58,14 +58,13 @@ class Repairer:
 
 def _candidates(knob: Knob, current: int, rng: Random) -> list[int]:
     """Other positions of a knob to try, the most like `current` first."""
-    conditional = isinstance(knob, Conditional)
-    if conditional and not current:
+    if isinstance(knob, Conditional) and not current:
         # A knob that has just become active has no value to stay close to.
         if knob.size <= _CANDIDATES:
             return rng.sample(range(1, knob.size), knob.size - 1)
-        return [rng.randrange(1, knob.size) for _ in range(_CANDIDATES)]
+        return [1 + knob.inner.draw(rng) for _ in range(_CANDIDATES)]
     if knob.size <= _CANDIDATES:
         tie_break = rng.choice((-0.25, 0.25))
         return sorted(range(knob.size), key=lambda other: abs(other - current + tie_break))[1:]
-    far = [rng.randrange(knob.size) for _ in range(_CANDIDATES // 3)]
-    return ([0] if conditional else []) + knob.near(current)[:_CANDIDATES] + far
+    far = [knob.draw(rng) for _ in range(_CANDIDATES // 3)]
+    return [0] * isinstance(knob, Conditional) + knob.near(current)[:_CANDIDATES] + far
