@@ -22,7 +22,7 @@ from aiotune.core.trial import Trial
 _DENSE_STEPS, _GROWTH = 20, 1.1  # Steps are looked at one by one, and then each 10% further.
 _MIN_STEPS = 3  # A slope and its change need three.
 _WARM_UP = 0.1  # The share of its steps that every trial gets.
-_LATE_START = 1 / 3  # The share that a curve gets which has yet to fall, or falls ever faster.
+_LATE_START = 1 / 3  # The share that a curve gets which has yet to fall.
 _UNSURE_LENGTH = 4  # A curve may be so many times the longest, unless the leaders' lengths agree.
 _STRAIGHT = 0.25  # Up to this share of the steps, a slope is not expected to fade at all.
 _FADING, _MAX_EXPONENT = 0.9, 4.0  # After that: the share of the exponent seen, and the most.
@@ -66,12 +66,13 @@ class Curve:
             return None
         is_sure = self._is_sure and step < self._length
         end = self._length if is_sure else _UNSURE_LENGTH * max(self._length, step)
-        lowest = _forecast(self._losses, end, step / self._length)
+        lowest = _forecast(self._losses, end, step / self._length, careful=True)
         gains, drops = zip(*(self._gains_of(leader, step) for leader in self._leaders), strict=True)
         lowest = min(lowest, max(lowest - max(drops), self._losses[-1] - max(gains)))
         if lowest <= self._to_beat:
             return None
-        return self._sign * (lowest + self._losses[-1]) / 2
+        likeliest = _forecast(self._losses, max(self._length, step), 1.0, careful=False)
+        return self._sign * max(likeliest, lowest)
 
     def _gains_of(self, leader: Trial, step: int) -> tuple[float, float]:
         """What a leader gained after this step, and how much of it by speeding up."""
@@ -102,10 +103,11 @@ def _expected_length(config: Config, leaders: Sequence[Trial]) -> tuple[int, boo
     return max([0, *lengths, *counts]), len(lengths) > 1 and len(set(lengths)) == 1
 
 
-def _forecast(losses: Sequence[float], end: int, progress: float) -> float:
-    """The lowest loss at step `end` that the trend allows. `progress` is the share of steps done.
+def _forecast(losses: Sequence[float], end: int, progress: float, *, careful: bool) -> float:
+    """The loss at step `end`: if `careful`, the lowest that the trend allows, else the likeliest.
 
-    The trend comes from the means of the last three windows: the narrowest that noise allows.
+    `progress` is the share of steps done. The trend comes from the means of the last three windows,
+    the narrowest that noise allows. A curve that falls ever faster has no careful forecast.
     """
     step, recent = len(losses), losses[len(losses) // 2 :]
     noise = _step_noise(losses[-min(max(len(recent), 2 * _NOISE_ORDER), _NOISE_STEPS) :])
@@ -118,19 +120,21 @@ def _forecast(losses: Sequence[float], end: int, progress: float) -> float:
         earlier, later, error = first - second, second - third, noise * math.sqrt(2 / width)
         if later > _CLEAR_ERRORS * error:
             break
-    has_fallen = losses[0] - third > error
-    if progress < _LATE_START and (not has_fallen or later > max(earlier, 0) + error):
+    may_start_late = progress < _LATE_START and losses[0] - third <= error
+    if careful and (may_start_late or later > max(earlier, 0) + error):
         return -math.inf
     gain = 0.0
-    if (later := later + error) > 0:
+    if (later := later + careful * error) > 0:
         # Each slope belongs to the border between its two windows.
         earlier_at, later_at = step - 2 * width + 0.5, step - width + 0.5
         fading = math.log(max(earlier / later, 1)) / math.log(later_at / earlier_at)
-        power = 1 - min(fading, _MAX_EXPONENT) * (_FADING if progress >= _STRAIGHT else 0)
+        power = 1 - min(fading, _MAX_EXPONENT) * (
+            0 if careful and progress < _STRAIGHT else _FADING
+        )
         since, until = (step - width / 2 + 0.5) / later_at, end / later_at
         area = (until**power - since**power) / power if power else math.log(until / since)
         gain = later / width * later_at * area
-    return min(third - gain, *recent) - _STEP_ERRORS * noise
+    return min(third - gain, *recent) - _STEP_ERRORS * noise if careful else third - gain
 
 
 def _step_noise(losses: Sequence[float]) -> float:

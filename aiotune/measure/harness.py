@@ -4,6 +4,7 @@ The host calls `open` once in each worker, and then, by name, the methods that r
 Each wraps one that subclasses implement, and turns its exceptions into a status.
 """
 
+import contextlib
 import os
 import sys
 import threading
@@ -35,7 +36,7 @@ Reply = dict[str, Any]
 _MAX_ERROR = 2000  # Characters.
 # On Windows, ctypes turns a fault in C into an OSError, and the process lives on in any state.
 _WINDOWS_FAULTS = ("exception: ", "[WinError -")
-_PACKAGE = str(Path(__file__).parents[1]) + os.sep
+_NOT_USERS = str(Path(__file__).parents[1]) + os.sep, contextlib.__file__
 _POLL_SECONDS = 0.01
 _SPIN_SECONDS = 0.35  # The idle threads of OpenMP and BLAS spin for up to 0.2 s before they sleep.
 
@@ -240,7 +241,7 @@ class DeviceFault(Corrupted):
 def describe(error: BaseException) -> str:
     """Format an exception as one headline, followed by the user's part of its traceback."""
     frames = traceback.extract_tb(error.__traceback__)
-    users = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)]
+    users = [frame for frame in frames if not frame.filename.startswith(_NOT_USERS)]
     headline = shorten(f"{type(error).__name__}: {error}".removesuffix(": "), _MAX_ERROR)
     trace = shorten("".join(traceback.format_list(users[-4:])), _MAX_ERROR)
     return f"{headline}\n{trace}".rstrip()

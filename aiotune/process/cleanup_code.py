@@ -1,4 +1,4 @@
-"""Finds clean-up code in bytecode: `finally` and `except` blocks, and the exits of `with`."""
+"""Finds out whether a function can reach clean-up code: a `finally`, `except` or `with` block."""
 
 import contextlib
 import dis
@@ -6,7 +6,7 @@ import functools
 import importlib.util
 import os
 from collections.abc import Iterable, Iterator
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from aiotune.process.closure_vars import closure_of, codes_in, globals_of
@@ -35,30 +35,6 @@ def grace_for(functions: Iterable[object]) -> int:
                 waiting += globals_of(value).values()
             waiting += (part for part in _parts(value, packages) if type(part) not in _PLAIN)
     return GRACE_SECONDS if waiting else 0
-
-
-def is_cleaning_up(frame: FrameType) -> bool:
-    """Whether a frame runs clean-up code.
-
-    Python compiles a `finally` block twice, as a handler of exceptions and in line. Both copies
-    have the same positions in the source.
-    """
-    bytecode = dis.Bytecode(frame.f_code)
-    instructions = {instruction.offset: instruction for instruction in bytecode}
-    entries = bytecode.exception_entries  # type: ignore[attr-defined]
-
-    def in_handler(offset: int) -> bool:
-        for _ in entries:
-            covering = (entry.target for entry in entries if entry.start <= offset < entry.end)
-            if (offset := next(covering, -1)) < 0:
-                break
-            if instructions[offset].opname == "COPY":  # It restores the outer exception.
-                return True
-        return False
-
-    here = instructions[max(offset for offset in instructions if offset <= max(frame.f_lasti, 0))]
-    copies = (at for at, other in instructions.items() if other.positions == here.positions)
-    return any(map(in_handler, copies))
 
 
 def _may_clean_up(code: CodeType) -> bool:

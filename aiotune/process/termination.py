@@ -13,11 +13,11 @@ import threading
 import time
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 from aiotune.process import trees
 
 _SIGNAL = signal.SIGINT if sys.platform == "win32" else signal.SIGTERM  # One that ends a sleep.
-_RETRY_SECONDS = 0.02
 _MAX_DEFERRAL_SECONDS = 0.75 * trees.GRACE_SECONDS  # The rest is for the outer `finally` blocks.
 
 teardowns = contextlib.ExitStack()
@@ -101,24 +101,61 @@ def _reset_signal() -> None:
 
 
 def _on_signal(number: int, frame: FrameType | None) -> None:
-    """Raise once, but not into a clean-up that is under way."""
-    global _requested_at, _has_raised
+    """Raise once, but not into a clean-up that is under way, unless that lasts too long."""
+    global _requested_at
     if _has_raised:
         return
     if _requested_at is None:
         _requested_at = time.monotonic()
         _discard_output()
-    patience = _deferral or (_MAX_DEFERRAL_SECONDS if _is_cleaning_up(frame) else 0)
-    if time.monotonic() - _requested_at < patience:
-        threading.Timer(_RETRY_SECONDS, trees.tree_class().interrupt_main_thread).start()
-        return
-    _has_raised = True
-    raise SystemExit(0)
+    cleaning = None if _deferral else _outermost_clean_up(frame)
+    left = (_MAX_DEFERRAL_SECONDS if cleaning else _deferral) - (time.monotonic() - _requested_at)
+    if left <= 0:
+        exit_if_requested()
+    if left < math.inf:
+        threading.Timer(left, trees.tree_class().interrupt_main_thread).start()
+    if cleaning is not None:
+        sys.settrace(lambda *_: None)  # Without this, no frame's own tracer is called.
+        cleaning.f_trace = _exit_after_clean_up
 
 
-def _is_cleaning_up(frame: FrameType | None) -> bool:
-    from aiotune.process.cleanup_code import is_cleaning_up
+def _exit_after_clean_up(frame: FrameType, event: str, argument: object) -> Any:
+    if not _has_raised and (event == "return" or (event == "line" and not is_cleaning_up(frame))):
+        exit_if_requested()
+    return _exit_after_clean_up
 
-    while frame is not None and not is_cleaning_up(frame):
-        frame = frame.f_back
-    return frame is not None
+
+def _outermost_clean_up(frame: FrameType | None) -> FrameType | None:
+    found = None
+    while frame is not None:
+        found, frame = frame if is_cleaning_up(frame) else found, frame.f_back
+    return found
+
+
+def is_cleaning_up(frame: FrameType) -> bool:
+    """Whether a frame runs clean-up code.
+
+    Python compiles a `finally` block twice, as a handler of exceptions and in line. Both copies
+    have the same positions in the source.
+    """
+    import dis  # Few workers ever need it.
+
+    bytecode = dis.Bytecode(frame.f_code)
+    instructions = {instruction.offset: instruction for instruction in bytecode}
+    entries = bytecode.exception_entries  # type: ignore[attr-defined]
+
+    def handler_of(offset: int) -> int | None:
+        return next((entry.target for entry in entries if entry.start <= offset < entry.end), None)
+
+    def in_handler(offset: int | None) -> bool:
+        """Every handler has one of its own, which starts by restoring the outer exception."""
+        while offset is not None and (offset := handler_of(offset)) is not None:
+            if instructions[offset].opname == "COPY":
+                return True
+            if instructions[offset].opname == "PUSH_EXC_INFO":
+                offset = handler_of(offset)  # It is in that handler's `try`, so look further out.
+        return False
+
+    here = instructions[max(offset for offset in instructions if offset <= max(frame.f_lasti, 0))]
+    copies = (at for at, other in instructions.items() if other.positions == here.positions)
+    return any(map(in_handler, copies))

@@ -7,6 +7,7 @@ run worker, which has gone before the teardown if it had to be killed.
 import asyncio
 import contextlib
 import dataclasses
+import math
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from pathlib import Path
@@ -82,7 +83,9 @@ class HeldAround:
         if self._config is not None and canonical(self._config) == canonical(config):
             return
         await self.leave()
-        await self._stop_if_unknown()
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        if self._unknown_state is not None:
+            raise StopSearch(TEARDOWN_FAILED, self._unknown_state)
         self._child = child = await self._lease.enter_async_context(self._pool.lease())
         if not child.holds(self._holder):
             await open_payload(child, self._name, self._holder, "loading around", self._options)
@@ -96,14 +99,15 @@ class HeldAround:
                 child, config, self._config = self._child, self._config, None
                 patience = max(TEARDOWN_SECONDS, 2 * self._durations.teardown)
                 await self._complete(lambda scope: self._tear_down(child, config, scope), patience)
+        except asyncio.CancelledError:
+            # A cancelled scope cancels again at the next wait, when the trial has been recorded.
+            if anyio.current_effective_deadline() != -math.inf:
+                raise
         finally:
-            self._child, self.variables = None, {}
+            was_held, self._child, self.variables = self._child is not None, None, {}
             await self._lease.aclose()
-
-    async def _stop_if_unknown(self) -> None:
-        if self._unknown_state is not None:
-            await anyio.lowlevel.checkpoint_if_cancelled()
-            raise StopSearch(TEARDOWN_FAILED, self._unknown_state)
+            if was_held and self._unknown_state is not None:
+                self._options.halt(self._unknown_state)
 
     async def _complete(
         self, step: Callable[[anyio.CancelScope], Coroutine[Any, Any, None]], patience: float
@@ -132,7 +136,7 @@ class HeldAround:
             self._config, self.variables = config, reply["variables"]
             self._durations.set_up = max(self._durations.set_up, self.seconds)
         elif reply.get("unclean"):
-            self._halt(config, f"failed, after its set-up had: {reply['error']}")
+            self._give_up(config, f"failed, after its set-up had: {reply['error']}")
             raise SetUpFailed(Status.RUN_ERROR, "the set-up failed, and so did its teardown")
         elif reply["status"] == Status.INVALID:
             raise SetUpFailed(Status.INVALID, reply["error"])
@@ -155,10 +159,10 @@ class HeldAround:
         self._durations.teardown = max(self._durations.teardown, seconds)
         if reply["status"] == Status.TIMEOUT:
             late = "in time, as the search had ended" if scope.deadline < limit else None
-            self._halt(config, f"did not finish {late or f'in {self._limit}'}.")
+            self._give_up(config, f"did not finish {late or f'in {self._limit}'}.")
         elif reply["status"] != Status.OK:
             child.tainted = True  # What it has left running ends with it.
-            self._halt(config, f"failed: {reply['error']}")
+            self._give_up(config, f"failed: {reply['error']}")
 
     async def _call(
         self, child: Child, scope: anyio.CancelScope, method: str, *arguments: Any
@@ -176,9 +180,9 @@ class HeldAround:
     def _limit(self) -> str:
         return f"{self._options.build_timeout:g} s, the limit set by build_timeout"
 
-    def _halt(self, config: Config, what: str) -> None:
+    def _give_up(self, config: Config, what: str) -> None:
+        """`leave` halts the run, once nothing more is waited for that would be cancelled."""
         self._unknown_state = (
             f"{self._name}: the run stops, as the system's state is unknown. Restore it, and the "
             f"same call resumes. The teardown of {show(config)} {what}"
         )
-        self._options.halt(self._unknown_state)
