@@ -20,6 +20,7 @@ from aiotune.space.space import Space
 from aiotune.tasks.device import discovery
 from aiotune.tasks.fingerprint import digest, python_version, survey
 from aiotune.tasks.python import jit
+from aiotune.tasks.python.gpu_timer import is_cupy_array
 from aiotune.tasks.python.task import Function, knob_texts
 from aiotune.tasks.task import KernelOptions, Plan, SpaceLike
 from aiotune.tasks.workloads import parent_of
@@ -138,7 +139,7 @@ class CallTask(Function):
 
 
 def _gpu_index(value: Any) -> int | None:
-    if isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ())):
+    if is_cupy_array(value):
         return int(value.device.id)
     if type(value).__name__ == "TensorDescriptor":
         value = value.base

@@ -70,6 +70,7 @@ def test_a_decorated_kernel_is_built_from_its_call_as_the_host_will_launch_it(mo
 
     monkeypatch.setattr(Tuner, "_tune_and_wait", build_elsewhere)
     monkeypatch.setenv("TRITON_CACHE_DIR", "cache")
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns if it is not set.
     monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")  # A builder sets it for good.
     listener = "triton.knobs.compilation.listener"
     monkeypatch.setattr(listener, lambda cache_hit, **others: compiled.append(cache_hit))

@@ -30,6 +30,7 @@ def tune(task):
 def test_triton_compiles_in_builds_that_never_open_the_gpu(torch, monkeypatch, tmp_path):
     triton = pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns if it is not set.
     matmul_kernel = runpy.run_path(str(ROOT / "examples/triton_matmul.py"))["matmul_kernel"]
     shared_log, host_temporary = SharedLog(tmp_path / "log"), os.environ["TMPDIR"]
 
