@@ -14,7 +14,8 @@ from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config, canonical
 from aiotune.search.knob_space import KnobPoint, KnobSpace
 from aiotune.search.protocols import SearchSpace
-from aiotune.search.strategies.bayesian import BayesianSearch
+from aiotune.search.registry import guided_search
+from aiotune.search.strategies.base import BaseStrategy
 from aiotune.search.strategies.random_grid import shuffled
 from aiotune.search.warm_start import HintedConfigs, adapt_hints, best_hints
 
@@ -80,7 +81,7 @@ class Member:
         self.promising: list[Candidate] = []  # What was left of its last shortlist.
         self.priority = math.inf  # What its best candidate promised, when last scored.
         self.last_round = 0
-        self.own_search: BayesianSearch | None = None
+        self.own_search: BaseStrategy | None = None
         self._best_loss = math.inf
         self._points: dict[str, KnobPoint | None] = {}
 
@@ -146,11 +147,11 @@ class Member:
         drawn = map(self.candidate, self._shuffled)
         return next((candidate for candidate in drawn if candidate.key not in self.known), None)
 
-    def start_own_search(self, others: Sequence["Member"]) -> BayesianSearch:
+    def start_own_search(self, others: Sequence["Member"]) -> BaseStrategy:
         """The search of this workload alone, with the results of `others` as further hints."""
         lent = [[(tried.config, loss) for tried, loss in other.losses.items()] for other in others]
         hints = adapt_hints(self.space, [*self.hints, *lent], self._rng)
-        self.own_search = search = BayesianSearch(self.space, self._rng, hints)
+        self.own_search = search = guided_search(self.space, self._rng, hints)
         results = ((self.point(tried), loss) for tried, loss in self.losses.items())
         search.tell([(point, loss) for point, loss in results if point])
         search.exclude(list(filter(None, map(self.point, self.pending.values()))))
