@@ -198,8 +198,7 @@ def _resume(index: RecordIndex, states: Sequence[TaskState], warn: log.Warn) -> 
         _restore_front(state, version.front)
         if carry_over is not None:
             carry_over.restore_race()
-        if record := _front_correction(state, version.front):
-            corrections.append(record)
+        corrections += filter(None, [_front_correction(state, version.front)])
         served = reducer.winner(key.task, key.device)
         if state.best is None:
             state.needs_winner_record = served is not None

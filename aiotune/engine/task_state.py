@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from aiotune.core.errors import AiotuneError
 from aiotune.core.jsonvalue import Config, canonical
+from aiotune.core.kernel_source import IMPLEMENTATION
 from aiotune.core.pareto import covers
 from aiotune.core.trial import MAX_LEADERS, RaceStats, Status, Trial, cause_of
 from aiotune.engine.group_messages import Message, label_of
@@ -68,6 +69,7 @@ class TaskState:
         """Whether the records' winner has left the space, and nothing has yet taken its place."""
         self._drift_levels: dict[int, float] = {}  # `drift.level` for each trial, by its id.
         self._default_key = canonical(task.default)
+        self._rivals = list(plan.rivals)
         self._causes: set[tuple[Status, str]] = set()
 
     def add_pending(self, config: Config) -> str | None:
@@ -151,8 +153,9 @@ class TaskState:
         self.trials[:] = [failures.get(id(old), old) for old in self.trials]
         self.default = failures.get(id(self.default), self.default)
         self.best = min(self.working(), key=self._rank, default=None)
-        for retracted in failures.values() if self.front is not None else ():
-            self.front.discard(canonical(retracted.config))
+        if self.front is not None:
+            for retracted in failures.values():
+                self.front.discard(canonical(retracted.config))
         self.leader, self.race_stats, self.runner_up = self.best, None, None
         self._leaders = []
         for kept in self.trials:
@@ -190,6 +193,15 @@ class TaskState:
     def is_confirmed(self) -> bool:
         """Whether a race has been held, and no config has worked or been retracted since."""
         return self.race_stats is not None and self.race_stats.among == self.working_digest()
+
+    def untried_rival(self) -> Config | None:
+        """A config of an implementation that has had no trial. Each is given only once."""
+        if not self._rivals:
+            return None
+        configs = [*(trial.config for trial in self.trials), *self.pending.values()]
+        tried = {config[IMPLEMENTATION] for config in configs}
+        self._rivals = [config for config in self._rivals if config[IMPLEMENTATION] not in tried]
+        return self._rivals.pop(0) if self._rivals else None
 
     def working(self) -> list[Trial]:
         return [trial for trial in self.trials if trial.cost is not None]

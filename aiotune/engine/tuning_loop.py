@@ -170,7 +170,7 @@ class TuningLoop:
         elif state.joint_group:
             state, config = await self._ask_jointly(state, state.joint_group)
         else:
-            config = await self._ask(state)
+            config = state.untried_rival() or await self._ask(state)
         if config is not None and (key := state.add_pending(config)):
             self._started += 1
             candidates.start_soon(self._measure, state, key, config)

@@ -64,13 +64,13 @@ class Scoring:
             )
         sources = metrics if isinstance(metrics, Mapping) else {name: name for name in metrics}
         derived = {name: Formula(source, f"Metric {name}") for name, source in sources.items()}
-        first, *others = [Formula(name, "An objective") for name in objectives or ()] or [
-            None if objective is None else Formula(objective, "objective")
-        ]
+        aims = [Formula(name, "An objective") for name in objectives or ()]
+        aims += [] if objective is None else [Formula(objective, "objective")]
+        first, others = next(iter(aims), None), tuple(aims[1:])
         if others:  # An expression becomes a metric, so that records hold its value.
             derived |= {name: Formula(name, "") for name in objectives if not name.isidentifier()}
         conditions = tuple(Formula(limit, "A limit") for limit in limits)
-        return cls(first, conditions, derived, dict(objectives or {}), (*filter(None, others),))
+        return cls(first, conditions, derived, dict(objectives or {}), others)
 
     def maximizes(self, given: bool) -> bool:
         """Whether more of the cost is better. `given` is the task's `maximize`."""

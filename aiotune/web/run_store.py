@@ -187,7 +187,7 @@ class RunStore:
                 task |= {"trials": len(trials), "failures": failures, "stopped": stopped}
                 task |= leader_fields(best, None)
                 key = TaskKey(task["name"], {}, "", {}, objectives=task.get("objectives", {}))
-                task |= front_fields(key.objectives, Front.of(key, (), working).points())
+                task |= front_fields(key.objectives, Front.of(key, (), working))
         conclude(summary, event)
         with contextlib.suppress(OSError):
             self.save(summary)
@@ -226,11 +226,12 @@ def leader_fields(leader: Trial | None, race: RaceStats | None) -> Any:
     return to_plain_json(fields)
 
 
-def front_fields(objectives: Mapping[str, str], front: Sequence[Trial] | None) -> dict[str, Any]:
+def front_fields(objectives: Mapping[str, str], front: Front | None) -> dict[str, Any]:
     """The part of a task's summary that only one with several objectives has."""
     if not objectives:
         return {}
-    points = [{"config": point.config, "metrics": point.metrics} for point in front or ()]
+    trials = [] if front is None else front.points()
+    points = [{"config": trial.config, "metrics": trial.metrics} for trial in trials]
     return {"objectives": dict(objectives), "front": points}
 
 

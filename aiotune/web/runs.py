@@ -277,7 +277,7 @@ class Recorder:
                 | {"trials": len(self.trials[index]), "failures": self._failures[index]}
                 | ({"stopped": self._stopped[index]} if self._stopped[index] else {})
                 | leader_fields(progress.leader, progress.race_stats)
-                | front_fields(progress.task.objectives, progress.front and progress.front.points())
+                | front_fields(progress.task.objectives, progress.front)
                 for index, progress in enumerate(self.control.progress())
             ],
         }

@@ -100,7 +100,7 @@ async def test_a_command_keeps_what_it_printed():
 
 
 @pytest.mark.parametrize("released", [False, True])
-async def test_a_metric_of_the_output_is_reused_only_while_it_means_the_same(released):
+async def test_a_metric_of_the_output_is_reused_only_while_it_means_the_same(released, caplog):
     def rough(digits):
         return round(1 / 3, digits)
 
@@ -112,7 +112,23 @@ async def test_a_metric_of_the_output_is_reused_only_while_it_means_the_same(rel
         as_released()
     with pytest.raises(at.TuningError, match="no candidate was measured"):
         await from_records(task("error < 0.01", lambda output: abs(output - 0.3)))
+    assert "lack a metric that it now needs" in caplog.text
     assert (await from_records(task("error > 0.01"))).config == {"digits": 1}
+
+
+async def test_a_stopped_trial_is_kept_under_another_limit_but_not_another_objective():
+    def train(rate):
+        for step in range(1, 30):
+            yield {"loss": rate + 1 / step, "size": 20 - rate}
+
+    def task(**options):
+        return at.Objective(train, {"rate": range(12)}, **options)
+
+    first = statuses(await tune_one(task(objective="loss"), records="r", workers=1), "rate")
+    assert "stopped" in first.values()
+    assert statuses(await from_records(task(objective="loss", limits="size < 99")), "rate") == first
+    finished = {rate: status for rate, status in first.items() if status == "ok"}
+    assert statuses(await from_records(task(objective="size")), "rate") == finished
 
 
 async def test_a_race_stands_under_a_limit_that_its_winner_keeps(tmp_path):

@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,7 @@ import pytest
 import aiotune as at
 from aiotune.engine.task_state import TaskState
 from aiotune.records.record import TaskKey
-from tests.helpers import ROOT, SharedLog, statuses, tune_one
+from tests.helpers import ROOT, SharedLog, aiotune, statuses, tune_one, write
 
 AIMS = {"latency": "min", "ratio": "max"}
 
@@ -183,11 +185,22 @@ def test_a_kernel_refuses_an_unknown_objective_at_once():
 )
 def test_the_search_learns_from_a_trial_outside_a_limit(limit, excess):
     task = packer(limits=[limit, "latency < 7"])
-    state = TaskState(task, None, TaskKey("pack", {}, "", {}, objectives=AIMS), ())
+    state = TaskState(task, task.plan(), TaskKey("pack", {}, "", {}, objectives=AIMS), ())
     error, metrics = f"outside the limit {limit}\n...", {"latency": 5, "ratio": 2}
     trial = at.Trial({"level": 3, "waste": 0}, at.Status.INVALID, error=error, metrics=metrics)
     assert state.feedback(trial) == ([5, -2], [excess, -2])
     assert state.feedback(at.Trial(trial.config, at.Status.CRASHED, error="SIGSEGV")) == (None, [])
+
+
+def test_a_task_file_takes_objectives_and_the_summary_shows_the_front():
+    program = 'import sys; n = int(sys.argv[1]); print(\'{"size": %d, "work": %d}\' % (9 // n, n))'
+    run = json.dumps([sys.executable, "-S", "-c", program, "{n}"])
+    lines = [f"run = {run}", 'metric = "json"', "noisy = false", "space = {n = [1, 4, 5, 6]}"]
+    write("t.toml", "\n".join([*lines, 'objectives = {size = "min", work = "min"}']))
+    done = aiotune("tune", "t.toml", "--strategy", "grid")
+    assert "a front of 3 configs, for size (min), work (min)" in done.stdout, done.stderr
+    assert re.findall(r"n=(\d)", done.stdout) == ["5", "4", "1"]
+    assert re.search("aiotune best tuning --where .work <= 4", done.stdout)
 
 
 async def test_a_damaged_front_record_is_skipped(caplog):

@@ -28,13 +28,12 @@ async def test_an_objective_over_returned_metrics_with_a_limit_on_another():
     assert at.Best.load("r").winner("train").metrics == result.metrics
 
 
-async def test_another_objective_does_not_reuse_the_costs(caplog):
+async def test_another_objective_does_not_reuse_the_costs():
     for objective, width in (("loss", 2), ("size", 1)):
         result = await tune_one(
             at.Objective(train, {"width": [1, 2]}, objective=objective), records="r"
         )
         assert result.config == {"width": width}
-    assert "other metrics, limits or objective" in caplog.text
 
 
 @pytest.mark.parametrize(

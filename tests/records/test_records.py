@@ -98,7 +98,7 @@ def test_a_newer_format_is_refused_by_name():
 def test_format_1_opens_whole():
     folder = FIXTURES / "records-v1"
     records = list(log.read(folder, pytest.fail))
-    assert {found.trial.status for found in records} == set(at.Status)
+    assert {found.trial.status for found in records} == set(at.Status) - {at.Status.STOPPED}
     assert {found.kind for found in records} == {"trial", "winner", "retracted"}
     stored = "".join(file.read_text() for file in sorted(folder.iterdir()))
     assert "".join(found.to_line() for found in records) == stored

@@ -60,6 +60,9 @@ def start(page, task, **fields):
     for name, value in fields.items():
         field = page.locator(f"dialog [name={name}]")
         is_list = field.evaluate("field => field.tagName") == "SELECT"
+        if not is_list:  # In Firefox, `fill` appends to a number.
+            field.press("ControlOrMeta+a")
+            field.press("Delete")
         field.select_option(label=value) if is_list else field.fill(value)
     page.get_by_role("button", name="Start", exact=True).click()
 

@@ -114,7 +114,7 @@ def test_t4_passes_the_schema_that_kernel_tuner_ships():
     assert command("export", "r", "--format", "t4", "-o", "out").returncode == 0
     document = json.loads(Path("out").read_text())
     jsonschema.validate(document, json.loads(schema.read_text()))
-    assert len(document["results"]) == len(Status)
+    assert len(document["results"]) == len(Status) - 1  # A stopped trial is left out.
 
 
 @pytest.mark.parametrize(
