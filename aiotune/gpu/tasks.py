@@ -58,7 +58,7 @@ def winograd(
 
 
 class _TemplateKernel(DeviceKernel):
-    _template: templates.Template
+    _template: templates.KernelTemplate
 
     def header(self, config: Mapping[str, Any]) -> str:
         """The whole kernel for `config`, ready to compile, with how to launch it."""
@@ -99,7 +99,7 @@ def _direct_flops(**workload: Any) -> int:
 
 def _task(
     function: str,
-    template: templates.Template,
+    template: templates.KernelTemplate,
     api: str,
     narrowing: Narrowing,
     own: Mapping[str, Any],

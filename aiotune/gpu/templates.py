@@ -50,7 +50,7 @@ class Products:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Template:
+class KernelTemplate:
     source: str
     products: Products
     own_knobs: Knobs
@@ -137,16 +137,16 @@ def workspace_floats(outputs: str) -> str:
     return f"min({WORKSPACE_FLOATS}, 256 * {outputs} + 2**16, 2 * {outputs} + 2**21)"
 
 
-def matmul() -> Template:
+def matmul() -> KernelTemplate:
     return _gemm(Products("m", "n", "k", "1", "k", "m * n"), is_convolution=False)
 
 
-def conv2d(terms: Mapping[str, str]) -> Template:
+def conv2d(terms: Mapping[str, str]) -> KernelTemplate:
     """`terms` are the expressions for the sizes of a `Convolution`."""
     return _gemm(_convolution(terms, "{batch} * {rows} * {columns}"), is_convolution=True)
 
 
-def winograd(terms: Mapping[str, str]) -> Template:
+def winograd(terms: Mapping[str, str]) -> KernelTemplate:
     tiles = "{batch} * ceil({rows} / TILE) * ceil({columns} / TILE)"
     points = "(TILE + 2) ** 2"
     threads = f"({points} * (BM // TM) * (BN // TN))"
@@ -154,7 +154,7 @@ def winograd(terms: Mapping[str, str]) -> Template:
     filters = f"ceil(BN * BK / VEC_B / {threads}) * (9 * VEC_B + 1)"
     point_floats = "(BK * (BM + max(4, 32 // BK) + BN) + 16)"
     preset = {"TILE": 2, "STAGES": 1, "BK": 8, "UNROLL": 8, "VEC_B": 2}
-    return Template(
+    return KernelTemplate(
         source=_source("winograd.h"),
         products=_convolution(terms, tiles, taps="1"),
         own_knobs={
@@ -178,7 +178,7 @@ def winograd(terms: Mapping[str, str]) -> Template:
     )
 
 
-def _gemm(products: Products, *, is_convolution: bool) -> Template:
+def _gemm(products: Products, *, is_convolution: bool) -> KernelTemplate:
     threads = "(BM // TM * (BN // TN))"
     a_passes = f"ceil(BM * BK / VEC_A / {threads})"
     b_passes = f"ceil(BN * BK / VEC_B / {threads})"
@@ -188,7 +188,7 @@ def _gemm(products: Products, *, is_convolution: bool) -> Template:
     preset = {"STAGES": 3, "ASYNC": 1, "A_STEP": 4, "VEC_A": 4, "VEC_B": 4}
     columns = "BM", "BN", "BK", "TM", "TN", "LANES_M", "UNROLL", "BLOCKS_PER_SM"
     rows = (128, 128, 8, 8, 16, 8, 8, 1), (64, 64, 16, 8, 4, 4, 16, 3), (16, 64, 16, 2, 4, 4, 16, 4)
-    return Template(
+    return KernelTemplate(
         source=("#define CONVOLUTION\n" if is_convolution else "") + _source("gemm.h"),
         products=products,
         own_knobs={
