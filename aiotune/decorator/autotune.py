@@ -145,7 +145,8 @@ def _with_budget(options: RunOptions, kernel_configs: int) -> RunOptions:
         return options
     if not kernel_configs:
         return options | _DEFAULT_BUDGET
-    return options | {"trials": kernel_configs, "strategy": options.get("strategy") or "grid"}
+    trials = kernel_configs + 1  # The default need not be listed.
+    return options | {"trials": trials, "strategy": options.get("strategy") or "grid"}
 
 
 class Autotuned(Generic[R]):

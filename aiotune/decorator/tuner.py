@@ -35,6 +35,7 @@ _MAX_QUEUED = (
     16  # Calls that wait to be tuned in the background, each with a copy of its arguments.
 )
 _MAX_BASELINES = 4  # Tried in turn, if no default is given and the space's first config fails.
+_MAX_INVALID_BASELINES = 200  # A list may begin with many that are too large for this GPU.
 _FIT_SECONDS = 1.0  # How long a call in the background mode waits for the first dispatcher.
 _logger = logging.getLogger("aiotune")
 
@@ -219,7 +220,7 @@ class Tuner:
         failed: dict[str, Status] = {}
         faults = 0
         async with Engine(folder, **nice | self._settings.engine) as engine:
-            while faults < _MAX_BASELINES:
+            while faults < _MAX_BASELINES and len(errors) < _MAX_INVALID_BASELINES:
                 working = (config for config in task.space if canonical(config) not in failed)
                 if (default := task.default or next(working, None)) is None:
                     break
@@ -234,7 +235,6 @@ class Tuner:
                     return None
                 if task.default is not None or canonical(default) not in failed:
                     break
-                # A list may well begin with many configs that are too large for this GPU.
                 if failed[canonical(default)] is not Status.INVALID:
                     errors.insert(faults, errors.pop())  # A fault says more than a refusal.
                     faults += 1
