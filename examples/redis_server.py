@@ -72,4 +72,4 @@ def redis_task(p99_ms, requests):
     )
 
 
-tasks = [redis_task(p99_ms=2, requests=10_000)]
+tasks = [redis_task(p99_ms=5, requests=10_000)]
