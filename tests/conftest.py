@@ -10,7 +10,7 @@ import pytest
 
 from aiotune.core.advice import ORIGIN
 
-if importlib.util.find_spec("tvm") is None:  # As on Windows, where the extra is not installed.
+if importlib.util.find_spec("tvm") is None:  # As on an Intel Mac, for which TVM has no wheel.
     collect_ignore = ["models"]
 
 # ONNX Runtime's telemetry starts a thread on import, for which a forked child waits as it exits.
@@ -28,6 +28,12 @@ if importlib.util.find_spec("hypothesis"):  # The tests for a GPU need only pyte
         suppress_health_check=[HealthCheck.too_slow],
     )
     settings.load_profile("quick")
+
+
+def pytest_ignore_collect(collection_path):
+    """`--doctest-modules` would import the tests' programs, which may need what is missing."""
+    is_program = collection_path.match("*.py") and not collection_path.match("test_*.py")
+    return True if is_program else None
 
 
 @pytest.hookimpl(optionalhook=True)

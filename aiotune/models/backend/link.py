@@ -26,7 +26,7 @@ _POSIX_CODE = ["-fPIC", "-fvisibility=hidden", "-pthread"]
 # Two libraries in one program may have kernels of one name, and each must call its own.
 _ELF_LINK = ["-fPIC", "-Wl,-Bsymbolic-functions,-z,noexecstack,-z,defs"]
 # The DLL needs none of MinGW's own, and equal code gives equal bytes.
-_MINGW_LINK = ["-static", "-Wl,--no-insert-timestamp,--disable-auto-image-base"]
+_MINGW_LINK = ["-static", "-s", "-Wl,--no-insert-timestamp,--disable-auto-image-base"]
 
 
 def link_objects(objects: Sequence[Path], linker: Sequence[str], path: Path) -> None:
@@ -85,9 +85,9 @@ def _cached(kind: str, linker: Sequence[str], build: Callable[[Path], object]) -
 def system_of(linker: Sequence[str]) -> str:
     """What the compiler builds for: `windows`, `macos`, or `elf` for every other system."""
     triple = _triple_of(tuple(linker))
-    return (
-        "windows" if re.search("mingw|windows", triple) else "macos" if "apple" in triple else "elf"
-    )
+    if re.search("mingw|windows", triple):
+        return "windows"
+    return "macos" if re.search("darwin|macos", triple) else "elf"
 
 
 @functools.cache

@@ -20,11 +20,10 @@ from aiotune.models.graph.sizes import evaluate
 from aiotune.models.kernels import reference
 from aiotune.models.kernels.layer_algorithms import LayerAlgorithms
 from aiotune.models.kernels.random_arrays import make_arrays
+from tests.models.guard_pages import forbid
 
-_OTHERS = ["haswell", "x86-64-v2"] if platform.machine() == "x86_64" else []
+_OTHERS = ["haswell", "x86-64-v2"] if platform.machine() in ("x86_64", "AMD64") else []
 CPUS = [None, *(cpu for cpu in _OTHERS if not unsupported_reason({"kind": "llvm", "mcpu": cpu}))]
-
-_libc = ctypes.CDLL(None)
 
 
 def given(name, *shape, dtype="float32"):
@@ -43,7 +42,7 @@ def guarded(array, at_end):
     whole = np.frombuffer(mmap.mmap(-1, pages + 2 * mmap.PAGESIZE), np.uint8)
     for guard in (0, pages + mmap.PAGESIZE):
         place = ctypes.c_void_p(whole.ctypes.data + guard)
-        assert _libc.mprotect(place, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        forbid(place, mmap.PAGESIZE)
     start = mmap.PAGESIZE + (pages - array.nbytes if at_end else 0)
     copy = whole[start : start + array.nbytes].view(array.dtype)
     copy[:] = array.ravel()
@@ -52,7 +51,7 @@ def guarded(array, at_end):
 
 @functools.cache
 def _load(kernel):
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "kernel.so")
         subprocess.run(["cc", "-shared", kernel.path, "-lm", "-o", path], check=True)
         function = ctypes.CDLL(str(path))[kernel.symbol]

@@ -2,7 +2,14 @@
 #include <stdatomic.h>
 #include <stdint.h>
 #include <string.h>
+
+#ifdef _WIN32
+#include <windows.h>
+#define SLEEP_A_MILLISECOND() Sleep(1)
+#else
 #include <time.h>
+#define SLEEP_A_MILLISECOND() nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL)
+#endif
 
 #define KERNEL(name)                                                                               \
     void name(void *const *arrays, const int64_t *sizes, void *shared, void *scratch,              \
@@ -81,7 +88,7 @@ KERNEL(meet) {
     EACH(i) {
         ++*arrived;
         for (int waits = 0; *arrived < ((int64_t *)arrays[0])[1] && waits < 10000; waits++)
-            nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+            SLEEP_A_MILLISECOND();
         FLOATS(1)[i] = *arrived >= ((int64_t *)arrays[0])[1];
     }
 }
@@ -94,7 +101,7 @@ KERNEL(stall) {
     EACH(i) {
         int is_first = (*started)++ == 0;
         for (int waits = 0; is_first && *started <= sizes[0] * 3 / 4 && waits < 10000; waits++)
-            nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+            SLEEP_A_MILLISECOND();
         FLOATS(1)[i] = !is_first || *started > sizes[0] * 3 / 4;
     }
 }

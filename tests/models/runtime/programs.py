@@ -2,14 +2,16 @@
 
 import functools
 import hashlib
-import mmap
 import subprocess
+import sys
 import tempfile
 import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import psutil
+import pytest
 
 from aiotune import models
 from aiotune.models.backend import object_cache
@@ -22,6 +24,7 @@ from aiotune.models.types import Cpu, Target
 from tests.helpers import python, write
 
 N, M = symbol("n"), symbol("m")
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it uses what only Linux has")
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ class Builder:
             key: LayerDispatch([Variant(kernel(n, compiler), (), n, {})])
             for key, n in names.items()
         }
-        spec = {"kind": "llvm"} | ({} if compiler == "cc" else {"mtriple": compiler[:-4]})
+        spec = {"kind": "llvm"} | ({"mtriple": compiler[:-4]} if "-" in compiler else {})
         target = Target(spec, "test-cpu", threads, None, cpu=Cpu(4, 16, threads, 1, 1, features))
         arguments = options.pop("algorithms", {}), target, [compiler], options.pop("metadata", {})
         write_library(Path(path), self.program, chosen | dict(variants), *arguments, **options)
@@ -150,4 +153,4 @@ def in_new_process(code, *arguments):
 
 
 def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    return psutil.Process().memory_info().rss

@@ -3,6 +3,7 @@
 import platform
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,7 @@ def build(builder, source=EXAMPLE, compiler="cc", **options):
     builder.write("model.so", compiler=compiler, threads=2, **options)
     write_header(Path("model.h"), builder.program)
     flags = ["-std=c99", "-Wall", "-Wextra", "-Werror", "-pedantic", "-I."]
+    flags += ["-D__USE_MINGW_ANSI_STDIO"] if sys.platform == "win32" else []
     subprocess.run([compiler, *flags, source, "./model.so", "-o", "program"], check=True)
 
 
@@ -38,6 +40,8 @@ def run(*command):
 def test_the_example_runs_and_the_library_needs_only_the_c_library():
     build(programs.reversed_sum())
     assert run("./program", "3") == "y float32[3] 3 3 3"
+    if sys.platform != "linux":
+        return
     needed = {
         line.split("[")[1]
         for line in run("readelf", "-d", "model.so").splitlines()

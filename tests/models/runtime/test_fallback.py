@@ -1,6 +1,7 @@
 """Pieces that run in ONNX Runtime."""
 
 import gc
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -35,7 +36,8 @@ def test_a_pieces_failure_is_raised_and_holds_nothing():
     assert model(ids=np.array([3]))[0] == 2 * TABLE[3]
     del model
     gc.collect()
-    assert str(Path("m.so").absolute()) not in Path("/proc/self/maps").read_text()
+    if sys.platform == "linux":
+        assert str(Path("m.so").absolute()) not in Path("/proc/self/maps").read_text()
 
 
 def test_a_shape_other_than_the_planned_one_is_an_error():

@@ -5,6 +5,7 @@ import platform
 import random
 import shutil
 import struct
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -15,8 +16,9 @@ from aiotune import InputError, models
 from aiotune.models.backend import link
 from aiotune.models.backend.host_support import INSTRUCTION_SETS, host_features
 from aiotune.models.runtime import c_interface, file_format
+from tests.helpers import WINDOWS
 from tests.models.runtime import programs
-from tests.models.runtime.programs import Builder, assert_sums, floats
+from tests.models.runtime.programs import Builder, assert_sums, floats, needs_linux
 
 REFUSED = "not a library that `aiotune compile` made|Upgrade aiotune"
 IDS = {"ids": np.array([0, 7])}
@@ -95,6 +97,7 @@ def test_weights_are_written_one_array_at_a_time():
     assert set(models.load(path)(x=np.zeros(LARGE, "f"))[0]) == {66}
 
 
+@needs_linux
 def test_weights_are_mapped_and_aligned():
     builder = Builder()
     for index, size in enumerate([3, LARGE]):
@@ -119,6 +122,7 @@ def test_two_versions_of_one_path_are_loaded_at_once():
     np.testing.assert_array_equal(old(IDS)[0], table[IDS["ids"]])
 
 
+@pytest.mark.skipif(WINDOWS, reason="there the file is copied")
 @pytest.mark.parametrize("new_size", [LARGE, 9])
 def test_a_mapped_file_that_is_overwritten_in_place_is_an_error(new_size):
     model = programs.look_up(floats(LARGE)).load()
@@ -135,6 +139,7 @@ def test_a_small_file_may_be_overwritten_in_place():
     assert_sums(model)
 
 
+@needs_linux
 def test_loading_needs_no_extra_and_no_temporary_folder():
     programs.look_up(np.arange(9, dtype="f")).write()
     programs.with_piece(floats(9)).write("piece.so")
@@ -155,12 +160,13 @@ def test_loading_needs_no_extra_and_no_temporary_folder():
     assert "(Gather /g)" in error and error.endswith("install onnxruntime")
 
 
+@needs_linux
 def test_a_system_without_memory_files_loads_a_temporary_copy(monkeypatch):
     monkeypatch.delattr(os, "memfd_create")
     assert_sums(programs.reversed_sum().load())
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the features are x86's")
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="the features are x86's")
 def test_the_features_that_this_cpu_lacks_are_named():
     arm = {"dotprod", "fullfp16", "fp16fml", "rdm", "i8mm", "sha3", "sve", "sve2"}
     wanted = sorted(INSTRUCTION_SETS - arm)
@@ -174,8 +180,13 @@ def test_the_features_that_this_cpu_lacks_are_named():
 
 
 @pytest.mark.parametrize(
-    ("linker", "message"), [("false", "cannot link it"), ("no-such-cc", "Cannot run no-such-cc")]
+    ("linker", "message"),
+    [
+        ([sys.executable, "-c", "exit(1)"], "cannot link it"),
+        (["no-such-cc"], "Cannot run no-such-cc"),
+    ],
+    ids=["fails", "missing"],
 )
 def test_a_compiler_that_fails_is_named(linker, message):
     with pytest.raises(InputError, match=message):
-        link.runtime_library([linker])
+        link.runtime_library(linker)

@@ -13,10 +13,18 @@ import numpy as np
 import pytest
 
 from aiotune import models
+from aiotune.core import machine
 from tests.models.runtime import programs
-from tests.models.runtime.programs import Builder, N, assert_sums, floats, resident_bytes
+from tests.models.runtime.programs import (
+    Builder,
+    N,
+    assert_sums,
+    floats,
+    needs_linux,
+    resident_bytes,
+)
 
-needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+needs_two_cores = pytest.mark.skipif(machine.usable_cores() < 2, reason="needs two cores")
 
 
 def workers():
@@ -74,6 +82,7 @@ def test_work_is_stolen_from_a_thread_that_stalls():
 
 
 @needs_two_cores
+@needs_linux
 def test_idle_workers_sleep():
     assert_sums(programs.reversed_sum().load(threads=2))
 
@@ -91,6 +100,7 @@ def test_idle_workers_sleep():
 
 
 @needs_two_cores
+@needs_linux
 def test_one_pool_serves_every_library_and_follows_affinity_and_forks():
     programs.reversed_sum().write("first.so", threads=2)
     synchronising("meet", 2, 2)
@@ -133,6 +143,7 @@ def test_one_pool_serves_every_library_and_follows_affinity_and_forks():
     ]
 
 
+@needs_linux
 def test_a_thread_for_each_request_leaks_nothing():
     model = with_large_workspace().load(threads=2)
 
@@ -184,6 +195,7 @@ def test_the_memory_of_a_large_output_is_given_up():
         assert resident_bytes() - start < 8 << 20
 
 
+@needs_linux
 def test_dropping_a_model_frees_it():
     path = programs.look_up(floats(1_000_000)).write()
 
@@ -199,6 +211,7 @@ def test_dropping_a_model_frees_it():
     assert resident_bytes() - resident < 4 << 20
 
 
+@needs_linux
 def test_the_name_of_loaded_code_leads_to_that_code_as_backtraces_need():
     model = models.load(programs.look_up(floats(10)).write())
     name = model._library._library._name
@@ -207,6 +220,7 @@ def test_the_name_of_loaded_code_leads_to_that_code_as_backtraces_need():
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the constant is x86's")
+@needs_linux
 def test_the_callers_rounding_neither_changes_nor_counts():
     builder, libm, upward = Builder(), ctypes.CDLL("libm.so.6"), 0x800
     model = builder.output("y", builder.call("add", builder.input("a", N), builder.input("b", N)))

@@ -3,7 +3,6 @@
 import ctypes
 import mmap
 import random
-import resource
 import types
 
 import numpy as np
@@ -16,6 +15,7 @@ from aiotune.models.graph.program import Requirement
 from aiotune.models.graph.sizes import maximum, minimum, symbol
 from aiotune.models.runtime.native import NativeModel
 from aiotune.records.dispatch_rule import Feature, Rule, TreeSplit
+from tests.models.guard_pages import forbid
 from tests.models.runtime import programs
 from tests.models.runtime.programs import Builder, M, N, assert_sums, floats, kernel, layer_of
 
@@ -100,11 +100,14 @@ def test_a_size_that_overflows_or_cannot_be_allocated_is_an_error(is_output):
 
 
 @pytest.mark.parametrize("is_output", [True, False])
+@programs.needs_linux
 def test_memory_that_the_system_refuses_is_an_error(is_output):
     builder = Builder()
     builder.input("x", N, 0)
     large = builder.call("fill", sizes=[N, 7])
     builder.output("y", large if is_output else builder.call("reverse", large, sizes=[1]))
+    import resource
+
     model, limits = builder.load(), resource.getrlimit(resource.RLIMIT_AS)
     with open("/proc/self/statm") as usage:
         mapped = int(usage.read().split()[0]) * mmap.PAGESIZE
@@ -190,7 +193,7 @@ def before_a_guard_page(array):
     size = array.nbytes + -array.nbytes % mmap.PAGESIZE
     memory = mmap.mmap(-1, size + mmap.PAGESIZE)
     guard = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)) + size)
-    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    forbid(guard, mmap.PAGESIZE)
     guarded = np.ndarray(array.shape, array.dtype, memory, size - array.nbytes)
     guarded[...] = array
     return guarded

@@ -11,11 +11,14 @@ import numpy as np
 import pytest
 
 from aiotune import InputError, models
-from tests.models.runtime.programs import assert_sums, floats
+from tests.models.runtime.programs import assert_sums, floats, needs_linux
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="they are for x86-64")
+pytestmark = [
+    needs_linux,
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="they are for x86-64"),
+]
 
 
 def test_kernels_with_open_sizes():
