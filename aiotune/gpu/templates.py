@@ -215,7 +215,7 @@ def _gemm(products: Products, *, is_convolution: bool) -> KernelTemplate:
             "STAGES >= 2 if ASYNC else STAGES <= 2",
             "not ASYNC or A_STEP > 1 or VEC_A == 1",  # cp.async cannot transpose a vector.
             "UNROLL >= A_STEP",
-            # These leave out what is never the fastest: narrow tiles, and loops beyond the cache.
+            # Narrow tiles reuse little, and a longer loop would outgrow the instruction cache.
             "TN <= 4 * TM",
             "TM * TN * UNROLL <= 2048",
             f"{products.contiguous} % VEC_A == 0",

@@ -91,7 +91,7 @@ FUNCTION int lane_row(unsigned lane, int lanes_n) { return lane / (2 * lanes_n) 
 FUNCTION int lane_column(unsigned lane, int lanes_n) { return lane / 2 % lanes_n; }
 
 /* A lane's `count` rows or columns lie in runs of up to four, between those of the other lanes, so
- * that the lanes read adjacent vectors and no bank twice. This is the place of the one at `index`. */
+ * that the lanes read adjacent vectors and no bank twice. This is the place of number `index`. */
 FUNCTION int interleaved(int index, int count, int lane, int lanes) {
     int run = LESSER(count, 4);
     return (index / run * lanes + lane) * run + index % run;

@@ -1,10 +1,10 @@
 
-/* A float32 GEMM: `matmul`, or with CONVOLUTION defined `conv2d`, whose rows of A are the windows of
- * an image, gathered as they are loaded (an implicit GEMM).
+/* A float32 GEMM: `matmul`, or with CONVOLUTION defined `conv2d`, whose rows of A are the windows
+ * of an image, gathered as they are loaded (an implicit GEMM).
  *
- * Tiles go from global to shared memory while earlier ones are multiplied: through registers, or with
- * ASYNC by cp.async. Fragments go from there to registers one k ahead. Rows and columns beyond the
- * matrix repeat its last ones and are not stored; beyond the depth, both operands are zero.
+ * Tiles go from global to shared memory while earlier ones are multiplied: through registers, or
+ * with ASYNC by cp.async. Fragments go from there to registers one k ahead. Rows and columns beyond
+ * the matrix repeat its last ones and are not stored; beyond the depth, both operands are zero.
  */
 
 #define THREADS (BM / TM * (BN / TN))
@@ -38,12 +38,10 @@
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
 FUNCTION void start_copy(int width, float *to, const float *from, bool inside) {
     unsigned place = __cvta_generic_to_shared(to), bytes = inside ? 4 * width : 0;
-    if (width == 4)
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(place), "l"(from), "r"(bytes));
-    else if (width == 2)
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(place), "l"(from), "r"(bytes));
-    else
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(place), "l"(from), "r"(bytes));
+#define OPERANDS "r"(place), "l"(from), "r"(bytes)
+    if (width == 4) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::OPERANDS);
+    if (width == 2) asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::OPERANDS);
+    if (width == 1) asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::OPERANDS);
 }
 #define COMMIT_COPIES() asm volatile("cp.async.commit_group;")
 #define AWAIT_COPIES(but) asm volatile("cp.async.wait_group %0;" ::"n"(but) : "memory")
@@ -95,7 +93,8 @@ FUNCTION Column column_at(const Problem *p, unsigned k) {
 FUNCTION Column add_columns(const Problem *p, Column from, Column by) {
     Column sum = {from.y + by.y, from.x + by.x, from.channel + by.channel};
     if (sum.channel >= p->group_channels) sum.channel -= p->group_channels, sum.x += p->dilation_x;
-    if (sum.x >= p->size_x * p->dilation_x) sum.x -= p->size_x * p->dilation_x, sum.y += p->dilation_y;
+    unsigned span = p->size_x * p->dilation_x;
+    if (sum.x >= span) sum.x -= span, sum.y += p->dilation_y;
     return sum;
 }
 
@@ -201,7 +200,8 @@ FUNCTION void read_fragments(Fragments *to, SHARED const float *stage, int k, bo
 }
 
 /* Multiplies the fragments of one k, while those of the next are read. `phase` is k % A_STEP. */
-FUNCTION void multiply(float *sums, Fragments *now, int phase, SHARED const float *stage, int next_k) {
+FUNCTION void multiply(float *sums, Fragments *now, int phase, SHARED const float *stage,
+                       int next_k) {
     Fragments next = *now;
     read_fragments(&next, stage, next_k, phase == A_STEP - 1);
     add_outer_product(sums, now->a + phase, A_STEP, now->b);
@@ -217,8 +217,9 @@ FUNCTION void gemm(const Problem *p, GLOBAL float *workspace, GLOBAL int *counte
 
     unsigned warp = THREAD_INDEX / 32, lane = THREAD_INDEX % 32;
     Fragments fragments;
-    fragments.row = warp / (BN / WN) * WM + A_ROW(0, lane_row(lane, LANES_N));
-    fragments.column = warp % (BN / WN) * WN + interleaved(0, TN, lane_column(lane, LANES_N), LANES_N);
+    int lane_m = lane_row(lane, LANES_N), lane_n = lane_column(lane, LANES_N);
+    fragments.row = warp / (BN / WN) * WM + A_ROW(0, lane_m);
+    fragments.column = warp % (BN / WN) * WN + interleaved(0, TN, lane_n, LANES_N);
     KEEP(fragments.row);
     KEEP(fragments.column);
     float sums[TM * TN];
@@ -250,7 +251,8 @@ FUNCTION void gemm(const Problem *p, GLOBAL float *workspace, GLOBAL int *counte
         unsigned row = part.row + fragments.row + A_ROW(i, 0);
         unsigned column = part.column + fragments.column + interleaved(j * VEC_B, TN, 0, LANES_N);
         GLOBAL float *to = p->c + (row * p->row_length + part.group * p->columns + column);
-        if (row < p->rows && column < p->columns) STORE(GLOBAL, VEC_B, to, sums + i * TN + j * VEC_B);
+        if (row < p->rows && column < p->columns)
+            STORE(GLOBAL, VEC_B, to, sums + i * TN + j * VEC_B);
     }
 }
 
@@ -271,8 +273,9 @@ KERNEL conv2d(CONVOLUTION_PARAMETERS) {
 }
 #else
 /* c = a b, where a is m x k, b is k x n, and all are row-major. */
-KERNEL matmul(GLOBAL float *RESTRICT c, GLOBAL const float *RESTRICT a, GLOBAL const float *RESTRICT b,
-              GLOBAL float *workspace, GLOBAL int *counters, unsigned m, unsigned n, unsigned k) {
+KERNEL matmul(GLOBAL float *RESTRICT c, GLOBAL const float *RESTRICT a,
+              GLOBAL const float *RESTRICT b, GLOBAL float *workspace, GLOBAL int *counters,
+              unsigned m, unsigned n, unsigned k) {
     DECLARE_SHARED(shared);
     Problem p = {a, b, c, m, n, k, n};
     gemm(&p, workspace, counters, shared);

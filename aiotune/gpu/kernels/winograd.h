@@ -3,9 +3,9 @@
  * Gray, 2016). It takes the arguments of `conv2d`.
  *
  * A row of the product is a tile of the output. In each step a block transforms BM patches and BN
- * filters, of BK channels, into shared memory. There is one product for each of the transform's POINTS,
- * and a team of threads for each product. Transforming the filters here costs a few additions, and
- * saves a kernel and the traffic of the larger, transformed weights.
+ * filters, of BK channels, into shared memory. Each of the transform's POINTS has a product, and a
+ * team of threads for that. Transforming the filters here costs a few additions, and saves a
+ * kernel and the traffic of the larger, transformed weights.
  */
 
 #define PATCH (TILE + 2)
@@ -14,7 +14,7 @@
 #define LANES_N (BN / TN)
 #define THREADS (POINTS * LANES_M * LANES_N)
 
-/* The paddings keep the stores of patches, and the reads of two teams in one warp, on other banks. */
+/* The paddings spread the stores of patches, and the reads of a warp's teams, over the banks. */
 #define PATCH_STRIDE (BM + GREATER(4, 32 / BK))
 #define PATCH_FLOATS (BK * PATCH_STRIDE)
 #define POINT_FLOATS (PATCH_FLOATS + BK * BN + 16)
@@ -29,7 +29,7 @@
 #define TURNS(jobs) CEIL_DIV(jobs, THREADS)
 #define IS_JOB(job, jobs) ((jobs) % THREADS == 0 || (job) < (jobs))
 
-/* The transforms in one dimension. The factors of G's rows are in the output's, which runs least. */
+/* The transforms in one dimension. The filter's factors are in the result's, which runs least. */
 #if TILE == 2
 FUNCTION void transform_patch(float *to, const float *d) {
     to[0] = d[0] - d[2], to[1] = d[1] + d[2], to[2] = d[2] - d[1], to[3] = d[1] - d[3];
@@ -112,8 +112,9 @@ FUNCTION void open_loader(Loader *loader, const Problem *p, Part part, unsigned 
         unsigned outside = IS_JOB(job, PATCH_JOBS) && tile < p->tiles ? 0 : ~0u;
         UNROLLED(i, PATCH) outside |= (y + i >= p->height) << i | (x + i >= p->width) << (8 + i);
         loader->outside[turn] = outside;
-        loader->patch_offsets[turn] = ((corner.image * p->height + y) * p->width + x) * p->channels +
-                                      part.group * p->group_channels + part.k + job % BK;
+        unsigned pixel = (corner.image * p->height + y) * p->width + x;
+        unsigned channel = part.group * p->group_channels + part.k + job % BK;
+        loader->patch_offsets[turn] = pixel * p->channels + channel;
     }
     UNROLLED(turn, TURNS(FILTER_JOBS)) {
         unsigned job = filter_job(turn), filter = part.column + job % (BN / VEC_B) * VEC_B;
@@ -175,7 +176,8 @@ FUNCTION void transform_operands(const Loader *loader, SHARED float *stage) {
 FUNCTION void list_outputs(SHARED unsigned *outputs, const Problem *p, Part part) {
     for (unsigned i = THREAD_INDEX; i < BM; i += THREADS) {
         Corner corner = corner_of(p, part.row + i);
-        unsigned pixel = (corner.image * p->out_height + corner.y) * p->out_width + corner.x, mask = 0;
+        unsigned pixel = (corner.image * p->out_height + corner.y) * p->out_width + corner.x;
+        unsigned mask = 0;
         UNROLLED(y, TILE) UNROLLED(x, TILE)
             mask |= (corner.y + y < p->out_height && corner.x + x < p->out_width) << (y * TILE + x);
         outputs[2 * i] = pixel * p->filters + part.group * p->group_filters + part.column;
@@ -185,7 +187,8 @@ FUNCTION void list_outputs(SHARED unsigned *outputs, const Problem *p, Part part
 
 KERNEL winograd(CONVOLUTION_PARAMETERS) {
     DECLARE_SHARED(shared);
-    Problem p = {image, weights, height, width, channels, filters, channels / groups, filters / groups};
+    Problem p = {image, weights, height, width, channels, filters};
+    p.group_channels = channels / groups, p.group_filters = filters / groups;
     p.out_height = height + 2 * padding_y - 2, p.out_width = width + 2 * padding_x - 2;
     p.tiles_y = CEIL_DIV(p.out_height, TILE), p.tiles_x = CEIL_DIV(p.out_width, TILE);
     p.tiles = batch * p.tiles_y * p.tiles_x;
@@ -198,7 +201,8 @@ KERNEL winograd(CONVOLUTION_PARAMETERS) {
 
     unsigned lane = THREAD_INDEX % (LANES_M * LANES_N);
     int own_point = THREAD_INDEX / (LANES_M * LANES_N) * POINT_FLOATS;
-    int lane_m = lane_row(lane, LANES_N), column = interleaved(0, TN, lane_column(lane, LANES_N), LANES_N);
+    int lane_m = lane_row(lane, LANES_N);
+    int column = interleaved(0, TN, lane_column(lane, LANES_N), LANES_N);
     float sums[TM * TN];
     UNROLLED(i, TM * TN) sums[i] = 0;
     int step = 0;
@@ -225,7 +229,7 @@ KERNEL winograd(CONVOLUTION_PARAMETERS) {
     if (!has_result) return;
 #endif
 
-    /* A tile's points lie in every team, so they meet in shared memory, one row of sums at a time. */
+    /* A tile's points lie in every team, so they meet in shared memory, a row of sums at a time. */
     UNROLLED(i, TM) {
         BARRIER();
         SHARED float *to = shared + own_point + lane_m * RESULT_STRIDE + column;
