@@ -47,6 +47,12 @@ KINDS = {
 }
 """Each kind's class, its maker, and for each fault that it can have, a status and an error."""
 CHECKED_BY_DEFAULT = ["c", "function", "command", "opencl", "cuda on a fake driver", "cuda"]
+
+
+def marked(names):
+    return [pytest.param(name, marks=pytest.mark.gpu) if name == "cuda" else name for name in names]
+
+
 """The kinds whose outputs can be checked against those of their default config."""
 
 
@@ -82,7 +88,7 @@ def test_every_public_kind_of_task_is_listed():
     assert {cls.__name__ for cls in classes - {at.Task}} == listed - {"LayerTask"}
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", marked(KINDS))
 async def test_it_is_recorded_and_served_and_measured_again_only_after_an_edit(kind, make):
     task = await make([Way.FINE, Way.SLOW])
     fingerprint = task.plan().fingerprint
@@ -120,7 +126,7 @@ async def test_it_is_recorded_and_served_and_measured_again_only_after_an_edit(k
         assert at.Best.load("records", device=device).winner(task.name).cost == latest.cost
 
 
-@pytest.mark.parametrize("kind", CHECKED_BY_DEFAULT)
+@pytest.mark.parametrize("kind", marked(CHECKED_BY_DEFAULT))
 async def test_it_beats_its_default_in_a_race_and_resumes(kind, make):
     ways = [Way.FINE, Way.SLOW, Way.WRONG]
     unreferenced = {"expect" if kind == "command" else "reference": None}
@@ -150,7 +156,7 @@ async def test_it_beats_its_default_in_a_race_and_resumes(kind, make):
         assert result.cost == result.metrics["size"] + 1 and result.metrics["time"] > 0
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", marked(KINDS))
 async def test_each_fault_gets_its_status_and_harms_no_other_candidate(kind, make):
     faults = KINDS[kind][2]
     ways = [*faults, Way.FINE]

@@ -143,6 +143,13 @@ async def test_each_function_gets_its_own_knobs_and_tuned_gives_that_function():
     assert task.tuned({"implementation": "blocked", "block": 4})(x) == x.sum()
 
 
+async def test_an_implementation_with_few_configs_is_tried_beside_one_with_many():
+    functions = {"many": lambda a, b: 0, "one": lambda: 0, "never": lambda: 0}
+    space = at.Space({"a": range(999), "b": range(999)}, where=["implementation != 'never'"])
+    result = await tune_one(at.Function(functions, space), strategy="random", trials=3, **QUICK)
+    assert sorted(config[0] for config in tried(result)) == ["many", "many", "one"]
+
+
 @pytest.mark.skipif(WINDOWS, reason="the file exports nothing from a DLL")
 @pytest.mark.parametrize("language", ["c", "c++"])
 async def test_a_dispatcher_holds_several_implementations(language):
