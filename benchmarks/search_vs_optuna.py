@@ -2,7 +2,8 @@
 
 One objective is scored by regret: the best loss less the optimum. Several are scored by the
 hypervolume of all trials, which moocore computes. Each side is asked and told one trial at a time,
-on one thread, and aiotune through the object that its search worker holds.
+on one thread, and aiotune through the object that its search worker holds. The GP sampler needs
+PyTorch, and greenlet to run at its best.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Ask/tell search strategies and their models. They do no I/O, and run in the search worker.
 
 Read `protocols`, `knob_space` and `strategies.base` first, then `strategies.bayesian`, the default.
-`strategies.gaussian` takes its place for continuous knobs, several objectives and limits.
+`strategies.gaussian` takes its place for continuous knobs and fronts, and helps it with limits.
 `joint` searches the workloads of one kernel together.
 
 Unless its comment says more, a constant here was chosen by hand, and has no derivation. The search

@@ -82,9 +82,9 @@ class _Field:
         levels = np.unique(numbers[~np.isnan(numbers)])
         self.is_count = bool((levels % 1 == 0).all() and (levels >= 0).all() and (levels > 1).any())
         self._levels = levels
-        # Draws from a continuous knob are evenly spread on its own scale, which ranks recover.
+        # Many fractions come from a continuous knob. Its scale is linear unless most are small.
         is_range = is_knob and len(levels) > _MAX_ONE_HOT // 2 and bool((levels % 1).any())
-        self._by_ratio = len(levels) > 0 and levels[0] > 0 and not is_range
+        self._is_linear = is_range and (levels[0] <= 0 or 8 * np.median(levels) > levels[-1])
         # The few values of a numeric knob may each behave in their own way.
         self._numbers_are_choices = is_knob and 2 < len(levels) <= _MAX_ONE_HOT // 2
         counts = Counter(self._label(value) for value in examples)
@@ -113,8 +113,10 @@ class _Field:
             yield np.eye(len(self._labels))[places] / 2**0.5
 
     def _scaled(self, numbers: Array) -> Array:
-        """Most positive numbers are compared by their ratios, and others by their ranks."""
-        if self._by_ratio:
+        """But for a linear range, positive numbers compare by ratio, and others by rank."""
+        if self._is_linear:
+            return numbers
+        if self._levels[0] > 0:
             return np.asarray(np.log(numbers.clip(self._levels[0] / 16)))
         return np.asarray(np.interp(numbers, self._levels, np.arange(len(self._levels))))
 

@@ -11,6 +11,7 @@ from aiotune.search.strategies.bayesian import BayesianSearch
 from aiotune.search.strategies.descent import DescentSearch
 from aiotune.search.strategies.gaussian import GaussianSearch
 from aiotune.search.strategies.genetic import GeneticSearch
+from aiotune.search.strategies.limited import LimitedSearch
 from aiotune.search.strategies.random_grid import GridSearch, RandomSearch
 from aiotune.search.strategies.scalarised import ScalarisedSearch
 
@@ -37,7 +38,7 @@ def trade_off_search(
 ) -> SearchStrategy:
     """The form of a strategy for a task with several objectives or with limits."""
     if strategy == "xgb":
-        return GaussianSearch(space, rng, hints)
+        return (GaussianSearch if space.continuous else LimitedSearch)(space, rng, hints)
     make = STRATEGIES[strategy]
     if strategy in ("random", "grid"):
         return make(space, rng, hints)

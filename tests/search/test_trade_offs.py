@@ -126,6 +126,21 @@ def test_the_model_finds_the_small_region_that_a_limit_allows():
     assert min(x for _, x, (excess,) in results if excess <= 0) < 0.8 - 0.003**0.5 + 0.005
 
 
+def test_the_model_learns_a_limit_on_discrete_knobs():
+    def measure(x, y, z):  # One point in 1,500 passes.
+        return x, [bowl(x / 50, y / 50, z / 50) - 0.003]
+
+    results = search("xgb", at.Space(dict.fromkeys("xyz", range(50))), measure, 36, trade_offs=True)
+    assert min(x for _, x, (excess,) in results if excess <= 0) == 38
+
+
+@pytest.mark.parametrize("name", ["xgb", "ga"])
+def test_a_limit_that_is_never_broken_changes_nothing(name):
+    space = at.Space(dict.fromkeys("xyz", range(9)))
+    limited = search(name, space, lambda **c: (bowl(**c), [-1.0]), 20, batch=2, trade_offs=True)
+    assert [result[:2] for result in limited] == search(name, space, bowl, 20, batch=2)
+
+
 @pytest.mark.parametrize("bad", [None, 1e9])
 def test_the_model_keeps_out_of_a_bad_region(bad):
     results = search("xgb", CUBE, lambda x, y, z: bad if y > 0.8 else bowl(x, y, z), 50)

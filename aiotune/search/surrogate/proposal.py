@@ -90,4 +90,5 @@ class ProposalSearch:
         bound = any(map(constraints.restricts, self._ranges))
         random = np.random.default_rng(self._rng.getrandbits(64))
         ends = ascend(score, rows[:, columns], np.array(active), allows if bound else None, random)
-        self.best(1, filter(constraints.hold, map(point_at, range(len(ends)), ends)))
+        points = map(point_at, range(len(ends)), ends)
+        self.best(1, [point for point in points if constraints.hold(point)])
