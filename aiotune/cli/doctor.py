@@ -222,8 +222,8 @@ def _devices() -> Iterator[Diagnosis]:
         yield from (_device(title, device) for device in found)
         if api == "cuda" and not all(device.unsupported_reason for device in found):
             yield _cuda_headers()
-        if api == "cuda" and _version("apache-tvm"):
-            yield _models_on_gpu()
+            if _version("apache-tvm"):
+                yield _models_on_gpu()
 
 
 def _device(title: str, device: "Device") -> Diagnosis:

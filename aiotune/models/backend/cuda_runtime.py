@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+from aiotune.core.errors import InputError
 from aiotune.core.imports import install_command, missing_extra
 from aiotune.models.backend.tvm_import import tvm, tvm_ffi
 from aiotune.tasks.device import cuda_toolkit, discovery
@@ -64,7 +65,14 @@ def _capability() -> int:
     return int(tvm.cuda().compute_version.replace(".", ""))
 
 
-def require_extra() -> None:
+def require_compiler() -> None:
+    """Raises `InputError` unless NVRTC is installed, and can compile for the first GPU."""
+    _require_extra()
+    if (gpu := discovery.all_devices("cuda")[0]).unsupported_reason:
+        raise InputError(f"Cannot compile for {gpu.name}: {gpu.unsupported_reason}")
+
+
+def _require_extra() -> None:
     if not discovery.is_installed("cuda"):
         raise missing_extra("A model on a GPU", "cuda", "cuda-bindings is not installed")
 
@@ -78,7 +86,7 @@ def compiling_for(architecture: str) -> Iterator[None]:
     """
 
     def compile_source(source: str) -> bytes:
-        require_extra()
+        _require_extra()
         from aiotune.tasks.device.cuda_compiler import Nvrtc
 
         return Nvrtc([f"--gpu-architecture={architecture}"]).compile(source.encode())[0]

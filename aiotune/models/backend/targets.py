@@ -13,6 +13,7 @@ from aiotune.models.backend.host_support import (
     features_of,
     has_amx,
     host_spec,
+    triple_of,
     unsupported_reason,
 )
 from aiotune.models.backend.tvm_import import tvm
@@ -75,6 +76,9 @@ def _cpu(spec: dict[str, Any], threads: int) -> Target:
             hint = did_you_mean(spec["mcpu"], [cpu for names in cpus.values() for cpu in names])
             raise InputError(f"There is no target or CPU {spec['mcpu']!r}.{hint} {_FORMS}")
         spec |= {} if triple == here else {"mtriple": triple}
+    if triple_of(spec).endswith("-windows-msvc"):
+        # Code for Microsoft's linker needs `__chkstk` and `_fltused`, which MinGW lacks.
+        spec["mtriple"] = triple_of(spec).removesuffix("msvc") + "gnu"
     threads = spec.setdefault("num-cores", threads)
     label = " ".join([spec.get("mcpu") or spec["mtriple"], *spec.get("mattr", ())])
     why_not = unsupported_reason(spec)
@@ -100,7 +104,6 @@ def _cpus_of(triple: str) -> list[str]:
 
 def _cuda(spec: dict[str, Any]) -> Target:
     if (why_not := cuda_runtime.why_no_gpu()) is None:
-        cuda_runtime.require_extra()
         spec.setdefault("arch", cuda_runtime.own_architecture())
     elif "arch" not in spec:
         raise InputError(
@@ -108,4 +111,6 @@ def _cuda(spec: dict[str, Any]) -> Target:
             "--target 'cuda -arch=sm_80'."
         )
     name = None if why_not else str(tvm.cuda().device_name)
-    return Target(_CUDA_LIMITS | spec, f"cuda {spec['arch']}", 1, unsupported_reason(spec), name)
+    if (why_not := unsupported_reason(spec)) is None:
+        cuda_runtime.require_compiler()
+    return Target(_CUDA_LIMITS | spec, f"cuda {spec['arch']}", 1, why_not, name)

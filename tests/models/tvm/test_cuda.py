@@ -48,8 +48,9 @@ EXPLAIN = """
     import os
     from aiotune.models.backend import cuda_runtime, targets
 
-    cuda_runtime.cuda_toolkit.load_from_wheel = lambda *library: None
-    for version in ("12080", "13000"):
+    from_wheel = cuda_runtime.cuda_toolkit.load_from_wheel
+    for version, has_wheel in (("12080", True), ("13000", False), ("13000", True)):
+        cuda_runtime.cuda_toolkit.load_from_wheel = from_wheel if has_wheel else lambda *_: None
         os.environ["FAKE_VERSION"] = version
         cuda_runtime.load.cache_clear()
         try:
@@ -102,7 +103,8 @@ def test_scatters_compile_with_no_fast_math_and_another_gpu_refuses_the_binary(m
 
 
 def test_what_keeps_tvm_from_the_gpu_is_named(monkeypatch):
-    use_fake_runtime(monkeypatch, "Fake A1")
-    old_driver, no_runtime = run(EXPLAIN)
+    use_fake_runtime(monkeypatch, "Fake K80:37")
+    old_driver, no_runtime, old_gpu = run(EXPLAIN)
     assert "TVM needs a driver for CUDA 13, and this machine's is for CUDA 12" in old_driver
     assert "libcudart.so.13" in no_runtime and "nvidia-cuda-runtime==13.*" in no_runtime
+    assert old_gpu.startswith("Cannot compile for Fake K80: NVRTC")

@@ -94,7 +94,7 @@ def test_doctor_tells_the_truth_of_each_gpu(monkeypatch):
     old, new, headers = (finding for finding in findings if finding["name"].startswith("CUDA"))
     assert not old["ok"] and "cannot tune kernels: NVRTC" in old["detail"]
     assert new["ok"] and "exclusive mode" in new["detail"]
-    from tests.tasks.device.test_cuda_compiler import has_all_headers
+    from tests.tasks.device.test_cuda_compiler import has_all_headers  # It skips without NVRTC.
 
     assert headers["ok"] == has_all_headers()
     assert headers["ok"] or ("mma.h" in headers["detail"] and "aiotune[cuda]" in headers["fix"])
