@@ -64,9 +64,8 @@ def _unsupported_reason(
         cause = f"NVRTC {nvrtc[0]} no longer compiles for compute capability {capability / 10}"
         return f"{cause}. For CUDA 12, run: {use_12}" if capability >= _OLDEST_IN_CUDA_12 else cause
     if driver[0] < nvrtc[0]:
-        cause = "its driver, of CUDA {}.{}, cannot run what NVRTC {} makes".format(
-            *driver, nvrtc[0]
-        )
+        major, minor = driver
+        cause = f"its driver, of CUDA {major}.{minor}, cannot run what NVRTC {nvrtc[0]} makes"
     elif cuda_compiler.BINDINGS_MAJOR > 12 and driver < _FIRST_FOR_BINDINGS_13:
         cause = f"its driver is too old for cuda-bindings {cuda_compiler.BINDINGS_MAJOR}"
     else:
