@@ -297,7 +297,8 @@ class KernelHarness(Harness):
         samples = sampler.timings(run, [first] if self.compiled else [], is_hopeless)
         cost, self._latest_time = statistics.median(samples), (config, min(samples))
         self._first_call_overheads.append(max(first - cost, 0.0))
-        if (budget.best is None or cost < budget.best) and sampler.has_time_for(cost):
+        may_lead = budget.best is None or cost < budget.best
+        if may_lead and not (is_hopeless and is_hopeless(samples)) and sampler.has_time_for(cost):
             self.verify(candidate)  # A new leader may be fast because it works only once.
         else:
             self.check_writes()

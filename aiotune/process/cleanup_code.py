@@ -88,7 +88,7 @@ def _parts(value: Any, packages: set[str]) -> Iterator[object]:
         yield from value.values() if isinstance(value, dict) else value
     elif isinstance(value, type):
         methods = (part for kind in value.__mro__ for part in vars(kind).values())
-        wrappers = FunctionType | staticmethod | classmethod | property
+        wrappers = FunctionType, staticmethod, classmethod, property
         yield from (method for method in methods if isinstance(method, wrappers))
     else:
         attributes = {}

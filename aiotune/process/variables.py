@@ -10,7 +10,7 @@ Changes = Mapping[str, str | None]
 
 def changes_since(before: Mapping[str, str]) -> Changes:
     now = dict(os.environ)
-    return {name: now.get(name) for name in before | now if now.get(name) != before.get(name)}
+    return {name: now.get(name) for name in {*before, *now} if now.get(name) != before.get(name)}
 
 
 @contextlib.contextmanager

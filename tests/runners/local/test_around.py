@@ -292,6 +292,20 @@ def test_a_task_file_gives_commands_and_its_teardown_follows_a_failed_set_up():
     assert json.loads(done.stdout)[0]["cost"] == len("up a; b\n")
 
 
+def test_the_command_line_fails_if_a_teardown_does():
+    python = json.dumps(sys.executable)
+    file = f"""
+        [[task]]
+        kind = "command"
+        run = [{python}, "-Sc", "{{x}}"]
+        space.x = [1]
+        around.teardown = [{python}, "-Sc", "raise SystemExit('no restart')"]
+    """
+    done = aiotune("tune", write("aiotune.toml", file), "--strategy", "grid")
+    assert done.returncode == 1 and "no restart" in done.stderr and "x=1" in done.stdout
+    assert "Traceback" not in done.stderr
+
+
 def undecorated(x):
     yield
 

@@ -45,11 +45,12 @@ async def test_each_config_is_called_once_and_several_at_a_time(tmp_path):
 async def test_a_noisy_objective_is_sampled_the_more_the_closer_it_is():
     noise = random.Random(0)
     task = at.Objective(
-        lambda x: x + noise.gauss(0, 0.5), {"x": [0, 50, -3]}, noisy=True, name="noisy"
+        lambda x: x + noise.gauss(0, 0.5), {"x": [0, 50, 3, -3]}, noisy=True, name="noisy"
     )
     result = (await at.tune(task, strategy="grid"))["noisy"]
     assert result.config == {"x": -3}
-    assert trial_at(result, x=50).samples == 3 < trial_at(result, x=-3).samples
+    assert trial_at(result, x=50).samples == 1
+    assert trial_at(result, x=3).samples == 3 < trial_at(result, x=-3).samples
 
 
 async def test_an_objectives_worker_starts_without_asyncio_or_numpy():
