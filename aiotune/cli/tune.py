@@ -17,8 +17,7 @@ from aiotune.core.errors import InputError, TuningError
 
 if TYPE_CHECKING:
     from aiotune.engine.options import RunOptions
-    from aiotune.runners.protocol import TEARDOWN_FAILED
-from aiotune.ui.progress import ProgressState
+    from aiotune.ui.progress import ProgressState
 
 _REFUSED_TVMC_FLAGS = {
     "--target-host": "Name the CPU in --target; a GPU's host is this machine.",
@@ -108,7 +107,7 @@ def run(flags: Namespace) -> int:
         print_json([_as_json(result) for result in outcome.values()])
     else:
         print_lines(summarise(tasks, outcome, state.measured, records))
-    return 128 + signals[0] if signals else int(outcome.reason == TEARDOWN_FAILED)
+    return 128 + signals[0] if signals else int(outcome.reason == "teardown_failed")
 
 
 async def _tune(

@@ -1,9 +1,12 @@
 """Early stopping, set-up and teardown on a real cluster, whose two workers share a machine."""
 
+import sys
+
 import pytest
 
 import aiotune as at
-from tests.helpers import SharedLog, tune_one
+from aiotune.runners.dask import bundle
+from tests.helpers import SharedLog, tune_one, write
 from tests.measure.test_curves import training
 from tests.runners.local import test_around as around
 
@@ -33,3 +36,12 @@ async def test_cancelling_waits_for_the_teardown(cluster, log):  # noqa: F811
 async def test_a_teardown_that_fails_stops_every_worker(cluster, log):  # noqa: F811
     task = around.failing_teardown(log, "raises")
     await around.assert_stops_after_two(task, log, "no restart", runner=cluster.address)
+
+
+async def test_a_worker_without_the_hosts_files_gets_the_set_up_script(cluster, log, monkeypatch):  # noqa: F811
+    script = write("up.py", f"import sys; print(sys.argv[1], file=open({log.path!r}, 'a'))")
+    commands = {"setup": [sys.executable, "-S", "up.py", "{x}"]}
+    task = at.Objective(lambda x: x, {"x": [7]}, around=commands)
+    pack = bundle.pack
+    monkeypatch.setattr(bundle, "pack", lambda tasks: (pack(tasks), script.unlink())[0])
+    assert (await tune_one(task, runner=cluster.address)).cost == 7 and log.lines() == ["7"]
