@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import aiotune as at
-from aiotune import models, web
+from aiotune import gpu, models, web
 from aiotune.cli.parser import make_parser
 from tests import kinds
 from tests.helpers import ROOT, WINDOWS, aiotune, python, write
@@ -169,5 +169,5 @@ def test_the_architecture_page_names_files_that_exist():
 
 def test_the_api_page_lists_exactly_the_public_names():
     rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
-    public = at.__all__ + models.__all__ + web.__all__
+    public = at.__all__ + models.__all__ + gpu.__all__ + web.__all__
     assert sorted(re.findall(r"`(\w+)`", " ".join(rows))) == sorted(public)
