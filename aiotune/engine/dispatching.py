@@ -8,12 +8,12 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from aiotune.core.errors import AiotuneError, InputError, first_leaf
+from aiotune.core.errors import AiotuneError, InputError, TuningError, first_leaf
 from aiotune.core.jsonvalue import Config, canonical
 from aiotune.core.kernel_source import KernelSource
 from aiotune.core.trial import Status, Trial
 from aiotune.engine.blocking import run_blocking
-from aiotune.engine.events import EventLog
+from aiotune.engine.events import UNFINISHED, EventLog
 from aiotune.engine.options import Options
 from aiotune.engine.preparation import plan_tasks
 from aiotune.engine.record_writer import RecordWriter
@@ -97,7 +97,7 @@ class Dispatcher:
         # A run's members have kept what they read from files, which may have changed since.
         parents = dict.fromkeys(map(parent_of, tasks.values()))
         fresh = {task.key: task for parent in parents for task in members(parent)}
-        known = {key.task[1]: (key, trials) for key, trials in self._with_new(tables)}
+        known = {key.task[1]: (key, _ended(trials)) for key, trials in self._with_new(tables)}
         requests: dict[str, Request] = {}
         for workload, config in pairs:
             task = tasks[text := canonical(workload)]
@@ -114,12 +114,17 @@ class Dispatcher:
         for text, request in requests.items():
             new = request.trials[lengths[text] :]
             self._measured.setdefault(request.key.version, []).extend(new)
-            found |= {(text, canonical(trial.config)): trial for trial in request.trials}
+            found |= {(text, canonical(trial.config)): trial for trial in _ended(request.trials)}
         return [
             found.get((canonical(workload), canonical(config)))
             or Trial(config, Status.RUN_ERROR, error="the workload could not be run")
             for workload, config in pairs
         ]
+
+
+def _ended(trials: Sequence[Trial]) -> list[Trial]:
+    """A variant may be needed where it cannot win, so a stopped trial of it is run again."""
+    return [trial for trial in trials if trial.status is not Status.STOPPED]
 
 
 class _Validity:
@@ -191,10 +196,15 @@ async def measure_requests(
                 state.restore(canonical(trial.config), trial)
         runner.set_environment(planned.environment)
         search = _ListedConfigs({state: request.configs for state, request in by_state.items()})
+        loop = TuningLoop(planned.states, options, runner, search, writer)
+        for state, measuring in loop.measure_options.items():  # No trial is stopped early.
+            loop.measure_options[state] = dataclasses.replace(measuring, leaders=tuple)
         try:
-            await TuningLoop(planned.states, options, runner, search, writer).run(lambda _: None)
+            reason = await loop.run(lambda _: None)
         finally:
             await uninterrupted(writer.flush())
+    if reason in UNFINISHED:
+        raise TuningError(f"measuring has stopped ({reason.replace('_', ' ')}).")
     for state, request in by_state.items():
         request.trials.extend(state.trials[len(request.trials) :])
 

@@ -14,6 +14,7 @@ from aiotune.core.trial import Status, Trial
 from aiotune.records.dispatch_rule import Valid, Workload, holds
 from aiotune.records.dispatch_tables import Table, nothing_worked
 from aiotune.records.dispatch_trees import Floats, extreme_workloads, made_up_workloads
+from aiotune.records.record import loss_of
 from aiotune.search.surrogate.workload_model import Row, regrets
 from aiotune.space.expression import Expression
 
@@ -97,7 +98,7 @@ class Evidence:
             self._trials[at][text] = trial
 
     def _loss(self, at: int, trial: Trial) -> float | None:
-        return -trial.cost if self.keys[at].maximize and trial.cost is not None else trial.cost
+        return loss_of(trial, maximize=self.keys[at].maximize)
 
     def _regrets(self) -> list[tuple[int, str, Trial, float]]:
         """Each trial, with its workload, its config's text, and its regret, or NaN if it failed."""
@@ -113,14 +114,14 @@ class Evidence:
         passes = Counter[str]()
         winners: dict[int, str] = {}
         for at, text, trial, regret in self._regrets():
-            if trial.cost is not None:
+            if not math.isnan(regret):  # A config that is stopped everywhere may serve all best.
                 configs[text] = trial.config
-                passes[text] += 1
+                passes[text] += trial.cost is not None
                 share = self.keys[at].weight * math.exp(-regret / _NEAR_BEST)
                 scores[text] = scores.get(text, 0) + share
                 if regret == 0:
                     winners[at] = text
-        if not configs:
+        if not passes.total():
             raise nothing_worked(self.keys[0].name)
         ranked = sorted(sorted(configs), key=scores.__getitem__, reverse=True)
         count = max(_FEWEST_CANDIDATES, min(_MAX_PAIRS // len(self.keys), _MOST_CANDIDATES))
@@ -175,8 +176,9 @@ class Evidence:
             if text == defaults[at]:
                 self.default_regret[at] = regret
             if (column := self._columns.get(text)) is not None:
-                self.regret[at, column] = regret if self.allowed[at, column] else np.nan
-                self.failed[at, column] = trial.cost is None
+                has_passed = trial.cost is not None and self.allowed[at, column]
+                self.regret[at, column] = regret if has_passed else np.nan
+                self.failed[at, column] = trial.failed
                 self.faulted[at, column] = is_fault and self.allowed[at, column]
         self.broken = has_faults & ~self.works
         """Whether a workload has only failed, so that no untried config is trusted there."""

@@ -23,7 +23,7 @@ def write(dispatchers: Iterable[Dispatch]) -> Iterator[str]:
     yield f'{{"{DISPATCH_MARK}": ['
     for number, dispatch in enumerate(dispatchers):
         rule = dispatch.rule
-        fields = {
+        fields: dict[str, Any] = {
             "name": dispatch.name,
             "device": dispatch.device,
             "keys": rule.keys,
