@@ -60,7 +60,8 @@ def _named_configs(winners: Sequence[Record]) -> Iterator[tuple[Record, Config]]
     taken: dict[str, str] = {}
     for winner in winners:
         task = winner.task_key.name
-        prefix, config = f"{task}_" if len(winners) > 1 else "", {}
+        prefix = f"{task}_" if len(winners) > 1 else ""
+        config: Config = {}
         for knob, value in winner.trial.config.items():
             named = {_identifier(prefix + knob): _with_plain_keys(value)}
             for name, _ in macros(named):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -64,6 +65,7 @@ def run(flags: Namespace) -> int:
     with console.stdout_to_stderr():
         verdicts = console.run_async(_check(engine, pins, options, flags.max_regression))
     if isinstance(verdicts, int):
+        console.print_warning("Interrupted, so there is no verdict.")
         return 128 + verdicts
     lines = [line for verdict in verdicts for line in _describe(verdict)]
     failed = sum(not verdict.passed for verdict in verdicts)
@@ -88,9 +90,15 @@ async def _check(engine: at.Engine, pins: Pins, options: Any, most: float) -> li
                 scope.cancel()
 
             console.on_interrupt(stop)
-            warn = functools.cache(console.print_warning)
-            return await check_pinned(engine, pins, options, most, warn)
+            return await check_pinned(engine, pins, options, most, functools.cache(_notify))
     return signals[0]
+
+
+def _notify(message: str, *, warn: bool = True, **_: object) -> None:
+    if warn:
+        console.print_warning(message)
+    else:
+        print(text.printable(message), file=sys.stderr)
 
 
 def _read_pins(path: Path, tasks: Sequence[at.Task]) -> Pins:
@@ -107,6 +115,8 @@ def _read_pins(path: Path, tasks: Sequence[at.Task]) -> Pins:
         configs = {task: best.dispatch(task.name).get(task.workload) for task in tasks}
         return {task: functools.partial(lambda c, _: Pin(c), configs[task]) for task in tasks}
     reducer = Reducer(without_replays(log.read(path, console.print_warning)), keep_trials=False)
+    if not reducer.winners(""):
+        raise InputError(f"{path} holds no winners. Write them with `aiotune export -o best.json`.")
 
     def pin(task: at.Task, device: str) -> Pin:
         if (winner := reducer.winner((task.name, canonical(task.workload)), device)) is None:
@@ -131,30 +141,32 @@ def _describe(verdict: Verdict) -> Iterator[console.Line]:
     label = text.with_workload(task.name, task.workload)
     yield [outcome, (f" {label}", "bold"), (f": {show(verdict.config)}", "")]
     if verdict.failure is not None:
-        yield [(f"  {verdict.failure.status}: {summary_of(verdict.failure)}", "")]
+        for line in f"{verdict.failure.status}: {summary_of(verdict.failure)}".splitlines():
+            yield [(f"  {line}", "")]
     elif regression := verdict.regression:
         yield [(f"  regression: {_compared(regression, task)}", "")]
     else:
         assert verdict.cost is not None
         cost = text.score(verdict.cost, timed=task.timed, flops=task.flops)
         yield [(f"  {cost}; outputs {'are right' if verdict.checked else 'not checked'}", "")]
-        if comparisons:
-            first = comparisons[0]
-            shown = f"A regression shows from {first.resolution:.0%}."
-            yield [(f"  {_compared(first, task)}. {shown}", "")]
-        if task.noisy and (not comparisons or comparisons[0].basis == "drifting cost"):
-            yield [("  With a default to race it against, smaller changes would show.", "dim")]
+        for found in comparisons:
+            if found.basis != "default":
+                shown = f"A regression shows from {found.resolution:.0%}."
+                yield [(f"  {_compared(found, task)}. {shown}", "")]
+                break
+            yield [(f"  {_compared(found, task)}.", "")]
     for note in verdict.notes:
         yield [(f"  {note}", "dim")]
 
 
 def _compared(found: Comparison, task: at.Task) -> str:
     change = f"{abs(found.worse_by):.0%} {'worse' if found.change > 0 else 'better'}"
+    change = "no change" if change.startswith("0%") and not found.has_regressed else change
     if found.basis == "lead":
         leads = f"{text.figure(found.now)}x, and was {text.figure(found.expected)}x"
         return f"its lead over the default is {leads}: {change}"
     if found.basis == "default":
-        if found.change < 0:
+        if found.change < 0 or change == "no change":
             return f"its lead over the default is {text.figure(found.now)}x"
         return f"it is {change} than the default"
     timed = task.timed and found.metric == "cost"
@@ -165,7 +177,8 @@ def _compared(found: Comparison, task: at.Task) -> str:
 
 def _as_json(verdict: Verdict) -> dict[str, Any]:
     failure, regression = verdict.failure, verdict.regression
-    shown = regression or next(iter(verdict.comparisons), None)
+    against_record = (found for found in verdict.comparisons if found.basis != "default")
+    shown = regression or next(against_record, None)
     reason = regression and _compared(regression, verdict.task)
     return {
         "name": verdict.task.name,
@@ -177,4 +190,5 @@ def _as_json(verdict: Verdict) -> dict[str, Any]:
         "cost": verdict.cost,
         "default_cost": verdict.default_cost,
         "regression": shown and shown.worse_by,
+        "notes": verdict.notes,
     }

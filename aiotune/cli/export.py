@@ -58,7 +58,8 @@ def run(flags: Namespace) -> int:
             raise InputError("--model is for --format metaschedule alone.")
         refuse_model_flags(flags, f"--format {kind}")
     if flags.where and kind not in _WINNER_FORMATS:
-        raise InputError(f"--where chooses a winner, so it does not go with --format {kind}.")
+        other = "a dispatcher" if kind == "dispatch" else f"--format {kind}"
+        raise InputError(f"--where chooses a winner, so it does not go with {other}.")
     if kind == "dispatch":
         return _export_dispatch(folder, output, flags)
     if flags.variants is not None:
@@ -77,10 +78,11 @@ def _format_of(output: Path, flags: Namespace) -> str:
         return "dispatch"
     if flags.file or output.is_dir():
         return "metaschedule"
-    if "t4" in re.split("[^a-z0-9]", name.name) and name.suffix != ".csv":
+    by_suffix = _FORMATS_BY_SUFFIX.get(name.suffix)
+    if "t4" in re.split("[^a-z0-9]", name.name) and by_suffix in (None, "best"):
         return "t4"
-    if name.suffix in _FORMATS_BY_SUFFIX:
-        return _FORMATS_BY_SUFFIX[name.suffix]
+    if by_suffix is not None:
+        return by_suffix
     raise InputError(
         f"The name {output.name} does not tell the format. End it in .json (the best configs), "
         f".h, .cmake, .mk, .csv, .t4.json or .c, or give --format, one of {', '.join(_WRITERS)}."
@@ -202,9 +204,6 @@ def _export_dispatch(folder: Path, output: Path, flags: Namespace) -> int:
     lines = [[(f"Wrote {output}", "bold green"), (contents, "")]]
     for dispatch in dispatchers:
         lines.append([(f"{dispatch.name}: expected loss on unseen workloads: {dispatch.loss}", "")])
-        if dispatch.unchecked:
-            unchecked = text.count(len(dispatch.unchecked), "tuned workload")
-            print_warning(f"{dispatch.name}: on {unchecked}, no variant has run. Tune for longer.")
     document = {"path": str(output), "format": "dispatch", "tasks": len(names), "variants": count}
     losses = {dispatch.name: vars(dispatch.loss) for dispatch in dispatchers}
     print_result(flags, document | {"loss": losses}, lines)

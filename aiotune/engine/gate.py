@@ -3,7 +3,6 @@
 It records nothing. `race/regression.py` judges the samples.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,6 +28,7 @@ from aiotune.tasks.task import Task
 DEFAULT_SECONDS = 10.0
 _BLOCK_SECONDS, _MAX_ROUNDS = 0.15, 15
 _ATTEMPTS = 3  # A timeout, or a broken limit, may be the machine's doing.
+_CONDITIONS = "arguments", "threads", "caches"  # Parts of a fingerprint that bear on any cost.
 _CERTAIN = Status.WRONG_ANSWER, Status.CRASHED, Status.BUILD_ERROR
 
 
@@ -68,7 +68,7 @@ async def check_pinned(
 ) -> list[Verdict]:
     """`pins` gives each task's pin for a device. A doubt is sampled for `options.seconds`."""
     tasks, arrived = list(pins), list[Placement]()
-    callbacks = RunCallbacks(lambda text, **_: notify(text), arrived.append, lambda: None)
+    callbacks = RunCallbacks(notify, arrived.append, lambda: None)
     async with engine._provider(tasks, Options()).open(tasks, callbacks):
         checks: dict[Task, _Check] = {}
         for runner, plans in list(arrived):
@@ -94,16 +94,13 @@ async def check_pinned(
 
 async def _sample_until_settled(checks: Sequence["_Check"], seconds: float) -> None:
     """The tasks take turns, so that one fresh worker serves a block of each."""
-    end, blocks = anyio.current_time() + seconds, 0
-    while waiting := [check for check in checks if check.wants_samples]:
-        if blocks >= MIN_BLOCKS and anyio.current_time() > end:
-            return
+    end = anyio.current_time() + seconds
+    while waiting := [c for c in checks if c.wants_samples(has_time=anyio.current_time() < end)]:
         renewed = set()
         for check in waiting:
             plan = check.state.plan
             await check.sample_block(fresh=(plan.device, plan.alone) not in renewed)
             renewed.add((plan.device, plan.alone))
-        blocks += 1
 
 
 class _Check:
@@ -125,6 +122,9 @@ class _Check:
         record = next(comparable, None)
         if pin.records and record is None:
             verdict.notes.append(f"It was tuned on {pin.records[-1].task_key.device}, not here.")
+        then, now = record.task_key.fingerprint if record else {}, key.fingerprint
+        if changed := [part for part in _CONDITIONS if then.get(part) not in (None, now.get(part))]:
+            verdict.notes.append(f"Its record is of other {' and '.join(changed)}.")
         self._default = task.default
         if record and (recorded := record.task_key.default) != task.default:
             if recorded is not None and task.admits(recorded):
@@ -134,19 +134,26 @@ class _Check:
                 record = dataclasses.replace(record, race_stats=stats)
         if canonical(self._default) == canonical(pin.config):
             self._default = None
+            verdict.notes.append("It is the default, so nothing is raced against it.")
+        elif self._default is None and task.noisy:
+            verdict.notes.append("With a default to race it against, smaller changes would show.")
         traits = task.maximize, task.noisy, task.measures_time, bool(key.objectives)
         self._test = RegressionTest(record, *traits, max_regression)
 
-    @property
-    def wants_samples(self) -> bool:
-        can_compare = self._default is not None or self._test.record is not None
-        return can_compare and self._verdict.failure is None and not self._test.is_settled
+    def wants_samples(self, *, has_time: bool) -> bool:
+        """Noise cannot be judged from under `MIN_BLOCKS` blocks, so those are always taken."""
+        test = self._test
+        can_compare = self._default is not None or test.record is not None
+        may_go_on = has_time or len(test.blocks) < MIN_BLOCKS
+        return can_compare and may_go_on and self._verdict.failure is None and not test.is_settled
 
     async def start(self) -> None:
         verdict = self._verdict
         if isinstance(task := self.state.task, KnobTask):
-            with contextlib.suppress(InputError):  # Another implementation's knobs may be new.
+            try:  # Another implementation's knobs may be new.
                 verdict.config = task._require_valid(verdict.config)
+            except InputError as error:
+                verdict.notes.append(str(error))
         if not task.admits(verdict.config):
             verdict.failure = Trial(verdict.config, Status.INVALID, error="it is not in the space")
             return
@@ -199,6 +206,11 @@ class _Check:
                 typical = dataclasses.replace(samples[0], metrics=metrics)
                 (judged,) = await self._runner.judge(plan, [typical], self._options)
                 verdict.failure = None if judged.status is Status.OK else judged
+        bases = {found.basis for found in verdict.comparisons if found.metric == "cost"}
+        if verdict.passed and not bases:
+            verdict.notes.append("Its cost was compared with nothing.")
+        elif verdict.passed and self._default is not None and not bases & {"lead", "cost"}:
+            verdict.notes.append("With a recorded lead, smaller changes would show.")
         return verdict
 
     async def _measure(self, config: Config) -> Trial:

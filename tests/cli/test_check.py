@@ -111,6 +111,31 @@ def test_each_workload_of_a_dispatcher_is_checked():
     ]
 
 
+def test_a_verdict_says_what_it_could_not_compare():
+    def write(config, **fields):
+        winner = {"name": "f", "config": config, "cost": 1, "timed": False} | fields
+        Path("best.json").write_text(json.dumps({"version": 1, "aiotune_winners": [winner]}))
+
+    objective("x * random.uniform(1, 1.01)", "noisy=True")
+    write({"x": 1})
+    found = check("--seconds", 0.01)
+    assert (found["status"], found["regression"]) == ("ok", None)
+    assert found["notes"][-1] == "With a recorded lead, smaller changes would show."
+    write({"x": 3})
+    assert check()["notes"][-1] == "Its cost was compared with nothing."
+    write({"xx": 1})
+    assert "'xx'" in check()["notes"][-1]
+    Path("best.json").write_text('{"x": 1}')
+    assert "holds no winners" in command("check", "t.py", "--against", "best.json").stderr
+
+
+def test_a_header_that_is_named_after_the_t4_gpu_is_still_a_header():
+    objective("x")
+    pin()
+    assert command("export", "-o", "tuned_t4.h").returncode == 0
+    assert "#define x 1" in Path("tuned_t4.h").read_text()
+
+
 def test_a_task_with_no_winner_or_an_unclear_percentage_is_refused(capsys):
     objective("x")
     pin()
