@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from aiotune.measure.arg_roles import Out, is_tensor
 from aiotune.measure.dtypes import is_ml_dtype, to_numpy
 
-_ALIGNMENT = 128  # Bytes. The manual promises kernels this much.
+ALIGNMENT = 128  # Bytes. The manual promises kernels this much.
 _GUARD_SIZE = 1024  # Bytes on each side of an array, in which an out-of-bounds write is noticed.
 GUARD_BYTE = 0xFF  # NaN as a float, so that reading past the end spoils the answer too.
 
@@ -52,8 +52,8 @@ class Buffer:
     @classmethod
     def _allocate(cls, shape: tuple[int, ...], dtype: Any, order: Literal["C", "F"]) -> Self:
         size = math.prod(shape) * dtype.itemsize
-        memory = np.full(size + 2 * _GUARD_SIZE + _ALIGNMENT, GUARD_BYTE, np.uint8)
-        start = _GUARD_SIZE + -(memory.ctypes.data + _GUARD_SIZE) % _ALIGNMENT
+        memory = np.full(size + 2 * _GUARD_SIZE + ALIGNMENT, GUARD_BYTE, np.uint8)
+        start = _GUARD_SIZE + -(memory.ctypes.data + _GUARD_SIZE) % ALIGNMENT
         raw, end = memory[start : start + size], start + size
         guards = memory[start - _GUARD_SIZE : start], memory[end : end + _GUARD_SIZE]
         return cls(raw.view(dtype).reshape(shape, order=order), raw, guards)
@@ -124,9 +124,9 @@ class TensorBuffer(Buffer):
     def like(cls, source: Any) -> Self:
         """A guarded copy on the same device. Its strides are kept, unless they leave gaps."""
         torch, size = sys.modules["torch"], source.nbytes
-        total = (size + 2 * _GUARD_SIZE + _ALIGNMENT,)
+        total = (size + 2 * _GUARD_SIZE + ALIGNMENT,)
         memory = torch.full(total, GUARD_BYTE, dtype=torch.uint8, device=source.device)
-        start = _GUARD_SIZE + -(memory.data_ptr() + _GUARD_SIZE) % _ALIGNMENT
+        start = _GUARD_SIZE + -(memory.data_ptr() + _GUARD_SIZE) % ALIGNMENT
         end = start + size
         strides = source.stride() if is_dense(source) else source.contiguous().stride()
         tensor = source.new_empty(0)

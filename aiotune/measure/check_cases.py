@@ -55,7 +55,7 @@ class CheckCase:
             return
         with self._named_in_failures():
             candidate = self.harness.load(config, artifact)
-            self.harness.verify(candidate)
+            seconds = self.harness.verify(candidate)
             try:
                 for byte in _GUARD_BYTES[1:]:
                     self.harness.fill_guards(byte)
@@ -68,6 +68,7 @@ class CheckCase:
             finally:
                 with contextlib.suppress(Failure):  # A device that has faulted takes no writes.
                     self.harness.fill_guards(GUARD_BYTE)
+            self.harness.check_reads(artifact, seconds)
 
     @contextlib.contextmanager
     def _named_in_failures(self) -> Iterator[None]:

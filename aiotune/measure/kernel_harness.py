@@ -145,6 +145,9 @@ class KernelHarness(Harness):
         """Change what a candidate finds if it reads outside an array."""
         self.arguments.fill_guards(byte)
 
+    def check_reads(self, artifact: str | None, seconds: float) -> None:
+        """Raise if a candidate can be shown to read past an array. A call takes `seconds`."""
+
     def open(self) -> Any:
         ORIGIN.set(self.origin)
         given = self.make_arguments(0)

@@ -169,10 +169,14 @@ class CheckedTask(KnobTask):
 
     def plan(self) -> Plan:
         plan = self._with_cache()._make_plan()
-        if self._rivals is None or self._parent is not None:  # Workloads share what they learn.
+        if self._rivals is None:
             return plan
-        configs = (first_config(self.space, name) for name in self.space.knobs[IMPLEMENTATION])
+        configs = map(self._first_config_of, self.space.knobs[IMPLEMENTATION])
         return dataclasses.replace(plan, rivals=tuple(filter(None, configs)))
+
+    def _first_config_of(self, implementation: str) -> Config | None:
+        key = "first config", self.space, implementation
+        return self._once(key, lambda: first_config(self.space, implementation))
 
     def _with_cache(self) -> Self:
         """This task, such that all the parts of one plan come from one reading of its files."""
@@ -216,7 +220,7 @@ class CheckedTask(KnobTask):
             return self.default if self._reference is None and not self._reference_task else None
         if self.default is not None and self.default[IMPLEMENTATION] == name:
             return self.default
-        if config := self._once(("baseline", self.space), lambda: first_config(self.space, name)):
+        if config := self._first_config_of(name):
             return config
         raise InputError(f"The reference, {name}, has no valid config.")
 

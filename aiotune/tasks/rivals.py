@@ -20,9 +20,8 @@ from aiotune.space.space import Space
 from aiotune.tasks.fingerprint import digest
 
 MAX_IMPLEMENTATIONS = 100
-_MAX_MERGED_VALUES = (
-    256  # Of a knob whose values differ by implementation. A constraint lists them.
-)
+# Of a knob whose values differ by implementation. A constraint lists them.
+_MAX_MERGED_VALUES = 256
 _READ_KNOBS = "objective", "objectives", "limits", "metrics", "around"
 _PART = f"{IMPLEMENTATION} "  # Starts the name of each one's part of a fingerprint.
 
@@ -181,9 +180,8 @@ def kernel_keywords(
     """
     keywords = {"source": source, "function": function, **others}
     named = next((part for part in (source, function) if isinstance(part, Mapping)), None)
-    if (
-        named is None
-    ):  # Every space needs a knob, so a kernel without any is its own implementation.
+    if named is None:
+        # Every space needs a knob, so a kernel without any is its own implementation.
         return {function if space is None and isinstance(function, str) else None: keywords}
     task = options.get("name") or (function if isinstance(function, str) else "The task")
     names = read_names(task, named)

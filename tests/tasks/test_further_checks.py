@@ -1,9 +1,14 @@
 """`check_args`, `verify`, and a reference that is another kernel."""
 
+import math
+
 import numpy as np
 import pytest
 
 import aiotune as at
+from aiotune.core.trial import Failure
+from aiotune.measure.arguments import Arguments
+from aiotune.measure.verifier import VerifiedOutputs
 from tests.helpers import statuses, trial_at, tune_one
 
 QUICK = {"timing": at.Timing(repeat=1), "confirm": False}
@@ -21,9 +26,9 @@ def rising(n, floor=0.0):
     return OUT, np.arange(n, dtype=np.float32), n, floor
 
 
-def largest(ways=(0, 1, 2, 3), **options):
+def largest(ways=(0, 1, 2, 3), source=LARGEST, **options):
     usual = {"args": rising(64), "reference": lambda x, n, floor: [x.max()], "flags": "-O1"}
-    return at.CKernel(LARGEST, "largest", {"WAY": ways}, **usual | options)
+    return at.CKernel(source, "largest", {"WAY": ways}, **usual | options)
 
 
 async def test_no_config_works_that_drops_a_tail_or_reads_past_the_end():
@@ -36,6 +41,23 @@ async def test_no_config_works_that_drops_a_tail_or_reads_past_the_end():
     assert "memory beside an array" in trial_at(result, WAY=2).error
     assert "check_args[1]" in trial_at(result, WAY=3).error
     assert at.Best.load("records").get("largest") == {"WAY": 0}
+
+
+async def test_a_read_past_the_end_is_found_even_if_the_answer_is_right():
+    source = """#include <stdint.h>
+    void largest(float *out, const volatile float *in, int n, float floor) {
+        if (WAY >= 2 && (uintptr_t)in % 128) *(volatile int *)0 = 1;  /* It needs its alignment. */
+        int extra[] = {0, 1, 0, 32};
+        for (int i = 0; i < n + extra[WAY]; i++) {
+            float value = in[i];
+            if (i < n && value > floor) floor = value;
+        }
+        *out = floor;
+    }"""
+    result = await tune_one(largest(source=source, check_args=[rising(7)]), **QUICK)
+    error = "on check_args[0], it reads past the end of args[1]"
+    errors = {trial.config["WAY"]: trial.error for trial in result.trials}
+    assert errors == {0: None, 1: error, 2: None, 3: error}
 
 
 async def test_a_default_supplies_the_answers_for_other_workloads():
@@ -100,6 +122,60 @@ async def test_verify_needs_no_reference_and_must_give_a_verdict():
     result = await tune_one(task, **QUICK)
     assert statuses(result, "k") == {0: "ok", 1: "wrong_answer", 2: "wrong_answer", 3: "run_error"}
     assert "returned None" in trial_at(result, k=3).error and trial_at(result, k=0).checked
+
+
+def judged(verify, output, answer):
+    arguments = Arguments([1, 2, at.inout(np.array(output))], row_major=True)
+    try:
+        expected = VerifiedOutputs(answer, arguments, verify)
+        expected.check(None)
+        expected.check(None)
+    except Failure as failure:
+        return failure.status
+    return "ok"
+
+
+@pytest.mark.parametrize(
+    "verify",
+    [
+        lambda outputs, expected: np.allclose(outputs, expected),
+        lambda outputs, expected: np.allclose(outputs[0], expected[0]),
+        lambda outputs, expected: np.allclose(outputs[2], expected[2]),
+        lambda outputs, expected: len(outputs) == len(expected) and outputs[0] == expected[0],
+        lambda outputs, expected: np.array_equal(outputs[0], expected),
+        lambda outputs, expected: np.array_equal(outputs, expected[0]),
+        lambda outputs, expected: np.sort(expected[0], None) == np.sort(outputs[0], None),
+        lambda outputs, expected: np.testing.assert_equal(outputs[0], expected[0]) is None,
+        lambda outputs, expected: all(np.all(outputs[i] == expected[i]) for i in range(4)),
+        lambda outputs, expected: all(map(np.allclose, outputs, expected)),
+        lambda outputs, expected: np.all(outputs[0] >= 0) and outputs[1:] == expected[1:],
+        lambda outputs, expected: abs(outputs - expected).max() < 0.1,
+    ],
+)
+@pytest.mark.parametrize("shape", [(4,), (4, 2)])
+def test_verify_sees_all_of_one_output_whether_it_expects_an_array_or_a_list(verify, shape):
+    right = np.arange(np.prod(shape), dtype=float).reshape(shape)
+    wrong = right.copy()
+    wrong[-1] += 1
+    for answer in (right, [right], (right,)):
+        assert judged(verify, right, answer) == "ok"
+        assert judged(verify, wrong, answer) == "wrong_answer"
+
+
+@pytest.mark.parametrize(
+    "verify",
+    [
+        lambda outputs, expected: math.isclose(outputs[0], expected),
+        lambda outputs, expected: math.isclose(outputs[0][0], expected[0]),
+    ],
+)
+def test_verify_may_take_the_element_of_an_output_that_has_only_one(verify):
+    assert [judged(verify, [value], 3.0) for value in (3.0, 4.0)] == ["ok", "wrong_answer"]
+
+
+@pytest.mark.parametrize("verdict", [0.5, "wrong", (False for _ in "x")])
+def test_only_truth_values_are_verdicts(verdict):
+    assert judged(lambda outputs, expected: verdict, [1.0], None) == "run_error"
 
 
 async def test_the_reference_may_be_a_kernel_of_another_kind():

@@ -18,6 +18,7 @@ from aiotune.measure.harness import Reply
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
 from aiotune.process.float_mode import OpenMPThreads, call_in_default_mode
 from aiotune.tasks.c.arguments import arg_types_of, packed
+from aiotune.tasks.c.over_reads import OverReadSearch
 
 T = TypeVar("T")
 
@@ -69,6 +70,7 @@ class CHarness(KernelHarness):
             value if arg_type == "pointer" else packed(value, arg_type)
             for value, arg_type in zip(values, arg_types, strict=True)
         ]
+        self._pointers = [at for at, arg_type in enumerate(arg_types) if arg_type == "pointer"]
         addresses = [array.ctypes.data for array in self._arrays]
         self._addresses = (ctypes.c_void_p * len(values))(*addresses)
         return arg_types
@@ -76,6 +78,15 @@ class CHarness(KernelHarness):
     @property
     def cpu_cores(self) -> int:
         return _usable_cores()
+
+    def check_reads(self, artifact: str | None, seconds: float) -> None:
+        assert artifact is not None
+        self.arguments.reset(None)
+        folders = [*os.get_exec_path(), self._compiler_folder]
+        arguments = [array.tobytes() for array in self._arrays]
+        index = OverReadSearch(artifact, folders, arguments, self._pointers, seconds).find()
+        if index is not None:
+            raise Failure(Status.WRONG_ANSWER, f"it reads past the end of args[{index}]")
 
     def load_own_copies(self) -> Reply:
         self._own_copies = self._own_copies or {}
