@@ -4,7 +4,7 @@ Every worker and supervisor imports this package, and none needs all of it. So a
 imported when it is first used, from the module that `_MODULES` gives for it.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 TYPE_CHECKING = False  # `typing` is slow to import.
 if TYPE_CHECKING:
