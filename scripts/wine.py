@@ -13,18 +13,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import dev
+from check_install import find_uv
+
 ROOT = Path(__file__).resolve().parents[1]
 HOME = Path(os.environ.get("AIOTUNE_WINE") or ROOT / ".wine").absolute()
 BASE, MINGW, VENV = HOME / "python", HOME / "mingw", HOME / "venv"
 SITE = VENV / "Lib" / "site-packages"
-VERSION = "3.12"
-# Listed here because pip, run on Linux, would read the project's markers as Linux does.
-# Dask is left out: it waits for ever for a tick of a coarse clock, and Wine's is fine.
-PACKAGES = [
-    *("anyio", "cloudpickle", "colorama", "numpy", "psutil", "rich", "shtab", "xgboost-cpu"),
-    *("fastapi", "httpx", "prometheus-client", "uvicorn"),
-    *("hypothesis", "ipykernel", "nbclient", "pytest", "pytest-asyncio"),
-]
+VERSION = "3.14"
+# Dask waits for ever for a tick of a coarse clock, and Wine's is fine. The rest need a browser or
+# a device.
+LEFT_OUT = ("dask", "dask-jobqueue", "distributed", "playwright", "pyopencl")
 # Extensions written in Rust, such as pydantic's, need this one function of a DLL that Wine 8 lacks.
 RANDOM_BYTES = """#include <windows.h>
 BOOLEAN WINAPI SystemFunction036(void *, ULONG);
@@ -73,15 +72,24 @@ def set_up():
     channel = ["--platform", "win-64", "--override-channels", "-c", "conda-forge"]
     for folder, package in ((BASE, f"python={VERSION}"), (MINGW, "m2w64-gcc")):
         subprocess.run(["micromamba", "create", "-qy", "-p", folder, *channel, package], check=True)
-    (BASE / "DLLs" / "_wmi.pyd").unlink(missing_ok=True)  # Wine lacks a function that it needs.
+    # Wine 8 lacks a function of each of these, and Python can do without them.
+    (BASE / "DLLs" / "_wmi.pyd").unlink(missing_ok=True)
+    (BASE / "Lib" / "sitecustomize.py").write_text("import _winapi\ndel _winapi.CopyFile2\n")
     wine("wineboot", "-i")
     wine("winecfg", "-v", "win10")
     if wine(BASE / "python.exe", "-m", "venv", "--without-pip", windows_path(VENV)):
         sys.exit("Windows Python does not run.")
     add_random_bytes()
-    target = ["--target", SITE, "--platform", "win_amd64", "--python-version", VERSION]
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--only-binary=:all:"]
-    subprocess.run([*pip, *target, *PACKAGES], check=True)
+
+
+def install_packages():
+    """Install what the test command would, with uv, as pip reads the markers as Linux does."""
+    target = ["--python-platform", "x86_64-pc-windows-msvc", "--python-version", VERSION]
+    target += ["--python", sys.executable, "--only-binary", ":all:", "--no-binary", "aiotune"]
+    (excluded := HOME / "excluded.txt").write_text("\n".join(LEFT_OUT))
+    wanted = dev.requirements("test", "win32", "amd64")
+    command = [find_uv(HOME), "pip", "install", "--quiet", "--target", SITE, *target]
+    subprocess.run([*command, "--excludes", excluded, "--editable", *wanted], cwd=ROOT, check=True)
 
 
 def main(*words):
@@ -92,6 +100,7 @@ def main(*words):
         HOME.mkdir(parents=True, exist_ok=True)
         set_up()
         (HOME / "ready").touch()
+    install_packages()
     if words[:1] != ("python",):
         os.chdir(ROOT)
         words = ("python", "-m", "pytest", "-p", "no:cacheprovider", *words)

@@ -59,9 +59,6 @@ def remember(
 
 
 def object_from_ir(ir: str, spec: dict[str, Any]) -> KernelObject:
-    if (triple := triple_of(spec)).endswith("-windows-msvc"):
-        # Code for Microsoft's linker needs `__chkstk` and `_fltused`, which MinGW lacks.
-        spec = spec | {"mtriple": triple.removesuffix("msvc") + "gnu"}
     target = {key: value for key, value in spec.items() if key != "num-cores"}
     recipe = canonical([_compiler_version(), triple_of(spec), target, ir])
     symbol = f"kernel_{hashlib.sha256(recipe.encode()).hexdigest()[:32]}"
