@@ -70,6 +70,7 @@ class TaskState:
         self._drift_levels: dict[int, float] = {}  # `drift.level` for each trial, by its id.
         self._default_key = canonical(task.default)
         self._rivals = list(plan.rivals)
+        self._implementations: set[str] = set()  # The rivals that have had a trial started.
         self._causes: set[tuple[Status, str]] = set()
 
     def add_pending(self, config: Config) -> str | None:
@@ -77,9 +78,16 @@ class TaskState:
         key = canonical(config)
         if key in self.known_keys:
             return None
-        self.known_keys.add(key)
+        self._note_started(key, config)
         self.pending[key] = config
         return key
+
+    def _note_started(self, key: str, config: Config) -> None:
+        self.known_keys.add(key)
+        if self.plan.rivals:
+            self._implementations.add(config[IMPLEMENTATION])
+            if self.group is not None:
+                self.group.implementations.add(config[IMPLEMENTATION])
 
     def complete(self, key: str, trial: Trial) -> None:
         """Add the trial of a pending config."""
@@ -94,7 +102,7 @@ class TaskState:
 
     def restore(self, key: str, trial: Trial, *, same_space: bool = True) -> None:
         """Add a trial. One recorded for another space does not count towards stopping."""
-        self.known_keys.add(key)
+        self._note_started(key, trial.config)
         self.trials.append(trial)
         if self.group is not None:
             self.group.trials.append((self.position, trial))
@@ -195,11 +203,11 @@ class TaskState:
         return self.race_stats is not None and self.race_stats.among == self.working_digest()
 
     def untried_rival(self) -> Config | None:
-        """A config of an implementation that has had no trial. Each is given only once."""
-        if not self._rivals:
-            return None
-        configs = [*(trial.config for trial in self.trials), *self.pending.values()]
-        tried = {config[IMPLEMENTATION] for config in configs}
+        """A config of an implementation that has had no trial. Each is given only once.
+
+        A joint search learns from all its workloads, so there one workload's trial is enough.
+        """
+        tried = self.joint_group.implementations if self.joint_group else self._implementations
         self._rivals = [config for config in self._rivals if config[IMPLEMENTATION] not in tried]
         return self._rivals.pop(0) if self._rivals else None
 

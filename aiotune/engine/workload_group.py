@@ -31,6 +31,8 @@ class WorkloadGroup:
         self.recorded: list[RecordedWorkload] = []
         self.trials: list[tuple[int, Trial]] = []
         """Each with its member's position: those from the records, then this run's as they end."""
+        self.implementations: set[str] = set()
+        """The rival implementations that some member has started a trial of."""
         self.measured = 0
         self.seconds = 0.0  # What the trials of this run took.
         self.closed: list[int] = []

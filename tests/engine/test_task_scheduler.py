@@ -18,7 +18,7 @@ def share(trials, group=(), **tasks):
     states = {}
     for name, (weight, *rest) in tasks.items():
         task = at.Function(lambda x: x, {"x": [0]}, name=name, weight=weight)
-        states[TaskState(task, None, TaskKey(name, {}, "", {}), ())] = rest
+        states[TaskState(task, SimpleNamespace(rivals=()), TaskKey(name, {}, "", {}), ())] = rest
     if group:
         WorkloadGroup([state for state in states if state.task.name in group])
     scheduler = ByGain(list(states))
@@ -105,7 +105,7 @@ def test_the_queues_choose_as_a_look_at_every_task_would(sharing, seed):
     for _ in range(12):
         traits = {"weight": random.choice([1, 9]), "flops": random.choice([1, 2, 5])}
         task = SimpleNamespace(default=None, timed=True, family=random.choice("ab"), **traits)
-        states.append(TaskState(task, None, TaskKey("f", {}, "", {}), ()))
+        states.append(TaskState(task, SimpleNamespace(rivals=()), TaskKey("f", {}, "", {}), ()))
     scheduler, resting, pending = SHARINGS[sharing](states), states[0], []
     for state in states:
         scheduler.update(state, active=state is not resting)

@@ -233,7 +233,7 @@ async def test_no_time_is_held_back_until_every_task_has_a_trial(clock):
 def reserve(count, costs, *, grouped=False):
     """The seconds of 100 that are held back for so many tasks, each with trials of these costs."""
     task, key = at.Function(lambda x: x, {"x": [0]}), TaskKey("f", {}, "", {})
-    states = [TaskState(task, None, key, ()) for _ in range(count)]
+    states = [TaskState(task, SimpleNamespace(rivals=()), key, ()) for _ in range(count)]
     if grouped:
         WorkloadGroup(states)
     for state in states:
