@@ -78,11 +78,11 @@ class Options:
             raise TypeError(f"There is no tuning option {word!r}.{hint}")
         return cls(**keywords)
 
-    @property
-    def patience(self) -> int | None:
-        """`early_stopping`, or a default if there is no budget at all. A grid ends by itself."""
+    def patience(self, task: Task) -> int | None:
+        """`early_stopping`, or a default if there is no budget at all. A finite grid needs none."""
         if (self.trials, self.seconds, self.early_stopping) == (None, None, None):
-            return None if self.strategy == "grid" else DEFAULT_PATIENCE
+            is_endless = isinstance(task, KnobTask) and task.space.continuous
+            return None if self.strategy == "grid" and not is_endless else DEFAULT_PATIENCE
         return self.early_stopping
 
 

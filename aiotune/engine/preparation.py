@@ -48,6 +48,7 @@ _PARTS = {
     "entries": "other entries given to its functions (workloads= overrides defaults)",
     "metrics": "other metrics, limits or objective, and lack a metric that it now needs",
     "source": "other code or data",
+    "timer": "wall time in place of device events",
     "toolchain": "another compiler or Python",
 }
 """How a notice says that a part of the fingerprint differs."""
@@ -197,7 +198,7 @@ def _resume(index: RecordIndex, states: Sequence[TaskState], warn: log.Warn) -> 
         _restore_race(state, version.leader)
         _restore_front(state, version.front)
         if carry_over is not None:
-            carry_over.restore_race()
+            carry_over.restore_races(version)
         corrections += filter(None, [_front_correction(state, version.front)])
         served = reducer.winner(key.task, key.device)
         if state.best is None:
@@ -251,7 +252,7 @@ def _restore_front(state: TaskState, recorded: Front | None) -> None:
     working = state.front.unconfirmed
     if confirmed := [trial for key, trial in recorded.confirmed.items() if key in working]:
         later = (working[key] for key in recorded.unconfirmed if key in working)
-        state.front = Front.of(state.task_key, confirmed, later)
+        state.front = Front.of(state.task_key, confirmed, later, recorded.intervals)
 
 
 def _front_correction(state: TaskState, recorded: Front | None) -> Record | None:

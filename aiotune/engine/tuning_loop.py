@@ -167,10 +167,12 @@ class TuningLoop:
         """In a joint search, `state` only stands for its group, and the search picks the member."""
         if state.needs_default:
             config = state.task.default
+        elif rival := state.untried_rival():
+            config = rival
         elif state.joint_group:
             state, config = await self._ask_jointly(state, state.joint_group)
         else:
-            config = state.untried_rival() or await self._ask(state)
+            config = await self._ask(state)
         if config is not None and (key := state.add_pending(config)):
             self._started += 1
             candidates.start_soon(self._measure, state, key, config)
@@ -321,7 +323,7 @@ class TuningLoop:
 
     def _has_stalled(self, state: TaskState) -> bool:
         """Early stopping. Pending candidates count too, so a resumed run stops at the same one."""
-        patience = self._options.patience
+        patience = self._options.patience(state.task)
         return patience is not None and state.since_best + len(state.pending) >= patience
 
     def _trials_left(self) -> float:

@@ -20,6 +20,7 @@ OUTSIDE_LIMIT = "outside the limit "
 """Starts the error of a trial that broke a limit. The limit's label ends that line."""
 
 MAX_OBJECTIVES = 8
+_ONE_WORD = "To name a metric, report it under one word of letters, digits and underscores."
 _EXAMPLE = "objectives={'latency': 'min', 'ratio': 'max'}"
 
 
@@ -64,7 +65,7 @@ class Scoring:
             )
         sources = metrics if isinstance(metrics, Mapping) else {name: name for name in metrics}
         derived = {name: Formula(source, f"Metric {name}") for name, source in sources.items()}
-        aims = [Formula(name, "An objective") for name in objectives or ()]
+        aims = [_named_objective(name) for name in objectives or ()]
         aims += [] if objective is None else [Formula(objective, "objective")]
         first, others = next(iter(aims), None), tuple(aims[1:])
         if others:  # An expression becomes a metric, so that records hold its value.
@@ -164,6 +165,13 @@ def _require_objectives(objectives: Any, objective: Any) -> None:
             raise InputError(f"The objective {name} must be 'min' or 'max', not {direction!r}.")
 
 
+def _named_objective(name: str) -> Formula:
+    try:
+        return Formula(name, "An objective")
+    except InputError as error:
+        raise InputError(f"{error}\n{_ONE_WORD}") from None
+
+
 def _never_reported(name: str, metrics: Metrics) -> str:
     hint = f"{did_you_mean(name, metrics)} The metrics are {', '.join(metrics)}."
     return f"the objective {name!r} was not reported, and is no metric or knob.{hint}"
@@ -204,6 +212,8 @@ def _evaluate(formula: Formula, values: Mapping[str, Any]) -> Any:
 def _unknown_name(formula: Formula, known: Collection[str], *also_allowed: str) -> str | None:
     for name in formula.names:
         if name not in known and name not in also_allowed:
+            if formula.label in known:
+                return f"{formula.label!r} is read as an expression. {_ONE_WORD}"
             hint = f"{did_you_mean(name, known)} There are {', '.join(known)}."
             return f"{formula.label} uses {name!r}, which is no metric or knob.{hint}"
     return None

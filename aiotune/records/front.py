@@ -1,11 +1,11 @@
 """The Pareto front of a task with several objectives."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from aiotune.core.jsonvalue import canonical
 from aiotune.core.pareto import non_dominated
 from aiotune.core.trial import Trial
-from aiotune.records.record import FRONT, Record, TaskKey
+from aiotune.records.record import FRONT, Intervals, Record, TaskKey
 
 
 class Front:
@@ -20,11 +20,19 @@ class Front:
         self.confirmed: dict[str, Trial] = {}
         """With a race's metrics. One that fell off the front stays, as its first were lucky."""
         self.unconfirmed: dict[str, Trial] = {}
+        self.intervals: dict[str, Intervals] = {}  # Those of the confirmed trials.
         self._candidates: list[Trial] | None = []  # The latest `points`, and the trials since.
 
     @classmethod
-    def of(cls, key: TaskKey, confirmed: Iterable[Trial], unconfirmed: Iterable[Trial]) -> "Front":
+    def of(
+        cls,
+        key: TaskKey,
+        confirmed: Iterable[Trial],
+        unconfirmed: Iterable[Trial],
+        intervals: Mapping[str, Intervals] = {},
+    ) -> "Front":
         front = cls(key)
+        front.intervals = dict(intervals)
         front.confirmed = {canonical(trial.config): trial for trial in confirmed}
         front._candidates = None
         for trial in unconfirmed:
@@ -58,9 +66,14 @@ class Front:
         if not (points := self.points()):
             return None
         listed = (*self.confirmed.values(), *self.doubtful())
-        return Record(self._key, points[0], FRONT, points=listed, confirmed=len(self.confirmed))
+        known = tuple(self.intervals.get(config_key, {}) for config_key in self.confirmed)
+        return Record(
+            self._key, points[0], FRONT, points=listed, confirmed=len(known), intervals=known
+        )
 
     @classmethod
     def from_record(cls, record: Record) -> "Front":
         points, count = record.points, record.confirmed
-        return cls.of(record.task_key, points[:count], points[count:])
+        keys = (canonical(point.config) for point in points)
+        intervals = dict(zip(keys, record.intervals, strict=False))
+        return cls.of(record.task_key, points[:count], points[count:], intervals)

@@ -26,6 +26,8 @@ IMPORTED = "imported"  # The part of a fingerprint that names another tuner's fo
 TaskId = tuple[str, str]  # A task's name, and its workload as canonical JSON.
 VersionId = tuple[str, str, str, str]  # A `TaskId`, a device, and a fingerprint as canonical JSON.
 
+Intervals = dict[str, tuple[float, float]]  # A 95% confidence interval of each objective.
+
 _EPOCH, _YEAR_3000 = datetime(1970, 1, 1, tzinfo=UTC), 32_503_680_000
 _HEAD_END = '},"config":'
 _MAX_HEADS = 10_000
@@ -135,6 +137,8 @@ class Record:
     """Only for a front: the trials that may be on it."""
     confirmed: int = 0
     """How many of the first of those have a race's metrics."""
+    intervals: tuple[Intervals, ...] = ()
+    """Those of each confirmed point, in order."""
 
     @property
     def moment(self) -> datetime:
@@ -145,6 +149,7 @@ class Record:
         fields = _trial_fields(self.trial, limits=self.limits, time=round(self.time, 3))
         if self.points:
             fields |= {"points": [*map(_trial_fields, self.points)], "confirmed": self.confirmed}
+            fields["intervals"] = self.intervals
         if self.race_stats is not None:
             fields["race"] = dataclasses.asdict(self.race_stats)
         kind, task = _encode(self.kind), self.task_key.encoded
@@ -273,11 +278,13 @@ def _record(fields: dict[str, Any], kind: str, key: TaskKey) -> Record:
     )
 
 
-def _points(fields: dict[str, Any]) -> tuple[tuple[Trial, ...], int]:
+def _points(fields: dict[str, Any]) -> tuple[tuple[Trial, ...], int, tuple[Intervals, ...]]:
     points = tuple(map(_trial, _typed(fields, "points", list)))
     if any(point.cost is None for point in points):
         raise ValueError("its 'points' is wrong")
-    return points, _typed(fields, "confirmed", int)
+    listed = _typed(fields, "intervals", list | None) or ()
+    intervals = ({name: _pair(ends) for name, ends in dict(each).items()} for each in listed)
+    return points, _typed(fields, "confirmed", int), tuple(intervals)
 
 
 def _trial(fields: dict[str, Any]) -> Trial:

@@ -58,6 +58,8 @@ class TaskVersion:
     """In order, if they are kept. A void trial is replaced by the failure that voids it."""
     front: Front | None = None
     """If it has several objectives, and its trials are kept."""
+    last_race: Record | None = None
+    """The latest winner of a race, even if it has since lost the lead."""
     _best: Record | None = None
     """The search's best trial. Its cost is luckier than a race's, so it is the one to beat."""
     _runner_up: Record | None = None
@@ -196,6 +198,8 @@ class Reducer:
             self._rule_out(record, version)
         elif trial.cost is not None and retraction is None:
             version._rank(record)
+            if record.race_stats is not None:
+                version.last_race = record
             worked = self._worked.setdefault(key.task, {})
             worked[key.version] = worked.pop(key.version, version)
         return version

@@ -151,7 +151,7 @@ def _range(lo: Any, hi: Any, integer: Any, *, log: bool) -> Knob:
     if not isinstance(integer, bool):
         raise InputError(f"{name}'s integer is True or False, not {integer!r}.")
     lo, hi = (_bound(name, bound, integer) for bound in (lo, hi))
-    call = f"{name}({lo:g}, {hi:g}{', integer=True' * integer})"
+    call = f"{name}({lo:.15g}, {hi:.15g}{', integer=True' * integer})"
     if lo > hi:
         raise InputError(f"{call} is reversed. Give the lower bound first.")
     if lo == hi:

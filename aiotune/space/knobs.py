@@ -37,7 +37,7 @@ class Knob(ABC):
 
     @property
     def continuous(self) -> bool:
-        """Whether it is a `uniform` or a `log_uniform`, with or without conditions."""
+        """Whether the knob is a `uniform` or a `log_uniform`, with or without conditions."""
         return False
 
     def draw(self, rng: Random) -> int:
@@ -333,7 +333,7 @@ def as_knob(name: str, values: Any) -> Knob:
         knob = values
     elif isinstance(values, range):
         knob = Stepped(values)
-    elif type(values).__module__.startswith(("scipy.stats.", "optuna.distributions")):
+    elif _is_distribution(values):
         raise InputError(
             f"Knob {name!r} is a distribution, which a space does not take. For a range, "
             "write uniform(lo, hi) or log_uniform(lo, hi), with integer=True for whole numbers."
@@ -350,12 +350,18 @@ def as_knob(name: str, values: Any) -> Knob:
             raise InputError(
                 f"Knob {name!r} lists more than {MAX_LISTED_VALUES:,} values. Use a range."
             )
+        if listed and _is_distribution(listed[0]):
+            return as_knob(name, listed[0])  # It raises, with the hint.
         knob = Listed(to_json(listed, f"Knob {name!r}"))
         if isinstance(values, tuple) and knob.size == len(values) == 2:
             _hint_at_range(name, *knob)
     if knob.size == 0:
         raise InputError(f"Knob {name!r} has no values, so the space is empty.")
     return knob
+
+
+def _is_distribution(value: Any) -> bool:
+    return type(value).__module__.startswith(("scipy.stats.", "optuna.distributions"))
 
 
 def _hint_at_range(name: str, lo: Any, hi: Any) -> None:

@@ -147,3 +147,9 @@ async def test_a_race_stands_under_a_limit_that_its_winner_keeps(tmp_path):
     assert len(log.lines()) == calls
     looser = await tune_one(task("ratio >= 1"), records="r")
     assert looser.config == {"level": 1} and looser.interval is not None
+    await tune_one(task("ratio >= 3"), records="r")  # Both earlier winners break this limit.
+    calls = len(log.lines())
+    for limit, earlier in [("ratio >= 1", looser), ("ratio > 1.5", first)]:
+        again = await tune_one(task(limit), records="r")
+        assert (again.config, again.interval) == (earlier.config, earlier.interval)
+    assert len(log.lines()) == calls

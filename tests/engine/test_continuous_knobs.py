@@ -45,6 +45,13 @@ async def test_the_search_is_told_every_objective_and_limit(tmp_path):
     assert all(trial.config["x"] in [known.config["x"] for known in front] for trial in hinted)
 
 
+async def test_a_grid_over_a_range_ends_without_a_budget(monkeypatch):
+    monkeypatch.setattr("aiotune.engine.options.DEFAULT_PATIENCE", 5)
+    task = at.Objective(distance, {"share": at.uniform(0.25, 1), "window": [300]})
+    result = await at.tune(task, strategy="grid", workers=1, confirm=False)
+    assert result.reason == "early_stopping" and result["distance"].cost == 0
+
+
 async def test_each_workload_gets_its_own_optimum():
     task = at.Objective(
         lambda x, n: 1 + (x - n / 10) ** 2,

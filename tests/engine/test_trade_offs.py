@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 import aiotune as at
+from aiotune.core.trial import Failure
 from aiotune.engine.task_state import TaskState
+from aiotune.measure.scoring import Scoring
 from aiotune.records.record import TaskKey
 from tests.helpers import ROOT, SharedLog, aiotune, statuses, tune_one, write
 
@@ -74,7 +76,7 @@ def noisy_packer(log, **options):
         noise = random.Random(len(log.lines())).uniform(-0.02, 0.02)
         return {"latency": level + noise, "ratio": 1.5 if level == 6 else level}
 
-    return at.Objective(noisy, {"level": range(1, 8)}, noisy=True, objectives=AIMS, **options)
+    return at.Objective(noisy, {"level": range(1, 8)}, noisy=True, **{"objectives": AIMS} | options)
 
 
 async def test_lucky_points_leave_the_front_and_a_resumed_run_samples_nothing(tmp_path):
@@ -91,6 +93,17 @@ async def test_lucky_points_leave_the_front_and_a_resumed_run_samples_nothing(tm
     assert (await tune_one(noisy_packer(log), **options)).front == result.front
     limited = await tune_one(noisy_packer(log, limits="ratio < 4.5"), **options)
     assert limited.front == result.front[:4] and limited.interval == result.interval
+    for changes, front in [
+        ({"limits": "ratio > 2.5"}, result.front[2:]),
+        ({"objectives": dict(reversed(AIMS.items()))}, result.front[::-1]),
+        ({}, result.front),
+    ]:
+        changed = await tune_one(noisy_packer(log, **changes), **options)
+        assert [point.metrics for point in changed.front] == [point.metrics for point in front]
+        assert changed.interval[0] <= changed.cost <= changed.interval[1]
+        assert at.Best.load("r").winner("noisy").interval == changed.interval
+        assert at.Replay("r").objectives == AIMS
+        assert at.Replay("r").maximize == ("objectives" in changes)
     assert len(log.lines()) == calls
 
 
@@ -164,6 +177,7 @@ async def test_an_objective_that_is_never_reported_is_named_and_nothing_is_lost(
         ({"objectives": ["latency", "ratio"]}, "gives each metric's direction"),
         ({"objectives": {"latency": "minimize"}}, "must be 'min' or 'max', not 'minimize'"),
         ({"objectives": {f"m{n}": "min" for n in range(9)}}, "at most 8"),
+        ({"objectives": {"p99 latency": "min"}}, "report it under one word"),
         ({"objective": "latency"}, "not both"),
         ({"maximize": True}, "maximize does not go with objectives"),
         ({"objectives": None, "objective": AIMS}, "For several, write objectives="),
@@ -172,6 +186,12 @@ async def test_an_objective_that_is_never_reported_is_named_and_nothing_is_lost(
 def test_bad_objectives_are_refused(options, message):
     with pytest.raises(at.InputError, match=message):
         packer(**options)
+
+
+def test_a_metric_whose_name_reads_as_an_expression_is_explained():
+    scoring = Scoring.parse(None, None, None, [], {"val/loss": "min", "size": "min"})
+    with pytest.raises(Failure, match=r"'val/loss' is read as an expression.*one word"):
+        scoring.derive({}, {"val/loss": 1, "size": 2}, None)
 
 
 def test_a_kernel_refuses_an_unknown_objective_at_once():

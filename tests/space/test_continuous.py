@@ -83,7 +83,7 @@ def test_a_task_file_spells_a_range_as_python_does():
     assert repr(knob) == "log_uniform(1, 32, integer=True)"
 
 
-@pytest.mark.parametrize("given", [scipy.stats.loguniform(1e-5, 0.1), scipy.stats.randint(1, 9)])
+@pytest.mark.parametrize("given", [scipy.stats.loguniform(1e-5, 0.1), [scipy.stats.randint(1, 9)]])
 def test_a_distribution_is_refused_with_the_way_to_write_it(given):
     with pytest.raises(at.InputError, match=r"'lr' is a distribution.*log_uniform\(lo, hi\)"):
         at.Space({"lr": given})

@@ -28,7 +28,6 @@ from aiotune.engine.race.race_runner import RaceRunner
 from aiotune.engine.record_writer import RecordWriter
 from aiotune.engine.task_state import TaskState
 from aiotune.engine.workload_group import WorkloadGroup
-from aiotune.records.front import Front
 from aiotune.records.record import RETRACTED, WINNER, Record
 from aiotune.runners.protocol import BaselineFailed, MeasureOptions, Runner, WorkerLost
 
@@ -204,10 +203,8 @@ class Confirmation:
         for lost_workers in range(1, _MAX_LOST_WORKERS + 1):
             end = min(anyio.current_time() + seconds, deadline)
             hard_end = deadline if deadline == math.inf else end
-            racing, comparable = (
-                FrontRace(state, state.working(), self._runner, options, retract),
-                True,
-            )
+            racing = FrontRace(state, state.working(), self._runner, options, retract)
+            comparable = True
             if not (first := racing.start(soft_end=end, hard_end=hard_end)):
                 return
             where = state.task_key.device, state.task.workload
@@ -225,7 +222,7 @@ class Confirmation:
                     self._record_front(state, racing)
 
     def _record_front(self, state: TaskState, racing: FrontRace) -> None:
-        front = Front.of(state.task_key, racing.confirmed(), ())
+        front = racing.front()
         if (record := front.to_record()) is None or state.best is None:
             return
         state.front, winner, left_out = front, record.trial, racing.left_out()
@@ -237,15 +234,8 @@ class Confirmation:
                 warn=False,
                 topic=state.group and (state.group.name, "left out"),
             )
-        if (interval := racing.interval(winner)) is None:
-            return
-        default = front.confirmed.get(canonical(state.task.default))
-        among = "" if left_out else state.working_digest()
-        default_cost = None if default is None else default.cost
-        stats = RaceStats(
-            interval, [], default_cost, None, state.drift.ratio, among, state.best.config
-        )
-        self._announce_winner(state, winner, stats)
+        if stats := front_race.winner_stats(state, winner, is_complete=not left_out):
+            self._announce_winner(state, winner, stats)
 
     def _retract(self, state: TaskState, trial: Trial, failure: Trial) -> None:
         cause = summary_of(failure)
@@ -366,9 +356,8 @@ def _seconds_needed(state: TaskState, runner: Runner) -> tuple[float, float]:
     start = 1.25 * runner.seconds_to_start(state.plan, [])
     if state.front is not None:
         one_round = sum(map(state.sample_seconds, state.front.doubtful() or [state.best]))
-        return start + (front_race.ROUNDS + 2) * one_round, 2 * (
-            start + front_race.MAX_ROUNDS * one_round
-        )
+        least = start + (front_race.ROUNDS + 2) * one_round
+        return least, 2 * (start + front_race.MAX_ROUNDS * one_round)
     sample = state.sample_seconds(state.best)
     default = 0.0 if state.default is None else state.sample_seconds(state.default)
     least = start + (MIN_ROUNDS + 2) * (2.2 * sample + default)  # The best, and one a bit slower.

@@ -16,12 +16,14 @@ import anyio
 
 from aiotune.core.jsonvalue import canonical
 from aiotune.core.pareto import covers, dominates, non_dominated
-from aiotune.core.trial import MAX_FINALISTS, Status, Trial, median_metrics
+from aiotune.core.trial import MAX_FINALISTS, RaceStats, Status, Trial, median_metrics
 from aiotune.engine.race.estimates import confidence_interval
 from aiotune.engine.race.race import MIN_ROUNDS
 from aiotune.engine.race.resampler import Resampler
 from aiotune.engine.task_state import TaskState
 from aiotune.process.offload import offload
+from aiotune.records.front import Front
+from aiotune.records.record import Intervals
 
 ROUNDS = 5  # What each point gets, unless a deadline forbids it.
 _USUAL_ROUNDS, MAX_ROUNDS = 7, 15  # While time is left: for every point, and for one in doubt.
@@ -33,14 +35,14 @@ _GROWTH, _SPARE_POINTS = 2, 2 * MAX_FINALISTS
 
 
 class FrontRace(Resampler):
-    """Its finalists are all of a task's working trials, of which it samples few."""
+    """A race whose finalists are all of a task's working trials, of which it samples few."""
 
     def start(self, *, soft_end: float, hard_end: float) -> list[Trial]:
         """Returns the first trials that it will sample. They are none if too few fit."""
         assert self.state.front is not None
         self._soft_end, self._hard_end = soft_end, hard_end
         self._losses = self.state.task_key.losses
-        earlier = self.state.front.confirmed
+        earlier, self._earlier_intervals = self.state.front.confirmed, self.state.front.intervals
         keys = enumerate(canonical(trial.config) for trial in self.finalists)
         self._confirmed = {index: earlier[key] for index, key in keys if key in earlier}
         self._samples: dict[int, list[Trial]] = {}
@@ -67,23 +69,28 @@ class FrontRace(Resampler):
                 fresh = False
             entrants = await offload(self._next_entrants, anyio.current_time())
 
-    def confirmed(self) -> list[Trial]:
-        """Each trial that has a race's metrics. Those outside a limit are retracted now."""
-        self._remove({at: trial for at, trial in self._outside.items() if at not in self.failed})
-        return [trial for index, trial in self._confirmed.items() if index not in self.failed]
+    def front(self) -> Front:
+        """The trials that have a race's metrics. Those outside a limit are retracted now."""
+        self._remove_outside_limits()
+        kept = {at: trial for at, trial in self._confirmed.items() if at not in self.failed}
+        sampled = (at for at in kept if len(self._samples.get(at, ())) >= MIN_ROUNDS)
+        intervals = {canonical(kept[at].config): self._intervals(at) for at in sampled}
+        return Front.of(self.state.task_key, kept.values(), (), self._earlier_intervals | intervals)
 
     def left_out(self) -> int:
         """How many trials may be on the front, but were not sampled for lack of time."""
         return len(self._entrants(self._estimates())) if self._room > 0 else 0
 
-    def interval(self, trial: Trial) -> tuple[float, float] | None:
-        """A 95% confidence interval of a confirmed trial's cost, if this race sampled it."""
-        for index, samples in self._samples.items():
-            if self._confirmed.get(index) is trial and len(samples) >= MIN_ROUNDS:
-                costs = [sample.cost or 0.0 for sample in samples]
-                _, low, high = confidence_interval(costs)
-                return min(low, median(costs)), max(high, median(costs))
-        return None
+    def _remove_outside_limits(self) -> None:
+        self._remove({at: trial for at, trial in self._outside.items() if at not in self.failed})
+
+    def _intervals(self, index: int) -> Intervals:
+        intervals = {}
+        for name in self.state.task_key.objectives:
+            values = [(sample.config | sample.metrics)[name] for sample in self._samples[index]]
+            _, low, high = confidence_interval(values)
+            intervals[name] = min(low, median(values)), max(high, median(values))
+        return intervals
 
     def _estimates(self) -> dict[int, list[float]]:
         """The losses of each trial that is still in, by a race if it has been in one."""
@@ -154,7 +161,7 @@ class FrontRace(Resampler):
             samples, failures = await self._sample(order, fresh=fresh and not rounds)
             await self._add(samples)
             await self._handle_failures(failures)
-        self.confirmed()
+        self._remove_outside_limits()
 
     async def _add(self, samples: dict[int, Trial]) -> None:
         """Judge a round, and only then count it, so that a cancelled race has judged them all."""
@@ -217,6 +224,19 @@ class FrontRace(Resampler):
             if index in self.failed:
                 return True
         return False
+
+
+def winner_stats(state: TaskState, winner: Trial, *, is_complete: bool) -> RaceStats | None:
+    """What races have shown of a front's first point. None if they gave it no interval."""
+    assert state.front is not None and state.best is not None
+    first_objective = next(iter(state.task_key.objectives))
+    interval = state.front.intervals.get(canonical(winner.config), {}).get(first_objective)
+    if interval is None:
+        return None
+    default = state.front.confirmed.get(canonical(state.task.default))
+    default_cost = None if default is None else default.cost
+    among = state.working_digest() if is_complete else ""
+    return RaceStats(interval, [], default_cost, None, state.drift.ratio, among, state.best.config)
 
 
 def least_seconds(state: TaskState, trial: Trial) -> float:

@@ -174,7 +174,10 @@ class Recording:
 def read_recordings(path: Path, task: str | None) -> list[Recording]:
     """Read each workload of one task, from records or from any file that can be imported."""
     records = read_any(path, logging.getLogger("aiotune").warning)
-    versions = [version for version in Reducer(records).versions.values() if version.trials]
+    reducer = Reducer(records)
+    current = set(reducer.current_versions())
+    versions = [version for version in reducer.versions.values() if version.trials]
+    versions.sort(key=current.__contains__)
     return [
         Recording(version.key, [record.trial for _, record in version.outcomes()])
         for version in _fullest(_choose(path, versions, task))
@@ -220,12 +223,13 @@ def _fullest(versions: Sequence[TaskVersion]) -> list[TaskVersion]:
     """Each workload's version with the most trials, since versions cannot be compared.
 
     All are of the device and the kind of cost with the most trials. A measured version comes before
-    a replayed one.
+    a replayed one. The last of equals is taken, as versions that differ in scoring share trials.
     """
     kinds: dict[tuple[object, ...], dict[TaskId, TaskVersion]] = {}
     for version in versions:
         key = version.key
-        fullest = kinds.setdefault((key.device, key.maximize, key.timed), {})
+        kind = key.device, key.maximize, key.timed
+        fullest = kinds[kind] = kinds.pop(kind, {})
         if key.task not in fullest or len(version.trials) >= len(fullest[key.task].trials):
             fullest[key.task] = version
 
