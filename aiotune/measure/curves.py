@@ -27,8 +27,11 @@ _UNSURE_LENGTH = 4  # A curve may be so many times the longest, unless the leade
 _STRAIGHT = 0.25  # Up to this share of the steps, a slope is not expected to fade at all.
 _FADING, _MAX_EXPONENT = 0.9, 4.0  # After that: the share of the exponent seen, and the most.
 _WINDOWS = (10, 5, 3)  # Each window is such a part of the curve.
-_CLEAR_ERRORS = 5  # A fall between windows of so many standard errors needs no wider ones.
+_CLEAR_ERRORS = 50  # A fall between windows of so many standard errors needs no wider ones.
+_FALL_ERRORS = 2.5  # A curve is looked at many times, so a fall may seem off by so many.
+_START_ERRORS = 15  # Until it has fallen by so many, noise may hide that it is speeding up.
 _NOISE_STEPS, _NOISE_ORDER = 64, 4
+_FEW_STEPS = 12  # Fewer may be smooth by chance, so they count as no less noisy than the leaders'.
 _STEP_ERRORS, _RUN_ERRORS = 2.5, 3.0  # Margins, for the noise of a step and of a whole run.
 
 
@@ -45,6 +48,7 @@ class Curve:
         self._leaders = [] if best is None else [trial for trial in leaders if trial.curve]
         noise = max((trial.spread or 0.0 for trial in self._leaders), default=0.0)
         self._to_beat = sign * (best or 0.0) + _RUN_ERRORS * noise
+        self._leaders_noise = min(map(_final_noise, self._leaders), default=0.0)
         self._length, self._is_sure = _expected_length(config, self._leaders)
 
     @property
@@ -66,12 +70,14 @@ class Curve:
             return None
         is_sure = self._is_sure and step < self._length
         end = self._length if is_sure else _UNSURE_LENGTH * max(self._length, step)
-        lowest = _forecast(self._losses, end, step / self._length, careful=True)
+        latest = self._losses[-min(max(step - step // 2, 2 * _NOISE_ORDER), _NOISE_STEPS) :]
+        noise = max(_step_noise(latest), self._leaders_noise if step < _FEW_STEPS else 0.0)
+        lowest = _forecast(self._losses, noise, end, step / self._length, careful=True)
         gains, drops = zip(*(self._gains_of(leader, step) for leader in self._leaders), strict=True)
         lowest = min(lowest, max(lowest - max(drops), self._losses[-1] - max(gains)))
         if lowest <= self._to_beat:
             return None
-        likeliest = _forecast(self._losses, max(self._length, step), 1.0, careful=False)
+        likeliest = _forecast(self._losses, noise, max(self._length, step), 1.0, careful=False)
         return self._sign * max(likeliest, lowest)
 
     def _gains_of(self, leader: Trial, step: int) -> tuple[float, float]:
@@ -103,14 +109,15 @@ def _expected_length(config: Config, leaders: Sequence[Trial]) -> tuple[int, boo
     return max([0, *lengths, *counts]), len(lengths) > 1 and len(set(lengths)) == 1
 
 
-def _forecast(losses: Sequence[float], end: int, progress: float, *, careful: bool) -> float:
+def _forecast(
+    losses: Sequence[float], noise: float, end: int, progress: float, *, careful: bool
+) -> float:
     """The loss at step `end`: if `careful`, the lowest that the trend allows, else the likeliest.
 
     `progress` is the share of steps done. The trend comes from the means of the last three windows,
     the narrowest that noise allows. A curve that falls ever faster has no careful forecast.
     """
     step, recent = len(losses), losses[len(losses) // 2 :]
-    noise = _step_noise(losses[-min(max(len(recent), 2 * _NOISE_ORDER), _NOISE_STEPS) :])
     for parts in _WINDOWS:
         width = max(step // parts, 1)
         first, second, third = (
@@ -120,14 +127,15 @@ def _forecast(losses: Sequence[float], end: int, progress: float, *, careful: bo
         earlier, later, error = first - second, second - third, noise * math.sqrt(2 / width)
         if later > _CLEAR_ERRORS * error:
             break
-    may_start_late = progress < _LATE_START and losses[0] - third <= error
+    margin = careful * _FALL_ERRORS * error
+    may_start_late = progress < _LATE_START and losses[0] - third <= _START_ERRORS * error
     if careful and (may_start_late or later > max(earlier, 0) + error):
         return -math.inf
     gain = 0.0
-    if (later := later + careful * error) > 0:
+    if (later := later + margin) > 0:
         # Each slope belongs to the border between its two windows.
         earlier_at, later_at = step - 2 * width + 0.5, step - width + 0.5
-        fading = math.log(max(earlier / later, 1)) / math.log(later_at / earlier_at)
+        fading = math.log(max((earlier - margin) / later, 1)) / math.log(later_at / earlier_at)
         power = 1 - min(fading, _MAX_EXPONENT) * (
             0 if careful and progress < _STRAIGHT else _FADING
         )
@@ -135,6 +143,12 @@ def _forecast(losses: Sequence[float], end: int, progress: float, *, careful: bo
         area = (until**power - since**power) / power if power else math.log(until / since)
         gain = later / width * later_at * area
     return min(third - gain, *recent) - _STEP_ERRORS * noise if careful else third - gain
+
+
+def _final_noise(leader: Trial) -> float:
+    """The noise of a leader's steps, from the later half of its points."""
+    costs = [cost for _, cost in leader.curve[len(leader.curve) // 2 :]]
+    return _step_noise(costs) if len(costs) > _NOISE_ORDER else 0.0
 
 
 def _step_noise(losses: Sequence[float]) -> float:

@@ -103,7 +103,7 @@ class CheckedTask(KnobTask):
             self._check_args = cases
 
     def _read_args(self, args: Any, what: str) -> tuple[Args, int | None]:
-        """Returns them, and how many are not `out`, if that is known."""
+        """Returns the arguments, and how many are not `out`, if that is known."""
         if callable(args):
             what = f"{self.name}: {what}, a function of a NumPy generator,"
             require_parameters(self._entries.bind(args, "all"), what, 1)
@@ -251,7 +251,7 @@ class CheckedTask(KnobTask):
         return CheckSpec(args, reference, tolerance, *scoring, verify, self._reference_kernel())
 
     def _tolerances_for(self, verify: Any) -> dict[str, float]:
-        """Those of `rtol` and `atol` that were given, and that `verify` names."""
+        """The tolerances that were given, and that `verify` names."""
         given = {"rtol": self._rtol, "atol": self._atol}
         try:
             names = inspect.signature(verify).parameters

@@ -50,6 +50,24 @@ def test_a_late_bloomer_is_not_stopped(loss_at):
     assert run(loss_at, QUICK).cost < QUICK[0].cost
 
 
+@pytest.mark.parametrize(
+    "loss_at",
+    [
+        pytest.param(lambda step: 3 - 2.2 * step / STEPS, id="steady"),
+        pytest.param(lambda step: 2.3 + 1.5 * math.cos(math.pi * step / STEPS), id="cosine"),
+        pytest.param(lambda step: 0.2 + 3 * math.exp(-1.6 * step / STEPS), id="slow"),
+    ],
+)
+def test_a_little_noise_seldom_stops_a_late_bloomer(loss_at):
+    rng = random.Random(0)
+
+    def noisy(clean):
+        return lambda step: clean(step) + rng.gauss(0, 0.01)
+
+    leaders = [run(noisy(lambda step: 1 + math.exp(-step / 3))) for _ in range(2)]
+    assert sum(run(noisy(loss_at), leaders).status == "stopped" for _ in range(40)) <= 2
+
+
 def test_a_late_drop_that_the_leaders_had_is_waited_for_only_if_it_would_do():
     def scheduled(level):
         return lambda step: level + math.exp(-step / 3) - (step > 45)

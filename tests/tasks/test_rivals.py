@@ -150,6 +150,15 @@ async def test_an_implementation_with_few_configs_is_tried_beside_one_with_many(
     assert sorted(config[0] for config in tried(result)) == ["many", "many", "one"]
 
 
+@pytest.mark.parametrize(("strategy", "workloads_tried"), [("random", 2), ("xgb", 1)])
+async def test_with_workloads_too_each_implementation_is_tried(strategy, workloads_tried):
+    functions = {"many": lambda a, b: 0, "one": lambda: 0}
+    space = {"a": range(999), "b": range(999)}
+    task = at.Function(functions, space, args=lambda rng, n: (), workloads=[{"n": 1}, {"n": 2}])
+    results = await at.tune(task, strategy=strategy, trials=4, workers=1, seed=0, **QUICK)
+    assert sum(("one",) in tried(result) for result in results.values()) >= workloads_tried
+
+
 @pytest.mark.skipif(WINDOWS, reason="the file exports nothing from a DLL")
 @pytest.mark.parametrize("language", ["c", "c++"])
 async def test_a_dispatcher_holds_several_implementations(language):

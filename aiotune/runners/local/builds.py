@@ -66,7 +66,7 @@ class Built(NamedTuple):
     artifact: str
     digest: str
     read: Sequence[str] = ()
-    """Those of the plan's `unread_knobs` that this build has read."""
+    """The knobs among the plan's `unread_knobs` that this build has read."""
     copied: bool = False
     """Whether it is a copy of the artifact that the builder was offered."""
     displaces: bool = False
