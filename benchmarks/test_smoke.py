@@ -20,7 +20,7 @@ from tests.models.small_transformers import small_encoder
 HERE = Path(__file__).resolve().parent
 LIBRARIES = {
     *("common", "metaschedule_peer", "model_race", "model_worker", "search_peers", "service_app"),
-    *("test_smoke", "zoo_exports", "zoo_samples"),
+    *("search_problems", "test_smoke", "zoo_exports", "zoo_samples"),
 }
 BRIEFLY = "--zoo zoo --threads 1 --seconds 0 --rounds 1"
 TINY_RUNS = {
