@@ -163,7 +163,7 @@ class _Check:
             return
         verdict.cost, verdict.checked = pinned.cost, pinned.checked
         if self._test.record and not _costs_alike(self._test.record, self.state, pinned):
-            verdict.notes.append("Its record is of another objective.")
+            verdict.notes.append("Its record is of another objective or timer.")
             self._test.record = None
         if self._default is not None and (default := await self._measure(self._default)).failed:
             self._drop_default(default)
@@ -235,6 +235,8 @@ def _costs_alike(record: Record, state: TaskState, trial: Trial) -> bool:
     """Whether the recorded cost is the quantity that `trial`, which is new, has as its cost."""
     then, now = record.task_key, state.task_key
     if (then.timed, then.maximize) != (now.timed, now.maximize):
+        return False
+    if then.fingerprint.get("timer") != now.fingerprint.get("timer"):
         return False
     if then.fingerprint.get("metrics") == now.fingerprint.get("metrics"):
         return True

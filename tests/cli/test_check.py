@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from aiotune.core import machine
 from tests.cli.commands import command
 
 KERNEL = """
@@ -121,6 +122,9 @@ def test_a_verdict_says_what_it_could_not_compare():
     found = check("--seconds", 0.01)
     assert (found["status"], found["regression"]) == ("ok", None)
     assert found["notes"][-1] == "With a recorded lead, smaller changes would show."
+    write({"x": 1}, cost=1e-3, device=machine.cpu_name(), fingerprint={"timer": "device events"})
+    found = check("--seconds", 0.01)
+    assert found["status"] == "ok" and any("or timer" in note for note in found["notes"])
     write({"x": 3})
     assert check()["notes"][-1] == "Its cost was compared with nothing."
     write({"xx": 1})

@@ -73,9 +73,10 @@ class CallHarness(FunctionHarness):
         spec: CheckSpec,
         jits: Collection[str],
         uses_tf32: bool,
+        by_events: bool,
     ) -> None:
         # The undecorated function is not pickled here: it cannot be imported under its name.
-        super().__init__(Callee(None, call.keywords, call.grid), spec, jits, uses_tf32)
+        super().__init__(Callee(None, call.keywords, call.grid), spec, jits, uses_tf32, by_events)
         self._decorated = call.decorated
         self._checked = {at: name for at, name in enumerate(call.names) if name not in scratch}
         torch = sys.modules.get("torch")

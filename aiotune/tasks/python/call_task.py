@@ -98,7 +98,9 @@ class CallTask(Function):
         task._args = call.boxes()
         task._reference = self._unboxed_reference and Callee(self._unboxed_reference, call.keywords)
         uses_tf32 = may_use_tf32([*self._definitions, *call.values])
-        harness = CallHarness(call, self._scratch, task._check_spec(), self._jits, uses_tf32)
+        task._by_events = task._is_for_gpu(self._jits)
+        traits = self._jits, uses_tf32, task._by_events
+        harness = CallHarness(call, self._scratch, task._check_spec(), *traits)
         what = f"The call of {self.name}"
         try:
             task._harness = Payload.of(harness, what)
@@ -117,11 +119,12 @@ class CallTask(Function):
         return task
 
     _harness: Payload
+    _by_events: bool
     _pickled_space: bytes
 
     def plan(self) -> Plan:
         fingerprint = self.identity | {"toolchain": python_version()}
-        return self._plan_with_jits(fingerprint, self._harness, self._jits)
+        return self._plan_with_jits(fingerprint, self._harness, self._jits, self._by_events)
 
     def search_space(self) -> Callable[[], SearchSpace]:
         return functools.partial(_load_space, self._pickled_space)

@@ -58,11 +58,13 @@ class FunctionHarness(KernelHarness):
         spec: CheckSpec,
         jits: Collection[str] = (),
         uses_tf32: bool = False,
+        by_events: bool = False,
     ) -> None:
+        """`by_events` says whether the task's fingerprint allows timing by device events."""
         if uses_tf32:
             spec = dataclasses.replace(spec, tolerance=Tf32Tolerance(**vars(spec.tolerance)))
         super().__init__(spec)
-        self.function, self._jits = function, jits
+        self.function, self._jits, self._by_events = function, jits, by_events
         self._returned_extents: list[tuple[int, int]] = []
         self._changed_by_reference: set[str] = set()
         self._is_form_chosen = self._gives_arrays = False
@@ -132,7 +134,7 @@ class FunctionHarness(KernelHarness):
         return " Also, ".join(notes) or None
 
     def _has_tf32_tolerance(self) -> bool:
-        """Whether it applies to a reference, which the user may take for an exact check."""
+        """Whether TF32 widens the check against a reference, which the user may take for exact."""
         tolerance, expected = self.tolerance, self._check_spec.reference and self.expected
         if not expected or not isinstance(tolerance, Tf32Tolerance) or tolerance.rtol is not None:
             return False
@@ -164,6 +166,7 @@ class FunctionHarness(KernelHarness):
         return to_numpy_within(returned)
 
     def clock(self, candidate: Candidate, calls: int) -> tuple[float, Any]:
+        self._select_gpu()
         if "torch" in sys.modules:
             gpu_timer.synchronise()  # Tensors may still be being restored.
         float_mode.reset()  # The reference may have changed it.
@@ -185,14 +188,21 @@ class FunctionHarness(KernelHarness):
             float_mode.reset()
 
     def _event_timer(self) -> gpu_timer.EventTimer | None:
-        """That a library is using a GPU is not enough: the worker may serve other tasks too."""
-        return gpu_timer.event_timer() if gpu_timer.has_events() and self._is_for_gpu else None
+        """A library that uses a GPU is not enough, since the worker may serve other tasks too."""
+        if not self._by_events or not gpu_timer.has_events():
+            return None
+        has_gpu = DEVICE_VARIABLE in os.environ or self._triton_target is not None
+        self._select_gpu()
+        return gpu_timer.event_timer() if has_gpu or self._gpu_argument is not None else None
+
+    def _select_gpu(self) -> None:
+        """The arguments may be on any GPU, and another task may have selected its own since."""
+        if self._gpu_argument is not None:
+            gpu_timer.make_current(self._gpu_argument)
 
     @functools.cached_property
-    def _is_for_gpu(self) -> bool:
-        if DEVICE_VARIABLE in os.environ or self._triton_target is not None:
-            return True
-        return any(map(gpu_timer.is_on_gpu, flatten(self.arguments.values)))
+    def _gpu_argument(self) -> Any:
+        return gpu_timer.first_on_gpu(self.arguments.values)
 
     def call_and_check(
         self, candidate: Candidate, expected: ReferenceOutputs | None
@@ -323,6 +333,7 @@ class FunctionHarness(KernelHarness):
     def load(self, config: Config, artifact: str | None) -> Candidate:
         function, config = chosen_function(self.function, config)
         values, modules = self.arguments.values, sys.modules
+        self._select_gpu()
 
         def call(calls: int) -> Any:
             gc.disable()  # A collection would be charged to whichever candidate it lands on.

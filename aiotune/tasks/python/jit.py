@@ -28,12 +28,7 @@ _MAX_RECOMPILES = 100_000
 
 def jits_of(reach: "Reach") -> list[str]:
     """The JITs that some code refers to, or imports."""
-    homes = {
-        *reach.dependencies.versions,
-        *reach.dependencies.module_files(),
-        *map(_home, reach.values),
-    }
-    tops = {home.partition(".")[0] for home in homes}
+    homes, tops = _homes(reach), packages_of(reach)
     is_interpreted = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes")
     calls_compile = "torch" in tops and "compile" in reach.dependencies.names
     found = {
@@ -42,6 +37,16 @@ def jits_of(reach: "Reach") -> list[str]:
         INDUCTOR: calls_compile or any(home.startswith(_TORCH_COMPILER) for home in homes),
     }
     return [name for name, is_used in found.items() if is_used]
+
+
+def packages_of(reach: "Reach") -> set[str]:
+    """The top-level packages that some code refers to, or imports."""
+    return {home.partition(".")[0] for home in _homes(reach)}
+
+
+def _homes(reach: "Reach") -> set[str]:
+    found = reach.dependencies
+    return {*found.versions, *found.module_files(), *map(_home, reach.values)}
 
 
 def _home(value: Any) -> str:

@@ -119,7 +119,7 @@ class Function(CheckedTask):
         # A builder holds the harness's pickle, which must then be whole.
         harness = Payload.of(made, "The task") if jits else self._harness_payload(made)
         fingerprint = self._fingerprint(built_from | {"toolchain": python_version()})
-        return self._plan_with_jits(fingerprint, harness, jits)
+        return self._plan_with_jits(fingerprint, harness, jits, self._is_for_gpu(jits))
 
     @property
     def _code(self) -> tuple[dict[str, str], list[str], bool]:
@@ -141,15 +141,29 @@ class Function(CheckedTask):
         from aiotune.tasks.python.function_harness import FunctionHarness
 
         _, jits, uses_tf32 = self._code
-        return functools.partial(FunctionHarness, self._function, jits=jits, uses_tf32=uses_tf32)
+        by_events = self._is_for_gpu(jits)
+        return functools.partial(
+            FunctionHarness, self._function, jits=jits, uses_tf32=uses_tf32, by_events=by_events
+        )
+
+    def _is_for_gpu(self, jits: Collection[str]) -> bool:
+        from aiotune.tasks.python.gpu_use import may_be_on_gpu
+
+        if self._device is not None or jit.TRITON in jits:
+            return True
+        if not callable(args := self._args):
+            return may_be_on_gpu(args)
+        return self._once(("on a GPU", id(args)), lambda: may_be_on_gpu(args))
 
     def _build_parts(self) -> tuple[None, dict[str, str]]:
         return None, self._code[0]  # A JIT can compile in the run worker.
 
     def _plan_with_jits(
-        self, fingerprint: dict[str, str], harness: Payload, jits: list[str]
+        self, fingerprint: dict[str, str], harness: Payload, jits: list[str], by_events: bool
     ) -> Plan:
         """Only a function that uses a JIT has anything to build."""
+        if by_events:  # The records of version 0.1 hold wall times, and have no such part.
+            fingerprint = fingerprint | {"timer": "device events"}
         plan = self._plan(fingerprint, harness, baseline=self._baseline)
         plan = discovery.with_cuda_devices(plan, self._device)
         needs_no_gpu = jits == [jit.TRITON]
