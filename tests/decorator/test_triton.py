@@ -35,7 +35,8 @@ def statuses(outcome, name, *knobs):
 
 def test_a_function_is_checked_by_its_kernels_answers(outcome):
     assert statuses(outcome, "add", "skips") == {"0": "ok", "1": "wrong_answer"}
-    assert statuses(outcome, "softmax", "block") == {"16": "wrong_answer", "32": "ok"}
+    assert statuses(outcome, "softmax", "block") == {"32": "ok"}
+    assert outcome["checked_here"]["softmax"] == "wrong_answer"
 
 
 def test_an_objective_launches_a_kernel(outcome):
@@ -43,8 +44,9 @@ def test_an_objective_launches_a_kernel(outcome):
 
 
 def test_only_a_dot_that_may_be_tf32_is_allowed_its_error(outcome):
-    assert statuses(outcome, "tf32", "bits") == {"13": "ok", "20": "wrong_answer"}
-    assert statuses(outcome, "ieee", "bits") == {"0": "ok", "13": "wrong_answer"}
+    assert statuses(outcome, "tf32", "bits") == {"13": "ok"}
+    assert statuses(outcome, "ieee", "bits") == {"0": "ok"}
+    assert [outcome["checked_here"][name] for name in ("tf32", "ieee")] == ["wrong_answer"] * 2
     assert [notice[:5] for notice in outcome["notices"] if "TF32" in notice] == ["tf32:"]
 
 

@@ -13,6 +13,7 @@ import triton.language as tl
 from triton.language import constexpr, sum  # Only annotations name the first.
 
 import aiotune as at
+from aiotune.core.trial import Failure
 from aiotune.records import log
 
 DEVICE = sys.argv[1]
@@ -170,17 +171,30 @@ def tune_functions():
             add, {"half": [32], "skips": [0, 1]}, args=(randn(99), randn(99)), reference=torch.add
         ),
         at.Function(
-            softmax, {"block": [16, 32]}, args=(randn(3, 20),), reference=lambda x: x.softmax(1)
+            softmax, {"block": [32]}, args=(randn(3, 20),), reference=lambda x: x.softmax(1)
         ),
-        at.Function(dot_with(default_dot_kernel), {"bits": [13, 20]}, name="tf32", **square),
-        at.Function(dot_with(exact_dot_kernel), {"bits": [0, 13]}, name="ieee", **square),
+        at.Function(dot_with(default_dot_kernel), {"bits": [13]}, name="tf32", **square),
+        at.Function(dot_with(exact_dot_kernel), {"bits": [0]}, name="ieee", **square),
         at.Objective(cost, {"half": [8]}),
     ]
     events = []
     options = QUICK | {"workers": 1, "on_event": events.append}
     result = at.tune_sync(tasks, strategy="grid", records="records", **options)
     notices = [event.message for event in events if isinstance(event, at.Notice)]
-    return {"notices": notices, "objective": result["cost"].cost}
+    wrong = [{"block": 16}, {"bits": 20}, {"bits": 13}]
+    refused = {t.name: check_here(t, config) for t, config in zip(tasks[1:4], wrong, strict=True)}
+    return {"notices": notices, "objective": result["cost"].cost, "checked_here": refused}
+
+
+def check_here(task, config):
+    """A config's status. In a run, each wrong answer would cost a worker that imports PyTorch."""
+    harness = task.plan().harness.load()
+    harness.open()
+    try:
+        harness.verify(harness.load(config, None))
+    except Failure as failure:
+        return failure.status
+    return "ok"
 
 
 def launch_matmul():

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +48,32 @@ async def test_numba_compiles_in_the_build_worker_alone():
     expected = {"right": "ok", "wrong": "wrong_answer", "untyped": "build_error"}
     assert statuses(result, "way") == expected
     assert set(log.lines()) == {"0 0"}
+
+
+@pytest.mark.parametrize("limit", ["build_timeout", "run_timeout"])
+async def test_compiling_counts_against_build_timeout_and_running_does_not(limit):
+    numba = pytest.importorskip("numba")
+
+    def endless(x, stalls):
+        def step(x): ...
+
+        @numba.extending.overload(step)
+        def compile_step(x):
+            time.sleep(45 if stalls == "build_timeout" else 0)
+            return lambda x: x
+
+        @numba.njit
+        def kernel(x):
+            with numba.objmode():
+                time.sleep(45)
+            return step(x)
+
+        return kernel(x)
+
+    task = at.Function(endless, {"stalls": [limit]}, args=(1,), reference=lambda x: x)
+    limits = {"build_timeout": 40, "run_timeout": 40, limit: 2}
+    with pytest.raises(at.TuningError, match=limit):
+        await tune_one(task, **QUICK, **limits)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
