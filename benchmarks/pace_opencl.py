@@ -45,6 +45,11 @@ CUDA_WORDS = {
 CUDA_SOURCE = re.sub("|".join(map(re.escape, CUDA_WORDS)), lambda word: CUDA_WORDS[word[0]], SOURCE)
 
 
+def milliseconds(result):
+    """A config that needs more registers than the GPU has gets no number from Kernel Tuner."""
+    return float(ms) if isinstance(ms := result.get("time"), float | np.floating) else math.inf
+
+
 def with_kernel_tuner(knobs, a, b, cuda):
     from kernel_tuner import tune_kernel
 
@@ -74,7 +79,7 @@ def with_kernel_tuner(knobs, a, b, cuda):
         **backend,
     )
     seconds = time.perf_counter() - start
-    times = [([result[knob] for knob in knobs], result["time"]) for result in results]
+    times = [([result[knob] for knob in knobs], milliseconds(result)) for result in results]
     return seconds, times, min(times, key=lambda pair: pair[1])[0]
 
 
@@ -97,7 +102,7 @@ def with_aiotune(knobs, a, b, cuda):
     )
     result = asyncio.run(tune(task, strategy=strategy))["matmul"]
     seconds = time.perf_counter() - start
-    times = [([*trial.config.values()], trial.cost * 1e3) for trial in result.trials]
+    times = [([*trial.config.values()], (trial.cost or math.inf) * 1e3) for trial in result.trials]
     return seconds, times, [*result.config.values()]
 
 
