@@ -37,7 +37,7 @@ class Benchmark:
     name: str
     needs: tuple[str, ...]
     seconds: int
-    """It is stopped after this long. It should take about two thirds of that."""
+    """The benchmark is stopped after this long, and should take about two thirds of that."""
     on_cuda: str
     rehearsal: str
     on_opencl_gpu: str | None = None

@@ -233,7 +233,7 @@ def version() -> tuple[int, int]:
 
 
 def architectures() -> list[int]:
-    """Those that NVRTC compiles for, as in 86."""
+    """The architectures that NVRTC compiles for, as in 86."""
     version()
     return list(_call(nvrtc.nvrtcGetSupportedArchs))
 

@@ -17,7 +17,7 @@ _NO_EFFECT = re.compile(
     r"-O\d?|-g|-m64|-c|-cubin|-shared|-lcuda(rt)?|-lm|-L.+|-Wno-deprecated-gpu-targets"
     r"|--?expt-relaxed-constexpr|--?(expt-)?extended-lambda"
 )
-"""These are for the host's code, or allow what NVRTC allows anyway. Device code is always -O3."""
+"""Flags for the host's code, or that allow what NVRTC allows anyway. Device code is always -O3."""
 _ANY_GPU = {"native", "all", "all-major"}
 _ARCHITECTURE = re.compile(r"\b(?:sm|compute)_(\d+)([af]?)\b")
 _FIRST_WITH_OWN_FEATURES = 90  # From Hopper on, instructions such as wgmma need the suffix `a`.

@@ -14,7 +14,7 @@ class Device:
     api: str
     """`opencl` or `cuda`."""
     index: int
-    """Its position among all the devices that its API shows to the host."""
+    """The device's position among all the devices that its API shows to the host."""
     name: str
     driver: str
     kind: str

@@ -34,7 +34,7 @@ _LOWERING = (
 )
 _THREADS = 256  # In a block, for a copy that is not worth tuning.
 _device_modules: list[Any] = []
-"""These are never freed. That would make a context on the GPU, which a build has not locked."""
+"""Modules that are never freed, as that would make a context on a GPU that no build has locked."""
 
 
 def simplify(module: Any, target: Any) -> Any:
