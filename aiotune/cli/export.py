@@ -219,7 +219,7 @@ def _current_versions(records: Iterable["Record"]) -> list["TaskVersion"]:
     left_out = set(reducer.versions.values()) - set(current)
     if outdated := sum(len(version.trials) for version in left_out):
         trials = text.count(outdated, "trial")
-        print_warning(f"Left out {trials} of earlier sources, flags or arguments.")
+        print_warning(f"Left out {trials} of earlier sources, flags, arguments or objectives.")
     return current
 
 
