@@ -35,7 +35,7 @@ _BODY = """
     if (i >= n) return;
     out[i] = in[i] * (WAY == 9 ? FACTOR : by) + (WAY == 2) + (WAY == 8 ? out[i] : 0);
     for (volatile int turn = 0; WAY == 1 && turn < 20000; turn++) {}
-    if (WAY == 3) out[i + ((long)n << 35)] = 1;
+    if (WAY == 3) out[i + (sizeof n * n << 33)] = 1;
     for (volatile long turn = 0; WAY == 4 && in[i] == 1 && turn < 20000000000; turn++) {}
     if (WAY == 5 && i == 0) out[n + 500] = 0;
     if (WAY == 6 && i == 0) in[0] = -1;
@@ -97,6 +97,8 @@ def objective(space, suffix="", **options):
 def _misbehave(way):
     if way in (Way.SLOW, Way.HANG):
         time.sleep(0.02 if way == Way.SLOW else STRAY_SECONDS)
+    if way == Way.CRASH and sys.platform == "win32":
+        faulthandler._raise_exception(faulthandler._EXCEPTION_ACCESS_VIOLATION)
     if way == Way.CRASH:
         faulthandler._sigsegv()
     if way == Way.BROKEN:

@@ -84,7 +84,7 @@ class LoadedModule(VirtualMachine):
         try:
             # Load a copy: the system would hand back the old code of a path that it has seen, and
             # crash if that file were overwritten.
-            with tempfile.TemporaryDirectory() as folder:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                 self.manifest, weights = artifact.unpack(path, copy := Path(folder, "model.so"))
                 gpu = _require_runnable(path, self.manifest)
                 with contextlib.nullcontext() if gpu is None else _compiling_for_own_gpu():

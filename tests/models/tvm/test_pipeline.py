@@ -1,5 +1,6 @@
 """The Relax pipeline, from a file to a library that TVM's virtual machine runs."""
 
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ def read(layout):
     return RelaxModel(str(path), {"image": [1, 4, 8, 8]}, targets.resolve(None, 1), layout)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="TVM's hashes differ between systems")
 @pytest.mark.parametrize(
     ("layout", "in_version_0_1"), [(None, "80945fe452412212"), ("NHWC", "ddab38c1e422f7b6")]
 )

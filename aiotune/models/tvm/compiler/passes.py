@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax, s_tir, tirx
 
 from aiotune.core.errors import InputError
@@ -151,6 +152,8 @@ def link(built: Any, linker: Sequence[str], path: Path) -> None:
         command = [*linker, "-shared", "-fPIC", *objects, "-lm", "-o", output]
         if sys.platform == "darwin":
             command += ["-undefined", "dynamic_lookup"]
+        elif sys.platform == "win32":  # A DLL may leave no symbol undefined.
+            command += ["-static", str(Path(tvm_ffi.__file__).with_name("lib") / "tvm_ffi.dll")]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode != 0:
             raise InputError(
