@@ -227,10 +227,8 @@ def leader_fields(leader: Trial | None, race: RaceStats | None) -> Any:
 
 
 def front_fields(objectives: Mapping[str, str], front: Front | None) -> dict[str, Any]:
-    """The part of a task's summary that only one with several objectives has."""
-    if not objectives:
-        return {}
-    trials = [] if front is None else front.points()
+    """The part of a task's summary that is empty unless it has several objectives."""
+    trials = front.points() if objectives and front is not None else []
     points = [{"config": trial.config, "metrics": trial.metrics} for trial in trials]
     return {"objectives": dict(objectives), "front": points}
 

@@ -275,7 +275,7 @@ class Recorder:
                 {name: getattr(progress.task, name) for name in ("name", "workload", *TRAITS)}
                 | {"device": progress.device, "default_cost": to_plain_json(progress.default_cost)}
                 | {"trials": len(self.trials[index]), "failures": self._failures[index]}
-                | ({"stopped": self._stopped[index]} if self._stopped[index] else {})
+                | {"stopped": self._stopped[index]}
                 | leader_fields(progress.leader, progress.race_stats)
                 | front_fields(progress.task.objectives, progress.front)
                 for index, progress in enumerate(self.control.progress())
