@@ -57,6 +57,23 @@ class SharedResources:
     measure_later: Measure  # It opens another engine like this one.
 
 
+class _Halt:
+    """Ends a job whose teardown has failed. The system's state is unknown, so not even a race runs.
+
+    Sessions hold this and not their job, as a cycle would keep the tasks' pickles until a GC.
+    """
+
+    def __init__(self, writer: RecordWriter) -> None:
+        self.scope = anyio.CancelScope()
+        self.message: str | None = None
+        self._writer = writer
+
+    def __call__(self, message: str) -> None:
+        self.message = message
+        self._writer.notify(message)
+        self.scope.cancel()
+
+
 class Job:
     """The work of one run. `Run` calls `tune`, flushes `writer`, then calls `conclude`."""
 
@@ -72,8 +89,7 @@ class Job:
         self._shared = shared
         self._sessions: list[DeviceSession] = []
         self._deadline = math.inf
-        self._scope = anyio.CancelScope()
-        self._halted: str | None = None  # The message of a teardown that has failed.
+        self._halt = _Halt(self.writer)
 
     @property
     def states(self) -> list[TaskState]:
@@ -85,10 +101,10 @@ class Job:
         if (seconds := self.options.seconds) and self._provider.virtual_time() is None:
             wind_down = min(self._provider.wind_down_seconds, seconds / 10)
             self._deadline = anyio.current_time() + seconds - wind_down
-        self._scope.deadline = self._deadline
-        with self._scope:
+        self._halt.scope.deadline = self._deadline
+        with self._halt.scope:
             await self._run_sessions()
-        if self._halted is not None:
+        if self._halt.message is not None:
             return TEARDOWN_FAILED
         if self.options.confirm:
             for session in self._sessions:
@@ -96,12 +112,6 @@ class Job:
         for session in self._sessions:
             session.default_check.warn()
         return self._sessions[0].reason if self._sessions else "seconds"
-
-    def _halt(self, message: str) -> None:
-        """The system's state is unknown, so nothing more is measured, not even a race."""
-        self._halted = message
-        self.writer.notify(message)
-        self._scope.cancel()
 
     async def conclude(self, reason: str) -> Result:
         """Gather the results. Raises `TuningError` if no task has a winner, unless cancelled."""
@@ -111,7 +121,7 @@ class Job:
         for session in self._sessions:
             if not cancelled:
                 await session.find_commands(self._deadline)  # If the deadline cut it short.
-            ending = reason if cancelled or self._halted else session.reason
+            ending = reason if cancelled or self._halt.message else session.reason
             refused |= session.prepared.planned.refused
             for count, state in enumerate(session.states, 1):
                 found[state.plan.key].append(result := session.result(state, ending))
@@ -134,7 +144,7 @@ class Job:
                 self.writer.notify(notice, warn=_ABOUT_WINNER + ONE_INPUT_ONLY not in notice)
             if all(result.config is None for result in everything):
                 is_input = self.states and all(state.error for state in self.states)
-                causes = [*merge(errors), *filter(None, [self._halted])]
+                causes = [*merge(errors), *filter(None, [self._halt.message])]
                 raise (InputError if is_input else TuningError)("\n\n".join(causes))
             self._report_failed_workloads(errors)
         virtual = self._provider.virtual_time()
