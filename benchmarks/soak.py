@@ -32,8 +32,9 @@ def fault_of(x):
 
 
 def candidate(x):
-    with open(os.environ["CALLS"], "a") as calls:
-        calls.write(f"{x}\n")
+    # A `with` or `finally` block would earn its worker a grace, and the kill is to be at once.
+    os.write(calls := os.open(os.environ["CALLS"], os.O_WRONLY | os.O_APPEND), b"%d\n" % x)
+    os.close(calls)
     assert os.environ.get("CORRUPTED") in (None, str(x))
     match fault_of(x):
         case "segfault":
