@@ -78,6 +78,8 @@ def main():
                 assert found["status"] in ("ok", "regression"), found
                 seconds.append(time.perf_counter() - start)
                 alarms[side] += status
+                if status != side:
+                    print(f"Run {run} was judged wrongly: {found}", flush=True)
                 changes[side].append(100 * found["regression"])
     false, caught = alarms
     print(f"A check takes {spread(seconds, 1)} s.")

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any, NamedTuple
 
 from aiotune.core.jsonvalue import Config
 
@@ -102,6 +103,22 @@ def cause_of(trial: Trial) -> tuple[Status, str]:
     return trial.status, _NUMBER.sub("#", (trial.error or "").partition("\n")[0])
 
 
+class Lead(NamedTuple):
+    """A winner's and the default's times, sampled in pairs, for `aiotune check` to compare with."""
+
+    cost: float
+    default_cost: float
+    error: float
+    """The standard error of the logarithm of their ratio."""
+
+    @classmethod
+    def of(cls, numbers: Any) -> "Lead":
+        lead = cls(*map(float, numbers))
+        if not (min(lead[:2]) > 0 and lead.error >= 0):
+            raise ValueError("its 'lead' is wrong")
+        return lead
+
+
 @dataclass(frozen=True)
 class RaceStats:
     """What the race between a task's finalists showed. The field names are keys in records."""
@@ -119,3 +136,4 @@ class RaceStats:
     """A digest of the working configs that the finalists were chosen from."""
     led: Config
     """The best config of the search. A run that knew of a better one overrides this race."""
+    lead: Lead | None = None

@@ -17,6 +17,7 @@ from aiotune.core.trial import Status, Trial, median_metrics
 from aiotune.engine.engine import Engine
 from aiotune.engine.options import Options, groups_of
 from aiotune.engine.preparation import plan_tasks
+from aiotune.engine.race.lead import take_turns
 from aiotune.engine.race.regression import MIN_BLOCKS, Block, Comparison, RegressionTest
 from aiotune.engine.task_state import TaskState
 from aiotune.process.offload import HEAVY, offload
@@ -118,6 +119,7 @@ class _Check:
         task, key = state.task, state.task_key
         self._verdict = verdict = Verdict(task, pin.config)
         self._rng, self._failures = Random(0), 0
+        self._trials: list[Trial] = []  # The pinned config's first, and then the default's.
         comparable = (r for r in pin.records if r.task_key.device == key.device or not task.noisy)
         record = next(comparable, None)
         if pin.records and record is None:
@@ -130,7 +132,7 @@ class _Check:
             if recorded is not None and task.admits(recorded):
                 self._default = recorded  # The lead was over this one.
             elif record.race_stats is not None:
-                stats = dataclasses.replace(record.race_stats, default_cost=None)
+                stats = dataclasses.replace(record.race_stats, default_cost=None, lead=None)
                 record = dataclasses.replace(record, race_stats=stats)
         if canonical(self._default) == canonical(pin.config):
             self._default = None
@@ -167,19 +169,20 @@ class _Check:
             self._test.record = None
         if self._default is not None and (default := await self._measure(self._default)).failed:
             self._drop_default(default)
+        self._trials = [pinned, *filter(None, [default])]
         if not self.state.task.noisy:
             self._test.blocks.append([(pinned, default if self._default is not None else None)])
 
     async def sample_block(self, *, fresh: bool) -> None:
         block, end = Block(), None
         while len(block) < _MAX_ROUNDS and (end is None or anyio.current_time() < end):
-            configs = [c for c in (self._verdict.config, self._default) if c is not None]
-            order = self._rng.sample(range(len(configs)), len(configs))
-            shuffled = [configs[at] for at in order]
-            taken = await self._runner.resample(
-                self.state.plan, shuffled, self._options, fresh=fresh and not block
+            trials = self._trials[: 1 if self._default is None else 2]
+            order = self._rng.sample(range(len(trials)), len(trials))
+            shuffled, is_first = [trials[at] for at in order], fresh and not block
+            taken = await take_turns(
+                self.state, shuffled, self._runner, self._options, fresh=is_first
             )
-            pinned, *default = (taken[order.index(at)] for at in range(len(configs)))
+            pinned, *default = (taken[order.index(at)] for at in range(len(trials)))
             if failure := next((t for t in (pinned, *default) if t.cost is None), None):
                 self._failures += 1
                 if failure.status in _CERTAIN or self._failures >= _ATTEMPTS:

@@ -12,7 +12,7 @@ from typing import Any
 
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config, canonical, show
-from aiotune.core.trial import RaceStats, Status, Trial
+from aiotune.core.trial import Lead, RaceStats, Status, Trial
 
 FORMAT_VERSION = 1
 TRIAL, WINNER, RETRACTED, FRONT = "trial", "winner", "retracted", "front"
@@ -152,6 +152,8 @@ class Record:
             fields["intervals"] = self.intervals
         if self.race_stats is not None:
             fields["race"] = dataclasses.asdict(self.race_stats)
+            if self.race_stats.lead is None:
+                del fields["race"]["lead"]
         kind, task = _encode(self.kind), self.task_key.encoded
         start = f'{{"version":{FORMAT_VERSION},"kind":{kind},"task":{task},'
         return f"{start}{_encode(fields)[1:]}\n"
@@ -329,6 +331,7 @@ def _race_stats(fields: dict[str, Any]) -> RaceStats:
         _typed(fields, "drift", int | float | None),
         _typed(fields, "among", str),
         _typed(fields, "led", dict),
+        Lead.of(fields["lead"]) if fields.get("lead") else None,
     )
 
 

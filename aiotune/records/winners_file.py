@@ -14,7 +14,7 @@ from typing import Any
 from aiotune.core import textfile
 from aiotune.core.errors import InputError, did_you_mean
 from aiotune.core.jsonvalue import canonical
-from aiotune.core.trial import RaceStats, Trial
+from aiotune.core.trial import Lead, RaceStats, Trial
 from aiotune.records.record import (
     FORMAT_VERSION,
     FRONT,
@@ -76,6 +76,7 @@ def _details(record: Record, front: Sequence[Trial]) -> dict[str, Any]:
         "default": key.default,
         "default_cost": race and race.default_cost,
         "speedup_interval": race and race.speedup_interval,
+        "lead": race and race.lead,
         "objectives": dict(key.objectives) or None,
         "front": [{name: getattr(point, name) for name in _TRIAL} for point in front] or None,
     }
@@ -120,11 +121,12 @@ def _records(fields: Any, details: Mapping[str, Mapping[str, Any]]) -> Iterator[
         points = tuple(_trial_record(task, point).trial for point in more.get("front") or ())
         interval, speedups = _pair(fields.get("interval")), _pair(more.get("speedup_interval"))
         default_cost = None if more.get("default_cost") is None else float(more["default_cost"])
+        lead = Lead.of(more["lead"]) if more.get("lead") else None
     except (ValueError, TypeError, OverflowError, AttributeError) as error:
         raise ValueError(f"{error}.") from None
     yield record
     if interval:
-        race = RaceStats(interval, [], default_cost, speedups, None, "", record.trial.config)
+        race = RaceStats(interval, [], default_cost, speedups, None, "", record.trial.config, lead)
         yield replace(record, kind=WINNER, race_stats=race)
     if points:
         yield replace(record, kind=FRONT, points=points)

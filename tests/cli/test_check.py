@@ -46,6 +46,8 @@ def test_a_kernel_fails_once_it_is_wrong_or_has_lost_its_lead():
     Path("t.py").write_text(KERNEL_TASK)
     pin()
     shutil.rmtree("tuning")
+    cost, default_cost, _ = json.loads(Path("best.json").read_text())["details"][0]["lead"]
+    assert cost < default_cost
     done = command("check", "t.py", "--against", "best.json", "--max-regression", "150%")
     assert (done.returncode, done.stdout.splitlines()[0]) == (0, "passed scale: PASSES=20")
     assert "outputs are right" in done.stdout and "its lead over the default is" in done.stdout

@@ -265,6 +265,7 @@ class Confirmation:
             state.drift.ratio,
             state.working_digest(),
             state.best.config,
+            racing.lead,
         )
         winner = dataclasses.replace(first, cost=result.cost, samples=result.samples)
         metrics, warning = racing.metrics.of(result.winner), racing.warnings[result.winner]

@@ -4,10 +4,12 @@ import dataclasses
 
 import anyio
 
-from aiotune.core.trial import Status, Trial
+from aiotune.core.trial import Lead, Status, Trial
+from aiotune.engine.race.lead import LEAD_SECONDS, measure_lead
 from aiotune.engine.race.limits import RaceMetrics
 from aiotune.engine.race.race import MIN_ROUNDS, Race
 from aiotune.engine.race.resampler import Resampler
+from aiotune.tasks.knob_task import KnobTask
 
 _CHECK_SECONDS, _CHECK_CALLS = 0.4, 30  # About what the repeated checks and the probes take.
 _NEW_WORKER_ROUNDS = (4, 9)  # After a long search, a fresh worker takes over at these rounds.
@@ -24,12 +26,17 @@ class RaceRunner(Resampler):
         default = next((index for index, trial in numbered if trial is self.state.default), None)
         self.race = Race(len(self.finalists), default, timed=task.timed, maximize=task.maximize)
         self.metrics = RaceMetrics(self.race, self.state.plan, self.runner, self.options)
+        self.lead: Lead | None = None
+        # A model's layers are not checked one by one, and many workloads have no time for it.
+        is_checkable = isinstance(task, KnobTask) and not self.state.large_group
+        self._keeps_lead = is_checkable and default is not None
 
     async def run(self, end: float, *, fresh: bool) -> None:
         """Race until a winner's outputs have passed repeated checks, or no finalist is left."""
         if self.state.task.measures_time:  # The winner's last checks must fit in the run's budget.
             deadline = anyio.current_effective_deadline()
             checks = _CHECK_SECONDS + _CHECK_CALLS * self.state.sample_seconds(self.finalists[0])
+            checks += LEAD_SECONDS * self._keeps_lead
             end = min(end, deadline - min(checks, (deadline - anyio.current_time()) / 2))
         while True:
             await self._run_rounds(end, fresh=fresh)
@@ -42,6 +49,12 @@ class RaceRunner(Resampler):
             failure = await self.runner.verify_repeatedly(self.state.plan, config, self.options)
             if failure is None or failure.status is Status.OK:
                 self.warnings[result.winner] = failure.warning if failure else None
+                if self._keeps_lead:
+                    winner = self.finalists[result.winner]
+                    best = min(result.cost, winner.cost or result.cost)
+                    self.lead = await measure_lead(
+                        self.state, winner, self.runner, self.options, best
+                    )
                 return
             await self._handle_failures({result.winner: failure})
             if result.winner not in self.race.failed:

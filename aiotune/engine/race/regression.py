@@ -1,9 +1,9 @@
 """Judges whether a pinned config has regressed, from samples taken beside the default's. No I/O.
 
-A machine's speed drifts, but the ratio of two configs that are sampled in turns hardly does. So the
-pinned config's *lead* over the default is held to the lead that its race recorded. Samples come in
-blocks, each from a fresh worker, and errors are those between the blocks' medians, since a process
-may be lucky in where its data lands.
+A machine's speed drifts, but the ratio of two configs that are sampled in turns does far less. So
+the pinned config's *lead* over the default is held to the lead that its race recorded. Samples come
+in blocks, each from a fresh worker, and errors are those between the blocks' medians, since a
+process may be lucky in where its data lands.
 """
 
 import math
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from statistics import fmean, median, stdev
 from typing import Literal
 
-from aiotune.core.trial import Trial
+from aiotune.core.trial import RaceStats, Trial
 from aiotune.engine.race.estimates import student_t
 from aiotune.records.record import Record
 
@@ -27,6 +27,9 @@ MAX_DRIFT = 2.0
 # They were chosen with benchmarks/check_gate.py.
 _BEYOND_ALLOWED, _BEYOND_ZERO = 1.0, 3.0
 _SETTLED = 4.0  # More samples are not taken if the outcome lies so far from changing.
+# A busy neighbour slows two configs unequally: on the matmul example, it moved the lead by 0.3 of
+# the default's slowdown. Within `_LIKE_DRIFT`, the machine counts as being in its recorded state.
+_LIKE_DRIFT, _LEAD_PER_DRIFT = 0.08, 0.4
 _RECORDED_ERRORS = 2.2  # Half the width of a race's intervals.
 
 
@@ -42,11 +45,12 @@ class Comparison:
     allowed: float
     error: float = 0.0  # The standard error of `now`.
     recorded_error: float = 0.0
+    doubt: float = 0.0  # How much of the change may come from the machine's other state.
 
     @property
     def _threshold(self) -> float:
         error = math.hypot(self.error, self.recorded_error)
-        return max(self.allowed + _BEYOND_ALLOWED * error, _BEYOND_ZERO * error)
+        return max(self.allowed + _BEYOND_ALLOWED * error, _BEYOND_ZERO * error) + self.doubt
 
     @property
     def has_regressed(self) -> bool:
@@ -54,7 +58,10 @@ class Comparison:
 
     @property
     def is_settled(self) -> bool:
-        return abs(self.change - self._threshold) >= _SETTLED * self.error
+        """Whether more samples, also from the machine's recorded state, would change nothing."""
+        margin = _SETTLED * self.error
+        is_harmless = self.change + margin + self.doubt <= self.allowed
+        return is_harmless or self.change - margin >= self._threshold
 
     @property
     def worse_by(self) -> float:
@@ -103,21 +110,34 @@ class RegressionTest:
             return
         record, allowed = self.record, math.log1p(self.max_regression)
         stats = record.race_stats if record else None
-        then = (_cost(record.trial), stats.default_cost) if record and stats else None
+        then = None
+        if record and stats and stats.default_cost is not None:
+            then = stats.lead[:2] if stats.lead else (_cost(record.trial), stats.default_cost)
         pairs = [[(_cost(ours), _cost(other or ours)) for ours, other in b] for b in self.blocks]
         values = [value for block in pairs for pair in block for value in pair]
-        loss = _loss_function([*values, *filter(None, then or ())], self.maximize)
-        lead, error = _mean([median(loss(b) - loss(a) for a, b in block) for block in pairs])
-        if then is not None and then[1] is not None and stats is not None:
+        loss = _loss_function([*values, *(then or ())], self.maximize)
+        leads = [median(loss(other) - loss(ours) for ours, other in block) for block in pairs]
+        if stats and then:
+            drifts = [abs(median(loss(other) for _, other in b) - loss(then[1])) for b in pairs]
             recorded = loss(then[1]) - loss(then[0])
-            # The default's error is not recorded where costs are not times, so the winner's serves.
-            spread = _half_width(loss, stats.interval) * math.sqrt(2)
-            if stats.speedup_interval:
-                spread = _half_width(math.log, stats.speedup_interval)
-            figures = _exp(lead), _exp(recorded), recorded - lead, allowed, error
-            yield Comparison("cost", "lead", *figures, spread / _RECORDED_ERRORS)
+            yield self._against_lead(leads, drifts, recorded, _recorded_error(stats, loss))
         if not self.has_trade_offs:
+            lead, error = _mean(leads)
             yield Comparison("cost", "default", _exp(lead), 1.0, -lead, allowed, error)
+
+    def _against_lead(
+        self, leads: Sequence[float], drifts: Sequence[float], recorded: float, its_error: float
+    ) -> Comparison:
+        """Where time is measured, only the blocks nearest to the machine's recorded state count."""
+        doubt = 0.0
+        if self.measures_time:
+            limit = max(sorted(drifts)[: max(MIN_BLOCKS, len(drifts) // 3)][-1], _LIKE_DRIFT)
+            leads = [lead for lead, drift in zip(leads, drifts, strict=True) if drift <= limit]
+            excess = median(max(drift - _LIKE_DRIFT, 0) for drift in drifts if drift <= limit)
+            doubt = _LEAD_PER_DRIFT * min(excess, math.log(MAX_DRIFT))
+        lead, error = _mean(leads)
+        figures = _exp(lead), _exp(recorded), recorded - lead, math.log1p(self.max_regression)
+        return Comparison("cost", "lead", *figures, error, its_error, doubt)
 
     def _against_record(self) -> Iterator[Comparison]:
         if (record := self.record) is None:
@@ -172,6 +192,15 @@ def _mean(medians: Sequence[float]) -> tuple[float, float]:
     kept = ordered[cut : count - cut]
     deviation = stdev([kept[0]] * cut + kept + [kept[-1]] * cut)
     return fmean(kept), deviation * math.sqrt(count) / len(kept) * student_t(2, len(kept) - 1) / 2
+
+
+def _recorded_error(stats: RaceStats, loss: Callable[[float], float]) -> float:
+    """Where costs are not times, the default's error is not recorded, so the winner's serves."""
+    if stats.lead is not None:
+        return stats.lead.error
+    if stats.speedup_interval is not None:
+        return _half_width(math.log, stats.speedup_interval) / _RECORDED_ERRORS
+    return _half_width(loss, stats.interval) * math.sqrt(2) / _RECORDED_ERRORS
 
 
 def _half_width(loss: Callable[[float], float], interval: tuple[float, float]) -> float:

@@ -3,7 +3,7 @@
 import math
 from random import Random
 
-from aiotune.core.trial import RaceStats, Status, Trial
+from aiotune.core.trial import Lead, RaceStats, Status, Trial
 from aiotune.engine.race.regression import RegressionTest
 from aiotune.records.record import Record, TaskKey
 
@@ -43,3 +43,22 @@ def test_a_slowdown_of_every_config_shows_once_no_drift_explains_it():
     assert regressions(0, everything=4) == {"drifting cost"}
     assert regressions(0, slowdown=4, has_default=False) == {"drifting cost"}
     assert regressions(0, lead=0.8) == {"lead", "default"}
+
+
+def test_the_lead_is_compared_in_the_state_that_the_machine_had_for_its_record():
+    """A busy neighbour slows the default by 60%, and the pinned config by only 40%."""
+    quiet, busy = (1.0, 3.0), (1.4, 4.8)
+
+    def has_regressed(recorded, states, slowdown):
+        stats = RaceStats((1, 1), [], 3.0, None, None, "", {}, Lead(*recorded, 0.005))
+        record = Record(TaskKey("t", {}, "cpu", {}), sample(1.0), race_stats=stats)
+        test, rng = RegressionTest(record, False, True, True, False, 0.05), Random(0)
+        while not test.is_settled:
+            ours, other = rng.choice(states)
+            test.blocks.append([(sample(ours * slowdown * rng.gauss(1, 0.01)), sample(other))])
+        return any(found.has_regressed for found in test.comparisons())
+
+    for recorded in quiet, busy:
+        for states in [quiet], [busy], [quiet, busy]:
+            assert not has_regressed(recorded, states, 1)
+            assert has_regressed(recorded, states, 1.15 if recorded in states else 1.5)
