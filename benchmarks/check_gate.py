@@ -79,7 +79,8 @@ def main():
                 seconds.append(time.perf_counter() - start)
                 alarms[side] += status
                 if status != side:
-                    print(f"Run {run} was judged wrongly: {found}", flush=True)
+                    print(f"Run {run} was judged wrongly: {found}, against", flush=True)
+                    print((folder / "best.json").read_text().splitlines()[-2])
                 changes[side].append(100 * found["regression"])
     false, caught = alarms
     print(f"A check takes {spread(seconds, 1)} s.")

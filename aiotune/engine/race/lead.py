@@ -20,7 +20,8 @@ _TURN_SECONDS, _MAX_REPEATS = 0.004, 6
 _PAIRS = 8
 LEAD_SECONDS = 0.15
 """About what `measure_lead` takes on a quiet machine."""
-_MAX_SECONDS = 1.0  # How long it waits for the machine to become quiet.
+_MAX_SECONDS = 1.0  # How long it waits for a quiet machine, and for a precise ratio.
+_PRECISION = 0.015
 _QUIET = 1.1  # The machine is quiet while the winner takes at most this many times its best.
 _MEDIAN_ERROR = 1.25  # The standard error of a median, over that of a mean.
 
@@ -66,15 +67,20 @@ async def measure_lead(
         return None
     spare = anyio.current_effective_deadline() - 2 * LEAD_SECONDS
     end = min(anyio.current_time() + _MAX_SECONDS, spare)
-    while len(pairs) < _PAIRS or (
-        sum(ours <= _QUIET * best for ours, _ in pairs) < _PAIRS and anyio.current_time() < end
-    ):
+    while True:
         ours, theirs = await take_turns(state, [winner, default], runner, options)
         if ours.cost is None or theirs.cost is None:
             return None
         pairs.append((ours.cost, theirs.cost))
-    quickest = sorted(pairs, key=math.prod)[:_PAIRS]
-    logs = [math.log(theirs / ours) for ours, theirs in quickest]
-    default_cost = median(theirs for _, theirs in quickest)
-    error = _MEDIAN_ERROR * stdev(logs) / math.sqrt(_PAIRS)
+        if len(pairs) >= _PAIRS:
+            lead = _lead_of(sorted(pairs, key=math.prod)[:_PAIRS])
+            is_good = lead.cost <= _QUIET * best and lead.error <= _PRECISION
+            if is_good or anyio.current_time() > end:
+                return lead
+
+
+def _lead_of(pairs: Sequence[tuple[float, float]]) -> Lead:
+    logs = [math.log(theirs / ours) for ours, theirs in pairs]
+    default_cost = median(theirs for _, theirs in pairs)
+    error = _MEDIAN_ERROR * stdev(logs) / math.sqrt(len(pairs))
     return Lead(default_cost / math.exp(median(logs)), default_cost, error)
