@@ -37,6 +37,7 @@ def grace_for(functions: Iterable[object]) -> int:
     return GRACE_SECONDS if waiting else 0
 
 
+@functools.lru_cache(maxsize=4096)  # Each of a task's workloads asks about the same code.
 def _may_clean_up(code: CodeType) -> bool:
     """A module of the user's that is imported on the way has not been seen, and so may."""
     return any(
@@ -87,7 +88,9 @@ def _parts(value: Any, packages: set[str]) -> Iterator[object]:
     elif isinstance(value, dict | list | tuple | set | frozenset):
         yield from value.values() if isinstance(value, dict) else value
     elif isinstance(value, type):
-        methods = (part for kind in value.__mro__ for part in vars(kind).values())
+        # Our wrappers hold the user's functions, but their methods lead to none.
+        kinds = (kind for kind in value.__mro__[:-1] if _package_of(kind) != "aiotune")
+        methods = (part for kind in kinds for part in vars(kind).values())
         wrappers = FunctionType, staticmethod, classmethod, property
         yield from (method for method in methods if isinstance(method, wrappers))
     else:
