@@ -98,8 +98,13 @@ def test_an_interrupt_keeps_the_results_and_prints_the_best(number, status):
 
 
 def test_help_imports_nothing_that_is_slow_to_load():
-    report = python("-X", "importtime", "-m", "aiotune", "--help").stderr
-    imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    def imported_by(*words):
+        report = python("-X", "importtime", *words).stderr
+        return {line.rpartition("|")[2].strip() for line in report.splitlines()}
+
+    # From Python 3.14, argparse itself imports dataclasses.
+    unavoidable = imported_by("-c", "import argparse; argparse.ArgumentParser().print_help()")
+    imported = imported_by("-m", "aiotune", "--help") - unavoidable
     assert "aiotune.cli.tune" in imported
     assert not imported & {"asyncio", "dataclasses", "logging", "numpy", "rich", "subprocess"}
 

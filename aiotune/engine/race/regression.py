@@ -21,6 +21,7 @@ Block = list[tuple[Trial, Trial | None]]
 """Rounds, each with a sample of the pinned config and one of the default, if that is raced."""
 
 MIN_BLOCKS, _MAX_BLOCKS = 5, 40
+_BLOCKS_TO_FAIL = 15  # One config alone has been seen to run a third slower for five blocks.
 MAX_DRIFT = 2.0
 """How many times slower than its record a config's best sample may be for the machine's reasons."""
 # In standard errors. A regression lies so far beyond what is allowed, and so far beyond no change.
@@ -30,6 +31,7 @@ _SETTLED = 4.0  # More samples are not taken if the outcome lies so far from cha
 # A busy neighbour slows two configs unequally: on the matmul example, it moved the lead by 0.3 of
 # the default's slowdown. Within `_LIKE_DRIFT`, the machine counts as being in its recorded state.
 _LIKE_DRIFT, _LEAD_PER_DRIFT = 0.08, 0.4
+_BLOCK_NOISE = 0.03  # The best third of the blocks may lie so far above the mean by chance.
 _RECORDED_ERRORS = 2.2  # Half the width of a race's intervals.
 
 
@@ -91,7 +93,13 @@ class RegressionTest:
     def is_settled(self) -> bool:
         if not self.noisy or len(self.blocks) >= _MAX_BLOCKS:
             return bool(self.blocks)
-        return len(self.blocks) >= MIN_BLOCKS and all(c.is_settled for c in self.comparisons())
+        if len(self.blocks) < MIN_BLOCKS:
+            return False
+        found = self.comparisons()
+        is_slight = any(c.has_regressed and c.change < math.log(MAX_DRIFT) for c in found)
+        if is_slight and self.measures_time and len(self.blocks) < _BLOCKS_TO_FAIL:
+            return False
+        return all(comparison.is_settled for comparison in found)
 
     @property
     def cost(self) -> float:
@@ -136,6 +144,11 @@ class RegressionTest:
             excess = median(max(drift - _LIKE_DRIFT, 0) for drift in drifts if drift <= limit)
             doubt = _LEAD_PER_DRIFT * min(excess, math.log(MAX_DRIFT))
         lead, error = _mean(leads)
+        if self.measures_time:
+            # Slower code is slower in every block. A neighbour in the caches comes and goes.
+            doubt += max(
+                fmean(sorted(leads)[-math.ceil(len(leads) / 3) :]) - lead - _BLOCK_NOISE, 0
+            )
         figures = _exp(lead), _exp(recorded), recorded - lead, math.log1p(self.max_regression)
         return Comparison("cost", "lead", *figures, error, its_error, doubt)
 

@@ -62,3 +62,13 @@ def test_the_lead_is_compared_in_the_state_that_the_machine_had_for_its_record()
         for states in [quiet], [busy], [quiet, busy]:
             assert not has_regressed(recorded, states, 1)
             assert has_regressed(recorded, states, 1.15 if recorded in states else 1.5)
+
+
+def test_a_slow_spell_of_the_pinned_config_alone_is_no_regression():
+    stats = RaceStats((1, 1), [], 3.0, None, None, "", {}, Lead(1.0, 3.0, 0.005))
+    record = Record(TaskKey("t", {}, "cpu", {}), sample(1.0), race_stats=stats)
+    for spell, has_regressed in (9, False), (99, True):
+        test = RegressionTest(record, False, True, True, False, 0.05)
+        while not test.is_settled:
+            test.blocks.append([(sample(1.35 if len(test.blocks) < spell else 1), sample(3))])
+        assert any(found.has_regressed for found in test.comparisons()) == has_regressed
