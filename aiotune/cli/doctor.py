@@ -197,8 +197,9 @@ def _extras() -> Iterator[Diagnosis]:
         if match := _EXTRA_REQUIREMENT.match(requirement):
             extras.setdefault(match[2], []).append(match[1])
     for extra, packages in extras.items():
-        missing = not all(map(_version, packages))
-        detail = ", ".join(f"{name} {_version(name) or 'is not installed'}" for name in packages)
+        missing = ", ".join(name for name in packages if not _version(name))
+        detail = ", ".join(f"{name} {_version(name)}" for name in packages)
+        detail = f"it lacks {missing}" if missing else detail
         fix = install_command(f"aiotune[{extra}]") if missing else None
         yield Diagnosis(f"extra {extra}", not missing, detail, fix)
 

@@ -239,7 +239,7 @@ def c_header(
 ) -> str:
     """With a `clash`, the system headers are included before the macros that would break them."""
     # No include guard: an equal definition may repeat, and two configs in one file should clash.
-    title = "".join(char if char.isalnum() or char in " _-.,:<>()" else "_" for char in task)
+    title = "".join(char if char.isalnum() or char in " _-.,:<>()=" else "_" for char in task)
     lines = [f"/* {title}, as tuned by aiotune. */"]
     hidden: list[str] = []
     for knob, value in config.items():

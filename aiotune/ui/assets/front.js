@@ -166,7 +166,9 @@ export class FrontCard {
 function axis({ name, maximize, timed }, places, coordinate, start, end) {
   const values = Float64Array.from(places, (place) => place[coordinate]).sort();
   const [low, high] = [values[0], values.at(-1)];
-  const { fraction, ticks } = costAxis(low, high, { log: wantsLog(low, high), timed });
+  // A lone value near zero must not squeeze all the others into a corner.
+  const log = wantsLog(low, high) && values[values.length >> 1] < high / 4;
+  const { fraction, ticks } = costAxis(low, high, { log, timed });
   const pixel = (share) => Math.round(10 * (start + share * (end - start))) / 10;
   return {
     title: `${name} (${maximize ? "higher" : "lower"} is better)`,
