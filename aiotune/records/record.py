@@ -138,7 +138,7 @@ class Record:
     confirmed: int = 0
     """How many of the first of those have a race's metrics."""
     intervals: tuple[Intervals, ...] = ()
-    """Those of each confirmed point, in order."""
+    """The intervals of each confirmed point, in order."""
 
     @property
     def moment(self) -> datetime:

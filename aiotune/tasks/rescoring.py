@@ -177,7 +177,7 @@ def _can_read(formula: Formula, trial: Trial, metrics: Metrics) -> bool:
 
 
 def _formulas(texts: Iterable[str]) -> Iterator[Formula]:
-    """Those of the texts that are expressions. A function's label is not."""
+    """A formula for each text that is an expression. A function's label is not one."""
     for text in texts:
         with contextlib.suppress(InputError):
             yield Formula(text, "")

@@ -192,7 +192,7 @@ class FrontRace(Resampler):
         return [spread / abs(mid) if mid else 0.0 for mid, spread in self._deviations(index)]
 
     def _in_doubt(self, batch: Sequence[int]) -> list[int]:
-        """Those outside a limit, and each pair in which one may or may not dominate the other."""
+        """The points outside a limit, and each pair in which one may dominate the other."""
         best, worst = {}, {}
         for index in (index for index in batch if index in self._samples):
             scale = _STANDARD_ERRORS * _MEDIAN_ERROR / math.sqrt(len(self._samples[index]))
