@@ -252,10 +252,10 @@ async def test_a_set_up_under_way_may_end_when_the_run_is_cancelled_and_is_then_
         assert log.lines() == ["up", "down"]
 
 
-@pytest.mark.parametrize("ending", ["SIGINT", "SIGKILL"])
+@pytest.mark.parametrize("ending", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_it_is_left_when_the_host_is_interrupted_or_killed(log, tree, ending):
-    if WINDOWS and ending == "SIGINT":
-        pytest.skip("Ctrl-C would reach the tests too.")
+    if WINDOWS and ending != "SIGKILL":
+        pytest.skip("Ctrl-C would reach the tests too, and SIGTERM is a kill.")
     code = f"""if True:
         import signal, sys; sys.path.insert(0, {str(ROOT)!r})
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -264,7 +264,7 @@ def test_it_is_left_when_the_host_is_interrupted_or_killed(log, tree, ending):
     with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.DEVNULL) as host:
         wait_until(lambda: "call 1" in log.lines(), 60)
         descendants = psutil.Process(host.pid).children(recursive=True)
-        host.kill() if ending == "SIGKILL" else host.send_signal(signal.SIGINT)
+        host.kill() if ending == "SIGKILL" else host.send_signal(getattr(signal, ending))
     wait_until(lambda: not any(is_alive(process.pid) for process in descendants))
     assert sorted(log.lines()) == sorted(ENDED_IN_ORDER)
 
