@@ -40,7 +40,7 @@ def environment():
     return os.environ | {
         "WINEPREFIX": str(HOME / "prefix"),
         "WINEDEBUG": os.environ.get("WINEDEBUG", "-all"),
-        # Each stat asks the mount manager, which nearly doubles the time that Python takes to start.
+        # Each stat asks the mount manager, which nearly doubles the time of an import.
         "WINEDLLOVERRIDES": "mscoree,mshtml,winedbg.exe,mountmgr.sys=;ucrtbase=n,b",
         "WINEPATH": ";".join(map(windows_path, folders)),
         "PYTHONPATH": windows_path(ROOT),

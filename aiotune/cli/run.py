@@ -210,7 +210,8 @@ def _lines(report: dict[str, Any], random_inputs: dict[str, Any] | None) -> Iter
     if rows := report["profile"]:
         total = sum(row["seconds"] for row in rows) or 1
         fallback_share = sum(r["seconds"] for r in rows if r["name"].startswith(_PIECE)) / total
-        yield [(f"{'time':>9}  {'share':>6}  {'calls':>6}  layer", "dim")]
+        layer = "layer, with the sizes that its config was chosen for"
+        yield [(f"{'time':>9}  {'share':>6}  {'calls':>6}  {layer}", "dim")]
         for row in rows:
             figures = f"{text.duration(row['seconds']):>9}  {row['seconds'] / total:>6.1%}"
             yield [(f"{figures}  {round(row['calls'], 2):>6g}  ", ""), (row["name"], "bold")]

@@ -41,8 +41,13 @@ def score(cost: float, *, timed: bool, flops: float | None) -> str:
     return f"{duration(cost)} ({figure(flops / cost / 1e9)} GFLOP/s)"
 
 
+def metric(value: float) -> str:
+    """Format a metric, with no exponent for a count such as of bytes."""
+    return figure(value) if 1000 <= value < 1e9 else f"{value:.4g}"
+
+
 def metrics(values: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {value:.4g}" for name, value in values.items())
+    return ", ".join(f"{name} {metric(value)}" for name, value in values.items())
 
 
 def with_workload(name: str, workload: Mapping[str, Any]) -> str:

@@ -53,7 +53,7 @@ def objective_text(task_key: TaskKey, name: str, trial: Trial) -> str:
         return "-"
     if _is_seconds(task_key, name) and value > 0:
         return text.duration(value)
-    return text.figure(value) if 1000 <= value < 1e9 else f"{value:.4g}"
+    return text.metric(value)
 
 
 def _is_seconds(task_key: TaskKey, objective: str) -> bool:
@@ -114,7 +114,7 @@ class WinnerSummary:
         if self.gflops is not None:
             facts.append(Fact("GFLOP/s", text.figure(self.gflops)))
         others = {name: value for name, value in self.metrics.items() if name != first}
-        return facts + [Fact(name, f"{value:.4g}") for name, value in others.items()]
+        return facts + [Fact(name, text.metric(value)) for name, value in others.items()]
 
     def remarks(self) -> list[str]:
         remarks = []

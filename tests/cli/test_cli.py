@@ -169,3 +169,8 @@ def test_doctor_passes_here_and_gives_the_fix_for_a_missing_compiler():
 )
 def test_durations(seconds, shown):
     assert text.duration(seconds) == shown
+
+
+def test_a_metric_that_counts_has_no_exponent():
+    values = {"memory": 1_600_432.0, "ratio": 3.14159, "error": 2e-9}
+    assert text.metrics(values) == "memory 1,600,432, ratio 3.142, error 2e-09"

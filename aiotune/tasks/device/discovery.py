@@ -23,7 +23,8 @@ DeviceSelector = str | int | Sequence[int] | None
 API_NAMES = {"opencl": "OpenCL", "cuda": "CUDA"}
 REMEDIES = {
     "opencl": "install the device's OpenCL driver; for the CPU, PoCL (apt install pocl-opencl-icd)",
-    "cuda": "check that nvidia-smi shows a GPU, and CUDA_VISIBLE_DEVICES",
+    "cuda": "install NVIDIA's driver if nvidia-smi shows no GPU (in Docker, add --gpus all), "
+    "and check that CUDA_VISIBLE_DEVICES does not hide it",
 }
 _PACKAGES = {"opencl": "pyopencl", "cuda": "cuda-bindings"}
 _LIST_SECONDS = 60
