@@ -5,9 +5,11 @@ import functools
 import gzip
 import io
 import json
+import locale
 import math
 import os
 import re
+import sys
 import zlib
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Sequence
@@ -52,6 +54,16 @@ def source_code(data: bytes) -> bytes:
     """Source for a compiler: UTF-8 with no BOM. cp1252 stays, as string literals hold its bytes."""
     encoding = encoding_of(data)
     return data.removeprefix(BOM_UTF8) if encoding == "cp1252" else data.decode(encoding).encode()
+
+
+def decode_names(data: bytes) -> str:
+    """Source or a compiler's output, as text in which the names of files can be looked up.
+
+    On Windows a compiler has them in UTF-8 or in the system's code page, and `fsdecode` is strict.
+    """
+    if sys.platform != "win32" or data.isascii():
+        return os.fsdecode(data)
+    return data.decode(encoding_of(data, ("utf_8", locale.getencoding())), "replace")
 
 
 def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:

@@ -33,9 +33,19 @@ def reset() -> None:
 
     New threads inherit the mode, so if it was left, GCC's OpenMP threads are reset too.
     """
-    if _reset_thread() and sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            _in_every_thread(ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD), _libm.fesetenv)
+    if _reset_thread() and (openmp := _loaded_gomp()):
+        _in_every_thread(openmp, _libm.fesetenv)
+
+
+def _loaded_gomp() -> ctypes.CDLL | None:
+    """GCC's OpenMP runtime, if this process has it."""
+    if sys.platform == "win32":
+        find = ctypes.WinDLL("kernel32").GetModuleHandleW
+        find.restype = ctypes.c_void_p
+        return ctypes.CDLL("libgomp-1.dll") if find("libgomp-1.dll") else None
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD) if sys.platform == "linux" else None
+    return None
 
 
 def call_in_default_mode(function: Callable[..., T], *arguments: Any) -> T:
@@ -64,6 +74,8 @@ class OpenMPThreads:
     """
 
     def __init__(self, library: ctypes.CDLL) -> None:
+        if sys.platform == "win32":  # A DLL does not give the functions of those that it needs.
+            library = _loaded_gomp() or library
         self._library = library
         self._present = all(hasattr(library, f) for f in ("GOMP_parallel", "omp_get_max_threads"))
         self._changes_mode = False

@@ -68,7 +68,7 @@ def test_run_reports_percentiles_each_layer_and_onnxruntime_over_the_samples(tun
 def test_compile_and_the_profile_name_what_runs_in_onnx_runtime():
     save("m.onnx", "(float[n,3,3] x) => (float[n] y) { t = Tanh(x)  y = Det(t) }")
     assert "Open sizes: n 1 (assumed)" in command("tasks", "m.onnx").stdout
-    for words in ("compile m.onnx", "run m.so --profile --repeat 1 --no-compare"):
+    for words in ("compile m.onnx -o m.so", "run m.so --profile --repeat 1 --no-compare"):
         assert re.search(
             r"1 node runs in ONNX Runtime, in [\d.]+% of the time: Det",
             command(*words.split()).stdout,

@@ -1,5 +1,6 @@
 """Compiles the C runtime, and links it with kernels. `linker` is the command of a C compiler."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -8,7 +9,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,7 +31,7 @@ _MINGW_LINK = ["-static", "-s", "-Wl,--no-insert-timestamp,--disable-auto-image-
 
 
 def link_objects(objects: Sequence[Path], linker: Sequence[str], path: Path) -> None:
-    _link([*map(str, objects)], linker, path)
+    _link(objects, linker, path)
 
 
 def link_kernel(kernel: "KernelObject", linker: Sequence[str], path: Path) -> None:
@@ -47,15 +48,15 @@ def link_model(kernels: Sequence["KernelObject"], linker: Sequence[str], path: P
     is_posix = system_of(linker) != "windows"
     table += '__attribute__((visibility("hidden")))\n' if is_posix else ""
     table += f'const void *const aio_own_code[] = {{"{identity}", kernels}};\n'
-    objects = dict.fromkeys([str(runtime), *(str(kernel.path) for kernel in kernels)])
-    libraries = ["-pthread", "-ldl"] if is_posix else []
-    _link(["-x", "c", "-", "-x", "none", *objects, *libraries], linker, path, table)
+    objects = dict.fromkeys([runtime, *(kernel.path for kernel in kernels)])
+    _link([*objects], linker, path, table, ["-pthread", "-ldl"] if is_posix else [])
     return identity
 
 
 def runtime_object(linker: Sequence[str]) -> Path:
     """The C runtime, compiled for the baseline CPU of this compiler's target."""
-    unit = "".join(f'#include "{file.name}"\n' for file in sorted(RUNTIME_SOURCES.glob("*.c")))
+    # A name in quotes would be looked for in the working folder first, among the user's files.
+    unit = "".join(f"#include <{file.name}>\n" for file in sorted(RUNTIME_SOURCES.glob("*.c")))
     flags = _COMPILE if system_of(linker) == "windows" else [*_COMPILE, *_POSIX_CODE]
     flags = [*flags, f"-I{RUNTIME_SOURCES}", "-c", "-x", "c", "-"]
     return _cached("object", linker, lambda path: _run(linker, [*flags, "-o", str(path)], unit))
@@ -95,28 +96,50 @@ def _triple_of(linker: tuple[str, ...]) -> str:
     return _run(linker, ["-dumpmachine"], "")
 
 
-def _link(inputs: Sequence[str], linker: Sequence[str], path: Path, source: str = "") -> None:
+def _link(
+    files: Sequence[Path],
+    linker: Sequence[str],
+    path: Path,
+    source: str = "",
+    libraries: Sequence[str] = (),
+) -> None:
     """On Windows and macOS, a program that links the library looks for it by `path`'s name."""
-    system = system_of(linker)
     macos = ["-install_name", f"@rpath/{path.name}"]
-    flags = {"elf": _ELF_LINK, "windows": _MINGW_LINK, "macos": macos}[system]
+    flags = {"elf": _ELF_LINK, "windows": _MINGW_LINK, "macos": macos}[system_of(linker)]
+    flags = ["-shared", *flags, *(["-x", "c", "-", "-x", "none"] if source else [])]
+    with _named_for_a_command(files) as (names, folder):
+        words = [*flags, *names, *libraries, "-lm", "-o", str(path.absolute())]
+        _run(linker, words, source, folder)
+
+
+@contextlib.contextmanager
+def _named_for_a_command(files: Sequence[Path]) -> Iterator[tuple[list[str], str | None]]:
+    """The files' names, and the folder to run in.
+
+    On Windows a command has at most 32,767 characters, and compilers disagree on the encoding of a
+    response file. So there the files are copied, and get short names.
+    """
+    if os.name != "nt":
+        yield [*map(str, files)], None
+        return
     with tempfile.TemporaryDirectory() as folder:
-        if system == "windows":  # A command has at most 32,767 characters there.
-            listed = Path(folder, "inputs")
-            listed.write_bytes(os.fsencode(" ".join(map(_quoted, inputs))))
-            inputs = [f"@{listed}"]
-        _run(linker, ["-shared", *flags, *inputs, "-lm", "-o", str(path.absolute())], source)
+        names = [f"{index}{file.suffix}" for index, file in enumerate(files)]
+        for file, name in zip(files, names, strict=True):
+            shutil.copyfile(file, Path(folder, name))
+        yield names, folder
 
 
-def _quoted(word: str) -> str:
-    """A word of GCC's response file."""
-    return re.sub(r"""[\s'"\\]""", r"\\\g<0>", word)
-
-
-def _run(linker: Sequence[str], arguments: Sequence[str], source: str) -> str:
+def _run(
+    linker: Sequence[str], arguments: Sequence[str], source: str, folder: str | None = None
+) -> str:
     try:
         done = subprocess.run(
-            [*linker, *arguments], input=source, capture_output=True, text=True, errors="replace"
+            [*linker, *arguments],
+            input=source,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            cwd=folder,
         )
     except OSError as error:
         raise InputError(f"Cannot run {shlex.join(linker)}: {error.strerror}.") from None

@@ -7,6 +7,7 @@ A struct or complex number is read as its parameter's own type. C++ deduces that
 it, so there it is taken from the preprocessed declaration and defined as a macro.
 """
 
+import ctypes
 import re
 from collections.abc import Sequence
 
@@ -48,7 +49,14 @@ void aiotune_call(void **aiotune_args, long aiotune_calls) {{
     {assertions}
 #endif
     (void)aiotune_cast(aiotune_args);
+#if defined _WIN32 && defined __x86_64__ /* MinGW's code uses the x87, whose mode Windows leaves. */
+    unsigned short aiotune_modes[2] = {{0, 0x37f}};
+    __asm__ volatile("fnstcw %0; fldcw %1" : "=m"(aiotune_modes[0]) : "m"(aiotune_modes[1]));
+#endif
     while (aiotune_calls--) aiotune_kernel({arguments});
+#if defined _WIN32 && defined __x86_64__
+    __asm__ volatile("fldcw %0" : : "m"(aiotune_modes[0]));
+#endif
 }}
 """
 
@@ -105,8 +113,10 @@ def _by_value(index: int, arg_type: str, name: str) -> tuple[str, str]:
     # The classes from 0 to 8 are those of integers, pointers and real numbers.
     is_compound = f"(unsigned)__builtin_classify_type(*({name} *)0) > 8"
     if arg_type == "complex":
-        fits = f"({size} == 8 || {size} == 16 || {size} == 2 * sizeof(long double))"
-        problem = "a complex number, but its parameter is not"
+        # On Windows, MinGW's long double is wider than NumPy's.
+        widest = 2 * ctypes.sizeof(ctypes.c_longdouble)
+        fits = f"({size} == 8 || {size} == 16 || {size} == {widest})"
+        problem = "a complex number, but its parameter is not a complex type that NumPy has"
         address = f"(void *)((char *){address} + {size})"  # See `packed` in c/arguments.py.
     else:
         count = arg_type.removeprefix("struct")

@@ -6,6 +6,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from aiotune.core.textfile import decode_names
+
 _OUTPUT_WITH_OPERAND = ("-o", "-MF", "-MT", "-MQ", "-MJ")
 _OUTPUT = re.compile(r"-M|-Wp,-M|--?save-temps|-Wfatal-errors|-fmax-errors|-[cSEP]$")
 
@@ -23,7 +25,7 @@ def expand_response_files(
             read.append(path)
             try:
                 words += expand_response_files(
-                    shlex.split(os.fsdecode(path.read_bytes())), home, read
+                    shlex.split(decode_names(path.read_bytes())), home, read
                 )
             except (OSError, ValueError):  # The compiler will say what it makes of the file.
                 words.append(flag)

@@ -16,6 +16,7 @@ from itertools import chain, cycle, islice, product
 from pathlib import Path
 
 from aiotune.core.errors import InputError
+from aiotune.core.textfile import decode_names
 from aiotune.tasks.c import toolchain
 from aiotune.tasks.c.flags import expand_response_files, linked_files, operands, without_outputs
 from aiotune.tasks.c.preprocessor import Preprocessor, path_variables, read_cached
@@ -250,7 +251,7 @@ class _Scan:
         return [self._compilation.home / name for name in operands(self._flags, option) if name]
 
     def _scan(self, content: bytes, folder: Path) -> list[Path]:
-        text = os.fsdecode(re.sub(rb"\\\r?\n", b"", content.removeprefix(b"\xef\xbb\xbf")))
+        text = decode_names(re.sub(rb"\\\r?\n", b"", content.removeprefix(b"\xef\xbb\xbf")))
         text = _COMMENT.sub(lambda match: match[1] or " ", text.replace("\r", "\n"))
         binaries = (self._compilation.home / name for name in _INCBIN.findall(text))
         found = [*filter(os.path.isfile, binaries)]

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from aiotune.core.textfile import decode_names
 from aiotune.process.transport import DETACHED
 from aiotune.tasks.c import toolchain
 
@@ -43,7 +44,9 @@ class Preprocessor:
             mode = ["-MM"] if system else ["-M", "-nostdinc"]
             inputs = ["-x", "c++" if self.cplusplus else "c", *map(str, units), "-x", "none"]
             rules, log = self._run([*inputs, *self.flags, *mode, "-MG", "-v", "-w"], Path(folder))
-        if not (listing := _SEARCH_LIST.search(log)):
+        # Before version 8, GCC writes no rule for a unit that has an error.
+        answered = all(f"{unit.name}.o:" in rules for unit in units)
+        if not answered or not (listing := _SEARCH_LIST.search(log)):
             return None
         folders = [Path(line[1:]) for line in listing[1].splitlines() if line.startswith(" ")]
         words = _MAKE_WORD.findall(rules.replace("\\\n", " "))
@@ -75,7 +78,7 @@ class Preprocessor:
                 except subprocess.TimeoutExpired:
                     toolchain.kill_tree(process.pid)
                     return "", ""
-        rules_text, log_text = (os.fsdecode(p.read_bytes()).replace("\r", "") for p in outputs)
+        rules_text, log_text = (decode_names(p.read_bytes()).replace("\r", "") for p in outputs)
         return rules_text, log_text
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypedDict, Unpack
 from aiotune.core import machine
 from aiotune.core.errors import InputError, missing_file
 from aiotune.core.kernel_source import macros
-from aiotune.core.textfile import source_code
+from aiotune.core.textfile import decode_names, source_code
 from aiotune.space.knobs import Knob, Listed
 from aiotune.space.space import Space
 from aiotune.tasks.c.flags import linked_files, operands
@@ -212,7 +212,7 @@ def _follow(
     folders = [home / folder for folder in operands(flags, "-I|-iquote|-isystem")]
     while pending:
         parent, content = pending.pop()
-        for name in map(os.fsdecode, _INCLUDE.findall(content)):
+        for name in map(decode_names, _INCLUDE.findall(content)):
             paths = (Path(folder, name) for folder in (parent, *folders))
             path = next(filter(os.path.isfile, paths), None)
             if path is not None and (path := path.resolve()) not in found:

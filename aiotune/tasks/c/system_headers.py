@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from aiotune.core.atomic import atomic_write
+from aiotune.core.textfile import decode_names
 
 PREPROCESS_FLAGS = ("-E", "-dI", "-dD", "-w")
 """They make GCC and Clang keep `#include` and `#define` lines in the preprocessed text."""
@@ -69,7 +70,7 @@ def find_clash(
     in_system, in_file, included, defined_before = False, False, "", 0
     for event in _EVENT.finditer(preprocessed.replace(b"\r", b"")):
         if event["file"] is not None:
-            name = os.fsdecode(re.sub(rb"\\(.)", rb"\1", event["file"]))
+            name = decode_names(re.sub(rb"\\(.)", rb"\1", event["file"]))
             in_file = not name.startswith("<")
             in_system = b"3" in event["flags"] and not os.path.abspath(name).startswith(own)
             if b"1" in event["flags"]:  # The file is being entered.
@@ -79,7 +80,7 @@ def find_clash(
                         headers[included], defined_before = None, len(defines)
                 included = ""
         elif event["header"]:
-            included = "" if in_system else os.fsdecode(event["header"])
+            included = "" if in_system else decode_names(event["header"])
         elif in_file and not in_system:
             defines.append((event["macro"], event["define"]))
     defines = defines[:defined_before]

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise, takewhile
 from pathlib import Path
 
+from aiotune.core.textfile import decode_names
 from aiotune.tasks.dependencies.collector import Dependencies
 from aiotune.tasks.dependencies.modules import FoundModule, parse, statements_of
 
@@ -50,7 +51,7 @@ def script_dependencies(
 def _interpreter_of(script: Path) -> str:
     """The last word of its `#!` line that names a Python."""
     with script.open("rb") as file:
-        words = os.fsdecode(file.readline(1024)).removeprefix("#!").split()
+        words = decode_names(file.readline(1024)).removeprefix("#!").split()
     return next((word for word in words if _PYTHON.fullmatch(os.path.basename(word))), "python3")
 
 

@@ -18,6 +18,7 @@ from aiotune.core.excerpt import shorten
 from aiotune.core.imports import install_command
 from aiotune.core.jsonvalue import Config
 from aiotune.core.kernel_source import macros
+from aiotune.core.textfile import decode_names
 from aiotune.core.trial import Failure, Status
 from aiotune.tasks.c.builder import from_first_error
 from aiotune.tasks.c.system_headers import names_in
@@ -200,7 +201,7 @@ class CudaCompiler:
         after = "".join(f"#define {n} {' '.join(t.splitlines())}\n" for n, t in hidden.items())
         lines = self._unit.text.split(b"\n")
         for index, line in enumerate(lines):
-            if (match := _INCLUDE.match(line)) and self._is_toolkit_header(os.fsdecode(match[1])):
+            if (match := _INCLUDE.match(line)) and self._is_toolkit_header(decode_names(match[1])):
                 ending = os.fsencode(f"\n{after}#line {index + 1}\n")
                 lines[index] = before.encode() + match[0] + ending + line[match.end() :]
         return dataclasses.replace(self._unit, text=b"\n".join(lines))

@@ -1,6 +1,5 @@
 """Limits and metrics are judged again in the race."""
 
-import itertools
 import sys
 from pathlib import Path
 
@@ -62,7 +61,7 @@ async def test_a_finalist_outside_a_limit_is_out_and_the_metrics_are_the_races(m
 
 @pytest.mark.parametrize("outliers", [{0}, {0, 1}, {2, 11}])
 async def test_a_few_outliers_do_not_disqualify_and_the_costs_metric_is_the_cost(outliers):
-    calls = itertools.count()  # The race's fresh worker counts from 0 again.
+    calls = iter(range(10**6))  # The race's fresh worker counts from 0 again.
 
     def load_test(x):
         call = next(calls) if x == 2 and Path("racing").exists() else -1

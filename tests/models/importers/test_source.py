@@ -6,6 +6,7 @@ import pytest
 
 from aiotune.core.errors import InputError
 from aiotune.models.importers.model import read_model
+from tests.helpers import WINDOWS
 from tests.models import onnx_models
 from tests.models.graph_interpreter import interpret
 from tests.models.importers.support import assert_same, normal, parse
@@ -24,6 +25,7 @@ def save(folder="."):
     return path
 
 
+@pytest.mark.skipif(WINDOWS, reason="Links need a privilege there.")
 def test_linked_external_weights_are_mapped_and_stay_views():
     path = save("snapshot")
     for name in ("w.bin", "model.onnx"):

@@ -30,6 +30,14 @@ def test_clang_builds_a_runtime_that_serves_c_and_python_on_two_threads():
     assert_sums(models.load("model.so"), 100_000)
 
 
+def test_no_file_in_the_working_folder_is_taken_for_the_runtimes(monkeypatch, tmp_path):
+    monkeypatch.setenv("AIOTUNE_CACHE_DIR", str(tmp_path / "José's cache"))
+    for file in link.RUNTIME_SOURCES.iterdir():
+        write(file.name, "#error This is the user's file.")
+    programs.reversed_sum().write("sums.so")
+    assert_sums(models.load("sums.so"), 100)
+
+
 @needs("clang")
 @pytest.mark.parametrize("target", [[], ["--target=x86_64-w64-mingw32"]], ids=["here", "windows"])
 def test_each_file_compiles_with_no_warning(target):

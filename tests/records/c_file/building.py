@@ -12,6 +12,9 @@ from aiotune.records.dispatch_rule import Rule
 from aiotune.records.record import TaskKey
 from aiotune.tasks.c.snapshot import snapshot
 from aiotune.tasks.workloads import members
+from tests.helpers import WINDOWS
+
+PIC = [] if WINDOWS else ["-fPIC"]
 
 
 def dispatch_of(task, configs, **rule):
@@ -39,7 +42,7 @@ def build(path, compiler, *more):
     words = shlex.split(re.search("its source: +(.*)", text)[1])[1:]
     flags = [word for word in words if word != "-c" and (word != "-fopenmp" or compiler == "gcc")]
     library = f"{Path(path).stem}.so"
-    options = ["-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", *more, "-lm", "-o", library]
+    options = ["-Wall", "-Wextra", "-Werror", "-shared", *PIC, *more, "-lm", "-o", library]
     done = subprocess.run([compiler, *flags, *options], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return ctypes.CDLL(str((folder / library).absolute()))

@@ -8,7 +8,7 @@ import pytest
 
 import aiotune as at
 from aiotune.tasks.c.call import type_flags
-from tests.helpers import run_shown_command, statuses, tune_one
+from tests.helpers import WINDOWS, run_shown_command, statuses, tune_one
 
 SMALL = np.dtype([("count", "i4"), ("by", "f4")])
 LARGE = np.dtype([("flag", "u1"), ("terms", "f8", (3,)), ("inner", SMALL)], align=True)
@@ -56,7 +56,9 @@ async def test_values_reach_a_kernel_in_tuning_and_afterwards(language):
         flags="-O1 -Wall -Wextra -Werror",
     )
     result = await tune_one(task, confirm=False)
-    assert [trial.error for trial in result.trials] == [None] * 3
+    *narrow, widest = (trial.error for trial in result.trials)
+    assert narrow == [None] * 2
+    assert "not a complex type that NumPy has" in widest if WINDOWS else widest is None
     tuned = task.tuned({"REAL": "float"})
     assert tuned(None, None, struct(SMALL, 3, 2), large, 5j, 7, 200).tolist() == [1, 6, 111, 205]
     refused = {

@@ -26,7 +26,12 @@ void f(int *y) {
     {
         volatile double tiny = 0x1p-1022, half = tiny / 2;
         int thread = omp_get_thread_num();
-        y[thread] = half != 0 && fegetround() == FE_TONEAREST;
+        volatile double one = 1, small = 0x1p-60, sum = one + small;
+        y[thread] = half != 0 && sum == 1;
+    #ifdef _WIN32  /* `fegetround` reads the x87, which only the calling thread resets. */
+        if (thread == 0)
+    #endif
+        y[thread] &= fegetround() == FE_TONEAREST;
         if (WAY == 2 || (WAY == 3 && thread == 1)) fesetround(FE_UPWARD);
     }
 }

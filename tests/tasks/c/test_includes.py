@@ -1,4 +1,5 @@
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -60,6 +61,10 @@ def source_of(task):
     return task.plan().fingerprint["source"]
 
 
+def compiler_version():
+    return int(subprocess.check_output(["cc", "-dumpversion"], text=True).split(".")[0])
+
+
 @pytest.fixture
 def project(monkeypatch):
     Path("project").mkdir()
@@ -74,7 +79,8 @@ def test_an_edit_to_an_included_file_counts_and_a_move_does_not(project, monkeyp
     source, flags, files, edited = WAYS[way]
     create({"k.c": source + "\nvoid f(void) {}", edited: "", "unrelated.h": "", **files})
     before = source_of(make(flags))
-    create({"unrelated.h": "int x;"})
+    if way != "after an error" or compiler_version() >= 8:  # Or else all neighbours count.
+        create({"unrelated.h": "int x;"})
     monkeypatch.chdir(shutil.copytree(".", "../moved to"))
     assert source_of(make(flags)) == before
     create({edited: "-DEDITED"})

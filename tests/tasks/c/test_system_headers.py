@@ -6,7 +6,7 @@ import pytest
 
 import aiotune as at
 from aiotune.tasks.c import toolchain
-from tests.helpers import run_shown_command, statuses, trial_at, tune_one, write
+from tests.helpers import WINDOWS, run_shown_command, statuses, trial_at, tune_one, write
 
 # <stdlib.h> has a member `quot` and a function `div`.
 SOURCE = """
@@ -60,7 +60,7 @@ async def test_the_users_own_error_is_shown_and_repeated_without_the_clash():
 
 
 def test_a_tuned_header_can_come_before_the_source():
-    task = clashing(SOURCE + "void *extension = (void *)qsort_r;")
+    task = clashing(SOURCE + ("" if WINDOWS else "void *extension = (void *)qsort_r;"))
     config = {"quot": 4, "div": 2, "NDEBUG": 1}
     write("tuned.h", task.header(config))
     compiler = toolchain.find(None, cplusplus=False).command
