@@ -20,6 +20,8 @@ _STDINT_TYPES = {
     for bits, word in _WIDTHS.items()
 }
 _STDINT_TYPES |= {f"{u}int{use}_t": f"{u}int64_t" for u in ("", "u") for use in ("ptr", "max")}
+# On Windows their width depends on libcu++'s version, so they are defined only where they are used.
+_FAST_16 = {name: _STDINT_TYPES.pop(name) for name in ("int_fast16_t", "uint_fast16_t")}
 _CPLUSPLUS = "array bit complex functional limits numeric tuple type_traits utility"
 # NVRTC has the device's side of these built in.
 _CUDA_HEADERS = "cuda.h cuda_runtime.h cuda_runtime_api.h device_launch_parameters.h"
@@ -94,7 +96,11 @@ STAND_INS = {
 
 IMPLICIT = {
     macro or kind: text
-    for text in (_SYS_TYPES, *(_C_HEADERS[name] for name in ("stdint", "limits", "math")))
+    for text in (
+        _SYS_TYPES,
+        _typedef(**_FAST_16),
+        *(_C_HEADERS[name] for name in ("stdint", "limits", "math")),
+    )
     for macro, kind in _DEFINED.findall(text)
 }
 """nvcc includes parts of the C library unasked. For each name from those, the text to define it."""

@@ -57,6 +57,7 @@ def test_usual_headers_compile_and_the_users_own_come_first():
         static_assert(UINT32_MAX + 1 == 0 && 1 + FLT_EPSILON > 1 && 1 + FLT_EPSILON / 2 == 1, "");
         static_assert(SIZE_MAX == size_t(-1) && LONG_MAX + 1UL == -(unsigned long)LONG_MIN, "");
         __global__ void f(__half *y, int32_t n, uint16_t, uint) {
+            uint_fast16_t unused = 0;
             *y = twice(std::sqrt(M_PI * n)) + INFINITY;
         }"""
     dtypes = [parameter.dtype for parameter in compiler(source).compile({}).parameters]
