@@ -2,7 +2,7 @@
 
 scripts/fetch_lz4.sh lz4        # or any other copy of its source
 LZ4_SOURCE=lz4 aiotune tune examples/compressor.py --seconds 120
-aiotune best --where "ratio >= 4"
+aiotune best --where "ratio >= 3"
 """
 
 import os
@@ -13,6 +13,9 @@ import aiotune as at
 if not os.environ.get("LZ4_SOURCE"):
     raise at.InputError("Set LZ4_SOURCE to a folder with lz4's source.")
 source = Path(os.environ["LZ4_SOURCE"]).resolve()
+# Copies of files under the working folder keep their paths, and others only their names.
+copied = source.relative_to(Path.cwd()) if source.is_relative_to(Path.cwd()) else Path()
+programs = (copied / "programs").as_posix()
 
 space = {
     # Configs that agree on these two share a build.
@@ -32,9 +35,9 @@ result = r"\((?P<ratio>[\d.]+)\), *(?P<speed>[\d.]+) MB/s *, *(?P<restore_speed>
 def compressor(space: dict[str, object]) -> at.Command:
     flags = "CFLAGS=-O{optimize} -DLZ4_MEMORY_USAGE={hash_bits}"
     return at.Command(
-        build=["make", "-B", "-C", "programs", "lz4", flags],
+        build=["make", "-B", "-C", programs, "lz4", flags],
         run=[
-            "programs/lz4",
+            f"{programs}/lz4",
             "-b",
             "-i0",
             "{level}",

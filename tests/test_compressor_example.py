@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import shutil
 
 import pytest
 
@@ -10,7 +11,10 @@ from tests.helpers import ROOT
 
 
 @pytest.mark.skipif(not os.environ.get("LZ4_SOURCE"), reason="LZ4_SOURCE is not set")
-async def test_lz4_trades_speed_for_ratio():
+@pytest.mark.parametrize("place", ["in the working folder", "elsewhere"])
+async def test_lz4_trades_speed_for_ratio(place, monkeypatch):
+    if place == "in the working folder":
+        monkeypatch.setenv("LZ4_SOURCE", shutil.copytree(os.environ["LZ4_SOURCE"], "lz4"))
     example = runpy.run_path(str(ROOT / "examples" / "compressor.py"))
     levels = ["--fast=32", "-3"]
     space = {"optimize": ["0"], "hash_bits": [14], "level": levels, "block": [4096, 65536]}
