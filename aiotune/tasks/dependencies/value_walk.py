@@ -26,6 +26,8 @@ from aiotune.tasks.released_names import released_name
 
 ATOMS = (type(None), bool, int, float, complex, str, range, slice, type(...))
 _IGNORED = {"__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "_abc_impl"}
+# From Python 3.14, the first leads to the class's line number, and the second comes with any use.
+_IGNORED |= {"__annotate_func__", "__annotations_cache__"}
 # These hold the class's address, and follow from its fields and validators.
 _IGNORED |= {f"__pydantic_{part}__" for part in ("core_schema", "validator", "serializer")}
 
