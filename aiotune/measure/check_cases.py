@@ -15,7 +15,7 @@ from aiotune.core.trial import Failure, Status
 from aiotune.measure.arg_roles import InOut, Out
 from aiotune.measure.buffers import GUARD_BYTE
 from aiotune.measure.dtypes import for_compiled_code
-from aiotune.measure.harness import describe
+from aiotune.measure.harness import failure_of
 
 if TYPE_CHECKING:
     from aiotune.measure.kernel_harness import KernelHarness
@@ -76,13 +76,12 @@ class CheckCase:
         os.write(2, f"Calling it on {self.label}...".encode())
         try:
             yield
-        except Failure as failure:
-            failure.args = (f"on {self.label}, {failure}",)
-            raise
         except InvalidConfig:
             raise
         except Exception as error:
-            raise Failure(Status.RUN_ERROR, f"on {self.label}, {describe(error)}") from None
+            failure = error if isinstance(error, Failure) else failure_of(error)
+            failure.args = (f"on {self.label}, {failure}",)
+            raise failure from None
         os.write(2, b" passed.\n")
 
 

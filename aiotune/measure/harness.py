@@ -251,15 +251,24 @@ def outcome_of(work: Callable[[], Measurement | Finding]) -> Reply:
     try:
         return {"status": Status.OK, **vars(work())}
     except Failure as failure:
-        return {"error": str(failure), "corrupted": isinstance(failure, Corrupted), **vars(failure)}
+        return _reply_to(failure)
     except InvalidConfig as refusal:
         return {"status": Status.INVALID, "error": shorten(str(refusal)) or "InvalidConfig"}
     except BaseException as error:  # A candidate's `sys.exit()` must not end the worker.
-        if isinstance(error, OSError) and str(error).startswith(_WINDOWS_FAULTS):
-            return {"status": Status.CRASHED, "error": str(error), "corrupted": True}
         if cause := triton_kernels.refusal(error):  # An `Objective` may launch kernels too.
             return {"status": Status.INVALID, "error": shorten(cause)}
-        return {"status": Status.RUN_ERROR, "error": describe(error)}
+        return _reply_to(failure_of(error))
+
+
+def failure_of(error: BaseException) -> Failure:
+    """What it means that a candidate has raised `error`."""
+    if isinstance(error, OSError) and str(error).startswith(_WINDOWS_FAULTS):
+        return Corrupted(Status.CRASHED, str(error))
+    return Failure(Status.RUN_ERROR, describe(error))
+
+
+def _reply_to(failure: Failure) -> Reply:
+    return {"error": str(failure), "corrupted": isinstance(failure, Corrupted), **vars(failure)}
 
 
 def _thread_count() -> int:
