@@ -2,6 +2,7 @@
 
 import platform
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -111,7 +112,9 @@ async def test_a_path_that_is_compiled_again_loads_the_new_code_and_layout_can_c
     old = models.load("m.so")
     options = {"input_shapes": SHAPES, "layout": "NHWC", "templates": False}
     await models.compile_model(onnx_models.convnet(), "m.so", **options)
-    assert_matches_onnxruntime("convnet.onnx", {"image": IMAGE}, models.load("m.so")(image=IMAGE))
+    with ThreadPoolExecutor(1) as caller:  # A thread that has called TVM must be able to end.
+        outputs = caller.submit(models.load("m.so"), image=IMAGE).result()
+    assert_matches_onnxruntime("convnet.onnx", {"image": IMAGE}, outputs)
     assert_matches_onnxruntime(first, {"image": IMAGE}, old(image=IMAGE))
 
 

@@ -7,11 +7,15 @@ import importlib.util
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from aiotune.core.imports import hide_packages
+
+T = TypeVar("T")
 
 _ONE_CORE_EACH, _SHARE_ALL_CORES = -2, -3  # Affinity modes of TVM's thread pool.
 _LIBRARY = {"win32": "tvm_runtime.dll", "darwin": "libtvm_runtime.dylib"}
@@ -37,6 +41,43 @@ def use_threads(count: int) -> None:
     if getattr(_local, "count", None) != count:
         _configure(_SHARE_ALL_CORES, count)
         _local.count = count
+
+
+def call_with_threads(count: int, work: Callable[[], T]) -> T:
+    """Call `work` with a pool of `count` threads, from any thread.
+
+    On Windows, a thread that has a pool deadlocks as it ends: it joins the pool under the loader's
+    lock. So there, the pool belongs to a thread that never ends.
+    """
+
+    def call() -> T:
+        use_threads(count)
+        return work()
+
+    if sys.platform != "win32":
+        return call()
+    future: Future[T] = Future()
+    _lasting_thread().put((call, future))
+    return future.result()
+
+
+@functools.cache
+def _lasting_thread() -> SimpleQueue[tuple[Callable[[], Any], Future[Any]]]:
+    """Start it, and give its queue. An executor's thread would be ended at exit."""
+    calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
+
+    def answer(call: Callable[[], Any], future: Future[Any]) -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    def serve() -> None:
+        while True:
+            answer(*calls.get())
+
+    threading.Thread(target=serve, name="aiotune-tvm", daemon=True).start()
+    return calls
 
 
 @contextlib.contextmanager

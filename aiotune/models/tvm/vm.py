@@ -14,7 +14,7 @@ from aiotune.core import machine, system_faults
 from aiotune.core.errors import AiotuneError, InputError
 from aiotune.models.runtime.memory import aligned
 from aiotune.models.tvm import artifact
-from aiotune.models.tvm.tvm_runtime import runtime, use_threads
+from aiotune.models.tvm.tvm_runtime import call_with_threads, runtime
 
 _CPU, _POOLED = 1, 2  # DLPack's device type, and TVM's kind of allocator.
 
@@ -40,16 +40,17 @@ class VirtualMachine:
         self._profiling_vm["set_instrument"](before_and_after_each)
 
     def run(self, arrays: Sequence[NDArray[Any]], threads: int) -> list[NDArray[Any]]:
-        use_threads(threads)
-        return list(self._flatten(self._main(*self._tensors(arrays), *self._weights)))
+        return list(self._flatten(self._call(self._main, arrays, threads)))
 
     def profile(self, arrays: Sequence[NDArray[Any]], threads: int) -> list[tuple[str, float]]:
         """Run once, and give the name and the seconds of each function that was called."""
-        use_threads(threads)
         self._timestamps.clear()
-        self._profiling_vm["main"](*self._tensors(arrays), *self._weights)
+        self._call(self._profiling_vm["main"], arrays, threads)
         pairs = zip(self._timestamps[::2], self._timestamps[1::2], strict=True)
         return [(str(name), end - start) for (name, start), (_, end) in pairs]
+
+    def _call(self, main: Any, arrays: Sequence[NDArray[Any]], threads: int) -> Any:
+        return call_with_threads(threads, lambda: main(*self._tensors(arrays), *self._weights))
 
     def _start(self) -> Any:
         started = self._module["vm_load_executable"]()
