@@ -1,7 +1,9 @@
 """A model's tasks: their names, weights and sizes, and what is said of a bad model."""
 
 import asyncio
+import contextlib
 import platform
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 
 import aiotune as at
 from aiotune import models
-from tests.helpers import write
+from tests.helpers import WINDOWS, write
 from tests.models import onnx_models
 from tests.models.onnx_models import save
 
@@ -125,6 +127,12 @@ async def test_bad_options_are_explained(options, message):
         await models.extract_tasks(onnx_models.convnet(), **options)
 
 
+def is_worker(process):
+    with contextlib.suppress(psutil.Error):
+        command = " ".join(process.cmdline())
+        return "process.worker_main" in command and "process.supervisor" not in command
+
+
 async def test_when_the_compiler_crashes_or_stalls_the_host_says_so_and_lives(temporary_folder):
     path = onnx_models.convnet()
     with pytest.raises(
@@ -132,10 +140,11 @@ async def test_when_the_compiler_crashes_or_stalls_the_host_says_so_and_lives(te
     ):
         await models.extract_tasks(path, timeout=0.2)
     extraction = asyncio.create_task(models.extract_tasks(path))
-    while len(family := psutil.Process().children(recursive=True)) < 2:
+    while not (workers := [*filter(is_worker, psutil.Process().children(recursive=True))]):
         await asyncio.sleep(0.01)
-    family[1].send_signal(11)
-    with pytest.raises(at.AiotuneError, match=r"The compiler crashed while extracting.*SIGSEGV"):
+    workers[0].send_signal(signal.SIGTERM if WINDOWS else signal.SIGSEGV)
+    cause = "" if WINDOWS else "SIGSEGV"
+    with pytest.raises(at.AiotuneError, match=f"The compiler crashed while extracting.*{cause}"):
         await extraction
     assert list(temporary_folder.glob("aiotune-run-*")) == []
 

@@ -175,7 +175,7 @@ def test_the_command_times_the_layers_and_shows_the_trade(monkeypatch):
     for number, feed in enumerate(OPTIONS["samples"]):
         np.savez(f"samples/{number}.npz", **feed)
     path = with_fragile_layer()
-    words = "compile", path, "--samples", "samples", "--precision", "int8"
+    words = "compile", path, "-o", "m.so", "--samples", "samples", "--precision", "int8"
     done = command(*words, "--threads", 1)
     assert done.returncode == 0 and "int8 saves  and adds error" in done.stdout
     assert "dense 32>64 c" in done.stdout and unseen_error(path, UNSEEN) <= 0.05

@@ -16,7 +16,7 @@ import pytest
 import aiotune as at
 from aiotune import models
 from aiotune.models.backend.tvm_import import tvm
-from tests.helpers import aiotune
+from tests.helpers import WINDOWS, aiotune
 from tests.models.onnx_models import assert_matches_onnxruntime, save
 
 pytestmark = pytest.mark.usefixtures("no_worker")
@@ -89,6 +89,8 @@ def free_port():
 
 @pytest.fixture(scope="module")
 def cluster():
+    if WINDOWS:
+        pytest.skip("The board would be this machine, and a board runs Linux or Android.")
     cluster = RpcCluster()
     try:
         cluster.start("tracker")

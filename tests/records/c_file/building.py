@@ -1,6 +1,7 @@
 """Makes dispatchers with given variants, and builds their files as a user would."""
 
 import ctypes
+import os
 import re
 import shlex
 import shutil
@@ -10,6 +11,7 @@ from pathlib import Path
 from aiotune.records.dispatch import Dispatch, Loss
 from aiotune.records.dispatch_rule import Rule
 from aiotune.records.record import TaskKey
+from aiotune.tasks.c.harness import add_dll_directories
 from aiotune.tasks.c.snapshot import snapshot
 from aiotune.tasks.workloads import members
 from tests.helpers import WINDOWS
@@ -45,4 +47,5 @@ def build(path, compiler, *more):
     options = ["-Wall", "-Wextra", "-Werror", "-shared", *PIC, *more, "-lm", "-o", library]
     done = subprocess.run([compiler, *flags, *options], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    add_dll_directories(os.path.dirname(shutil.which(compiler)))
     return ctypes.CDLL(str((folder / library).absolute()))

@@ -1,5 +1,6 @@
 import ctypes
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import aiotune as at
+from tests.helpers import WINDOWS
 from tests.records.c_file.building import build, compilers, dispatch_of
 
 SOURCE = r"""
@@ -198,7 +200,8 @@ def test_a_call_that_no_variant_is_valid_for_stops_the_program():
     Path("main.c").write_text("int f(long);\nint main(void) { return f(1); }")
     subprocess.run([compilers()[0], "f.c", "main.c", "-o", "program"], check=True)
     done = subprocess.run(["./program"], capture_output=True, text=True)
-    assert done.returncode < 0 and "f: no tuned variant is valid" in done.stderr
+    assert done.returncode == (3 if WINDOWS else -signal.SIGABRT)
+    assert "f: no tuned variant is valid" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -209,7 +212,7 @@ def test_a_call_that_no_variant_is_valid_for_stops_the_program():
         (
             "typedef K index_t;\nvoid f(index_t n) {}",
             [1, 2],
-            {"values": ["int", "long"]},
+            {"values": ["int", "short"]},
             "a knob changes the type",
         ),
         ("void f(long n) {}", [1, 2], {"constraints": None}, "Write it as a string"),
