@@ -1,4 +1,4 @@
-"""A template of your own, which competes with aiotune's on every dense layer.
+"""A template of your own, which competes with aiotune's on every dense layer of fixed sizes.
 
 aiotune tune model.onnx --templates examples/own_template.py --seconds 60
 aiotune compile model.onnx --templates examples/own_template.py

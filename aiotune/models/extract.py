@@ -15,6 +15,7 @@ from aiotune.models.types import Board, Kernel, Target
 from aiotune.tasks.task import Task
 
 _logger = logging.getLogger("aiotune")
+_FIX_THE_SIZES = " It is offered only fixed sizes, so give --input-shapes (input_shapes=)."
 
 
 async def extract_tasks(
@@ -56,6 +57,11 @@ async def extract_tasks(
     if client.sizes is not None and options.get("samples") is None:
         advice = "To tune for your own sizes, give --samples (samples=)."
         _logger.warning("The tasks are for %s. %s", client.sizes, advice)
+    fitting = {name for kernel in kernels for name in kernel.own}
+    for template in user_templates(options):
+        if template.name not in fitting:
+            advice = "" if client.sizes is None else _FIX_THE_SIZES
+            _logger.warning("The template %s fits no layer.%s", template.name, advice)
     if board is not None and target.is_gpu:
         raise InputError("Only a board's CPU can be tuned over RPC.")
     tasks = name_tasks(kernels, dataclasses.replace(target, board=board), options)

@@ -101,6 +101,15 @@ async def test_a_record_of_ones_own_template_is_compiled():
     assert (report.configs, report.error < 1e-5) == ({task.name: config}, True)
 
 
+async def test_a_template_that_fits_no_layer_is_named(caplog):
+    path = save("m.onnx", "(float[n,40] x) => (float[n,32] y) { y = MatMul(x, w) }", w=(40, 32))
+    templates = runpy.run_path(OWN)["templates"]
+    await models.extract_tasks(path, templates=templates, input_shapes={"x": [6, 40]})
+    assert "fits no layer" not in caplog.text
+    await models.extract_tasks(path, templates=templates)
+    assert "The template Panels fits no layer. It is offered only fixed sizes" in caplog.text
+
+
 async def test_a_record_of_an_algorithm_that_does_not_fit_is_passed_over():
     (task,) = await models.extract_tasks(path := perceptron(), threads=1)
     record(task, (task.default | {"algorithm": "amx"}, 1e-7), (task.default, 1e-6))
