@@ -140,7 +140,9 @@ def _probe(script: str) -> tuple[bool, str]:
 
     command = [sys.executable, "-P", "-c", IMPORT_AIOTUNE + script]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_PROBE_SECONDS)
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS
+        )
     except subprocess.TimeoutExpired:
         return False, f"no answer in {_PROBE_SECONDS} s"
     except OSError as error:

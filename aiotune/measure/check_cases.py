@@ -79,7 +79,7 @@ class CheckCase:
         except InvalidConfig:
             raise
         except Exception as error:
-            failure = error if isinstance(error, Failure) else failure_of(error)
+            failure = failure_of(error)
             failure.args = (f"on {self.label}, {failure}",)
             raise failure from None
         os.write(2, b" passed.\n")

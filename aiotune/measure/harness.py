@@ -262,6 +262,8 @@ def outcome_of(work: Callable[[], Measurement | Finding]) -> Reply:
 
 def failure_of(error: BaseException) -> Failure:
     """What it means that a candidate has raised `error`."""
+    if isinstance(error, Failure):
+        return error
     if isinstance(error, OSError) and str(error).startswith(_WINDOWS_FAULTS):
         return Corrupted(Status.CRASHED, str(error))
     return Failure(Status.RUN_ERROR, describe(error))

@@ -27,7 +27,16 @@ from aiotune.measure import meters
 from aiotune.measure.arguments import Arguments
 from aiotune.measure.check import ReferenceOutputs, Tolerance
 from aiotune.measure.check_cases import CheckCase, like_example
-from aiotune.measure.harness import Finding, Harness, Measurement, Probe, Reply, describe
+from aiotune.measure.harness import (
+    Corrupted,
+    Finding,
+    Harness,
+    Measurement,
+    Probe,
+    Reply,
+    describe,
+    failure_of,
+)
 from aiotune.measure.hopeless import scored_timings
 from aiotune.measure.input_parts import InputParts
 from aiotune.measure.probes import Prober
@@ -433,4 +442,6 @@ def _call_user(role: str, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except Exception as error:
+        if isinstance(failure := failure_of(error), Corrupted):
+            raise Corrupted(failure.status, f"{role} failed: {failure}") from None
         raise InputError(f"{role} raised {describe(error)}") from None

@@ -14,7 +14,7 @@ from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import Config, canonical, show
 from aiotune.core.trial import Failure, Status
 from aiotune.measure.check import Tolerance
-from aiotune.measure.harness import Corrupted, describe
+from aiotune.measure.harness import Corrupted, failure_of
 from aiotune.measure.kernel_harness import CheckSpec, KernelHarness
 from aiotune.process.scratch import SCRATCH_VARIABLE
 
@@ -42,10 +42,10 @@ class KernelReference:
             answer = harness.answer_of(harness.load(self.config, artifact))
             return [array.copy() for array in answer] if harness.arguments.outputs() else answer
         except Exception as error:
-            cause = error if isinstance(error, Failure | InputError) else describe(error)
+            cause = error if isinstance(error, InputError) else failure_of(error)
             message = f"the reference, {self.name} with {show(self.config)}, failed: {cause}"
-            if isinstance(error, Corrupted):  # The worker must not be used again.
-                raise Corrupted(error.status, message) from None
+            if isinstance(cause, Corrupted):  # The worker must not be used again.
+                raise Corrupted(cause.status, message) from None
             raise InputError(message) from None
         finally:
             harness.discard()

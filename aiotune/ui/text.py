@@ -43,7 +43,7 @@ def score(cost: float, *, timed: bool, flops: float | None) -> str:
 
 def metric(value: float) -> str:
     """Format a metric, with no exponent for a count such as of bytes."""
-    return figure(value) if 1000 <= value < 1e9 else f"{value:.4g}"
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
 def metrics(values: Mapping[str, float]) -> str:

@@ -172,5 +172,5 @@ def test_durations(seconds, shown):
 
 
 def test_a_metric_that_counts_has_no_exponent():
-    values = {"memory": 1_600_432.0, "ratio": 3.14159, "error": 2e-9}
-    assert text.metrics(values) == "memory 1,600,432, ratio 3.142, error 2e-09"
+    values = {"memory": 2_147_483_648.0, "ratio": 3.14159, "error": 2e-9}
+    assert text.metrics(values) == "memory 2,147,483,648, ratio 3.142, error 2e-09"

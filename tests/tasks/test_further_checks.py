@@ -43,6 +43,18 @@ async def test_no_config_works_that_drops_a_tail_or_reads_past_the_end():
     assert at.Best.load("records").get("largest") == {"WAY": 0}
 
 
+async def test_a_fault_that_ctypes_reports_on_windows_is_a_crash_on_any_input():
+    def double(x, faults_at):
+        if len(x) == faults_at:
+            raise OSError("exception: access violation writing 0x0000000000000000")
+        x *= 2
+
+    inputs = {"args": (at.inout(np.ones(4)),), "check_args": [(at.inout(np.ones(3)),)]}
+    task = at.Function(double, {"faults_at": [0, 3, 4]}, default={"faults_at": 0}, **inputs)
+    result = await tune_one(task, **QUICK)
+    assert statuses(result, "faults_at") == {0: "ok", 3: "crashed", 4: "crashed"}
+
+
 async def test_a_read_past_the_end_is_found_even_if_the_answer_is_right():
     source = """#include <stdint.h>
     void largest(float *out, const volatile float *in, int n, float floor) {

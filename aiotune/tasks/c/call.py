@@ -48,11 +48,11 @@ void aiotune_call(void **aiotune_args, long aiotune_calls) {{
     __typeof__(&{function}) volatile aiotune_kernel = &{function};
     {assertions}
 #endif
-    (void)aiotune_cast(aiotune_args);
 #if defined _WIN32 && defined __x86_64__ /* MinGW's code uses the x87, whose mode Windows leaves. */
     unsigned short aiotune_modes[2] = {{0, 0x37f}};
     __asm__ volatile("fnstcw %0; fldcw %1" : "=m"(aiotune_modes[0]) : "m"(aiotune_modes[1]));
 #endif
+    (void)aiotune_cast(aiotune_args);
     while (aiotune_calls--) aiotune_kernel({arguments});
 #if defined _WIN32 && defined __x86_64__
     __asm__ volatile("fldcw %0" : : "m"(aiotune_modes[0]));

@@ -6,6 +6,7 @@ library is NVIDIA's libcu++, under the usual names.
 
 import math
 import re
+import sys
 
 _WIDTHS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 _SUFFIXES = {8: "", 16: "", 32: "U", 64: "ULL"}
@@ -21,7 +22,8 @@ _STDINT_TYPES = {
 }
 _STDINT_TYPES |= {f"{u}int{use}_t": f"{u}int64_t" for u in ("", "u") for use in ("ptr", "max")}
 # On Windows their width depends on libcu++'s version, so they are defined only where they are used.
-_FAST_16 = {name: _STDINT_TYPES.pop(name) for name in ("int_fast16_t", "uint_fast16_t")}
+_UNSETTLED = ("int_fast16_t", "uint_fast16_t") if sys.platform == "win32" else ()
+_FAST_16 = {name: _STDINT_TYPES.pop(name) for name in _UNSETTLED}
 _CPLUSPLUS = "array bit complex functional limits numeric tuple type_traits utility"
 # NVRTC has the device's side of these built in.
 _CUDA_HEADERS = "cuda.h cuda_runtime.h cuda_runtime_api.h device_launch_parameters.h"

@@ -22,7 +22,7 @@ from aiotune.measure.arguments import Arguments, changed_input
 from aiotune.measure.buffers import Buffer, extent, is_buffer, overlap
 from aiotune.measure.check import ReferenceOutputs, flatten
 from aiotune.measure.dtypes import to_numpy
-from aiotune.measure.harness import Corrupted, Measurement
+from aiotune.measure.harness import Corrupted, Measurement, failure_of
 from aiotune.measure.kernel_harness import Candidate, CheckSpec, KernelHarness
 from aiotune.measure.probes import Prober
 from aiotune.measure.snapshot import Snapshot
@@ -259,11 +259,11 @@ class FunctionHarness(KernelHarness):
     def _graded(self, check: Callable[[], _T]) -> tuple[_Grade, _T | Exception]:
         try:
             result = check()
-        except Corrupted:
-            raise
         except InvalidConfig as refusal:
             return _Grade.REFUSED, refusal
         except Exception as error:
+            if isinstance(failure := failure_of(error), Corrupted):
+                raise failure from None
             return _Grade.WRONG if isinstance(error, Failure) else _Grade.RAISED, error
         return _Grade.RIGHT if self.arguments.has_changed_inouts() else _Grade.IDLE, result
 

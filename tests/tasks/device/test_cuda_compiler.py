@@ -15,7 +15,7 @@ from aiotune.tasks.device.backend import TranslationUnit
 from aiotune.tasks.device.cuda_flags import nvrtc_options
 from aiotune.tasks.device.device import Device
 from tests import kinds
-from tests.helpers import ROOT, write
+from tests.helpers import ROOT, WINDOWS, write
 
 if not discovery.is_installed("cuda"):
     pytest.skip("needs the cuda extra", allow_module_level=True)
@@ -60,6 +60,7 @@ def test_usual_headers_compile_and_the_users_own_come_first():
             uint_fast16_t unused = 0;
             *y = twice(std::sqrt(M_PI * n)) + INFINITY;
         }"""
+    source += "" if WINDOWS else "__device__ std::int_fast16_t qualified;"
     dtypes = [parameter.dtype for parameter in compiler(source).compile({}).parameters]
     assert dtypes == [None, "int32", "uint16", "uint32"]
 
