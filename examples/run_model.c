@@ -1,7 +1,7 @@
 /* Runs a compiled model from C, with no Python. Every input is filled with ones.
  *
  *     aiotune compile model.onnx -o model.so --standalone
- *     cc run_model.c -I. ./model.so -o run_model
+ *     cc run_model.c -I. model.so -Wl,-rpath,'$ORIGIN' -o run_model
  *     ./run_model 4        # Each open size is 4.
  */
 #include <stdio.h>

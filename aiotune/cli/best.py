@@ -77,11 +77,12 @@ def _choose(
             with contextlib.suppress(InputError):
                 chosen[-1].append(condition.choose(other, candidates))
     unmet = [error for error in errors if not isinstance(error, UnknownName)]
-    messages = [str(error) for error in (unmet or errors)[:_ERRORS_SHOWN]]
     if not chosen:
-        raise InputError("\n".join(messages))
-    for message in messages:
-        print_warning(message)
+        raise InputError("\n".join(map(str, (unmet or errors)[:_ERRORS_SHOWN])))
+    for error in unmet[:_ERRORS_SHOWN]:
+        print_warning(str(error))
+    if lacking := len(errors) - len(unmet):
+        print_warning(f"Left out {text.count(lacking, 'task')} without the metrics of --where.")
     return chosen, not unmet
 
 

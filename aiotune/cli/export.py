@@ -185,8 +185,10 @@ def _export_dispatch(folder: Path, output: Path, flags: Namespace) -> int:
     reducer = Reducer(_select_records(folder, flags))
     if not (keys := [record.task_key for record in reducer.winners("")]):
         raise TuningError(f"{flags.records} has no record of a working candidate.")
-    names = sorted({key.name for key in keys if key.workload})
-    is_json = output.suffix.lower() == ".json"
+    workloads = Counter(key.name for key in keys if key.workload)
+    names, is_json = sorted(workloads), output.suffix.lower() == ".json"
+    if not is_json:  # A task of one workload, as a model's layer is, has nothing to choose.
+        names = [name for name in names if workloads[name] > 1] or names
     if not names:
         raise InputError(f"A dispatcher needs workloads, and no task chosen in {folder} has any.")
     if len(names) > 1 and not is_json:
@@ -202,8 +204,8 @@ def _export_dispatch(folder: Path, output: Path, flags: Namespace) -> int:
     count = sum(len(dispatch.configs) for dispatch in dispatchers)
     contents = f", with {text.count(count, 'variant')} of {text.count(len(names), 'task')}."
     lines = [[(f"Wrote {output}", "bold green"), (contents, "")]]
-    for dispatch in dispatchers:
-        lines.append([(f"{dispatch.name}: expected loss on unseen workloads: {dispatch.loss}", "")])
+    for dispatch in (each for each in dispatchers if workloads[each.name] > 1):
+        lines.append([(f"{dispatch.name}: expected on unseen workloads: {dispatch.loss}", "")])
     document = {"path": str(output), "format": "dispatch", "tasks": len(names), "variants": count}
     losses = {dispatch.name: vars(dispatch.loss) for dispatch in dispatchers}
     print_result(flags, document | {"loss": losses}, lines)

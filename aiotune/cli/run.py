@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import sys
 import time
 from argparse import ArgumentParser, Namespace
 from collections import Counter, defaultdict
@@ -21,6 +22,7 @@ Runtime = Callable[[Arrays], list[Any]]
 
 _TIMING_SECONDS = 1.0
 _MAX_CALLS, _MAX_PROFILES = 1000, 50
+_MANY_SAMPLES = 20  # With more, the passes take long enough to deserve a message.
 _ROUNDS = 4
 _SETTLE_SECONDS = 0.1  # A runtime's idle threads spin for a while, and would slow the other.
 _MAX_NODES_NAMED = 6
@@ -104,7 +106,10 @@ def _read_feeds(model: "Model", flags: Namespace) -> list[Arrays]:
     if flags.samples is None:
         return [model.example_inputs() if flags.inputs is None else read_arrays(Path(flags.inputs))]
     feeds = []
-    for sample in as_samples(flags.samples):
+    samples = as_samples(flags.samples)
+    if len(samples) > _MANY_SAMPLES:
+        print(f"Running each of {len(samples):,} samples a few times...", file=sys.stderr)
+    for sample in samples:
         feeds.append(sample.feed())
         try:
             model(feeds[-1])

@@ -12,7 +12,7 @@ from aiotune.core.jsonvalue import show
 from aiotune.core.machine import shell_line
 from aiotune.core.trial import Status, Trial
 from aiotune.engine.events import UNFINISHED
-from aiotune.engine.failures import group_by_cause, summaries
+from aiotune.engine.failures import NOTHING_MEASURED, group_by_cause, summaries
 from aiotune.engine.group_messages import Message, label_of, merge
 from aiotune.engine.result import Result, TaskResult
 from aiotune.search.importance import importance
@@ -24,6 +24,7 @@ from aiotune.ui.variant_map import USUAL_VARIANTS, export_command
 from aiotune.ui.workload_figures import MeanCost, WorkloadBest, pooled_losses
 
 _CAUSES_SHOWN = 10
+_MOST_UNREACHED = 3  # Tasks with no trial that each get a line.
 _TRIALS_FOR_IMPORTANCE = 30
 _MOST_ROWS, _ROWS_OF_MANY = 40, 10  # Of workloads. More would push the headline off the screen.
 _REASONS = {
@@ -51,11 +52,17 @@ def summarise(
     for task, found in pairs:
         groups.setdefault((task.name, found.device if several_devices else ""), {})[task] = found
     workloads = Counter(task.name for task in tasks)
+    unreached = {key for key, members in groups.items() if all(map(_unreached, members.values()))}
+    unreached = unreached if len(unreached) > _MOST_UNREACHED else set()
     for (name, device), members in groups.items():
+        if (name, device) in unreached:
+            continue
         if workloads[name] > 1:
             yield from _group_lines(members, text.on_device(name, device), records)
         else:
             yield from _task_lines(*next(iter(members.items())), text.on_device(name, device))
+    if unreached:
+        yield [(f"{len(unreached):,} more tasks were not reached. Raise the budget.", "yellow")]
     for device in dict.fromkeys(device for _, device in groups) if len(workloads) > 1 else ():
         here = {task: found for task, found in pairs if device in ("", found.device)}
         if len(here) == len(tasks) and all(task.timed and here[task].cost for task in here):
@@ -80,6 +87,10 @@ def summarise(
         where = example_condition(found._subject, found.front)
         yield [("To choose from a front:", "")]
         yield [(f"  {shell_line(['aiotune', 'best', str(records), '--where', where])}", "bold")]
+
+
+def _unreached(result: TaskResult) -> bool:
+    return not result.trials and NOTHING_MEASURED in (result.error or "")
 
 
 def _next_step(task: Task, records: str | None) -> Iterator[Line]:
@@ -190,7 +201,9 @@ def _task_lines(task: Task, result: TaskResult, label: str) -> Iterator[Line]:
 def _winner_lines(task: Task, result: TaskResult, cost: float, label: str) -> Iterator[Line]:
     headline = [(f"{label}: ", "bold")]
     headline.append((text.score(cost, timed=task.timed, flops=task.flops), "bold green"))
-    if result.config == task.default:
+    if result.config == task.default and len(result.trials) == 1:
+        headline.append((", the default, which alone was measured", ""))
+    elif result.config == task.default:
         headline.append((", the default is the best", ""))
     elif result.speedup is not None:
         headline.append((f", {result.speedup:.2f}x speed-up over the default", ""))
@@ -200,7 +213,7 @@ def _winner_lines(task: Task, result: TaskResult, cost: float, label: str) -> It
     yield [(f"  {show(result.config or {})}", "cyan")]
     if result.interval is not None:
         yield [(f"  {_confidence(task, result, result.interval)}", "dim")]
-    elif task.noisy:
+    elif task.noisy and sum(trial.cost is not None for trial in result.trials) > 1:
         yield [("  not confirmed by a race, so it may be a lucky one", "dim")]
     if result.metrics:
         yield [(f"  {text.metrics(result.metrics)}", "")]

@@ -9,6 +9,7 @@ from aiotune.core.messages import MessageKey, message_key, summary_of
 from aiotune.core.trial import Status, Trial
 from aiotune.engine.task_state import TaskState
 
+NOTHING_MEASURED = "no candidate was measured"
 _CAUSES_IN_FULL, _CAUSES_SHOWN = 5, 20
 _LINES_SHOWN = 12
 _VERBS = {
@@ -48,7 +49,7 @@ def explain(state: TaskState, reason: str, *, gave_up: bool, command: str | None
             "teardown_failed": "before a teardown failed",
             "disk_full": "before the disk of the temporary folder was full",
         }
-        return f"{name}: no candidate was measured {endings.get(reason, 'before the run ended')}."
+        return f"{name}: {NOTHING_MEASURED} {endings.get(reason, 'before the run ended')}."
     first = state.baseline_failure or groups[0][0]
     if baseline := state.baseline_failure:
         what = "default" if baseline.config == state.task.default else "unscheduled kernel"

@@ -29,7 +29,11 @@ class Loss:
 
     def __str__(self) -> str:
         losses = (self.against_best, "the best known"), (self.against_default, "the default")
-        known = [f"{loss:+.1%} against {what}" for loss, what in losses if loss is not None]
+        known = [
+            f"{abs(loss):.1%} {'cheaper' if loss < 0 else 'costlier'} than {what}"
+            for loss, what in losses
+            if loss is not None
+        ]
         return ", ".join(known) or "unknown"
 
 
@@ -107,7 +111,7 @@ class Dispatch:
         count = len(self.rule.configs)
         lines = [f"Dispatch of {self.name} by {', '.join(self.keys) or 'nothing'}:"]
         lines += [f"  variant {at}: {show(self.rule.configs[at])}" for at in range(count)]
-        lines.append(f"  expected loss on unseen workloads: {self.loss}")
+        lines.append(f"  expected on unseen workloads: {self.loss}")
         if self.unchecked:
             lines.append(f"  not checked on {len(self.unchecked):,} of the tuned workloads")
         return "\n".join(lines)

@@ -57,6 +57,29 @@ def test_each_workload_is_listed_tuned_summarised_and_shipped():
     assert [(r["workload"]["n"], r["config"]["x"]) for r in resumed] == [(4, 4), (1, 1)]
 
 
+def test_a_c_file_is_of_the_one_task_with_several_workloads():
+    source = """
+        import aiotune as at
+        def kernel(name, sizes):
+            return at.CKernel(
+                "void f(int *y, long n) { *y = K; }", "f", {"K": [1]}, name=name,
+                args=lambda rng, n: (at.out(1, "i4"), n), workloads=[{"n": n} for n in sizes],
+            )
+        tasks = [kernel("layer", [5]), kernel("mine", [1, 2])]
+    """
+    assert command("tune", write("t.py", source), "--no-confirm").returncode == 0
+    assert [*json.loads(command("export", "-o", "f.c", "--json").stdout)["loss"]] == ["mine"]
+
+
+def test_many_tasks_that_were_not_reached_take_one_line():
+    source = """
+        import aiotune as at
+        tasks = [at.Objective(lambda x: x, {"x": [1, 2]}, name=f"t{n}") for n in range(6)]
+    """
+    summary = command("tune", write("t.py", source), "--trials", 1).stdout
+    assert "5 more tasks were not reached." in summary and "no candidate" not in summary
+
+
 def test_a_replay_scores_the_mean_of_its_workloads():
     Path("r").mkdir()
     keys = {n: task_key("k", {"n": n}) for n in (1, 4)}

@@ -121,7 +121,9 @@ async def test_a_path_that_is_compiled_again_loads_the_new_code_and_layout_can_c
 async def test_cuda_code_is_generated_without_a_gpu():
     options = {"input_shapes": SHAPES, "target": "cuda -arch=sm_80"}
     report = await models.compile_model(onnx_models.convnet(), "m.so", **options)
-    assert b"__global__" in Path("m.so").read_bytes() or b".entry" in Path("m.so").read_bytes()
+    library = Path("m.so").read_bytes()
+    has_source, has_binary = b"__global__" in library, b".nv.info" in library
+    assert has_source != has_binary == (b'"gpu_binary": "sm_80"' in library)
     assert (report.error is None) == bool(why_no_gpu("sm_80"))
 
 

@@ -128,7 +128,7 @@ async def test_bad_options_are_explained(options, message):
 
 
 def is_worker(process):
-    with contextlib.suppress(psutil.Error):
+    with contextlib.suppress(psutil.Error, OSError):  # It may be starting or ending.
         command = " ".join(process.cmdline())
         return "process.worker_main" in command and "process.supervisor" not in command
 

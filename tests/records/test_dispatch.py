@@ -94,7 +94,7 @@ def test_unseen_workloads_come_near_their_optimum_and_the_stated_loss_is_honest(
     assert against_best < 1.12 < 1.4 < best_single
     assert 1 + dispatch.loss.against_best == pytest.approx(against_best, abs=0.06)
     assert 1 + dispatch.loss.against_default == pytest.approx(against_default, rel=0.15)
-    assert f"{dispatch.loss.against_best:+.1%} against the best known" in repr(dispatch)
+    assert f"{dispatch.loss.against_best:.1%} costlier than the best known" in repr(dispatch)
 
 
 def test_each_tuned_workload_gets_a_variant_that_passed_there(gemm):

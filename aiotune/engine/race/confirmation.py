@@ -41,6 +41,7 @@ _SHARE_OF_SEARCH, _MIN_SECONDS = 0.1, 3.0
 _GROUP_SHARE, _MIN_GROUP_SECONDS = 0.05, 1.0
 _OWN_WORKER_SECONDS = 2.0  # Shorter races share a worker, which has run nothing but finalists.
 _MAX_LOST_WORKERS = 4
+_MOST_NAMED = 3  # Tasks that each get a notice of a skipped race.
 _HOW_TO_RACE = "A run with trials=0 (--trials 0) and the same records holds"
 
 _SLOWEST_FINALIST = 2.2  # In times the best: one outlier in a short series can double a cost.
@@ -135,14 +136,17 @@ class Confirmation:
 
     def report_skipped_races(self, *, had_deadline: bool) -> None:
         skipped = [state for state in self._states if state.best and _lacks_race(state)]
-        notices = merge(
-            state.about(
-                f"the {_subject(state)} is not confirmed, as a race needs about "
-                f"{_seconds_for_two(state, self._runner):.1f} s. {_HOW_TO_RACE} it."
+        named = [state for state in skipped if had_deadline and not state.large_group]
+        if (tasks := len({state.task.name for state in named})) > _MOST_NAMED:
+            notices = [f"The winners of {tasks:,} tasks are not confirmed. {_HOW_TO_RACE} them."]
+        else:
+            notices = merge(
+                state.about(
+                    f"the {_subject(state)} is not confirmed, as a race needs about "
+                    f"{_seconds_for_two(state, self._runner):.1f} s. {_HOW_TO_RACE} it."
+                )
+                for state in named
             )
-            for state in skipped
-            if had_deadline and not state.large_group
-        )
         notices += [
             f"{group.name}: the winners of {count:,} of its {group.size:,} workloads are not "
             f"confirmed, as races get only a small share of the time. {_HOW_TO_RACE} them all."

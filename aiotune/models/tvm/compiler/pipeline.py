@@ -11,7 +11,6 @@ import tvm
 from aiotune.core import machine
 from aiotune.core.errors import AiotuneError
 from aiotune.core.jsonvalue import Config
-from aiotune.models.backend import cuda_runtime
 from aiotune.models.backend.host_support import host_spec
 from aiotune.models.tvm import artifact
 from aiotune.models.tvm.compiler import passes, prim_func
@@ -83,7 +82,8 @@ class RelaxModel:
             "source": source,
         }
         if target.is_gpu:  # Without TVM's runtime, the library has the source, for any GPU.
-            manifest["gpu_binary"] = None if cuda_runtime.load() else target.spec["arch"]
+            has_source = b"__global__" in library.read_bytes()
+            manifest["gpu_binary"] = None if has_source else target.spec["arch"]
         artifact.append(library, manifest)
 
     def _functions(self) -> dict[str, Any]:
