@@ -79,8 +79,8 @@ def _choose(
     unmet = [error for error in errors if not isinstance(error, UnknownName)]
     if not chosen:
         raise InputError("\n".join(map(str, (unmet or errors)[:_ERRORS_SHOWN])))
-    for error in unmet[:_ERRORS_SHOWN]:
-        print_warning(str(error))
+    for message in map(str, unmet[:_ERRORS_SHOWN]):
+        print_warning(message)
     if lacking := len(errors) - len(unmet):
         print_warning(f"Left out {text.count(lacking, 'task')} without the metrics of --where.")
     return chosen, not unmet

@@ -80,10 +80,8 @@ def test_with_one_objective_any_trial_may_be_chosen_and_other_tasks_are_passed_o
     assert at.Best.load("r").winner("single", where="ratio > 2").cost == 5
     assert at.Best.load("r").get("untuned", default=7, where="ratio > 2") == 7
     done = command("best", "r", "--where", "ratio > 2")
-    assert (
-        done.returncode == 0 and "level=3" in done.stdout
+    assert done.returncode == 0 and "level=3" in done.stdout
     assert "Left out 1 task without the metrics" in done.stderr
-    )
 
 
 def test_a_winners_file_keeps_the_lead_over_the_default_until_its_winner_is_edited():
