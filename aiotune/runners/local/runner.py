@@ -7,14 +7,9 @@ run worker. Builds stay in an `ArtifactCache`, for the race, and for other workl
 
 import contextlib
 import dataclasses
-import hashlib
-import pickle
-import re
-import shutil
 import sys
 import weakref
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import anyio
@@ -22,11 +17,9 @@ import anyio
 from aiotune.core import machine
 from aiotune.core.jsonvalue import Config, canonical
 from aiotune.core.trial import Failure, Status, Trial
-from aiotune.measure import reproduce
 from aiotune.process.child import WorkerSpec
 from aiotune.process.environment import WorkerEnvironment
 from aiotune.process.offload import offload
-from aiotune.process.payload import Payload
 from aiotune.process.pool import ONE_THREAD, Pool
 from aiotune.process.rwlock import LOCK_FOLDER_VARIABLE, FileRWLock
 from aiotune.process.scratch import SCRATCH_VARIABLE
@@ -36,7 +29,6 @@ from aiotune.runners.local.audit import Audit, AuditHistory
 from aiotune.runners.local.builds import (
     ArtifactCache,
     Build,
-    BuildId,
     BuildPool,
     BuildRequest,
     Built,
@@ -45,8 +37,9 @@ from aiotune.runners.local.builds import (
 )
 from aiotune.runners.local.device_slots import DeviceSlot, DeviceSlots
 from aiotune.runners.local.measure_session import GUESSED_SECONDS, MeasureSession
-from aiotune.runners.local.shared_artifacts import SharedArtifacts
+from aiotune.runners.local.reproducers import reproducer_folder, save_reproducer
 from aiotune.runners.local.step import WorkerTime
+from aiotune.runners.local.task_resources import SharedBuilds, TaskResources
 from aiotune.runners.protocol import BaselineFailed, MeasureOptions
 from aiotune.tasks.task import Plan
 
@@ -60,78 +53,6 @@ _MAX_PAYLOAD_BYTES = 1 << 30  # Of the harnesses in one worker; or a quarter of 
 _PLANS_AT_ONCE = 32  # Setting so many up holds the event loop for about a millisecond.
 _DUPLICATES_TO_WARN = 8
 _MAX_GPU_BUILDS = 8  # At once, if each building worker holds a context, and its memory.
-_REPRODUCERS_KEPT = 20
-
-
-@dataclass
-class _SharedBuilds:
-    """What the runner keeps for the plans that compile the same code, while any of them lives."""
-
-    artifacts: ArtifactCache
-    limit: anyio.Semaphore
-    builders: dict[str | None, Payload] = field(default_factory=dict)
-    """One for each `build_key`, so that a build worker loads no other."""
-    in_workers: SharedArtifacts = field(default_factory=SharedArtifacts)
-    seconds: float = 0.0  # What a build takes.
-    built_share: float = 1.0  # Of recent trials.
-    successes: int = 0
-
-
-@dataclass
-class _TaskResources:
-    """What the runner keeps for one task, for as long as its `Plan` lives."""
-
-    builds: _SharedBuilds
-    finalists: Finalists
-    sessions: dict[DeviceSlot, MeasureSession]
-    free_slots: anyio.Semaphore
-    load_lock: anyio.Lock = field(default_factory=anyio.Lock)
-    by_binary: dict[str, Trial] = field(default_factory=dict)
-    """The trial of each binary, by digest, so that identical binaries are timed once."""
-    duplicate_binaries: int = 0
-    baseline: Build | None = None
-    """The baseline's build is never released, since a harness may load it again at any time."""
-
-    @property
-    def first_slot(self) -> DeviceSlot:
-        """Devices of one model differ a little, so all close comparisons use the first."""
-        return next(iter(self.sessions))
-
-    @property
-    def first_session(self) -> MeasureSession:
-        return self.sessions[self.first_slot]
-
-    @contextlib.asynccontextmanager
-    async def least_loaded_session(self, options: MeasureOptions) -> AsyncIterator[MeasureSession]:
-        # With one slot, its lock is the only queue, which keeps a batch together.
-        async with self.free_slots if len(self.sessions) > 1 else contextlib.nullcontext():
-            slot = min(self.sessions, key=lambda slot: slot.load)
-            async with slot.hold(options.notify):
-                yield self.sessions[slot]
-
-    @contextlib.asynccontextmanager
-    async def ready_to_build(self, options: MeasureOptions) -> AsyncIterator[None]:
-        """Hold the shared CPU lock, with the types of the arguments known."""
-        slot, session = self.first_slot, self.first_session
-        if slot.device is not None and session.arg_types is None:
-            async with slot.hold(options.notify, timing=False):
-                await self._load_arg_types(options)
-        # One hold for both, or the build would queue behind the timings of its own batch.
-        async with slot.cpu.hold(options.notify, exclusive=False):
-            await self._load_arg_types(options)
-            yield
-
-    async def _load_arg_types(self, options: MeasureOptions) -> None:
-        if self.first_session.arg_types is None:
-            async with self.load_lock:
-                if self.first_session.arg_types is None:
-                    await self.first_session.load_arg_types(options)
-
-    def build_id(self, plan: Plan, config: Config) -> BuildId:
-        return BuildId.of(canonical([plan.build_key, self.first_session.arg_types]), config)
-
-    def has_built(self, plan: Plan, config: Config) -> bool:
-        return self.build_id(plan, config) in self.builds.artifacts
 
 
 class LocalRunner:
@@ -173,8 +94,8 @@ class LocalRunner:
         # A server that a set-up starts is no candidate, so `memory_limit` does not hold for it.
         holders = Pool(1, WorkerSpec(scratch, nested, machine.usable_memory(), quota))
         self._around_slot = AroundSlot(holders, locks)
-        self._tasks: weakref.WeakKeyDictionary[Plan, _TaskResources] = weakref.WeakKeyDictionary()
-        self._shared_builds = weakref.WeakValueDictionary[str, _SharedBuilds]()
+        self._tasks: weakref.WeakKeyDictionary[Plan, TaskResources] = weakref.WeakKeyDictionary()
+        self._shared_builds = weakref.WeakValueDictionary[str, SharedBuilds]()
         self._histories = weakref.WeakValueDictionary[str, AuditHistory]()  # By a task's name.
         self._searches: set[anyio.Event] = set()  # Each is set when a `shared_cpu` block ends.
 
@@ -317,9 +238,9 @@ class LocalRunner:
     ) -> str | None:
         if plan.around and trial.status is not Status.BUILD_ERROR:
             return None  # The candidate would run with nothing set up.
-        folder = await offload(_reproducer_folder, plan)
+        folder = await offload(reproducer_folder, plan)
         if plan.builder is None or trial.status is not Status.BUILD_ERROR or not plan.shell_build:
-            return await offload(_save_reproducer, plan, trial.config, folder)
+            return await offload(save_reproducer, plan, trial.config, folder)
         task = self._resources(plan)
         async with task.ready_to_build(options), self._builds.pool.lease() as child:
             builder = task.builds.builders[plan.build_key]
@@ -330,7 +251,7 @@ class LocalRunner:
         cpu_slot = self._exclusive_slot if plan.alone else self._parallel_slot
         return self._device_slots.slots(plan) or [cpu_slot]
 
-    def _resources(self, plan: Plan) -> _TaskResources:
+    def _resources(self, plan: Plan) -> TaskResources:
         if plan not in self._tasks:
             history = self._histories.setdefault(plan.name, AuditHistory())
             history.workloads += 1
@@ -342,10 +263,10 @@ class LocalRunner:
             }
             free_slots = anyio.Semaphore(len(sessions), fast_acquire=True)
             finalists = Finalists(builds.artifacts)
-            self._tasks[plan] = _TaskResources(builds, finalists, sessions, free_slots)
+            self._tasks[plan] = TaskResources(builds, finalists, sessions, free_slots)
         return self._tasks[plan]
 
-    def _builds_for(self, plan: Plan) -> _SharedBuilds:
+    def _builds_for(self, plan: Plan) -> SharedBuilds:
         key = plan.compile_key or plan.build_key
         if key is None or (builds := self._shared_builds.get(key)) is None:
             # A JIT, whose plan has no `build_key`, launches on the device as it compiles.
@@ -353,7 +274,7 @@ class LocalRunner:
             opens_device &= not plan.builds_without_device
             max_builds = _MAX_GPU_BUILDS if opens_device and not plan.alone else sys.maxsize
             limit = anyio.Semaphore(max_builds, fast_acquire=True)
-            builds = _SharedBuilds(ArtifactCache(self._workspace), limit)
+            builds = SharedBuilds(ArtifactCache(self._workspace), limit)
             if key is not None:
                 self._shared_builds[key] = builds
         builds.artifacts.plans.add(plan)
@@ -468,23 +389,3 @@ class LocalRunner:
                     for key in missing:
                         builds.start_soon(fetch, key)
             yield found
-
-
-def _reproducer_folder(plan: Plan) -> Path:
-    """A folder that outlives the run, so that the command in an error message works."""
-    parent = machine.user_folder() / "failures"
-    version = hashlib.sha256(canonical(dict(plan.fingerprint)).encode()).hexdigest()[:6]
-    folder = parent / f"{re.sub(r'[^A-Za-z0-9_]+', '_', plan.name)[:40]}-{version}"
-    folder.mkdir(parents=True, exist_ok=True)
-    folder.touch()
-    for old in sorted(parent.iterdir(), key=lambda path: path.stat().st_mtime)[:-_REPRODUCERS_KEPT]:
-        shutil.rmtree(old, ignore_errors=True)
-    return folder
-
-
-def _save_reproducer(plan: Plan, config: Config, folder: Path) -> str:
-    """Save a candidate, and return the command that runs it."""
-    file = folder / "case.pickle"
-    case = reproduce.Reproducer(plan.harness, plan.builder, plan.baseline, config)
-    file.write_bytes(pickle.dumps(case))
-    return machine.shell_line([sys.executable, "-m", reproduce.__name__, str(file)])
