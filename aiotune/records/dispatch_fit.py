@@ -43,6 +43,7 @@ _OUTWEIGHS = 100.0  # A regret that outweighs all real ones.
 _LAST_RESORT = 100_000  # A penalty that outweighs those of the fitted trees.
 _MOST_STEPS = 8
 _WORTH_A_WARNING = 0.1
+_WORSE_THAN_DEFAULT = 0.05  # A smaller loss is within the error of its estimate.
 
 _logger = logging.getLogger("aiotune")
 _fitting = threading.Lock()  # Two fits at once would restore each other's limit of BLAS threads.
@@ -117,6 +118,12 @@ def fit_dispatch(
             "%s: a tuned workload gets only a variant that has passed there. Others would cost "
             "about %.0f%% less, but were not run everywhere. %s",
             *(dispatch.name, 100 * price / (1 + price), advice),
+        )
+    if (excess := dispatch.loss.against_default or 0.0) > _WORSE_THAN_DEFAULT:
+        _logger.warning(
+            "%s: on unseen workloads its variants are expected to cost %.0f%% more than the "
+            "default. Tune more workloads that are like those, or keep the default for them.",
+            *(dispatch.name, 100 * excess),
         )
     return dispatch
 

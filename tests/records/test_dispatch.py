@@ -198,6 +198,16 @@ def test_without_measuring_a_checked_variant_beats_a_faster_one_and_the_price_is
     assert tiles(fit_dispatch(tables, 2), 7, 8) == [1, 4]
 
 
+def test_variants_that_would_lose_to_the_default_on_unseen_workloads_are_told(caplog):
+    def fit(costs):
+        tables = [table({"n": n}, {1: 1.0, 2: costs[n]}, default={"tile": 1}) for n in costs]
+        return fit_dispatch(tables, 2).loss.against_default
+
+    costs = dict.fromkeys(range(64, 512, 64), 0.9)
+    assert fit(costs) < 0 and "than the default" not in caplog.text
+    assert f"cost {fit(costs | {256: 8.0}):.0%} more than the default" in caplog.text
+
+
 def test_entries_may_be_texts_and_lists_with_unseen_values():
     def outcomes(dtype, rows):
         best = 3 if dtype == "int8" else 1 if rows < 100 else 2
