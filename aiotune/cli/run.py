@@ -138,11 +138,17 @@ def _start_ort(model: "Model", feeds: Sequence[Arrays], flags: Namespace) -> Run
         return ort_peer.start(Path(flags.compare).expanduser(), feeds, model.threads)
     if flags.no_compare or not (model.source and model.source.is_file()):
         return None
+    if not ort_peer.is_installed():
+        return None
+    if model.source.stat().st_mtime > Path(flags.file).expanduser().stat().st_mtime:
+        print_warning(
+            f"{model.source.name} is newer than {flags.file}, so the two may be different models. "
+            "If it has changed, compile it again."
+        )
     try:
         return ort_peer.start(model.source, feeds, model.threads)
     except InputError as error:
-        if ort_peer.is_installed():
-            print_warning(str(error))
+        print_warning(str(error))
         return None
 
 

@@ -65,6 +65,15 @@ def test_run_reports_percentiles_each_layer_and_onnxruntime_over_the_samples(tun
 
 
 @pytest.mark.usefixtures("no_worker")
+def test_run_says_when_the_source_that_it_compares_with_was_exported_again():
+    save("m.onnx", "(float[4] x) => (float[4] y) { y = Tanh(x) }")
+    assert command("compile", "m.onnx", "-o", "m.so").returncode == 0
+    assert "newer" not in command("run", "m.so", "--repeat", 1).stderr
+    save("m.onnx", "(float[4] x) => (float[4] y) { y = Relu(x) }")
+    assert "m.onnx is newer than m.so" in command("run", "m.so", "--repeat", 1).stderr
+
+
+@pytest.mark.usefixtures("no_worker")
 def test_compile_and_the_profile_name_what_runs_in_onnx_runtime():
     save("m.onnx", "(float[n,3,3] x) => (float[n] y) { t = Tanh(x)  y = Det(t) }")
     assert "Open sizes: n 1 (assumed)" in command("tasks", "m.onnx").stdout
