@@ -68,9 +68,9 @@ def runtime_library(linker: Sequence[str]) -> Path:
 
 
 def _cached(kind: str, linker: Sequence[str], build: Callable[[Path], object]) -> Path:
-    flags = [*_COMPILE, *_POSIX_CODE, *_ELF_LINK, *_MINGW_LINK]
-    digest = hashlib.sha256(repr([kind, *linker, *flags]).encode())
-    for file in sorted(RUNTIME_SOURCES.glob("*.[ch]")):
+    digest = hashlib.sha256(repr([kind, *linker]).encode())
+    # This file holds the flags, and the code that is generated around the sources.
+    for file in [Path(__file__), *sorted(RUNTIME_SOURCES.glob("*.[ch]"))]:
         digest.update(file.read_bytes())
     if program := shutil.which(linker[0]):
         status = os.stat(program)
