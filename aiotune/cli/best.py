@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import aiotune as at
 from aiotune.cli.console import FAILED, Line, print_result, print_warning, show_warnings
 from aiotune.cli.flags import add_records
+from aiotune.cli.task_choice import is_chosen, unknown_task
 from aiotune.core.errors import InputError
 from aiotune.core.jsonvalue import show
 from aiotune.ui import text
@@ -26,6 +27,7 @@ def add_flags(command: ArgumentParser) -> None:
     add_records(command)
     purpose = "the best config that meets a condition on its metrics, as in 'ratio >= 3'"
     command.add_argument("--where", action="append", metavar="CONDITION", help=purpose)
+    command.add_argument("--task", metavar="NAME", help="show only this task")
 
 
 def run(flags: Namespace) -> int:
@@ -38,8 +40,13 @@ def run(flags: Namespace) -> int:
     if not path.exists():
         raise InputError(f"There are no records at {path}: it does not exist.")
     reducer = RecordIndex(path).reduce_all(print_warning)
+    served = reducer.winners(cpu_name())
+    shown = [winner for winner in served if is_chosen(winner.task_key, flags.task)]
+    if served and not shown:
+        keys = [winner.task_key for winner in served]
+        raise unknown_task(path, flags.task, keys, " with a winner")
     # For each task, the winner that `Best` would give here, then those of other devices.
-    tasks = [[winner, *reducer.on_other_devices(winner)] for winner in reducer.winners(cpu_name())]
+    tasks = [[winner, *reducer.on_other_devices(winner)] for winner in shown]
     fronts: Candidates = {}
     is_whole = True
     if flags.where is None:

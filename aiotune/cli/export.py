@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 
 from aiotune.cli.console import print_result, print_warning, run_async, show_warnings
 from aiotune.cli.flags import add_model_flags, add_records, refuse_model_flags
-from aiotune.core.errors import InputError, TuningError, did_you_mean, missing_file
+from aiotune.cli.task_choice import is_chosen, listed, unknown_task
+from aiotune.core.errors import InputError, TuningError, missing_file
 from aiotune.ui import text
 
 if TYPE_CHECKING:
     from aiotune.records.record import Record, TaskKey
     from aiotune.records.reducer import TaskVersion
 
-_MAX_LISTED = 12
 _FORMATS_BY_SUFFIX = {".json": "best", ".csv": "csv", ".cmake": "cmake", ".mk": "make"}
 _FORMATS_BY_SUFFIX |= dict.fromkeys((".h", ".hpp", ".cuh"), "header")
 _BUILD_FORMATS = ("header", "cmake", "make")
@@ -100,25 +100,18 @@ def _select_records(folder: Path, flags: Namespace) -> Iterator["Record"]:
         if (group := (key.task, key.device)) not in wanted:
             keys[group] = key
             on_device = not key.is_replay if flags.device is None else flags.device == key.device
-            wanted[group] = on_device and flags.task in (None, key.name, key.label)
+            wanted[group] = on_device and is_chosen(key, flags.task)
         if wanted[group]:
             yield record
     if any(wanted.values()):
         return
-    tasks = {key.label for key in keys.values() if flags.device in (None, key.device)}
+    tasks = [key for key in keys.values() if flags.device in (None, key.device)]
     if flags.task is not None and tasks:
-        hint = did_you_mean(flags.task, {key.name for key in keys.values()})
-        raise InputError(f"{folder} has no task {flags.task!r}.{hint} It has{_listed(tasks)}")
+        raise unknown_task(folder, flags.task, tasks)
     if flags.device is not None and keys:
-        devices = _listed(key.device for key in keys.values())
+        devices = listed(key.device for key in keys.values())
         raise InputError(f"{folder} has no records of {flags.device!r}. It has{devices}")
     raise InputError(f"{folder} holds no measured trials.")
-
-
-def _listed(names: Iterable[str]) -> str:
-    ordered = sorted(set(names))
-    more = [f"and {len(ordered) - _MAX_LISTED:,} more"] if len(ordered) > _MAX_LISTED else []
-    return ":" + "".join(f"\n  {name}" for name in [*ordered[:_MAX_LISTED], *more])
 
 
 def _write_best(records: Iterable["Record"], output: Path, flags: Namespace) -> tuple[int, int]:
@@ -165,7 +158,7 @@ def _write_build_file(
             labels = (w.task_key.label for w in winners if w.task_key.name == name)
             raise InputError(
                 f"{name} has a winner for each of {count:,} workloads. For a dispatcher, give "
-                f"--variants and a .c or .json file; or choose one with --task{_listed(labels)}"
+                f"--variants and a .c or .json file; or choose one with --task{listed(labels)}"
             )
     for key in (winner.task_key for winner in winners if reducer.on_other_devices(winner)):
         print_warning(f"{key.label}: this is the winner on {key.device}. --device chooses another.")
@@ -192,7 +185,7 @@ def _export_dispatch(folder: Path, output: Path, flags: Namespace) -> int:
     if not names:
         raise InputError(f"A dispatcher needs workloads, and no task chosen in {folder} has any.")
     if len(names) > 1 and not is_json:
-        raise InputError(f"A C file holds one task. Choose it with --task{_listed(names)}")
+        raise InputError(f"A C file holds one task. Choose it with --task{listed(names)}")
     variants = DEFAULT_VARIANTS if flags.variants is None else flags.variants
     device = flags.device or machine.cpu_name()
     dispatchers = [fit_dispatch(tables_of(reducer, name, device), variants) for name in names]
@@ -219,7 +212,9 @@ def _current_versions(records: Iterable["Record"]) -> list["TaskVersion"]:
     reducer = Reducer(records)
     current = [version for version in reducer.current_versions() if version.trials]
     left_out = set(reducer.versions.values()) - set(current)
-    if outdated := sum(len(version.trials) for version in left_out):
+    kept = sum(record.copied for version in current for record in version.trials)
+    measured = sum(not record.copied for version in left_out for record in version.trials)
+    if (outdated := measured - kept) > 0:
         trials = text.count(outdated, "trial")
         print_warning(f"Left out {trials} of earlier sources, flags, arguments or objectives.")
     return current
@@ -244,9 +239,9 @@ def _write_t4(records: Iterable["Record"], output: Path, flags: Namespace) -> tu
 
     versions = _current_versions(records)
     if len(tasks := {version.key.label for version in versions}) > 1:
-        raise InputError(f"A T4 file holds one task. Choose it with --task{_listed(tasks)}")
+        raise InputError(f"A T4 file holds one task. Choose it with --task{listed(tasks)}")
     if len(versions) != 1:
-        devices = _listed(version.key.device for version in versions)
+        devices = listed(version.key.device for version in versions)
         raise InputError(f"A T4 file holds one device's trials. Choose with --device{devices}")
     write_text(output, t4.write(versions[0].trials))
     return 1, len(versions[0].trials)

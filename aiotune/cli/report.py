@@ -41,7 +41,7 @@ def run(flags: Namespace) -> int:
         print(f"Weighing the knobs of {len(history.versions):,} {what}...", file=sys.stderr)
     os.environ.update(ONE_THREAD)  # More BLAS threads slow small matrices on a busy machine.
     write_text(output, [render(history, records.resolve().name, warnings)])
-    trials = sum(len(version.trials) for version in history.versions)
+    trials = len(history.measured(history.versions))
     document = {"path": str(output), "tasks": tasks, "trials": trials}
     workloads = f" at {tasks:,} workloads" if tasks > names else ""
     contents = f", with {text.count(trials, 'trial')} of {text.count(names, 'task')}{workloads}."

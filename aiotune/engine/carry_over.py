@@ -15,7 +15,7 @@ from aiotune.engine.race.front_race import winner_stats
 from aiotune.engine.task_state import TaskState
 from aiotune.process.gil import yielding_gil
 from aiotune.records.front import Front
-from aiotune.records.record import Record
+from aiotune.records.record import TRIAL, Record
 from aiotune.records.reducer import TaskVersion
 from aiotune.tasks.knob_task import KnobTask
 from aiotune.tasks.rescoring import Definitions, Rescorer
@@ -82,7 +82,9 @@ class CarryOver:
                         trial = self._by_its_race(trial, *raced[config_key])
                     if (space := record.task_key.space) not in keys:
                         keys[space] = dataclasses.replace(self._key, space=space)
-                    found[config_key] = Record(keys[space], trial, limits=record.limits)
+                    found[config_key] = Record(
+                        keys[space], trial, TRIAL, record.limits, copied=True
+                    )
                     known[config_key] = trial
         return list(found.values())
 

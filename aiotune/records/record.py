@@ -139,6 +139,8 @@ class Record:
     """How many of the first of those have a race's metrics."""
     intervals: tuple[Intervals, ...] = ()
     """The intervals of each confirmed point, in order."""
+    copied: bool = False
+    """Whether the trial was measured for another version of the task, and only judged anew."""
 
     @property
     def moment(self) -> datetime:
@@ -147,6 +149,8 @@ class Record:
 
     def to_line(self) -> str:
         fields = _trial_fields(self.trial, limits=self.limits, time=round(self.time, 3))
+        if self.copied:
+            fields["copied"] = True
         if self.points:
             fields |= {"points": [*map(_trial_fields, self.points)], "confirmed": self.confirmed}
             fields["intervals"] = self.intervals
@@ -276,7 +280,8 @@ def _record(fields: dict[str, Any], kind: str, key: TaskKey) -> Record:
         None if limits is None else (*_pair(limits[:2]), *map(float, limits[2:3])),
         _typed(fields, "time", _NUMBER),
         _race_stats(fields["race"]) if fields.get("race") else None,
-        *(_points(fields) if kind == FRONT else ()),
+        *(_points(fields) if kind == FRONT else ((), 0, ())),
+        copied=_typed(fields, "copied", bool) if "copied" in fields else False,
     )
 
 

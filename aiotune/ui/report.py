@@ -3,11 +3,12 @@
 import dataclasses
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from aiotune.core.trial import Trial
 from aiotune.records import log
 from aiotune.records.record import TRIAL, TaskId, loss_of
 from aiotune.records.reducer import Reducer, TaskVersion
@@ -37,7 +38,7 @@ class PastRun:
     started: float
     ended: float
     positions: dict[TaskVersion, list[int]] = field(default_factory=dict)
-    """The indices of this run's trials in each version's `trials`."""
+    """The indices of the trials that this run measured, in each version's `trials`."""
 
 
 class History:
@@ -47,6 +48,7 @@ class History:
         self.runs: list[PastRun] = []
         self.resumed_at: dict[TaskVersion, list[int]] = defaultdict(list)
         """The indices in each version's `trials` at which a later run resumed it."""
+        self._copies: set[tuple[TaskVersion, int]] = set()
         self.reducer = reducer = Reducer()
         for file in log.files(path):
             self._add_run(reducer, file, warn)
@@ -63,11 +65,22 @@ class History:
                 self.runs.append(run := PastRun(record.time, record.time))
             run.ended = max(run.ended, record.time)
             positions = run.positions.setdefault(version, [])
-            if record.kind == TRIAL:
-                position = len(version.trials) - 1
+            position = len(version.trials) - 1
+            if record.kind == TRIAL and record.copied:
+                self._copies.add((version, position))
+            elif record.kind == TRIAL:
                 if position and not positions:
                     self.resumed_at[version].append(position)
                 positions.append(position)
+
+    def measured(self, versions: Iterable[TaskVersion]) -> list[Trial]:
+        """The trials of some versions, without those that were copied from another version."""
+        return [
+            record.trial
+            for version in versions
+            for position, record in enumerate(version.trials)
+            if (version, position) not in self._copies
+        ]
 
 
 def render(history: History, title: str, warnings: Sequence[str]) -> str:
@@ -79,7 +92,7 @@ def render(history: History, title: str, warnings: Sequence[str]) -> str:
         for index, version in enumerate(members):
             blocks[f"task-{len(groups)}-{index}"] = _details_json(history, version, budget)
         views = [view for versions in tasks for view in _task_views(history, versions)]
-        group = view_model(views, together=together)
+        group = view_model(views, together=together, measured=history.measured(members))
         names = Counter(versions[0].key.name for versions in tasks)
         for name in (name for name, workloads in names.items() if workloads > 1):
             first = next(index for index, view in enumerate(views) if view.task_key.name == name)

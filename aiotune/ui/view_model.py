@@ -190,8 +190,13 @@ class TaskView:
     """Its points, if it has several objectives."""
 
 
-def view_model(views: Sequence[TaskView], *, together: bool = True) -> dict[str, Any]:
-    """Make the JSON of a group of tasks. If they were tuned `together`, their times add up."""
+def view_model(
+    views: Sequence[TaskView], *, together: bool = True, measured: Sequence[Trial] | None = None
+) -> dict[str, Any]:
+    """Make the JSON of a group of tasks. If they were tuned `together`, their times add up.
+
+    Versions of a task may share trials, so for those the total counts the `measured` ones.
+    """
     current = {index: view for index, view in enumerate(views) if not view.superseded}
     keys = [view.task_key for view in current.values()]
     facts, shares = overview(
@@ -201,11 +206,14 @@ def view_model(views: Sequence[TaskView], *, together: bool = True) -> dict[str,
         additive=together,
     )
     share_of = dict(zip(current, shares, strict=True))
-    trials = trials_fact(
-        sum(view.trials for view in views),
-        sum(view.failures for view in views),
-        sum(view.stopped for view in views),
-    )
+    if measured is None:
+        trials = trials_fact(
+            sum(view.trials for view in views),
+            sum(view.failures for view in views),
+            sum(view.stopped for view in views),
+        )
+    else:
+        trials = trials_fact(len(measured), *count_outcomes(measured))
     return {
         "facts": [*facts, trials],
         "tasks": [_task_json(view, share_of.get(index)) for index, view in enumerate(views)],

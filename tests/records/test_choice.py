@@ -84,6 +84,18 @@ def test_with_one_objective_any_trial_may_be_chosen_and_other_tasks_are_passed_o
     assert "Left out 1 task without the metrics" in done.stderr
 
 
+def test_best_shows_one_task_by_its_name_or_one_workload_by_its_label():
+    shapes = [tried(task_key("gemm", {"n": n}), 0.5, x=n) for n in range(20)]
+    write_run(Path("r"), *shapes, tried(task_key("sort"), 0.5, x=1))
+    for task, count in ("gemm", 20), ("gemm (n=7)", 1), ("sort", 1):
+        winners = json.loads(command("best", "r", "--task", task, "--json").stdout)
+        assert [winner["name"] for winner in winners] == [task.split()[0]] * count
+    for words in ("best", "r"), ("export", "r", "-o", "best.json"):
+        done = command(*words, "--task", "srot")
+        assert done.returncode == 2
+        assert " ".join(done.stderr.split()).endswith("Did you mean 'sort'? It has: gemm sort")
+
+
 def test_a_winners_file_keeps_the_lead_over_the_default_until_its_winner_is_edited():
     key = task_key("k", default={"x": 1})
     race = RaceStats((0.9, 1.1), [], 2.0, (1.8, 2.2), None, "", {"x": 2})

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import aiotune as at
 from aiotune.records.record import RETRACTED
 from aiotune.ui.report import History, render
 from aiotune.ui.view_model import trial_rows
@@ -172,6 +173,20 @@ def test_an_edited_task_is_not_ranked_with_its_earlier_self(report):
             ["kversion 1 of 2", "1.00 s", "1.00x"],
         ]
         assert "Estimated latency" not in facts(page, ".overview")
+
+
+def test_a_trial_that_was_judged_anew_under_another_limit_counts_once(report):
+    def pack(level):
+        return {"cost": 10 - level, "size": level}
+
+    for limit, trials in ("size <= 3", 6), ("size <= 5", 8):
+        task = at.Objective(pack, {"level": range(1, 9)}, objective="cost", limits=limit)
+        at.tune_sync(task, strategy="grid", trials=trials, records=RECORDS, workers=1)
+    assert json.loads(aiotune("report", RECORDS, "--json").stdout)["trials"] == 8
+    assert "Left out" not in aiotune("export", RECORDS, "-o", "trials.csv").stderr
+    with report() as page:
+        assert facts(page, ".overview")["Trials"].startswith("8")
+        assert [row[-2] for row in rows(page, ".runs")] == ["2", "6"]
 
 
 @pytest.mark.parametrize(
