@@ -50,6 +50,7 @@ _PARTS = {
     "source": "other code or data",
     "timer": "wall time in place of device events",
     "toolchain": "another compiler or Python",
+    "torch": "another default device or dtype of PyTorch, or TF32 set otherwise",
 }
 """How a notice says that a part of the fingerprint differs."""
 
@@ -266,7 +267,8 @@ def _front_correction(state: TaskState, recorded: Front | None) -> Record | None
 
 def _explain_outdated(now: TaskKey, then: TaskKey) -> str:
     parts = [part for part, value in now.fingerprint.items() if then.fingerprint.get(part) != value]
-    parts += sorted({"check_args", "entries"} & (then.fingerprint.keys() - now.fingerprint.keys()))
+    dropped = then.fingerprint.keys() - now.fingerprint.keys()
+    parts += sorted({"check_args", "entries", "torch"} & dropped)
     parts = [part for part in parts if part in common_parts(now.fingerprint) or part in _PARTS]
     reasons = [_PARTS.get(part, f"other {part}") for part in parts] or ["another kind of task"]
     why = f"on {then.device}" if then.device != now.device else f"with {' and '.join(reasons)}"

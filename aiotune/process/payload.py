@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 import io
 import marshal
 import os
@@ -107,6 +108,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, types.ModuleType):
             self._examine(value.__name__)
+            if _is_imported_subclass(value):  # cloudpickle goes by the exact type.
+                return importlib.import_module, (value.__name__,)
         elif isinstance(value, types.FunctionType | type | _LRU_CACHE):
             self._examine(value.__module__)
         if isinstance(value, _LRU_CACHE) and self._is_pickled_by_value(value):
@@ -152,6 +155,14 @@ def is_importable(module: types.ModuleType) -> bool:
         if hasattr(finder, "find_spec") and (spec := finder.find_spec(module.__name__, None)):
             return not origin or os.path.realpath(spec.origin or "") == os.path.realpath(origin)
     return bool(origin) and not str(origin).endswith(".py")
+
+
+def _is_imported_subclass(module: types.ModuleType) -> bool:
+    """Whether a module has a class of its own, as `torch.backends` and lazy modules do."""
+    top = module.__name__.partition(".")[0]
+    by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    is_imported = sys.modules.get(module.__name__) is module and top not in by_value
+    return is_imported and type(module) is not types.ModuleType
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import gc
+import json
 import os
 import signal
 import subprocess
@@ -272,3 +273,11 @@ async def test_payloads_share_one_copy_of_their_parts_in_a_worker(tmp_path):
     finally:
         await pool.aclose()
     assert len(addresses) == 1
+
+
+def test_a_module_with_a_class_of_its_own_is_sent_by_its_name(monkeypatch):
+    class Lazy(type(sys)):
+        pass
+
+    monkeypatch.setattr(json, "__class__", Lazy)
+    assert Payload.of([json], "A module").load()[0] is json

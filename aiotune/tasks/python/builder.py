@@ -107,7 +107,7 @@ class FunctionBuilder:
         def call(device: str, intercept: jit.Interceptor) -> None:
             with named_gpu.compiling_for(run_worker["triton_target"], device):
                 if device not in self._callers:
-                    self._callers[device] = self._load(run_worker).unguarded_caller()
+                    self._callers[device] = self._load(run_worker).unguarded_caller(device)
                 with jit.intercepted(self.jits, intercept, self._folder):
                     self._callers[device](self._config)
 

@@ -5,11 +5,10 @@ arguments hold afterwards. Each argument is given to `Arguments` in a tuple of i
 in containers may be written without a mark, and are then restored for every call.
 """
 
-import contextlib
 import re
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +21,7 @@ from aiotune.measure.check import ReferenceOutputs
 from aiotune.measure.kernel_harness import Candidate, CheckSpec
 from aiotune.tasks.python.function_harness import FunctionHarness, to_numpy_within
 from aiotune.tasks.python.stale_outputs import spoil_stale_outputs
+from aiotune.tasks.python.torch_mode import TorchMode
 
 _RETURNED = "the return value"
 _LABEL = re.compile(rf"{_RETURNED}\['([^']+)'\]")
@@ -74,13 +74,13 @@ class CallHarness(FunctionHarness):
         jits: Collection[str],
         uses_tf32: bool,
         by_events: bool,
+        torch_mode: TorchMode,
     ) -> None:
         # The undecorated function is not pickled here: it cannot be imported under its name.
-        super().__init__(Callee(None, call.keywords, call.grid), spec, jits, uses_tf32, by_events)
+        callee = Callee(None, call.keywords, call.grid)
+        super().__init__(callee, spec, jits, uses_tf32, by_events, torch_mode)
         self._decorated = call.decorated
         self._checked = {at: name for at, name in enumerate(call.names) if name not in scratch}
-        torch = sys.modules.get("torch")
-        self._records_gradients = torch is None or torch.is_grad_enabled()
 
     @property
     def _users_function(self) -> object:
@@ -95,22 +95,13 @@ class CallHarness(FunctionHarness):
             with pin:
                 return call(*args, **keywords)
 
-        return pinned if self._records_gradients else self._gradient_mode()(pinned)
-
-    def _call_reference(self, reference: Callable[..., Any]) -> Any:
-        with self._gradient_mode():
-            return super()._call_reference(reference)
+        return super()._in_context(pinned, config)
 
     def _set_reference(self, compute: Callable[[], Any]) -> None:
         buffers = [array.buffer for array in self.arguments._arrays if array.index in self._checked]
         if buffers:
             spoil_stale_outputs(buffers, lambda: (compute() or {}).get(_RETURNED) is not None)
         super()._set_reference(compute)
-
-    def _gradient_mode(self) -> Any:
-        """The caller's gradient mode, as a context manager that is also a decorator."""
-        torch = sys.modules.get("torch")
-        return _unchanged() if torch is None or self._records_gradients else torch.no_grad()
 
     def to_host(self, returned: Any) -> Any:
         values = self.arguments.values
@@ -128,11 +119,6 @@ class CallHarness(FunctionHarness):
             if type(failure) is not Failure or failure.status is not Status.WRONG_ANSWER:
                 raise
             raise Failure(failure.status, _LABEL.sub(r"\1", str(failure))) from None
-
-
-@contextlib.contextmanager
-def _unchanged() -> Iterator[None]:
-    yield
 
 
 def _contents(value: Any, depth: int, *, only_arrays: bool = False) -> Any:

@@ -22,6 +22,7 @@ from aiotune.tasks.fingerprint import digest, python_version, survey
 from aiotune.tasks.python import jit
 from aiotune.tasks.python.gpu_timer import is_cupy_array
 from aiotune.tasks.python.task import Function, knob_texts
+from aiotune.tasks.python.torch_mode import TorchMode
 from aiotune.tasks.task import KernelOptions, Plan, SpaceLike
 from aiotune.tasks.workloads import parent_of
 
@@ -99,7 +100,7 @@ class CallTask(Function):
         task._reference = self._unboxed_reference and Callee(self._unboxed_reference, call.keywords)
         uses_tf32 = may_use_tf32([*self._definitions, *call.values])
         task._by_events = task._is_for_gpu(self._jits)
-        traits = self._jits, uses_tf32, task._by_events
+        traits = self._jits, uses_tf32, task._by_events, TorchMode.current()
         harness = CallHarness(call, self._scratch, task._check_spec(), *traits)
         what = f"The call of {self.name}"
         try:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import islice, repeat
 from typing import Any, TypeVar
 
+import numpy as np
+
 from aiotune.core.errors import InputError, InvalidConfig
 from aiotune.core.jsonvalue import Config
 from aiotune.core.peak_speed import cores_if_alone
@@ -33,6 +35,7 @@ from aiotune.tasks.python import gpu_timer, jit, named_gpu
 from aiotune.tasks.python.leftovers import Leftovers, poisoned_allocations
 from aiotune.tasks.python.rival_functions import chosen_function, own_functions
 from aiotune.tasks.python.tf32 import Tf32Tolerance
+from aiotune.tasks.python.torch_mode import TorchMode
 
 _MAX_WATCHED = 32  # The parts of a result in which arrays are looked for.
 _JIT_VARIABLES = ("CUDA_VISIBLE_DEVICES", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
@@ -59,9 +62,11 @@ class FunctionHarness(KernelHarness):
         jits: Collection[str] = (),
         uses_tf32: bool = False,
         by_events: bool = False,
+        torch_mode: TorchMode | None = None,
     ) -> None:
         """`by_events` says whether the task's fingerprint allows timing by device events."""
-        if uses_tf32:
+        self._torch_mode = torch_mode or TorchMode()
+        if uses_tf32 or (by_events and self._torch_mode.allows_tf32):
             spec = dataclasses.replace(spec, tolerance=Tf32Tolerance(**vars(spec.tolerance)))
         super().__init__(spec)
         self.function, self._jits, self._by_events = function, jits, by_events
@@ -79,7 +84,8 @@ class FunctionHarness(KernelHarness):
         jit.prepare(self._jits)
         if jit.TRITON in self._jits:
             jit.provide_triton_allocator()
-        super().open()
+        with self._torch_mode.defaults.entered():
+            super().open()
         if jit.TRITON in self._jits:
             self._triton_target = named_gpu.current_target()
         if not self._jits:
@@ -94,7 +100,8 @@ class FunctionHarness(KernelHarness):
         }
 
     def make_arguments(self, seed: int) -> Sequence[Any]:
-        given = super().make_arguments(seed)
+        with self._torch_mode.defaults.entered():
+            given = super().make_arguments(seed)
         triton_kernels.make_picklable()  # A kernel may be among them, and they are copied.
         return given
 
@@ -102,15 +109,20 @@ class FunctionHarness(KernelHarness):
         """Make only the arguments, as nothing is checked."""
         if torch_threads is not None:
             sys.modules["torch"].set_num_threads(torch_threads)
-        self.arguments = Arguments(self.make_arguments(0), row_major=False)
+        with self._torch_mode.defaults.entered():
+            self.arguments = Arguments(self.make_arguments(0), row_major=False)
 
-    def unguarded_caller(self) -> Callable[[Config], object]:
+    def unguarded_caller(self, stand_in: str) -> Callable[[Config], object]:
         """Makes the arguments, and returns what calls the function on them with a config.
 
         No array is read or copied, so tensors need hold no data. Containers are new for each call.
+        If PyTorch's default device is a GPU, `stand_in` takes its place.
         """
+        if self._torch_mode.is_on_gpu:
+            self._torch_mode = dataclasses.replace(self._torch_mode, device=stand_in)
         given = Snapshot([*self.make_arguments(0)], _is_array_or_mark)
-        unmarked = {id(leaf): _unmarked(leaf) for leaf in given.leaves}
+        with self._torch_mode.defaults.entered():
+            unmarked = {id(leaf): _unmarked(leaf) for leaf in given.leaves}
 
         def call(config: Config) -> object:
             return self._in_context(self.function, config)(*given.copy(unmarked), **config)
@@ -121,9 +133,12 @@ class FunctionHarness(KernelHarness):
     def note(self) -> str | None:
         notes = []
         if self._has_tf32_tolerance():
+            who, how = "tl.dot", 'call it with input_precision="ieee"'
+            if self._torch_mode.allows_tf32:
+                who, how = "PyTorch", "do not allow TF32"
             notes.append(
-                "tl.dot may round float32 to TF32, so results are checked to float16's precision. "
-                'For more, give rtol=, or call it with input_precision="ieee".'
+                f"{who} may round float32 to TF32, so results are checked to float16's precision. "
+                f"For more, give rtol=, or {how}."
             )
         if DEVICE_VARIABLE not in os.environ and gpu_timer.uses_cuda():
             timing = "" if self._event_timer() else " it is timed by device events,"
@@ -272,8 +287,9 @@ class FunctionHarness(KernelHarness):
         self.arguments.give_arrays(as_arrays)
 
     def _call_reference(self, reference: Callable[..., Any]) -> Any:
+        call = functools.partial(super()._call_reference, self._torch_mode.applied_to(reference))
         try:
-            return super()._call_reference(reference)
+            return call()
         except InputError as error:
             if self.arguments.let_tensors_grow(error):
                 return self._call_reference(reference)
@@ -281,7 +297,7 @@ class FunctionHarness(KernelHarness):
                 self.arguments.give_arrays(not self._gives_arrays)
                 try:
                     with contextlib.suppress(InputError):
-                        return super()._call_reference(reference)
+                        return call()
                 finally:
                     self.arguments.give_arrays(self._gives_arrays)
             raise
@@ -361,7 +377,7 @@ class FunctionHarness(KernelHarness):
 
     def _in_context(self, call: Callable[..., Any], config: Config) -> Callable[..., Any]:
         """`call`, with whatever must be in place while the function runs with this config."""
-        return call
+        return self._torch_mode.applied_to(call)
 
 
 def _is_array_or_mark(value: Any) -> bool:
@@ -370,7 +386,8 @@ def _is_array_or_mark(value: Any) -> bool:
 
 def _unmarked(leaf: Any) -> Any:
     if isinstance(leaf, Out):
-        return Buffer.empty(leaf).value
+        library = np if isinstance(leaf.dtype, np.dtype) else sys.modules["torch"]
+        return library.empty(leaf.shape, dtype=leaf.dtype)
     return leaf.array if isinstance(leaf, InOut) else leaf
 
 

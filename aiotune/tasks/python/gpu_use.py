@@ -1,12 +1,14 @@
-"""Tells whether a `Function`'s arguments may be on a GPU, without making them.
+"""Tells whether a `Function` uses PyTorch or may be on a GPU, without making its arguments.
 
 The host must know before it reads records, since wall times cannot be ranked with device times.
 """
 
 import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
+from aiotune.measure.arg_roles import InOut, Out, is_tensor
 from aiotune.tasks.dependencies.value_walk import ValueWalk
 from aiotune.tasks.fingerprint import survey
 from aiotune.tasks.python import gpu_timer, jit
@@ -30,6 +32,17 @@ def may_be_on_gpu(args: Args) -> bool:
     if torch and any(value is torch for value in reach.values) and not _sees_gpu(torch):
         return False
     return any(map(_GPU_NAME.fullmatch, reach.dependencies.names | _strings_in(args)))
+
+
+def uses_torch(args: Args, functions: Sequence[object]) -> bool:
+    """Whether arguments hold a tensor or ask for one, or some code reaches PyTorch."""
+    from aiotune.measure.check import flatten  # It imports NumPy.
+
+    for part in () if callable(args) else flatten(args):
+        held = part.array if isinstance(part, InOut) else part
+        if is_tensor(held) or (isinstance(part, Out) and type(part.dtype).__module__ == "torch"):
+            return True
+    return "torch" in jit.packages_of(survey((args, *functions))[1])
 
 
 def _sees_gpu(torch: Any) -> bool:

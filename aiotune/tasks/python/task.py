@@ -27,6 +27,7 @@ from aiotune.tasks.python.rival_functions import (
     chosen_function,
     knobs_taken,
 )
+from aiotune.tasks.python.torch_mode import TorchMode
 from aiotune.tasks.rivals import ForEach, Rivals, RivalSpace, joint_fingerprint, read_names
 from aiotune.tasks.task import Args, KernelOptions, KnobOptions, Plan, SpaceLike
 
@@ -42,6 +43,7 @@ class Function(CheckedTask):
     """
 
     _takes_tensors = True
+    _torch_defaults = TorchMode()
 
     def __init__(
         self,
@@ -72,6 +74,7 @@ class Function(CheckedTask):
             self._require_callable(fn, self.name, self.space.knobs)
         self._function: Callable[..., Any] = fn
         self._device = discovery.require_selector(device)
+        self._torch_defaults = TorchMode.current().defaults  # It is planned in another thread.
         triton_kernels.make_picklable()
 
     def _require_callable(self, fn: Callable[..., Any], what: str, knobs: Iterable[str]) -> None:
@@ -119,7 +122,20 @@ class Function(CheckedTask):
         # A builder holds the harness's pickle, which must then be whole.
         harness = Payload.of(made, "The task") if jits else self._harness_payload(made)
         fingerprint = self._fingerprint(built_from | {"toolchain": python_version()})
+        if not (mode := self._torch_mode).is_usual:
+            kind = mode.device.partition(":")[0]
+            fingerprint["torch"] = digest((kind, mode.dtype, mode.allows_tf32))
         return self._plan_with_jits(fingerprint, harness, jits, self._is_for_gpu(jits))
+
+    @property
+    def _torch_mode(self) -> TorchMode:
+        """PyTorch's defaults bear only on a task that uses it."""
+        from aiotune.tasks.python.gpu_use import uses_torch
+
+        if self._torch_defaults.is_usual:
+            return self._torch_defaults
+        is_used = uses_torch(self._args, [self._function, self._reference])
+        return self._torch_defaults if is_used else TorchMode()
 
     @property
     def _code(self) -> tuple[dict[str, str], list[str], bool]:
@@ -141,15 +157,19 @@ class Function(CheckedTask):
         from aiotune.tasks.python.function_harness import FunctionHarness
 
         _, jits, uses_tf32 = self._code
-        by_events = self._is_for_gpu(jits)
         return functools.partial(
-            FunctionHarness, self._function, jits=jits, uses_tf32=uses_tf32, by_events=by_events
+            FunctionHarness,
+            self._function,
+            jits=jits,
+            uses_tf32=uses_tf32,
+            by_events=self._is_for_gpu(jits),
+            torch_mode=self._torch_mode,
         )
 
     def _is_for_gpu(self, jits: Collection[str]) -> bool:
         from aiotune.tasks.python.gpu_use import may_be_on_gpu
 
-        if self._device is not None or jit.TRITON in jits:
+        if self._device is not None or jit.TRITON in jits or self._torch_mode.is_on_gpu:
             return True
         if not callable(args := self._args):
             return may_be_on_gpu(args)

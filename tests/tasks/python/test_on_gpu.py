@@ -57,6 +57,19 @@ def test_triton_compiles_in_builds_that_never_open_the_gpu(torch, monkeypatch, t
     assert result.cost * 1e3 == pytest.approx(theirs, rel=0.5)
 
 
+def test_a_default_device_of_cuda_puts_arguments_and_outs_there(torch):
+    def double(out, x, times):
+        assert out.is_cuda and x.is_cuda
+        torch.mul(x, times, out=out)
+
+    def arguments(rng):
+        return at.out(64, torch.float32), torch.arange(64.0)
+
+    with torch.device("cuda"):
+        task = at.Function(double, {"times": [2, 3]}, args=arguments, reference=lambda x: x + x)
+    assert statuses(tune(task), "times") == {2: "ok", 3: "wrong_answer"}
+
+
 def test_pytorch_is_timed_on_the_device_and_its_tensors_are_restored(torch):
     def double(x, delay):
         spin(delay)  # This passes while the cache is being flushed.
