@@ -34,24 +34,29 @@ _BODY = """
 #endif
     if (i >= n) return;
     out[i] = in[i] * (WAY == 9 ? FACTOR : by) + (WAY == 2) + (WAY == 8 ? out[i] : 0);
-    for (volatile int turn = 0; WAY == 1 && turn < 20000; turn++) {}
+    if (WAY == 1) SPIN(20000)
     if (WAY == 3) out[i + (sizeof n * n << 33)] = 1;
-    for (volatile long turn = 0; WAY == 4 && in[i] == 1 && turn < 20000000000; turn++) {}
+    if (WAY == 4 && in[i] == 1) SPIN(20000000000)
     if (WAY == 5 && i == 0) out[n + 500] = 0;
     if (WAY == 6 && i == 0) in[0] = -1;
 }
 """
+_SPIN = "#define SPIN(turns) for (volatile long turn = 0; turn < turns; turn++) {}"
 C = f"""#define FACTOR by
+{_SPIN}
 static void element(float *out, float *in, int n, float by, int i) {{{_BODY}
 void scale(float *out, float *in, int n, float by) {{
     for (int i = 0; i < n; i++) element(out, in, n, by, i);
 }}
 """
 OPENCL = f"""#define FACTOR by
+{_SPIN}
 __kernel void scale(__global float *out, __global float *in, int n, float by) {{
     int i = get_global_id(0);{_BODY}"""
+# NVRTC before 13.5 deletes an empty loop, even one with a volatile counter.
 CUDA = f"""namespace table {{ __constant__ float factors[4]; }}
 #define FACTOR table::factors[1]
+#define SPIN(turns) for (long long end = clock64() + 3LL * turns; clock64() < end;) {{}}
 template <int way> __global__ void scale(float *out, float *in, int n, float by) {{
     int i = blockIdx.x * blockDim.x + threadIdx.x;{_BODY}"""
 PROGRAM = """#include <stdio.h>

@@ -198,3 +198,16 @@ def test_headers_of_nvrtcs_own_version_come_first_and_a_named_toolkit_is_used(mo
         patch.setattr(cuda_toolkit.sys, "path", ["site"])
         found = [Path(folder) for folder in cuda_toolkit.header_folders(12)]
     assert found == [Path(f).absolute() for f in (wheels[1], toolkit, f"{toolkit}/cccl", wheels[0])]
+
+
+@pytest.mark.parametrize("way", [kinds.Way.SLOW, kinds.Way.HANG])
+def test_the_kernels_that_gpu_tests_take_for_slow_keep_their_loops(way):
+    """In the machine code for an H100, a jump has the opcode 0x947 in the low bits of 16 bytes."""
+
+    def jumps(way):
+        built = compiler(kinds.CUDA, function="scale<WAY>", device=gpu(90))
+        code = built.compile({"WAY": int(way)}).code
+        words = (int.from_bytes(code[at : at + 2], "little") for at in range(0, len(code), 16))
+        return sum(word & 0xFFF == 0x947 for word in words)
+
+    assert jumps(way) > jumps(kinds.Way.FINE)
