@@ -45,6 +45,13 @@ class Benchmark:
 
 BENCHMARKS = [
     Benchmark(
+        "pace_vs_triton",
+        ("torch", "triton"),
+        seconds=100,
+        on_cuda="--configs 48",
+        rehearsal="--rehearse",
+    ),
+    Benchmark(
         "gpu_template_sweep",
         ("cuda.bindings",),
         seconds=60,
@@ -58,13 +65,6 @@ BENCHMARKS = [
         seconds=180,
         on_cuda="--seconds 30 --batches 1 8",
         rehearsal="--rehearse --batches 1",
-    ),
-    Benchmark(
-        "pace_vs_triton",
-        ("torch", "triton"),
-        seconds=100,
-        on_cuda="--configs 24",
-        rehearsal="--rehearse",
     ),
     Benchmark(
         "pace_opencl",
