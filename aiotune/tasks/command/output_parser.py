@@ -11,6 +11,7 @@ from itertools import zip_longest
 from typing import Any
 
 from aiotune.core.excerpt import shorten
+from aiotune.core.textfile import encoding_of
 from aiotune.core.trial import Failure, Metrics, Status
 from aiotune.measure.scoring import as_number
 
@@ -69,6 +70,8 @@ class OutputCheck:
     expected: bytes | Callable[[str], Any]
     rtol: float
     atol: float
+    is_from_file: bool = False
+    """Whether a user has saved `expected`, so that as text it may be in any usual encoding."""
 
     def check(self, got: bytes) -> None:
         if callable(self.expected):
@@ -80,7 +83,13 @@ class OutputCheck:
                 raise _wrong(f"expect refuses {reprlib.repr(got.decode(errors='replace'))}")
         elif got != self.expected:
             try:
-                texts = got.decode(), self.expected.decode()
+                if self.is_from_file:
+                    texts = (
+                        got.decode("utf-8-sig"),
+                        self.expected.decode(encoding_of(self.expected)),
+                    )
+                else:
+                    texts = got.decode(), self.expected.decode()
             except UnicodeDecodeError:
                 texts = "\0", "\0"
             if any("\0" in text for text in texts):

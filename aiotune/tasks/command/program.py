@@ -1,5 +1,6 @@
 """Runs one program to its end, and keeps what it printed."""
 
+import contextlib
 import os
 import re
 import secrets
@@ -22,6 +23,9 @@ _CHUNK_BYTES = 1 << 16
 _MAX_SHOWN = 1500
 _MAX_ECHOED, _ECHO_SECONDS = 4096, 0.2
 _LACKS_A_FILE = re.compile(r"No such file|No module named|no makefile found")
+_NOT_FOUND = 127  # The status of `env`, when it cannot find a script's interpreter.
+_MAX_FIRST_LINE = 256
+_MARKED_SCRIPTS = tuple("\ufeff#!".encode(codec) for codec in ("utf-8", "utf-16-le", "utf-16-be"))
 _WINDOWS_FAULTS = 0x80000000  # From here up, exit codes are faults, such as an access violation.
 _OWN_GROUP = 0 if sys.platform == "linux" else None
 """On Linux a program has its own process group, so that a script's `kill 0` spares the worker.
@@ -38,6 +42,8 @@ class ProcessResult:
     truncated: bool
     """Whether `stdout` is only the end of what it printed."""
     in_own_folder: bool = True
+    script_fault: str | None = None
+    """Why the first line of the program, if it is a script, kept it from starting."""
 
     @property
     def crashed(self) -> bool:
@@ -54,7 +60,9 @@ class ProcessResult:
             detail = shorten(printed.replace("\r\n", "\n"), _MAX_SHOWN, lines=12)
         command = shorten(machine.shell_line(self.words), _MAX_SHOWN)
         lines = [cause, detail, f"The command was: {command}"]
-        if self.in_own_folder and _LACKS_A_FILE.search(cause + detail):
+        if self.script_fault:
+            lines.append(f"{self.words[0]} cannot start: {self.script_fault}")
+        elif self.in_own_folder and _LACKS_A_FILE.search(cause + detail):
             lines.append("It runs in a folder of its own, so list what it needs in files=.")
         return Failure(status, "\n".join(filter(None, lines)))
 
@@ -87,10 +95,10 @@ def run(
     environment = {name: value for name, value in merged.items() if value is not None}
     if not words:
         raise Failure(unstartable, "the command is empty, as all its knobs are None")
+    if (program := locate(words[0], folder, environment.get("PATH"))) is None:
+        raise Failure(unstartable, f"cannot run {words[0]}: there is no such program")
     with _Capture() as out, _Capture() as err:
         try:
-            if (program := locate(words[0], folder, environment.get("PATH"))) is None:
-                raise FileNotFoundError(0, "there is no such program")
             start = time.perf_counter()
             process = subprocess.Popen(
                 [program, *words[1:]],
@@ -102,11 +110,24 @@ def run(
                 process_group=_OWN_GROUP,
             )
         except (OSError, ValueError) as error:
-            reason = getattr(error, "strerror", error)
+            reason = _script_fault(program) or getattr(error, "strerror", str(error))
             raise Failure(unstartable, f"cannot run {words[0]}: {reason}") from None
         code = wait(process)
         seconds = time.perf_counter() - start
-    return ProcessResult(words, code, seconds, out.content, err.content, out.truncated)
+    fault = _script_fault(program) if code == _NOT_FOUND else None
+    printed = out.content, err.content, out.truncated
+    return ProcessResult(words, code, seconds, *printed, script_fault=fault)
+
+
+def _script_fault(program: str) -> str | None:
+    """What an editor on Windows has done to a script's `#!` line, which the system cannot read."""
+    with contextlib.suppress(OSError), open(program, "rb") as file:
+        line = file.readline(_MAX_FIRST_LINE)
+        if line.startswith(_MARKED_SCRIPTS):
+            return "a byte order mark precedes its #! line. Save it as UTF-8 without one."
+        if line.startswith(b"#!") and line.endswith(b"\r\n"):
+            return "its #! line ends in a carriage return. Save it with LF line ends."
+    return None
 
 
 class _Capture:

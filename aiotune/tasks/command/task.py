@@ -121,6 +121,7 @@ class Command(KnobTask):
             self._once(expect, lambda: read_file(expect)) if isinstance(expect, Path) else expect
         )
         expected = expected.encode() if isinstance(expected, str) else expected
+        is_from_file = isinstance(expect, Path)
         user_checks = expected is not None or self._scoring.reads(OUTPUT)
         baseline = self.default if self._output and not user_checks else None
         output = self._output and relative_name(self._with_entries(self._output), "output")
@@ -132,7 +133,7 @@ class Command(KnobTask):
             Invocation(self._run, self._variables, self._home, self._word_entries),
             self._parser,
             output or STDOUT,
-            None if expected is None else OutputCheck(expected, *self._tolerances),
+            None if expected is None else OutputCheck(expected, *self._tolerances, is_from_file),
             self._tolerances,
             inputs,
         )

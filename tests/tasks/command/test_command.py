@@ -320,3 +320,29 @@ def test_a_program_is_never_taken_from_the_working_folder(tmp_path):
     assert program.locate("solver", str(tmp_path)) is None
     (tmp_path / name).touch(0o755)
     assert Path(program.locate("solver", str(tmp_path))) == tmp_path / name
+
+
+@pytest.mark.skipif(WINDOWS, reason="needs #! lines")
+@pytest.mark.parametrize(
+    ("text", "encoding", "cause"),
+    [
+        ("#!/bin/sh\r\n", "utf-8", "ends in a carriage return"),
+        ("#!/usr/bin/env sh\r\n", "utf-8", "ends in a carriage return"),
+        ("#!/bin/sh\n", "utf-8-sig", "a byte order mark"),
+        ("#!/bin/sh\r\n", "utf-16", "a byte order mark"),
+    ],
+)
+async def test_a_script_that_was_saved_on_windows_says_why_it_cannot_start(text, encoding, cause):
+    Path("run.sh").write_bytes(f"{text}echo 1".encode(encoding))
+    Path("run.sh").chmod(0o755)
+    with pytest.raises(at.TuningError, match=cause) as raised:
+        await tune_one(at.Command(["./run.sh", "{k}"], space={"k": [1]}), **ONCE)
+    assert "files=" not in str(raised.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+async def test_an_expected_file_may_be_in_any_usual_encoding(encoding):
+    Path("right.txt").write_bytes("café 1\r\n".encode(encoding))
+    code = r"import sys; sys.stdout.buffer.write(f'caf\xe9 {sys.argv[1]}\n'.encode())"
+    task = at.Command(script(code, "{k}"), space={"k": [1, 2]}, expect=Path("right.txt"))
+    assert statuses(await tune_one(task, **ONCE), "k") == {1: "ok", 2: "wrong_answer"}
