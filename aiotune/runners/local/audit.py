@@ -25,7 +25,7 @@ _REORDERED = (Probe.SHUFFLED, Probe.RESAMPLED, *Probe.parts())
 _SECOND_INPUTS = (Probe.SEED, Probe.SCALED, *_REORDERED)
 _ADVICE = (
     "Give args as a function of its generator, and a reference that reads only its arguments.",
-    'Give an array that the answer depends on fill = "random", or a range.',
+    'Give an array that the answer depends on fill = "random", or a range of several numbers.',
     'Give an array that the answer depends on "FillType": "Random", and check against Default.',
 )
 

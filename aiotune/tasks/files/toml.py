@@ -111,7 +111,7 @@ def _task(keys: LocatedTable) -> KnobTask:
     workloads = _workloads(keys) if "workloads" in keys else []
     entries = workloads[0].keys() if workloads else ()
     names = _implementations(keys)
-    reader = SpaceReader(keys, names, workload, entries)
+    reader = SpaceReader(keys, names, workload, entries, _KINDS[kind][1])
     space, whole = reader.read(workload, entries)
     special = {"kind", "space", "where", "args", "reference", "check_args", "constant_memory"}
     by_entries = keys.keys() & ({"flops", "weight"} if workloads else set())

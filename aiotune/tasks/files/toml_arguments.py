@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from aiotune.core.jsonvalue import canonical, show, to_json
@@ -22,7 +24,7 @@ _NUMPY_TYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 f
 _TYPES = {name: name for name in [*_NUMPY_TYPES.split(), "complex64", "complex128"]}
 _TYPES |= {"half": "float16", "float": "float32", "double": "float64", "int": "int32"}
 _TYPES |= {"uint": "uint32"}
-
+_logger = logging.getLogger("aiotune")
 
 ReadData = Callable[[Path, str], NDArray[Any]]
 
@@ -32,6 +34,7 @@ def read_checking(
 ) -> dict[str, Any]:
     """As `read_arguments`, with `check_args`. Each of those is a table of entries, or is `args`."""
     cases, first = task.items_of("check_args"), workloads[0] if workloads else workload
+    _warn_of_narrow_ranges(task)
     others = []
     for case in cases:
         if isinstance(case.value, dict) and not first:
@@ -54,6 +57,19 @@ def read_checking(
         for case in cases
     ]
     return read(task, others) | ({"check_args": given} if given else {})
+
+
+def _warn_of_narrow_ranges(task: LocatedTable) -> None:
+    """`range = [0, 1]` is often meant as zeros and ones, but checks a kernel on zeros alone."""
+    for entry in task.items_of("args"):
+        match entry.value:
+            case {"type": str(kind), "range": [int(low), int(high)]} if high == low + 1:
+                if kind in _TYPES and np.dtype(_TYPES[kind]).kind in "iub":
+                    message = (
+                        f"a range leaves out its top, so every element of this array is {low}. "
+                        f"For {low} and {high}, write range = [{low}, {high + 1}]."
+                    )
+                    _logger.warning("%s", entry.error(message))
 
 
 def read_by_workload(task: LocatedTable, workloads: Sequence[Workload]) -> dict[str, Any]:

@@ -16,7 +16,10 @@ _NEVER_KNOBS = ("where", "default", "reference", "workload", "check_args")
 
 
 class SpaceReader:
-    """`names` are the task's implementations. A table under one's name holds its own knobs."""
+    """`names` are the task's implementations. A table under one's name holds its own knobs.
+
+    `task_keys` may name knobs too, but one that is no valid knob is probably misplaced.
+    """
 
     def __init__(
         self,
@@ -24,6 +27,7 @@ class SpaceReader:
         names: Sequence[str],
         workload: Mapping[str, Any],
         entries: Collection[str],
+        task_keys: Collection[str],
     ) -> None:
         self._keys, self._names = keys, names
         listed = {} if names and "space" not in keys else keys["space"].table()
@@ -39,7 +43,10 @@ class SpaceReader:
             **{name: listed[name].table() for name in own},
         }
         self._values = {
-            owner: {name: _knob(name, entry, workload, entries) for name, entry in table.items()}
+            owner: {
+                name: _knob(name, entry, workload, entries, is_task_key=name in task_keys)
+                for name, entry in table.items()
+            }
             for owner, table in self._tables.items()
         }
 
@@ -72,7 +79,12 @@ class SpaceReader:
 
 
 def _knob(
-    name: str, entry: LocatedValue, workload: Mapping[str, Any], entries: Collection[str]
+    name: str,
+    entry: LocatedValue,
+    workload: Mapping[str, Any],
+    entries: Collection[str],
+    *,
+    is_task_key: bool,
 ) -> Knob:
     """A knob's values, without its condition."""
     if name in _NEVER_KNOBS or (name == "workloads" and "{" in str(entry.value)):
@@ -81,6 +93,9 @@ def _knob(
     try:
         return read_knob(name, values, workload)
     except LocatedError as error:
+        if is_task_key and values is entry:
+            advice = f"If it is the task's {name}, move it above the heading of the space instead."
+            raise LocatedError(f"{error} {advice}") from None
         if not any(f"{key!r} stands for nothing" in str(error) for key in entries):
             raise
         raise values.error(

@@ -138,6 +138,7 @@ def test_as_windows_saves_it(encoding, name, capsys):
         ("{ n = 96 }", "{ n = 1979-05-27 }", "not a JSON value"),
         ("{ n = 96 }", "{ n = 0x" + "f" * 9999 + " }", "over 200 characters"),
         ("where =", "space.where =", "Move it above"),
+        ("where =", 'space.flops = "n"\nwhere =', "If it is the task's flops, move it above"),
     ],
     ids=lambda word: word[:20],
 )
@@ -214,3 +215,23 @@ def test_the_manuals_examples_are_read():
     texts = (kernel, commands, f"run = ['program']\n{knobs}")
     tasks = [task for text in texts for task in read_task_file(write("a.toml", text)).tasks]
     assert [task.space.size for task in tasks] == [60, 10, 10, 34 * 4]
+
+
+@pytest.mark.parametrize(
+    ("kind", "ends", "is_constant"),
+    [
+        ("int32", [0, 1], True),
+        ("bool", [0, 1], True),
+        ("uint8", [0, 2], False),
+        ("float", [0, 1], False),
+    ],
+)
+def test_a_range_of_one_whole_number_gets_one_warning(caplog, kind, ends, is_constant):
+    text = f"""source = "axpy.c"
+        function = "axpy"
+        args = [{{ type = "{kind}", shape = "n", range = {ends} }}]
+        workloads = [{{ n = 64 }}, {{ n = 128 }}]
+        space.TILE = [1]"""
+    read(text)
+    warning = "line 3: a range leaves out its top, so every element of this array is 0. For 0 and 1"
+    assert caplog.text.count(warning) == is_constant
