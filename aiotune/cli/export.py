@@ -148,8 +148,11 @@ def _write_build_file(
     from aiotune.cli import build_files
     from aiotune.core import machine
     from aiotune.core.textfile import write_text
+    from aiotune.records.c_file.writer import refuse_to_replace_code
     from aiotune.records.reducer import Reducer
 
+    if kind == "header":
+        refuse_to_replace_code(output)
     reducer = Reducer(records, keep_trials=False)
     if not (winners := reducer.winners(flags.device or machine.cpu_name())):
         raise TuningError(f"{flags.records} has no record of a working candidate.")

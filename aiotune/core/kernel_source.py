@@ -1,6 +1,9 @@
 """What a C dispatcher is written from. A task makes it, and the records keep it."""
 
-from collections.abc import Iterator
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +36,24 @@ class KernelSource:
     """Workloads, each with the numbers among its arguments. Any other argument is None."""
     rivals: "dict[str, KernelSource]" = field(default_factory=dict)
     """If the task has rival implementations, each one's code. The fields above are the first's."""
+    digests: dict[str, str] = field(default_factory=dict)
+    """The `file_digests` of its files, when it was copied."""
+
+    def edited_files(self) -> list[str]:
+        """Those of its files, and of its rivals', that are here and have changed since."""
+        then = self.digests.copy()
+        for rival in self.rivals.values():
+            then |= rival.digests
+        return [path for path, now in file_digests(then).items() if now != then[path]]
+
+
+def file_digests(paths: Iterable[str]) -> dict[str, str]:
+    """The SHA-256 of each file that can be read."""
+    digests = {}
+    for path in filter(os.path.isfile, paths):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            digests[path] = hashlib.file_digest(file, "sha256").hexdigest()
+    return digests
 
 
 def own_knobs(config: Config) -> Config:

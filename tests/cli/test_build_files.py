@@ -93,3 +93,20 @@ def test_several_tasks_get_prefixes_and_what_is_ambiguous_is_refused():
     assert "lz4_hc_max_size" in Path("best.mk").read_text()
     export("best.h", {"x": 1}, {"x": 2}, **sized, flags=["--task", "a (n=2)"])
     assert "#define x 2" in Path("best.h").read_text()
+
+
+@pytest.mark.parametrize(
+    ("before", "is_replaced"),
+    [
+        ("/* Stand-ins; tune to replace them. */\n#define K 1\n#define END ;\n", True),
+        ("#pragma once\nstatic inline int twice(int x) { return 2 * x; }\n", False),
+    ],
+)
+def test_a_header_replaces_macros_but_never_the_users_code(before, is_replaced):
+    Path("best.h").write_text(before)
+    done = export("best.h", {"K": 4})
+    if is_replaced:
+        assert "#define K 4" in Path("best.h").read_text()
+    else:
+        assert done.returncode == 2 and "code that aiotune did not write" in done.stderr
+        assert Path("best.h").read_text() == before

@@ -57,7 +57,8 @@ def _as_json(source: KernelSource) -> dict[str, Any]:
 def _from_json(fields: Any) -> KernelSource:
     source = KernelSource(**fields)
     texts = [source.function, source.text, source.path, source.compiler, *source.flags]
-    "".join([*texts, *source.folders, *source.settings, *source.headers.values()])
+    texts += [*source.folders, *source.settings, *source.headers.values(), *source.digests.values()]
+    "".join(texts)  # It raises if one is no text.
     arguments = [({**workload}, [*numbers]) for workload, numbers in source.arguments]
     rivals = {name: _from_json(own) for name, own in source.rivals.items()}
     return dataclasses.replace(source, arguments=arguments, rivals=rivals)

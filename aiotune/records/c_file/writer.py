@@ -1,6 +1,7 @@
 """Puts a dispatcher's C file together, and checks that it compiles."""
 
 import dataclasses
+import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -11,11 +12,13 @@ from aiotune.core.errors import InputError
 from aiotune.core.excerpt import shorten
 from aiotune.core.jsonvalue import Config, show
 from aiotune.core.kernel_source import IMPLEMENTATION, KernelSource
+from aiotune.core.textfile import read_text
 from aiotune.records.c_file import kept_sources
 from aiotune.records.c_file.compiler import Compiler
 from aiotune.records.c_file.entry_parameters import entry_parameters
 from aiotune.records.c_file.rule_code import RuleWriter
 from aiotune.records.c_file.signature import Signature
+from aiotune.records.c_file.source_lines import without_comments
 from aiotune.records.c_file.variants import Variant, VariantWriter, read_variant
 from aiotune.records.dispatch_rule import Rule, flatten
 from aiotune.records.record import TaskKey
@@ -23,6 +26,8 @@ from aiotune.records.record import TaskKey
 SUFFIXES = (".c", ".cpp", ".cc", ".cxx")
 
 _MAX_DIAGNOSTICS = 2000  # Characters.
+_WRITTEN_BY_US = "as tuned by aiotune"  # A header of knobs says so too.
+_logger = logging.getLogger("aiotune")
 _UNLIKE_TYPES = "aiotune_types_differ"
 _CPLUSPLUS_CHECK = """
 #include <type_traits>
@@ -86,6 +91,13 @@ def write(rule: Rule, tasks: Sequence[TaskKey], source: KernelSource, target: Pa
     sources = source, *source.rivals.values()
     if any(os.path.realpath(target) in (own.path, *own.headers) for own in sources):
         raise InputError(f"{target} is its own source. Give the file another name.")
+    refuse_to_replace_code(target)
+    if edited := source.edited_files():
+        _logger.warning(
+            "%s has changed since it was tuned, and %s gets the code as it was then. To ship the "
+            "change, tune again.",
+            *(edited[0], target.name),
+        )
     source = _built_for(source, rule.configs)
     compiler = Compiler(source)
     variants = [read_variant(source, config, compiler) for config in rule.configs]
@@ -114,6 +126,17 @@ def write(rule: Rule, tasks: Sequence[TaskKey], source: KernelSource, target: Pa
         reason = shorten(errors.strip(), _MAX_DIAGNOSTICS)
         raise InputError(f"its variants do not compile as one file:\n{reason}")
     return text
+
+
+def refuse_to_replace_code(target: Path) -> None:
+    """A file of macros alone may be a stand-in for tuned ones, but other code is the user's own."""
+    if not target.is_file() or _WRITTEN_BY_US in (text := read_text(target)):
+        return
+    lines = without_comments(text).splitlines()
+    if any(";" in line for line in lines if not line.lstrip().startswith("#")):
+        raise InputError(
+            f"{target} holds code that aiotune did not write. Give another name, or remove it."
+        )
 
 
 def _built_for(source: KernelSource, configs: Sequence[Config]) -> KernelSource:
@@ -173,7 +196,7 @@ def _heading(
     command += ["-c", file_name]
     libraries = [*for_linker, *(flag for flag in flags if "openmp" in flag), "-lm"]
     name, device = signature.name, tasks[0].device
-    yield f"{name}, as tuned by aiotune for {len(tasks):,} workloads on {device}."
+    yield f"{name}, {_WRITTEN_BY_US} for {len(tasks):,} workloads on {device}."
     yield ""
     yield f"Build it in place of its source:  {machine.shell_line(command)}"
     yield f"Link with:  {machine.shell_line(libraries)}"
@@ -184,7 +207,8 @@ def _heading(
     yield f"{name}_variant({', '.join(entries.values())}) gives the variant's number, or -1."
     if fixed:
         yield f"Every workload had {show(fixed)}, which is taken to hold."
-    yield "Each variant has its own copy of the source's functions and variables."
+    yield "Each variant has its own copy of the source's other functions and variables, so"
+    yield "whatever else your program calls must be in a file of its own."
 
 
 def _comment(*lines: str) -> str:

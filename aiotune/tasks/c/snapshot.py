@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from aiotune.core.errors import InputError
-from aiotune.core.kernel_source import KernelSource
+from aiotune.core.kernel_source import KernelSource, file_digests
 from aiotune.core.textfile import source_code
 from aiotune.tasks.c import toolchain
 from aiotune.tasks.c.flags import expand_response_files, without_outputs
@@ -66,7 +66,7 @@ def _snapshot(task: CKernel) -> KernelSource:
             others.append(option + operand)
     listed = os.pathsep.join(path_variables(os.environ, cplusplus=cplusplus).values())
     paths = map(os.path.realpath, filter(None, listed.split(os.pathsep)))
-    return KernelSource(
+    source = KernelSource(
         task._function,
         cplusplus,
         "".join([*first, _decoded(text), *last]),
@@ -82,6 +82,8 @@ def _snapshot(task: CKernel) -> KernelSource:
         others,
         [],
     )
+    files = [*([source.path] if task._source.path else []), *source.headers]
+    return dataclasses.replace(source, digests=file_digests(files))
 
 
 def _options(flags: Sequence[str]) -> Iterator[tuple[str, str]]:

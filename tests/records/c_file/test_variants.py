@@ -242,3 +242,24 @@ def test_names_and_flags_from_records_stay_text():
     dispatch.write("f.c")
     assert not Path("ran").exists()
     subprocess.run([compilers()[0], "-Wall", "-Werror", "-fsyntax-only", "f.c"], check=True)
+
+
+@pytest.mark.parametrize("edited", ["k.c", "step.h"])
+def test_an_edit_since_the_run_is_told_and_the_users_code_is_never_replaced(caplog, edited):
+    Path("step.h").write_text("#define STEP 1\n")
+    Path("k.c").write_text('#include "step.h"\nint k(int n) { return n * K + STEP; }\n')
+    Path("plain.c").write_text(plain := "int k(int n) { return n; }\n")
+    task = at.CKernel(
+        Path("k.c"), "k", {"K": [1, 2]}, args=lambda rng, n: [n], workloads=[{"n": 1}]
+    )
+    dispatch = dispatch_of(task, [{"K": 2}])
+    dispatch.write("tuned.c")
+    assert "has changed" not in caplog.text
+    Path(edited).write_text(Path(edited).read_text().replace("STEP", "LEAP"))
+    dispatch.write("tuned.c")
+    assert f"{edited} has changed since it was tuned" in caplog.text
+    assert "LEAP" not in Path("tuned.c").read_text()
+    for name, cause in ("k.c", "its own source"), ("plain.c", "code that aiotune did not write"):
+        with pytest.raises(at.InputError, match=cause):
+            dispatch.write(name)
+    assert Path("plain.c").read_text() == plain
