@@ -52,13 +52,15 @@ def scaled(array: Array, seed: int, factors: tuple[float, float] = (0.6, 0.9)) -
     factor = np.random.default_rng(seed).uniform(*factors)
     if array.dtype.kind == "c":
         return np.asarray(array * factor, array.dtype)
-    low, high = _range(array)
+    # NumPy computes in float16 thirty times slower.
+    wide = array.astype(np.promote_types(array.dtype, np.float32), copy=False)
+    low, high = _range(wide)
     if low == high:
-        return np.asarray(array * factor, array.dtype)
+        return np.asarray(wide * factor, array.dtype)
     if _is_sorted(array):
         return _warped(array, factor)
     nearest = min(max(low, 0.0), high)
-    result: Array = array - nearest
+    result: Array = wide - nearest
     result *= factor
     result += nearest
     return np.clip(result, low, high, out=result).astype(array.dtype, copy=False)
