@@ -88,7 +88,10 @@ def main(command="", *rest):
             rest = ("benchmarks/test_smoke.py", *rest)
         # Thousands of workers would each compile their imports anew.
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-        tool(PYTHON, "-m", "pytest", "--numprocesses=2", *rest)
+        # Tests share the cores, so an idle thread that spins in one worker only slows the others.
+        os.environ.update(OPENBLAS_THREAD_TIMEOUT="4", OMP_WAIT_POLICY="passive")
+        # Many tests wait for a timeout, so it takes three processes to fill two cores.
+        tool(PYTHON, "-m", "pytest", "--numprocesses=3", *rest)
     elif command == "lint":
         install("lint")
         tool(BIN / "ruff", "check", ".")
