@@ -19,7 +19,9 @@ def records(release, workplace):
 
 
 @pytest.mark.parametrize("name", jobs.JOBS)
-async def test_a_finished_job_measures_nothing(name, release, facts, as_if_made_here):
+async def test_a_finished_job_measures_nothing(name, release, facts, as_if_made_here, monkeypatch):
+    # Digests follow pickle. The fixtures' Python reduces an enum by value, and 3.11.2 by name.
+    monkeypatch.setattr(at.Status, "__reduce_ex__", lambda self, _: (at.Status, (self.value,)))
     job = jobs.JOBS[name]
     if name not in facts["jobs"]:
         pytest.skip("the job is newer than this release")
