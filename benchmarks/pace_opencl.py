@@ -150,7 +150,7 @@ def main():
         _, times, winner = round_["Kernel Tuner"]
         speeds.append(times[winner] / times[round_["aiotune"][2]])
     print(f"aiotune's winner: {spread(speeds)} of the speed of Kernel Tuner's")
-    outcome = verdict(statistics.median(paces) >= target)
+    outcome = "a rehearsal" if flags.small else verdict(statistics.median(paces) >= target)
     print(f"aiotune's pace: {spread(paces)} times Kernel Tuner's; target {target}, {outcome}")
 
 
