@@ -1,5 +1,6 @@
 """A release's records open whole, give its winners, and spare every measurement."""
 
+import enum
 import platform
 import re
 import shutil
@@ -21,7 +22,7 @@ def records(release, workplace):
 @pytest.mark.parametrize("name", jobs.JOBS)
 async def test_a_finished_job_measures_nothing(name, release, facts, as_if_made_here, monkeypatch):
     # Digests follow pickle. The fixtures' Python reduces an enum by value, and 3.11.2 by name.
-    monkeypatch.setattr(at.Status, "__reduce_ex__", lambda self, _: (at.Status, (self.value,)))
+    monkeypatch.setattr(enum.Enum, "__reduce_ex__", lambda self, _: (type(self), (self.value,)))
     job = jobs.JOBS[name]
     if name not in facts["jobs"]:
         pytest.skip("the job is newer than this release")
